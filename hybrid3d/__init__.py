@@ -1,0 +1,1 @@
+"""PPO and GRPO for language models, from one copy of the weights."""

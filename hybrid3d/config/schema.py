@@ -1,0 +1,382 @@
+"""Every config key, under verl's name, with its type, default and meaning.
+
+A default of None that stands for another key's value is filled in by `spellings.FOLLOWS`.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+
+
+def key(default: Any, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
+
+
+def section(kind: type[BaseModel], **defaults: Any) -> Any:
+    return Field(default_factory=lambda: kind(**defaults))
+
+
+Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Aggregation = Literal[
+    "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+]
+KlKind = Literal[
+    "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3",
+    "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+",
+]  # fmt: skip
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _a_boolean_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and kind in (int, float, int | None, float | None):
+            raise ValueError("Input should be a number")
+        return value
+
+
+class Data(Section):
+    train_files: Names = key([], "Parquet, JSON Lines or JSON files of prompts. Required.")
+    val_files: Names = key([], "Held-out prompts. Without them there is no validation.")
+    train_batch_size: int = key(1024, "Prompts per step, over all ranks.", ge=1)
+    gen_batch_size: int = key(None, "Prompts per round of group filtering.", ge=1)
+    val_batch_size: int | None = key(None, "Validation prompts at a time; null is all.", ge=1)
+    max_prompt_length: int = key(512, "Tokens, after the chat template.", ge=1)
+    max_response_length: int = key(512, "Tokens.", ge=1)
+    filter_overlong_prompts: bool = key(False, "Drop prompts over the limit, and count them.")
+    truncation: Literal["error", "left", "right", "middle"] = key(
+        "error", "The part of an overlong prompt to cut off, if it is not filtered."
+    )
+    prompt_key: str = key("prompt", "The column that holds the chat messages.")
+    reward_fn_key: str = key("data_source", "The column that picks the scorer.")
+    shuffle: bool = key(True, "Draw the prompts in a new order each epoch.")
+    seed: int = key(1, "Seeds the order of prompts and of mini-batches.", ge=0)
+    train_max_samples: int = key(-1, "Use only this many training rows; -1 is all.", ge=-1)
+    val_max_samples: int = key(-1, "Use only this many validation rows; -1 is all.", ge=-1)
+    apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed to the chat template.")
+
+
+class Optim(Section):
+    lr: float = key(1e-6, "AdamW's peak learning rate.", ge=0)
+    betas: tuple[Beta, Beta] = key((0.9, 0.999), "AdamW's decay rates.")
+    eps: float = key(1e-8, "AdamW's epsilon.", gt=0)
+    weight_decay: float = key(0.01, "Applied to matrices, not to norms or biases.", ge=0)
+    clip_grad: float = key(1.0, "Limit on the gradient's global norm; 0 is none.", ge=0)
+    lr_warmup_steps: int = key(-1, "Training steps of linear warm-up; -1 uses the ratio.", ge=-1)
+    lr_warmup_steps_ratio: float = key(0.0, "Warm-up as a share of the decay steps.", ge=0, le=1)
+    lr_warmup_init: float = key(0.0, "The rate that warm-up starts from.", ge=0)
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = key(
+        "constant", "The schedule after warm-up."
+    )
+    lr_decay_steps: int | None = key(None, "Steps until `min_lr`; null is the whole run.", ge=1)
+    min_lr: float = key(0.0, "The rate that decay ends at.", ge=0)
+    min_lr_ratio: float | None = key(None, "`min_lr` as a share of `lr`.", ge=0, le=1)
+
+
+class TransformerOverrides(Section):
+    num_layers_in_first_pipeline_stage: int | None = key(None, "Null spreads them evenly.", ge=1)
+    num_layers_in_last_pipeline_stage: int | None = key(None, "Null spreads them evenly.", ge=1)
+
+
+class Parallel(Section):
+    tensor_model_parallel_size: int = key(1, "Ranks that split each tensor (TP).", ge=1)
+    pipeline_model_parallel_size: int = key(1, "Pipeline stages (PP).", ge=1)
+    sequence_parallel: bool = key(True, "Also split activations by token, where TP > 1.")
+    override_transformer_config: TransformerOverrides = section(TransformerOverrides)
+    param_offload: bool = key(False, "Keep the weights in host memory between their uses.")
+
+
+class TrainedParallel(Parallel):
+    optimizer_offload: bool = key(False, "Keep AdamW's state in host memory between updates.")
+    overlap_grad_reduce: bool = key(False, "Reduce gradients during the backward pass.")
+    overlap_param_gather: bool = key(False, "Gather updated weights during the next pass.")
+
+
+class Model(Section):
+    path: str = key("", "A Hugging Face folder or id. Required.")
+    dtype: Literal["bfloat16", "float32"] | None = key(
+        None, "For all models; null is bfloat16 on a GPU and float32 on a CPU."
+    )
+    trust_remote_code: bool = key(False, "Let the tokenizer run code from the model's folder.")
+    custom_chat_template: str | None = key(None, "Replaces the tokenizer's chat template.")
+    enable_gradient_checkpointing: bool = key(False, "Recompute each layer in the backward pass.")
+    share_prompts: bool = key(True, "Compute a group's prompt once, not once per response.")
+
+
+class Trained(Section):
+    """What the actor and the critic have in common."""
+
+    ppo_mini_batch_size: int = key(None, "Prompts per update, over all ranks.", ge=1)
+    ppo_epochs: int = key(1, "Passes over a step's responses.", ge=1)
+    shuffle: bool = key(False, "Draw new mini-batches in each pass.")
+    use_dynamic_bsz: bool = key(None, "Size micro-batches by tokens, not by sequences.")
+    ppo_max_token_len_per_gpu: int = key(16384, "Tokens per micro-batch.", ge=1)
+    ppo_micro_batch_size_per_gpu: int | None = key(None, "Sequences per micro-batch.", ge=1)
+    ppo_micro_batch_size: int | None = key(None, "The same, summed over DP ranks.", ge=1)
+    loss_agg_mode: Aggregation = key("token-mean", "How tokens' losses become one.")
+    loss_scale_factor: float | None = key(
+        None, "The divisor of `seq-mean-token-sum-norm`; null is the response limit.", gt=0
+    )
+    optim: Optim = section(Optim)
+    megatron: TrainedParallel = section(TrainedParallel)
+
+
+class PolicyLoss(Section):
+    loss_mode: str = key("vanilla", "`vanilla`, `gspo`, `cispo`, or an import path.")
+
+
+class Actor(Trained):
+    policy_loss: PolicyLoss = section(PolicyLoss)
+    clip_ratio: float = key(0.2, "Sets both of the next two.", ge=0)
+    clip_ratio_low: float = key(None, "The ratio is clipped at 1 minus this.", ge=0)
+    clip_ratio_high: float = key(None, "The ratio is clipped at 1 plus this.", ge=0)
+    clip_ratio_c: float = key(3.0, "The dual clip's bound, for negative advantages.", gt=1)
+    entropy_coeff: float = key(0.0, "Weight of the entropy bonus.")
+    entropy_from_logits_with_chunking: bool = key(True, "Hold 2,048 tokens' logits at a time.")
+    skip_zero_advantages: bool = key(
+        True, "Leave out responses without advantage, if no KL or entropy term needs them."
+    )
+    use_kl_loss: bool = key(False, "Add the KL from the reference model to the loss.")
+    kl_loss_coef: float = key(0.001, "Its weight.", ge=0)
+    kl_loss_type: KlKind = key("low_var_kl", "Its estimator.")
+
+
+class LogProbPass(Section):
+    log_prob_use_dynamic_bsz: bool = key(None, "Size log-prob micro-batches by tokens.")
+    log_prob_max_token_len_per_gpu: int = key(None, "Tokens per log-prob micro-batch.", ge=1)
+    log_prob_micro_batch_size_per_gpu: int | None = key(None, "Or sequences per one.", ge=1)
+    log_prob_micro_batch_size: int | None = key(None, "The same, summed over DP ranks.", ge=1)
+
+
+class Ref(LogProbPass):
+    entropy_from_logits_with_chunking: bool = key(True, "Hold 2,048 tokens' logits at a time.")
+    megatron: Parallel = section(Parallel)
+
+
+class Sampling(Section):
+    n: int = key(1, "Responses per prompt.", ge=1)
+    temperature: float = key(1.0, "Divides the logits.", ge=0)
+    top_p: float = key(1.0, "Nucleus sampling; 1 is off.", gt=0, le=1)
+    top_k: int = key(-1, "Top-k sampling; -1 is off.", ge=-1)
+
+
+class ValidationSampling(Sampling):
+    temperature: float = key(0.0, "Divides the logits; 0 is greedy.", ge=0)
+    do_sample: bool = key(None, "False is greedy, whatever the temperature.")
+
+
+class EngineKwargs(Section):
+    vllm: dict[str, Any] = key({}, "Passed to vLLM's `EngineArgs`.")
+
+
+class Rollout(Sampling, LogProbPass):
+    name: Literal["vllm"] = key("vllm", "The generation engine.")
+    temperature: float = key(1.0, "Divides the logits, in generation and in training.", gt=0)
+    seed: int = key(None, "Seeds the sampling.", ge=0)
+    ignore_eos: bool = key(False, "Always generate up to the response limit.")
+    val_kwargs: ValidationSampling = section(ValidationSampling)
+    tensor_model_parallel_size: int = key(1, "Ranks per generation replica.", ge=1)
+    gpu_memory_utilization: float = key(
+        0.5, "The most of a GPU that generation's weights and KV cache take.", gt=0, le=1
+    )
+    max_num_batched_tokens: int = key(8192, "Tokens per vLLM step.", ge=1)
+    max_num_seqs: int | None = key(
+        None, "Sequences at once per replica; null is its share of the batch, up to 1,024.", ge=1
+    )
+    max_model_len: int = key(None, "The longest sequence that vLLM accepts.", ge=2)
+    enable_chunked_prefill: bool = key(True, "Split long prompts over several vLLM steps.")
+    enable_prefix_caching: bool = key(True, "Share the KV cache of equal prefixes.")
+    enforce_eager: bool = key(False, "Use no CUDA graphs.")
+    logprob_tolerance: float | None = key(
+        None,
+        "Stop if vLLM's and the trainer's log-probs differ by more than this on average; "
+        "null is 0.25 in bfloat16 and 0.01 in float32.",
+        gt=0,
+    )
+    engine_kwargs: EngineKwargs = section(EngineKwargs)
+
+
+class ActorRolloutRef(Section):
+    model: Model = section(Model)
+    actor: Actor = section(Actor)
+    ref: Ref = section(Ref)
+    rollout: Rollout = section(Rollout)
+    nccl_timeout: int = key(1800, "Seconds after which a collective fails.", ge=1)
+
+
+class CriticModel(Section):
+    path: str = key(None, "A causal or classification model with the actor's vocabulary.")
+    enable_gradient_checkpointing: bool = key(None, "Recompute each layer in the backward pass.")
+
+
+class CriticOptim(Optim):
+    lr: float = key(1e-5, "AdamW's peak learning rate.", ge=0)
+
+
+class Critic(Trained):
+    enable: bool = key(None, "Train a critic.")
+    model: CriticModel = section(CriticModel)
+    optim: CriticOptim = section(CriticOptim)
+    forward_max_token_len_per_gpu: int = key(None, "Tokens per value micro-batch.", ge=1)
+    forward_micro_batch_size_per_gpu: int | None = key(None, "Or sequences per one.", ge=1)
+    cliprange_value: float = key(0.5, "How far an update may move a value unclipped.", ge=0)
+
+
+class KlControl(Section):
+    type: Literal["fixed", "adaptive"] = key("fixed", "Whether the coefficient follows a target.")
+    kl_coef: float = key(0.001, "Weight of the KL in the reward, at the start.", ge=0)
+    target_kl: float = key(0.1, "The adaptive controller's target.", gt=0)
+    horizon: int = key(10000, "Its time constant, in sequences.", ge=1)
+
+
+class FilterGroups(Section):
+    enable: bool = key(False, "Replace groups whose responses all score the same (DAPO).")
+    metric: str = key("acc", "A key that the scorer returns, or `seq_reward`.")
+    max_num_gen_batches: int = key(0, "Fail after this many rounds in a step; 0 is no limit.")
+
+
+class RolloutCorrection(Section):
+    rollout_is: Literal["token", "sequence"] | None = key(
+        None, "Weight the loss by trainer probability over vLLM probability."
+    )
+    rollout_is_threshold: float = key(2.0, "The largest weight.", gt=0)
+    rollout_is_batch_normalize: bool = key(False, "Scale the weights to a mean of 1.")
+
+
+class Algorithm(Section):
+    adv_estimator: str = key(
+        "gae",
+        "`gae`, `grpo`, `rloo`, `reinforce_plus_plus`, `reinforce_plus_plus_baseline`, `remax`, "
+        "or an import path.",
+    )
+    gamma: float = key(1.0, "The discount per token.", ge=0, le=1)
+    lam: float = key(1.0, "GAE's lambda.", ge=0, le=1)
+    norm_adv_by_std_in_grpo: bool = key(True, "False gives Dr.GRPO's advantage.")
+    use_kl_in_reward: bool = key(False, "Subtract the KL from the reference from the reward.")
+    kl_penalty: KlKind = key("kl", "Its estimator.")
+    kl_ctrl: KlControl = section(KlControl)
+    filter_groups: FilterGroups = section(FilterGroups)
+    rollout_correction: RolloutCorrection = section(RolloutCorrection)
+
+
+class RewardFunction(Section):
+    path: str | None = key(None, "A Python file or `pkg://module`; null is the built-in scorers.")
+    name: str = key("compute_score", "The function in it.")
+    reward_kwargs: dict[str, Any] = key({}, "Further arguments for it.")
+
+
+class RewardManager(Section):
+    name: Literal["naive", "dapo", "prime", "batch"] = key(
+        "naive", "`batch` calls the function once with lists; the others once per response."
+    )
+
+
+class OverlongBuffer(Section):
+    enable: bool = key(False, "Penalise responses that come close to the limit (DAPO).")
+    len: int = key(0, "The penalty starts this many tokens before the limit.", ge=0)
+    penalty_factor: float = key(1.0, "The penalty at the limit.", ge=0)
+    log: bool = key(False, "Record it with each sample.")
+
+
+class RewardKwargs(Section):
+    overlong_buffer_cfg: OverlongBuffer = section(OverlongBuffer)
+    max_resp_len: int = key(None, "The limit for the overlong penalty, in tokens.", ge=1)
+
+
+class RewardModel(Section):
+    enable: bool = key(False, "Score responses with a learned model.")
+    model_path: str = key("", "A sequence-classification folder or id, with one label.")
+    trust_remote_code: bool = key(False, "Let its tokenizer run code from its folder.")
+    rule_weight: float = key(None, "Weight of the rule reward that is added; 0 skips the rule.")
+    max_length: int | None = key(
+        None, "Longer chats lose their start; null is the model's position limit.", ge=1
+    )
+    forward_max_token_len_per_gpu: int = key(None, "Tokens per micro-batch.", ge=1)
+    micro_batch_size_per_gpu: int | None = key(None, "Or sequences per one.", ge=1)
+    use_dynamic_bsz: bool = key(None, "Size micro-batches by tokens, not by sequences.")
+    megatron: Parallel = section(Parallel)
+
+
+class Reward(Section):
+    custom_reward_function: RewardFunction = section(RewardFunction)
+    reward_manager: RewardManager = section(RewardManager)
+    reward_kwargs: RewardKwargs = section(RewardKwargs)
+    reward_model: RewardModel = section(RewardModel)
+    num_workers: int | None = key(
+        None, "Scoring processes per rank; null is its share of the cores, from 2 to 8.", ge=1
+    )
+    timeout: float = key(300.0, "Seconds that one call of the reward function may take.", gt=0)
+    on_timeout: Literal["skip", "zero", "stop"] = key(
+        "skip", "Leave that response out of training, score it 0, or end the run."
+    )
+
+
+class Trainer(Section):
+    nnodes: int | None = key(None, "Checked against the launcher's.", ge=1)
+    n_gpus_per_node: int | None = key(
+        None, "Ranks per node; null is one per GPU, or one without GPUs.", ge=1
+    )
+    total_epochs: int = key(30, "Passes over the prompts.", ge=1)
+    total_training_steps: int | None = key(None, "Stop after this many steps at most.", ge=1)
+    critic_warmup: int = key(0, "The actor is updated from this step on.", ge=0)
+    val_before_train: bool = key(True, "Validate before the first step.")
+    val_only: bool = key(False, "Stop after that.")
+    test_freq: int = key(-1, "Validate every so many steps and at the end; -1 is never.", ge=-1)
+    save_freq: int = key(-1, "Save every so many steps and at the end; -1 is never.", ge=-1)
+    resume_mode: Literal["auto", "disable"] = key(
+        "auto", "With earlier checkpoints in the folder, `auto` stops and `disable` starts over."
+    )
+    project_name: str = key("hybrid3d", "Part of the default output folder.")
+    experiment_name: str = key("run", "Part of the default output folder.")
+    default_local_dir: str = key(None, "The output folder.")
+    logger: Names = key(["console", "tensorboard"], "Where metrics go, beside `metrics.jsonl`.")
+    log_val_generations: int = key(0, "Show this many answers before and after training.", ge=0)
+    rollout_data_dir: str | None = key(None, "Write each step's samples here.")
+    validation_data_dir: str | None = key(None, "Write each validation's samples here.")
+
+
+class Config(Section):
+    data: Data = section(Data)
+    actor_rollout_ref: ActorRolloutRef = section(ActorRolloutRef)
+    critic: Critic = section(Critic)
+    algorithm: Algorithm = section(Algorithm)
+    reward: Reward = section(Reward)
+    trainer: Trainer = section(Trainer)
+
+    @property
+    def model(self) -> Model:
+        return self.actor_rollout_ref.model
+
+    @property
+    def actor(self) -> Actor:
+        return self.actor_rollout_ref.actor
+
+    @property
+    def rollout(self) -> Rollout:
+        return self.actor_rollout_ref.rollout
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+
+    @property
+    def needs_rule_reward(self) -> bool:
+        return not self.reward.reward_model.enable or self.reward.reward_model.rule_weight != 0
+
+
+def leaves(kind: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
+    """Each dotted key, with its pydantic field."""
+    found = {}
+    for name, field in kind.model_fields.items():
+        inner = field.annotation
+        if isinstance(inner, type) and issubclass(inner, Section):
+            found |= leaves(inner, f"{prefix}{name}.")
+        else:
+            found[prefix + name] = field
+    return found

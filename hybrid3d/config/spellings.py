@@ -1,0 +1,289 @@
+"""Tables about keys: other spellings, defaults that follow another key, and keys that do not act.
+
+In patterns, `*` matches any text, and a leading `@` stands for `actor_rollout_ref.`.
+"""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from operator import attrgetter
+from typing import Any
+
+from hybrid3d.config.schema import Config
+
+
+def full(key: str) -> str:
+    return key.replace("@", "actor_rollout_ref.")
+
+
+def matches(key: str, patterns: str) -> bool:
+    return any(fnmatchcase(key, full(pattern)) for pattern in patterns.split())
+
+
+# Another spelling of a key, or of a whole section, and the schema's own. The first match is used.
+ALIASES = {
+    "custom_reward_function": "reward.custom_reward_function",
+    "reward_manager.name": "reward.reward_manager.name",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "reward_model.reward_kwargs": "reward.reward_kwargs",
+    "reward_model.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
+    "reward_model.num_workers": "reward.num_workers",
+    "reward_model.model.path": "reward.reward_model.model_path",
+    "reward_model.model.trust_remote_code": "reward.reward_model.trust_remote_code",
+    "reward_model.model.fsdp_config.param_offload": "reward.reward_model.megatron.param_offload",
+    "reward_model": "reward.reward_model",
+    "trainer.seed": "data.seed",
+    "data.trust_remote_code": "@model.trust_remote_code",
+    "@actor.megatron.seed": "@rollout.seed",
+    "@actor.megatron.dtype": "@model.dtype",
+    "@rollout.dtype": "@model.dtype",
+    "@rollout.engine": "@rollout.name",
+    "@rollout.tp_size": "@rollout.tensor_model_parallel_size",
+    "@ref.fsdp_config.param_offload": "@ref.megatron.param_offload",
+}
+for role, fsdp in ("@actor", "@actor.fsdp_config"), ("critic", "critic.model.fsdp_config"):
+    ALIASES |= {
+        f"{fsdp}.param_offload": f"{role}.megatron.param_offload",
+        f"{fsdp}.optimizer_offload": f"{role}.megatron.optimizer_offload",
+        f"{role}.grad_clip": f"{role}.optim.clip_grad",
+        f"{role}.optim.lr_scheduler_type": f"{role}.optim.lr_decay_style",
+        f"{role}.optim.warmup_style": f"{role}.optim.lr_decay_style",
+    }
+
+Rule = Callable[[Config], Any]
+
+# What a key is when it is left out: another key's value, or a rule and the words for it.
+# They are applied in this order.
+FOLLOWS: dict[str, str | tuple[str, Rule]] = {
+    "data.gen_batch_size": "data.train_batch_size",
+    "@actor.ppo_mini_batch_size": (
+        "256 if that divides the batch, else the batch",
+        lambda c: c.data.train_batch_size if c.data.train_batch_size % 256 else 256,
+    ),
+    "@actor.use_dynamic_bsz": (
+        "true unless a micro-batch size is set",
+        lambda c: not (c.actor.ppo_micro_batch_size_per_gpu or c.actor.ppo_micro_batch_size),
+    ),
+    "@actor.clip_ratio_low": "@actor.clip_ratio",
+    "@actor.clip_ratio_high": "@actor.clip_ratio",
+    "@actor.megatron.overlap_grad_reduce": "@actor.megatron.overlap_param_gather",
+    "@rollout.seed": "data.seed",
+    "@rollout.max_model_len": (
+        "the prompt and response limits together",
+        lambda c: c.data.max_prompt_length + c.data.max_response_length,
+    ),
+    "@rollout.val_kwargs.do_sample": (
+        "true if the temperature is above 0",
+        lambda c: c.rollout.val_kwargs.temperature > 0,
+    ),
+    "@rollout.log_prob_use_dynamic_bsz": (
+        "true unless a micro-batch size is set and the actor's is false",
+        lambda c: _dynamic(c, c.rollout),
+    ),
+    "@ref.log_prob_use_dynamic_bsz": (
+        "true unless a micro-batch size is set and the actor's is false",
+        lambda c: _dynamic(c, c.actor_rollout_ref.ref),
+    ),
+    "@rollout.log_prob_max_token_len_per_gpu": "@actor.ppo_max_token_len_per_gpu",
+    "@ref.log_prob_max_token_len_per_gpu": "@actor.ppo_max_token_len_per_gpu",
+    "@ref.megatron.tensor_model_parallel_size": "@actor.megatron.tensor_model_parallel_size",
+    "@ref.megatron.pipeline_model_parallel_size": "@actor.megatron.pipeline_model_parallel_size",
+    "critic.enable": ("true for `gae`", lambda c: c.algorithm.adv_estimator == "gae"),
+    "critic.model.path": "@model.path",
+    "critic.model.enable_gradient_checkpointing": "@model.enable_gradient_checkpointing",
+    "critic.ppo_mini_batch_size": "@actor.ppo_mini_batch_size",
+    "critic.ppo_epochs": "@actor.ppo_epochs",
+    "critic.shuffle": "@actor.shuffle",
+    "critic.loss_agg_mode": "@actor.loss_agg_mode",
+    "critic.use_dynamic_bsz": (
+        "true unless a micro-batch size is set and the actor's is false",
+        lambda c: (
+            c.actor.use_dynamic_bsz
+            or not (c.critic.ppo_micro_batch_size_per_gpu or c.critic.ppo_micro_batch_size)
+        ),
+    ),
+    "critic.ppo_max_token_len_per_gpu": (
+        "twice the actor's",
+        lambda c: 2 * c.actor.ppo_max_token_len_per_gpu,
+    ),
+    "critic.forward_max_token_len_per_gpu": "critic.ppo_max_token_len_per_gpu",
+    "critic.megatron.overlap_grad_reduce": "critic.megatron.overlap_param_gather",
+    "reward.reward_kwargs.max_resp_len": "data.max_response_length",
+    "reward.reward_model.rule_weight": (
+        "1 with a custom reward function, else 0",
+        lambda c: float(c.reward.custom_reward_function.path is not None),
+    ),
+    "reward.reward_model.forward_max_token_len_per_gpu": "critic.forward_max_token_len_per_gpu",
+    "reward.reward_model.use_dynamic_bsz": (
+        "true unless a micro-batch size is set",
+        lambda c: not c.reward.reward_model.micro_batch_size_per_gpu,
+    ),
+    "trainer.default_local_dir": (
+        "`checkpoints/PROJECT/EXPERIMENT`",
+        lambda c: f"checkpoints/{c.trainer.project_name}/{c.trainer.experiment_name}",
+    ),
+}
+
+
+def _dynamic(config: Config, section: Any) -> bool:
+    fixed = section.log_prob_micro_batch_size_per_gpu or section.log_prob_micro_batch_size
+    return config.actor.use_dynamic_bsz or not fixed
+
+
+# Keys outside the schema that ask for what hybrid3d does anyway, when they have this value.
+ALWAYS = {
+    "*.strategy": "megatron",
+    "*.use_remove_padding": True,
+    "*.use_distributed_optimizer": True,
+    "*.grad_offload": True,
+    "@rollout.calculate_log_probs @rollout.free_cache_engine @rollout.do_sample": True,
+    "@hybrid_engine trainer.balance_batch": True,
+}
+
+# Keys outside the schema that would change what is trained: refused unless off, null or empty.
+REFUSED = {
+    "*.lora_rank *.lora.rank *.lora_adapter_path": "LoRA",
+    "data.image_key data.video_key": "images and video",
+    "data.custom_cls.* data.sampler.*": "custom data set and sampler classes",
+    "algorithm.use_pf_ppo": "PF-PPO",
+    "algorithm.rollout_correction.rollout_rs": "rejection sampling",
+    "algorithm.rollout_correction.bypass_mode": "bypass mode",
+    "*.use_dist_checkpointing": "Megatron checkpoints as initial weights",
+    "*.model.override_config.*": "overriding the model's config.json",
+    "@rollout.multi_turn.enable @rollout.multi_turn.tool_config_path": "tools",
+    "trainer.resume_from_path": "resuming",
+}
+
+# Keys outside the schema that leave the result as it is: reported, with the reason.
+NO_EFFECT = {
+    "*.strategy *.fsdp_config.* *.enable_activation_offload": "training runs on megatron-core",
+    "*.use_remove_padding": "sequences are always packed",
+    "*.use_distributed_optimizer": "the optimizer's state is always split over DP ranks",
+    "*.grad_offload": "gradients exist only during an update",
+    "trainer.balance_batch": "DP ranks are always balanced",
+    "@rollout.calculate_log_probs": "vLLM's log-probs are always kept and checked",
+    "@rollout.free_cache_engine": "training always reuses the KV cache's memory",
+    "*.ulysses_sequence_parallel_size *.context_parallel_size": "sequences are not split",
+    "*.virtual_pipeline_model_parallel_size": "each rank runs one pipeline stage",
+    "*.expert_model_parallel_size *.expert_tensor_parallel_size": "the models are dense",
+    "*.override_transformer_config.recompute_*": "set model.enable_gradient_checkpointing",
+    "trainer.max_*_ckpt_to_keep *.checkpoint.*": "every checkpoint is whole, and is kept",
+    "*.lora_* *.lora.* *.target_modules data.image_key data.video_key data.custom_cls.* "
+    "data.sampler.* algorithm.use_pf_ppo algorithm.pf_ppo.* *.rollout_correction.rollout_rs* "
+    "algorithm.rollout_correction.bypass_mode *.use_dist_checkpointing *.dist_checkpointing_path "
+    "*.model.override_config.* @rollout.multi_turn.* trainer.resume_from_path": "it is off",
+    "ray_kwargs.* transfer_queue.* trainer.ray_* trainer.use_legacy_worker_impl trainer.device "
+    "@hybrid_engine @rollout.mode @rollout.agent.num_workers @rollout.load_format "
+    "data.return_raw_chat data.dataloader_num_workers data.filter_overlong_prompts_workers "
+    "*.use_shm *.use_reward_loop *.use_mbridge *.vanilla_mbridge *._target_ "
+    "critic.model.trust_remote_code": "it belongs to verl's own machinery",
+    "*.entropy_checkpointing *.layered_summon *.use_liger *.use_torch_compile "
+    "*.use_fused_kernels *.override_transformer_config.*_fusion @rollout.multi_stage_wake_up "
+    "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* @rollout.disable_log_stats "
+    "global_profiler.* *.profiler.*": "it tunes code that hybrid3d does not run",
+}
+
+# Keys of the schema that do not act while the rule holds: reported, with the reason.
+IDLE: list[tuple[str, Rule, str]] = [
+    ("@ref.*", lambda c: not c.needs_reference, "no KL term needs a reference model"),
+    ("@actor.kl_loss_*", lambda c: not c.actor.use_kl_loss, "use_kl_loss is off"),
+    (
+        "algorithm.kl_ctrl.* algorithm.kl_penalty",
+        lambda c: not c.algorithm.use_kl_in_reward,
+        "use_kl_in_reward is off",
+    ),
+    (
+        "algorithm.kl_ctrl.target_kl algorithm.kl_ctrl.horizon",
+        lambda c: c.algorithm.kl_ctrl.type == "fixed",
+        "the KL controller is fixed",
+    ),
+    ("critic.* trainer.critic_warmup", lambda c: not c.critic.enable, "there is no critic"),
+    ("reward.reward_model.*", lambda c: not c.reward.reward_model.enable, "it is not enabled"),
+    (
+        "reward.custom_reward_function.*",
+        lambda c: not (c.reward.custom_reward_function.path and c.needs_rule_reward),
+        "no custom reward function is called",
+    ),
+    (
+        "reward.reward_kwargs.*",
+        lambda c: not c.reward.reward_kwargs.overlong_buffer_cfg.enable,
+        "the overlong penalty is off",
+    ),
+    (
+        "algorithm.filter_groups.* data.gen_batch_size",
+        lambda c: not c.algorithm.filter_groups.enable,
+        "group filtering is off",
+    ),
+    (
+        "algorithm.rollout_correction.*",
+        lambda c: not c.algorithm.rollout_correction.rollout_is,
+        "rollout_is is not set",
+    ),
+    (
+        "algorithm.lam",
+        lambda c: _built_in_but_not(c, "gae"),
+        "the advantage estimator does not use it",
+    ),
+    (
+        "algorithm.gamma",
+        lambda c: _built_in_but_not(c, "gae", "reinforce_plus_plus"),
+        "the advantage estimator does not use it",
+    ),
+    (
+        "algorithm.norm_adv_by_std_in_grpo",
+        lambda c: _built_in_but_not(c, "grpo"),
+        "the advantage estimator does not use it",
+    ),
+    (
+        "@actor.clip_ratio_c",
+        lambda c: c.actor.policy_loss.loss_mode in ("gspo", "cispo"),
+        "this loss has no dual clip",
+    ),
+    (
+        "@actor.megatron.param_offload",
+        lambda c: True,
+        "vLLM generates from the actor's only copy of the weights",
+    ),
+    ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
+    (
+        "@rollout.val_kwargs.* data.val_* trainer.test_freq trainer.log_val_generations "
+        "trainer.validation_data_dir",
+        lambda c: not c.data.val_files,
+        "data.val_files is empty",
+    ),
+    (
+        "@rollout.val_kwargs.t*",
+        lambda c: not c.rollout.val_kwargs.do_sample,
+        "validation is greedy",
+    ),
+]
+
+
+def _built_in_but_not(config: Config, *users: str) -> bool:
+    name = config.algorithm.adv_estimator
+    return name.isidentifier() and name not in users
+
+
+def _idle_by_section(patterns: str, path: str, rule: Rule, reason: str) -> None:
+    keys = " ".join(f"{path}.{pattern}" for pattern in patterns.split())
+    IDLE.append((keys, lambda config: rule(attrgetter(full(path))(config)), reason))
+
+
+BY_TOKENS, BY_SEQUENCES = "micro-batches are sized by tokens", "use_dynamic_bsz is off"
+for role in "@actor", "critic", "reward.reward_model":
+    _idle_by_section("*micro_batch_size*", role, lambda s: s.use_dynamic_bsz, BY_TOKENS)
+    _idle_by_section("*max_token_len*", role, lambda s: not s.use_dynamic_bsz, BY_SEQUENCES)
+for role in "@rollout", "@ref":
+    _idle_by_section("*micro_batch_size*", role, lambda s: s.log_prob_use_dynamic_bsz, BY_TOKENS)
+    _idle_by_section(
+        "*max_token_len*", role, lambda s: not s.log_prob_use_dynamic_bsz, BY_SEQUENCES
+    )
+for role in "@actor", "critic":
+    _idle_by_section(
+        "optim.min_lr*", role, lambda s: s.optim.lr_decay_style == "constant", "nothing decays"
+    )
+    _idle_by_section(
+        "loss_scale_factor",
+        role,
+        lambda s: s.loss_agg_mode != "seq-mean-token-sum-norm",
+        "loss_agg_mode does not use it",
+    )

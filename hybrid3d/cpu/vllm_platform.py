@@ -1,0 +1,49 @@
+"""A vLLM platform that runs the official CUDA wheel on a CPU, in plain torch."""
+
+import sys
+from typing import Any
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.platform_utils import is_pin_memory_available
+
+
+class PlainCpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel has none for a CPU."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
+        return "hybrid3d.cpu.vllm_attention.PlainAttentionBackend"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        vllm_config.model_config.disable_cascade_attn = True
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.compilation_config.custom_ops = ["none"]
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return 0  # only picks defaults, which hybrid3d sets itself
+
+
+def _slot_mapping(
+    starts: torch.Tensor, positions: torch.Tensor, table: torch.Tensor, out: torch.Tensor, size: int
+) -> None:
+    request = torch.repeat_interleave(starts.diff())
+    positions = positions[: len(request)]
+    out[: len(request)] = table[request, positions // size] * size + positions % size
+
+
+def install() -> None:
+    # Importing vLLM has already settled on a platform, in the few modules that it loads at once.
+    # An entry point would come earlier, but would be imported by every user of vLLM, on GPUs too.
+    platform = PlainCpuPlatform()
+    settled = {"_current_platform": platform, "current_platform": platform, "PIN_MEMORY": False}
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm."):
+            vars(module).update({key: settled[key] for key in settled.keys() & vars(module)})
+    is_pin_memory_available.cache_clear()
+    torch.ops._C.compute_slot_mapping_kernel_impl = _slot_mapping
+    torch.ops._C.silu_and_mul = None  # looked up, and then not called

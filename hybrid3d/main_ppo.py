@@ -1,0 +1,94 @@
+"""One rank of a training run: `torchrun ... -m hybrid3d.main_ppo [CONFIG.yaml] [key=value ...]`.
+
+Imports stand inside the functions, so that bad input is refused before the slow ones.
+"""
+
+import logging
+import sys
+from contextlib import closing
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from hybrid3d.models.hub import model_folder
+from hybrid3d.planner.job import PATH_KEYS, Job, check_output_folder
+from hybrid3d.planner.summary import summarize
+from hybrid3d.rank import import_libraries, run_rank
+from hybrid3d.rewards.pool import RewardPool
+
+if TYPE_CHECKING:
+    from hybrid3d.parallel_state.world import World
+    from hybrid3d.ppo.trainer import Trainer
+
+log = logging.getLogger("hybrid3d")
+
+
+def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
+    """Check all input, then load the models. A collective."""
+    from hybrid3d.data.feed import PromptFeed
+    from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
+    from hybrid3d.models.files import model_files
+    from hybrid3d.ppo.algorithm import choose_algorithm
+
+    config = job.config
+    dtype = world.dtype(config.model.dtype)
+    config.model.dtype = str(dtype).removeprefix("torch.")  # type: ignore[assignment]
+    for line in summarize(job, world.device_name, config.model.dtype):
+        log.info(line)
+    world.from_first(lambda: check_output_folder(config))
+    algorithm = choose_algorithm(config)
+    rewards.wait_until_ready()
+    model = config.model
+    tokenizer = load_tokenizer(
+        job.actor.folder, model.trust_remote_code, model.custom_chat_template
+    )
+    feed = PromptFeed(config, tokenizer, job.actor.model.vocabulary, world)
+    if judge := job.roles.get("reward_model"):
+        judge_tokenizer = load_tokenizer(judge.folder, config.reward.reward_model.trust_remote_code)
+    for name, role in job.roles.items():
+        model_folder(attrgetter(PATH_KEYS[name])(config), PATH_KEYS[name])
+        model_files(role.folder, role.model, role.optional_tensors)
+
+    log.info("loading the models")
+    import_libraries(world.device.type == "cuda")
+    from hybrid3d.ppo.sampler import Sampler
+    from hybrid3d.ppo.trainer import Trainer
+    from hybrid3d.reshard.manager import MegatronVLLMShardingManager
+    from hybrid3d.rewards.model import RewardModel
+    from hybrid3d.rewards.scoring import Scorer
+    from hybrid3d.rollout.engine import Settings, VllmRollout
+    from hybrid3d.training.engine import MegatronEngine, TrainableEngine
+
+    trained = {n: TrainableEngine(r, dtype, world) for n, r in job.roles.items() if r.training}
+    frozen = {n: MegatronEngine(r, dtype, world) for n, r in job.roles.items() if not r.training}
+    stops = stop_ids(job.actor.folder, tokenizer)
+    settings = Settings(config.rollout, job.generation, job.max_sequences, stops)
+    rollout = VllmRollout(job.actor, settings, dtype, world)
+    # Last, because it sizes the KV cache by the memory that all else has left.
+    manager = MegatronVLLMShardingManager(
+        trained["actor"], rollout, job.actor.model, job.generation, world
+    )
+    reward_model = judge and RewardModel(
+        frozen["reward_model"], judge_tokenizer, config.reward.reward_model.max_length
+    )
+    scorer = Scorer(config, rewards, reward_model, world)
+    sampler = Sampler(config, manager, rollout, job.generation, tokenizer, scorer, world)
+    return Trainer(
+        config,
+        algorithm,
+        feed,
+        sampler,
+        trained["actor"],
+        frozen.get("ref"),
+        trained.get("critic"),
+        world,
+    )
+
+
+def train(job: Job, world: "World") -> None:
+    with closing(RewardPool(job.config, world.local_size)) as rewards:
+        build(job, world, rewards).fit()
+    world.barrier()
+
+
+if __name__ == "__main__":
+    run_rank(train, sys.argv[1:])

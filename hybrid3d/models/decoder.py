@@ -1,0 +1,112 @@
+"""A model's sizes, and the table of tensors that the Llama-like families share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+# How tensor parallelism cuts a weight: not at all; each part by rows; by columns; by attention
+# head; or by rows of a padded vocabulary.
+Split = Literal["none", "rows", "columns", "heads", "vocabulary"]
+Head = Literal["tokens", "scalar"]  # a language model, or a critic or reward model
+
+
+class Weight(NamedTuple):
+    """One parameter of both engines, and the Hugging Face tensors fused in it."""
+
+    megatron: str
+    vllm: str
+    split: Split
+    parts: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Family:
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    defaults: dict[str, Any] = field(default_factory=dict)  # transformers', for keys left out
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: Family
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    tied: bool
+    norm_eps: float
+    max_positions: int
+    head: Head = "tokens"
+
+    def embedding(self) -> Weight:
+        name = "model.embed_tokens.weight"
+        return _single("embedding.word_embeddings.weight", name, "vocabulary", *self._table)
+
+    def layer(self, index: int) -> Iterator[Weight]:
+        hidden, ffn = self.hidden, self.ffn
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        own, hf = f"decoder.layers.{index}.", f"model.layers.{index}."
+
+        def single(megatron: str, name: str, split: Split, *shape: int) -> Weight:
+            return _single(f"{own}{megatron}.weight", f"{hf}{name}.weight", split, *shape)
+
+        def qkv(kind: str, *columns: int) -> Weight:
+            rows = {"q": q, "k": kv, "v": kv}
+            parts = {f"{hf}self_attn.{x}_proj.{kind}": (rows[x], *columns) for x in rows}
+            fused = f"{own}self_attention.linear_qkv.{kind}", f"{hf}self_attn.qkv_proj.{kind}"
+            return Weight(*fused, "heads", parts)
+
+        yield single("input_layernorm", "input_layernorm", "none", hidden)
+        yield qkv("weight", hidden)
+        if self.family.qkv_bias:
+            yield qkv("bias")
+        if self.family.qk_norm:
+            yield single("self_attention.q_layernorm", "self_attn.q_norm", "none", self.head_dim)
+            yield single("self_attention.k_layernorm", "self_attn.k_norm", "none", self.head_dim)
+        yield single("self_attention.linear_proj", "self_attn.o_proj", "columns", hidden, q)
+        yield single("pre_mlp_layernorm", "post_attention_layernorm", "none", hidden)
+        yield Weight(
+            f"{own}mlp.linear_fc1.weight",
+            f"{hf}mlp.gate_up_proj.weight",
+            "rows",
+            {f"{hf}mlp.{x}_proj.weight": (ffn, hidden) for x in ("gate", "up")},
+        )
+        yield single("mlp.linear_fc2", "mlp.down_proj", "columns", hidden, ffn)
+
+    def output(self) -> Iterator[Weight]:
+        """The last norm and the head. A tied head is the embedding, and is not listed."""
+        yield _single("decoder.final_layernorm.weight", "model.norm.weight", "none", self.hidden)
+        if self.head == "scalar":
+            yield _single("output_layer.weight", "score.weight", "none", 1, self.hidden)
+            yield _single("output_layer.bias", "score.bias", "none", 1)
+        elif not self.tied:
+            yield _single("output_layer.weight", "lm_head.weight", "vocabulary", *self._table)
+
+    def weights(self) -> Iterator[Weight]:
+        yield self.embedding()
+        for index in range(self.layers):
+            yield from self.layer(index)
+        yield from self.output()
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every Hugging Face tensor of the model."""
+        return {name: shape for weight in self.weights() for name, shape in weight.parts.items()}
+
+    def training_flops(self, lengths: list[int]) -> float:
+        """One forward and backward pass over whole sequences, counted as verl does."""
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        weights = self.hidden * (
+            self.layers * (3 * self.ffn + 2 * q + 2 * kv) + 2 * self.vocabulary
+        )
+        return 6.0 * (weights * sum(lengths) + self.layers * q * sum(n * n for n in lengths))
+
+    @property
+    def _table(self) -> tuple[int, int]:
+        return self.vocabulary, self.hidden
+
+
+def _single(megatron: str, name: str, split: Split, *shape: int) -> Weight:
+    return Weight(megatron, name, split, {name: shape})

@@ -1,0 +1,30 @@
+"""From a Hugging Face id or folder to a local folder."""
+
+from pathlib import Path
+
+from hybrid3d.errors import InputError
+
+WEIGHTS = "*.safetensors"
+SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+
+
+def model_folder(name: str, key: str, weights: bool = True) -> Path:
+    """`name` itself if it is a folder, else its download. `key` is the config key that gave it."""
+    if not name:
+        raise InputError(f"{key} is required: a Hugging Face folder or id")
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"{key}: there is no folder {name}")
+
+    from huggingface_hub import snapshot_download  # slow to import, and needless for a folder
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if not weights:
+        disable_progress_bars("huggingface_hub.snapshot_download")
+    patterns = SIDE_FILES + [WEIGHTS] * weights
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub client raises many kinds, some from its HTTP library
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"{key}: {name} is no folder, and the hub says: {cause}") from error

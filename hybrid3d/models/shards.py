@@ -1,0 +1,91 @@
+"""What each rank holds of a model, in Megatron's layout and in vLLM's."""
+
+from collections.abc import Callable
+from math import lcm
+
+from hybrid3d.models.decoder import Architecture, Weight
+from hybrid3d.models.pieces import Region, Slot, in_a_row
+from hybrid3d.parallel_state.layout import Layout
+
+VOCABULARY_MULTIPLE = 64  # vLLM's padding; training uses it too, so that the two sides' cuts nest
+
+HeadCut = Callable[[Architecture, list[Region], int, int], list[Region]]
+
+
+def padded_vocabulary(model: Architecture, tp: int = 1) -> int:
+    multiple = lcm(VOCABULARY_MULTIPLE, tp)
+    return -(-model.vocabulary // multiple) * multiple
+
+
+def why_not_divisible(model: Architecture, tp: int, generation: bool = False) -> str | None:
+    """What stands against splitting the model over `tp` ranks, if anything."""
+    sizes = {"attention heads": model.heads, "MLP width": model.ffn}
+    if generation:
+        sizes["padded vocabulary"] = padded_vocabulary(model)
+    else:
+        sizes["QKV rows"] = (model.heads + 2 * model.kv_heads) * model.head_dim
+    for what, size in sizes.items():
+        if size % tp:
+            return f"does not divide the model's {what} ({size})"
+    if model.kv_heads % tp and tp % model.kv_heads:
+        return f"neither divides the model's KV heads ({model.kv_heads}) nor is a multiple of them"
+    return None
+
+
+def training_slots(model: Architecture, layout: Layout, rank: int) -> list[Slot]:
+    """Megatron's parameters on a rank. Layers keep their global numbers in the names."""
+    first, last = layout.pp_rank(rank) == 0, layout.pp_rank(rank) == layout.pp - 1
+    weights = [model.embedding()] if first else []
+    weights += [weight for index in layout.layers(rank) for weight in model.layer(index)]
+    if last:
+        weights += model.output()
+    if last and model.tied and not first:
+        weights.append(model.embedding()._replace(megatron="output_layer.weight"))
+    place = layout.tp_rank(rank), layout.tp
+    return [_cut(model, w, w.megatron, *place, _interleaved_heads) for w in weights]
+
+
+def generation_slots(model: Architecture, tp_rank: int, tp: int) -> list[Slot]:
+    """vLLM's parameters on a rank."""
+    return [_cut(model, w, w.vllm, tp_rank, tp, _stacked_heads) for w in model.weights()]
+
+
+def _rows(region: Region, index: int, count: int) -> Region:
+    rows = region.rows // count
+    return region._replace(top=index * rows, bottom=(index + 1) * rows)
+
+
+def _interleaved_heads(model: Architecture, qkv: list[Region], rank: int, tp: int) -> list[Region]:
+    """Megatron orders rows by KV group (its queries, key, value), and cuts that into equal runs."""
+    groups = range(model.kv_heads)
+    pieces = in_a_row(_rows(part, group, model.kv_heads) for group in groups for part in qkv)
+    share = sum(part.size for part in qkv) // tp
+    return [p.region for piece in pieces for p in piece.clip(rank * share, (rank + 1) * share)]
+
+
+def _stacked_heads(model: Architecture, qkv: list[Region], rank: int, tp: int) -> list[Region]:
+    """vLLM stacks its queries, keys and values, and repeats KV heads if there are too few."""
+    query, *key_and_value = qkv
+    count = min(tp, model.kv_heads)
+    return [_rows(query, rank, tp), *(_rows(r, rank * count // tp, count) for r in key_and_value)]
+
+
+def _cut(
+    model: Architecture, weight: Weight, name: str, rank: int, tp: int, cut_heads: HeadCut
+) -> Slot:
+    regions = [Region.whole(*part) for part in weight.parts.items()]
+    whole, padding = regions[0], 0
+    if weight.split == "rows":
+        regions = [_rows(region, rank, tp) for region in regions]
+    elif weight.split == "columns":
+        columns = whole.columns // tp
+        regions = [whole._replace(left=rank * columns, right=(rank + 1) * columns)]
+    elif weight.split == "heads":
+        regions = cut_heads(model, regions, rank, tp)
+    elif weight.split == "vocabulary":
+        share = _rows(whole._replace(bottom=padded_vocabulary(model, tp)), rank, tp)
+        real = share.overlap(whole) or share._replace(bottom=share.top)
+        regions, padding = [real], share.rows - real.rows
+    shape = (sum(region.rows for region in regions) + padding, regions[0].columns)
+    pieces = in_a_row(region for region in regions if region.size)
+    return Slot(name, shape[: len(weight.parts[whole.name])], tuple(pieces), weight.split == "none")

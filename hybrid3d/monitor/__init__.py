@@ -1,0 +1,1 @@
+"""Timers, metrics and sample dumps."""

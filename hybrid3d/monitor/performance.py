@@ -1,0 +1,79 @@
+"""Time per phase, throughput, MFU and memory."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+import torch
+
+from hybrid3d.parallel_state.world import World
+
+GIB = 2**30
+PEAK_FLOPS = {"H100": 989e12, "H200": 989e12, "H800": 989e12, "A100": 312e12, "A800": 312e12}
+PER_TOKEN_PHASES = "ref", "values", "adv", "update_critic", "update_actor"
+
+
+class Stopwatch:
+    """A step runs from the start of its first phase until `metrics` is called."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._on_gpu = world, world.device.type == "cuda"
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._start = self._peak_allocated = 0.0
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        if not self._seconds:
+            self._start = start
+        yield
+        self._world.synchronize()
+        self._seconds[phase] += time.perf_counter() - start
+
+    def take_phases(self) -> dict[str, float]:
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return {f"timing_s/{phase}": value for phase, value in seconds.items()}
+
+    def watch_training_memory(self) -> None:
+        """Call when generation has ended."""
+        if self._on_gpu:
+            self._peak_allocated = max(self._peak_allocated, torch.cuda.max_memory_allocated())
+            torch.cuda.reset_peak_memory_stats()
+
+    def metrics(self, samples: Sequence[Any], flops: dict[str, float]) -> dict[str, float]:
+        """A collective. `flops`: of each trained model's updates."""
+        memory = self._world.gather(self._memory())
+        seconds, ranks = self._seconds, self._world.size
+        seconds["step"] = time.perf_counter() - self._start
+        response_tokens = sum(len(sample.ids) for sample in samples)
+        tokens = response_tokens + sum(len(sample.prompt.ids) for sample in samples)
+        metrics = {
+            "perf/total_num_tokens": tokens,
+            "perf/time_per_step": seconds["step"],
+            "perf/throughput": tokens / seconds["step"] / ranks,
+            "timing_per_token_ms/gen": 1e3 * seconds["gen"] / response_tokens,
+        }
+        for phase in seconds.keys() & PER_TOKEN_PHASES:
+            metrics[f"timing_per_token_ms/{phase}"] = 1e3 * seconds[phase] / tokens
+        peak = next((v for card, v in PEAK_FLOPS.items() if card in self._world.device_name), None)
+        for name, done in flops.items():
+            if peak and f"update_{name}" in seconds:
+                metrics[f"perf/mfu/{name}"] = done / seconds[f"update_{name}"] / ranks / peak
+        metrics |= {name: max(each[name] for each in memory) / GIB for name in memory[0]}
+        return metrics | self.take_phases()
+
+    def _memory(self) -> dict[str, float]:
+        memory = {"perf/cpu_memory_used_gb": psutil.virtual_memory().used}
+        if self._on_gpu:
+            (free, total), training = torch.cuda.mem_get_info(), torch.cuda.max_memory_allocated()
+            self._peak_allocated = max(self._peak_allocated, training)
+            memory |= {
+                "perf/max_memory_allocated_gb": self._peak_allocated,
+                "perf/max_memory_reserved_gb": torch.cuda.max_memory_reserved(),
+                "memory/training_peak_gb": training,
+                "memory/device_used_gb": total - free,
+            }
+        return memory

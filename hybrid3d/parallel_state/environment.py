@@ -1,0 +1,75 @@
+"""What the launcher says about this process: hybrid3d's own launcher, torchrun or srun."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from typing import NamedTuple
+
+RENDEZVOUS = "HYBRID3D_RENDEZVOUS"  # a file:// address, so that a local job opens no port for it
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+def under_launcher(env: Mapping[str, str] = os.environ) -> bool:
+    """Whether this process is already a rank. A shell or command that srun started alone is not."""
+    return ("WORLD_SIZE" in env and "RANK" in env) or int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def find_place(env: Mapping[str, str] = os.environ) -> Place:
+    if "WORLD_SIZE" in env and "RANK" in env:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        local_size = int(env.get("LOCAL_WORLD_SIZE", size))
+        return Place(rank, size, int(env.get("LOCAL_RANK", rank % local_size)), local_size)
+    if "SLURM_STEP_NUM_TASKS" in env:  # set by srun, not in the batch script itself
+        size = int(env["SLURM_STEP_NUM_TASKS"])
+        local_size = size // int(env["SLURM_STEP_NUM_NODES"])
+        return Place(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
+    return Place(0, 1, 0, 1)
+
+
+def rendezvous(place: Place, env: Mapping[str, str] = os.environ) -> str:
+    """Where the ranks meet, as torch.distributed's `init_method`."""
+    if RENDEZVOUS in env:
+        return env[RENDEZVOUS]
+    if "MASTER_ADDR" in env and "MASTER_PORT" in env:
+        return "env://"
+    host = env.get("MASTER_ADDR", "127.0.0.1")
+    if place.size > place.local_size and "MASTER_ADDR" not in env:
+        command = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
+        host = subprocess.check_output(command, text=True).split()[0]
+    port = env.get("MASTER_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000
+    return f"tcp://{host}:{port}"
+
+
+def prepare_environment(place: Place) -> list[str]:
+    """Set what torch and vLLM read when they are imported. Returns notices for the user."""
+    cores = max(1, len(os.sched_getaffinity(0)) // place.local_size)
+    defaults = {
+        "OMP_NUM_THREADS": str(min(cores, 16)),
+        "VLLM_HOST_IP": "127.0.0.1",  # else vLLM probes an outside address to learn its own
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "TOKENIZERS_PARALLELISM": "true",
+    }
+    if place.rank > 0:
+        defaults["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if place.size == place.local_size:
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+    notices = []
+    for name in "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF":
+        options = os.environ.get(name, "").split(",")
+        unfit = r"\s*(expandable_segments:\s*True|max_split_size_mb|backend|garbage_collection)"
+        if dropped := [option for option in options if re.match(unfit, option)]:
+            os.environ[name] = ",".join(option for option in options if option not in dropped)
+            notices.append(f"no effect (the lent block must stay mapped): {name}={dropped[0]}")
+    return notices

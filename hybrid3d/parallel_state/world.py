@@ -1,0 +1,108 @@
+"""The running job: this rank's device, and the few collectives that all ranks make."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from hybrid3d.errors import InputError
+from hybrid3d.parallel_state.environment import Place, rendezvous
+
+T = TypeVar("T")
+
+# Ranks wait here for the slowest replica's generation and rewards, which is no sign of a hang.
+HOST_TIMEOUT = timedelta(hours=12)
+
+
+@dataclass
+class World:
+    """`gather`, `from_first`, `minimum` and `barrier` are collectives: all ranks must call them."""
+
+    rank: int
+    size: int
+    local_size: int
+    device: torch.device
+    ranks_on_device: int  # on a CPU, the ranks that share the host's memory
+    timeout: timedelta
+    host_group: Any  # gloo, so that Python objects never pass through GPU memory
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+
+    def dtype(self, name: str | None) -> torch.dtype:
+        """The named precision, or the default for this kind of device."""
+        return getattr(torch, name or ("bfloat16" if self.device.type == "cuda" else "float32"))
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def from_first(self, make: Callable[[], T]) -> T:
+        """Call `make` on rank 0 alone. All ranks get its result, or its InputError."""
+        box: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                box[0] = make()
+            except InputError as error:
+                box[0] = error
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.host_group)
+        if isinstance(box[0], InputError):
+            raise box[0]
+        return box[0]
+
+    def minimum(self, value: int) -> int:
+        least = torch.tensor(value, dtype=torch.int64)
+        if self.size > 1:
+            dist.all_reduce(least, dist.ReduceOp.MIN, group=self.host_group)
+        return int(least)
+
+    def barrier(self) -> None:
+        self.minimum(0)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def join(place: Place, timeout_s: int) -> World:
+    """Pick this rank's device and meet the other ranks."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    # vLLM's external launcher reads these, and takes LOCAL_RANK as its device.
+    os.environ.update(RANK=str(place.rank), LOCAL_RANK=str(device.index or 0))
+
+    timeout = timedelta(seconds=timeout_s)
+    meeting: dict[str, Any] = (
+        {"init_method": rendezvous(place)} if place.size > 1 else {"store": dist.HashStore()}
+    )
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, rank=place.rank, world_size=place.size, timeout=timeout, **meeting
+    )
+    host_group = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+    world = World(
+        place.rank, place.size, place.local_size, device, place.local_size, timeout, host_group
+    )
+    if device.type == "cuda":
+        cards = world.gather(str(torch.cuda.get_device_properties(device).uuid))
+        world.ranks_on_device = max(map(cards.count, cards))
+        if world.ranks_on_device > 1:  # NCCL allows this only if each rank seems a host of its own
+            os.environ.update(
+                NCCL_HOSTID=f"hybrid3d-{place.rank}",
+                NCCL_IB_DISABLE="1",
+                VLLM_ALLREDUCE_USE_SYMM_MEM="0",
+            )
+        # The switch's sends involve only some ranks, which needs NCCL to be connected already.
+        dist.all_reduce(torch.zeros(1, device=device))
+    return world

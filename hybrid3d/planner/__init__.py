@@ -1,0 +1,1 @@
+"""What a config amounts to, worked out without torch or a GPU."""

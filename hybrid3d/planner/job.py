@@ -1,0 +1,258 @@
+"""A config, resolved against the models and the number of ranks, and checked as a whole."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hybrid3d.config import Config
+from hybrid3d.config.schema import LogProbPass, Parallel, Trained
+from hybrid3d.errors import InputError
+from hybrid3d.models.decoder import Architecture, Head
+from hybrid3d.models.families import read_architecture, read_json
+from hybrid3d.models.hub import model_folder
+from hybrid3d.models.shards import why_not_divisible
+from hybrid3d.parallel_state.layout import GenerationLayout, Layout, split_layers
+from hybrid3d.training.role import Budget, Role
+
+ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "ref", "rollout"))
+PATH_KEYS = {
+    "actor": "actor_rollout_ref.model.path",
+    "ref": "actor_rollout_ref.model.path",
+    "critic": "critic.model.path",
+    "reward_model": "reward.reward_model.model_path",
+}
+MAX_SEQUENCES = 1024  # by default; past this, more at once no longer pays
+
+# vLLM's arguments that the switch or the log-prob check depends on.
+RESERVED_VLLM_ARGUMENTS = {
+    "model", "dtype", "load_format", "quantization", "hf_overrides", "worker_cls", "logprobs_mode",
+    "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_sleep_mode",
+    "distributed_executor_backend", "gpu_memory_utilization", "skip_tokenizer_init", "enable_lora",
+    "generation_config", "speculative_config", "cpu_offload_gb",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    roles: dict[str, Role]
+    generation: GenerationLayout
+    max_sequences: int  # at once, in one generation replica
+
+    @property
+    def actor(self) -> Role:
+        return self.roles["actor"]
+
+
+def resolve(config: Config, ranks: int) -> Job:
+    """Needs each model's config.json, and no weights."""
+    actor, ref = _actor_and_reference(config, ranks)
+    roles = [actor, ref, _critic(config, actor, ranks), _reward_model(config, ranks)]
+    tp, key = config.rollout.tensor_model_parallel_size, f"{ROLLOUT}.tensor_model_parallel_size"
+    if ranks % tp:
+        raise InputError(f"{key}={tp} does not divide the number of ranks ({ranks})")
+    if problem := why_not_divisible(actor.model, tp, generation=True):
+        raise InputError(f"{key}={tp} {problem}")
+    generation = GenerationLayout(tp, actor.layout)
+    job = Job(config, {r.name: r for r in roles if r}, generation, _sequences(config, generation))
+    _check_lengths(job)
+    _check_algorithm(config)
+    return job
+
+
+def _read(name: str, path: str, head: Head) -> tuple[Path, Architecture]:
+    folder = model_folder(path, PATH_KEYS[name], weights=False)
+    return folder, read_architecture(folder, head)
+
+
+def _layout(parallel: Parallel, key: str, model: Architecture, ranks: int) -> Layout:
+    tp, pp = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
+    tp_key, pp_key = (f"{key}.megatron.{x}_model_parallel_size" for x in ("tensor", "pipeline"))
+    if ranks % (tp * pp):
+        raise InputError(
+            f"{tp_key} x {pp_key} = {tp} x {pp} does not divide the number of ranks ({ranks}); "
+            "see trainer.n_gpus_per_node"
+        )
+    if problem := why_not_divisible(model, tp):
+        raise InputError(f"{tp_key}={tp} {problem}")
+    ends = parallel.override_transformer_config
+    first, last = ends.num_layers_in_first_pipeline_stage, ends.num_layers_in_last_pipeline_stage
+    try:
+        return Layout(tp, ranks // (tp * pp), split_layers(model.layers, pp, first, last))
+    except ValueError as error:
+        uneven = " and num_layers_in_{first,last}_pipeline_stage" * bool(first or last)
+        raise InputError(f"{pp_key}={pp}{uneven}: {error}") from None
+
+
+def _budget(section: Any, key: str, prefix: str, dp: int) -> Budget:
+    """From the four keys that size one kind of micro-batch; their names begin with `prefix`."""
+    tokens = getattr(section, f"{prefix}max_token_len_per_gpu")
+    per_gpu, total = (getattr(section, f"{prefix}micro_batch_size{x}") for x in ("_per_gpu", ""))
+    if (
+        section.log_prob_use_dynamic_bsz
+        if isinstance(section, LogProbPass)
+        else section.use_dynamic_bsz
+    ):
+        return Budget(tokens)
+    name = f"{key}.{prefix}micro_batch_size"
+    if bool(per_gpu) == bool(total):
+        raise InputError(f"without use_dynamic_bsz, set one of {name}_per_gpu and {name}")
+    if total and total % dp:
+        raise InputError(f"{name}={total} sequences cannot be split over {dp} DP ranks")
+    return Budget(tokens, per_gpu or total // dp)
+
+
+def _trained(section: Trained, key: str, layout: Layout, config: Config) -> dict[str, Any]:
+    batch, mini = config.data.train_batch_size, section.ppo_mini_batch_size
+    if batch % mini:
+        raise InputError(
+            f"{key}.ppo_mini_batch_size={mini} does not divide data.train_batch_size={batch}; "
+            "both count prompts"
+        )
+    if section.megatron.overlap_param_gather and not section.megatron.overlap_grad_reduce:
+        raise InputError(f"{key}.megatron.overlap_param_gather needs overlap_grad_reduce")
+    return {"training": section, "update_budget": _budget(section, key, "ppo_", layout.dp)}
+
+
+def _actor_and_reference(config: Config, ranks: int) -> tuple[Role, Role | None]:
+    folder, model = _read("actor", config.model.path, "tokens")
+
+    def role(name: str, key: str, section: Any, passes: LogProbPass, passes_key: str) -> Role:
+        layout = _layout(section.megatron, key, model, ranks)
+        return Role(
+            name,
+            folder,
+            model,
+            layout,
+            section.megatron,
+            _budget(passes, passes_key, "log_prob_", layout.dp),
+            config.model.share_prompts,
+            config.rollout.temperature,
+            section.entropy_from_logits_with_chunking,
+            recompute=name == "actor" and config.model.enable_gradient_checkpointing,
+            **(_trained(section, key, layout, config) if name == "actor" else {}),
+        )
+
+    ref = config.actor_rollout_ref.ref
+    actor = role("actor", ACTOR, config.actor, config.rollout, ROLLOUT)
+    return actor, role("ref", REF, ref, ref, REF) if config.needs_reference else None
+
+
+def _critic(config: Config, actor: Role, ranks: int) -> Role | None:
+    if not (critic := config.critic).enable:
+        return None
+    folder, model = _read("critic", critic.model.path, "scalar")
+    layout = _layout(critic.megatron, "critic", model, ranks)
+    if model.vocabulary < actor.model.vocabulary:
+        raise InputError(
+            f"critic.model.path: its {model.vocabulary} words do not cover the actor's "
+            f"{actor.model.vocabulary}, and the critic reads the actor's token ids"
+        )
+    trained = _trained(critic, "critic", layout, config)
+    sequences = trained["update_budget"].sequences
+    forward = Budget(
+        critic.forward_max_token_len_per_gpu,
+        sequences and (critic.forward_micro_batch_size_per_gpu or sequences),
+    )
+    return Role(
+        "critic",
+        folder,
+        model,
+        layout,
+        critic.megatron,
+        forward,
+        config.model.share_prompts,
+        recompute=critic.model.enable_gradient_checkpointing,
+        **trained,
+    )
+
+
+def _reward_model(config: Config, ranks: int) -> Role | None:
+    if not (section := config.reward.reward_model).enable:
+        return None
+    key = "reward.reward_model"
+    folder, model = _read("reward_model", section.model_path, "scalar")
+    if len(labels := read_json(folder / "config.json").get("id2label") or [0]) != 1:
+        raise InputError(f"{key}.model_path: the model has {len(labels)} labels, not one")
+    if not (section.use_dynamic_bsz or section.micro_batch_size_per_gpu):
+        raise InputError(f"without use_dynamic_bsz, set {key}.micro_batch_size_per_gpu")
+    sequences = None if section.use_dynamic_bsz else section.micro_batch_size_per_gpu
+    budget = Budget(section.forward_max_token_len_per_gpu, sequences)
+    layout = _layout(section.megatron, key, model, ranks)
+    return Role("reward_model", folder, model, layout, section.megatron, budget)
+
+
+def _sequences(config: Config, generation: GenerationLayout) -> int:
+    rollout = config.rollout
+    per_prompt = rollout.n + (config.algorithm.adv_estimator == "remax")
+    filtering = config.algorithm.filter_groups.enable
+    prompts = config.data.gen_batch_size if filtering else config.data.train_batch_size
+    share = -(-prompts * per_prompt // generation.replicas)
+    default = min(max(share, 32), MAX_SEQUENCES)  # a small batch must not slow validation
+    return min(rollout.max_num_seqs or default, rollout.max_num_batched_tokens)
+
+
+def _check_lengths(job: Job) -> None:
+    data, rollout = job.config.data, job.config.rollout
+    longest = data.max_prompt_length + data.max_response_length
+    limits = f"data.max_prompt_length + data.max_response_length = {longest}"
+    for name, role in job.roles.items():
+        if name != "reward_model" and longest > role.model.max_positions:
+            raise InputError(
+                f"{limits} is more than the {name}'s {role.model.max_positions} positions"
+            )
+    if not longest <= rollout.max_model_len <= job.actor.model.max_positions:
+        raise InputError(
+            f"{ROLLOUT}.max_model_len={rollout.max_model_len} must lie between {limits} and the "
+            f"model's {job.actor.model.max_positions} positions"
+        )
+    if (
+        not rollout.enable_chunked_prefill
+        and rollout.max_num_batched_tokens < rollout.max_model_len
+    ):
+        raise InputError(
+            f"without chunked prefill, {ROLLOUT}.max_num_batched_tokens must be at least "
+            f"{rollout.max_model_len}, the longest sequence"
+        )
+    if reserved := sorted(RESERVED_VLLM_ARGUMENTS & rollout.engine_kwargs.vllm.keys()):
+        raise InputError(f"{ROLLOUT}.engine_kwargs.vllm.{reserved[0]} is hybrid3d's to set")
+
+
+def _check_algorithm(config: Config) -> None:
+    algorithm, extras = config.algorithm, config.reward.reward_kwargs
+    if algorithm.adv_estimator == "gae" and not config.critic.enable:
+        raise InputError("algorithm.adv_estimator=gae needs critic.enable=true")
+    filtering = algorithm.filter_groups
+    if filtering.enable and filtering.metric == "seq_final_reward" and algorithm.use_kl_in_reward:
+        raise InputError(
+            "algorithm.filter_groups.metric=seq_final_reward: the KL penalty makes nearly every "
+            "group differ, so nothing would be filtered; use seq_reward"
+        )
+    overlong = extras.overlong_buffer_cfg
+    if overlong.enable and not 0 < overlong.len <= extras.max_resp_len:
+        raise InputError(
+            f"reward.reward_kwargs.overlong_buffer_cfg.len={overlong.len} must lie between 1 and "
+            f"the response limit ({extras.max_resp_len})"
+        )
+    if config.trainer.val_only and not config.data.val_files:
+        raise InputError("trainer.val_only needs data.val_files")
+
+
+def check_output_folder(config: Config) -> None:
+    """Make the folders that the run writes to, and keep an earlier run's checkpoints from harm."""
+    trainer = config.trainer
+    for key in "default_local_dir", "rollout_data_dir", "validation_data_dir":
+        if (name := getattr(trainer, key)) is not None:
+            try:
+                Path(name).expanduser().mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"trainer.{key}: cannot make {name}: {error.strerror}") from error
+            if not os.access(Path(name).expanduser(), os.W_OK):
+                raise InputError(f"trainer.{key}: {name} is not writable")
+    earlier = sorted(Path(trainer.default_local_dir).expanduser().glob("global_step_*"))
+    if earlier and trainer.resume_mode == "auto":
+        raise InputError(
+            f"trainer.default_local_dir holds {earlier[-1]}, and hybrid3d cannot resume from it: "
+            "choose another folder, or set trainer.resume_mode=disable to start over"
+        )

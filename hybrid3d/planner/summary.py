@@ -1,0 +1,35 @@
+"""The layout and the batch arithmetic, in words and units."""
+
+from hybrid3d.planner.job import Job
+
+
+def summarize(job: Job, device: str, dtype: str) -> list[str]:
+    data, n, generation = job.config.data, job.config.rollout.n, job.generation
+    groups = generation.groups()
+    shown = " ".join(str(group).replace(" ", "") for group in groups[:8]) + " ..." * (
+        len(groups) > 8
+    )
+    longest = data.max_prompt_length + data.max_response_length
+    rows = {
+        "ranks": f"{generation.training.size} on {device}, in {dtype}",
+        "generation": (
+            f"TP{generation.tp} x {generation.replicas} replicas {shown}; "
+            f"up to {job.max_sequences} sequences at once in each"
+        ),
+        "step": (
+            f"{data.train_batch_size} prompts x {n} samples = {data.train_batch_size * n} "
+            f"responses, of up to {data.max_prompt_length} + {data.max_response_length} tokens"
+        ),
+    }
+    for name, role in job.roles.items():
+        rows[name] = f"{role.layout}; forward micro-batches of {role.forward_budget}"
+        if trained := role.training:
+            responses = trained.ppo_mini_batch_size * n
+            updates = data.train_batch_size // trained.ppo_mini_batch_size * trained.ppo_epochs
+            rows[f"{name} update"] = (
+                f"{updates} update{'s' * (updates > 1)} of {responses} responses "
+                f"({trained.ppo_mini_batch_size} prompts) per step; up to "
+                f"{-(-responses * longest // role.layout.dp)} tokens per rank in each, "
+                f"in micro-batches of {role.update_budget}"
+            )
+    return [f"{name:<14}{text}" for name, text in rows.items()]

@@ -1,0 +1,1 @@
+"""The training loop and its maths, which know nothing of Megatron or vLLM."""

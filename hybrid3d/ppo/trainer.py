@@ -1,0 +1,180 @@
+"""The one training loop, which every rank runs."""
+
+import logging
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from hybrid3d.config import Config
+from hybrid3d.data.feed import PromptFeed
+from hybrid3d.monitor.performance import Stopwatch
+from hybrid3d.monitor.report import Report
+from hybrid3d.parallel_state.world import World
+from hybrid3d.ppo.actor import Actor
+from hybrid3d.ppo.advantages import Outcomes
+from hybrid3d.ppo.algorithm import Functions
+from hybrid3d.ppo.batch import Batch, known
+from hybrid3d.ppo.collect import collect
+from hybrid3d.ppo.critic import Critic
+from hybrid3d.ppo.kl import kl_estimate, next_kl_coefficient
+from hybrid3d.ppo.learner import Frozen, Metrics, Trainable
+from hybrid3d.ppo.metrics import agreement_metrics, reward_metrics, sample_metrics
+from hybrid3d.ppo.sampler import Generated, Sampler
+from hybrid3d.ppo.validation import validation_metrics, validation_samples
+from hybrid3d.training.checkpoint import save_checkpoint
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: Config,
+        functions: Functions,
+        feed: PromptFeed,
+        sampler: Sampler,
+        actor: Trainable,
+        reference: Frozen | None,
+        critic: Trainable | None,
+        world: World,
+    ) -> None:
+        self.config, self.feed, self.sampler, self.world = config, feed, sampler, world
+        self.actor = Actor(actor, functions.policy_loss, config, feed.total_steps)
+        self.critic = critic and Critic(critic, config.critic, config, feed.total_steps)
+        self.reference, self._estimator = reference, functions.estimator
+        self.kl_coefficient = config.algorithm.kl_ctrl.kl_coef
+        self.step = 0  # steps finished
+        self.time = Stopwatch(world)
+        self.report = Report(config, feed.total_steps, sampler.decode, active=world.rank == 0)
+
+    def fit(self) -> None:
+        trainer = self.config.trainer
+        with closing(self.report):
+            if self.feed.validation_size and (trainer.val_before_train or trainer.val_only):
+                self.report.step(0, self.validate())
+            while self.step < self.feed.total_steps and not trainer.val_only:
+                if (metrics := self.train_step()) is None:
+                    log.warning(f"the prompts ran out after step {self.step}")
+                    self.report.step(self.step, self._validate_and_save(catching_up=True))
+                    break
+                self.report.step(self.step, metrics | self._validate_and_save())
+            self.report.show_answers()
+
+    def train_step(self) -> Metrics | None:
+        with self.time("gen"):
+            generated, rounds = collect(self.config, self.feed, self.sampler, self.step + 1)
+        if generated is None:
+            return None
+        self.time.watch_training_memory()
+        metrics = self.learn(generated) | self.sampler.take_metrics()
+        self.report.samples(self.config.trainer.rollout_data_dir, self.step, generated.samples)
+        learners = [learner for learner in (self.actor, self.critic) if learner]
+        metrics |= self.time.metrics(
+            generated.samples, {x.engine.role.name: x.flops for x in learners}
+        )
+        return metrics | {
+            "timing_s/update_weights": metrics["switch/to_generation_ms"] / 1e3,
+            "train/num_gen_batches": rounds,
+            "training/global_step": self.step,
+            "training/epoch": self.feed.epoch,
+        }
+
+    def learn(self, generated: Generated) -> Metrics:
+        """From samples to new weights."""
+        self.step += 1
+        actor, critic, time = self.actor, self.critic, self.time
+        actor_learns = not critic or self.step >= self.config.trainer.critic_warmup
+        batch = Batch.of(generated.samples)
+        if self.reference:  # while the rewards are still being scored
+            with time("ref"):
+                batch.tokens.ref_log_probs = self.reference.forward(batch.episodes)[0]
+        if critic:
+            with time("values"):
+                critic.add_values(batch)
+        with time("reward"):
+            generated.wait_for_scores()
+        metrics = sample_metrics(batch.samples, self.config)
+        batch = batch.select([i for i, sample in enumerate(batch.samples) if sample.trainable])
+        if not batch.samples:
+            log.warning(f"step {self.step} has no response with a score, and trains nothing")
+            return metrics
+
+        if actor.needs_all_log_probs_first or not actor_learns:
+            with time("old_log_prob"):
+                actor.add_old_log_probs(batch)
+        with time("adv"):
+            metrics |= self._add_rewards(batch)
+            self._add_advantages(batch)
+        if actor_learns:
+            with time("old_log_prob"):
+                actor.add_later_log_probs(batch, self.step)
+            with time("update_actor"):
+                metrics |= actor.update(batch, self.step)
+        if critic:
+            with time("update_critic"):
+                metrics |= critic.update(batch, self.step)
+
+        measured = actor.measured(batch)
+        metrics["actor/entropy"] = float(actor.weights(measured) @ known(measured.tokens.entropy))
+        return metrics | reward_metrics(batch) | agreement_metrics(measured, self.config)
+
+    def _add_rewards(self, batch: Batch) -> Metrics:
+        algorithm, tokens, responses = self.config.algorithm, batch.tokens, batch.responses
+        scores = torch.tensor([sample.score for sample in batch.samples], dtype=torch.float64)
+        tokens.rewards = torch.where(responses.is_last(), responses.spread(scores), 0)
+        if not algorithm.use_kl_in_reward:
+            return {}
+        kl = kl_estimate(
+            known(tokens.old_log_probs), known(tokens.ref_log_probs), algorithm.kl_penalty
+        )
+        used, mean_kl = self.kl_coefficient, responses.mean(kl).mean().item()
+        tokens.rewards -= used * kl
+        self.kl_coefficient = next_kl_coefficient(used, mean_kl, len(scores), algorithm.kl_ctrl)
+        return {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": used}
+
+    def _add_advantages(self, batch: Batch) -> None:
+        tokens = batch.tokens
+        values = None if tokens.values is None else tokens.values.double()
+        baselines = torch.tensor([sample.baseline for sample in batch.samples], dtype=torch.float64)
+        outcomes = Outcomes(known(tokens.rewards), batch.responses, batch.groups, values, baselines)
+        advantages, returns = self._estimator(outcomes, self.config.algorithm)
+        tokens.advantages, tokens.returns = advantages.float(), returns.float()
+
+    def validate(self) -> Metrics:
+        samples = validation_samples(self.config, self.feed, self.sampler)
+        self.sampler.take_metrics()  # a step's figures are about its own switches
+        self.report.samples(self.config.trainer.validation_data_dir, self.step, samples)
+        self.report.remember_answers(self.step, samples)
+        return validation_metrics(samples, self.config.rollout.val_kwargs.n)
+
+    def save(self) -> None:
+        learners = [learner for learner in (self.actor, self.critic) if learner]
+        run = {
+            "step": self.step,
+            "dtype": self.config.model.dtype,
+            "data": {"epoch": self.feed.epoch, "drawn": self.feed.drawn},
+            "kl_coefficient": self.kl_coefficient,
+            "schedule_steps": {x.engine.role.name: x.steps_done for x in learners},
+        }
+        folder = (
+            Path(self.config.trainer.default_local_dir).expanduser() / f"global_step_{self.step}"
+        )
+        engines = [learner.engine for learner in learners]
+        save_checkpoint(folder, engines, run, self.world, self.config.model.custom_chat_template)
+
+    def _validate_and_save(self, catching_up: bool = False) -> Metrics:
+        """Do what is due. `catching_up`: this step turned out to be the last, so do the rest."""
+
+        def due(every: int) -> bool:
+            regular = every > 0 and (self.step % every == 0 or self.step == self.feed.total_steps)
+            return every > 0 and regular != catching_up
+
+        metrics: Metrics = {}
+        if due(self.config.trainer.save_freq):  # first, so that a failing reward loses no work
+            with self.time("save_checkpoint"):
+                self.save()
+        if due(self.config.trainer.test_freq) and self.feed.validation_size:
+            with self.time("testing"):
+                metrics = self.validate()
+        return metrics | self.time.take_phases()

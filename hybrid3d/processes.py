@@ -1,0 +1,21 @@
+"""Child processes that never outlive their parent."""
+
+import ctypes
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    """Called by the child. Linux then kills it when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def kill_group(process: "subprocess.Popen[bytes]") -> None:
+    """Kill a child that leads its own session, with whatever it started."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

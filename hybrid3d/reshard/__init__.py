@@ -1,0 +1,1 @@
+"""Moving weights between the training and the generation layout, in place."""

@@ -1,0 +1,165 @@
+"""The switch between training and generation."""
+
+import logging
+import time
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hybrid3d.errors import RunError
+from hybrid3d.models.decoder import Architecture
+from hybrid3d.models.pieces import Holdings
+from hybrid3d.models.shards import generation_slots
+from hybrid3d.parallel_state.layout import GenerationLayout
+from hybrid3d.parallel_state.world import World
+from hybrid3d.reshard.memory import AddressSpace, LentBlock, address_ranges
+from hybrid3d.reshard.placement import Located, align, place
+from hybrid3d.reshard.plan import into_rounds, plan_switch
+from hybrid3d.reshard.transfer import Converter, Exchange, lay_out_rounds
+
+log = logging.getLogger(__name__)
+
+# Each of the two staging buckets: this share of the generation shard, up to a limit.
+BUCKET_SHARE, MAX_BUCKET_BYTES = 0.07, 2**30
+
+
+class TrainingSide(Protocol):
+    def parameter_buffers(self) -> list[Tensor]: ...
+    def located_slots(self) -> list[Located]: ...
+    def settle(self) -> None: ...
+
+
+class GenerationSide(Protocol):
+    def cache_bytes(self, weight_bytes: int, lent_weight_bytes: int) -> int: ...
+    def start(self, weights: dict[str, Tensor], cache: Tensor) -> None: ...
+    def wake(self) -> None: ...
+    def rest(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+class MegatronVLLMShardingManager:
+    """Inside `with manager:` vLLM can generate; outside it, Megatron can train.
+
+    Creating and entering it are collectives. Leaving it needs no communication, and restores the
+    training weights whatever was raised inside.
+    """
+
+    def __init__(
+        self,
+        trainer: TrainingSide,
+        rollout: GenerationSide,
+        model: Architecture,
+        layout: GenerationLayout,
+        world: World,
+    ) -> None:
+        self._trainer, self._rollout, self._world = trainer, rollout, world
+        self._kept = trainer.parameter_buffers()
+        self._slots = generation_slots(model, layout.tp_rank(world.rank), layout.tp)
+        item = self._kept[0].element_size()
+        kept, shard = address_ranges(self._kept), sum(slot.size for slot in self._slots)
+
+        bucket = max(1, min(int(BUCKET_SHARE * shard), MAX_BUCKET_BYTES // item))
+        self._placement = place(trainer.located_slots(), self._slots, kept, bucket)
+        transfers = plan_switch(model, layout, world.rank, world.local_size)
+        self._rounds, buckets = lay_out_rounds(
+            into_rounds(transfers, bucket),
+            world.rank,
+            Holdings(self._placement.pieces),
+            staging=align(kept[-1].stop) + self._placement.lent_weights,
+        )
+        self.kept_bytes, self.shard_bytes = sum(map(len, kept)) * item, shard * item
+        self.lent_weight_bytes = self._placement.lent_weights * item
+        # Staging borrows the start of the KV cache, which is empty during a switch.
+        self.staging_bytes = max(self._placement.staging, buckets) * item
+        self.recoveries = 0
+        self._totals = dict.fromkeys(
+            ["to_generation_ms", "to_training_ms", "bytes_received_max"], 0.0
+        )
+
+        trainer.settle()
+        self._take_block(rollout.cache_bytes(self.shard_bytes, self.lent_weight_bytes))
+        try:
+            self._start_rollout()
+        finally:
+            self._to_training()
+
+    def __enter__(self) -> None:
+        self._world.synchronize()
+        start = time.perf_counter()
+        self._trainer.settle()
+        owned = self._world.minimum(self.block.reclaim())
+        try:
+            if owned:
+                self._to_generation()
+            else:
+                self._recover()
+            self._rollout.wake()
+        except BaseException:
+            self._to_training()
+            raise
+        self._world.synchronize()
+        self._totals["to_generation_ms"] += 1e3 * (time.perf_counter() - start)
+
+    def __exit__(self, *exception: object) -> None:
+        start = time.perf_counter()
+        try:
+            self._rollout.rest()
+        finally:
+            self._to_training()
+        self._totals["to_training_ms"] += 1e3 * (time.perf_counter() - start)
+
+    def take_metrics(self) -> dict[str, float]:
+        """This rank's figures since the last call."""
+        held = self.kept_bytes + self.lent_weight_bytes + self.staging_bytes
+        metrics = self._totals | {
+            "peak_weight_ratio": held / max(self.kept_bytes, self.shard_bytes),
+            "recoveries": self.recoveries,
+        }
+        self._totals = dict.fromkeys(self._totals, 0.0)
+        named = {f"switch/{name}": value for name, value in metrics.items()}
+        return named | {"memory/kv_cache_gb": len(self.cache) / 2**30}
+
+    def _to_generation(self) -> None:
+        self._converter.to_generation()
+        self._totals["bytes_received_max"] = self._exchange.run()
+
+    def _to_training(self) -> None:
+        self._converter.to_training()
+        self._world.synchronize()  # vLLM's other streams are done with the block, too
+        self.block.lend()
+
+    def _take_block(self, cache_bytes: int) -> None:
+        size = self.lent_weight_bytes + max(cache_bytes, self.staging_bytes)
+        self.block = LentBlock(size, self._world.device)
+        self.cache = self.block.memory[self.lent_weight_bytes :][:cache_bytes]
+        space = AddressSpace([*self._kept, self.block.memory.view(self._kept[0].dtype)])
+        addresses = self._placement.addresses
+        self.weights = {s.name: space.tensor(addresses[s.name], s.shape) for s in self._slots}
+        self._converter = Converter(self._placement.copies, space)
+        self._exchange = Exchange(self._rounds, space)
+
+    def _start_rollout(self) -> None:
+        self._to_generation()  # vLLM warms up and captures its graphs on real weights
+        self._rollout.start(self.weights, self.cache)
+
+    def _recover(self) -> None:
+        """Start vLLM again on a new block. Whatever sits in the old one may leave less room."""
+        self.recoveries += 1
+        log.warning(
+            "the lent memory did not come back at its address on every rank, as something that "
+            "was allocated during training is still alive; restarting vLLM, which is slow"
+        )
+        self._rollout.stop()
+        cache_bytes = self.cache.numel()
+        while cache_bytes:
+            self.block.release()
+            try:
+                self._take_block(cache_bytes)
+                fits = True
+            except torch.OutOfMemoryError:
+                fits = False
+            if self._world.minimum(fits):
+                return self._start_rollout()
+            cache_bytes = cache_bytes * 3 // 4 // 2**20 * 2**20
+        raise RunError("no GPU memory is left for the generation weights and a KV cache")

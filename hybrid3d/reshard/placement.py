@@ -1,0 +1,172 @@
+"""Where a rank's generation weights go, and the local copies that take its own shard there.
+
+Addresses count elements in one space: the kept buffers, then the lent block. Every copy is a move:
+its source is dead afterwards, and its target was dead before. So the same copies, swapped and in
+reverse order, restore the training layout from any point, with no communication.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hybrid3d.models.pieces import Holdings, Piece, Slot, Window
+
+ALIGNMENT = 64  # as in Megatron's buffers; GPU kernels are slower on less
+
+Located = tuple[Slot, int]  # and its address
+
+
+class Copy(NamedTuple):
+    source: Window
+    target: Window
+
+
+@dataclass(frozen=True)
+class Placement:
+    addresses: dict[str, int]  # of each generation parameter
+    pieces: list[Piece]  # all that the rank holds while generating
+    copies: list[Copy]
+    lent_weights: int  # elements of the lent block that hold weights
+    staging: int  # elements after those that the copies pass through
+
+
+def align(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def copies_between(sources: Holdings, targets: Sequence[Piece]) -> list[Copy]:
+    return [
+        Copy(source.window(part), target.window(part))
+        for target in targets
+        for part, source in sources.find(target.region)
+    ]
+
+
+def place(
+    training: Sequence[Located], generation: Sequence[Slot], kept: Sequence[range], bucket: int
+) -> Placement:
+    """`kept`: the address ranges of the kept buffers; the lent block starts after the last."""
+    training = sorted(training, key=lambda located: located[1])
+    wanted = Holdings(piece for slot in generation for piece in slot.pieces)
+    # What a rank trains but does not generate with is parked, as if it were one more parameter.
+    parked = [
+        Slot(str(region), (region.size,), (Piece(region, 0),))
+        for slot, _ in training
+        for piece in slot.pieces
+        for region in wanted.lacking(piece.region)
+    ]
+    slots = [*generation, *parked]
+    owners = Holdings(
+        Piece(piece.region, index)
+        for index, (slot, _) in enumerate(training)
+        for piece in slot.pieces
+    )
+    origin = {
+        slot.name: training[found.offset]
+        for slot in slots
+        for piece in slot.pieces
+        for _, found in owners.find(piece.region)
+    }
+
+    # Parameters that keep their size can stay where they are, which is free. But if the others
+    # grow, those that stay cut the kept memory into holes too small to fill, and all must move.
+    same_size = {
+        slot.name: origin[slot.name][1]
+        for slot in generation
+        if slot.name in origin and origin[slot.name][0].size == slot.size
+    }
+    lent = align(kept[-1].stop)
+    addresses, end = _assign(slots, same_size, origin, kept, bucket)
+    moved, moved_end = _assign(slots, {}, origin, kept, bucket)
+    if end - moved_end > sum(slot.size for slot in generation) // 200:
+        addresses, end = moved, moved_end
+
+    pieces = [piece for slot in slots for piece in slot.at(addresses[slot.name])]
+    copies, staging = _order(training, Holdings(pieces), end)
+    return Placement(
+        {s.name: addresses[s.name] for s in generation}, pieces, copies, end - lent, staging
+    )
+
+
+def _assign(
+    slots: list[Slot],
+    fixed: dict[str, int],
+    origin: dict[str, Located],
+    kept: Sequence[range],
+    bucket: int,
+) -> tuple[dict[str, int], int]:
+    """Fill the kept memory around the fixed slots, and put the rest in the lent block."""
+    taken = sorted((fixed[s.name], fixed[s.name] + s.size) for s in slots if s.name in fixed)
+    holes = []
+    for span in kept:
+        start = span.start
+        for low, high in [*(t for t in taken if t[0] in span), (span.stop, span.stop)]:
+            if low > start:
+                holes.append(range(start, low))
+            start = align(high)
+
+    def staging_risk(slot: Slot) -> int:
+        """Slots that are only received never wait for a copy; huge local ones are best lent."""
+        return 0 if slot.name not in origin else 1 + (origin[slot.name][0].size > bucket)
+
+    room = [len(hole) for hole in holes]
+    contents: list[list[Slot]] = [[] for _ in range(len(holes) + 1)]  # the last is the lent block
+    movers = [slot for slot in slots if slot.name not in fixed]
+    for slot in sorted(movers, key=lambda slot: (staging_risk(slot), -slot.size)):
+        index = next((i for i, free in enumerate(room) if free >= align(slot.size)), len(holes))
+        contents[index].append(slot)
+        if index < len(holes):
+            room[index] -= align(slot.size)
+
+    addresses = dict(fixed)
+    starts = [*(hole.start for hole in holes), align(kept[-1].stop)]
+    for address, inside in zip(starts, contents, strict=True):
+        # In their old order, two parameters never each wait for the other's place.
+        for slot in sorted(inside, key=lambda s: origin[s.name][1] if s.name in origin else -1):
+            addresses[slot.name] = address
+            address += align(slot.size)
+    return addresses, address
+
+
+def _order(training: Sequence[Located], image: Holdings, staging: int) -> tuple[list[Copy], int]:
+    """Order the moves so that nothing unread is overwritten. `staging` is the bucket's address."""
+
+    def moves(index: int, address: int) -> list[Copy]:
+        return [Copy(b, a) for a, b in copies_between(image, training[index][0].at(address))]
+
+    starts = [address for _, address in training]
+    stops = [address + slot.size for slot, address in training]
+    waits_for: dict[int, set[int]] = {}  # a slot, and the slots that lie where it goes
+    for index, start in enumerate(starts):
+        own = moves(index, start)
+        if any(source != target for source, target in own):
+            waits_for[index] = {
+                other
+                for _, (offset, rows, columns, pitch) in own
+                for other in range(
+                    bisect_right(stops, offset),
+                    bisect_left(starts, offset + (rows - 1) * pitch + columns),
+                )
+            }
+
+    copies: list[Copy] = []
+    unread, staged = set(waits_for), dict[int, range]()
+    peak = 0
+    while waits_for:
+        ready = [index for index, others in waits_for.items() if others.isdisjoint(unread)]
+        for index in ready:
+            copies += moves(index, staged.pop(index).start if index in staged else starts[index])
+            del waits_for[index]
+        unread.difference_update(ready)
+        if not ready:  # a cycle, nearly always a slot that overlaps its own new place
+            index = min(unread, key=lambda i: (len(waits_for[i] & unread - {i}), i))
+            size = stops[index] - starts[index]
+            address = max((align(span.stop) for span in staged.values()), default=staging)
+            copies.append(
+                Copy(Window(starts[index], 1, size, size), Window(address, 1, size, size))
+            )
+            staged[index] = range(address, address + size)
+            unread.remove(index)
+            peak = max(peak, address + size - staging)
+    return copies, peak

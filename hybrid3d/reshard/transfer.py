@@ -1,0 +1,126 @@
+"""Carrying out a plan: local copies, and buckets sent between ranks."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from hybrid3d.models.pieces import Holdings, Region, in_a_row
+from hybrid3d.reshard.memory import AddressSpace
+from hybrid3d.reshard.placement import Copy, align, copies_between
+from hybrid3d.reshard.plan import Transfers
+
+
+class Message(NamedTuple):
+    peer: int
+    address: int
+    size: int
+
+
+class Round(NamedTuple):
+    """One bucket on one rank: pack, send and receive one message per peer, unpack."""
+
+    pack: list[Copy]
+    sends: list[Message]
+    receives: list[Message]
+    unpack: list[Copy]
+
+
+def lay_out_rounds(
+    rounds: Sequence[Transfers], rank: int, image: Holdings, staging: int
+) -> tuple[list[Round], int]:
+    """This rank's rounds, and the elements of staging, from address `staging` on, that they use.
+
+    Rounds take turns in two buckets, so that one is unpacked while the next is in flight.
+    """
+
+    def lay_out(transfers: Transfers, start: int) -> tuple[Round, int]:
+        result, address = Round([], [], [], []), start
+        packed: dict[tuple[Region, ...], int] = {}  # peers that want the same share one message
+        for (sender, receiver), regions in transfers.items():
+            if rank not in (sender, receiver):
+                continue
+            size = sum(region.size for region in regions)
+            if rank == sender and tuple(regions) in packed:
+                result.sends.append(Message(receiver, packed[tuple(regions)], size))
+                continue
+            copies = copies_between(image, in_a_row(regions, address))
+            if rank == sender:
+                packed[tuple(regions)] = address
+                result.pack.extend(copies)
+                result.sends.append(Message(receiver, address, size))
+            else:
+                result.unpack.extend(Copy(bucket, place) for place, bucket in copies)
+                result.receives.append(Message(sender, address, size))
+            address += align(size)
+        return result, address - start
+
+    bucket = max((lay_out(transfers, 0)[1] for transfers in rounds), default=0)
+    laid_out = [lay_out(t, staging + index % 2 * bucket)[0] for index, t in enumerate(rounds)]
+    return laid_out, bucket * min(2, len(rounds))
+
+
+def _views(copies: Sequence[Copy], space: AddressSpace) -> list[tuple[Tensor, Tensor]]:
+    return [(space.view(source), space.view(target)) for source, target in copies]
+
+
+class Converter:
+    """Moves a rank's own shard into the generation layout and back, from wherever it stopped."""
+
+    def __init__(self, copies: Sequence[Copy], space: AddressSpace) -> None:
+        self._moves = _views(copies, space)
+        self._done = 0
+
+    def to_generation(self) -> None:
+        for source, target in self._moves[self._done :]:
+            target.copy_(source)
+            self._done += 1
+
+    def to_training(self) -> None:
+        for source, target in reversed(self._moves[: self._done]):
+            source.copy_(target)
+            self._done -= 1
+
+
+class Exchange:
+    """Fills in what the rank lacks. It sends from the converted layout, which stays unchanged."""
+
+    def __init__(self, rounds: Sequence[Round], space: AddressSpace) -> None:
+        def operations(bucket: Round) -> list[dist.P2POp]:
+            return [
+                dist.P2POp(operation, space.tensor(address, [size]), peer)
+                for operation, messages in (
+                    (dist.irecv, bucket.receives),
+                    (dist.isend, bucket.sends),
+                )
+                for peer, address, size in messages
+            ]
+
+        self._rounds = [
+            (_views(bucket.pack, space), operations(bucket), _views(bucket.unpack, space))
+            for bucket in rounds
+        ]
+
+    def run(self) -> int:
+        """A collective over the training replica. Returns the bytes received."""
+        received = 0
+        in_flight: deque[dist.Work] = deque()
+        arriving: list[tuple[Tensor, Tensor]] = []
+        try:
+            for pack, operations, unpack in [*self._rounds, ([], [], [])]:
+                for source, target in pack:
+                    target.copy_(source)
+                earlier = len(in_flight)
+                in_flight += dist.batch_isend_irecv(operations) if operations else []
+                received += sum(op.tensor.nbytes for op in operations if op.op is dist.irecv)
+                for _ in range(earlier):
+                    in_flight.popleft().wait()
+                for source, target in arriving:
+                    target.copy_(source)
+                arriving = unpack
+        finally:  # after a failure, the way back needs the staging memory to itself
+            for work in in_flight:
+                work.wait()
+        return received

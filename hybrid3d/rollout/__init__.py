@@ -1,0 +1,1 @@
+"""Generation with vLLM, on memory that the trainer lends."""

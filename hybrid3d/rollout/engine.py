@@ -1,0 +1,196 @@
+"""Generation: the official vLLM in this rank's process, on weights and a cache that it is lent."""
+
+import gc
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+
+from hybrid3d.config.schema import Rollout
+from hybrid3d.errors import InputError
+from hybrid3d.parallel_state.layout import GenerationLayout
+from hybrid3d.parallel_state.world import World
+from hybrid3d.rollout import vllm_private
+from hybrid3d.rollout.requests import Request, Response
+from hybrid3d.rollout.sizing import GIB, cache_bytes_for, working_bytes
+from hybrid3d.training.role import Role
+
+log = logging.getLogger(__name__)
+
+WORKERS = {
+    "cuda": "hybrid3d.rollout.vllm_private.GpuWorker",
+    "cpu": "hybrid3d.cpu.vllm_worker.PlainCpuWorker",
+}
+UTILIZATION = "actor_rollout_ref.rollout.gpu_memory_utilization"
+
+
+class Settings(NamedTuple):
+    config: Rollout
+    layout: GenerationLayout
+    max_sequences: int
+    stop_ids: list[int]
+
+
+def graph_sizes(sequences: int) -> list[int]:
+    """Batch sizes to capture: dense where padding would cost most, and up to the largest."""
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, sequences, 32)]
+    return [size for size in sizes if size < sequences] + [sequences]
+
+
+class VllmRollout:
+    def __init__(self, actor: Role, settings: Settings, dtype: torch.dtype, world: World) -> None:
+        self._actor, self._settings, self._dtype, self._world = actor, settings, dtype, world
+        self._config = settings.config
+        self._active: set[str] = set()
+        self._peak_usage = 0.0
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        """Each request's index and response, as it finishes. A collective over the replica."""
+        for index, request in enumerate(requests):
+            prompt = tokens_input(request.prompt.tolist())
+            self._active.add(str(index))
+            self._engine.add_request(str(index), prompt, self._sampling(request))
+        while self._active:
+            finished = self._engine.step()
+            self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
+            for output in finished:
+                self._active.remove(output.request_id)
+                (sample,) = output.outputs
+                ids = np.array(sample.token_ids, np.int32)
+                yield (
+                    int(output.request_id),
+                    Response(ids, np.array(sample.logprobs.logprobs, np.float32)),
+                )
+
+    def _sampling(self, request: Request) -> SamplingParams:
+        return SamplingParams(
+            # The model's logits are already divided by the training temperature: see `start`.
+            temperature=request.temperature / self._config.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
+            seed=request.seed,
+            max_tokens=request.max_tokens,
+            ignore_eos=self._config.ignore_eos,
+            stop_token_ids=[] if self._config.ignore_eos else list(self._settings.stop_ids),
+            logprobs=0,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+            skip_clone=True,
+        )
+
+    def take_metrics(self) -> dict[str, float]:
+        usage, self._peak_usage = self._peak_usage, 0.0
+        return {"rollout/kv_cache_usage_max": usage}
+
+    # What the sharding manager uses.
+
+    def cache_bytes(self, weight_bytes: int, lent_weight_bytes: int) -> int:
+        """The KV cache's size, the same on all ranks. A collective."""
+        config, world = self._config, self._world
+        sizes = self._actor.model, self._settings.layout.tp, self._dtype.itemsize
+        sequences = self._settings.max_sequences
+        if world.device.type == "cuda":
+            torch.cuda.empty_cache()
+            world.barrier()  # ranks that share a card have all made their resident state
+            free, total = (n // world.ranks_on_device for n in torch.cuda.mem_get_info())
+            room = free - working_bytes(*sizes, config.max_num_batched_tokens, sequences)
+        else:
+            room = total = (
+                os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.local_size
+            )
+        useful = cache_bytes_for(*sizes, sequences, config.max_model_len)
+        allowed = int(config.gpu_memory_utilization * total) - weight_bytes
+        wish = config.engine_kwargs.vllm.get("kv_cache_memory_bytes") or min(useful, allowed)
+        wish, size = world.minimum(wish), world.minimum(min(wish, room - lent_weight_bytes))
+        if size < (least := cache_bytes_for(*sizes, 1, config.max_model_len)):
+            cure = "offload the optimizer or the reference, or use more GPUs"
+            raise InputError(
+                f"one sequence needs {least / GIB:.2f} GiB of KV cache, and {size / GIB:.2f} GiB "
+                f"are left beside {weight_bytes / GIB:.2f} GiB of weights: "
+                + (f"raise {UTILIZATION}" if size == wish else cure)
+            )
+        if size < wish:
+            log.warning(
+                f"{UTILIZATION} is cut down to what the resident state leaves: "
+                f"a KV cache of {size / GIB:.1f} GiB, not {wish / GIB:.1f}"
+            )
+        return size
+
+    def start(self, weights: dict[str, Tensor], cache: Tensor) -> None:
+        world = self._world
+        groups = self._settings.layout.groups()
+        vllm_private.make_groups(groups, world.device, custom_all_reduce=world.ranks_on_device == 1)
+        with vllm_private.starting_on(vllm_private.Memory(weights, cache)):
+            self._engine = LLMEngine.from_engine_args(EngineArgs(**self.arguments(len(cache))))
+        self.internals = vllm_private.Internals(self._engine)
+        lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
+        if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
+            raise RuntimeError("vLLM put its KV cache outside the lent block")
+        self._cache_to_zero = cache[:0] if self.internals.ignores_stale_cache() else cache
+        # So the raw log-probs are the trainer's: after the temperature, before top-k and top-p.
+        self.internals.model.logits_processor.scale /= self._config.temperature
+
+    def arguments(self, cache_bytes: int) -> dict[str, Any]:
+        config, sequences = self._config, self._settings.max_sequences
+        on_gpu = self._world.device.type == "cuda"
+        arguments = {
+            "model": str(self._actor.folder),
+            "dtype": self._dtype,
+            "max_model_len": config.max_model_len,
+            "max_num_seqs": sequences,
+            "max_num_batched_tokens": config.max_num_batched_tokens,
+            "enable_chunked_prefill": config.enable_chunked_prefill,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "enforce_eager": config.enforce_eager or not on_gpu,
+            # Graphs of whole decode steps, without torch.compile, which slows every start.
+            "compilation_config": {
+                "mode": 0,
+                "cudagraph_mode": "FULL_DECODE_ONLY",
+                "cudagraph_capture_sizes": graph_sizes(sequences),
+            },
+            "disable_custom_all_reduce": self._world.ranks_on_device > 1,
+            "disable_log_stats": True,
+            "distributed_timeout_seconds": int(self._world.timeout.total_seconds()),
+        }
+        return (
+            arguments
+            | config.engine_kwargs.vllm
+            | {
+                "tensor_parallel_size": self._settings.layout.tp,
+                "distributed_executor_backend": "external_launcher",
+                "worker_cls": WORKERS[self._world.device.type],
+                "load_format": vllm_private.LOAD_FORMAT,
+                "kv_cache_memory_bytes": cache_bytes,
+                "gpu_memory_utilization": 1e-4,  # vLLM wants this much free, though it takes none
+                "skip_tokenizer_init": True,
+                "generation_config": "vllm",
+                "logprobs_mode": "raw_logprobs",
+            }
+        )
+
+    def wake(self) -> None:
+        """The weights are new, and training has written all over the cache."""
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("vLLM could not reset its prefix cache")
+        self._cache_to_zero.zero_()
+
+    def rest(self) -> None:
+        """Drop unfinished requests, and let vLLM finish all that it has begun."""
+        self._engine.abort_request(list(self._active))
+        self._active.clear()
+        while self.internals.busy():
+            self._engine.step()
+
+    def stop(self) -> None:
+        self.internals.shut_down()
+        del self._engine, self.internals
+        gc.unfreeze()  # vLLM froze the heap, its own objects included
+        gc.collect()

@@ -1,0 +1,140 @@
+"""Every use of a private name of vLLM, and the classes it loads by name. Check on an upgrade."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+from vllm.distributed import parallel_state
+from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+from vllm.v1.worker.gpu_worker import Worker
+
+LOAD_FORMAT = "hybrid3d"
+
+
+class Memory(NamedTuple):
+    weights: dict[str, Tensor]
+    cache: Tensor
+
+
+# vLLM builds its loader and worker from their names, so this is how they learn of the memory.
+_memory: ContextVar[Memory] = ContextVar("memory")
+
+
+@contextmanager
+def starting_on(memory: Memory) -> Iterator[None]:
+    token = _memory.set(memory)
+    try:
+        yield
+    finally:
+        _memory.reset(token)
+
+
+def make_groups(tp_groups: list[list[int]], device: torch.device, custom_all_reduce: bool) -> None:
+    """Give vLLM our TP groups in place of its own contiguous ones. A collective, the first time."""
+    if parallel_state.model_parallel_is_initialized():
+        return
+    size, local_rank, backend = dist.get_world_size(), device.index or 0, dist.get_backend()
+    parallel_state.set_custom_all_reduce(custom_all_reduce)
+    parallel_state.init_distributed_environment(
+        size, dist.get_rank(), "env://", local_rank, backend
+    )
+    make = parallel_state.init_model_parallel_group
+    alone = make([[rank] for rank in range(size)], local_rank, backend, group_name="alone")
+    parallel_state._TP = make(tp_groups, local_rank, backend, group_name="tp")
+    parallel_state._PP = parallel_state._DP = parallel_state._DCP = parallel_state._PCP = alone
+
+
+@register_model_loader(LOAD_FORMAT)
+class BindingLoader(BaseModelLoader):
+    """Loads nothing: each parameter becomes a view of the trainer's memory."""
+
+    def download_model(self, model_config: Any) -> None:
+        """There is nothing to download."""
+
+    def load_model(self, *arguments: Any, **options: Any) -> nn.Module:
+        def drop_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+            parameter.data = parameter.data.new_empty(()).expand(parameter.shape)
+
+        with register_module_parameter_registration_hook(drop_memory):
+            return super().load_model(*arguments, **options)
+
+    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        bind(model, _memory.get().weights)
+
+
+def bind(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    parameters = dict(model.named_parameters())
+    if unmatched := parameters.keys() ^ weights.keys():
+        raise RuntimeError(f"the switch and vLLM disagree on having {', '.join(sorted(unmatched))}")
+    for name, parameter in parameters.items():
+        if (parameter.shape, parameter.dtype) != (weights[name].shape, weights[name].dtype):
+            raise RuntimeError(f"vLLM's {name} is {parameter.dtype} {tuple(parameter.shape)}")
+        parameter.data = weights[name]
+
+
+class _CarveCache(TorchFunctionMode):
+    """Both model runners allocate the KV cache, and nothing else, as zeros of int8."""
+
+    def __init__(self, cache: Tensor) -> None:
+        super().__init__()
+        self._free = cache.view(torch.int8)
+
+    def __torch_function__(
+        self, function: Any, _: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        options = options or {}
+        if getattr(function, "__name__", "") != "zeros" or options.get("dtype") != torch.int8:
+            return function(*arguments, **options)
+        part, self._free = self._free.split([arguments[0], len(self._free) - arguments[0]])
+        return part.zero_()
+
+
+class LentCache:
+    """Makes a worker put its KV cache into the lent block."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> Any:
+        memory = _memory.get(None)
+        return _CarveCache(memory.cache) if memory and tag == "kv_cache" else nullcontext()
+
+
+class GpuWorker(LentCache, Worker):
+    pass
+
+
+class Internals:
+    """The parts of a running engine that vLLM has no interface for."""
+
+    def __init__(self, engine: Any) -> None:
+        self._core = engine.engine_core.engine_core
+        self.runner = self._core.model_executor.driver_worker.worker.model_runner
+        self.model = self.runner.get_model()
+
+    def cache_usage(self) -> float:
+        return self._core.scheduler.kv_cache_manager.usage
+
+    def cache_tensors(self) -> list[Tensor]:
+        return self.runner.kv_caches
+
+    def ignores_stale_cache(self) -> bool:
+        """Whether attention is unharmed by NaN in slots of the KV cache that it did not write."""
+        layers = self._core.vllm_config.compilation_config.static_forward_context.values()
+        # With larger blocks FlashAttention 3 loads whole tiles, and multiplies the rest by zero.
+        small_blocks = self._core.vllm_config.cache_config.block_size == 16
+        return self.runner.device.type == "cpu" or all(
+            small_blocks and getattr(layer.impl, "vllm_flash_attn_version", None) == 3
+            for layer in layers
+        )
+
+    def busy(self) -> bool:
+        """Steps that were scheduled ahead may outlast the last request."""
+        return self._core.scheduler.has_requests() or bool(self._core.batch_queue)
+
+    def shut_down(self) -> None:
+        """Stop the engine, and keep the process groups."""
+        self.runner.shutdown()

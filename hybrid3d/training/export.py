@@ -1,0 +1,59 @@
+"""From a checkpoint to a Hugging Face model folder."""
+
+import json
+import tempfile
+from math import prod
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from hybrid3d.errors import InputError
+from hybrid3d.models.families import read_architecture, read_json
+from hybrid3d.models.pieces import Region
+from hybrid3d.training.checkpoint import checkpoint_files, copy_side_files, read_summary
+
+FILE_BYTES = 4 * 2**30  # and so the most that is in memory, unless one tensor is larger
+
+
+def export(checkpoint: Path, target: Path) -> None:
+    """Write the actor, in the precision that it was trained in."""
+    if checkpoint.name == "actor":
+        checkpoint = checkpoint.parent
+    dtype_name = read_summary(checkpoint)["dtype"]
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists and is not an empty folder")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
+            _write(checkpoint, Path(scratch, "model"), dtype_name)
+            Path(scratch, "model").replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error}") from error
+
+
+def _write(checkpoint: Path, folder: Path, dtype_name: str) -> None:
+    side_files, dtype = checkpoint / "actor/huggingface", getattr(torch, dtype_name)
+    files, shapes = checkpoint_files(checkpoint), read_architecture(side_files).shapes()
+    copy_side_files(side_files, folder)
+    config = read_json(folder / "config.json")
+    config |= dict.fromkeys({"dtype"} | config.keys() & {"torch_dtype"}, dtype_name)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+    sizes = {name: prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    groups: list[list[str]] = []
+    for name in shapes:
+        if not groups or sum(sizes[other] for other in groups[-1]) + sizes[name] > FILE_BYTES:
+            groups.append([])
+        groups[-1].append(name)
+    weight_map = {}
+    for number, names in enumerate(groups, 1):
+        file = f"model-{number:05}-of-{len(groups):05}" if len(groups) > 1 else "model"
+        tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
+        for name, tensor in tensors.items():
+            files.read_into(Region.whole(name, tensor.shape), tensor)
+        save_file(tensors, folder / f"{file}.safetensors", metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(names, f"{file}.safetensors")
+    if len(groups) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -1,0 +1,55 @@
+"""Every use of a private name of megatron-core. Check this file on an upgrade."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from megatron.core import parallel_state
+from torch import Tensor
+
+from hybrid3d.parallel_state.world import World
+
+
+def _snapshot() -> dict[str, Any]:
+    names = (name for name in vars(parallel_state) if name.startswith("_") and name.isupper())
+    return {name: getattr(parallel_state, name) for name in names}
+
+
+_BLANK = _snapshot()
+_GROUPS: dict[tuple[int, int], dict[str, Any]] = {}
+
+
+@contextmanager
+def process_groups(tp: int, pp: int, world: World) -> Iterator[None]:
+    """Make a layout's groups Megatron's current ones. The first use of a layout is a collective.
+
+    Megatron keeps them in module globals, and parts of it read those even when given groups.
+    Models with different layouts therefore take turns.
+    """
+    vars(parallel_state).update(_GROUPS.get((tp, pp), _BLANK))
+    if (tp, pp) not in _GROUPS:
+        minutes = world.timeout.total_seconds() / 60
+        parallel_state.initialize_model_parallel(
+            tp, pp, distributed_timeout_minutes=minutes, create_gloo_process_groups=False
+        )
+        _GROUPS[tp, pp] = _snapshot()
+    try:
+        yield
+    finally:  # this scratch space would stay behind in the lent block
+        parallel_state.get_global_memory_buffer().buffer.clear()
+
+
+def optimizer_shards(chain: Any) -> Iterator[tuple[Tensor, range, Tensor]]:
+    """Each parameter that this rank updates a part of: that part, and Adam's tensor for it."""
+    for optimizer in chain.chained_optimizers:
+        for parameters, shards in (
+            *zip(optimizer.model_fp32_groups, optimizer.shard_fp32_groups, strict=True),
+            *zip(
+                optimizer.model_float16_groups,
+                optimizer.shard_fp32_from_float16_groups,
+                strict=True,
+            ),
+        ):
+            for parameter, shard in zip(parameters, shards, strict=True):
+                part = optimizer._get_model_param_range_map(parameter)["param"]
+                yield parameter, range(part.start, part.end), shard

@@ -1,0 +1,139 @@
+"""One rank's part of a model, as a megatron-core GPTModel that takes packed micro-batches."""
+
+import re
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor, nn
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from hybrid3d.models.pieces import Slot
+from hybrid3d.models.shards import padded_vocabulary, training_slots
+from hybrid3d.training.heads import LogProbHead, ScalarHead
+from hybrid3d.training.layers import GatedActivation, PackedAttention, PackedRow, RMSNorm
+from hybrid3d.training.packing import MicroBatch
+from hybrid3d.training.role import Role
+
+
+def _transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
+    model, layout = role.model, role.layout
+    stages = [["decoder"] * layers for layers in layout.stages]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    recompute = {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 1,
+    }
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        ffn_hidden_size=model.ffn,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_eps,
+        qk_layernorm=model.family.qk_norm,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        use_te_activation_func=True,  # that is, the one in the layer spec
+        add_bias_linear=False,
+        add_qkv_bias=model.family.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        perform_initialization=False,
+        tensor_model_parallel_size=layout.tp,
+        sequence_parallel=role.parallel.sequence_parallel and layout.tp > 1,
+        pipeline_model_parallel_size=layout.pp,
+        pipeline_model_parallel_layout=stages if layout.pp > 1 else None,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # variable lengths ask for it, even without experts
+        # Losses come already divided, so neither the schedule nor DDP may divide again.
+        calculate_per_token_loss=True,
+        **(recompute if role.recompute else {}),
+    )
+
+
+def _block_spec(role: Role, rank: int) -> TransformerBlockSubmodules:
+    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
+    parts, attention = layer.submodules, layer.submodules.self_attention.submodules
+    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
+    parts.mlp.submodules.activation_func = GatedActivation
+    attention.core_attention = PackedAttention
+    if role.model.family.qk_norm:
+        attention.q_layernorm = attention.k_layernorm = RMSNorm
+    layers = [layer] * len(role.layout.layers(rank))
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
+
+
+def _rope(folder: Path, head_dim: int) -> tuple[Tensor, float]:
+    """The frequencies, and the factor on cos and sin."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if (kind := config.rope_parameters["rope_type"]) != "default":
+        return ROPE_INIT_FUNCTIONS[kind](config)
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+
+
+class PackedModel(GPTModel):
+    def __init__(self, role: Role, rank: int, dtype: torch.dtype, device: torch.device) -> None:
+        model, layout = role.model, role.layout
+        config = _transformer_config(role, dtype)
+        super().__init__(
+            config,
+            _block_spec(role, rank),
+            vocab_size=padded_vocabulary(model, layout.tp),
+            max_sequence_length=model.max_positions,
+            pre_process=layout.pp_rank(rank) == 0,
+            post_process=layout.pp_rank(rank) == layout.pp - 1,
+            share_embeddings_and_output_weights=model.tied,
+            position_embedding_type="none",  # Megatron's rope ignores positions
+        )
+        frequencies, self.rope_factor = _rope(role.folder, model.head_dim)
+        self.frequencies = frequencies.to(device)
+        self.output_layer: nn.Module
+        if self.post_process and model.head == "scalar":
+            self.output_layer = ScalarHead(config, self.tp_group)
+        elif self.post_process:
+            weight = self.output_layer.weight
+            weight = self.shared_embedding_or_output_weight() if weight is None else weight
+            self.output_layer = LogProbHead(
+                weight, model.vocabulary, role.temperature, role.chunk_logits, config, self.tp_group
+            )
+        self.slots = self._match(training_slots(model, layout, rank), layout.layers(rank).start)
+        for parameter, slot in self.slots.items():
+            parameter.data.zero_()  # padding, and tensors that the files may lack
+            # Megatron sets this only while it draws random weights; its gradient norm relies on it.
+            parameter.tensor_model_parallel = not slot.replicated  # type: ignore[attr-defined]
+
+    def _match(self, slots: list[Slot], first_layer: int) -> dict[nn.Parameter, Slot]:
+        """Pair each parameter with its slot; one without a slot would never be loaded."""
+        by_name = {slot.name: slot for slot in slots}
+        matched = {}
+        for name, parameter in self.named_parameters():
+            name = re.sub(r"(?<=layers\.)\d+", lambda n: str(int(n[0]) + first_layer), name)
+            if (slot := by_name.pop(name, None)) is None or slot.shape != parameter.shape:
+                raise RuntimeError(f"Megatron's {name} {tuple(parameter.shape)} is not {slot}")
+            matched[parameter] = slot
+        if by_name:
+            raise RuntimeError(f"Megatron lacks {', '.join(by_name)}")
+        return matched
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        """The head's outputs on the last stage, else hidden states for the next."""
+        angles = batch.positions[:, None].float() * self.frequencies
+        cos, sin = angles.cos() * self.rope_factor, angles.sin() * self.rope_factor
+        row = PackedRow(runs=batch.attention, cos=cos, sin=sin)
+        hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
+        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=row)
+        return self.output_layer(hidden, batch) if self.post_process else hidden

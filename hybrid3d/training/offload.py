@@ -1,0 +1,62 @@
+"""Parking tensors in host memory while their GPU memory serves something else."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+
+class Offload:
+    """Tensors that each own their storage. They start out parked.
+
+    The host memory is allocated and pinned once, and copies run on a side stream.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        self._tensors = [tensor.detach() for tensor in tensors]
+        starts = list(accumulate((-(-t.nbytes // 64) * 64 for t in tensors), initial=0))
+        host = torch.empty(starts[-1], dtype=torch.uint8)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" and tensors else None
+        if self._stream:  # torch's own pinned allocator rounds up to a power of two
+            cudart = torch.cuda.cudart()
+            torch.cuda.check_error(cudart.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
+            weakref.finalize(
+                self, lambda: cudart.cudaHostUnregister(host.data_ptr())
+            ).atexit = False
+        self.host = [
+            host[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for tensor, start in zip(tensors, starts, strict=False)
+        ]
+        self._park(changed=True)
+
+    @contextmanager
+    def on_device(self, changed: bool) -> Iterator[None]:
+        """Start bringing the tensors back; call `wait` before using them."""
+        for tensor in self._tensors:
+            tensor.untyped_storage().resize_(tensor.nbytes)
+        self._copy(self.host, self._tensors)
+        try:
+            yield
+        finally:
+            self._park(changed)
+
+    def wait(self) -> None:
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _park(self, changed: bool) -> None:
+        if changed:
+            self._copy(self._tensors, self.host)
+        self.wait()  # whatever gets this memory next runs after the copies
+        for tensor in self._tensors:
+            tensor.untyped_storage().resize_(0)
+
+    def _copy(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for source, target in zip(sources, targets, strict=True):
+                target.copy_(source, non_blocking=True)

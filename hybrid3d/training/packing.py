@@ -1,0 +1,185 @@
+"""Cutting a batch into micro-batches, and packing each into one row of tokens."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybrid3d.training.role import Budget
+
+
+class Episode(NamedTuple):
+    """A prompt and a response. The model gives outputs for the response tokens where `mask` holds.
+
+    Those outputs, episode after episode, are a batch's *trained tokens*. Neighbours with the same
+    `group` have the same prompt.
+    """
+
+    group: int
+    prompt: np.ndarray
+    response: np.ndarray
+    mask: np.ndarray
+
+
+Bundle = list[int]  # episodes that share one pass over their prompt
+MicroBatchPlan = list[Bundle]
+
+
+def _fed(episode: Episode) -> np.ndarray:
+    """The response tokens that go into the model: nothing is predicted from the last."""
+    return episode.response[:-1]
+
+
+def bundle_tokens(episodes: Sequence[Episode], bundle: Bundle) -> int:
+    return len(episodes[bundle[0]].prompt) + sum(len(_fed(episodes[i])) for i in bundle)
+
+
+def _bundles(episodes: Sequence[Episode], indices: Sequence[int], limit: float) -> list[Bundle]:
+    """Runs of one group, of at most `limit` tokens or one episode."""
+    bundles = []
+    for _, group in groupby(indices, key=lambda index: episodes[index].group):
+        tokens = None
+        for index in group:
+            more = len(_fed(episodes[index]))
+            if tokens is None or tokens + more > limit:
+                bundles.append(Bundle())
+                tokens = len(episodes[index].prompt)
+            bundles[-1].append(index)
+            tokens += more
+    return bundles
+
+
+def _spread(sizes: Sequence[int], bins: int, most: float = np.inf) -> list[list[int]]:
+    """Indices of `sizes`, largest first into the lightest bin that has under `most` items."""
+    contents: list[list[int]] = [[] for _ in range(bins)]
+    loads = [(0, index) for index in range(bins)]
+    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
+        load, index = heapq.heappop(loads)
+        contents[index].append(item)
+        if len(contents[index]) < most:
+            heapq.heappush(loads, (load + sizes[item], index))
+    return contents
+
+
+def plan_micro_batches(
+    episodes: Sequence[Episode], budget: Budget, dp: int, pp: int, share_prompts: bool
+) -> list[list[MicroBatchPlan]]:
+    """Each DP rank's micro-batches: equally many, with about equal tokens. Some may be empty.
+
+    A token budget is a hard limit, but for an episode that is longer than it by itself.
+    """
+    live = [index for index, episode in enumerate(episodes) if episode.mask.any()]
+    if budget.sequences:
+        runs = [live[i : i + budget.sequences] for i in range(0, len(live), budget.sequences)]
+        plans = [_bundles(episodes, run, np.inf if share_prompts else -1) for run in runs]
+        plans += [[] for _ in range(-len(plans) % dp if plans else dp)]
+    else:
+        plans = _fill_by_tokens(episodes, live, budget.tokens, dp, pp, share_prompts)
+    loads = [sum(bundle_tokens(episodes, bundle) for bundle in plan) for plan in plans]
+    return [[plans[i] for i in own] for own in _spread(loads, dp, most=len(plans) // dp)]
+
+
+def _fill_by_tokens(
+    episodes: Sequence[Episode], live: list[int], budget: int, dp: int, pp: int, share: bool
+) -> list[MicroBatchPlan]:
+    whole_groups = _bundles(episodes, live, np.inf)
+    fair_share = sum(bundle_tokens(episodes, group) for group in whole_groups) / dp
+    bundles = _bundles(episodes, live, min(budget, fair_share) if share else -1)
+    sizes = [bundle_tokens(episodes, bundle) for bundle in bundles]
+    needed = -(-sum(min(size, budget) for size in sizes) // (budget * dp))
+    per_rank = max(1, needed, min(pp, len(bundles) // dp))  # enough to fill the pipeline
+    while True:
+        bins = _spread(sizes, per_rank * dp)
+        if all(len(items) == 1 or sum(sizes[i] for i in items) <= budget for items in bins):
+            return [[bundles[i] for i in sorted(items)] for items in bins]
+        per_rank += 1 + per_rank // 32
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Runs of queries, each seeing its own run of keys causally, with their ends aligned."""
+
+    query_ends: list[int]  # both start with 0
+    key_ends: list[int]
+    cu_queries: Tensor  # the same two on the device
+    cu_keys: Tensor
+    longest_query: int
+    longest_key: int
+    key_rows: Tensor | None  # the row of each key, if a prompt's keys serve several runs
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    ids: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    attention: Attention
+    label_rows: Tensor  # [trained tokens]: the row that predicts each
+    labels: Tensor  # [trained tokens]
+    tokens: Tensor  # [trained tokens]: the place of each among the whole batch's
+    lengths: Tensor  # [episodes]: trained tokens in each
+
+
+def pack(
+    episodes: Sequence[Episode],
+    first_tokens: np.ndarray,
+    plan: MicroBatchPlan,
+    multiple: int,
+    device: torch.device,
+) -> MicroBatch:
+    """One row: each bundle's prompt, then its responses; padded to a multiple of `multiple`.
+
+    `first_tokens[i]` is the place of episode i's first trained token among the batch's.
+    """
+    ids, positions, keys, label_rows, labels, tokens = ([] for _ in range(6))  # type: ignore[var-annotated]
+    query_ends, rows = [0], 0
+
+    def append(new_ids: np.ndarray, position: int) -> np.ndarray:
+        nonlocal rows
+        ids.append(new_ids)
+        positions.append(np.arange(position, position + len(new_ids)))
+        rows += len(new_ids)
+        return np.arange(rows - len(new_ids), rows)
+
+    for bundle in plan:
+        prompt_rows = append(episodes[bundle[0]].prompt, 0)
+        for index in bundle:
+            episode = episodes[index]
+            own_rows = append(_fed(episode), len(prompt_rows))
+            if rows > query_ends[-1]:  # the bundle's first run has the prompt's queries too
+                query_ends.append(rows)
+                keys.append(np.concatenate([prompt_rows, own_rows]))
+            label_rows.append(np.concatenate([prompt_rows[-1:], own_rows])[episode.mask])
+            labels.append(episode.response[episode.mask])
+            tokens.append(first_tokens[index] + np.arange(len(labels[-1])))
+    if padding := -rows % multiple if rows else multiple:
+        keys.append(append(np.zeros(padding, np.int64), 0))
+        query_ends.append(rows)
+
+    def joined(parts: Sequence[Sequence[int] | np.ndarray], dtype: type = np.int64) -> Tensor:
+        whole = np.concatenate([np.empty(0, dtype), *parts], dtype=dtype, casting="unsafe")
+        return torch.from_numpy(whole).to(device, non_blocking=True)
+
+    key_ends = np.cumsum([0, *map(len, keys)]).tolist()
+    attention = Attention(
+        query_ends,
+        key_ends,
+        joined([query_ends], np.int32),
+        joined([key_ends], np.int32),
+        int(np.diff(query_ends).max()),
+        max(map(len, keys)),
+        joined(keys) if key_ends[-1] > rows else None,
+    )
+    return MicroBatch(
+        joined(ids),
+        joined(positions),
+        attention,
+        joined(label_rows),
+        joined(labels),
+        joined(tokens),
+        joined([[len(own) for own in labels]]),
+    )

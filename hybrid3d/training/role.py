@@ -1,0 +1,41 @@
+"""Everything that one model's engine needs to know, resolved from the config."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from hybrid3d.config.schema import Parallel, Trained
+from hybrid3d.models.decoder import Architecture
+from hybrid3d.parallel_state.layout import Layout
+
+
+class Budget(NamedTuple):
+    """The size of a micro-batch: `sequences` if that is set, else at most `tokens`."""
+
+    tokens: int
+    sequences: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.sequences} sequences" if self.sequences else f"{self.tokens} tokens"
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str  # actor, ref, critic or reward_model
+    folder: Path
+    model: Architecture
+    layout: Layout
+    parallel: Parallel
+    forward_budget: Budget
+    share_prompts: bool = True
+    temperature: float = 1.0
+    chunk_logits: bool = True
+    # The rest is for a model that is trained.
+    training: Trained | None = None
+    update_budget: Budget | None = None
+    recompute: bool = False
+
+    @property
+    def optional_tensors(self) -> list[str]:
+        """Those that start at zero if the files lack them: a new critic's head, a head's bias."""
+        return ["score.weight", "score.bias"] if self.training else ["score.bias"]
