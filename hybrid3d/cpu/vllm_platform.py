@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import torch
+import vllm.triton_utils  # noqa: F401 (loaded, so that `install` reaches it)
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.platform_utils import is_pin_memory_available
 
@@ -41,6 +42,9 @@ def install() -> None:
     # An entry point would come earlier, but would be imported by every user of vLLM, on GPUs too.
     platform = PlainCpuPlatform()
     settled = {"_current_platform": platform, "current_platform": platform, "PIN_MEMORY": False}
+    settled["HAS_TRITON"] = (
+        False  # vLLM takes an empty CUDA_VISIBLE_DEVICES as a sign that it works
+    )
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm."):
             vars(module).update({key: settled[key] for key in settled.keys() & vars(module)})

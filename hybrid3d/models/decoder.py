@@ -21,8 +21,10 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
+    causal_class: str  # its name in transformers and in vLLM
     qkv_bias: bool = False
     qk_norm: bool = False
+    own_head_dim: bool = True  # False: vLLM takes hidden / heads, whatever the config says
     defaults: dict[str, Any] = field(default_factory=dict)  # transformers', for keys left out
 
 

@@ -9,9 +9,9 @@ from hybrid3d.models.decoder import Architecture, Family, Head
 
 QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
 FAMILIES = {
-    "llama": Family(defaults={"max_position_embeddings": 2048}),
-    "qwen2": Family(qkv_bias=True, defaults=QWEN_DEFAULTS),
-    "qwen3": Family(qk_norm=True, defaults=QWEN_DEFAULTS | {"head_dim": 128}),
+    "llama": Family("LlamaForCausalLM", defaults={"max_position_embeddings": 2048}),
+    "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True, own_head_dim=False, defaults=QWEN_DEFAULTS),
+    "qwen3": Family("Qwen3ForCausalLM", qk_norm=True, defaults=QWEN_DEFAULTS | {"head_dim": 128}),
 }
 ROPE_TYPES = "default", "llama3", "linear", "yarn"
 
@@ -69,6 +69,9 @@ def describe(config: dict[str, Any], head: Head = "tokens", source: str = "confi
         return value
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
+    head_dim = size("head_dim", hidden // heads)
+    if head_dim != hidden // heads and not family.own_head_dim:
+        raise InputError(f"{source}: vLLM cannot run this family with head_dim={head_dim}")
     positions = size("max_position_embeddings")
     if rope_type == "yarn":
         positions = rope.get("original_max_position_embeddings", positions)
@@ -81,7 +84,7 @@ def describe(config: dict[str, Any], head: Head = "tokens", source: str = "confi
         ffn=size("intermediate_size"),
         heads=heads,
         kv_heads=size("num_key_value_heads", heads),
-        head_dim=size("head_dim", hidden // heads),
+        head_dim=head_dim,
         vocabulary=size("vocab_size"),
         tied=head == "tokens" and bool(config.get("tie_word_embeddings")),
         norm_eps=config.get("rms_norm_eps", 1e-6),

@@ -57,6 +57,7 @@ class Report:
         self._trainer, self._total, self._active = config.trainer, total_steps, active
         self._answers: list[tuple[int, Sequence[Any]]] = []  # the first validation and the latest
         self._board: Any = None
+        self._last: tuple[int, dict[str, float], int] = 0, {}, 0  # with its place in the file
         self._console = active and "console" in config.trainer.logger
         self._bar = tqdm(
             total=total_steps, unit="step", disable=None if self._console else True, leave=False
@@ -79,6 +80,7 @@ class Report:
         if not self._active:
             return
         with (self._folder / "metrics.jsonl").open("a") as file:
+            self._last = step, metrics, file.tell()
             file.write(_json_line({"step": step, **metrics}))
         if self._board:
             for name, value in metrics.items():
@@ -92,6 +94,14 @@ class Report:
             parts += [f"held-out {fmean(held_out):.3f}"] if held_out else []
             self._bar.update(step - self._bar.n)
             log.info("  ".join([f"step {step}/{self._total}", *parts]))
+
+    def amend(self, more: dict[str, float]) -> None:
+        """Add to the latest step, whose line is written again."""
+        if self._active and more:
+            step, metrics, start = self._last
+            with (self._folder / "metrics.jsonl").open("a") as file:
+                file.truncate(start)
+            self.step(step, metrics | more)
 
     def samples(self, folder: str | None, step: int, samples: Sequence[Any]) -> None:
         if not (self._active and folder):

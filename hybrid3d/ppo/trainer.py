@@ -56,7 +56,8 @@ class Trainer:
             while self.step < self.feed.total_steps and not trainer.val_only:
                 if (metrics := self.train_step()) is None:
                     log.warning(f"the prompts ran out after step {self.step}")
-                    self.report.step(self.step, self._validate_and_save(catching_up=True))
+                    self.time.take_phases()
+                    self.report.amend(self._validate_and_save(catching_up=True))
                     break
                 self.report.step(self.step, metrics | self._validate_and_save())
             self.report.show_answers()

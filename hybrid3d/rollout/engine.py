@@ -53,12 +53,16 @@ class VllmRollout:
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         """Each request's index and response, as it finishes. A collective over the replica."""
+        # The model divides its logits by the temperature, not the sampler. So vLLM's raw log-probs
+        # are the trainer's: after the temperature, and before top-k and top-p.
+        temperature = max((request.temperature for request in requests), default=0) or 1.0
+        self.internals.model.logits_processor.scale = 1 / temperature
         for index, request in enumerate(requests):
             prompt = tokens_input(request.prompt.tolist())
             self._active.add(str(index))
-            self._engine.add_request(str(index), prompt, self._sampling(request))
+            self.engine.add_request(str(index), prompt, self._sampling(request, temperature))
         while self._active:
-            finished = self._engine.step()
+            finished = self.engine.step()
             self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
             for output in finished:
                 self._active.remove(output.request_id)
@@ -69,10 +73,9 @@ class VllmRollout:
                     Response(ids, np.array(sample.logprobs.logprobs, np.float32)),
                 )
 
-    def _sampling(self, request: Request) -> SamplingParams:
+    def _sampling(self, request: Request, applied_temperature: float) -> SamplingParams:
         return SamplingParams(
-            # The model's logits are already divided by the training temperature: see `start`.
-            temperature=request.temperature / self._config.temperature,
+            temperature=request.temperature / applied_temperature,
             top_p=request.top_p,
             top_k=request.top_k,
             seed=request.seed,
@@ -128,15 +131,14 @@ class VllmRollout:
         world = self._world
         groups = self._settings.layout.groups()
         vllm_private.make_groups(groups, world.device, custom_all_reduce=world.ranks_on_device == 1)
+        vllm_private.import_model_class(self._actor.model.family.causal_class)
         with vllm_private.starting_on(vllm_private.Memory(weights, cache)):
-            self._engine = LLMEngine.from_engine_args(EngineArgs(**self.arguments(len(cache))))
-        self.internals = vllm_private.Internals(self._engine)
+            self.engine = LLMEngine.from_engine_args(EngineArgs(**self.arguments(len(cache))))
+        self.internals = vllm_private.Internals(self.engine)
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
             raise RuntimeError("vLLM put its KV cache outside the lent block")
         self._cache_to_zero = cache[:0] if self.internals.ignores_stale_cache() else cache
-        # So the raw log-probs are the trainer's: after the temperature, before top-k and top-p.
-        self.internals.model.logits_processor.scale /= self._config.temperature
 
     def arguments(self, cache_bytes: int) -> dict[str, Any]:
         config, sequences = self._config, self._settings.max_sequences
@@ -164,6 +166,7 @@ class VllmRollout:
             arguments
             | config.engine_kwargs.vllm
             | {
+                "hf_overrides": {"architectures": [self._actor.model.family.causal_class]},
                 "tensor_parallel_size": self._settings.layout.tp,
                 "distributed_executor_backend": "external_launcher",
                 "worker_cls": WORKERS[self._world.device.type],
@@ -178,19 +181,19 @@ class VllmRollout:
 
     def wake(self) -> None:
         """The weights are new, and training has written all over the cache."""
-        if not self._engine.reset_prefix_cache():
+        if not self.engine.reset_prefix_cache():
             raise RuntimeError("vLLM could not reset its prefix cache")
         self._cache_to_zero.zero_()
 
     def rest(self) -> None:
         """Drop unfinished requests, and let vLLM finish all that it has begun."""
-        self._engine.abort_request(list(self._active))
+        self.engine.abort_request(list(self._active))
         self._active.clear()
         while self.internals.busy():
-            self._engine.step()
+            self.engine.step()
 
     def stop(self) -> None:
         self.internals.shut_down()
-        del self._engine, self.internals
+        del self.engine, self.internals
         gc.unfreeze()  # vLLM froze the heap, its own objects included
         gc.collect()

@@ -16,4 +16,4 @@ class Request(NamedTuple):
 
 class Response(NamedTuple):
     ids: np.ndarray  # ends with the stop token, if one was sampled
-    log_probs: np.ndarray  # at the training temperature, over the whole vocabulary
+    log_probs: np.ndarray  # at the batch's temperature, over the whole vocabulary

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+from vllm.model_executor.models.registry import ModelRegistry
 from vllm.v1.worker.gpu_worker import Worker
 
 LOAD_FORMAT = "hybrid3d"
@@ -48,6 +49,11 @@ def make_groups(tp_groups: list[list[int]], device: torch.device, custom_all_red
     alone = make([[rank] for rank in range(size)], local_rank, backend, group_name="alone")
     parallel_state._TP = make(tp_groups, local_rank, backend, group_name="tp")
     parallel_state._PP = parallel_state._DP = parallel_state._DCP = parallel_state._PCP = alone
+
+
+def import_model_class(name: str) -> None:
+    """Else vLLM first inspects it in a new process, which takes as long as importing vLLM."""
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 @register_model_loader(LOAD_FORMAT)

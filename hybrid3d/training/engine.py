@@ -51,7 +51,7 @@ class MegatronEngine:
         owners = self._prepare(dtype)
         parked = role.parallel.param_offload and role.name != "actor"  # vLLM needs the actor's
         self._offload = Offload(owners if parked else [], world.device)
-        self._warm_up()
+        self.warm_up()
 
     def forward(self, episodes: Sequence[Episode]) -> Tensor:
         with self._weights_on_device(changed=False), torch.no_grad():
@@ -64,7 +64,7 @@ class MegatronEngine:
         """Finish setting up; returns the tensors that own the weights' memory."""
         return list(self.model.requires_grad_(False).parameters())
 
-    def _warm_up(self) -> None:
+    def warm_up(self) -> None:
         """Have cuBLAS and NCCL make their long-lived buffers before the lent block is taken."""
         self.forward([ONE_TOKEN] * self.role.layout.dp)
 
@@ -151,7 +151,7 @@ class TrainableEngine(MegatronEngine):
     def _make_optimizer(self, dtype: torch.dtype) -> None:
         self.optimizer = Optimizer(self._wrapped, self._settings, dtype, self.world.device)
 
-    def _warm_up(self) -> None:
+    def warm_up(self) -> None:
         with self._weights_on_device(changed=False), self._gradients():
             self.backward([ONE_TOKEN] * self.role.layout.dp, lambda output, _: output.sum())
 

@@ -1,0 +1,88 @@
+"""The usual switch, for comparison only: gather each full tensor and load it into a second copy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from vllm import EngineArgs, LLMEngine
+
+from hybrid3d.models.pieces import Region, Slot
+from hybrid3d.models.shards import training_slots
+from hybrid3d.rollout.vllm_private import Internals
+from hybrid3d.training.engine import MegatronEngine
+
+
+class FullGather:
+    """A context manager around generation, on a stock vLLM engine with its own weights."""
+
+    def __init__(self, trainer: MegatronEngine, arguments: dict[str, Any]) -> None:
+        self._world, layout, model = trainer.world, trainer.role.layout, trainer.role.model
+        self._on_gpu = self._world.device.type == "cuda"  # on a CPU, vLLM cannot sleep
+        stock = {"load_format": "dummy", "enable_sleep_mode": self._on_gpu}
+        stock |= {"worker_cls": "auto"} if self._on_gpu else {}
+        self.engine = LLMEngine.from_engine_args(EngineArgs(**arguments | stock))
+        self._model, self._shapes = Internals(self.engine).model, model.shapes()
+        self._own = {slot.name: parameter.data for parameter, slot in trainer.model.slots.items()}
+        self._dtype = trainer.model.config.params_dtype
+
+        def group_by(key: Any) -> Any:
+            members: dict[Any, list[int]] = {}
+            for rank in range(layout.size):
+                members.setdefault((layout.dp_rank(rank), key(rank)), []).append(rank)
+            return dist.new_subgroups_by_enumeration(list(members.values()))[0]
+
+        self._tp, self._pp = group_by(layout.pp_rank), group_by(layout.tp_rank)
+        self._plan = []  # each parameter's stage, and its slot on each TP rank
+        for stage in range(layout.pp):
+            first = stage * layout.tp * layout.dp
+            shards = [training_slots(model, layout, first + rank) for rank in range(layout.tp)]
+            for slots in zip(*shards, strict=True):
+                if not (model.tied and slots[0].name == "output_layer.weight"):
+                    self._plan.append((stage, slots))
+        self.bytes_received = 0
+        self.__exit__()
+
+    def __enter__(self) -> None:
+        self.bytes_received = 0
+        if self._on_gpu:
+            self.engine.wake_up(["weights"])
+        with torch.no_grad():
+            self._model.load_weights(self._full_tensors())
+        if self._on_gpu:
+            self.engine.wake_up(["kv_cache"])
+        else:  # sleeping does this too
+            self.engine.reset_prefix_cache()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._on_gpu:
+            self.engine.sleep(level=2)  # the quicker level, which keeps no copy on the host
+
+    def _full_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for stage, slots in self._plan:
+            if stage == self._pp.rank():
+                shard = self._own[slots[0].name].view(-1)
+            else:
+                shard = torch.empty(slots[0].size, dtype=self._dtype, device=self._world.device)
+                self.bytes_received += shard.nbytes
+            if self._pp.size() > 1:
+                dist.broadcast(shard, group=self._pp, group_src=stage)
+            shards = shard
+            if self._tp.size() > 1 and not slots[0].replicated:
+                shards = shard.new_empty(len(slots) * len(shard))
+                dist.all_gather_into_tensor(shards, shard, group=self._tp)
+                self.bytes_received += shards.nbytes - shard.nbytes
+            yield from self._assemble(slots, shards.view(-1, len(shard)))
+
+    def _assemble(self, slots: tuple[Slot, ...], shards: Tensor) -> Iterator[tuple[str, Tensor]]:
+        parts: dict[str, list[tuple[Region, Tensor]]] = {}
+        for slot, shard in zip(slots, shards, strict=False):
+            for region, at in slot.pieces:
+                part = shard[at : at + region.size].view(region.rows, region.columns)
+                parts.setdefault(region.name, []).append((region, part))
+        for name, found in parts.items():
+            by_columns = found[-1][0].left > 0
+            tensors = [part for _, part in found]
+            whole = torch.cat(tensors, dim=int(by_columns)) if len(tensors) > 1 else tensors[0]
+            yield name, whole.view(self._shapes[name])

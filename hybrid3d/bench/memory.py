@@ -1,0 +1,66 @@
+"""Measuring the memory that a switch really uses."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+SENTINEL = 0xFF  # in every byte: NaN, in any float format
+SCAN_BYTES = 2**28
+
+
+@contextmanager
+def allocation_peak(device: torch.device) -> Iterator[Callable[[], int]]:
+    """Afterwards, the function gives the most bytes that were newly allocated at once inside."""
+    peak = 0
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield lambda: peak
+        peak = torch.cuda.max_memory_allocated() - before
+        return
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        yield lambda: peak
+    results: Any = profiler.profiler
+    events = sorted(results.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate((e.nbytes() for e in events if e.name() == "[memory]"), initial=0))
+
+
+def bytes_touched(memory: Tensor) -> int:
+    """How far into `memory`, which was filled with the sentinel, anything was written."""
+    for start in reversed(range(0, len(memory), SCAN_BYTES)):
+        changed = memory[start : start + SCAN_BYTES] != SENTINEL
+        if changed.any():
+            return start + len(changed) - int(changed.flip(0).byte().argmax())
+    return 0
+
+
+def weight_memory(manager: Any, device: torch.device) -> dict[str, Any]:
+    """The weight bytes that this rank holds over one round trip. A collective.
+
+    Counts the kept buffers, the lent block up to the last byte written or used as a weight, and
+    whatever is allocated meanwhile.
+    """
+    block = manager.block
+    assert block.reclaim()  # early, so that it may be written to, and is no new allocation
+    block.memory.fill_(SENTINEL)
+    with allocation_peak(device) as allocated, manager:
+        pass
+    assert block.reclaim()
+    touched = bytes_touched(block.memory)
+    block.lend()
+
+    start = block.memory.data_ptr()
+    bound = [(p.data_ptr() - start, p.nbytes) for p in manager.weights.values()]
+    lent = max((at + size for at, size in bound if 0 <= at < len(block.memory)), default=0)
+    cache_start = manager.cache.data_ptr() - start
+    larger = max(manager.kept_bytes, manager.shard_bytes)
+    return {
+        "peak_weight_ratio": (manager.kept_bytes + max(touched, lent) + allocated()) / larger,
+        "generating_weight_ratio": (manager.kept_bytes + max(lent, cache_start)) / larger,
+        "allocated_bytes": allocated(),
+    }

@@ -1,0 +1,125 @@
+"""`hybrid3d bench`: runs the ordinary trainer, or the switch benchmark, and prints JSON."""
+
+import json
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from hybrid3d.bench.workloads import SHAPES, WORKLOADS, write_config, write_model, write_prompts
+from hybrid3d.config import load_config
+from hybrid3d.errors import InputError
+from hybrid3d.launch import launch, local_ranks
+from hybrid3d.planner.job import resolve
+
+WARM_UP_STEPS = 1
+
+
+def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: int | None) -> int:
+    named = bool(arguments) and "=" not in arguments[0]
+    name, overrides = arguments[0] if named else "grpo-1.5b", arguments[named:]
+    if name not in (choices := [*WORKLOADS, "switch"]):
+        raise InputError(f"there is no workload {name!r}; choose from {', '.join(choices)}")
+    if shape not in (None, *SHAPES):
+        raise InputError(f"--model: there is no shape {shape!r}; choose from {', '.join(SHAPES)}")
+    if steps is not None and steps < 1:
+        raise InputError("--steps must be at least 1")
+    with tempfile.TemporaryDirectory(prefix="hybrid3d-bench-") as scratch:
+        folder = (folder or Path(scratch)).expanduser().resolve()
+        if name == "switch":
+            return _switch(folder, shape, steps or 5, overrides)
+        return _workload(name, folder, shape, steps or 2, overrides)
+
+
+def _start(module: str, settings: list[str]) -> int:
+    """The ranks print to stderr, which leaves stdout to the result."""
+    return launch(module, settings, local_ranks(load_config(settings)), stdout=sys.stderr)
+
+
+def _check(settings: list[str]) -> None:
+    config = load_config(settings)
+    resolve(config, local_ranks(config))
+
+
+def _hardware() -> dict[str, Any]:
+    import torch
+
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    libraries = "torch", "vllm", "megatron-core", "transformers"
+    return {"device": device, "versions": {name: version(name) for name in libraries}}
+
+
+def _workload(name: str, folder: Path, shape: str | None, steps: int, overrides: list[str]) -> int:
+    workload = WORKLOADS[name]
+    shape = shape or workload.shape
+    model = folder / f"model-{shape}"
+    settings = [*workload.overrides(model, folder, WARM_UP_STEPS + steps), *overrides]
+    write_config(model, shape)
+    _check(settings)
+    if not (model / "model.safetensors").exists():
+        write_model(model, shape)
+    config = load_config(settings)
+    prompts = config.data.train_batch_size * (WARM_UP_STEPS + steps)
+    write_prompts(folder / "prompts.jsonl", prompts, config.data.max_prompt_length)
+    if status := _start("hybrid3d.main_ppo", settings):
+        return status
+
+    lines = Path(config.trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()
+    every_step = [row for row in map(json.loads, lines) if "timing_s/step" in row]
+    timed = every_step[WARM_UP_STEPS:] or every_step
+
+    def means(prefix: str) -> dict[str, float]:
+        keys = [key for key in timed[0] if key.startswith(prefix)]
+        return {k.removeprefix(prefix): round(fmean(row[k] for row in timed), 4) for k in keys}
+
+    tokens, seconds = means("perf/")["total_num_tokens"], means("timing_s/")
+    result = {
+        "workload": name,
+        "model": shape,
+        "overrides": overrides,
+        "tokens_per_s": round(tokens / seconds["step"]),
+        "tokens_per_step": round(tokens),
+        "seconds": seconds,
+        "every_step_s": [round(row["timing_s/step"], 2) for row in every_step],
+        "mfu": means("perf/mfu/"),
+        "peak_memory_gib": round(
+            max(row.get("memory/device_used_gb", row["perf/cpu_memory_used_gb"]) for row in timed),
+            1,
+        ),
+        "switch": means("switch/"),
+        "rollout": means("rollout/"),
+    }
+    print(json.dumps(result | _hardware()))
+    return 0
+
+
+def _switch(folder: Path, shape: str | None, trips: int, overrides: list[str]) -> int:
+    hardware = _hardware()
+    shape = shape or ("small" if hardware["device"] == "CPU" else "7b")
+    write_config(model := folder / f"model-{shape}", shape)
+    settings = [
+        f"actor_rollout_ref.model.path={model}",
+        "algorithm.adv_estimator=grpo",
+        "trainer.n_gpus_per_node=1",
+        f"trainer.default_local_dir={folder}",
+        f"trainer.total_training_steps={trips}",
+    ]
+    if hardware["device"] == "CPU":
+        settings += [
+            "data.train_batch_size=8",
+            "data.max_prompt_length=16",
+            "data.max_response_length=16",
+        ]
+    elif shape == "7b":
+        settings.append(
+            f"actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes={40 * 2**30}"
+        )
+    settings += overrides
+    _check(settings)
+    if status := _start("hybrid3d.bench.switch", settings):
+        return status
+    result = json.loads((folder / "switch.json").read_text())
+    print(json.dumps({"model": shape, "overrides": overrides} | result | hardware))
+    return 0

@@ -1,0 +1,152 @@
+"""One rank of `hybrid3d bench switch`: our switch, then the baseline, on the same trainer."""
+
+import json
+import sys
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from math import prod
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+from hybrid3d.planner.job import Job
+from hybrid3d.rank import import_libraries, run_rank
+
+if TYPE_CHECKING:
+    from hybrid3d.parallel_state.world import World
+    from hybrid3d.training.engine import TrainableEngine
+
+PROMPT, NEW_TOKENS = list(range(1, 9)), 8
+
+
+def random_trainer(job: Job, world: "World") -> "TrainableEngine":
+    import torch
+
+    from hybrid3d.training.engine import TrainableEngine
+
+    class RandomEngine(TrainableEngine):
+        """Megatron's real buffers, without Adam's state, which no switch touches."""
+
+        def _load_initial_weights(self) -> None:
+            for parameter, slot in self.model.slots.items():
+                for region, at in slot.pieces:
+                    seed = zlib.crc32(str(region).encode())  # the same for every copy of it
+                    mean = float(region.name.endswith("norm.weight"))
+                    generator = torch.Generator(world.device).manual_seed(seed)
+                    values = parameter.data.view(-1)[at : at + region.size]
+                    values.normal_(mean, 0.02, generator=generator)
+
+        def _make_optimizer(self, dtype: torch.dtype) -> None:
+            """There is none."""
+
+    return RandomEngine(job.actor, world.dtype(job.config.model.dtype), world)
+
+
+def _time(
+    switch: AbstractContextManager[None],
+    trainer: Any,
+    trips: int,
+    untimed: Callable[[], None] = lambda: None,
+) -> dict[str, Any]:
+    """Medians of the slowest rank's times, after one warm-up. A backward pass precedes each."""
+    world = trainer.world
+
+    def timed(action: Any, *arguments: Any) -> float:
+        world.synchronize()
+        world.barrier()
+        start = time.perf_counter()
+        action(*arguments)
+        world.synchronize()
+        return max(world.gather(1e3 * (time.perf_counter() - start)))
+
+    times = []
+    for _ in range(1 + trips):
+        trainer.warm_up()
+        untimed()
+        times.append((timed(switch.__enter__), timed(switch.__exit__, None, None, None)))
+    there, back = zip(*times[1:], strict=True)
+    return {
+        "to_generation_ms": round(median(there), 2),
+        "to_training_ms": round(median(back), 2),
+        "round_trip_ms": round(median(map(sum, times[1:])), 2),
+        "slowest_direction_ms": round(max(*there, *back), 2),
+    }
+
+
+def _greedy(engine: Any) -> list[int]:
+    from vllm import SamplingParams
+    from vllm.inputs import tokens_input
+
+    settings = SamplingParams(
+        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False
+    )
+    engine.add_request("greedy", tokens_input(PROMPT), settings)
+    outputs: list[Any] = []
+    while not (outputs and outputs[0].finished):
+        outputs = engine.step()
+    return list(outputs[0].outputs[0].token_ids)
+
+
+def measure(job: Job, world: "World") -> None:
+    import_libraries(world.device.type == "cuda")
+    import torch
+
+    from hybrid3d.bench.baseline import FullGather
+    from hybrid3d.bench.memory import allocation_peak, weight_memory
+    from hybrid3d.reshard.manager import MegatronVLLMShardingManager
+    from hybrid3d.rollout.engine import Settings, VllmRollout
+
+    config, dtype = job.config, world.dtype(job.config.model.dtype)
+    trips = config.trainer.total_training_steps or 1
+    trainer = random_trainer(job, world)
+    settings = Settings(config.rollout, job.generation, job.max_sequences, stop_ids=[])
+    rollout = VllmRollout(job.actor, settings, dtype, world)
+    manager = MegatronVLLMShardingManager(trainer, rollout, job.actor.model, job.generation, world)
+    ours = _time(manager, trainer, trips) | weight_memory(manager, world.device)
+    with manager:
+        our_text = _greedy(rollout.engine)
+    metrics = manager.take_metrics()
+    ours |= {name: metrics[f"switch/{name}"] for name in ("bytes_received_max", "recoveries")}
+
+    cache_bytes = len(manager.cache)
+    rollout.stop()
+    manager.block.release()
+    torch.cuda.empty_cache()
+    baseline = FullGather(trainer, rollout.arguments(cache_bytes))
+    # vLLM can only wake once training has returned its memory to the driver; that is not counted.
+    theirs = _time(baseline, trainer, trips, untimed=torch.cuda.empty_cache)
+    with baseline:
+        same_output = _greedy(baseline.engine) == our_text
+    with allocation_peak(world.device) as allocated, baseline:
+        pass
+    held = manager.kept_bytes + manager.shard_bytes + allocated()
+    theirs |= {
+        "peak_weight_ratio": held / max(manager.kept_bytes, manager.shard_bytes),
+        "allocated_bytes": allocated(),
+        "bytes_received_max": baseline.bytes_received,
+    }
+
+    model_bytes = sum(map(prod, job.actor.model.shapes().values())) * dtype.itemsize
+    result = {
+        "layout": f"{job.actor.layout} -> TP{job.generation.tp}",
+        "dtype": str(dtype).removeprefix("torch."),
+        "model_bytes": model_bytes,
+        "kv_cache_bytes": cache_bytes,
+        "same_greedy_output": all(world.gather(same_output)),
+        "speed_up": round(theirs["round_trip_ms"] / ours["round_trip_ms"], 2),
+    }
+    for name, figures in ("hybrid3d", ours), ("baseline", theirs):
+        everyone = world.gather(figures)
+        worst = {key: round(max(each[key] for each in everyone), 4) for key in figures}
+        result[name] = worst | {
+            "share_of_model_received": round(worst["bytes_received_max"] / model_bytes, 4)
+        }
+    if world.rank == 0:
+        Path(config.trainer.default_local_dir, "switch.json").write_text(json.dumps(result))
+    world.barrier()
+
+
+if __name__ == "__main__":
+    run_rank(measure, sys.argv[1:])

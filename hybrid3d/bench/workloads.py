@@ -1,0 +1,131 @@
+"""The benchmarks' models, prompts and settings. Weights are random: only shapes matter to speed."""
+
+import json
+import random
+import string
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hybrid3d.models.families import describe
+
+
+def _qwen2(layers: int, hidden: int, ffn: int, heads: int, kv: int, words: int, tied: bool) -> Any:
+    return {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv,
+        "vocab_size": words,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 32768,
+        "eos_token_id": 0,
+    }
+
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "1.5b": _qwen2(28, 1536, 8960, 12, 2, 151936, tied=True),  # Qwen2.5-1.5B
+    "7b": _qwen2(28, 3584, 18944, 28, 4, 152064, tied=False),  # Qwen2-7B
+    "small": _qwen2(16, 512, 1792, 8, 4, 4096, tied=False),  # 61M parameters
+    "tiny": _qwen2(4, 128, 256, 4, 2, 512, tied=True),
+}
+
+
+class Workload(NamedTuple):
+    shape: str
+    prompts: int
+    samples: int
+    prompt_tokens: int = 128
+    response_tokens: int = 256  # exactly
+    estimator: str = "grpo"
+    settings: tuple[str, ...] = ()
+
+    def overrides(self, model: Path, folder: Path, steps: int) -> list[str]:
+        """Everything that is not named here has its ordinary default."""
+        return [
+            f"actor_rollout_ref.model.path={model}",
+            f"data.train_files={folder / 'prompts.jsonl'}",
+            f"data.train_batch_size={self.prompts}",
+            f"data.max_prompt_length={self.prompt_tokens}",
+            f"data.max_response_length={self.response_tokens}",
+            f"actor_rollout_ref.rollout.n={self.samples}",
+            "actor_rollout_ref.rollout.ignore_eos=true",
+            f"actor_rollout_ref.actor.ppo_mini_batch_size={self.prompts}",
+            "actor_rollout_ref.actor.use_kl_loss=true",
+            f"algorithm.adv_estimator={self.estimator}",
+            f"custom_reward_function.path=pkg://{__name__}",
+            "trainer.n_gpus_per_node=1",
+            f"trainer.total_training_steps={steps}",
+            f"trainer.default_local_dir={folder / 'run'}",
+            *self.settings,
+        ]
+
+
+WORKLOADS = {
+    "grpo-1.5b": Workload("1.5b", prompts=128, samples=5),
+    "ppo-1.5b": Workload(
+        "1.5b",
+        prompts=640,
+        samples=1,
+        estimator="gae",
+        # Two models' Adam state leaves an 80 GB card this much room for activations.
+        settings=tuple(
+            f"{role}.ppo_max_token_len_per_gpu=8192"
+            for role in ("actor_rollout_ref.actor", "critic")
+        ),
+    ),
+    "grpo-7b": Workload("7b", prompts=128, samples=5),
+    "tiny": Workload("tiny", prompts=4, samples=2, prompt_tokens=16, response_tokens=8),
+}
+
+
+def compute_score(solution_str: str, **_: Any) -> float:
+    """Arbitrary, so that no advantage is zero."""
+    return zlib.crc32(solution_str.encode()) / 2**32
+
+
+def write_config(folder: Path, shape: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
+
+
+def write_model(folder: Path, shape: str) -> None:
+    import torch
+    from safetensors.torch import save_file
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import Qwen2Tokenizer
+
+    write_config(folder, shape)
+    model = describe(SHAPES[shape])
+    # Without merges, a letter is a token. The other words only give each id a text.
+    words = ["<eos>", *sorted(ByteLevel.alphabet())]
+    words += [f"w{index}" for index in range(len(words), model.vocabulary)]
+    special = dict.fromkeys(["eos_token", "pad_token", "unk_token"], "<eos>")
+    tokenizer = Qwen2Tokenizer({word: index for index, word in enumerate(words)}, [], **special)
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained(folder)
+
+    # Windows at random places in one long draw, which is much quicker than a draw for each tensor.
+    sizes = {name: torch.Size(size) for name, size in model.shapes().items()}
+    generator, spare = torch.Generator().manual_seed(0), 2**20
+    noise = torch.empty(max(size.numel() for size in sizes.values()) + spare, dtype=torch.bfloat16)
+    noise.normal_(std=0.02, generator=generator)
+    starts = torch.randint(spare, [len(sizes)], generator=generator).tolist()
+    tensors = {
+        name: noise[start : start + size.numel()].view(size).clone()
+        for start, (name, size) in zip(starts, sizes.items(), strict=True)
+    }
+    for name in (name for name in tensors if name.endswith("norm.weight")):
+        tensors[name].fill_(1)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def write_prompts(path: Path, count: int, tokens: int) -> None:
+    choose = random.Random(0).choices
+    with path.open("w") as file:
+        for _ in range(count):
+            message = {"role": "user", "content": "".join(choose(string.ascii_letters, k=tokens))}
+            print(json.dumps({"prompt": [message]}), file=file)

@@ -1,0 +1,256 @@
+"""PPO and GRPO written out plainly: transformers in fp32, one process, a sequence at a time.
+
+It shares no code with hybrid3d, and reads only the values of its config.
+"""
+
+import math
+import statistics
+
+import torch
+import transformers
+
+import ranks
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def log_probs_and_entropy(model, prompt, response, temperature=1.0):
+    ids = torch.tensor([[*prompt, *response]])
+    logits = model(ids).logits[0, len(prompt) - 1 : -1] / temperature
+    everything = logits.log_softmax(-1)
+    chosen = everything.gather(1, ids[0, len(prompt) :, None])[:, 0]
+    return chosen, -(everything.exp() * everything).sum(-1)
+
+
+class Critic(torch.nn.Module):
+    def __init__(self, folder):
+        super().__init__()
+        self.model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32).eval()
+        self.score = torch.nn.Linear(self.model.config.hidden_size, 1)
+        self.score.weight.data.zero_()
+        self.score.bias.data.zero_()
+
+    def forward(self, prompt, response):
+        hidden = self.model(torch.tensor([[*prompt, *response]])).last_hidden_state
+        return self.score(hidden[0, len(prompt) - 1 : -1])[:, 0]
+
+
+def reward_model_score(folder, chat):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    inputs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        chat, return_tensors="pt"
+    )
+    return model(**inputs).logits.item()
+
+
+def kl(kind, log_prob, ref):
+    x = log_prob - ref
+    if kind in ("low_var_kl", "k3"):
+        y = (-x).clamp(-20, 20)
+        return (y.exp() - y - 1).clamp(-10, 10)
+    return {"kl": x, "k1": x, "abs": x.abs(), "mse": x * x / 2, "k2": x * x / 2}[kind]
+
+
+def aggregate(mode, terms, scale):
+    if mode == "token-mean":
+        return sum(each.sum() for each in terms) / sum(len(each) for each in terms)
+    if mode == "seq-mean-token-mean":
+        return sum(each.mean() for each in terms) / len(terms)
+    total = sum(each.sum() for each in terms) / len(terms)
+    return total / scale if mode == "seq-mean-token-sum-norm" else total
+
+
+def policy_terms(actor, new, old, advantages):
+    low, high, mode = (
+        1 - actor.clip_ratio_low,
+        1 + actor.clip_ratio_high,
+        actor.policy_loss.loss_mode,
+    )
+    terms = []
+    for t, a in enumerate(advantages):
+        ratio = (new[t] - old[t]).clamp(-20, 20).exp()
+        if mode == "gspo":
+            ratio = (new[t] - new[t].detach() + (new - old).mean().detach()).clamp(max=10).exp()
+        term = max(-a * ratio, -a * ratio.clamp(low, high))
+        if mode == "vanilla" and a < 0 and term > -a * actor.clip_ratio_c:
+            term = -a * actor.clip_ratio_c + 0 * term
+        if mode == "cispo":
+            term = -ratio.clamp(low, high).detach() * a * new[t]
+        terms.append(term)
+    return torch.stack(terms)
+
+
+def whiten(rows):
+    flat = [x for row in rows for x in row]
+    mean, variance = statistics.fmean(flat), statistics.variance(flat) if len(flat) > 1 else 0
+    return [[(x - mean) / math.sqrt(variance + 1e-8) for x in row] for row in rows]
+
+
+def discounted(row, discount):
+    sums, running = [], 0.0
+    for x in reversed(row):
+        running = x + discount * running
+        sums.append(running)
+    return sums[::-1]
+
+
+def estimate(algorithm, rewards, groups, values=None, baselines=None):
+    """Advantages and returns, as a list per response."""
+    name, gamma = algorithm.adv_estimator, algorithm.gamma
+    if name == "gae":
+        raw = [
+            discounted(
+                [r[t] + gamma * [*v, 0][t + 1] - v[t] for t in range(len(r))], gamma * algorithm.lam
+            )
+            for r, v in zip(rewards, values, strict=True)
+        ]
+        pairs = zip(raw, values, strict=True)
+        return whiten(raw), [[a + b for a, b in zip(g, v, strict=True)] for g, v in pairs]
+    if name == "reinforce_plus_plus":
+        returns = [discounted(r, gamma) for r in rewards]
+        return whiten(returns), returns
+    if name == "remax":
+        returns = [discounted(r, 1) for r in rewards]
+        return [[x - b for x in r] for r, b in zip(returns, baselines, strict=True)], returns
+    advantages = []
+    for own, group in zip(rewards, groups, strict=True):
+        totals = [sum(r) for r, g in zip(rewards, groups, strict=True) if g == group]
+        n = len(totals)
+        a = sum(own) - (statistics.mean(totals) if n > 1 else 0)
+        if name == "grpo" and algorithm.norm_adv_by_std_in_grpo:
+            a /= (statistics.stdev(totals) if n > 1 else 1) + 1e-6
+        if name == "rloo" and n > 1:
+            a = sum(own) - (sum(totals) - sum(own)) / (n - 1)
+        advantages.append([a] * len(own))
+    if name == "reinforce_plus_plus_baseline":
+        advantages = whiten(advantages)
+    return advantages, advantages
+
+
+def adamw(model, optim):
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() == dim], "weight_decay": decay}
+        for dim, decay in ((1, 0.0), (2, optim.weight_decay))
+    ]
+    return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps)
+
+
+class Run:
+    """Samples are dicts with uid, prompt_ids, response_ids and score, as the dumps have them."""
+
+    def __init__(self, config):
+        self.config = config
+        self.models = {"actor": load(config.model.path)}
+        if config.critic.enable:
+            self.models["critic"] = Critic(config.critic.model.path)
+        self.settings = {"actor": config.actor, "critic": config.critic}
+        self.optimizers = {k: adamw(m, self.settings[k].optim) for k, m in self.models.items()}
+        self.reference = load(config.model.path)
+        self.kl_coefficient = config.algorithm.kl_ctrl.kl_coef
+        self.gradients = {name: [] for name in self.models}
+        self.norms, self.advantages = {name: [] for name in self.models}, []
+
+    def forward(self, model, sample):
+        """Log-probs and entropy of the tokens that the sample's mask, if any, keeps."""
+        pair = sample["prompt_ids"], sample["response_ids"]
+        outputs = log_probs_and_entropy(model, *pair, self.config.rollout.temperature)
+        return [each[sample.get("mask", slice(None))] for each in outputs]
+
+    def step(self, samples):
+        algorithm, critic = self.config.algorithm, self.models.get("critic")
+        samples, divergences = [dict(sample) for sample in samples], []
+        with torch.no_grad():
+            for s in samples:
+                s["old"], s["ref"] = (
+                    self.forward(m, s)[0] for m in (self.models["actor"], self.reference)
+                )
+                s["values"] = critic(s["prompt_ids"], s["response_ids"]) if critic else s["old"]
+                rewards = torch.zeros(len(s["old"]), dtype=torch.float64)
+                rewards[-1] = s["score"]
+                if algorithm.use_kl_in_reward:
+                    divergences.append(kl(algorithm.kl_penalty, s["old"], s["ref"]))
+                    rewards -= self.kl_coefficient * divergences[-1]
+                s["rewards"] = rewards.tolist()
+        if divergences and (control := algorithm.kl_ctrl).type == "adaptive":
+            error = statistics.fmean(d.mean() for d in divergences) / control.target_kl - 1
+            self.kl_coefficient *= 1 + max(-0.2, min(0.2, error)) * len(samples) / control.horizon
+        advantages, returns = estimate(
+            algorithm,
+            [s["rewards"] for s in samples],
+            [s["uid"] for s in samples],
+            [s["values"].tolist() for s in samples],
+            [s.get("baseline") for s in samples],
+        )
+        self.advantages.append(torch.tensor([a for row in advantages for a in row]))
+        for s, own, target in zip(samples, advantages, returns, strict=True):
+            s["advantages"], s["returns"] = own, torch.tensor(target)
+        self._importance(samples)
+
+        uids = list(dict.fromkeys(s["uid"] for s in samples))
+        for name, model in self.models.items():
+            settings = self.settings[name]
+            size = settings.ppo_mini_batch_size
+            for start in [*range(0, len(uids), size)] * settings.ppo_epochs:
+                mini = [s for s in samples if s["uid"] in uids[start : start + size]]
+                model.zero_grad()
+                (self._actor_loss if name == "actor" else self._critic_loss)(mini).backward()
+                self.gradients[name].append(
+                    {k: p.grad.clone() for k, p in model.named_parameters()}
+                )
+                norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.optim.clip_grad)
+                self.norms[name].append(norm.item())
+                self.optimizers[name].step()
+
+    def _importance(self, samples):
+        correction = self.config.algorithm.rollout_correction
+        for s in samples:
+            gap = s["old"] - s.get("rollout_log_probs", s["old"])
+            gap = gap.sum()[None] if correction.rollout_is == "sequence" else gap
+            s["weight"] = gap.exp().clamp(max=correction.rollout_is_threshold)
+        mean = torch.cat([s["weight"] for s in samples]).mean()
+        for s in samples:
+            s["weight"] = s["weight"] / (mean if correction.rollout_is_batch_normalize else 1)
+            s["weight"] = s["weight"] if correction.rollout_is else 1
+
+    def _actor_loss(self, mini):
+        actor, policy, entropies, divergences = self.config.actor, [], [], []
+        for s in mini:
+            new, entropy = self.forward(self.models["actor"], s)
+            policy.append(s["weight"] * policy_terms(actor, new, s["old"], s["advantages"]))
+            entropies.append(entropy)
+            divergences.append(kl(actor.kl_loss_type, new, s["ref"]))
+        mode, scale = actor.loss_agg_mode, self.config.data.max_response_length
+        gspo = actor.policy_loss.loss_mode == "gspo"
+        return (
+            aggregate("seq-mean-token-mean" if gspo else mode, policy, scale)
+            - actor.entropy_coeff * aggregate(mode, entropies, scale)
+            + actor.use_kl_loss * actor.kl_loss_coef * aggregate(mode, divergences, scale)
+        )
+
+    def _critic_loss(self, mini):
+        settings, terms = self.config.critic, []
+        for s in mini:
+            values = self.models["critic"](s["prompt_ids"], s["response_ids"])
+            moved = (values - s["values"]).clamp(
+                -settings.cliprange_value, settings.cliprange_value
+            )
+            errors = (values - s["returns"]) ** 2, (s["values"] + moved - s["returns"]) ** 2
+            terms.append(torch.maximum(*errors) / 2)
+        return aggregate(settings.loss_agg_mode, terms, self.config.data.max_response_length)
+
+
+def assert_same_gradients(recorded_by_rank, expected, tolerance=1e-4):
+    """Each tensor of each update, relative to its own size (or a thousandth of the whole's)."""
+    assert expected and all(len(recorded) == len(expected) for recorded in recorded_by_rank)
+    worst = 0.0
+    for update, want in enumerate(expected):
+        got = ranks.assemble([recorded[update] for recorded in recorded_by_rank], like=want)
+        whole = torch.cat([tensor.flatten() for tensor in want.values()]).norm()
+        assert whole > 0
+        for name, tensor in want.items():
+            error = (got[name] - tensor).norm() / max(tensor.norm(), whole / 1000)
+            assert error < tolerance, f"update {update}: {name} is off by {error:.2e}"
+            worst = max(worst, error.item())
+    return worst

@@ -1,0 +1,198 @@
+"""The commands, as a user runs them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import oracle
+import ranks
+import tiny
+from hybrid3d.cli import main
+from hybrid3d.config import load_config
+from hybrid3d.errors import InputError
+from hybrid3d.models.families import read_architecture
+from hybrid3d.models.files import model_files
+from hybrid3d.monitor.console import printable
+from hybrid3d.training import export
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+
+
+def hybrid3d(*arguments):
+    return python("-m", "hybrid3d", *arguments)
+
+
+def test_help_and_a_bad_key_load_neither_torch_nor_vllm():
+    for arguments, status in (["--help"], 0), (["train", "data.sede=1"], 2):
+        done = python("-X", "importtime", "-m", "hybrid3d", *arguments)
+        assert done.returncode == status
+        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert "argparse" in imported and not imported & {"torch", "vllm", "transformers"}
+    assert done.stderr.endswith("unknown key data.sede; did you mean data.seed?\n")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_every_key_of_a_template_acts(path):
+    notices = []
+    load_config([str(path)], notices)
+    assert notices == []
+
+
+def test_responses_cannot_steer_the_terminal():
+    assert printable("a\x1b[2J\r\nb\x9b") == "a\\x1b[2J\\r\nb\\x9b"
+
+
+def test_incomplete_model_files_are_named(models, tmp_path):
+    folder = shutil.copytree(models("llama"), tmp_path / "model")
+    path, model = folder / "model.safetensors", read_architecture(folder)
+    weights = load_file(path)
+    for content, message in (
+        (
+            {k: v for k, v in weights.items() if k != "lm_head.weight"},
+            r"lm_head\.weight is missing",
+        ),
+        (weights | {"model.norm.weight": torch.ones(3)}, r"norm\.weight has shape \(3,\)"),
+    ):
+        save_file(content, folder / "new")
+        (folder / "new").replace(path)
+        with pytest.raises(InputError, match=message):
+            model_files(folder, model)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match=r"model\.safetensors: not a readable"):
+        model_files(folder, model)
+
+
+@pytest.mark.ranks
+def test_bad_data_is_one_message_and_status_2(models, job, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "fine"}\n{"question": 1}\n')
+    done = hybrid3d("train", *job(models("llama"), trainer__n_gpus_per_node=2))
+    assert done.returncode == 2
+    (message,) = done.stderr.splitlines()
+    assert "prompts.jsonl, line 2" in message
+    assert "loading the models" not in done.stdout
+
+
+@pytest.mark.ranks
+def test_train_under_torchrun_then_export(models, job, tmp_path, monkeypatch, capsys):
+    overrides = job(
+        models("qwen3"),
+        pp=2,
+        data__val_files=tmp_path / "prompts.jsonl",
+        data__val_max_samples=5,
+        data__val_batch_size=2,
+        critic__optim__lr=1,
+        trainer="{test_freq:5,save_freq:5,log_val_generations:1}",
+        trainer__logger="[console,tensorboard]",
+        trainer__validation_data_dir=tmp_path / "validation",
+    )
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
+    done = python(*torchrun, "-m", "hybrid3d.main_ppo", *overrides)
+    assert done.returncode == 0, done.stderr
+    for text in "TP1 x 2 replicas", "step 2/2  reward", "before (step 0", "after (step 2":
+        assert done.stdout.count(text) == 1
+    assert done.stderr.count("no effect (there is no critic): critic.optim.lr") == 1
+
+    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert [(row["step"], "val-core/tiny/acc/mean@1" in row) for row in metrics] == [
+        (0, True),
+        (1, False),
+        (2, True),
+    ]
+    samples = tiny.read_lines(tmp_path / "samples/2.jsonl")
+    assert metrics[2]["perf/total_num_tokens"] == sum(
+        len(s["prompt_ids"] + s["response_ids"]) for s in samples
+    )
+    assert metrics[2]["critic/score/mean"] == pytest.approx(sum(s["score"] for s in samples) / 16)
+    board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("actor/grad_norm")] == pytest.approx(
+        [row["actor/grad_norm"] for row in metrics[1:]]
+    )
+    assert load_config([str(tmp_path / "run/config.yaml")]).actor.optim.lr == 1e-2
+
+    # The export, in several files, gives the last validation's greedy answers.
+    checkpoint, out = tmp_path / "run/global_step_2", tmp_path / "export"
+    monkeypatch.setattr(export, "FILE_BYTES", 40_000)
+    assert main(["export", str(checkpoint), str(out)]) == 0
+    assert len(list(out.glob("model-*.safetensors"))) > 2
+    held_out = tiny.read_lines(tmp_path / "validation/2.jsonl")
+    assert len({s["uid"] for s in held_out}) == 5
+    for s in held_out:
+        ids = oracle.load(out).generate(
+            torch.tensor([s["prompt_ids"]]), max_new_tokens=12, pad_token_id=100
+        )
+        assert ids[0].tolist() == s["prompt_ids"] + s["response_ids"]
+    assert ranks.run(1, stock_vllm, out, held_out[0]["prompt_ids"]) == [held_out[0]["response_ids"]]
+
+    def refused(source, target):
+        with pytest.raises(SystemExit, match="2"):
+            main(["export", str(source), str(target)])
+        return capsys.readouterr().err
+
+    assert "not an empty folder" in refused(checkpoint, out)
+    assert "is not a checkpoint" in refused(tmp_path, tmp_path / "other")
+    (checkpoint / "actor/weight-00001.safetensors").unlink()
+    assert "weight-00001.safetensors" in refused(checkpoint, tmp_path / "other")
+    (checkpoint / "checkpoint.json").write_text('{"format": 2}')
+    assert "format 2" in refused(checkpoint, tmp_path / "other")
+    assert not (tmp_path / "other").exists()
+
+
+def stock_vllm(world, folder, prompt):
+    """With vLLM's own loader, tokenizer and generation config."""
+    from vllm import LLM, SamplingParams
+
+    from hybrid3d.rollout import engine, vllm_private
+
+    vllm_private.make_groups([[0]], world.device, custom_all_reduce=False)
+    vllm_private.import_model_class("Qwen3ForCausalLM")
+    on_cpu = {
+        "worker_cls": engine.WORKERS["cpu"],
+        "distributed_executor_backend": "external_launcher",
+    }
+    llm = LLM(
+        str(folder), dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**20, **on_cpu
+    )
+    (output,) = llm.generate(
+        {"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=12)
+    )
+    return list(output.outputs[0].token_ids)
+
+
+@pytest.mark.ranks
+def test_bench_runs_the_trainer_on_exact_token_counts():
+    done = hybrid3d("bench", "tiny", "--steps=1", "data.train_batch_size=8")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["tokens_per_step"] == 8 * 2 * (16 + 8)
+    assert result["seconds"].keys() >= {"step", "gen", "ref", "update_actor"}
+    assert len(result["every_step_s"]) == 2
+
+
+@pytest.mark.ranks
+def test_bench_switch_moves_fewer_bytes_than_a_baseline_with_the_same_output():
+    layout = "actor_rollout_ref.actor.megatron={tensor_model_parallel_size:2,pipeline_model_parallel_size:2}"
+    rest = "actor_rollout_ref.rollout.tensor_model_parallel_size=2", "trainer.n_gpus_per_node=4"
+    done = hybrid3d("bench", "switch", "--model=small", "--steps=1", layout, *rest)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["same_greedy_output"]
+    shares = [result[name]["share_of_model_received"] for name in ("hybrid3d", "baseline")]
+    assert shares == pytest.approx([0.25, 0.75], abs=0.001)
+    assert result["hybrid3d"]["peak_weight_ratio"] < 1.2 < result["baseline"]["peak_weight_ratio"]

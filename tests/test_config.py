@@ -1,0 +1,273 @@
+"""Config files, overrides, and the checks of a job as a whole."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hybrid3d.config import load_config, spellings
+from hybrid3d.config.load import KEYS
+from hybrid3d.config.sources import parse_value
+from hybrid3d.errors import InputError
+from hybrid3d.parallel_state.environment import Place, find_place, prepare_environment, rendezvous
+from hybrid3d.planner.job import check_output_folder, resolve
+from hybrid3d.planner.summary import summarize
+
+CLEAN = "actor_rollout_ref:\n  actor:\n    optim: {lr: 1e-5}\ntrainer.experiment_name: é\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n\r\n").encode(),
+        CLEAN.replace("1e-5", "'1e-5'").encode(),
+        ("---\n# note\n" + CLEAN.replace("1e-5", "0.00001")).encode(),
+    ],
+)
+def test_f35_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
+    (tmp_path / "c.yaml").write_bytes(content)
+    config = load_config([str(tmp_path / "c.yaml")])
+    assert (config.actor.optim.lr, config.trainer.experiment_name) == (1e-5, "é")
+
+
+def test_overrides_follow_hydra(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNS", "/scratch")
+    (tmp_path / "c.yaml").write_text(
+        "data: {seed: 5, train_batch_size: 512}\ncritic: {optim: {lr: 1}}"
+    )
+    config = load_config(
+        [
+            str(tmp_path / "c.yaml"),
+            "actor_rollout_ref.actor.optim.lr=1e-6",
+            "~critic.optim",
+            "data.seed=6",
+            "++data.seed=7",
+            "data.shuffle=False",
+            "data.train_files=['a b.parquet', \"c,d.parquet\"]",
+            "data.val_files=e.parquet",
+            "trainer.experiment_name='007'",
+            "data.max_response_length=${data.train_batch_size}",
+            "trainer.default_local_dir=${oc.env:RUNS}/${data.seed}",
+            "+custom_reward_function.reward_kwargs={limit:3, off:null}",
+            "actor_rollout_ref.model.custom_chat_template={{ m['a: b'] }}",
+        ]
+    )
+    assert (config.actor.optim.lr, config.critic.optim.lr) == (1e-6, 1e-5)
+    assert (config.data.seed, config.rollout.seed, config.data.shuffle) == (7, 7, False)
+    assert config.data.train_files + config.data.val_files == [
+        "a b.parquet",
+        "c,d.parquet",
+        "e.parquet",
+    ]
+    assert (config.trainer.experiment_name, config.trainer.default_local_dir) == (
+        "007",
+        "/scratch/7",
+    )
+    assert config.data.max_response_length == 512
+    assert config.reward.custom_reward_function.reward_kwargs == {"limit": 3, "off": None}
+    assert config.model.custom_chat_template == "{{ m['a: b'] }}"
+
+
+words = st.text("ab ,:[]{}'=/.-1é", max_size=6)
+scalars = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | words
+)
+
+
+@given(
+    st.recursive(
+        scalars, lambda inner: st.lists(inner) | st.dictionaries(words, inner), max_leaves=8
+    )
+)
+def test_any_value_written_as_json_reads_back(value):
+    assert parse_value(json.dumps(value, ensure_ascii=False)) == value
+
+
+@given(st.sampled_from(sorted(KEYS)), st.text("a1-.e[]{}:,'\"$ ", max_size=8))
+def test_any_override_gives_a_config_or_names_its_key(key, text):
+    try:
+        load_config([f"{key}={text}"])
+    except InputError as error:
+        assert key in str(error)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "actor_rollout_ref.actor.optim.lrr=1",
+            r"did you mean actor_rollout_ref\.actor\.optim\.lr\?",
+        ),
+        ("train_batch_size=4", r"did you mean data\.train_batch_size\?"),
+        ("data.train_batch_size=2.5", r"data\.train_batch_size: .*integer"),
+        ("data.train_batch_size=true", r"data\.train_batch_size: .*number"),
+        ("actor_rollout_ref.actor.optim.lr=nan", r"optim\.lr: .*finite"),
+        ("actor_rollout_ref.rollout.name=sglang", r"rollout\.name: .*vllm"),
+        ("actor_rollout_ref.model.lora_rank=8", "lora_rank=8: .* LoRA"),
+        ("data=3", "data is a section"),
+        ("data.seed=${data.seed}", "refers to itself"),
+        ("missing.yaml", "missing.yaml: No such file"),
+    ],
+)
+def test_f35_bad_settings_are_named(override, message):
+    with pytest.raises(InputError, match=message):
+        load_config([override])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("data:\n\tseed: 1", "line 2"),
+        ("data: {seed: 1}\ndata: {shuffle: no}", "line 2: 'data' is set twice"),
+        ("- a", "key: value"),
+        (
+            "a: &a [1,1,1,1,1,1,1,1,1]\n"
+            + "".join(
+                f"{y}: &{y} [{', '.join([f'*{x}'] * 9)}]\n"
+                for x, y in zip("abcdefgh", "bcdefghi", strict=True)
+            ),
+            "at most",
+        ),
+        ("a: !!python/object/apply:os.getcwd []", "line 1"),
+    ],
+)
+def test_bad_files_are_named(content, message, tmp_path):
+    (tmp_path / "c.yaml").write_text(content)
+    with pytest.raises(InputError, match=rf"c\.yaml.*{message}"):
+        load_config([str(tmp_path / "c.yaml")])
+
+
+def test_f35_keys_without_effect_are_reported_and_others_are_not():
+    idle = [
+        "critic.optim.lr=1e-4",
+        "actor_rollout_ref.actor.kl_loss_coef=0.1",
+        "actor_rollout_ref.actor.strategy=fsdp2",
+        "actor_rollout_ref.model.use_remove_padding=false",
+        "actor_rollout_ref.model.lora_rank=0",
+        "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=99",
+        "ray_kwargs.ray_init.num_cpus=4",
+    ]
+    acting = [
+        "algorithm.adv_estimator=grpo",
+        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
+        "actor_rollout_ref.actor.fsdp_config.optimizer_offload=true",
+        "actor_rollout_ref.actor.clip_ratio=0.1",
+    ]
+    notices = []
+    config = load_config(idle + acting, notices)
+    reported = [key for notice in notices for key in notice.partition("): ")[2].split(", ")]
+    assert sorted(reported) == sorted(setting.partition("=")[0] for setting in idle)
+    assert config.actor.megatron.optimizer_offload
+    assert (config.actor.clip_ratio_low, config.actor.clip_ratio_high) == (0.1, 0.1)
+
+
+def test_the_tables_name_real_keys():
+    for own in [*spellings.ALIASES.values(), *spellings.FOLLOWS]:
+        assert any(f"{key}.".startswith(f"{spellings.full(own)}.") for key in KEYS), own
+    for patterns, *_ in spellings.IDLE:
+        for pattern in patterns.split():
+            assert any(spellings.matches(key, pattern) for key in KEYS), pattern
+
+
+def test_a_saved_config_loads_as_itself(tmp_path):
+    config = load_config(["actor_rollout_ref.actor.ppo_max_token_len_per_gpu=100"])
+    assert config.critic.ppo_max_token_len_per_gpu == 200
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
+    assert load_config([str(tmp_path / "c.yaml")]) == config
+
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_f34_the_batch_arithmetic_is_stated(dp, models, job):
+    overrides = job(models("llama"), data__train_batch_size=8, actor__ppo_mini_batch_size=4)
+    text = "\n".join(summarize(resolve(load_config(overrides), dp), "CPU", "float32"))
+    assert "8 prompts x 4 samples = 32 responses" in text
+    assert (
+        f"2 updates of 16 responses (4 prompts) per step; up to {16 * 60 // dp} tokens per" in text
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"data__train_batch_size": 8, "actor__ppo_mini_batch_size": 3},
+            "ppo_mini_batch_size=3 .*=8",
+        ),
+        (
+            {"data__train_batch_size": 8, "actor__ppo_mini_batch_size": 16},
+            "ppo_mini_batch_size=16 .*=8",
+        ),
+        ({"tp": 3}, "tensor_model_parallel_size=3 does not divide the model's attention heads"),
+        ({"tp": 4, "pp": 2}, r"4 x 2 does not divide the number of ranks \(12\)"),
+        ({"pp": 4}, "pipeline_model_parallel_size=4: 3 layers"),
+        ({"gen_tp": 8}, r"rollout\.tensor_model_parallel_size=8"),
+        ({"actor__use_dynamic_bsz": False}, "ppo_micro_batch_size_per_gpu"),
+        ({"data__max_response_length": 999}, "max_response_length = 1047 .* 256 positions"),
+        ({"rollout__engine_kwargs__vllm__quantization": "fp8"}, "vllm.quantization"),
+        ({"algorithm__adv_estimator": "gae", "critic__enable": False}, "critic.enable"),
+        ({"model__path": "/no/such"}, "model.path: there is no folder"),
+    ],
+)
+def test_f34_a_job_that_does_not_fit_together_is_refused_by_name(changes, message, models, job):
+    with pytest.raises(InputError, match=message):
+        resolve(load_config(job(models("llama"), **changes)), 12)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
+        (
+            {"rope_parameters": {"rope_type": "yarn", "factor": 2, "attention_factor": 2}},
+            "attention_factor",
+        ),
+        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"model_type": "qwen2"}, "head_dim=16"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_size": None}, "hidden_size"),
+    ],
+)
+def test_f6_a_model_that_would_be_computed_wrongly_is_refused(
+    changes, message, models, job, tmp_path
+):
+    path = shutil.copytree(models("llama"), tmp_path / "model") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(InputError, match=rf"config\.json: .*{message}"):
+        resolve(load_config(job(path.parent)), 1)
+
+
+def test_earlier_checkpoints_are_not_overwritten_unasked(tmp_path):
+    (tmp_path / "global_step_5").mkdir()
+    with pytest.raises(InputError, match="global_step_5"):
+        check_output_folder(load_config([f"trainer.default_local_dir={tmp_path}"]))
+    check_output_folder(
+        load_config([f"trainer.default_local_dir={tmp_path}", "trainer.resume_mode=disable"])
+    )
+
+
+def test_ranks_under_torchrun_and_srun(monkeypatch):
+    torchrun = {"RANK": "9", "WORLD_SIZE": "16", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "8"}
+    srun = {"SLURM_PROCID": "3", "SLURM_LOCALID": "3", "SLURM_JOB_ID": "77"}
+    srun |= {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "1"}
+    assert find_place(srun | torchrun) == Place(9, 16, 1, 8)
+    assert find_place(srun) == Place(3, 4, 3, 4)
+    assert find_place({}) == Place(0, 1, 0, 1)
+    assert rendezvous(find_place(srun), srun) == "tcp://127.0.0.1:20077"
+
+    environment = {
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True,pinned_num_register_threads:2"
+    }
+    monkeypatch.setattr("os.environ", environment)
+    assert "expandable_segments" in prepare_environment(Place(0, 1, 0, 1))[0]
+    assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "pinned_num_register_threads:2"
+    assert environment["GLOO_SOCKET_IFNAME"] == "lo"

@@ -1,0 +1,100 @@
+"""What only a GPU can show: bf16, fused kernels, CUDA graphs, NCCL, and memory that is really lent."""
+
+import json
+import random
+import string
+
+import pytest
+import torch
+
+import oracle
+import ranks
+import tiny
+from hybrid3d.bench.workloads import write_model
+from hybrid3d.config import load_config
+
+pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
+
+LAYOUTS = {
+    "1 rank": (1, "qwen3", {}),
+    "TP2.PP2-2": (4, "qwen2", {"tp": 2, "pp": 2, "gen_tp": 2}),
+    "DP2 PPO": (
+        2,
+        "llama",
+        {
+            "algorithm__adv_estimator": "gae",
+            "actor__megatron__overlap_param_gather": True,
+            "actor__megatron__optimizer_offload": True,
+            "model__enable_gradient_checkpointing": True,
+            "ref__megatron__param_offload": True,
+            "critic__megatron__tensor_model_parallel_size": 2,
+            "critic__megatron__param_offload": True,
+            "critic__megatron__optimizer_offload": True,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_run_in_bf16_is_close_to_transformers(layout, models, job, tmp_path):
+    size, family, settings = LAYOUTS[layout]
+    model = models(family, tie_word_embeddings=family == "qwen2", **tiny.GPU_SHAPE)
+    overrides = job(
+        model,
+        steps=4,
+        actor__optim__lr=2e-3,
+        actor__use_kl_loss=True,
+        actor__entropy_coeff=0.01,
+        actor__ppo_max_token_len_per_gpu=128,
+        rollout__temperature=1.5,
+        trainer__save_freq=2,
+        **settings,
+    )
+    results = ranks.run(size, ranks.fit, overrides, gpu=True)
+    plain = oracle.Run(load_config(overrides))
+    plain.step(tiny.read_lines(tmp_path / "samples/1.jsonl"))
+    first = [result["gradients"]["actor"][:1] for result in results]
+    worst = oracle.assert_same_gradients(first, plain.gradients["actor"], tolerance=0.15)
+    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    gaps = [row["rollout/logprob_diff_mean"] for row in metrics]
+    print(json.dumps({"worst_gradient_error": worst, "logprob_diff_mean": gaps}))
+    assert max(gaps) < 0.05 < metrics[-1]["actor/kl_loss"]
+    assert metrics[-1]["switch/recoveries"] == 0
+
+
+def test_the_cache_and_training_together_need_more_than_the_card(job, tmp_path):
+    """Needs the whole GPU. Prompts grow with every step, up to one micro-batch of half the card."""
+    card = torch.cuda.get_device_properties(0).total_memory
+    steps, batch, rng = 50, int(card / 2**30 * 0.7), random.Random(0)
+    write_model(tmp_path / "model", "small")
+    lengths = [40 * step - rng.randrange(30) for step in range(1, steps + 1) for _ in range(batch)]
+    rows = [tiny.row("".join(rng.choices(string.ascii_letters, k=length))) for length in lengths]
+    prompts = tiny.write_rows(tmp_path / "growing.jsonl", rows)
+    overrides = job(
+        tmp_path / "model",
+        steps=steps,
+        data__train_files=prompts,
+        data__val_files=prompts,
+        data__val_max_samples=16,
+        data__shuffle=False,
+        data__train_batch_size=batch,
+        data__max_prompt_length=2000,
+        rollout__n=2,
+        rollout__engine_kwargs__vllm__kv_cache_memory_bytes=int(0.7 * card),
+        actor__optim__lr=1e-6,
+        actor__use_kl_loss=True,
+        actor__ppo_max_token_len_per_gpu=10**6,
+        trainer__test_freq=7,
+        trainer__save_freq=20,
+        trainer__rollout_data_dir="null",
+    )
+    ranks.run(1, ranks.just_fit, overrides, gpu=True)
+    last = tiny.read_lines(tmp_path / "run/metrics.jsonl")[-1]
+    print(
+        json.dumps(
+            {"card_gb": card / 2**30}
+            | {k: last[k] for k in last if "memory/" in k or "switch" in k}
+        )
+    )
+    assert (last["step"], last["switch/recoveries"]) == (steps, 0)
+    assert last["memory/kv_cache_gb"] + last["memory/training_peak_gb"] > card / 2**30

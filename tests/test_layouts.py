@@ -1,0 +1,115 @@
+"""Whole runs in each layout, against transformers on one process."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import oracle
+import ranks
+import tiny
+from hybrid3d.config import load_config
+from hybrid3d.models.pieces import Region
+from hybrid3d.planner.job import resolve
+from hybrid3d.reshard.plan import plan_switch, received
+from hybrid3d.training.checkpoint import checkpoint_files
+from hybrid3d.training.export import export
+
+pytestmark = pytest.mark.ranks
+
+TIED = {"tie_word_embeddings": True}
+OVERLAP = {"actor__megatron__overlap_param_gather": True}
+OFFLOAD = {"actor__megatron__optimizer_offload": True, "ref__megatron__param_offload": True}
+RECOMPUTE = {"model__enable_gradient_checkpointing": True}
+ONE_FIRST = {"actor__megatron__override_transformer_config__num_layers_in_first_pipeline_stage": 1}
+
+# Every model has 8 heads and 2 KV heads (F1), 101 words (F4) and, but for Qwen2, a head size of
+# its own (F2).
+LAYOUTS = {
+    "1 rank": (1, "qwen2", {}, {"model__share_prompts": False}),
+    "DP2": (2, "qwen3", TIED, OVERLAP | OFFLOAD),
+    "DP2-2": (2, "qwen2", {}, {"gen_tp": 2}),
+    "TP2-1": (2, "qwen2", {}, {"tp": 2} | RECOMPUTE),
+    "TP2-1 without SP": (2, "qwen3", {}, {"tp": 2, "actor__megatron__sequence_parallel": False}),
+    "PP2-1": (2, "llama", TIED, {"pp": 2} | ONE_FIRST),  # F3
+    "PP2-2": (2, "qwen2", TIED, {"pp": 2, "gen_tp": 2} | RECOMPUTE),
+    "TP2.PP2-2": (4, "qwen3", TIED, {"tp": 2, "pp": 2, "gen_tp": 2}),
+    "TP2.DP2-4": (
+        4,
+        "qwen2",
+        {},
+        {"tp": 2, "gen_tp": 4, "ref__megatron__pipeline_model_parallel_size": 2},
+    ),
+    "PP2.DP2-1": (4, "llama", TIED, {"pp": 2} | OVERLAP),
+    "TP4.PP2-2": (8, "qwen2", {}, {"tp": 4, "pp": 2, "gen_tp": 2}),
+    "TP4-1 with QK norm": (4, "qwen3", {}, {"tp": 4}),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_run_equals_transformers(layout, models, job, tmp_path):
+    size, family, shape, settings = LAYOUTS[layout]
+    overrides = job(
+        models(family, **shape),
+        steps=3,
+        actor__ppo_mini_batch_size=2,
+        actor__ppo_max_token_len_per_gpu=70,
+        actor__use_kl_loss=True,
+        actor__kl_loss_coef=0.1,
+        actor__entropy_coeff=0.1,  # F16
+        actor__optim__clip_grad=0.5,
+        actor__optim__weight_decay=0.1,
+        rollout__temperature=0.8,
+        trainer__save_freq=3,
+        **settings,
+    )
+    results = ranks.run(size, ranks.fit, overrides)
+
+    config = load_config(overrides)
+    plain = oracle.Run(config)
+    for step in 1, 2, 3:
+        plain.step(tiny.read_lines(tmp_path / f"samples/{step}.jsonl"))
+    oracle.assert_same_gradients(
+        [r["gradients"]["actor"] for r in results], plain.gradients["actor"]
+    )
+
+    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert [row["step"] for row in metrics] == [1, 2, 3]
+    assert max(row["rollout/logprob_diff_max"] for row in metrics) < 1e-4
+    assert metrics[-1]["actor/kl_loss"] > 1e-3, "updates this small would hide stale weights"
+    norms = torch.tensor(plain.norms["actor"]).view(3, 2).mean(1).tolist()
+    assert [row["actor/grad_norm"] for row in metrics] == pytest.approx(norms, rel=1e-4)
+
+    resolved = resolve(config, size)
+    planned = [
+        4 * received(plan_switch(resolved.actor.model, resolved.generation, rank, size))[rank]
+        for rank in range(size)
+    ]
+    assert [result["bytes_received"] for result in results] == planned
+    assert metrics[-1]["switch/bytes_received_max"] == max(planned)
+
+    expected = dict(plain.models["actor"].named_parameters())
+    trained = ranks.assemble([result["weights"] for result in results], like=expected)
+    torch.testing.assert_close(trained, expected, rtol=0, atol=1e-4)
+    check_checkpoint(tmp_path / "run/global_step_3", trained, plain, tmp_path / "export")
+
+
+def check_checkpoint(checkpoint, trained, plain, out):
+    export(checkpoint, out)
+    torch.testing.assert_close(load_file(out / "model.safetensors"), trained, rtol=0, atol=0)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    tied = model.lm_head.weight is model.model.embed_tokens.weight
+    assert tied == plain.reference.config.tie_word_embeddings
+    assert model.generation_config.eos_token_id == tiny.STOP_IDS
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE
+
+    for kind in "exp_avg", "exp_avg_sq":
+        files = checkpoint_files(checkpoint, kind=kind)
+        for name, parameter in plain.models["actor"].named_parameters():
+            stored, want = (
+                torch.empty_like(parameter.data),
+                plain.optimizers["actor"].state[parameter][kind],
+            )
+            files.read_into(Region.whole(name, parameter.shape), stored)
+            assert (stored - want).norm() <= 1e-3 * want.norm(), f"{kind} of {name}"

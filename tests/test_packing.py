@@ -1,0 +1,87 @@
+"""Properties of micro-batches."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hybrid3d.training.packing import Episode, bundle_tokens, pack, plan_micro_batches
+from hybrid3d.training.role import Budget
+
+
+@st.composite
+def batches(draw):
+    """Every token has an id of its own."""
+    episodes, ids = [], iter(range(1, 10**6))
+    for group in range(draw(st.integers(1, 5))):
+        prompt = np.array([next(ids) for _ in range(draw(st.integers(1, 12)))])
+        for mask in draw(st.lists(st.lists(st.booleans(), max_size=12), min_size=1, max_size=4)):
+            response = np.array([next(ids) for _ in mask], int)
+            episodes.append(Episode(group, prompt, response, np.array(mask, bool)))
+    return episodes
+
+
+budgets = st.builds(Budget, st.integers(1, 80), st.none() | st.integers(1, 4))
+
+
+@given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.booleans())
+def test_f21_ranks_get_equally_many_micro_batches_within_the_budget(
+    episodes, budget, dp, pp, share
+):
+    ranks = plan_micro_batches(episodes, budget, dp, pp, share)
+    assert len(ranks) == dp
+    assert len({len(plans) for plans in ranks}) == 1
+    assert ranks[0]
+    plans = [plan for own in ranks for plan in own]
+    placed = [index for plan in plans for bundle in plan for index in bundle]
+    assert sorted(placed) == [i for i, episode in enumerate(episodes) if episode.mask.any()]
+    for plan in plans:
+        count = sum(map(len, plan))
+        if budget.sequences:
+            assert count <= budget.sequences
+        else:
+            assert count == 1 or sum(bundle_tokens(episodes, b) for b in plan) <= budget.tokens
+        assert share or count == len(plan)
+
+
+@given(batches(), budgets, st.booleans(), st.sampled_from([1, 8, 24]))
+def test_each_trained_token_is_predicted_from_exactly_its_past(episodes, budget, share, multiple):
+    pasts = [
+        ([*e.prompt, *e.response[:t]], e.response[t])
+        for e in episodes
+        for t in np.flatnonzero(e.mask)
+    ]
+    first_tokens = np.cumsum([0, *(episode.mask.sum() for episode in episodes)])
+    seen = []
+    for plan in plan_micro_batches(episodes, budget, 1, 1, share)[0]:
+        batch = pack(episodes, first_tokens, plan, multiple, torch.device("cpu"))
+        runs, visible = batch.attention, {}
+        assert len(batch.ids) % multiple == 0
+        assert batch.lengths.sum() == len(batch.tokens)
+        keys = torch.arange(len(batch.ids)) if runs.key_rows is None else runs.key_rows
+        for (start, stop), (low, high) in zip(
+            pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True
+        ):
+            assert 0 < stop - start <= runs.longest_query
+            assert high - low <= runs.longest_key
+            visible |= {row: keys[low : high - (stop - 1 - row)] for row in range(start, stop)}
+        assert len(visible) == len(batch.ids)
+        for token, row, label in zip(batch.tokens, batch.label_rows, batch.labels, strict=True):
+            rows = visible[int(row)]
+            assert (batch.ids[rows].tolist(), label) == pasts[token]
+            assert batch.positions[rows].tolist() == list(range(len(rows)))
+        seen += batch.tokens.tolist()
+    assert sorted(seen) == list(range(len(pasts)))
+
+
+def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
+    lengths = np.random.default_rng(0).lognormal(6, 1, 640).clip(1, 8000).astype(int)
+    episodes = [
+        Episode(i // 5, np.ones(128), np.ones(n), np.ones(n, bool)) for i, n in enumerate(lengths)
+    ]
+    ranks = plan_micro_batches(episodes, Budget(16384), 4, 1, True)
+    loads = [sum(bundle_tokens(episodes, b) for plan in own for b in plan) for own in ranks]
+    assert max(loads) < 1.02 * min(loads)
+    assert sum(loads) > 0.8 * 16384 * sum(map(len, ranks))

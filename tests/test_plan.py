@@ -1,0 +1,209 @@
+"""Properties of the groups, the plan and the in-place moves, over shapes and layouts.
+
+The oracle is brute force: every element of the model gets a number, and the numbers are moved.
+"""
+
+from math import prod
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from hybrid3d.bench.workloads import SHAPES
+from hybrid3d.models.families import describe
+from hybrid3d.models.pieces import Holdings, Piece, Region
+from hybrid3d.models.shards import generation_slots, training_slots, why_not_divisible
+from hybrid3d.parallel_state.layout import GenerationLayout, Layout, split_layers
+from hybrid3d.reshard.placement import align, place
+from hybrid3d.reshard.plan import into_rounds, plan_switch, plan_transfers, received
+from hybrid3d.reshard.transfer import lay_out_rounds
+
+
+@st.composite
+def jobs(draw):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    kv, per_group = one_of(1, 2, 3, 4), one_of(1, 2, 4, 6)
+    config = {
+        "model_type": one_of("llama", "qwen2", "qwen3"),
+        "num_hidden_layers": draw(st.integers(1, 5)),
+        "num_attention_heads": kv * per_group,
+        "num_key_value_heads": kv,
+        "head_dim": 4,
+        "hidden_size": 4 * kv * per_group,
+        "intermediate_size": one_of(24, 48),
+        "vocab_size": one_of(7, 101, 150, 384),
+        "tie_word_embeddings": draw(st.booleans()),
+    }
+    model = describe(config)
+    tp = one_of(*(n for n in (1, 2, 3, 4, 6, 8) if not why_not_divisible(model, n)))
+    pp = draw(st.integers(1, min(3, model.layers)))
+    first = draw(st.integers(1, model.layers - pp + 1)) if pp > 1 else None
+    layout = Layout(tp, one_of(1, 2, 3), split_layers(model.layers, pp, first))
+    assume(layout.size <= 12)
+    legal = (
+        n for n in range(1, 9) if layout.size % n == 0 and not why_not_divisible(model, n, True)
+    )
+    return model, GenerationLayout(one_of(*legal), layout)
+
+
+def numbered(model):
+    tensors, start = {}, 0
+    for name, shape in model.shapes().items():
+        tensors[name] = np.arange(start, start + prod(shape)).reshape(shape[0], -1)
+        start += prod(shape)
+    return lambda r: tensors[r.name][r.top : r.bottom, r.left : r.right].ravel()
+
+
+def elements(numbers, slots):
+    return {n for slot in slots for piece in slot.pieces for n in numbers(piece.region).tolist()}
+
+
+def located(slots):
+    """As Megatron lays them out: in reverse, each start aligned."""
+    places, end = [], 0
+    for slot in reversed(slots):
+        places.append((slot, align(end)))
+        end = align(end) + slot.size
+    return places, [range(align(end))]
+
+
+@settings(max_examples=60)
+@given(jobs(), st.sampled_from([1, 2, 8]))
+def test_each_rank_receives_exactly_what_it_lacks(job, ranks_per_node):
+    model, generation = job
+    numbers, layout = numbered(model), generation.training
+    held = [elements(numbers, training_slots(model, layout, rank)) for rank in range(layout.size)]
+    for rank in range(layout.size):
+        wanted = elements(numbers, generation_slots(model, generation.tp_rank(rank), generation.tp))
+        arriving = []
+        for (sender, receiver), regions in plan_switch(
+            model, generation, rank, ranks_per_node
+        ).items():
+            if receiver == rank:
+                sent = [n for region in regions for n in numbers(region).tolist()]
+                assert held[sender] >= set(sent)
+                arriving += sent
+        assert sorted(arriving) == sorted(wanted - held[rank])
+
+
+def move(memory, copies):
+    def cells(window):
+        return (
+            window.offset
+            + np.arange(window.rows)[:, None] * window.pitch
+            + np.arange(window.columns)
+        )
+
+    for source, target in copies:
+        assert not np.intersect1d(cells(source), cells(target)).size
+        memory[cells(target)] = memory[cells(source)]
+
+
+@settings(max_examples=60)
+@given(jobs(), st.sampled_from([300, 2000, 10**6]), st.floats(0, 1))
+def test_f1_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket, stop_at):
+    model, generation = job
+    numbers, layout = numbered(model), generation.training
+    transfers = into_rounds(plan_switch(model, generation, 0, 8), bucket)
+
+    def holds(memory, places):
+        pieces = [piece for slot, address in places for piece in slot.at(address)]
+        return all((memory[at : at + r.size] == numbers(r)).all() for r, at in pieces)
+
+    def undo(memory, copies):
+        move(memory, [(target, source) for source, target in reversed(copies)])
+
+    ranks = {}
+    for rank in layout.replica(0):
+        places, kept = located(training_slots(model, layout, rank))
+        slots = generation_slots(model, generation.tp_rank(rank), generation.tp)
+        placement = place(places, slots, kept, bucket)
+        end = kept[0].stop + placement.lent_weights
+        rounds, staging = lay_out_rounds(transfers, rank, Holdings(placement.pieces), end)
+        memory = np.full(end + max(staging, placement.staging), -1)
+        for region, at in (piece for slot, address in places for piece in slot.at(address)):
+            memory[at : at + region.size] = numbers(region)
+        interrupted = placement.copies[: int(stop_at * len(placement.copies))]
+        move(memory, interrupted)
+        undo(memory, interrupted)
+        assert holds(memory, places)
+        move(memory, placement.copies)
+        ranks[rank] = memory, rounds, placement, places, slots, end
+
+    for index in range(len(transfers)):
+        wire = {}
+        for rank, (memory, rounds, *_) in ranks.items():
+            move(memory, rounds[index].pack)
+            wire |= {
+                (rank, peer): memory[at : at + n].copy() for peer, at, n in rounds[index].sends
+            }
+        for rank, (memory, rounds, *_) in ranks.items():
+            for peer, at, size in rounds[index].receives:
+                memory[at : at + size] = wire.pop((peer, rank))
+            move(memory, rounds[index].unpack)
+        assert not wire
+
+    for memory, _, placement, places, slots, end in ranks.values():
+        memory[end:] = -1  # the KV cache
+        assert holds(memory, [(slot, placement.addresses[slot.name]) for slot in slots])
+        spans = sorted((placement.addresses[slot.name], slot.size) for slot in slots)
+        assert all(
+            a + size <= b for (a, size), (b, _) in zip(spans, [*spans[1:], (end, 0)], strict=True)
+        )
+        undo(memory, placement.copies)
+        assert holds(memory, places)
+
+
+@given(st.integers(1, 6), st.integers(1, 6), st.integers(0, 40), st.integers(0, 40))
+def test_a_piece_can_be_cut_inside_a_row(rows, columns, start, stop):
+    piece = Piece(Region("w", 2, 2 + rows, 3, 3 + columns), 5)
+    cells = [(r, c) for r in range(2, 2 + rows) for c in range(3, 3 + columns)]
+    got = {
+        at + i: (region.top + i // region.columns, region.left + i % region.columns)
+        for region, at in piece.clip(start, stop)
+        for i in range(region.size)
+    }
+    assert got == {5 + i: cell for i, cell in enumerate(cells) if start <= 5 + i < stop}
+
+
+def test_senders_are_near_first_and_then_idle():
+    a, b, c = (Region(name, 0, 4, 0, 4) for name in "abc")
+    held = {0: [a, b], 1: [a, b, c], 2: [c], 3: []}
+    transfers = plan_transfers(held, {3: [c, a, b]}, lambda rank: rank // 2)
+    assert transfers == {(2, 3): [c], (0, 3): [a], (1, 3): [b]}
+
+
+def test_generation_groups_are_strided():
+    generation = GenerationLayout(2, Layout(4, 1, (1, 1)))
+    assert generation.groups() == [[0, 2], [1, 3], [4, 6], [5, 7]]
+    assert [generation.tp_rank(rank) for rank in range(8)] == [0, 0, 1, 1, 0, 0, 1, 1]
+
+
+def test_stages_may_be_uneven():
+    assert split_layers(30, 4) == (8, 8, 7, 7)
+    assert split_layers(10, 4, first=1, last=2) == (1, 4, 3, 2)
+    for arguments in (2, 3), (4, 2, 1, 1), (4, 1, 2), (4, 3, 3, 1):
+        with pytest.raises(ValueError, match="cannot be split"):
+            split_layers(*arguments)
+
+
+@pytest.mark.parametrize("shape", ["1.5b", "7b"])
+@pytest.mark.parametrize(
+    ("tp", "pp", "gen_tp"), [(1, 1, 1), (2, 1, 1), (4, 1, 2), (1, 4, 1), (4, 2, 2)]
+)
+def test_real_shapes_fill_the_kept_memory_and_need_little_staging(shape, tp, pp, gen_tp):
+    model = describe(SHAPES[shape])
+    generation = GenerationLayout(gen_tp, Layout(tp, 1, split_layers(model.layers, pp)))
+    for rank in 0, tp * pp - 1:
+        places, kept = located(training_slots(model, generation.training, rank))
+        slots = generation_slots(model, generation.tp_rank(rank), gen_tp)
+        shard = sum(slot.size for slot in slots)
+        placement = place(places, slots, kept, bucket=shard * 7 // 100)
+        assert len(kept[0]) + placement.lent_weights <= 1.01 * shard
+        assert placement.staging <= 0.07 * shard
+    if (shape, tp, pp) == ("7b", 4, 2):
+        share = max(received(plan_switch(model, generation, 0, 8)).values()) / (2 * shard)
+        assert share == pytest.approx(0.375, abs=0.001)

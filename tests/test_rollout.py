@@ -1,0 +1,123 @@
+"""What vLLM samples, in whole runs."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import oracle
+import ranks
+import tiny
+from hybrid3d.errors import RunError
+
+pytestmark = pytest.mark.ranks
+
+
+def run(size, overrides, out, steps=2):
+    ranks.run(size, ranks.just_fit, overrides)
+    samples = [tiny.read_lines(out / f"samples/{step + 1}.jsonl") for step in range(steps)]
+    return samples, tiny.read_lines(out / "run/metrics.jsonl")
+
+
+def word_ranks(folder, samples):
+    """For each sampled token, how many the model found more likely."""
+    model, found = oracle.load(folder), []
+    for s in samples:
+        ids = torch.tensor([s["prompt_ids"] + s["response_ids"]])
+        logits = model(ids).logits[0, len(s["prompt_ids"]) - 1 : -1]
+        chosen = logits.gather(1, torch.tensor(s["response_ids"])[:, None])
+        found += (logits > chosen).sum(1).tolist()
+    return found
+
+
+@pytest.mark.parametrize("truncation", [{}, {"rollout__top_p": 0.8, "rollout__top_k": 5}])
+def test_f10_both_sides_agree_under_temperature_and_truncation(truncation, models, job, tmp_path):
+    folder = models("llama")
+    samples, metrics = run(1, job(folder, rollout__temperature=0.6, **truncation), tmp_path)
+    assert max(row["rollout/logprob_diff_max"] for row in metrics) < 1e-4
+    assert (max(word_ranks(folder, samples[0])) < 5) == bool(truncation)
+
+
+def test_f11_sampling_ignores_the_models_generation_config(models, job, tmp_path):
+    opinionated = {"repetition_penalty": 1.3, "top_k": 2, "temperature": 0.1, "max_new_tokens": 2}
+    folders = models("llama"), models("llama", generation=opinionated)
+    plain, other = (run(1, job(folder), tmp_path)[0] for folder in folders)
+    assert plain == other
+    assert max(word_ranks(folders[1], other[0])) > 10
+
+
+def test_f12_each_response_has_a_random_stream_of_its_own(models, job, tmp_path):
+    prompts = tiny.write_rows(tmp_path / "one.jsonl", [tiny.row("a")])
+
+    def responses(size, seed):
+        settings = {"data__train_files": prompts, "data__train_batch_size": 1, "data__seed": seed}
+        settings |= {"rollout__n": 8, "rollout__ignore_eos": True, "data__max_response_length": 16}
+        samples, _ = run(size, job(models("llama"), actor__optim__lr=0, **settings), tmp_path)
+        return [tuple(s["response_ids"]) for step in samples for s in step]
+
+    first = responses(2, seed=1)
+    assert len(set(first)) == 16
+    assert {len(ids) for ids in first} == {16}
+    assert responses(2, seed=1) == responses(1, seed=1) == first
+    assert not set(responses(2, seed=2)) & set(first)
+
+
+def test_f13_an_id_that_the_tokenizer_lacks(models, job, tmp_path):
+    folder = shutil.copytree(models("llama", vocab_size=128), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"][120] *= 20
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    samples, metrics = run(1, job(folder), tmp_path)
+    assert sum(s["response_ids"].count(120) for s in samples[0]) > 10
+    assert max(row["rollout/logprob_diff_max"] for row in metrics) < 1e-4
+
+
+def test_f18_responses_end_at_their_first_stop_token_or_at_the_limit(models, job, tmp_path):
+    """The pad id is an EOS, and stands inside every prompt. test_layouts checks the masks' gradients."""
+    prompts = tiny.write_rows(tmp_path / "pads.jsonl", [tiny.row(f"a<eos>{i}") for i in range(16)])
+    overrides = job(models("llama"), data__train_files=prompts, data__train_batch_size=16, steps=1)
+    (samples,), (metrics,) = run(1, overrides, tmp_path, steps=1)
+    responses = [s["response_ids"] for s in samples]
+    stopped = [ids for ids in responses if ids[-1] in tiny.STOP_IDS]
+    assert all(0 in s["prompt_ids"] for s in samples)
+    assert not any(set(ids[:-1]) & set(tiny.STOP_IDS) for ids in responses)
+    assert {len(ids) for ids in responses if ids not in stopped} == {12}
+    assert len({ids[-1] for ids in stopped}) > 1 and any(ids[-1] == 0 for ids in stopped)
+    model = oracle.load(models("llama"))
+    entropies = [
+        oracle.log_probs_and_entropy(model, s["prompt_ids"], s["response_ids"])[1] for s in samples
+    ]
+    assert metrics["actor/entropy"] == pytest.approx(torch.cat(entropies).mean().item(), rel=1e-5)
+
+
+def misplace_a_weight(world, overrides):
+    with ranks.trainer_for(world, overrides) as trainer:
+        before = ranks.weight_pieces(trainer.actor.engine)
+        model = trainer.sampler.rollout.internals.model.model
+        model.layers[1].mlp.down_proj.weight.data = model.layers[2].mlp.down_proj.weight.data
+        with pytest.raises(RunError, match="logprob_tolerance"):
+            trainer.fit()
+        after = ranks.weight_pieces(trainer.actor.engine)
+        assert all(torch.equal(a, b) for (_, a), (_, b) in zip(before, after, strict=True))
+
+
+@pytest.mark.parametrize("prompts_per_update", [4, 2])
+def test_a_misplaced_weight_stops_the_run_before_any_update(prompts_per_update, models, job):
+    ranks.run(
+        1, misplace_a_weight, job(models("llama"), actor__ppo_mini_batch_size=prompts_per_update)
+    )
+
+
+def test_a_cache_too_small_for_the_batch_and_chunked_prefill_change_no_sample(
+    models, job, tmp_path
+):
+    roomy, _ = run(1, job(models("llama")), tmp_path)
+    tight = {
+        "rollout__engine_kwargs__vllm__kv_cache_memory_bytes": 9 * 16 * 768,
+        "rollout__max_num_batched_tokens": 16,
+        "rollout__enable_prefix_caching": False,
+    }
+    samples, metrics = run(1, job(models("llama"), **tight), tmp_path)
+    assert samples == roomy
+    assert metrics[0]["rollout/kv_cache_usage_max"] > 0.8

@@ -1,0 +1,329 @@
+"""The training engine alone, on batches made by hand, against transformers."""
+
+import dataclasses
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import oracle
+import ranks
+from hybrid3d.config import load_config
+from hybrid3d.data.prompts import Prompt
+from hybrid3d.ppo.actor import Actor
+from hybrid3d.ppo.batch import Batch, Sample
+from hybrid3d.ppo.losses import vanilla
+from hybrid3d.training.checkpoint import checkpoint_files, save_checkpoint
+from hybrid3d.training.packing import Episode
+from hybrid3d.training.role import Budget
+
+pytestmark = pytest.mark.ranks
+
+MODES = "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+BUDGETS = Budget(99, sequences=1), Budget(99, sequences=2), Budget(16), Budget(999)
+
+
+def by_hand(lengths, per_group=2, prompt_length=5):
+    """Samples in the oracle's form."""
+    rng, samples = np.random.default_rng(0), []
+    for index, length in enumerate(lengths):
+        group = index // per_group
+        prompt = np.random.default_rng(group).integers(101, size=prompt_length + group)
+        samples.append(
+            {
+                "uid": group,
+                "prompt_ids": prompt.tolist(),
+                "response_ids": rng.integers(101, size=length).tolist(),
+                "score": float(rng.normal()),
+                "mask": torch.ones(length, dtype=torch.bool),
+            }
+        )
+    return samples
+
+
+def to_sample(s, log_probs=None):
+    prompt = Prompt(f"row {s['uid']}", [], "", None, {}, np.array(s["prompt_ids"]))
+    log_probs = np.zeros(len(s["mask"]), np.float32) if log_probs is None else log_probs
+    ids = np.array(s["response_ids"], int)
+    return Sample(prompt, s["uid"], ids, log_probs, s["mask"].numpy(), "", {"score": s["score"]})
+
+
+def update_in_every_way(world, overrides, samples, advantages):
+    engine, config = ranks.engine_for(world, overrides)
+    recorded = ranks.record_gradients(engine)
+    for config.actor.loss_agg_mode, budget in itertools.product(MODES, BUDGETS):  # noqa: B020
+        engine.role = dataclasses.replace(engine.role, update_budget=budget)
+        actor, batch = Actor(engine, vanilla, config, 1), Batch.of([*map(to_sample, samples)])
+        batch.tokens.advantages = advantages
+        actor.add_later_log_probs(batch, 1)
+        actor.update(batch, 1)
+    return recorded
+
+
+@pytest.mark.parametrize(("dp", "pp"), [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1)])
+def test_f15_f21_gradients_do_not_depend_on_the_cut(dp, pp, models, job):
+    """At DP3, two-sequence micro-batches leave one rank with nothing at all."""
+    overrides = job(
+        models("llama"),
+        pp=pp,
+        data__train_batch_size=2,
+        data__max_response_length=30,
+        actor__optim__lr=0,
+        actor__entropy_coeff=0.1,
+        actor__megatron__overlap_grad_reduce=dp == 3,
+        rollout__logprob_tolerance=99,
+    )
+    samples, plain = by_hand([1, 2, 7, 30]), oracle.Run(load_config(overrides))
+    for plain.config.actor.loss_agg_mode in MODES:  # noqa: B020
+        plain.step(samples)
+    recorded = ranks.run(dp * pp, update_in_every_way, overrides, samples, plain.advantages[0])
+    oracle.assert_same_gradients(recorded, [g for g in plain.gradients["actor"] for _ in BUDGETS])
+
+
+def learn(world, overrides, samples):
+    from hybrid3d.ppo.sampler import Generated
+
+    with ranks.trainer_for(world, overrides) as trainer:
+        recorded = ranks.record_gradients(trainer.actor.engine)
+        metrics = trainer.learn(Generated(samples, lambda: None))
+        return recorded, metrics
+
+
+@pytest.mark.parametrize(
+    "correction",
+    [
+        {"rollout_is": "token"},
+        {"rollout_is": "sequence", "rollout_is_threshold": 1.2},
+        {"rollout_is": "token", "rollout_is_threshold": 1.1, "rollout_is_batch_normalize": True},
+    ],
+)
+def test_f17_f19_f20_masked_empty_and_unscored_responses_carry_nothing(correction, models, job):
+    """Also truncated importance sampling, which is what reads vLLM's log-probs."""
+    overrides = job(
+        models("qwen3"),
+        data__train_batch_size=3,
+        actor__ppo_micro_batch_size_per_gpu=1,
+        actor__ppo_epochs=2,
+        rollout__logprob_tolerance=1,
+        **{f"algorithm__rollout_correction__{key}": value for key, value in correction.items()},
+    )
+    plain, samples = oracle.Run(load_config(overrides)), by_hand([0, 1, 5, 9, 4, 6, 3, 7, 2], 3)
+    samples[3]["mask"][[0, 4, 5, 8]] = False
+    samples[4]["mask"][:] = False
+    samples[7]["score"] = math.nan
+    given = [to_sample(samples[0])]
+    torch.manual_seed(0)
+    for s in samples[1:]:
+        near = plain.forward(plain.reference, s)[0].detach()
+        s["rollout_log_probs"] = near + 0.3 * torch.randn(len(near))
+        dirty = np.resize(np.array([np.nan, -200], np.float32), len(s["mask"]))
+        dirty[s["mask"].numpy()] = s["rollout_log_probs"].numpy()
+        given.append(to_sample(s, dirty))
+
+    results = ranks.run(2, learn, overrides, given)
+    plain.step([s for index, s in enumerate(samples) if index not in (0, 4, 7)])
+    oracle.assert_same_gradients([recorded for recorded, _ in results], plain.gradients["actor"])
+    metrics = results[0][1]
+    assert all(map(math.isfinite, metrics.values()))
+    assert (metrics["reward/left_out"], metrics["response/aborted_ratio"]) == (3, 1 / 9)
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_skipping_groups_without_advantage_keeps_the_gradient(skip, models, job):
+    overrides = job(
+        models("llama"),
+        data__train_batch_size=6,
+        actor__ppo_mini_batch_size=2,
+        actor__skip_zero_advantages=skip,
+        rollout__logprob_tolerance=99,
+    )
+    samples = by_hand([3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8])
+    for index in 0, 1, 6, 7:
+        samples[index]["score"] = 0.1
+    ((recorded, metrics),) = ranks.run(1, learn, overrides, [*map(to_sample, samples)])
+    plain = oracle.Run(load_config(overrides))
+    plain.step(samples)
+    oracle.assert_same_gradients([recorded], plain.gradients["actor"])
+    everything = torch.cat([plain.forward(plain.reference, s)[1] for s in samples]).mean().item()
+    assert (metrics["actor/entropy"] == pytest.approx(everything, rel=1e-5)) != skip
+
+
+def episodes(samples):
+    return [
+        Episode(s["uid"], np.array(s["prompt_ids"]), np.array(s["response_ids"]), s["mask"].numpy())
+        for s in samples
+    ]
+
+
+def overflow(world, overrides):
+    engine, _ = ranks.engine_for(world, overrides)
+    before, batch = ranks.weight_pieces(engine), episodes(by_hand([3, 4, 5, 6]))
+    with engine.updating():
+        factor = math.inf if world.rank == world.size - 1 else 1.0
+        engine.backward(batch, lambda outputs, _: factor * outputs[0].sum())
+        assert not math.isfinite(engine.step(0.1))
+        assert all(
+            torch.equal(a, b)
+            for (_, a), (_, b) in zip(before, ranks.weight_pieces(engine), strict=True)
+        )
+        engine.backward(batch, lambda outputs, _: outputs[0].sum())
+        assert math.isfinite(engine.step(0.1))
+    assert all(values.isfinite().all() for _, values in ranks.weight_pieces(engine))
+    assert engine.optimizer.updates == 1
+
+
+def test_f17_a_gradient_that_overflows_on_one_rank_updates_none(models, job):
+    ranks.run(4, overflow, job(models("llama"), pp=2))
+
+
+def forward_each(world, jobs, samples):
+    return [ranks.engine_for(world, overrides)[0].forward(episodes(samples)) for overrides in jobs]
+
+
+ROPES = [
+    {"rope_type": "default", "rope_theta": 123.0},
+    {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0},
+    {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 8.0,
+        "original_max_position_embeddings": 32,
+    },
+    {
+        "rope_type": "llama3",
+        "rope_theta": 500.0,
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    },
+]
+
+
+def test_f2_f4_f6_log_probs_and_entropy_with_each_rope_past_its_original_limit(models, job):
+    """Hidden 32, 4 heads of size 16, TP2. With 30 words, one rank has nothing but padding."""
+    shapes = [{"rope_parameters": rope, "num_attention_heads": 4} for rope in ROPES]
+    folders = [models("llama", **shape) for shape in [*shapes, {"vocab_size": 30}]]
+    samples = by_hand([12, 7], prompt_length=46)
+    for s in samples:
+        s["prompt_ids"], s["response_ids"] = (
+            [i % 30 for i in s[k]] for k in ("prompt_ids", "response_ids")
+        )
+    outputs = ranks.run(2, forward_each, [job(folder, tp=2) for folder in folders], samples)[0]
+    for folder, got in zip(folders, outputs, strict=True):
+        model = oracle.load(folder)
+        want = [
+            oracle.log_probs_and_entropy(model, s["prompt_ids"], s["response_ids"]) for s in samples
+        ]
+        torch.testing.assert_close(
+            got, torch.cat([*map(torch.stack, want)], dim=1), rtol=0, atol=2e-5
+        )
+    assert all((outputs[0] - other).abs().max() > 0.01 for other in outputs[1:4])
+
+
+@pytest.mark.parametrize("rope", ROPES[1:], ids=lambda rope: rope["rope_type"])
+def test_f6_vllm_uses_the_same_rope(rope, models, job):
+    overrides = job(models("llama", rope_parameters=rope, num_attention_heads=4))
+    assert ranks.run(1, one_step, overrides)[0]["rollout/logprob_diff_max"] < 1e-4
+
+
+def one_step(world, overrides):
+    with ranks.trainer_for(world, overrides) as trainer:
+        return trainer.train_step()
+
+
+def chunked(world, overrides, samples):
+    from hybrid3d.training import heads
+
+    heads.CHUNK_TOKENS = 5
+    engine, _ = ranks.engine_for(world, overrides)
+    recorded = ranks.record_gradients(engine)
+    with engine.updating():
+        engine.backward(episodes(samples), lambda out, _: (out[0] + 0.1 * out[1] ** 2).sum())
+        engine.step(0)
+    return recorded
+
+
+@pytest.mark.parametrize("chunking", [True, False])
+def test_f16_entropy_and_log_probs_have_autograds_gradient_at_tp2(chunking, models, job):
+    folder, samples = models("llama", tie_word_embeddings=True), by_hand([9, 1, 8, 4])
+    overrides = job(folder, tp=2, actor__entropy_from_logits_with_chunking=chunking)
+    model = oracle.load(folder)
+    for s in samples:
+        log_probs, entropy = oracle.log_probs_and_entropy(model, s["prompt_ids"], s["response_ids"])
+        (log_probs + 0.1 * entropy**2).sum().backward()
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    oracle.assert_same_gradients(ranks.run(2, chunked, overrides, samples), [expected])
+
+
+def step_at_rate_zero(world, overrides, checkpoint):
+    def step(lr):
+        with engine.updating():
+            engine.backward(episodes(by_hand([3, 4])), lambda outputs, _: outputs[0].sum())
+            engine.step(lr)
+        return ranks.weight_pieces(engine)
+
+    engine, _ = ranks.engine_for(world, overrides)
+    loaded = step(0)
+    save_checkpoint(checkpoint, [engine], {}, world)
+    moved = step(0.1)
+    engine.load_weights(checkpoint_files(checkpoint))
+    group = engine.optimizer.adam.param_groups[0]
+    return loaded, moved, step(0), (group["betas"], group["eps"])
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_f7_f35_the_optimizer_starts_from_the_loaded_weights_and_settings(
+    offload, models, job, tmp_path
+):
+    folder = models("qwen2")
+    overrides = job(
+        folder,
+        model__dtype="bfloat16",
+        actor__megatron__optimizer_offload=offload,
+        actor__optim__betas="[0.5,0.6]",
+        actor__optim__eps="1e-6",
+    )
+    loaded, moved, restored, held = zip(
+        *ranks.run(2, step_at_rate_zero, overrides, tmp_path / "c"), strict=True
+    )
+    files = {name: t.bfloat16() for name, t in load_file(folder / "model.safetensors").items()}
+    for pieces in loaded, restored:
+        torch.testing.assert_close(ranks.assemble(pieces, files), files, rtol=0, atol=0)
+    assert not any(torch.equal(t, files[name]) for name, t in ranks.assemble(moved, files).items())
+    assert held[0] == ((0.5, 0.6), 1e-6)
+
+
+def count_reads(world, overrides):
+    from hybrid3d.models import files
+
+    read, open_file = [], files.open_file
+
+    class Counting:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            assert name in ("keys", "get_shape"), f"{name} may read a whole tensor"
+            return getattr(self.inner, name)
+
+        def get_slice(self, key):
+            return Counting(self.inner.get_slice(key))
+
+        def __getitem__(self, index):
+            read.append(self.inner[index].numel())
+            return self.inner[index]
+
+    files.open_file = lambda *arguments: Counting(open_file(*arguments))
+    engine, _ = ranks.engine_for(world, overrides)
+    return sum(read), sum(region.size for region, _ in ranks.weight_pieces(engine))
+
+
+def test_each_rank_reads_only_its_own_slices(models, job):
+    folder = models("llama")
+    whole = sum(tensor.numel() for tensor in load_file(folder / "model.safetensors").values())
+    for read, held in ranks.run(4, count_reads, job(folder, tp=2, pp=2)):
+        assert read == held < 0.4 * whole
