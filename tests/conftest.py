@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import transformers
@@ -5,6 +7,8 @@ from hypothesis import settings
 
 import tiny
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 transformers.logging.disable_progress_bar()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,5 +1,7 @@
 """Running a test's function on real ranks."""
 
+import io
+import logging
 import multiprocessing
 import os
 import pickle
@@ -131,8 +133,12 @@ def assemble(pieces_by_rank, like):
 
 
 def just_fit(world, overrides):
+    """Train. Returns what was logged."""
+    logged = io.StringIO()
+    logging.getLogger("hybrid3d").addHandler(logging.StreamHandler(logged))
     with trainer_for(world, overrides) as trainer:
         trainer.fit()
+    return logged.getvalue()
 
 
 def fit(world, overrides):

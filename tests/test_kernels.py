@@ -12,11 +12,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(params=["plain", "triton"])
-def implementation(request, monkeypatch):
+def implementation(request):
     torch.manual_seed(0)
     if request.param == "plain":
         return ops, "cpu"
-    monkeypatch.setenv("TRITON_INTERPRET", str(int(DEVICE == "cpu")))
     return importlib.import_module("hybrid3d.training.kernels"), DEVICE
 
 

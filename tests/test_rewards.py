@@ -153,7 +153,8 @@ def run(size, job, models, tmp_path, code, rows, **settings):
         "custom_reward_function__path": write(tmp_path, code),
         "data__train_files": prompts,
     }
-    ranks.run(size, ranks.just_fit, job(models("llama"), data__shuffle=False, **settings))
+    said = ranks.run(size, ranks.just_fit, job(models("llama"), data__shuffle=False, **settings))[0]
+    (tmp_path / "said").write_text(said)
     return tiny.read_lines(tmp_path / "run/metrics.jsonl"), tiny.read_lines(
         tmp_path / "samples/1.jsonl"
     )
@@ -194,7 +195,7 @@ SPINS = """
 @pytest.mark.ranks
 @pytest.mark.parametrize(("policy", "score", "left_out"), [("skip", None, 4), ("zero", 0, 2)])
 def test_f24_f20_late_and_nan_scores_are_named_and_the_run_goes_on(
-    policy, score, left_out, job, models, tmp_path, capfd
+    policy, score, left_out, job, models, tmp_path
 ):
     rows = [tiny.row("q", n) for n in range(8)]
     settings = {"reward__timeout": 0.5, "reward__on_timeout": policy, "rollout__n": 2}
@@ -203,7 +204,7 @@ def test_f24_f20_late_and_nan_scores_are_named_and_the_run_goes_on(
     assert (first["reward/timeouts"], first["reward/left_out"]) == (2, left_out)
     assert (second["reward/timeouts"], second["reward/left_out"]) == (0, 0)
     assert math.isfinite(first["actor/grad_norm"])
-    said = capfd.readouterr().err
+    said = (tmp_path / "said").read_text()
     assert "reward.timeout=0.5 s on 2 responses" in said and "own.jsonl, line 2" in said
     assert "2 scores are not finite" in said and "own.jsonl, line 3" in said
 

@@ -109,15 +109,38 @@ def test_a_misplaced_weight_stops_the_run_before_any_update(prompts_per_update, 
     )
 
 
-def test_a_cache_too_small_for_the_batch_and_chunked_prefill_change_no_sample(
-    models, job, tmp_path
-):
-    roomy, _ = run(1, job(models("llama")), tmp_path)
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_bursts_and_preemption_change_no_sample(gpu, models, job):
+    model = models("llama", **tiny.GPU_SHAPE if gpu else {})
+    blocks = 16 * (2 * 4 * 2 * 64 * 2 if gpu else 2 * 3 * 2 * 16 * 4)  # bytes
+    settings = {"data__max_response_length": 40, "rollout__max_num_seqs": 12, "rollout__n": 8}
     tight = {
-        "rollout__engine_kwargs__vllm__kv_cache_memory_bytes": 9 * 16 * 768,
+        "rollout__engine_kwargs__vllm__kv_cache_memory_bytes": 14 * blocks,
         "rollout__max_num_batched_tokens": 16,
-        "rollout__enable_prefix_caching": False,
     }
-    samples, metrics = run(1, job(models("llama"), **tight), tmp_path)
-    assert samples == roomy
-    assert metrics[0]["rollout/kv_cache_usage_max"] > 0.8
+    (runs,) = ranks.run(1, sample_with_each_burst, job(model, **settings, **tight), gpu=gpu)
+    (runs[2:],) = ranks.run(1, sample_with_each_burst, job(model, **settings), gpu=gpu)
+    (_, tight_passes), _, (plain, plain_passes), (_, burst_passes) = runs
+    assert burst_passes < 0.6 * plain_passes < tight_passes
+    reference = oracle.load(model)
+    for samples, _ in runs:
+        same = [s.ids.tolist() == p.ids.tolist() for s, p in zip(samples, plain, strict=True)]
+        assert sum(same) >= (16 if gpu else 32)  # bf16 rounds differently in other batches
+        for s in samples:
+            want = oracle.log_probs_and_entropy(reference, s.prompt.ids.tolist(), s.ids.tolist())[0]
+            assert (torch.tensor(s.log_probs) - want).abs().max() < (0.15 if gpu else 1e-4)
+
+
+def sample_with_each_burst(world, overrides):
+    with ranks.trainer_for(world, overrides) as trainer:
+        scheduler, prompts, runs = (
+            trainer.sampler.rollout.internals.scheduler,
+            trainer.feed.draw(),
+            [],
+        )
+        for steps in 1, 8:
+            scheduler.set_burst(steps)
+            before = scheduler.current_step
+            generated = trainer.sampler.generate(prompts, trainer.config.rollout, [0])
+            runs.append((generated.samples, scheduler.current_step - before))
+        return runs

@@ -20,7 +20,7 @@ class FullGather:
     def __init__(self, trainer: MegatronEngine, arguments: dict[str, Any]) -> None:
         self._world, layout, model = trainer.world, trainer.role.layout, trainer.role.model
         self._on_gpu = self._world.device.type == "cuda"  # on a CPU, vLLM cannot sleep
-        stock = {"load_format": "dummy", "enable_sleep_mode": self._on_gpu}
+        stock = {"load_format": "dummy", "enable_sleep_mode": self._on_gpu, "scheduler_cls": None}
         stock |= {"worker_cls": "auto"} if self._on_gpu else {}
         self.engine = LLMEngine.from_engine_args(EngineArgs(**arguments | stock))
         self._model, self._shapes = Internals(self.engine).model, model.shapes()

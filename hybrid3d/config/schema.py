@@ -192,6 +192,7 @@ class Rollout(Sampling, LogProbPass):
     max_model_len: int = key(None, "The longest sequence that vLLM accepts.", ge=2)
     enable_chunked_prefill: bool = key(True, "Split long prompts over several vLLM steps.")
     enable_prefix_caching: bool = key(True, "Share the KV cache of equal prefixes.")
+    decode_steps: int = key(8, "Decode steps per pass of vLLM's scheduler.", ge=1, le=16)
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
     logprob_tolerance: float | None = key(
         None,

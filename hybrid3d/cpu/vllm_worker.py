@@ -7,16 +7,37 @@ from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker
 
+from hybrid3d.rollout.bursts import BurstWorker
 from hybrid3d.rollout.vllm_private import LentCache
 
 
-class PlainCpuWorker(LentCache, CPUWorker):
+class _Throwaway(torch.Generator):
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, offset: int) -> "_Throwaway":
+        return self
+
+
+class PlainCpuRunner(CPUModelRunner):
+    def sample_tokens(self, *arguments: Any) -> Any:
+        """vLLM samples for unfinished prefills too, and rewinds their generators, as only CUDA can."""
+        generators, unfinished = self.input_batch.generators, self.discard_request_mask.np
+        own = {index: generator for index, generator in generators.items() if unfinished[index]}
+        generators.update(dict.fromkeys(own, _Throwaway()))
+        try:
+            return super().sample_tokens(*arguments)
+        finally:
+            generators.update(own)
+
+
+class PlainCpuWorker(LentCache, BurstWorker, CPUWorker):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         Worker.__init__(self, *arguments, **options)
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        self.model_runner = CPUModelRunner(self.vllm_config, self.device)
+        self.model_runner = PlainCpuRunner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes

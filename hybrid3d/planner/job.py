@@ -29,7 +29,7 @@ RESERVED_VLLM_ARGUMENTS = {
     "model", "dtype", "load_format", "quantization", "hf_overrides", "worker_cls", "logprobs_mode",
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_sleep_mode",
     "distributed_executor_backend", "gpu_memory_utilization", "skip_tokenizer_init", "enable_lora",
-    "generation_config", "speculative_config", "cpu_offload_gb",
+    "generation_config", "speculative_config", "cpu_offload_gb", "scheduler_cls",
 }  # fmt: skip
 
 

@@ -48,7 +48,7 @@ class VllmRollout:
     def __init__(self, actor: Role, settings: Settings, dtype: torch.dtype, world: World) -> None:
         self._actor, self._settings, self._dtype, self._world = actor, settings, dtype, world
         self._config = settings.config
-        self._active: set[str] = set()
+        self._active: dict[str, str] = {}  # our names of unfinished requests, and vLLM's
         self._peak_usage = 0.0
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
@@ -59,19 +59,16 @@ class VllmRollout:
         self.internals.model.logits_processor.scale = 1 / temperature
         for index, request in enumerate(requests):
             prompt = tokens_input(request.prompt.tolist())
-            self._active.add(str(index))
-            self.engine.add_request(str(index), prompt, self._sampling(request, temperature))
+            sampling = self._sampling(request, temperature)
+            self._active[str(index)] = self.engine.add_request(str(index), prompt, sampling)
+        log_probs = self.internals.scheduler.log_probs
         while self._active:
             finished = self.engine.step()
             self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
             for output in finished:
-                self._active.remove(output.request_id)
-                (sample,) = output.outputs
-                ids = np.array(sample.token_ids, np.int32)
-                yield (
-                    int(output.request_id),
-                    Response(ids, np.array(sample.logprobs.logprobs, np.float32)),
-                )
+                ids = np.array(output.outputs[0].token_ids, np.int32)
+                values = np.concatenate(log_probs.pop(self._active.pop(output.request_id)))
+                yield int(output.request_id), Response(ids, values[: len(ids)])
 
     def _sampling(self, request: Request, applied_temperature: float) -> SamplingParams:
         return SamplingParams(
@@ -83,7 +80,6 @@ class VllmRollout:
             ignore_eos=self._config.ignore_eos,
             stop_token_ids=[] if self._config.ignore_eos else list(self._settings.stop_ids),
             logprobs=0,
-            flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
             skip_clone=True,
@@ -135,6 +131,7 @@ class VllmRollout:
         with vllm_private.starting_on(vllm_private.Memory(weights, cache)):
             self.engine = LLMEngine.from_engine_args(EngineArgs(**self.arguments(len(cache))))
         self.internals = vllm_private.Internals(self.engine)
+        self.internals.scheduler.set_burst(self._config.decode_steps)
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
             raise RuntimeError("vLLM put its KV cache outside the lent block")
@@ -170,6 +167,7 @@ class VllmRollout:
                 "tensor_parallel_size": self._settings.layout.tp,
                 "distributed_executor_backend": "external_launcher",
                 "worker_cls": WORKERS[self._world.device.type],
+                "scheduler_cls": "hybrid3d.rollout.bursts.BurstScheduler",
                 "load_format": vllm_private.LOAD_FORMAT,
                 "kv_cache_memory_bytes": cache_bytes,
                 "gpu_memory_utilization": 1e-4,  # vLLM wants this much free, though it takes none
@@ -191,6 +189,7 @@ class VllmRollout:
         self._active.clear()
         while self.internals.busy():
             self.engine.step()
+        self.internals.scheduler.log_probs.clear()
 
     def stop(self) -> None:
         self.internals.shut_down()

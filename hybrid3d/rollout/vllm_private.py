@@ -13,7 +13,10 @@ from torch.overrides import TorchFunctionMode
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.model_executor.models.registry import ModelRegistry
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
+
+from hybrid3d.rollout.bursts import BurstWorker
 
 LOAD_FORMAT = "hybrid3d"
 
@@ -109,7 +112,7 @@ class LentCache:
         return _CarveCache(memory.cache) if memory and tag == "kv_cache" else nullcontext()
 
 
-class GpuWorker(LentCache, Worker):
+class GpuWorker(LentCache, BurstWorker, Worker):
     pass
 
 
@@ -119,10 +122,10 @@ class Internals:
     def __init__(self, engine: Any) -> None:
         self._core = engine.engine_core.engine_core
         self.runner = self._core.model_executor.driver_worker.worker.model_runner
-        self.model = self.runner.get_model()
+        self.model, self.scheduler = self.runner.get_model(), self._core.scheduler
 
     def cache_usage(self) -> float:
-        return self._core.scheduler.kv_cache_manager.usage
+        return self.scheduler.kv_cache_manager.usage
 
     def cache_tensors(self) -> list[Tensor]:
         return self.runner.kv_caches
@@ -139,8 +142,9 @@ class Internals:
 
     def busy(self) -> bool:
         """Steps that were scheduled ahead may outlast the last request."""
-        return self._core.scheduler.has_requests() or bool(self._core.batch_queue)
+        return self.scheduler.has_requests() or bool(self._core.batch_queue)
 
     def shut_down(self) -> None:
         """Stop the engine, and keep the process groups."""
         self.runner.shutdown()
+        type(current_platform)._global_graph_pool = None  # it goes with its last graph

@@ -168,6 +168,8 @@ class TrainableEngine(MegatronEngine):
         """Gradient buffers exist, and offloaded state is on the device, only in here."""
         with self._weights_on_device(changed=True), self._gradients(), self.optimizer.on_device():
             yield
+            if self._offload.host:  # what a later forward pass gathered would not be parked
+                self.settle()
 
     def backward(self, episodes: Sequence[Episode], loss: LossFunction) -> Tensor:
         """Replace the gradient by that of the summed loss. Returns the outputs."""

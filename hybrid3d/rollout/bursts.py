@@ -1,0 +1,104 @@
+"""Several decode steps per scheduling pass, and log-probs that stay arrays.
+
+vLLM spends more host time on each token than a small model spends GPU time. While all running
+requests are decoding, the scheduler here reserves cache for a *burst* of tokens, and the worker
+repeats the step that many times. Tokens past a stop token are dropped, so samples are unchanged.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.outputs import AsyncModelRunnerOutput
+
+
+class BurstScheduler(AsyncScheduler):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)  # of each request's tokens
+        self.set_burst(1)
+
+    def set_burst(self, steps: int) -> None:
+        self._burst, self.num_lookahead_tokens = steps, steps - 1
+
+    def schedule(self, *arguments: Any) -> Any:
+        step = super().schedule(*arguments)
+        requests = [self.requests[name] for name in step.num_scheduled_tokens]
+        only_decoding = not (step.scheduled_new_reqs or step.scheduled_cached_reqs.resumed_req_ids)
+        only_decoding &= step.total_num_scheduled_tokens == len(requests)
+        step.repeats = 0
+        if requests and only_decoding and not any(r.is_prefill_chunk for r in requests):
+            left = min(
+                r.max_tokens - r.num_output_tokens - r.num_output_placeholders for r in requests
+            )
+            # A request's last token gets a pass of its own, by which vLLM knows to schedule no more.
+            step.repeats = max(0, min(self._burst - 1, left - 1))
+            for request in requests:
+                request.num_computed_tokens += step.repeats
+                request.num_output_placeholders += step.repeats
+        return step
+
+    def update_from_output(self, step: Any, output: Any) -> Any:
+        if output.logprobs is not None:
+            rows = zip(
+                output.req_ids, output.sampled_token_ids, output.logprobs.logprobs, strict=True
+            )
+            for name, tokens, values in rows:
+                if tokens and name in self.requests:
+                    self.log_probs[name].append(values)
+            output.logprobs = None  # else vLLM makes Python objects of each
+        return super().update_from_output(step, output)
+
+
+class BurstWorker:
+    """For a vLLM worker: carries out the repeats that BurstScheduler asks for."""
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        self._step = scheduler_output
+        return super().execute_model(scheduler_output)  # type: ignore[misc]
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        worker: Any = super()
+        step, outputs = self._step, [worker.sample_tokens(grammar_output)]
+        for _ in range(getattr(step, "repeats", 0)):  # vLLM's own warm-up steps have none
+            step = _next_step(step)
+            worker.execute_model(step)
+            outputs.append(worker.sample_tokens(None))
+        return _Burst(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _next_step(step: Any) -> Any:
+    """The same requests, one token on, in blocks that they already have."""
+    requests = step.scheduled_cached_reqs
+    advanced = replace(
+        requests,
+        new_block_ids=[None] * len(requests.req_ids),
+        num_computed_tokens=[count + 1 for count in requests.num_computed_tokens],
+        num_output_tokens=[count + 1 for count in requests.num_output_tokens],
+    )
+    nothing_new = {"finished_req_ids": set(), "preempted_req_ids": set()}
+    nothing_new |= dict.fromkeys(["new_block_ids_to_zero", "kv_cache_block_copies"])  # type: ignore[arg-type]
+    return replace(step, scheduled_cached_reqs=advanced, **nothing_new)
+
+
+class _Burst(AsyncModelRunnerOutput):
+    """Several steps' outputs as one. Its log-probs have a column per step."""
+
+    def __init__(self, outputs: list[Any]) -> None:
+        self._outputs = outputs
+
+    def get_output(self) -> Any:
+        steps = [
+            o.get_output() if isinstance(o, AsyncModelRunnerOutput) else o for o in self._outputs
+        ]
+        first = steps[0]
+        if any(step.req_ids != first.req_ids for step in steps):
+            raise RuntimeError("vLLM reordered the requests within a burst")
+        by_request = zip(*(step.sampled_token_ids for step in steps), strict=True)
+        first.sampled_token_ids = [[token for (token,) in tokens] for tokens in by_request]
+        if first.logprobs is not None:
+            values = np.concatenate([step.logprobs.logprobs for step in steps], axis=1)
+            first.logprobs = first.logprobs._replace(logprobs=values)
+        return first
