@@ -16,6 +16,7 @@ import ranks
 import tiny
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
+from hybrid3d.config.reference import reference
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_architecture
 from hybrid3d.models.files import model_files
@@ -196,3 +197,7 @@ def test_bench_switch_moves_fewer_bytes_than_a_baseline_with_the_same_output():
     shares = [result[name]["share_of_model_received"] for name in ("hybrid3d", "baseline")]
     assert shares == pytest.approx([0.25, 0.75], abs=0.001)
     assert result["hybrid3d"]["peak_weight_ratio"] < 1.2 < result["baseline"]["peak_weight_ratio"]
+
+
+def test_the_config_reference_is_current():
+    assert (ROOT / "docs/config.md").read_text().endswith(reference())

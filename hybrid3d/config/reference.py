@@ -1,0 +1,43 @@
+"""docs/config.md's table of keys, made from the schema: `python -m hybrid3d.config.reference`."""
+
+import json
+from itertools import groupby
+from typing import Any, Literal, get_args, get_origin
+
+from hybrid3d.config.load import KEYS
+from hybrid3d.config.spellings import FOLLOWS, full
+
+RULES = {full(key): rule for key, rule in FOLLOWS.items()}
+
+
+def _default(key: str) -> str:
+    if (rule := RULES.get(key)) is None:
+        return f"`{json.dumps(KEYS[key].default)}`"
+    return f"as `{rule.removeprefix('@')}`" if isinstance(rule, str) else rule[0]
+
+
+def _choices(kind: Any) -> list[str]:
+    if get_origin(kind) is Literal:
+        return [f"`{choice}`" for choice in get_args(kind) if not choice.endswith("+")]
+    return [choice for inner in get_args(kind) for choice in _choices(inner)]
+
+
+def _section(key: str) -> str:
+    parts = key.split(".")
+    return ".".join(parts[: 2 if parts[0] == "actor_rollout_ref" and len(parts) > 2 else 1])
+
+
+def reference() -> str:
+    lines = []
+    for section, keys in groupby(KEYS, _section):
+        lines += [f"### `{section}`", "", "| key | default | meaning |", "|---|---|---|"]
+        for key in keys:
+            choices = _choices(KEYS[key].annotation)
+            meaning = KEYS[key].description + f" One of {', '.join(choices)}." * (len(choices) > 1)
+            lines.append(f"| `{key.removeprefix(section + '.')}` | {_default(key)} | {meaning} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
