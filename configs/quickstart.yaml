@@ -11,7 +11,7 @@ actor_rollout_ref:
     path: HuggingFaceTB/SmolLM2-135M-Instruct
   actor:
     optim:
-      lr: 1e-5
+      lr: 2e-5
     megatron:
       pipeline_model_parallel_size: 2 # two stages train, and become two generation replicas
   rollout:

@@ -13,14 +13,12 @@ from hybrid3d.errors import InputError
 
 def _import_file(path: Path) -> ModuleType:
     """Import a file as running it would: its siblings are importable, its functions picklable."""
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise FileNotFoundError(f"{path} is not a Python file")
     if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
         return sys.modules[path.stem]
-    if path.stem in sys.modules or path.stem in sys.stdlib_module_names:  # say, the user's math.py
-        spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
-        assert spec is not None and spec.loader is not None
+    taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names  # say, a math.py
+    spec = importlib.util.spec_from_file_location("user_" * taken + path.stem, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise FileNotFoundError(f"{path} is not a Python file")
     sys.path.append(str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -32,7 +32,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     config = job.config
     dtype = world.dtype(config.model.dtype)
     config.model.dtype = str(dtype).removeprefix("torch.")  # type: ignore[assignment]
-    for line in summarize(job, world.device_name, config.model.dtype):
+    for line in summarize(job, world.device_name, str(config.model.dtype)):
         log.info(line)
     world.from_first(lambda: check_output_folder(config))
     algorithm = choose_algorithm(config)
@@ -67,9 +67,10 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     manager = MegatronVLLMShardingManager(
         trained["actor"], rollout, job.actor.model, job.generation, world
     )
-    reward_model = judge and RewardModel(
-        frozen["reward_model"], judge_tokenizer, config.reward.reward_model.max_length
-    )
+    reward_model = None
+    if judge:
+        limit = config.reward.reward_model.max_length
+        reward_model = RewardModel(frozen["reward_model"], judge_tokenizer, limit)
     scorer = Scorer(config, rewards, reward_model, world)
     sampler = Sampler(config, manager, rollout, job.generation, tokenizer, scorer, world)
     return Trainer(

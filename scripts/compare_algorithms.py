@@ -19,12 +19,12 @@ HELD_OUT, EXPLAINED = "val-core/hybrid3d/sums/acc/mean@8", "critic/vf_explained_
 
 # Two updates per step, so that the clipping rules differ.
 COMMON = [
-    "trainer={n_gpus_per_node:1,total_training_steps:40,total_epochs:999,test_freq:2}",
+    "trainer={n_gpus_per_node:1,total_training_steps:30,total_epochs:999,test_freq:2}",
     "data.train_batch_size=32",
     "actor_rollout_ref.rollout.val_kwargs.n=8",
     f"{ACTOR}.megatron.pipeline_model_parallel_size=1",
     f"{ACTOR}.ppo_mini_batch_size=16",
-    f"{ACTOR}.optim.lr=3e-6",
+    f"{ACTOR}.optim.lr=1e-5",
 ]
 ALGORITHMS = {
     "PPO": ["algorithm.adv_estimator=gae", "critic={ppo_mini_batch_size:8,optim:{lr:5e-5}}"],
@@ -34,7 +34,7 @@ ALGORITHMS = {
         f"{ACTOR}.clip_ratio_high=0.28",
         "algorithm.filter_groups.enable=true",
         "data.gen_batch_size=168",
-        "trainer.total_epochs=100",  # ends the run, once few groups still have a wrong answer
+        "trainer.total_epochs=40",  # ends the run, once few groups still have a wrong answer
         "reward.reward_kwargs.overlong_buffer_cfg={enable:true,len:4,penalty_factor:0.1}",
     ],
     "GSPO": [
@@ -71,7 +71,9 @@ def main() -> None:
     for name, rows in results.items():
         steps, accuracy = curve(rows, HELD_OUT)
         left.plot(steps, accuracy, label=name)
-        print(f"{name}: held-out accuracy {accuracy[0]:.2f} -> {accuracy[-1]:.2f} at step {steps[-1]}")
+        print(
+            f"{name}: held-out accuracy {accuracy[0]:.2f} -> {accuracy[-1]:.2f} at step {steps[-1]}"
+        )
     steps, explained = curve(results["PPO"], EXPLAINED)
     right.plot(steps, explained)
     print(f"PPO: explained variance {fmean(explained[-10:]):.2f} over the last 10 steps")

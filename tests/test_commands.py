@@ -188,7 +188,8 @@ def test_bench_runs_the_trainer_on_exact_token_counts():
 
 @pytest.mark.ranks
 def test_bench_switch_moves_fewer_bytes_than_a_baseline_with_the_same_output():
-    layout = "actor_rollout_ref.actor.megatron={tensor_model_parallel_size:2,pipeline_model_parallel_size:2}"
+    sizes = "{tensor_model_parallel_size:2,pipeline_model_parallel_size:2}"
+    layout = f"actor_rollout_ref.actor.megatron={sizes}"
     rest = "actor_rollout_ref.rollout.tensor_model_parallel_size=2", "trainer.n_gpus_per_node=4"
     done = hybrid3d("bench", "switch", "--model=small", "--steps=1", layout, *rest)
     assert done.returncode == 0, done.stderr

@@ -1,4 +1,4 @@
-"""What only a GPU can show: bf16, fused kernels, CUDA graphs, NCCL, and memory that is really lent."""
+"""What only a GPU can show: bf16, fused kernels, CUDA graphs, NCCL, and lending memory."""
 
 import json
 import random

@@ -74,7 +74,7 @@ def test_f13_an_id_that_the_tokenizer_lacks(models, job, tmp_path):
 
 
 def test_f18_responses_end_at_their_first_stop_token_or_at_the_limit(models, job, tmp_path):
-    """The pad id is an EOS, and stands inside every prompt. test_layouts checks the masks' gradients."""
+    """The pad id is an EOS, and stands inside every prompt."""
     prompts = tiny.write_rows(tmp_path / "pads.jsonl", [tiny.row(f"a<eos>{i}") for i in range(16)])
     overrides = job(models("llama"), data__train_files=prompts, data__train_batch_size=16, steps=1)
     (samples,), (metrics,) = run(1, overrides, tmp_path, steps=1)

@@ -54,7 +54,7 @@ def to_sample(s, log_probs=None):
 def update_in_every_way(world, overrides, samples, advantages):
     engine, config = ranks.engine_for(world, overrides)
     recorded = ranks.record_gradients(engine)
-    for config.actor.loss_agg_mode, budget in itertools.product(MODES, BUDGETS):  # noqa: B020
+    for config.actor.loss_agg_mode, budget in itertools.product(MODES, BUDGETS):
         engine.role = dataclasses.replace(engine.role, update_budget=budget)
         actor, batch = Actor(engine, vanilla, config, 1), Batch.of([*map(to_sample, samples)])
         batch.tokens.advantages = advantages
@@ -77,7 +77,7 @@ def test_f15_f21_gradients_do_not_depend_on_the_cut(dp, pp, models, job):
         rollout__logprob_tolerance=99,
     )
     samples, plain = by_hand([1, 2, 7, 30]), oracle.Run(load_config(overrides))
-    for plain.config.actor.loss_agg_mode in MODES:  # noqa: B020
+    for plain.config.actor.loss_agg_mode in MODES:
         plain.step(samples)
     recorded = ranks.run(dp * pp, update_in_every_way, overrides, samples, plain.advantages[0])
     oracle.assert_same_gradients(recorded, [g for g in plain.gradients["actor"] for _ in BUDGETS])

@@ -23,7 +23,9 @@ def allocation_peak(device: torch.device) -> Iterator[Callable[[], int]]:
         yield lambda: peak
         peak = torch.cuda.max_memory_allocated() - before
         return
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with profile(
+        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profiler:
         yield lambda: peak
     results: Any = profiler.profiler
     events = sorted(results.kineto_results.events(), key=lambda event: event.start_ns())

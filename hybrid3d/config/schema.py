@@ -373,7 +373,7 @@ class Config(Section):
 
 def leaves(kind: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
     """Each dotted key, with its pydantic field."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, field in kind.model_fields.items():
         inner = field.annotation
         if isinstance(inner, type) and issubclass(inner, Section):

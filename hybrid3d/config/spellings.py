@@ -263,7 +263,7 @@ def _built_in_but_not(config: Config, *users: str) -> bool:
     return name.isidentifier() and name not in users
 
 
-def _idle_by_section(patterns: str, path: str, rule: Rule, reason: str) -> None:
+def _idle_by_section(patterns: str, path: str, rule: Callable[[Any], bool], reason: str) -> None:
     keys = " ".join(f"{path}.{pattern}" for pattern in patterns.split())
     IDLE.append((keys, lambda config: rule(attrgetter(full(path))(config)), reason))
 

@@ -49,5 +49,6 @@ def install() -> None:
         if name.startswith("vllm."):
             vars(module).update({key: settled[key] for key in settled.keys() & vars(module)})
     is_pin_memory_available.cache_clear()
-    torch.ops._C.compute_slot_mapping_kernel_impl = _slot_mapping
-    torch.ops._C.silu_and_mul = None  # looked up, and then not called
+    kernels: Any = torch.ops._C
+    kernels.compute_slot_mapping_kernel_impl = _slot_mapping
+    kernels.silu_and_mul = None  # looked up, and then not called

@@ -21,7 +21,7 @@ class _Throwaway(torch.Generator):
 
 class PlainCpuRunner(CPUModelRunner):
     def sample_tokens(self, *arguments: Any) -> Any:
-        """vLLM samples for unfinished prefills too, and rewinds their generators, as only CUDA can."""
+        """vLLM samples for unfinished prefills too, and then rewinds, as only CUDA can."""
         generators, unfinished = self.input_batch.generators, self.discard_request_mask.np
         own = {index: generator for index, generator in generators.items() if unfinished[index]}
         generators.update(dict.fromkeys(own, _Throwaway()))

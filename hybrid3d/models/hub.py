@@ -1,5 +1,7 @@
 """From a Hugging Face id or folder to a local folder."""
 
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from hybrid3d.errors import InputError
@@ -20,11 +22,10 @@ def model_folder(name: str, key: str, weights: bool = True) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and needless for a folder
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    if not weights:
-        disable_progress_bars("huggingface_hub.snapshot_download")
     patterns = SIDE_FILES + [WEIGHTS] * weights
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises many kinds, some from its HTTP library
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"{key}: {name} is no folder, and the hub says: {cause}") from error

@@ -66,7 +66,7 @@ class Stopwatch:
         return metrics | self.take_phases()
 
     def _memory(self) -> dict[str, float]:
-        memory = {"perf/cpu_memory_used_gb": psutil.virtual_memory().used}
+        memory: dict[str, float] = {"perf/cpu_memory_used_gb": psutil.virtual_memory().used}
         if self._on_gpu:
             (free, total), training = torch.cuda.mem_get_info(), torch.cuda.max_memory_allocated()
             self._peak_allocated = max(self._peak_allocated, training)

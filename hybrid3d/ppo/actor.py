@@ -52,7 +52,8 @@ class Actor(Learner):
             self._measure(batch, [i for i in range(len(needed)) if needed[i] and i not in first])
 
     def update(self, batch: Batch, step: int) -> Metrics:
-        needed, unmeasured = self._needed(batch, step), []
+        needed = self._needed(batch, step)
+        unmeasured: list[int] = []  # of the current mini-batch: all of the first, or none
         if self._correction.rollout_is and self._correction.rollout_is_batch_normalize:
             self._importance_scale = 1 / self._mean_importance(batch)
 

@@ -70,13 +70,13 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 def aggregation_weights(mode: str, responses: Ragged, scale: float) -> Tensor:
     """w per token of a whole mini-batch, whose loss is Σ w·u however it is then cut up."""
     count, tokens = len(responses.lengths), len(responses.run)
-    divisor = {
+    divisors: dict[str, Tensor | float] = {
         "token-mean": tokens,
         "seq-mean-token-sum": count,
         "seq-mean-token-mean": count * responses.spread(responses.lengths),
         "seq-mean-token-sum-norm": count * scale,
-    }[mode]
-    return torch.ones(tokens) / divisor
+    }
+    return torch.ones(tokens) / divisors[mode]
 
 
 def importance_weights(

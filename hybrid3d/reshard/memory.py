@@ -98,7 +98,7 @@ class LentBlock:
         return self._try_to_own()
 
     def _try_to_own(self) -> bool:
-        elsewhere = []  # other free blocks of this size: hold them, to be offered the next
+        elsewhere: list[Tensor] = []  # other free blocks: hold them, to be offered the next
         while self._owner is None and len(elsewhere) < 4:
             try:
                 elsewhere.append(self._allocate(self.memory.numel()))

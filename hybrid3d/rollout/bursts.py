@@ -33,7 +33,7 @@ class BurstScheduler(AsyncScheduler):
             left = min(
                 r.max_tokens - r.num_output_tokens - r.num_output_placeholders for r in requests
             )
-            # A request's last token gets a pass of its own, by which vLLM knows to schedule no more.
+            # A request's last token gets a pass of its own, or vLLM would schedule one more.
             step.repeats = max(0, min(self._burst - 1, left - 1))
             for request in requests:
                 request.num_computed_tokens += step.repeats
@@ -78,9 +78,14 @@ def _next_step(step: Any) -> Any:
         num_computed_tokens=[count + 1 for count in requests.num_computed_tokens],
         num_output_tokens=[count + 1 for count in requests.num_output_tokens],
     )
-    nothing_new = {"finished_req_ids": set(), "preempted_req_ids": set()}
-    nothing_new |= dict.fromkeys(["new_block_ids_to_zero", "kv_cache_block_copies"])  # type: ignore[arg-type]
-    return replace(step, scheduled_cached_reqs=advanced, **nothing_new)
+    return replace(
+        step,
+        scheduled_cached_reqs=advanced,
+        finished_req_ids=set(),
+        preempted_req_ids=set(),
+        new_block_ids_to_zero=None,
+        kv_cache_block_copies=None,
+    )
 
 
 class _Burst(AsyncModelRunnerOutput):

@@ -46,7 +46,7 @@ def _write(checkpoint: Path, folder: Path, dtype_name: str) -> None:
         if not groups or sum(sizes[other] for other in groups[-1]) + sizes[name] > FILE_BYTES:
             groups.append([])
         groups[-1].append(name)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}" if len(groups) > 1 else "model"
         tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names}

@@ -116,7 +116,7 @@ class PackedModel(GPTModel):
             # Megatron sets this only while it draws random weights; its gradient norm relies on it.
             parameter.tensor_model_parallel = not slot.replicated  # type: ignore[attr-defined]
 
-    def _match(self, slots: list[Slot], first_layer: int) -> dict[nn.Parameter, Slot]:
+    def _match(self, slots: list[Slot], first_layer: int) -> dict[Tensor, Slot]:
         """Pair each parameter with its slot; one without a slot would never be loaded."""
         by_name = {slot.name: slot for slot in slots}
         matched = {}

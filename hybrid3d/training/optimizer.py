@@ -42,7 +42,7 @@ class Optimizer:
 
         # Made now, so that none of it lands in the lent block at the first step.
         self._shards = list(optimizer_shards(self._chain))
-        parked = []
+        parked: list[Tensor] = []
         for parameter, _, master in self._shards:
             moments = {name: torch.zeros_like(master) for name in MOMENTS}
             step = {"step": torch.zeros((), device=device)} if torch_adam else {}

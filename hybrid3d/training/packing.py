@@ -135,7 +135,7 @@ def pack(
 
     `first_tokens[i]` is the place of episode i's first trained token among the batch's.
     """
-    ids, positions, keys, label_rows, labels, tokens = ([] for _ in range(6))  # type: ignore[var-annotated]
+    ids, positions, keys, label_rows, labels, tokens = (list[np.ndarray]() for _ in range(6))
     query_ends, rows = [0], 0
 
     def append(new_ids: np.ndarray, position: int) -> np.ndarray:
@@ -161,7 +161,9 @@ def pack(
         query_ends.append(rows)
 
     def joined(parts: Sequence[Sequence[int] | np.ndarray], dtype: type = np.int64) -> Tensor:
-        whole = np.concatenate([np.empty(0, dtype), *parts], dtype=dtype, casting="unsafe")
+        whole: np.ndarray = np.concatenate(
+            [np.empty(0, dtype), *parts], dtype=dtype, casting="unsafe"
+        )
         return torch.from_numpy(whole).to(device, non_blocking=True)
 
     key_ends = np.cumsum([0, *map(len, keys)]).tolist()
