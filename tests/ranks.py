@@ -1,5 +1,6 @@
 """Running a test's function on real ranks."""
 
+import faulthandler
 import io
 import logging
 import multiprocessing
@@ -28,6 +29,7 @@ def _main(rank, size, folder, gpu, function, arguments):
     from hybrid3d.rank import import_libraries
 
     status = 1
+    faulthandler.dump_traceback_later(int(os.environ.get("RANK_TIME_LIMIT", 600)), exit=True)
     try:
         place = Place(rank, size, rank, size)
         os.environ[RENDEZVOUS] = f"file://{folder}/meeting"
@@ -62,7 +64,11 @@ def run(size, function, *arguments, gpu=False):
                 for rank in map(running.pop, wait(list(running))):
                     processes[rank].join()
                     if status := processes[rank].exitcode:
-                        cause = pickle.loads(files[rank].read_bytes()) if status == 1 else status
+                        cause = (
+                            pickle.loads(files[rank].read_bytes())
+                            if files[rank].exists()
+                            else status
+                        )
                         raise AssertionError(f"rank {rank} failed: {cause}")
         finally:
             for process in processes:

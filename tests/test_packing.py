@@ -7,8 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrid3d.training.packing import Episode, bundle_tokens, pack, plan_micro_batches
-from hybrid3d.training.role import Budget
+from hybrid3d.models.episode import Episode
+from hybrid3d.models.role import Budget
+from hybrid3d.training.packing import bundle_tokens, pack, plan_micro_batches
 
 
 @st.composite

@@ -13,12 +13,12 @@ import oracle
 import ranks
 from hybrid3d.config import load_config
 from hybrid3d.data.prompts import Prompt
+from hybrid3d.models.episode import Episode
+from hybrid3d.models.role import Budget
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.batch import Batch, Sample
 from hybrid3d.ppo.losses import vanilla
 from hybrid3d.training.checkpoint import checkpoint_files, save_checkpoint
-from hybrid3d.training.packing import Episode
-from hybrid3d.training.role import Budget
 
 pytestmark = pytest.mark.ranks
 

@@ -1,6 +1,7 @@
 """One rank of `hybrid3d bench switch`: our switch, then the baseline, on the same trainer."""
 
 import json
+import logging
 import sys
 import time
 import zlib
@@ -17,6 +18,8 @@ from hybrid3d.rank import import_libraries, run_rank
 if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
     from hybrid3d.training.engine import TrainableEngine
+
+log = logging.getLogger("hybrid3d")
 
 PROMPT, NEW_TOKENS = list(range(1, 9)), 8
 
@@ -110,6 +113,7 @@ def measure(job: Job, world: "World") -> None:
     metrics = manager.take_metrics()
     ours |= {name: metrics[f"switch/{name}"] for name in ("bytes_received_max", "recoveries")}
 
+    log.info(f"hybrid3d: {ours}; starting the baseline")
     cache_bytes = len(manager.cache)
     rollout.stop()
     manager.block.release()

@@ -77,7 +77,6 @@ WORKLOADS = {
             for role in ("actor_rollout_ref.actor", "critic")
         ),
     ),
-    "grpo-7b": Workload("7b", prompts=128, samples=5),
     "tiny": Workload("tiny", prompts=4, samples=2, prompt_tokens=16, response_tokens=8),
 }
 

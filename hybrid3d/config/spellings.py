@@ -243,6 +243,11 @@ IDLE: list[tuple[str, Rule, str]] = [
         lambda c: True,
         "vLLM generates from the actor's only copy of the weights",
     ),
+    (
+        "@rollout.gpu_memory_utilization",
+        lambda c: "kv_cache_memory_bytes" in c.rollout.engine_kwargs.vllm,
+        "kv_cache_memory_bytes sets the cache's size",
+    ),
     ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
     (
         "@rollout.val_kwargs.* data.val_* trainer.test_freq trainer.log_val_generations "

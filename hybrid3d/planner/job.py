@@ -11,9 +11,9 @@ from hybrid3d.errors import InputError
 from hybrid3d.models.decoder import Architecture, Head
 from hybrid3d.models.families import read_architecture, read_json
 from hybrid3d.models.hub import model_folder
+from hybrid3d.models.role import Budget, Role
 from hybrid3d.models.shards import why_not_divisible
 from hybrid3d.parallel_state.layout import GenerationLayout, Layout, split_layers
-from hybrid3d.training.role import Budget, Role
 
 ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "ref", "rollout"))
 PATH_KEYS = {
@@ -30,6 +30,7 @@ RESERVED_VLLM_ARGUMENTS = {
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_sleep_mode",
     "distributed_executor_backend", "gpu_memory_utilization", "skip_tokenizer_init", "enable_lora",
     "generation_config", "speculative_config", "cpu_offload_gb", "scheduler_cls",
+    "max_num_seqs", "max_model_len", "max_num_batched_tokens",
 }  # fmt: skip
 
 
@@ -190,7 +191,9 @@ def _sequences(config: Config, generation: GenerationLayout) -> int:
     prompts = config.data.gen_batch_size if filtering else config.data.train_batch_size
     share = -(-prompts * per_prompt // generation.replicas)
     default = min(max(share, 32), MAX_SEQUENCES)  # a small batch must not slow validation
-    return min(rollout.max_num_seqs or default, rollout.max_num_batched_tokens)
+    if (rollout.max_num_seqs or 0) > rollout.max_num_batched_tokens:
+        raise InputError(f"{ROLLOUT}.max_num_seqs must not be above max_num_batched_tokens")
+    return rollout.max_num_seqs or min(default, rollout.max_num_batched_tokens)
 
 
 def _check_lengths(job: Job) -> None:
@@ -216,7 +219,9 @@ def _check_lengths(job: Job) -> None:
             f"{rollout.max_model_len}, the longest sequence"
         )
     if reserved := sorted(RESERVED_VLLM_ARGUMENTS & rollout.engine_kwargs.vllm.keys()):
-        raise InputError(f"{ROLLOUT}.engine_kwargs.vllm.{reserved[0]} is hybrid3d's to set")
+        raise InputError(
+            f"{ROLLOUT}.engine_kwargs.vllm.{reserved[0]} is set by hybrid3d, from its own keys"
+        )
 
 
 def _check_algorithm(config: Config) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from hybrid3d.config.schema import Trained
 from hybrid3d.data.prompts import Prompt
+from hybrid3d.models.episode import Episode
 from hybrid3d.ppo.ragged import Ragged
-from hybrid3d.training.packing import Episode
 
 
 @dataclass

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Trained
+from hybrid3d.models.episode import Episode
 from hybrid3d.ppo.batch import Batch, PerToken
 from hybrid3d.ppo.losses import aggregation_weights
 from hybrid3d.ppo.ragged import Ragged
 from hybrid3d.ppo.schedule import learning_rate
 from hybrid3d.training.checkpoint import Saveable
-from hybrid3d.training.packing import Episode, MicroBatch
+from hybrid3d.training.packing import MicroBatch
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import gc
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 
 import torch
@@ -92,18 +93,16 @@ class LentBlock:
 
     def reclaim(self) -> bool:
         """Own the block again. If this fails, `memory` must never be touched again."""
-        if not self._try_to_own():
+        if self._owner is None and not self._try_to_own():
             gc.collect()  # a reference cycle may hold on to an activation
             torch.cuda.synchronize()
-        return self._try_to_own()
+            torch.cuda.empty_cache()  # blocks that were offered in its place; the anchor keeps ours
+            self._try_to_own()
+        return self._owner is not None
 
     def _try_to_own(self) -> bool:
-        elsewhere: list[Tensor] = []  # other free blocks: hold them, to be offered the next
-        while self._owner is None and len(elsewhere) < 4:
-            try:
-                elsewhere.append(self._allocate(self.memory.numel()))
-            except torch.OutOfMemoryError:
-                break
-            if elsewhere[-1].data_ptr() == self.memory.data_ptr():
-                self._owner = elsewhere.pop()
+        with suppress(torch.OutOfMemoryError):
+            offered = self._allocate(len(self.memory))
+            if offered.data_ptr() == self.memory.data_ptr():
+                self._owner = offered
         return self._owner is not None

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hybrid3d.models.episode import Episode
 from hybrid3d.models.families import read_json
-from hybrid3d.training.packing import Episode
 
 if TYPE_CHECKING:
     from hybrid3d.training.engine import MegatronEngine

@@ -3,6 +3,10 @@
 vLLM spends more host time on each token than a small model spends GPU time. While all running
 requests are decoding, the scheduler here reserves cache for a *burst* of tokens, and the worker
 repeats the step that many times. Tokens past a stop token are dropped, so samples are unchanged.
+
+Model runner V2 expects at most two steps in flight when it reuses its pinned per-request buffers.
+Two bursts are safe as well: within one, the buffers are rewritten with the same values, and the
+next changes only the slots of requests whose further tokens are dropped.
 """
 
 from collections import defaultdict

@@ -15,12 +15,12 @@ from vllm.sampling_params import RequestOutputKind
 
 from hybrid3d.config.schema import Rollout
 from hybrid3d.errors import InputError
+from hybrid3d.models.role import Role
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rollout import vllm_private
 from hybrid3d.rollout.requests import Request, Response
 from hybrid3d.rollout.sizing import GIB, cache_bytes_for, working_bytes
-from hybrid3d.training.role import Role
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +125,8 @@ class VllmRollout:
 
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None:
         world = self._world
+        if world.device.type == "cuda":
+            vllm_private.stay_on_this_stream()
         groups = self._settings.layout.groups()
         vllm_private.make_groups(groups, world.device, custom_all_reduce=world.ranks_on_device == 1)
         vllm_private.import_model_class(self._actor.model.family.causal_class)

@@ -39,6 +39,14 @@ def starting_on(memory: Memory) -> Iterator[None]:
         _memory.reset(token)
 
 
+def stay_on_this_stream() -> None:
+    """Unless it has seen a stream being set, vLLM moves the whole process to a new one.
+
+    The allocator keeps free memory by stream, so training could then not use the lent block.
+    """
+    torch.cuda.set_stream(torch.cuda.current_stream())
+
+
 def make_groups(tp_groups: list[list[int]], device: torch.device, custom_all_reduce: bool) -> None:
     """Give vLLM our TP groups in place of its own contiguous ones. A collective, the first time."""
     if parallel_state.model_parallel_is_initialized():

@@ -17,8 +17,8 @@ from hybrid3d.models.families import read_json
 from hybrid3d.models.files import TensorFiles
 from hybrid3d.models.hub import SIDE_FILES
 from hybrid3d.models.pieces import Region
+from hybrid3d.models.role import Role
 from hybrid3d.parallel_state.world import World
-from hybrid3d.training.role import Role
 
 FORMAT = 1
 KINDS = "weight", "exp_avg", "exp_avg_sq"

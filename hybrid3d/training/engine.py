@@ -17,15 +17,16 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
 from hybrid3d.config.schema import Trained
+from hybrid3d.models.episode import Episode
 from hybrid3d.models.files import TensorFiles, model_files
 from hybrid3d.models.pieces import Region, Slot
+from hybrid3d.models.role import Budget, Role
 from hybrid3d.parallel_state.world import World
 from hybrid3d.training.megatron_private import process_groups
 from hybrid3d.training.model import PackedModel
 from hybrid3d.training.offload import Offload
 from hybrid3d.training.optimizer import Optimizer
-from hybrid3d.training.packing import Episode, MicroBatch, pack, plan_micro_batches
-from hybrid3d.training.role import Budget, Role
+from hybrid3d.training.packing import MicroBatch, pack, plan_micro_batches
 
 # From a micro-batch's outputs to its share of the loss. The shares of all micro-batches on all DP
 # ranks are summed, and divided by nothing.
@@ -52,6 +53,7 @@ class MegatronEngine:
         parked = role.parallel.param_offload and role.name != "actor"  # vLLM needs the actor's
         self._offload = Offload(owners if parked else [], world.device)
         self.warm_up()
+        torch.cuda.empty_cache()  # else the next model may settle in, and pin, our freed gradients
 
     def forward(self, episodes: Sequence[Episode]) -> Tensor:
         with self._weights_on_device(changed=False), torch.no_grad():

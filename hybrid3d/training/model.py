@@ -14,11 +14,11 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hybrid3d.models.pieces import Slot
+from hybrid3d.models.role import Role
 from hybrid3d.models.shards import padded_vocabulary, training_slots
 from hybrid3d.training.heads import LogProbHead, ScalarHead
 from hybrid3d.training.layers import GatedActivation, PackedAttention, PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch
-from hybrid3d.training.role import Role
 
 
 def _transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:

@@ -1,5 +1,6 @@
 """Parking tensors in host memory while their GPU memory serves something else."""
 
+import mmap
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,8 @@ class Offload:
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         self._tensors = [tensor.detach() for tensor in tensors]
         starts = list(accumulate((-(-t.nbytes // 64) * 64 for t in tensors), initial=0))
-        host = torch.empty(starts[-1], dtype=torch.uint8)
+        pages = mmap.mmap(-1, max(1, starts[-1]), mmap.MAP_PRIVATE)  # whole pages, to be pinned
+        host = torch.frombuffer(pages, dtype=torch.uint8)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and tensors else None
         if self._stream:  # torch's own pinned allocator rounds up to a power of two
             cudart = torch.cuda.cudart()

@@ -4,27 +4,13 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hybrid3d.training.role import Budget
-
-
-class Episode(NamedTuple):
-    """A prompt and a response. The model gives outputs for the response tokens where `mask` holds.
-
-    Those outputs, episode after episode, are a batch's *trained tokens*. Neighbours with the same
-    `group` have the same prompt.
-    """
-
-    group: int
-    prompt: np.ndarray
-    response: np.ndarray
-    mask: np.ndarray
-
+from hybrid3d.models.episode import Episode
+from hybrid3d.models.role import Budget
 
 Bundle = list[int]  # episodes that share one pass over their prompt
 MicroBatchPlan = list[Bundle]
