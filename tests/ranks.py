@@ -102,7 +102,7 @@ def engine_for(world, overrides, name="actor"):
 def weight_pieces(engine):
     return [
         (region, parameter.data.view(-1)[at : at + region.size].cpu().clone())
-        for parameter, slot in engine.model.slots.items()
+        for parameter, slot in engine.slots.items()
         for region, at in slot.pieces
     ]
 
@@ -116,7 +116,7 @@ def record_gradients(engine):
             [
                 (region, parameter.main_grad.view(-1)[at : at + region.size].cpu().clone())
                 for parameter, part, _ in engine.optimizer.state()
-                for piece in engine.model.slots[parameter].pieces
+                for piece in engine.slots[parameter].pieces
                 for region, at in piece.clip(part.start, part.stop)
             ]
         )

@@ -18,6 +18,8 @@ from hybrid3d.training.export import export
 pytestmark = pytest.mark.ranks
 
 TIED = {"tie_word_embeddings": True}
+DEEP = {"num_hidden_layers": 7}
+INTERLEAVED = {"actor__megatron__virtual_pipeline_model_parallel_size": 2}
 OVERLAP = {"actor__megatron__overlap_param_gather": True}
 OFFLOAD = {"actor__megatron__optimizer_offload": True, "ref__megatron__param_offload": True}
 RECOMPUTE = {"model__enable_gradient_checkpointing": True}
@@ -42,6 +44,14 @@ LAYOUTS = {
     ),
     "PP2.DP2-1": (4, "llama", TIED, {"pp": 2} | OVERLAP),
     "TP4.PP2-2": (8, "qwen2", {}, {"tp": 4, "pp": 2, "gen_tp": 2}),
+    "PP2 interleaved": (2, "qwen3", DEEP, {"pp": 2} | INTERLEAVED),
+    "PP3 interleaved": (3, "llama", DEEP, {"pp": 3} | INTERLEAVED | RECOMPUTE),
+    "TP2.PP2.DP2-2 interleaved": (
+        8,
+        "qwen2",
+        DEEP | TIED,
+        {"tp": 2, "pp": 2, "gen_tp": 2} | INTERLEAVED | OVERLAP,
+    ),
     "TP4-1 with QK norm": (4, "qwen3", {}, {"tp": 4}),
 }
 

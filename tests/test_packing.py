@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.role import Budget
+from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.training.packing import bundle_tokens, pack, plan_micro_batches
 
 
@@ -27,11 +28,12 @@ def batches(draw):
 budgets = st.builds(Budget, st.integers(1, 80), st.none() | st.integers(1, 4))
 
 
-@given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.booleans())
+@given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), st.booleans())
 def test_f21_ranks_get_equally_many_micro_batches_within_the_budget(
-    episodes, budget, dp, pp, share
+    episodes, budget, dp, pp, chunks, share
 ):
-    ranks = plan_micro_batches(episodes, budget, dp, pp, share)
+    ranks = plan_micro_batches(episodes, budget, Layout(1, dp, (1,) * pp * chunks, chunks), share)
+    assert chunks == 1 or len(ranks[0]) % pp == 0
     assert len(ranks) == dp
     assert len({len(plans) for plans in ranks}) == 1
     assert ranks[0]
@@ -47,8 +49,8 @@ def test_f21_ranks_get_equally_many_micro_batches_within_the_budget(
         assert share or count == len(plan)
 
 
-@given(batches(), budgets, st.booleans(), st.sampled_from([1, 8, 24]))
-def test_each_trained_token_is_predicted_from_exactly_its_past(episodes, budget, share, multiple):
+@given(batches(), budgets, st.booleans(), st.sampled_from([0, 7, 300]))
+def test_each_trained_token_is_predicted_from_exactly_its_past(episodes, budget, share, padding):
     pasts = [
         ([*e.prompt, *e.response[:t]], e.response[t])
         for e in episodes
@@ -56,10 +58,11 @@ def test_each_trained_token_is_predicted_from_exactly_its_past(episodes, budget,
     ]
     first_tokens = np.cumsum([0, *(episode.mask.sum() for episode in episodes)])
     seen = []
-    for plan in plan_micro_batches(episodes, budget, 1, 1, share)[0]:
-        batch = pack(episodes, first_tokens, plan, multiple, torch.device("cpu"))
+    for plan in plan_micro_batches(episodes, budget, Layout(1, 1, (1,)), share)[0]:
+        length = max(1, padding + sum(bundle_tokens(episodes, bundle) for bundle in plan))
+        batch = pack(episodes, first_tokens, plan, length, torch.device("cpu"))
         runs, visible = batch.attention, {}
-        assert len(batch.ids) % multiple == 0
+        assert len(batch.ids) == length
         assert batch.lengths.sum() == len(batch.tokens)
         keys = torch.arange(len(batch.ids)) if runs.key_rows is None else runs.key_rows
         for (start, stop), (low, high) in zip(
@@ -82,7 +85,7 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
     episodes = [
         Episode(i // 5, np.ones(128), np.ones(n), np.ones(n, bool)) for i, n in enumerate(lengths)
     ]
-    ranks = plan_micro_batches(episodes, Budget(16384), 4, 1, True)
+    ranks = plan_micro_batches(episodes, Budget(16384), Layout(1, 4, (1,)), True)
     loads = [sum(bundle_tokens(episodes, b) for plan in own for b in plan) for own in ranks]
     assert max(loads) < 1.02 * min(loads)
     assert sum(loads) > 0.8 * 16384 * sum(map(len, ranks))

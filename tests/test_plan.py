@@ -40,8 +40,9 @@ def jobs(draw):
     model = describe(config)
     tp = one_of(*(n for n in (1, 2, 3, 4, 6, 8) if not why_not_divisible(model, n)))
     pp = draw(st.integers(1, min(3, model.layers)))
-    first = draw(st.integers(1, model.layers - pp + 1)) if pp > 1 else None
-    layout = Layout(tp, one_of(1, 2, 3), split_layers(model.layers, pp, first))
+    chunks = draw(st.integers(1, model.layers // pp)) if pp > 1 else 1
+    first = draw(st.integers(1, model.layers - pp * chunks + 1)) if pp > 1 else None
+    layout = Layout(tp, one_of(1, 2, 3), split_layers(model.layers, pp * chunks, first), chunks)
     assume(layout.size <= 12)
     legal = (
         n for n in range(1, 9) if layout.size % n == 0 and not why_not_divisible(model, n, True)

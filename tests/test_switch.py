@@ -159,8 +159,8 @@ def watch_memory(world, overrides):
             if k != "step"
         ]
         parked += [
-            *trainer.reference.model.parameters(),
-            *(p.main_grad for p in actor.model.parameters()),
+            *trainer.reference.slots,
+            *(p.main_grad for p in actor.slots),
         ]
         hosts, wakes, wake = [t.data_ptr() for t in actor.optimizer._offload.host], [], rollout.wake
 

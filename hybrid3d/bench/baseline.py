@@ -24,8 +24,8 @@ class FullGather:
         stock |= {"worker_cls": "auto"} if self._on_gpu else {}
         self.engine = LLMEngine.from_engine_args(EngineArgs(**arguments | stock))
         self._model, self._shapes = Internals(self.engine).model, model.shapes()
-        self._own = {slot.name: parameter.data for parameter, slot in trainer.model.slots.items()}
-        self._dtype = trainer.model.config.params_dtype
+        self._own = {slot.name: parameter.data for parameter, slot in trainer.slots.items()}
+        self._dtype = next(iter(trainer.slots)).dtype
 
         def group_by(key: Any) -> Any:
             members: dict[Any, list[int]] = {}

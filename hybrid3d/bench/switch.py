@@ -33,7 +33,7 @@ def random_trainer(job: Job, world: "World") -> "TrainableEngine":
         """Megatron's real buffers, without Adam's state, which no switch touches."""
 
         def _load_initial_weights(self) -> None:
-            for parameter, slot in self.model.slots.items():
+            for parameter, slot in self.slots.items():
                 for region, at in slot.pieces:
                     seed = zlib.crc32(str(region).encode())  # the same for every copy of it
                     mean = float(region.name.endswith("norm.weight"))

@@ -87,6 +87,7 @@ class TransformerOverrides(Section):
 class Parallel(Section):
     tensor_model_parallel_size: int = key(1, "Ranks that split each tensor (TP).", ge=1)
     pipeline_model_parallel_size: int = key(1, "Pipeline stages (PP).", ge=1)
+    virtual_pipeline_model_parallel_size: int = key(1, "Interleaved stages per rank.", ge=1)
     sequence_parallel: bool = key(True, "Also split activations by token, where TP > 1.")
     override_transformer_config: TransformerOverrides = section(TransformerOverrides)
     param_offload: bool = key(False, "Keep the weights in host memory between their uses.")

@@ -163,7 +163,6 @@ NO_EFFECT = {
     "@rollout.calculate_log_probs": "vLLM's log-probs are always kept and checked",
     "@rollout.free_cache_engine": "training always reuses the KV cache's memory",
     "*.ulysses_sequence_parallel_size *.context_parallel_size": "sequences are not split",
-    "*.virtual_pipeline_model_parallel_size": "each rank runs one pipeline stage",
     "*.expert_model_parallel_size *.expert_tensor_parallel_size": "the models are dense",
     "*.override_transformer_config.recompute_*": "set model.enable_gradient_checkpointing",
     "trainer.max_*_ckpt_to_keep *.checkpoint.*": "every checkpoint is whole, and is kept",
@@ -277,6 +276,13 @@ BY_TOKENS, BY_SEQUENCES = "micro-batches are sized by tokens", "use_dynamic_bsz 
 for role in "@actor", "critic", "reward.reward_model":
     _idle_by_section("*micro_batch_size*", role, lambda s: s.use_dynamic_bsz, BY_TOKENS)
     _idle_by_section("*max_token_len*", role, lambda s: not s.use_dynamic_bsz, BY_SEQUENCES)
+for role in "@actor", "@ref", "critic", "reward.reward_model":
+    _idle_by_section(
+        "megatron.virtual_*",
+        role,
+        lambda s: s.megatron.pipeline_model_parallel_size == 1,
+        "there is no pipeline",
+    )
 for role in "@rollout", "@ref":
     _idle_by_section("*micro_batch_size*", role, lambda s: s.log_prob_use_dynamic_bsz, BY_TOKENS)
     _idle_by_section(

@@ -34,15 +34,19 @@ def why_not_divisible(model: Architecture, tp: int, generation: bool = False) ->
 
 def training_slots(model: Architecture, layout: Layout, rank: int) -> list[Slot]:
     """Megatron's parameters on a rank. Layers keep their global numbers in the names."""
-    first, last = layout.pp_rank(rank) == 0, layout.pp_rank(rank) == layout.pp - 1
+    stages, tp_rank = layout.own_stages(rank), layout.tp_rank(rank)
+    return [slot for stage in stages for slot in stage_slots(model, layout, stage, tp_rank)]
+
+
+def stage_slots(model: Architecture, layout: Layout, stage: int, tp_rank: int) -> list[Slot]:
+    first, last = stage == 0, stage == len(layout.stages) - 1
     weights = [model.embedding()] if first else []
-    weights += [weight for index in layout.layers(rank) for weight in model.layer(index)]
+    weights += [weight for index in layout.layers(stage) for weight in model.layer(index)]
     if last:
         weights += model.output()
     if last and model.tied and not first:
         weights.append(model.embedding()._replace(megatron="output_layer.weight"))
-    place = layout.tp_rank(rank), layout.tp
-    return [_cut(model, w, w.megatron, *place, _interleaved_heads) for w in weights]
+    return [_cut(model, w, w.megatron, tp_rank, layout.tp, _interleaved_heads) for w in weights]
 
 
 def generation_slots(model: Architecture, tp_rank: int, tp: int) -> list[Slot]:

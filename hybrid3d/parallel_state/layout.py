@@ -10,10 +10,11 @@ class Layout:
     tp: int
     dp: int
     stages: tuple[int, ...]  # layers in each pipeline stage
+    chunks: int = 1  # stages per rank; with more than one, the ranks take turns (interleaving)
 
     @property
     def pp(self) -> int:
-        return len(self.stages)
+        return len(self.stages) // self.chunks
 
     @property
     def size(self) -> int:
@@ -28,8 +29,10 @@ class Layout:
     def pp_rank(self, rank: int) -> int:
         return rank // (self.tp * self.dp)
 
-    def layers(self, rank: int) -> range:
-        stage = self.pp_rank(rank)
+    def own_stages(self, rank: int) -> range:
+        return range(self.pp_rank(rank), len(self.stages), self.pp)
+
+    def layers(self, stage: int) -> range:
         return range(sum(self.stages[:stage]), sum(self.stages[: stage + 1]))
 
     def replica(self, rank: int) -> list[int]:

@@ -79,10 +79,13 @@ def _layout(parallel: Parallel, key: str, model: Architecture, ranks: int) -> La
         raise InputError(f"{tp_key}={tp} {problem}")
     ends = parallel.override_transformer_config
     first, last = ends.num_layers_in_first_pipeline_stage, ends.num_layers_in_last_pipeline_stage
+    chunks = parallel.virtual_pipeline_model_parallel_size if pp > 1 else 1
     try:
-        return Layout(tp, ranks // (tp * pp), split_layers(model.layers, pp, first, last))
+        stages = split_layers(model.layers, pp * chunks, first, last)
+        return Layout(tp, ranks // (tp * pp), stages, chunks)
     except ValueError as error:
         uneven = " and num_layers_in_{first,last}_pipeline_stage" * bool(first or last)
+        uneven += f" and virtual_pipeline_model_parallel_size={chunks}" * (chunks > 1)
         raise InputError(f"{pp_key}={pp}{uneven}: {error}") from None
 
 

@@ -26,7 +26,7 @@ BUCKET_SHARE, MAX_BUCKET_BYTES = 0.07, 2**30
 
 class TrainingSide(Protocol):
     def parameter_buffers(self) -> list[Tensor]: ...
-    def located_slots(self) -> list[Located]: ...
+    def slots_by_buffer(self) -> list[list[Located]]: ...
     def settle(self) -> None: ...
 
 
@@ -60,7 +60,12 @@ class MegatronVLLMShardingManager:
         kept, shard = address_ranges(self._kept), sum(slot.size for slot in self._slots)
 
         bucket = max(1, min(int(BUCKET_SHARE * shard), MAX_BUCKET_BYTES // item))
-        self._placement = place(trainer.located_slots(), self._slots, kept, bucket)
+        located = [
+            (slot, span.start + offset)
+            for span, slots in zip(kept, trainer.slots_by_buffer(), strict=True)
+            for slot, offset in slots
+        ]
+        self._placement = place(located, self._slots, kept, bucket)
         transfers = plan_switch(model, layout, world.rank, world.local_size)
         self._rounds, buckets = lay_out_rounds(
             into_rounds(transfers, bucket),

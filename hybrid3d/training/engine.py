@@ -23,10 +23,10 @@ from hybrid3d.models.pieces import Region, Slot
 from hybrid3d.models.role import Budget, Role
 from hybrid3d.parallel_state.world import World
 from hybrid3d.training.megatron_private import process_groups
-from hybrid3d.training.model import PackedModel
+from hybrid3d.training.model import PackedModel, transformer_config
 from hybrid3d.training.offload import Offload
 from hybrid3d.training.optimizer import Optimizer
-from hybrid3d.training.packing import MicroBatch, pack, plan_micro_batches
+from hybrid3d.training.packing import MicroBatch, pack, padded_rows, plan_micro_batches
 
 # From a micro-batch's outputs to its share of the loss. The shares of all micro-batches on all DP
 # ranks are summed, and divided by nothing.
@@ -44,10 +44,13 @@ class MegatronEngine:
 
     def __init__(self, role: Role, dtype: torch.dtype, world: World) -> None:
         self.role, self.world = role, world
+        self._config = transformer_config(role, dtype)
         with self._groups():
             model_parallel_cuda_manual_seed(0)  # Megatron needs it; nothing here is random
-            self.model = PackedModel(role, world.rank, dtype, world.device)
-        self._wrapped: Any = self.model
+            stages = role.layout.own_stages(world.rank)
+            self._stages = [PackedModel(role, self._config, s, world.device) for s in stages]
+        self.slots = {p: slot for stage in self._stages for p, slot in stage.slots.items()}
+        self._wrapped: list[Any] = self._stages
         self._load_initial_weights()
         owners = self._prepare(dtype)
         parked = role.parallel.param_offload and role.name != "actor"  # vLLM needs the actor's
@@ -64,14 +67,14 @@ class MegatronEngine:
 
     def _prepare(self, dtype: torch.dtype) -> list[Tensor]:
         """Finish setting up; returns the tensors that own the weights' memory."""
-        return list(self.model.requires_grad_(False).parameters())
+        return [parameter.requires_grad_(False) for parameter in self.slots]
 
     def warm_up(self) -> None:
         """Have cuBLAS and NCCL make their long-lived buffers before the lent block is taken."""
         self.forward([ONE_TOKEN] * self.role.layout.dp)
 
     def _groups(self) -> AbstractContextManager[None]:
-        return process_groups(self.role.layout.tp, self.role.layout.pp, self.world)
+        return process_groups(self.role.layout, self.world)
 
     @contextmanager
     def _weights_on_device(self, changed: bool) -> Iterator[None]:
@@ -80,7 +83,7 @@ class MegatronEngine:
             yield
 
     def _read(self, files: TensorFiles) -> None:
-        for parameter, slot in self.model.slots.items():
+        for parameter, slot in self.slots.items():
             for region, offset in slot.pieces:
                 if files.has(region) or region.name not in self.role.optional_tensors:
                     files.read_into(region, parameter.data.view(-1)[offset : offset + region.size])
@@ -90,10 +93,11 @@ class MegatronEngine:
     ) -> Tensor:
         layout, rank, device = self.role.layout, self.world.rank, self.world.device
         first_tokens = np.cumsum([0, *(np.count_nonzero(episode.mask) for episode in episodes)])
-        plans = plan_micro_batches(episodes, budget, layout.dp, layout.pp, self.role.share_prompts)
+        all_plans = plan_micro_batches(episodes, budget, layout, self.role.share_prompts)
+        plans = all_plans[layout.dp_rank(rank)]
+        rows = padded_rows(episodes, plans, layout)
         batches = [
-            pack(episodes, first_tokens, plan, 8 * layout.tp, device)
-            for plan in plans[layout.dp_rank(rank)]
+            pack(episodes, first_tokens, *each, device) for each in zip(plans, rows, strict=True)
         ]
         channels = 2 if self.role.model.head == "tokens" else 1
         outputs = torch.zeros(channels, int(first_tokens[-1]), device=device)
@@ -108,17 +112,21 @@ class MegatronEngine:
 
             return model(batch), finish
 
-        self.model.train(loss is not None)
+        for stage in self._stages:
+            stage.train(loss is not None)
+        self._config.variable_seq_lengths = len(set(rows)) > 1
+        queues = [iter(batches) for _ in self._stages]
         get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=iter(batches),
-            model=[self._wrapped],
+            data_iterator=queues,
+            model=self._wrapped,
             num_microbatches=len(batches),
-            seq_length=layout.tp,  # unused: the stages tell each other their shapes
+            seq_length=rows[0],
             micro_batch_size=1,
             forward_only=loss is None,
         )
-        self.model.set_input_tensor(None)  # else it stays behind in the lent block
+        for stage in self._stages:
+            stage.set_input_tensor(None)  # else it stays behind in the lent block
         if self.world.size > 1 and outputs.numel():
             dist.all_reduce(outputs)  # each token was written by one rank
         return outputs.cpu()
@@ -139,12 +147,13 @@ class TrainableEngine(MegatronEngine):
             overlap_grad_reduce=self._settings.megatron.overlap_grad_reduce,
             overlap_param_gather=self._settings.megatron.overlap_param_gather,
         )
-        config = self.model.config
+        config = self._config
         with self._groups():
-            self._wrapped = DistributedDataParallel(config, settings, self.model)
-            self._wrapped.offload_grad_buffers(synchronize=False, empty_cache=False)
+            self._wrapped = [DistributedDataParallel(config, settings, s) for s in self._stages]
+            self._free_gradients()
             self._make_optimizer(dtype)
-        config.no_sync_func = self._wrapped.no_sync
+        no_sync = [stage.no_sync for stage in self._wrapped]
+        config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         config.finalize_model_grads_func = lambda model, _, **rest: finalize_model_grads(
             model, num_tokens=None, **rest
         )
@@ -159,11 +168,16 @@ class TrainableEngine(MegatronEngine):
 
     @contextmanager
     def _gradients(self) -> Iterator[None]:
-        self._wrapped.restore_grad_buffers(synchronize=False)
         try:
+            for stage in self._wrapped:
+                stage.restore_grad_buffers(synchronize=False)
             yield
-        finally:  # emptying the cache would return memory to the driver, which is slow
-            self._wrapped.offload_grad_buffers(synchronize=False, empty_cache=False)
+        finally:
+            self._free_gradients()
+
+    def _free_gradients(self) -> None:
+        for stage in self._wrapped:  # emptying the cache would unmap memory, which is slow
+            stage.offload_grad_buffers(synchronize=False, empty_cache=False)
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -175,7 +189,8 @@ class TrainableEngine(MegatronEngine):
 
     def backward(self, episodes: Sequence[Episode], loss: LossFunction) -> Tensor:
         """Replace the gradient by that of the summed loss. Returns the outputs."""
-        self._wrapped.zero_grad_buffer()
+        for stage in self._wrapped:
+            stage.zero_grad_buffer()
         self._ungathered = False  # the forward pass gathers
         assert self.role.update_budget is not None
         return self._run(episodes, self.role.update_budget, loss)
@@ -196,7 +211,7 @@ class TrainableEngine(MegatronEngine):
         first_tp_rank = self.role.layout.tp_rank(self.world.rank) == 0
         with self._weights_on_device(changed=False), self.optimizer.on_device(changed=False):
             for parameter, part, tensors in self.optimizer.state():
-                slot = self.model.slots[parameter]
+                slot = self.slots[parameter]
                 if getattr(parameter, "shared", False) or (slot.replicated and not first_tp_rank):
                     continue
                 for piece in slot.at(-part.start):
@@ -206,14 +221,22 @@ class TrainableEngine(MegatronEngine):
     # What the sharding manager uses.
 
     def parameter_buffers(self) -> list[Tensor]:
-        return [buffer.param_data for buffer in self._wrapped.buffers]
+        return [buffer.param_data for stage in self._wrapped for buffer in stage.buffers]
 
-    def located_slots(self) -> list[tuple[Slot, int]]:
-        (buffer,) = self._wrapped.buffers
-        return [(self.model.slots[p], place[0]) for p, place in buffer.param_index_map.items()]
+    def slots_by_buffer(self) -> list[list[tuple[Slot, int]]]:
+        """Each buffer's parameters, with their offsets in it."""
+        return [
+            [
+                (self.slots[parameter], place[0])
+                for parameter, place in buffer.param_index_map.items()
+            ]
+            for stage in self._wrapped
+            for buffer in stage.buffers
+        ]
 
     def settle(self) -> None:
         """Finish the gather of updated weights that overlap_param_gather has put off."""
         if self._ungathered:
-            self._wrapped.start_param_sync(force_sync=True)
+            for stage in self._wrapped:
+                stage.start_param_sync(force_sync=True)
             self._ungathered = False

@@ -7,6 +7,7 @@ from typing import Any
 from megatron.core import parallel_state
 from torch import Tensor
 
+from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.parallel_state.world import World
 
 
@@ -16,23 +17,24 @@ def _snapshot() -> dict[str, Any]:
 
 
 _BLANK = _snapshot()
-_GROUPS: dict[tuple[int, int], dict[str, Any]] = {}
+_GROUPS: dict[tuple[int, int, int | None], dict[str, Any]] = {}
 
 
 @contextmanager
-def process_groups(tp: int, pp: int, world: World) -> Iterator[None]:
+def process_groups(layout: Layout, world: World) -> Iterator[None]:
     """Make a layout's groups Megatron's current ones. The first use of a layout is a collective.
 
     Megatron keeps them in module globals, and parts of it read those even when given groups.
     Models with different layouts therefore take turns.
     """
-    vars(parallel_state).update(_GROUPS.get((tp, pp), _BLANK))
-    if (tp, pp) not in _GROUPS:
+    sizes = layout.tp, layout.pp, layout.chunks if layout.chunks > 1 else None
+    vars(parallel_state).update(_GROUPS.get(sizes, _BLANK))
+    if sizes not in _GROUPS:
         minutes = world.timeout.total_seconds() / 60
         parallel_state.initialize_model_parallel(
-            tp, pp, distributed_timeout_minutes=minutes, create_gloo_process_groups=False
+            *sizes, distributed_timeout_minutes=minutes, create_gloo_process_groups=False
         )
-        _GROUPS[tp, pp] = _snapshot()
+        _GROUPS[sizes] = _snapshot()
     try:
         yield
     finally:  # this scratch space would stay behind in the lent block

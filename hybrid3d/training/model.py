@@ -15,13 +15,13 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hybrid3d.models.pieces import Slot
 from hybrid3d.models.role import Role
-from hybrid3d.models.shards import padded_vocabulary, training_slots
+from hybrid3d.models.shards import padded_vocabulary, stage_slots
 from hybrid3d.training.heads import LogProbHead, ScalarHead
 from hybrid3d.training.layers import GatedActivation, PackedAttention, PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch
 
 
-def _transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
+def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
     model, layout = role.model, role.layout
     stages = [["decoder"] * layers for layers in layout.stages]
     stages[0].insert(0, "embedding")
@@ -56,15 +56,16 @@ def _transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         sequence_parallel=role.parallel.sequence_parallel and layout.tp > 1,
         pipeline_model_parallel_size=layout.pp,
         pipeline_model_parallel_layout=stages if layout.pp > 1 else None,
-        variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # variable lengths ask for it, even without experts
+        virtual_pipeline_model_parallel_size=layout.chunks if layout.chunks > 1 else None,
+        # Interleaved at PP2, batched sends mix up the two directions, and gradients are wrong.
+        batch_p2p_comm=layout.chunks == 1,
         # Losses come already divided, so neither the schedule nor DDP may divide again.
         calculate_per_token_loss=True,
         **(recompute if role.recompute else {}),
     )
 
 
-def _block_spec(role: Role, rank: int) -> TransformerBlockSubmodules:
+def _block_spec(role: Role, stage: int) -> TransformerBlockSubmodules:
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules
     parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
@@ -72,7 +73,7 @@ def _block_spec(role: Role, rank: int) -> TransformerBlockSubmodules:
     attention.core_attention = PackedAttention
     if role.model.family.qk_norm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
-    layers = [layer] * len(role.layout.layers(rank))
+    layers = [layer] * role.layout.stages[stage]
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
 
 
@@ -86,16 +87,20 @@ def _rope(folder: Path, head_dim: int) -> tuple[Tensor, float]:
 
 
 class PackedModel(GPTModel):
-    def __init__(self, role: Role, rank: int, dtype: torch.dtype, device: torch.device) -> None:
+    """One pipeline stage."""
+
+    def __init__(
+        self, role: Role, config: TransformerConfig, stage: int, device: torch.device
+    ) -> None:
         model, layout = role.model, role.layout
-        config = _transformer_config(role, dtype)
         super().__init__(
             config,
-            _block_spec(role, rank),
+            _block_spec(role, stage),
             vocab_size=padded_vocabulary(model, layout.tp),
             max_sequence_length=model.max_positions,
-            pre_process=layout.pp_rank(rank) == 0,
-            post_process=layout.pp_rank(rank) == layout.pp - 1,
+            pre_process=stage == 0,
+            post_process=stage == len(layout.stages) - 1,
+            vp_stage=stage // layout.pp if layout.chunks > 1 else None,
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="none",  # Megatron's rope ignores positions
         )
@@ -110,7 +115,8 @@ class PackedModel(GPTModel):
             self.output_layer = LogProbHead(
                 weight, model.vocabulary, role.temperature, role.chunk_logits, config, self.tp_group
             )
-        self.slots = self._match(training_slots(model, layout, rank), layout.layers(rank).start)
+        slots = stage_slots(model, layout, stage, self.tp_group.rank())
+        self.slots = self._match(slots, layout.layers(stage).start)
         for parameter, slot in self.slots.items():
             parameter.data.zero_()  # padding, and tensors that the files may lack
             # Megatron sets this only while it draws random weights; its gradient norm relies on it.

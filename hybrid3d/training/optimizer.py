@@ -18,9 +18,9 @@ MOMENTS = "exp_avg", "exp_avg_sq"
 
 class Optimizer:
     def __init__(
-        self, model: Any, config: Trained, dtype: torch.dtype, device: torch.device
+        self, stages: list[Any], config: Trained, dtype: torch.dtype, device: torch.device
     ) -> None:
-        """`model` is wrapped for DP and has its weights: the fp32 master copy is made from them."""
+        """`stages` are wrapped for DP, and loaded: the fp32 master copy is made from them."""
         self._clip, self.updates = config.optim.clip_grad, 0
         settings = OptimizerConfig(
             lr=config.optim.lr,
@@ -32,7 +32,7 @@ class Optimizer:
             use_distributed_optimizer=True,
             overlap_param_gather=config.megatron.overlap_param_gather,
         )
-        self._chain = get_megatron_optimizer(settings, [model], use_gloo_process_groups=False)
+        self._chain = get_megatron_optimizer(settings, stages, use_gloo_process_groups=False)
         self.adam = self._chain.optimizer
         torch_adam = isinstance(self.adam, torch.optim.AdamW)  # else NVIDIA's FusedAdam
         for group in self.adam.param_groups:

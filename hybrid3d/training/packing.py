@@ -11,6 +11,10 @@ from torch import Tensor
 
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.role import Budget
+from hybrid3d.parallel_state.layout import Layout
+
+PADDING_RUN = 128  # padding attends to itself, so it is cut into runs that cost little
+TOLERATED_PADDING = 0.03
 
 Bundle = list[int]  # episodes that share one pass over their prompt
 MicroBatchPlan = list[Bundle]
@@ -53,37 +57,60 @@ def _spread(sizes: Sequence[int], bins: int, most: float = np.inf) -> list[list[
 
 
 def plan_micro_batches(
-    episodes: Sequence[Episode], budget: Budget, dp: int, pp: int, share_prompts: bool
+    episodes: Sequence[Episode], budget: Budget, layout: Layout, share_prompts: bool
 ) -> list[list[MicroBatchPlan]]:
     """Each DP rank's micro-batches: equally many, with about equal tokens. Some may be empty.
 
     A token budget is a hard limit, but for an episode that is longer than it by itself.
     """
+    dp, pp = layout.dp, layout.pp
+    multiple = dp * (pp if layout.chunks > 1 else 1)  # the interleaved schedule needs whole rounds
     live = [index for index, episode in enumerate(episodes) if episode.mask.any()]
     if budget.sequences:
         runs = [live[i : i + budget.sequences] for i in range(0, len(live), budget.sequences)]
         plans = [_bundles(episodes, run, np.inf if share_prompts else -1) for run in runs]
-        plans += [[] for _ in range(-len(plans) % dp if plans else dp)]
+        plans += [[] for _ in range(-len(plans) % multiple if plans else multiple)]
     else:
-        plans = _fill_by_tokens(episodes, live, budget.tokens, dp, pp, share_prompts)
+        plans = _fill_by_tokens(episodes, live, budget.tokens, layout, multiple, share_prompts)
     loads = [sum(bundle_tokens(episodes, bundle) for bundle in plan) for plan in plans]
     return [[plans[i] for i in own] for own in _spread(loads, dp, most=len(plans) // dp)]
 
 
 def _fill_by_tokens(
-    episodes: Sequence[Episode], live: list[int], budget: int, dp: int, pp: int, share: bool
+    episodes: Sequence[Episode],
+    live: list[int],
+    budget: int,
+    layout: Layout,
+    multiple: int,
+    share: bool,
 ) -> list[MicroBatchPlan]:
     whole_groups = _bundles(episodes, live, np.inf)
-    fair_share = sum(bundle_tokens(episodes, group) for group in whole_groups) / dp
+    fair_share = sum(bundle_tokens(episodes, group) for group in whole_groups) / multiple
     bundles = _bundles(episodes, live, min(budget, fair_share) if share else -1)
     sizes = [bundle_tokens(episodes, bundle) for bundle in bundles]
-    needed = -(-sum(min(size, budget) for size in sizes) // (budget * dp))
-    per_rank = max(1, needed, min(pp, len(bundles) // dp))  # enough to fill the pipeline
+    needed = -(-sum(min(size, budget) for size in sizes) // budget)
+    count = max(1, needed, min(layout.pp, len(bundles) // layout.dp) * layout.dp)  # a full pipeline
     while True:
-        bins = _spread(sizes, per_rank * dp)
+        count += -count % multiple
+        bins = _spread(sizes, count)
         if all(len(items) == 1 or sum(sizes[i] for i in items) <= budget for items in bins):
             return [[bundles[i] for i in sorted(items)] for items in bins]
-        per_rank += 1 + per_rank // 32
+        count += 1 + count // 32
+
+
+def padded_rows(
+    episodes: Sequence[Episode], plans: Sequence[MicroBatchPlan], layout: Layout
+) -> list[int]:
+    """The length of each of a rank's packed rows.
+
+    Pipeline stages must tell each other unequal lengths, and wait for the answer. So rows are made
+    equal where that is cheap, and when interleaving, which works with nothing else.
+    """
+    multiple = 8 * layout.tp  # sequence parallelism splits a row evenly
+    tokens = [sum(bundle_tokens(episodes, bundle) for bundle in plan) for plan in plans]
+    rows = [max(1, -(-count // multiple)) * multiple for count in tokens]
+    cheap = max(rows) * len(rows) <= (1 + TOLERATED_PADDING) * sum(rows)
+    return [max(rows)] * len(rows) if layout.chunks > 1 or (layout.pp > 1 and cheap) else rows
 
 
 @dataclass(frozen=True)
@@ -114,10 +141,10 @@ def pack(
     episodes: Sequence[Episode],
     first_tokens: np.ndarray,
     plan: MicroBatchPlan,
-    multiple: int,
+    length: int,
     device: torch.device,
 ) -> MicroBatch:
-    """One row: each bundle's prompt, then its responses; padded to a multiple of `multiple`.
+    """One row: each bundle's prompt, then its responses; padded to `length`.
 
     `first_tokens[i]` is the place of episode i's first trained token among the batch's.
     """
@@ -142,7 +169,7 @@ def pack(
             label_rows.append(np.concatenate([prompt_rows[-1:], own_rows])[episode.mask])
             labels.append(episode.response[episode.mask])
             tokens.append(first_tokens[index] + np.arange(len(labels[-1])))
-    if padding := -rows % multiple if rows else multiple:
+    while padding := min(length - rows, PADDING_RUN):
         keys.append(append(np.zeros(padding, np.int64), 0))
         query_ends.append(rows)
 
