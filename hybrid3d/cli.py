@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         "arguments",
         nargs="*",
         metavar="[WORKLOAD] [key=value ...]",
-        help="grpo-1.5b (the default), ppo-1.5b, tiny or switch; then overrides",
+        help="grpo-1.5b (the default), ppo-1.5b, long-tail-1.5b, tiny or switch; then overrides",
     )
     bench.add_argument("--model", help="another shape: 1.5b, 7b, small or tiny")
     bench.add_argument("--steps", type=int, help="timed steps or round trips, after a warm-up")

@@ -13,6 +13,9 @@ from hybrid3d.config import load_config
 from hybrid3d.config.schema import KlControl, Optim
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
+from hybrid3d.models.episode import Episode
+from hybrid3d.monitor.performance import count_flops
+from hybrid3d.planner.job import resolve
 from hybrid3d.ppo.advantages import ESTIMATORS, Outcomes
 from hybrid3d.ppo.algorithm import choose_algorithm
 from hybrid3d.ppo.batch import Sample
@@ -194,3 +197,13 @@ def test_users_name_their_own_functions(tmp_path):
     for name in "gpro", "no.such.module", "math.nothing":
         with pytest.raises(InputError, match=r"algorithm\.adv_estimator"):
             choose_algorithm(load_config([f"algorithm.adv_estimator={name}"]))
+
+
+def test_flops_as_verl_counts_them_and_without_credit(models, job):
+    role = resolve(load_config(job(models("llama"))), 1).actor
+    episode = Episode(0, np.ones(10), np.ones(4), np.ones(4, bool))
+    layers, table = 3 * 32 * (3 * 48 + 2 * 128 + 2 * 32), 101 * 32
+    assert count_flops(role, [episode, episode]) == {
+        "mfu": 6 * (layers + 2 * table) * 28 + 6 * 3 * 128 * 2 * 14**2,
+        "mfu_computed": 6 * (layers * (10 + 3 + 3) + table * 8 + 3 * 128 * (2 * 14**2 - 10**2)),
+    }

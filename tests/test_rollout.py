@@ -144,3 +144,11 @@ def sample_with_each_burst(world, overrides):
             generated = trainer.sampler.generate(prompts, trainer.config.rollout, [0])
             runs.append((generated.samples, scheduler.current_step - before))
         return runs
+
+
+def test_a_row_can_lower_its_samples_limits(models, job, tmp_path):
+    rows = [tiny.row("a", max_response_length=limit) for limit in (3, [1, 99, 5], None)]
+    settings = {"data__train_files": tiny.write_rows(tmp_path / "own.jsonl", rows), "steps": 1}
+    settings |= {"data__train_batch_size": 3, "data__shuffle": False, "rollout__ignore_eos": True}
+    (samples,), _ = run(1, job(models("llama"), **settings), tmp_path, steps=1)
+    assert [len(s["response_ids"]) for s in samples] == [3, 3, 3, 3, 1, 12, 5, 1, 12, 12, 12, 12]

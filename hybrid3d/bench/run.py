@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from hybrid3d.bench.workloads import SHAPES, WORKLOADS, write_config, write_model, write_prompts
+from hybrid3d.bench.workloads import SHAPES, WORKLOADS, write_config, write_model
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.launch import launch, local_ranks
@@ -62,7 +62,7 @@ def _workload(name: str, folder: Path, shape: str | None, steps: int, overrides:
         write_model(model, shape)
     config = load_config(settings)
     prompts = config.data.train_batch_size * (WARM_UP_STEPS + steps)
-    write_prompts(folder / "prompts.jsonl", prompts, config.data.max_prompt_length)
+    workload.write_prompts(folder / "prompts.jsonl", prompts, config.data.max_prompt_length)
     if status := _start("hybrid3d.main_ppo", settings):
         return status
 
@@ -84,6 +84,7 @@ def _workload(name: str, folder: Path, shape: str | None, steps: int, overrides:
         "seconds": seconds,
         "every_step_s": [round(row["timing_s/step"], 2) for row in every_step],
         "mfu": means("perf/mfu/"),
+        "mfu_computed": means("perf/mfu_computed/"),
         "peak_memory_gib": round(
             max(row.get("memory/device_used_gb", row["perf/cpu_memory_used_gb"]) for row in timed),
             1,

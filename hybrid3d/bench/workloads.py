@@ -1,6 +1,7 @@
 """The benchmarks' models, prompts and settings. Weights are random: only shapes matter to speed."""
 
 import json
+import math
 import random
 import string
 import zlib
@@ -39,7 +40,9 @@ class Workload(NamedTuple):
     prompts: int
     samples: int
     prompt_tokens: int = 128
-    response_tokens: int = 256  # exactly
+    response_tokens: int = 256  # exactly, unless there is a median
+    median_tokens: int | None = None  # of log-normal lengths, which are cut at `response_tokens`
+    updates: int = 1
     estimator: str = "grpo"
     settings: tuple[str, ...] = ()
 
@@ -53,7 +56,7 @@ class Workload(NamedTuple):
             f"data.max_response_length={self.response_tokens}",
             f"actor_rollout_ref.rollout.n={self.samples}",
             "actor_rollout_ref.rollout.ignore_eos=true",
-            f"actor_rollout_ref.actor.ppo_mini_batch_size={self.prompts}",
+            f"actor_rollout_ref.actor.ppo_mini_batch_size={self.prompts // self.updates}",
             "actor_rollout_ref.actor.use_kl_loss=true",
             f"algorithm.adv_estimator={self.estimator}",
             f"custom_reward_function.path=pkg://{__name__}",
@@ -62,6 +65,17 @@ class Workload(NamedTuple):
             f"trainer.default_local_dir={folder / 'run'}",
             *self.settings,
         ]
+
+    def write_prompts(self, path: Path, count: int, tokens: int) -> None:
+        rng = random.Random(0)
+        with path.open("w") as file:
+            for _ in range(count):
+                text = "".join(rng.choices(string.ascii_letters, k=tokens))
+                row: dict[str, Any] = {"prompt": [{"role": "user", "content": text}]}
+                if median := self.median_tokens:
+                    lengths = (median * rng.lognormvariate(0, 1) for _ in range(self.samples))
+                    row["max_response_length"] = [math.ceil(length) for length in lengths]
+                print(json.dumps(row), file=file)
 
 
 WORKLOADS = {
@@ -76,6 +90,9 @@ WORKLOADS = {
             f"{role}.ppo_max_token_len_per_gpu=8192"
             for role in ("actor_rollout_ref.actor", "critic")
         ),
+    ),
+    "long-tail-1.5b": Workload(
+        "1.5b", prompts=128, samples=5, response_tokens=8192, median_tokens=512, updates=4
     ),
     "tiny": Workload("tiny", prompts=4, samples=2, prompt_tokens=16, response_tokens=8),
 }
@@ -120,11 +137,3 @@ def write_model(folder: Path, shape: str) -> None:
     for name in (name for name in tensors if name.endswith("norm.weight")):
         tensors[name].fill_(1)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def write_prompts(path: Path, count: int, tokens: int) -> None:
-    choose = random.Random(0).choices
-    with path.open("w") as file:
-        for _ in range(count):
-            message = {"role": "user", "content": "".join(choose(string.ascii_letters, k=tokens))}
-            print(json.dumps({"prompt": [message]}), file=file)

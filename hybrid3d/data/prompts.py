@@ -29,6 +29,7 @@ class Prompt(NamedTuple):
     ground_truth: Any
     extra_info: dict[str, Any]
     ids: np.ndarray = np.empty(0, np.int32)
+    limits: tuple[int, ...] = ()  # lower response limits, which its samples take in turn
 
 
 def _parse(where: str, row: dict[str, Any], config: Data) -> Prompt:
@@ -54,7 +55,13 @@ def _parse(where: str, row: dict[str, Any], config: Data) -> Prompt:
         raise InputError(f"{where}: reward_model and extra_info must be objects with named fields")
     source = row.get(config.reward_fn_key)
     source = "unknown" if source is None else str(source)
-    return Prompt(where, messages, source, reward.get("ground_truth"), extra)
+    given = row.get("max_response_length")
+    limits = () if given is None else tuple(given) if isinstance(given, list) else (given,)
+    if not all(type(limit) is int and limit > 0 for limit in limits):
+        raise InputError(
+            f"{where}: max_response_length must be a positive integer, or a list of them"
+        )
+    return Prompt(where, messages, source, reward.get("ground_truth"), extra, limits=limits)
 
 
 def _has_content(message: dict[str, Any]) -> bool:

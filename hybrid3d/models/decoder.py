@@ -97,13 +97,12 @@ class Architecture:
         """Every Hugging Face tensor of the model."""
         return {name: shape for weight in self.weights() for name, shape in weight.parts.items()}
 
-    def training_flops(self, lengths: list[int]) -> float:
-        """One forward and backward pass over whole sequences, counted as verl does."""
+    def training_flops(self, rows: int, outputs: int, squares: int) -> int:
+        """A forward and a backward pass: `rows` tokens through the layers, and `outputs` through
+        a vocabulary-sized matrix. `squares` is the sum of the sequences' squared lengths."""
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        weights = self.hidden * (
-            self.layers * (3 * self.ffn + 2 * q + 2 * kv) + 2 * self.vocabulary
-        )
-        return 6.0 * (weights * sum(lengths) + self.layers * q * sum(n * n for n in lengths))
+        layer = self.hidden * (3 * self.ffn + 2 * q + 2 * kv) * rows + q * squares
+        return 6 * (self.layers * layer + self.hidden * self.vocabulary * outputs)
 
     @property
     def _table(self) -> tuple[int, int]:

@@ -2,18 +2,33 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import psutil
 import torch
 
+from hybrid3d.models.episode import Episode
+from hybrid3d.models.role import Role
 from hybrid3d.parallel_state.world import World
 
 GIB = 2**30
 PEAK_FLOPS = {"H100": 989e12, "H200": 989e12, "H800": 989e12, "A100": 312e12, "A800": 312e12}
 PER_TOKEN_PHASES = "ref", "values", "adv", "update_critic", "update_actor"
+
+
+def count_flops(role: Role, episodes: Sequence[Episode]) -> dict[str, int]:
+    """An update's work: as verl counts it, and as little as really had to be computed."""
+    lengths = [len(episode.prompt) + len(episode.response) for episode in episodes]
+    rows, squares = sum(lengths), sum(length**2 for length in lengths)
+    nominal = role.model.training_flops(rows, 2 * rows, squares)  # the embedding counts as a matrix
+    pairs = pairwise(episodes) if role.share_prompts else []
+    shared = [len(b.prompt) for a, b in pairs if a.group == b.group]
+    outputs = sum(int(episode.mask.sum()) for episode in episodes) * (role.model.head == "tokens")
+    rows, squares = rows - sum(shared) - len(episodes), squares - sum(n**2 for n in shared)
+    return {"mfu": nominal, "mfu_computed": role.model.training_flops(rows, outputs, squares)}
 
 
 class Stopwatch:
@@ -43,7 +58,9 @@ class Stopwatch:
             self._peak_allocated = max(self._peak_allocated, torch.cuda.max_memory_allocated())
             torch.cuda.reset_peak_memory_stats()
 
-    def metrics(self, samples: Sequence[Any], flops: dict[str, float]) -> dict[str, float]:
+    def metrics(
+        self, samples: Sequence[Any], flops: Mapping[str, Mapping[str, int]]
+    ) -> dict[str, float]:
         """A collective. `flops`: of each trained model's updates."""
         memory = self._world.gather(self._memory())
         seconds, ranks = self._seconds, self._world.size
@@ -60,8 +77,8 @@ class Stopwatch:
             metrics[f"timing_per_token_ms/{phase}"] = 1e3 * seconds[phase] / tokens
         peak = next((v for card, v in PEAK_FLOPS.items() if card in self._world.device_name), None)
         for name, done in flops.items():
-            if peak and f"update_{name}" in seconds:
-                metrics[f"perf/mfu/{name}"] = done / seconds[f"update_{name}"] / ranks / peak
+            if peak and (elapsed := seconds.get(f"update_{name}")):
+                metrics |= {f"perf/{k}/{name}": n / elapsed / ranks / peak for k, n in done.items()}
         metrics |= {name: max(each[name] for each in memory) / GIB for name in memory[0]}
         return metrics | self.take_phases()
 

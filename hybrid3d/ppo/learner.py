@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from statistics import fmean
@@ -13,6 +13,7 @@ from torch import Tensor
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Trained
 from hybrid3d.models.episode import Episode
+from hybrid3d.monitor.performance import count_flops
 from hybrid3d.ppo.batch import Batch, PerToken
 from hybrid3d.ppo.losses import aggregation_weights
 from hybrid3d.ppo.ragged import Ragged
@@ -46,7 +47,7 @@ class Learner:
         self.engine, self.settings, self.config = engine, settings, config
         self._total_steps = total_steps
         self.steps_done = 0  # moves the learning rate's schedule
-        self.flops = 0.0  # of the last step's updates
+        self.flops: Counter[str] = Counter()  # of the last step's updates, by way of counting
 
     def objective(
         self, outputs: Tensor, tokens: PerToken, responses: Ragged
@@ -68,7 +69,7 @@ class Learner:
         """One update per mini-batch. `before_step` sees its outputs, and may raise to stop it."""
         name, logged = self.engine.role.name, defaultdict(list)
         lr = learning_rate(self.settings.optim, self.steps_done, self._total_steps)
-        self.flops = 0.0
+        self.flops.clear()
         with self.engine.updating():
             for mini in mini_batches:
                 outputs = self._backward(mini)
@@ -81,8 +82,7 @@ class Learner:
                 for key, value in values.items():
                     logged[key].append(value.float().mean().item())
                 logged["grad_norm"].append(norm)
-                lengths = [len(e.prompt) + len(e.response) for e in mini.episodes]
-                self.flops += self.engine.role.model.training_flops(lengths)
+                self.flops.update(count_flops(self.engine.role, mini.episodes))
         self.steps_done += 1
         return {f"{name}/{key}": fmean(values) for key, values in (logged | {"lr": [lr]}).items()}
 

@@ -1,6 +1,7 @@
 """From prompts to scored samples: the switch, generation on all replicas, and the rewards."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -63,11 +64,12 @@ class Sampler:
         owners = [group for group in range(len(prompts)) for _ in each]
         entropy = np.random.SeedSequence([self._config.rollout.seed, *stream])
         seeds = (entropy.generate_state(len(owners), np.uint64) >> np.uint64(1)).tolist()
-        limit = self._config.data.max_response_length
-        requests = [
-            Request(prompts[group].ids, limit, seed, temperature, sampling.top_p, sampling.top_k)
-            for group, seed, temperature in zip(owners, seeds, each * len(prompts), strict=True)
-        ]
+        most = self._config.data.max_response_length
+        requests: list[Request] = []
+        for prompt in prompts:
+            for temperature, limit in zip(each, cycle(prompt.limits or [most])):
+                options = seeds[len(requests)], temperature, sampling.top_p, sampling.top_k
+                requests.append(Request(prompt.ids, min(limit, most), *options))
 
         # Neighbours go to one replica, so that a group shares its prompt's KV cache.
         layout, rank = self._layout, self._world.rank

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ WORKERS = {
     "cuda": "hybrid3d.rollout.vllm_private.GpuWorker",
     "cpu": "hybrid3d.cpu.vllm_worker.PlainCpuWorker",
 }
+TAIL = 0.05  # the last responses of a batch, whose share of the time is reported
 UTILIZATION = "actor_rollout_ref.rollout.gpu_memory_utilization"
 
 
@@ -49,10 +51,11 @@ class VllmRollout:
         self._actor, self._settings, self._dtype, self._world = actor, settings, dtype, world
         self._config = settings.config
         self._active: dict[str, str] = {}  # our names of unfinished requests, and vLLM's
-        self._peak_usage = 0.0
+        self._peak_usage = self._tail_share = 0.0
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         """Each request's index and response, as it finishes. A collective over the replica."""
+        start = time.perf_counter()
         # The model divides its logits by the temperature, not the sampler. So vLLM's raw log-probs
         # are the trainer's: after the temperature, and before top-k and top-p.
         temperature = max((request.temperature for request in requests), default=0) or 1.0
@@ -62,13 +65,18 @@ class VllmRollout:
             sampling = self._sampling(request, temperature)
             self._active[str(index)] = self.engine.add_request(str(index), prompt, sampling)
         log_probs = self.internals.scheduler.log_probs
+        tail_start = time.perf_counter()
         while self._active:
+            in_tail = len(self._active) <= TAIL * len(requests)
             finished = self.engine.step()
             self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
             for output in finished:
                 ids = np.array(output.outputs[0].token_ids, np.int32)
                 values = np.concatenate(log_probs.pop(self._active.pop(output.request_id)))
                 yield int(output.request_id), Response(ids, values[: len(ids)])
+            tail_start = tail_start if in_tail else time.perf_counter()
+        end = time.perf_counter()
+        self._tail_share = (end - tail_start) / (end - start)
 
     def _sampling(self, request: Request, applied_temperature: float) -> SamplingParams:
         return SamplingParams(
@@ -87,7 +95,7 @@ class VllmRollout:
 
     def take_metrics(self) -> dict[str, float]:
         usage, self._peak_usage = self._peak_usage, 0.0
-        return {"rollout/kv_cache_usage_max": usage}
+        return {"rollout/kv_cache_usage_max": usage, "rollout/tail_share": self._tail_share}
 
     # What the sharding manager uses.
 
