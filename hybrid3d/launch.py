@@ -30,7 +30,9 @@ def local_ranks(config: Config) -> int:
 
 def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | None = None) -> int:
     """Run `python -m module` on each rank. The first to fail ends the rest and gives the status."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for ending in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(ending) == signal.SIG_DFL:  # not under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     processes = []
     with tempfile.TemporaryDirectory(prefix="hybrid3d-") as folder:
         shared = os.environ | dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
@@ -50,6 +52,7 @@ def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | 
                     return 0
                 time.sleep(0.1)
         except KeyboardInterrupt:
+            print("hybrid3d: interrupted", file=sys.stderr)
             return 128 + signal.SIGINT
         finally:
             for process in processes:

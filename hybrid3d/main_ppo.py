@@ -31,7 +31,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
 
     config = job.config
     dtype = world.dtype(config.model.dtype)
-    config.model.dtype = str(dtype).removeprefix("torch.")  # type: ignore[assignment]
+    config.model.fill("dtype", str(dtype).removeprefix("torch."))
     for line in summarize(job, world.device_name, str(config.model.dtype)):
         log.info(line)
     world.from_first(lambda: check_output_folder(config))
@@ -48,7 +48,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
         model_folder(attrgetter(PATH_KEYS[name])(config), PATH_KEYS[name])
         model_files(role.folder, role.model, role.optional_tensors)
 
-    log.info("loading the models")
+    log.info("loading the models and starting vLLM")
     import_libraries(world.device.type == "cuda")
     from hybrid3d.ppo.sampler import Sampler
     from hybrid3d.ppo.trainer import Trainer
@@ -58,11 +58,11 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     from hybrid3d.rollout.engine import Settings, VllmRollout
     from hybrid3d.training.engine import MegatronEngine, TrainableEngine
 
-    trained = {n: TrainableEngine(r, dtype, world) for n, r in job.roles.items() if r.training}
-    frozen = {n: MegatronEngine(r, dtype, world) for n, r in job.roles.items() if not r.training}
     stops = stop_ids(job.actor.folder, tokenizer)
     settings = Settings(config.rollout, job.generation, job.max_sequences, stops)
     rollout = VllmRollout(job.actor, settings, dtype, world)
+    trained = {n: TrainableEngine(r, dtype, world) for n, r in job.roles.items() if r.training}
+    frozen = {n: MegatronEngine(r, dtype, world) for n, r in job.roles.items() if not r.training}
     # Last, because it sizes the KV cache by the memory that all else has left.
     manager = MegatronVLLMShardingManager(
         trained["actor"], rollout, job.actor.model, job.generation, world
@@ -92,4 +92,7 @@ def train(job: Job, world: "World") -> None:
 
 
 if __name__ == "__main__":
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        print(str(__doc__).splitlines()[0])
+        sys.exit()
     run_rank(train, sys.argv[1:])

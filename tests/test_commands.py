@@ -21,6 +21,7 @@ from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_architecture
 from hybrid3d.models.files import model_files
 from hybrid3d.monitor.console import printable
+from hybrid3d.planner.job import resolve
 from hybrid3d.training import export
 
 ROOT = Path(__file__).parent.parent
@@ -202,3 +203,27 @@ def test_bench_switch_moves_fewer_bytes_than_a_baseline_with_the_same_output():
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs/config.md").read_text().endswith(reference())
+
+
+@pytest.mark.ranks
+def test_a_second_run_in_a_folder_loses_nothing_of_the_first(models, job, tmp_path):
+    for steps in 3, 2:
+        settings = {"steps": steps, "trainer__save_freq": 2, "trainer__resume_mode": "disable"}
+        ranks.run(1, ranks.just_fit, job(models("llama"), **settings))
+    saved = sorted(
+        str(path.relative_to(tmp_path / "run")) for path in tmp_path.rglob("global_step_*")
+    )
+    assert saved == ["earlier.1/global_step_2", "earlier.1/global_step_3", "global_step_2"]
+    assert len(tiny.read_lines(tmp_path / "run/earlier.1/metrics.jsonl")) == 3
+    assert (tmp_path / "samples/2.1.jsonl").exists()
+    assert len({path.stat().st_mode for path in tmp_path.glob("run/global_step_2/actor/*.*")}) == 1
+    with pytest.raises(InputError, match="hybrid3d export"):
+        resolve(load_config(job(tmp_path / "run/global_step_2/actor")), 1)
+
+
+@pytest.mark.ranks
+def test_an_unknown_vllm_argument_is_named(models, job):
+    with pytest.raises(AssertionError, match=r"InputError: .*vllm\.swap_spce"):
+        ranks.run(
+            1, ranks.just_fit, job(models("llama"), rollout__engine_kwargs__vllm__swap_spce=3)
+        )

@@ -4,12 +4,11 @@ import json
 import shutil
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hybrid3d.config import load_config, spellings
-from hybrid3d.config.load import KEYS
+from hybrid3d.config.load import KEYS, dump_config
 from hybrid3d.config.sources import parse_value
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.environment import Place, find_place, prepare_environment, rendezvous
@@ -114,6 +113,10 @@ def test_any_override_gives_a_config_or_names_its_key(key, text):
         ("actor_rollout_ref.actor.optim.lr=nan", r"optim\.lr: .*finite"),
         ("actor_rollout_ref.rollout.name=sglang", r"rollout\.name: .*vllm"),
         ("actor_rollout_ref.model.lora_rank=8", "lora_rank=8: .* LoRA"),
+        ("~data.sede", r"did you mean data\.seed\?"),
+        ("actr_rollout_ref.actor.strategy=megatron", "unknown key"),
+        ("data={zzz:1,sede:2}", r"zzz; the nearest is .*\n.*sede; did you mean"),
+        ("trainer.logger=consle", "trainer.logger: 'consle'"),
         ("data=3", "data is a section"),
         ("data.seed=${data.seed}", "refers to itself"),
         ("missing.yaml", "missing.yaml: No such file"),
@@ -162,6 +165,7 @@ def test_f35_keys_without_effect_are_reported_and_others_are_not():
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
         "actor_rollout_ref.actor.fsdp_config.optimizer_offload=true",
         "actor_rollout_ref.actor.clip_ratio=0.1",
+        "actor_rollout_ref.rollout.n=2",
     ]
     notices = []
     config = load_config(idle + acting, notices)
@@ -179,11 +183,27 @@ def test_the_tables_name_real_keys():
             assert any(spellings.matches(key, pattern) for key in KEYS), pattern
 
 
-def test_a_saved_config_loads_as_itself(tmp_path):
-    config = load_config(["actor_rollout_ref.actor.ppo_max_token_len_per_gpu=100"])
-    assert config.critic.ppo_max_token_len_per_gpu == 200
-    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
-    assert load_config([str(tmp_path / "c.yaml")]) == config
+def test_a_saved_config_loads_as_itself_and_its_derived_keys_still_follow(tmp_path):
+    budget, notices = "actor_rollout_ref.actor.ppo_max_token_len_per_gpu", []
+    config = load_config([f"{budget}=100", "algorithm.adv_estimator=remax"])
+    (tmp_path / "c.yaml").write_text(dump_config(config))
+    assert load_config([str(tmp_path / "c.yaml")], notices).model_dump() == config.model_dump()
+    assert notices == []
+    assert (
+        load_config([str(tmp_path / "c.yaml"), f"{budget}=7"]).critic.ppo_max_token_len_per_gpu
+        == 14
+    )
+
+
+def test_names_stay_text_and_odd_settings_get_a_notice():
+    notices = []
+    settings = [
+        "trainer.experiment_name=1.10",
+        "algorithm.adv_estimator=grpo",
+        "trainer.logger=[wandb]",
+    ]
+    assert load_config(settings, notices).trainer.experiment_name == "1.10"
+    assert "wandb in trainer.logger" in notices[0] and "rollout.n is 1" in notices[1]
 
 
 @pytest.mark.parametrize("dp", [1, 2])

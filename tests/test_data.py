@@ -64,6 +64,8 @@ def test_a_file_reads_the_same_however_it_was_saved(name, content, tmp_path):
         ("a.jsonl", '{"prompt": "x", "reward_model": 3}', "line 1: reward_model"),
         ("a.jsonl", '{"prompt": "x", "images": ["a"]}', "line 1: .*images"),
         ("a.jsonl", '{"prompt": "\\ud800"}', "line 1"),
+        ("a.jsonl", json.dumps({"prompt": str(ROWS[0]["prompt"])}), "line 1: .*spells out"),
+        ("a.jsonl", '{"prompt": [{"role": "User", "content": ""}]}', "line 1: .*role 'User'"),
         ("a.jsonl", "\n", "no rows"),
         ("a.parquet", "text", "Parquet"),
         ("a.csv", "a,b", "expected a .parquet"),

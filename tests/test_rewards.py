@@ -18,6 +18,7 @@ from hybrid3d.rewards.pool import RewardPool
     ("source", "response", "truth", "score"),
     [
         ("openai/gsm8k", "#### 5 no, #### 1,072\n", "1072", 1),
+        ("openai/gsm8k", "#### 1000", ["7", "1,000"], 1),
         ("openai/gsm8k", "#### -72", -72.0, 1),
         *(
             ("openai/gsm8k", text, "72", 0)
@@ -231,3 +232,9 @@ def test_the_batch_form_sees_the_whole_batch_in_order(job, models, tmp_path):
         (i, s["output"]) for i, s in enumerate(samples)
     ]
     assert len(samples) == 16
+
+
+@pytest.mark.ranks
+def test_a_reward_that_is_never_finite_ends_the_run(job, models, tmp_path):
+    with pytest.raises(AssertionError, match="RunError: no response got a finite score in 3 steps"):
+        run(1, job, models, tmp_path, SPINS, [tiny.row("q", 2)] * 4, steps=5)

@@ -1,18 +1,21 @@
 """From a YAML file and overrides to a checked Config."""
 
 import difflib
+import json
 import os
 import re
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import ValidationError
 
 from hybrid3d.config import spellings
 from hybrid3d.config.schema import Config, leaves
-from hybrid3d.config.sources import parse_override, parse_value, read_yaml
+from hybrid3d.config.sources import Setting, parse_override, parse_value, read_yaml
 from hybrid3d.config.spellings import full, matches
 from hybrid3d.errors import InputError
 
@@ -23,36 +26,54 @@ REFERENCE = re.compile(r"\$\{([^${}]+)\}")
 
 def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> Config:
     """Read `[CONFIG.yaml] [key=value ...]`. Keys that have no effect are added to `notices`."""
-    settings = []
-    for position, argument in enumerate(arguments):
-        if position == 0 and "=" not in argument and not argument.startswith("~"):
-            settings += read_yaml(Path(argument).expanduser())
-        else:
-            settings += parse_override(argument)
-
     given: dict[str, Any] = {}
-    for written, value in settings:
+    removed = []
+    for written, value in _read(arguments):
         key = _canonical(written)
         if value is None:  # back to the default, for a whole section too
             given = {k: v for k, v in given.items() if not f"{k}.".startswith(f"{key}.")}
+            removed.append(key)
         if value is not None or key.startswith(OPEN_SECTIONS):
             given[key] = value
     given = {key: _interpolate(value, given, (key,)) for key, value in given.items()}
 
     known = {k: v for k, v in given.items() if k in KEYS or k.startswith(OPEN_SECTIONS)}
-    unused = {k: why for k, v in given.items() if k not in known and (why := _why_unused(k, v))}
+    reasons = {key: _why_unused(key, value) for key, value in given.items() if key not in known}
+    reasons |= {key: None for key in removed if not _exists(key)}
+    if unknown := [key for key, reason in reasons.items() if reason is None]:
+        raise InputError("\n".join(map(_unknown, unknown)))
     config = _build(known)
-    for key, value in known.items():
-        if value != getattr(KEYS.get(key), "default", None):
-            reasons = (
-                why for keys, rule, why in spellings.IDLE if matches(key, keys) and rule(config)
-            )
-            unused[key] = next(reasons, "")
+    reasons |= {key: _why_idle(key, config) for key in known}
+    reasons |= _check_loggers(config)
     if notices is not None:
-        for reason in dict.fromkeys(filter(None, unused.values())):
-            keys = ", ".join(key for key in unused if unused[key] == reason)
+        for reason in dict.fromkeys(filter(None, reasons.values())):
+            keys = ", ".join(key for key in reasons if reasons[key] == reason)
             notices.append(f"no effect ({reason}): {keys}")
+        notices += [text for rule, text in spellings.ODDITIES if rule(config)]
     return config
+
+
+def dump_config(config: Config) -> str:
+    """YAML that loads as this config. Derived values are comments, so they can still follow."""
+    tree, comments = config.model_dump(mode="json"), ["\n# Left out, and so derived:"]
+    for key in map(full, [*spellings.FOLLOWS, "@model.dtype"]):
+        section, _, name = key.rpartition(".")
+        if name not in attrgetter(section)(config).model_fields_set:
+            value = reduce(getitem, section.split("."), tree).pop(name)
+            comments.append(f"# {key}: {json.dumps(value)}")
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True) + "\n".join(comments) + "\n"
+
+
+def _read(arguments: Sequence[str]) -> Iterator[Setting]:
+    for position, argument in enumerate(arguments):
+        if position == 0 and "=" not in argument and not re.match(r"~\w", argument):
+            yield from read_yaml(Path(argument).expanduser())
+            continue
+        written, _, text = argument.lstrip("+").partition("=")
+        for key, value in parse_override(argument):
+            is_text = getattr(KEYS.get(_canonical(key)), "annotation", None) in (str, str | None)
+            number = key == written and isinstance(value, int | float)
+            yield key, text if is_text and number else value  # a name such as 1.10 stays as it is
 
 
 def _canonical(key: str) -> str:
@@ -89,21 +110,49 @@ def _interpolate(value: Any, given: dict[str, Any], path: tuple[str, ...]) -> An
     return REFERENCE.sub(lambda found: str(look_up(found[1])), value)
 
 
-def _why_unused(key: str, value: Any) -> str:
-    """For a key outside the schema: why it has no effect, or "" if its wish is met anyway."""
-    if any(matches(key, keys) and value == usual for keys, usual in spellings.ALWAYS.items()):
+def _why_unused(key: str, value: Any) -> str | None:
+    """For a key outside the schema: why it has no effect; "" if it is met, None if unknown."""
+    if key.partition(".")[0] not in (*Config.model_fields, *spellings.OTHER_SECTIONS):
+        return None
+    if any(matches(key, keys) and value in usual for keys, usual in spellings.ALWAYS.items()):
         return ""
     for keys, feature in spellings.REFUSED.items():
-        if matches(key, keys) and value:
+        if matches(key, keys) and value and not matches(key, spellings.HARMLESS):
             raise InputError(f"{key}={value}: hybrid3d does not support {feature}")
-    for keys, reason in spellings.NO_EFFECT.items():
-        if matches(key, keys):
-            return reason
-    if any(name.startswith(f"{key}.") for name in KEYS):
+    if value is not None and any(name.startswith(f"{key}.") for name in KEYS):
         raise InputError(f"{key} is a section and takes no value of its own (got {value!r})")
-    same_ending = [name for name in KEYS if name.endswith(f".{key}")]
-    nearest = same_ending or difflib.get_close_matches(key, KEYS, n=1, cutoff=0)
-    raise InputError(f"unknown key {key}; did you mean {nearest[0]}?")
+    return next((why for keys, why in spellings.NO_EFFECT.items() if matches(key, keys)), None)
+
+
+def _why_idle(key: str, config: Config) -> str:
+    if key in KEYS and attrgetter(key)(config) == KEYS[key].default:
+        return ""
+    rules = (why for keys, rule, why in spellings.IDLE if matches(key, keys) and rule(config))
+    return next(rules, "")
+
+
+def _exists(key: str) -> bool:
+    ours = key.startswith(OPEN_SECTIONS) or any(f"{name}.".startswith(f"{key}.") for name in KEYS)
+    return ours or any(_why_unused(name, None) is not None for name in (key, f"{key}.any"))
+
+
+def _unknown(key: str) -> str:
+    def likeness(name: str) -> float:
+        """Of the last words mostly, since long keys share most of the rest."""
+        pairs = (key.rpartition(".")[2], name.rpartition(".")[2]), (key, name)
+        last, whole = (difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+        return last + whole
+
+    nearest = max(KEYS, key=likeness)
+    hint = f"did you mean {nearest}?" if likeness(nearest) > 1.6 else f"the nearest is {nearest}"
+    return f"unknown key {key}; {hint}"
+
+
+def _check_loggers(config: Config) -> dict[str, str]:
+    others = [name for name in config.trainer.logger if name not in spellings.LOGGERS]
+    if unknown := [name for name in others if name not in spellings.OTHER_LOGGERS]:
+        raise InputError(f"trainer.logger: {unknown[0]!r} is not console or tensorboard")
+    return {f"{name} in trainer.logger": "metrics are in metrics.jsonl" for name in others}
 
 
 def _build(settings: dict[str, Any]) -> Config:
@@ -127,5 +176,5 @@ def _build(settings: dict[str, Any]) -> Config:
         if full(key) not in settings:
             section, _, name = full(key).rpartition(".")
             value = attrgetter(full(rule))(config) if isinstance(rule, str) else rule[1](config)
-            setattr(attrgetter(section)(config), name, value)
+            attrgetter(section)(config).fill(name, value)
     return config

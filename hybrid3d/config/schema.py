@@ -40,6 +40,10 @@ class Section(BaseModel):
             raise ValueError("Input should be a number")
         return value
 
+    def fill(self, name: str, value: Any) -> None:
+        """Give a key that was left out its derived value. It still counts as left out."""
+        self.__dict__[name] = value
+
 
 class Data(Section):
     train_files: Names = key([], "Parquet, JSON Lines or JSON files of prompts. Required.")
@@ -332,12 +336,14 @@ class Trainer(Section):
     test_freq: int = key(-1, "Validate every so many steps and at the end; -1 is never.", ge=-1)
     save_freq: int = key(-1, "Save every so many steps and at the end; -1 is never.", ge=-1)
     resume_mode: Literal["auto", "disable"] = key(
-        "auto", "With earlier checkpoints in the folder, `auto` stops and `disable` starts over."
+        "auto", "With earlier checkpoints in the folder, `auto` stops and `disable` moves them."
     )
     project_name: str = key("hybrid3d", "Part of the default output folder.")
     experiment_name: str = key("run", "Part of the default output folder.")
     default_local_dir: str = key(None, "The output folder.")
-    logger: Names = key(["console", "tensorboard"], "Where metrics go, beside `metrics.jsonl`.")
+    logger: Names = key(
+        ["console", "tensorboard"], "Either or both of these; `metrics.jsonl` is always written."
+    )
     log_val_generations: int = key(0, "Show this many answers before and after training.", ge=0)
     rollout_data_dir: str | None = key(None, "Write each step's samples here.")
     validation_data_dir: str | None = key(None, "Write each validation's samples here.")

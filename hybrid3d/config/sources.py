@@ -55,6 +55,10 @@ def _count_values(value: Any, room: int) -> int:
     return count
 
 
+def _odd_space(path: Path) -> str:
+    return "; the file has a non-breaking space" * ("\u00a0".encode() in path.read_bytes())
+
+
 def read_yaml(path: Path) -> list[Setting]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -65,7 +69,7 @@ def read_yaml(path: Path) -> list[Setting]:
         raise InputError(f"{path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise InputError(f"{path}, line {line}: {error.problem}") from error
+        raise InputError(f"{path}, line {line}: {error.problem}{_odd_space(path)}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path}: not readable as UTF-8 YAML: {error}") from error
     if too_many:

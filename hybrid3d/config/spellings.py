@@ -129,14 +129,20 @@ def _dynamic(config: Config, section: Any) -> bool:
     return config.actor.use_dynamic_bsz or not fixed
 
 
-# Keys outside the schema that ask for what hybrid3d does anyway, when they have this value.
-ALWAYS = {
-    "*.strategy": "megatron",
-    "*.use_remove_padding": True,
-    "*.use_distributed_optimizer": True,
-    "*.grad_offload": True,
-    "@rollout.calculate_log_probs @rollout.free_cache_engine @rollout.do_sample": True,
-    "@hybrid_engine trainer.balance_batch": True,
+# verl's top-level sections that hybrid3d has no use for, and its loggers.
+OTHER_SECTIONS = "ray_kwargs", "transfer_queue", "global_profiler", "hydra"
+LOGGERS = "console", "tensorboard", "file"  # the last is metrics.jsonl
+OTHER_LOGGERS = "wandb", "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb"
+
+# Keys outside the schema that ask for what hybrid3d does anyway, with one of these values.
+ALWAYS: dict[str, tuple[Any, ...]] = {
+    "*.strategy": ("megatron",),
+    "*.use_remove_padding": (True,),
+    "*.use_distributed_optimizer": (True,),
+    "*.grad_offload": (True,),
+    "@rollout.calculate_log_probs @rollout.free_cache_engine @rollout.do_sample": (True,),
+    "@hybrid_engine trainer.balance_batch": (True,),
+    "*.optim.optimizer": ("adam", "AdamW"),
 }
 
 # Keys outside the schema that would change what is trained: refused unless off, null or empty.
@@ -151,11 +157,24 @@ REFUSED = {
     "*.model.override_config.*": "overriding the model's config.json",
     "@rollout.multi_turn.enable @rollout.multi_turn.tool_config_path": "tools",
     "trainer.resume_from_path": "resuming",
+    "*.optim.optimizer": "optimizers other than AdamW",
+    "@ref.model.path": "a reference other than the actor as loaded",
+    "*.model.tokenizer_path data.tokenizer": "a tokenizer other than the model's",
 }
+HARMLESS = "*.override_config.attn_implementation"  # though it matches one of those
 
 # Keys outside the schema that leave the result as it is: reported, with the reason.
 NO_EFFECT = {
     "*.strategy *.fsdp_config.* *.enable_activation_offload": "training runs on megatron-core",
+    "*.attn_implementation *.attention_backend": "hybrid3d has its own attention",
+    "*.override_optimizer_config.*offload* *.overlap_cpu_optimizer_d2h_h2d": "Adam runs on the GPU",
+    "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size "
+    "@rollout.expert_parallel_size": "every group of generation TP ranks is a whole replica",
+    "@rollout.prompt_length @rollout.response_length": "the limits are those under data",
+    "@rollout.do_sample": "training always samples",
+    "*.megatron.seed data.validation_shuffle": "nothing there is random",
+    "*.input_tokenizer": "the reward model always uses its own chat template",
+    "trainer.device": "GPUs are used if CUDA_VISIBLE_DEVICES shows any",
     "*.use_remove_padding": "sequences are always packed",
     "*.use_distributed_optimizer": "the optimizer's state is always split over DP ranks",
     "*.grad_offload": "gradients exist only during an update",
@@ -169,8 +188,11 @@ NO_EFFECT = {
     "*.lora_* *.lora.* *.target_modules data.image_key data.video_key data.custom_cls.* "
     "data.sampler.* algorithm.use_pf_ppo algorithm.pf_ppo.* *.rollout_correction.rollout_rs* "
     "algorithm.rollout_correction.bypass_mode *.use_dist_checkpointing *.dist_checkpointing_path "
+    "@ref.model.path *.model.tokenizer_path data.tokenizer "
     "*.model.override_config.* @rollout.multi_turn.* trainer.resume_from_path": "it is off",
-    "ray_kwargs.* transfer_queue.* trainer.ray_* trainer.use_legacy_worker_impl trainer.device "
+    "ray_kwargs.* transfer_queue.* trainer.ray_* trainer.use_legacy_worker_impl hydra.* "
+    "@rollout.update_weights_bucket_megabytes *.launch_reward_fn_async "
+    "reward.reward_model.rollout.* trainer.del_local_ckpt_after_load trainer.default_hdfs_dir "
     "@hybrid_engine @rollout.mode @rollout.agent.num_workers @rollout.load_format "
     "data.return_raw_chat data.dataloader_num_workers data.filter_overlong_prompts_workers "
     "*.use_shm *.use_reward_loop *.use_mbridge *.vanilla_mbridge *._target_ "
@@ -247,6 +269,16 @@ IDLE: list[tuple[str, Rule, str]] = [
         lambda c: "kv_cache_memory_bytes" in c.rollout.engine_kwargs.vllm,
         "kv_cache_memory_bytes sets the cache's size",
     ),
+    (
+        "@actor.clip_ratio",
+        lambda c: {"clip_ratio_low", "clip_ratio_high"} <= c.actor.model_fields_set,
+        "clip_ratio_low and clip_ratio_high are set",
+    ),
+    (
+        "@rollout.val_kwargs.do_sample @rollout.val_kwargs.top_*",
+        lambda c: c.rollout.val_kwargs.do_sample and not c.rollout.val_kwargs.temperature,
+        "val_kwargs.temperature is 0, which is greedy",
+    ),
     ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
     (
         "@rollout.val_kwargs.* data.val_* trainer.test_freq trainer.log_val_generations "
@@ -258,6 +290,21 @@ IDLE: list[tuple[str, Rule, str]] = [
         "@rollout.val_kwargs.t*",
         lambda c: not c.rollout.val_kwargs.do_sample,
         "validation is greedy",
+    ),
+]
+
+
+GROUP_ESTIMATORS = "grpo", "rloo", "reinforce_plus_plus_baseline"
+
+# Settings that work, and are rarely what was meant.
+ODDITIES: list[tuple[Rule, str]] = [
+    (
+        lambda c: c.rollout.n == 1 and c.algorithm.adv_estimator in GROUP_ESTIMATORS,
+        "actor_rollout_ref.rollout.n is 1, so no response has a group to be compared with",
+    ),
+    (
+        lambda c: c.critic.enable and _built_in_but_not(c, "gae"),
+        "critic.enable is on, but the advantage estimator does not use the critic's values",
     ),
 ]
 
@@ -291,6 +338,12 @@ for role in "@rollout", "@ref":
 for role in "@actor", "critic":
     _idle_by_section(
         "optim.min_lr*", role, lambda s: s.optim.lr_decay_style == "constant", "nothing decays"
+    )
+    _idle_by_section(
+        "optim.lr_warmup_steps_ratio",
+        role,
+        lambda s: s.optim.lr_warmup_steps > 0,
+        "lr_warmup_steps is set",
     )
     _idle_by_section(
         "loss_scale_factor",

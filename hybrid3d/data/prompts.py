@@ -1,6 +1,7 @@
 """From rows to tokenized prompts."""
 
 import logging
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,6 +35,11 @@ class Prompt(NamedTuple):
 
 def _parse(where: str, row: dict[str, Any], config: Data) -> Prompt:
     messages = row.get(config.prompt_key)
+    if isinstance(messages, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", messages):
+        raise InputError(
+            f"{where}: column {config.prompt_key!r} is text that spells out messages; "
+            "store the list itself"
+        )
     if isinstance(messages, str) and messages:
         messages = [{"role": "user", "content": messages}]
     if not (
@@ -45,6 +51,9 @@ def _parse(where: str, row: dict[str, Any], config: Data) -> Prompt:
             f"{where}: column {config.prompt_key!r} (data.prompt_key) must be a list of "
             f"{{role, content}} messages of text; the row has {', '.join(map(str, row))}"
         )
+    for role in (message["role"] for message in messages):
+        if role != str(role).strip().lower():
+            raise InputError(f"{where}: the chat template would not know the role {role!r}")
     for column in "images", "videos":
         if row.get(column):
             raise InputError(f"{where}: hybrid3d does not support {column}")

@@ -1,5 +1,6 @@
 """From a Hugging Face id or folder to a local folder."""
 
+import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,6 +16,10 @@ def model_folder(name: str, key: str, weights: bool = True) -> Path:
     if not name:
         raise InputError(f"{key} is required: a Hugging Face folder or id")
     if (folder := Path(name).expanduser()).is_dir():
+        if re.search(r"global_step_\d+(/(actor|critic)(/huggingface)?)?$", str(folder)) and not any(
+            folder.glob("model*.safetensors")
+        ):
+            raise InputError(f"{key}: {name} is a checkpoint; `hybrid3d export` makes it a model")
         return folder
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise InputError(f"{key}: there is no folder {name}")

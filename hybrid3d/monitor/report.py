@@ -3,20 +3,21 @@
 import json
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import yaml
 from tqdm import tqdm
 
 from hybrid3d.config import Config
+from hybrid3d.config.load import dump_config
 
 log = logging.getLogger(__name__)
 
-LOGGERS = "console", "tensorboard", "file"  # the last is metrics.jsonl, which is always written
+OUTPUTS = "metrics.jsonl", "config.yaml", "tensorboard", "global_step_*"
 LINE = {
     "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.1f}",
@@ -40,11 +41,18 @@ def _json_line(record: dict[str, Any]) -> str:
     return json.dumps(finite(record), default=str) + "\n"
 
 
-def _set_aside(path: Path) -> None:
-    """Keep an earlier run's file or folder as NAME.1, NAME.2, ..."""
-    if path.exists():
-        names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
-        path.rename(next(name for name in names if not name.exists()))
+def _unused(path: Path) -> Path:
+    """NAME.1, NAME.2, ...: the first that does not exist."""
+    names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _move_earlier_run_aside(folder: Path) -> None:
+    if earlier := [path for pattern in OUTPUTS for path in folder.glob(pattern)]:
+        (aside := _unused(folder / "earlier")).mkdir()
+        for path in earlier:
+            path.rename(aside / path.name)
+        log.warning(f"an earlier run's output has been moved to {aside}")
 
 
 class Report:
@@ -65,12 +73,9 @@ class Report:
         self._folder = Path(config.trainer.default_local_dir).expanduser()
         if not active:
             return
-        if others := [name for name in config.trainer.logger if name not in LOGGERS]:
-            log.warning(f"no effect (not supported; see metrics.jsonl): trainer.logger={others}")
-        for name in "metrics.jsonl", "config.yaml", "tensorboard":
-            _set_aside(self._folder / name)
-        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        (self._folder / "config.yaml").write_text(text, "utf-8")
+        _move_earlier_run_aside(self._folder)
+        (self._folder / "config.yaml").write_text(dump_config(config), "utf-8")
+        log.info(f"writing to {self._folder}")
         if "tensorboard" in config.trainer.logger:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -88,10 +93,11 @@ class Report:
             self._board.flush()
         if self._console:
             parts = [form.format(metrics[name]) for name, form in LINE.items() if name in metrics]
-            held_out = [
-                v for k, v in metrics.items() if k.startswith("val-core/") and "/mean@" in k
-            ]
-            parts += [f"held-out {fmean(held_out):.3f}"] if held_out else []
+            held_out = defaultdict(list)  # by what is measured, over the data sources
+            for name, value in metrics.items():
+                if name.startswith("val-core/") and "/mean@" in name:
+                    held_out[name.split("/")[-2]].append(value)
+            parts += [f"held-out {what} {fmean(values):.3f}" for what, values in held_out.items()]
             self._bar.update(step - self._bar.n)
             log.info("  ".join([f"step {step}/{self._total}", *parts]))
 
@@ -106,7 +112,9 @@ class Report:
     def samples(self, folder: str | None, step: int, samples: Sequence[Any]) -> None:
         if not (self._active and folder):
             return
-        with (Path(folder).expanduser() / f"{step}.jsonl").open("w") as file:
+        if (path := Path(folder).expanduser() / f"{step}.jsonl").exists():
+            path.rename(_unused(path))
+        with path.open("w") as file:
             for sample in samples:
                 record = sample.details | {
                     "input": self._decode(sample.prompt.ids),

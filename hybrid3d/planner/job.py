@@ -258,9 +258,12 @@ def check_output_folder(config: Config) -> None:
                 raise InputError(f"trainer.{key}: cannot make {name}: {error.strerror}") from error
             if not os.access(Path(name).expanduser(), os.W_OK):
                 raise InputError(f"trainer.{key}: {name} is not writable")
+    dumps = trainer.rollout_data_dir, trainer.validation_data_dir
+    if all(dumps) and len({Path(str(name)).expanduser().resolve() for name in dumps}) == 1:
+        raise InputError("trainer.rollout_data_dir and validation_data_dir must be two folders")
     earlier = sorted(Path(trainer.default_local_dir).expanduser().glob("global_step_*"))
     if earlier and trainer.resume_mode == "auto":
         raise InputError(
             f"trainer.default_local_dir holds {earlier[-1]}, and hybrid3d cannot resume from it: "
-            "choose another folder, or set trainer.resume_mode=disable to start over"
+            "choose another folder, or set trainer.resume_mode=disable to move it aside"
         )

@@ -8,6 +8,7 @@ import torch
 
 from hybrid3d.config import Config
 from hybrid3d.data.feed import PromptFeed
+from hybrid3d.errors import RunError
 from hybrid3d.monitor.performance import Stopwatch
 from hybrid3d.monitor.report import Report
 from hybrid3d.parallel_state.world import World
@@ -25,6 +26,8 @@ from hybrid3d.ppo.validation import validation_metrics, validation_samples
 from hybrid3d.training.checkpoint import save_checkpoint
 
 log = logging.getLogger(__name__)
+
+MAX_UNSCORED_STEPS = 3
 
 
 class Trainer:
@@ -45,6 +48,7 @@ class Trainer:
         self.reference, self._estimator = reference, functions.estimator
         self.kl_coefficient = config.algorithm.kl_ctrl.kl_coef
         self.step = 0  # steps finished
+        self._unscored_steps = 0
         self.time = Stopwatch(world)
         self.report = Report(config, feed.total_steps, sampler.decode, active=world.rank == 0)
 
@@ -99,7 +103,13 @@ class Trainer:
         batch = batch.select([i for i, sample in enumerate(batch.samples) if sample.trainable])
         if not batch.samples:
             log.warning(f"step {self.step} has no response with a score, and trains nothing")
+            self._unscored_steps += 1
+            if self._unscored_steps == MAX_UNSCORED_STEPS:
+                raise RunError(
+                    f"no response got a finite score in {MAX_UNSCORED_STEPS} steps in a row"
+                )
             return metrics
+        self._unscored_steps = 0
 
         if actor.needs_all_log_probs_first or not actor_learns:
             with time("old_log_prob"):
@@ -163,6 +173,7 @@ class Trainer:
         )
         engines = [learner.engine for learner in learners]
         save_checkpoint(folder, engines, run, self.world, self.config.model.custom_chat_template)
+        log.info(f"saved {folder}")
 
     def _validate_and_save(self, catching_up: bool = False) -> Metrics:
         """Do what is due. `catching_up`: this step turned out to be the last, so do the rest."""

@@ -11,19 +11,26 @@ Score = float | dict[str, Any]
 TAIL = 300  # characters in which the final answer is looked for, as in verl
 
 
-def _as_text(truth: Any) -> str:
-    """A spreadsheet or JSON writer may have turned "72" into 72 or 72.0."""
-    return str(int(truth) if isinstance(truth, float) and truth.is_integer() else truth).strip()
+def _as_texts(truth: Any) -> list[str]:
+    """The accepted answers. A spreadsheet or JSON writer may have turned "72" into 72 or 72.0."""
+    return [
+        str(int(each) if isinstance(each, float) and each.is_integer() else each).strip()
+        for each in (truth if isinstance(truth, list) else [truth])
+    ]
+
+
+def _last_is_right(numbers: list[str], truth: Any) -> float:
+    accepted = [text.replace(",", "") for text in _as_texts(truth)]
+    return float(bool(numbers) and numbers[-1].replace(",", "") in accepted)
 
 
 def gsm8k(response: str, truth: Any) -> float:
     """The last number right after `#### ` must equal the truth as text, commas aside."""
-    numbers = re.findall(r"#### (-?[0-9.,]+)", response[-TAIL:])
-    return float(bool(numbers) and numbers[-1].replace(",", "") == _as_text(truth))
+    return _last_is_right(re.findall(r"#### (-?[0-9.,]+)", response[-TAIL:]), truth)
 
 
 def last_number(response: str, truth: Any) -> float:
-    return float(re.findall(r"-?\d+(?:\.\d+)?", response)[-1:] == [_as_text(truth)])
+    return _last_is_right(re.findall(r"-?\d+(?:\.\d+)?", response), truth)
 
 
 def _last_boxed(text: str) -> str | None:
@@ -49,10 +56,9 @@ def _same_maths(answer: str | None, truth: Any) -> bool:
         inner = (_last_boxed(text) or text).strip().strip("$")
         return parse(f"\\boxed{{{inner}}}", parsing_timeout=seconds)
 
-    truths = [_as_text(each) for each in (truth if isinstance(truth, list) else [truth])]
     return any(
         answer.strip() == each or verify(read(each), read(answer), timeout_seconds=seconds)
-        for each in truths
+        for each in _as_texts(truth)
     )
 
 

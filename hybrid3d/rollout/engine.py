@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,10 @@ class VllmRollout:
     def __init__(self, actor: Role, settings: Settings, dtype: torch.dtype, world: World) -> None:
         self._actor, self._settings, self._dtype, self._world = actor, settings, dtype, world
         self._config = settings.config
+        accepted = {field.name for field in fields(EngineArgs)}
+        if unknown := sorted(self._config.engine_kwargs.vllm.keys() - accepted):
+            key = f"actor_rollout_ref.rollout.engine_kwargs.vllm.{unknown[0]}"
+            raise InputError(f"{key}: this version of vLLM has no such argument")
         self._active: dict[str, str] = {}  # our names of unfinished requests, and vLLM's
         self._peak_usage = self._tail_share = 0.0
 

@@ -63,12 +63,7 @@ def save_checkpoint(
     def publish() -> None:
         summary = {"format": FORMAT, **run, "models": models}
         (partial / "checkpoint.json").write_text(json.dumps(summary, indent=2))
-        replaced = folder.with_name(f".{folder.name}.replaced")
-        shutil.rmtree(replaced, ignore_errors=True)
-        if folder.exists():
-            folder.rename(replaced)
         partial.rename(folder)
-        shutil.rmtree(replaced, ignore_errors=True)
 
     world.from_first(publish)
 
@@ -81,9 +76,14 @@ def _write_pieces(folder: Path, engine: Saveable, rank: int) -> list[Region]:
             region: tensors[kind].to("cpu", copy=True).view(region.rows, region.columns)
             for region, tensors in engine.state()
         }
-        save_file({_key(r): tensor for r, tensor in pieces.items()}, folder / _file(kind, rank))
+        write_tensors({_key(r): tensor for r, tensor in pieces.items()}, folder / _file(kind, rank))
         regions = list(pieces)
     return regions
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it
 
 
 def copy_side_files(source: Path, target: Path) -> None:

@@ -6,12 +6,16 @@ from math import prod
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_architecture, read_json
 from hybrid3d.models.pieces import Region
-from hybrid3d.training.checkpoint import checkpoint_files, copy_side_files, read_summary
+from hybrid3d.training.checkpoint import (
+    checkpoint_files,
+    copy_side_files,
+    read_summary,
+    write_tensors,
+)
 
 FILE_BYTES = 4 * 2**30  # and so the most that is in memory, unless one tensor is larger
 
@@ -52,7 +56,7 @@ def _write(checkpoint: Path, folder: Path, dtype_name: str) -> None:
         tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
         for name, tensor in tensors.items():
             files.read_into(Region.whole(name, tensor.shape), tensor)
-        save_file(tensors, folder / f"{file}.safetensors", metadata={"format": "pt"})
+        write_tensors(tensors, folder / f"{file}.safetensors")
         weight_map |= dict.fromkeys(names, f"{file}.safetensors")
     if len(groups) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
