@@ -16,6 +16,19 @@ def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
+def as_stored(model, value=lambda parameter: parameter.data):
+    """Something of each parameter, by the names in the files. transformers stacks experts."""
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        layer, _, kind = name.rpartition(".experts.")
+        for index, expert in enumerate(value(parameter) if layer else []):
+            names = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+            parts = zip(names, expert.chunk(len(names)), strict=True)
+            tensors |= {f"{layer}.experts.{index}.{each}.weight": part for each, part in parts}
+        tensors |= {} if layer else {name: value(parameter)}
+    return tensors
+
+
 def log_probs_and_entropy(model, prompt, response, temperature=1.0):
     ids = torch.tensor([[*prompt, *response]])
     logits = model(ids).logits[0, len(prompt) - 1 : -1] / temperature
@@ -131,7 +144,7 @@ def estimate(algorithm, rewards, groups, values=None, baselines=None):
 
 def adamw(model, optim):
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() == dim], "weight_decay": decay}
+        {"params": [p for p in model.parameters() if min(p.dim(), 2) == dim], "weight_decay": decay}
         for dim, decay in ((1, 0.0), (2, optim.weight_decay))
     ]
     return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps)
@@ -196,9 +209,7 @@ class Run:
                 mini = [s for s in samples if s["uid"] in uids[start : start + size]]
                 model.zero_grad()
                 (self._actor_loss if name == "actor" else self._critic_loss)(mini).backward()
-                self.gradients[name].append(
-                    {k: p.grad.clone() for k, p in model.named_parameters()}
-                )
+                self.gradients[name].append(as_stored(model, lambda p: p.grad.clone()))
                 norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.optim.clip_grad)
                 self.norms[name].append(norm.item())
                 self.optimizers[name].step()

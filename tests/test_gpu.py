@@ -18,6 +18,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
 LAYOUTS = {
     "1 rank": (1, "qwen3", {}),
     "TP2.PP2-2": (4, "qwen2", {"tp": 2, "pp": 2, "gen_tp": 2}),
+    "MoE": (1, "qwen3_moe", {}),
+    "MoE, EP2-2": (2, "qwen3_moe", {"ep": 2, "gen_tp": 2, "gen_ep": 2}),
     "DP2 PPO": (
         2,
         "llama",
@@ -54,7 +56,8 @@ def test_a_run_in_bf16_is_close_to_transformers(layout, models, job, tmp_path):
     plain = oracle.Run(load_config(overrides))
     plain.step(tiny.read_lines(tmp_path / "samples/1.jsonl"))
     first = [result["gradients"]["actor"][:1] for result in results]
-    worst = oracle.assert_same_gradients(first, plain.gradients["actor"], tolerance=0.15)
+    tolerance = 1.0 if "moe" in family else 0.15  # in bf16, a few tokens go to other experts
+    worst = oracle.assert_same_gradients(first, plain.gradients["actor"], tolerance)
     metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
     gaps = [row["rollout/logprob_diff_mean"] for row in metrics]
     print(json.dumps({"worst_gradient_error": worst, "logprob_diff_mean": gaps}))

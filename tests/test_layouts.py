@@ -18,6 +18,7 @@ from hybrid3d.training.export import export
 pytestmark = pytest.mark.ranks
 
 TIED = {"tie_word_embeddings": True}
+NORMALISED = {"norm_topk_prob": True}
 DEEP = {"num_hidden_layers": 7}
 INTERLEAVED = {"actor__megatron__virtual_pipeline_model_parallel_size": 2}
 OVERLAP = {"actor__megatron__overlap_param_gather": True}
@@ -52,6 +53,18 @@ LAYOUTS = {
         DEEP | TIED,
         {"tp": 2, "pp": 2, "gen_tp": 2} | INTERLEAVED | OVERLAP,
     ),
+    # Every expert has weights of its own, so none can stand in another's place (F5).
+    "MoE, 1 rank": (1, "qwen3_moe", {}, RECOMPUTE),
+    "MoE, EP2": (2, "qwen3_moe", NORMALISED, {"ep": 2} | OFFLOAD),
+    "MoE, EP2.PP2-2": (
+        4,
+        "qwen3_moe",
+        NORMALISED | TIED,
+        {"ep": 2, "pp": 2, "gen_tp": 2, "gen_ep": 2},
+    ),
+    "MoE, TP2.EP2-2": (4, "qwen3_moe", NORMALISED, {"tp": 2, "ep": 2, "gen_tp": 2}),
+    "MoE, TP2.EP2.DP2-1": (4, "qwen3_moe", {}, {"tp": 2, "ep": 2, "expert_tp": 1} | OVERLAP),
+    "MoE, EP4-2": (4, "qwen3_moe", NORMALISED, {"ep": 4, "gen_tp": 2, "gen_ep": 2}),
     "TP4-1 with QK norm": (4, "qwen3", {}, {"tp": 4}),
 }
 
@@ -98,7 +111,7 @@ def test_a_run_equals_transformers(layout, models, job, tmp_path):
     assert [result["bytes_received"] for result in results] == planned
     assert metrics[-1]["switch/bytes_received_max"] == max(planned)
 
-    expected = dict(plain.models["actor"].named_parameters())
+    expected = oracle.as_stored(plain.models["actor"])
     trained = ranks.assemble([result["weights"] for result in results], like=expected)
     torch.testing.assert_close(trained, expected, rtol=0, atol=1e-4)
     check_checkpoint(tmp_path / "run/global_step_3", trained, plain, tmp_path / "export")
@@ -116,10 +129,8 @@ def check_checkpoint(checkpoint, trained, plain, out):
 
     for kind in "exp_avg", "exp_avg_sq":
         files = checkpoint_files(checkpoint, kind=kind)
-        for name, parameter in plain.models["actor"].named_parameters():
-            stored, want = (
-                torch.empty_like(parameter.data),
-                plain.optimizers["actor"].state[parameter][kind],
-            )
-            files.read_into(Region.whole(name, parameter.shape), stored)
+        state = plain.optimizers["actor"].state
+        for name, want in oracle.as_stored(plain.models["actor"], lambda p: state[p][kind]).items():  # noqa: B023
+            stored = torch.empty(want.shape)
+            files.read_into(Region.whole(name, want.shape), stored)
             assert (stored - want).norm() <= 1e-3 * want.norm(), f"{kind} of {name}"

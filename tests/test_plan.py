@@ -3,6 +3,7 @@
 The oracle is brute force: every element of the model gets a number, and the numbers are moved.
 """
 
+import dataclasses
 from math import prod
 
 import numpy as np
@@ -27,7 +28,10 @@ def jobs(draw):
 
     kv, per_group = one_of(1, 2, 3, 4), one_of(1, 2, 4, 6)
     config = {
-        "model_type": one_of("llama", "qwen2", "qwen3"),
+        "model_type": one_of("llama", "qwen2", "qwen3", "qwen3_moe"),
+        "num_experts": 12,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
         "num_hidden_layers": draw(st.integers(1, 5)),
         "num_attention_heads": kv * per_group,
         "num_key_value_heads": kv,
@@ -44,10 +48,16 @@ def jobs(draw):
     first = draw(st.integers(1, model.layers - pp * chunks + 1)) if pp > 1 else None
     layout = Layout(tp, one_of(1, 2, 3), split_layers(model.layers, pp * chunks, first), chunks)
     assume(layout.size <= 12)
+    if model.mixture:
+        ep = one_of(*(n for n in (1, 2, 3, 4) if layout.tp * layout.dp % n == 0))
+        expert_tp = one_of(*(n for n in (1, 2, 3) if layout.tp * layout.dp % (ep * n) == 0))
+        layout = dataclasses.replace(layout, ep=ep, expert_tp=expert_tp)
     legal = (
         n for n in range(1, 9) if layout.size % n == 0 and not why_not_divisible(model, n, True)
     )
-    return model, GenerationLayout(one_of(*legal), layout)
+    gen_tp = one_of(*legal)
+    whole_experts = bool(model.mixture) and 12 % gen_tp == 0 and draw(st.booleans())
+    return model, GenerationLayout(gen_tp, layout, whole_experts)
 
 
 def numbered(model):
@@ -78,7 +88,7 @@ def test_each_rank_receives_exactly_what_it_lacks(job, ranks_per_node):
     numbers, layout = numbered(model), generation.training
     held = [elements(numbers, training_slots(model, layout, rank)) for rank in range(layout.size)]
     for rank in range(layout.size):
-        wanted = elements(numbers, generation_slots(model, generation.tp_rank(rank), generation.tp))
+        wanted = elements(numbers, generation_slots(model, generation.share(rank)))
         arriving = []
         for (sender, receiver), regions in plan_switch(
             model, generation, rank, ranks_per_node
@@ -120,7 +130,7 @@ def test_f1_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket,
     ranks = {}
     for rank in layout.replica(0):
         places, kept = located(training_slots(model, layout, rank))
-        slots = generation_slots(model, generation.tp_rank(rank), generation.tp)
+        slots = generation_slots(model, generation.share(rank))
         placement = place(places, slots, kept, bucket)
         end = kept[0].stop + placement.lent_weights
         rounds, staging = lay_out_rounds(transfers, rank, Holdings(placement.pieces), end)
@@ -183,6 +193,21 @@ def test_generation_groups_are_strided():
     assert [generation.tp_rank(rank) for rank in range(8)] == [0, 0, 1, 1, 0, 0, 1, 1]
 
 
+@pytest.mark.parametrize(("ep", "expert_tp", "whole"), [(8, 1, True), (4, 2, True), (1, 8, False)])
+def test_a_rank_generates_with_the_experts_that_it_trains(ep, expert_tp, whole):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model = describe(SHAPES["tiny"] | sizes | {"model_type": "qwen3_moe"})
+    generation = GenerationLayout(2, Layout(1, 8, (2, 2), ep=ep, expert_tp=expert_tp), whole)
+    for rank in range(16):
+        wanted = Holdings(
+            p for s in generation_slots(model, generation.share(rank)) for p in s.pieces
+        )
+        trained = [
+            p.region for s in training_slots(model, generation.training, rank) for p in s.pieces
+        ]
+        assert not any(wanted.lacking(region) for region in trained if ".experts." in region.name)
+
+
 def test_stages_may_be_uneven():
     assert split_layers(30, 4) == (8, 8, 7, 7)
     assert split_layers(10, 4, first=1, last=2) == (1, 4, 3, 2)
@@ -200,7 +225,7 @@ def test_real_shapes_fill_the_kept_memory_and_need_little_staging(shape, tp, pp,
     generation = GenerationLayout(gen_tp, Layout(tp, 1, split_layers(model.layers, pp)))
     for rank in 0, tp * pp - 1:
         places, kept = located(training_slots(model, generation.training, rank))
-        slots = generation_slots(model, generation.tp_rank(rank), gen_tp)
+        slots = generation_slots(model, generation.share(rank))
         shard = sum(slot.size for slot in slots)
         placement = place(places, slots, kept, bucket=shard * 7 // 100)
         assert len(kept[0]) + placement.lent_weights <= 1.01 * shard

@@ -271,7 +271,7 @@ def step_at_rate_zero(world, overrides, checkpoint):
     save_checkpoint(checkpoint, [engine], {}, world)
     moved = step(0.1)
     engine.load_weights(checkpoint_files(checkpoint))
-    group = engine.optimizer.adam.param_groups[0]
+    group = engine.optimizer.groups[0]
     return loaded, moved, step(0), (group["betas"], group["eps"])
 
 

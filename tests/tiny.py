@@ -46,6 +46,8 @@ def write_tokenizer(folder, template=TEMPLATE, order=1):
 def write_model(folder, family, classifier=False, seed=0, generation=None, **changes):
     """No weight is zero or one, so that a skipped bias or norm shows."""
     shape = SHAPE | changes
+    if family == "qwen3_moe":
+        shape = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32} | shape
     if family == "qwen2":  # which has no head size of its own
         shape["hidden_size"] = shape.pop("head_dim") * shape["num_attention_heads"]
     config = transformers.AutoConfig.for_model(family, **shape)
@@ -57,7 +59,7 @@ def write_model(folder, family, classifier=False, seed=0, generation=None, **cha
         model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
-        std = weight.shape[1] ** -0.5 if weight.dim() == 2 else 0.2
+        std = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
         weight.data.normal_(float("norm" in name), std, generator=generator)
     model.save_pretrained(folder)
     settings = {"eos_token_id": STOP_IDS} | (generation or {})
@@ -97,6 +99,9 @@ SHORT = {
     "rollout": "actor_rollout_ref.rollout",
     "tp": "actor_rollout_ref.actor.megatron.tensor_model_parallel_size",
     "pp": "actor_rollout_ref.actor.megatron.pipeline_model_parallel_size",
+    "ep": "actor_rollout_ref.actor.megatron.expert_model_parallel_size",
+    "expert_tp": "actor_rollout_ref.actor.megatron.expert_tensor_parallel_size",
+    "gen_ep": "actor_rollout_ref.rollout.expert_parallel_size",
     "gen_tp": "actor_rollout_ref.rollout.tensor_model_parallel_size",
     "steps": "trainer.total_training_steps",
 }

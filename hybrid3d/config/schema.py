@@ -92,6 +92,8 @@ class Parallel(Section):
     tensor_model_parallel_size: int = key(1, "Ranks that split each tensor (TP).", ge=1)
     pipeline_model_parallel_size: int = key(1, "Pipeline stages (PP).", ge=1)
     virtual_pipeline_model_parallel_size: int = key(1, "Interleaved stages per rank.", ge=1)
+    expert_model_parallel_size: int = key(1, "Ranks that share out the experts (EP).", ge=1)
+    expert_tensor_parallel_size: int | None = key(None, "Ranks that split each; null is TP.", ge=1)
     sequence_parallel: bool = key(True, "Also split activations by token, where TP > 1.")
     override_transformer_config: TransformerOverrides = section(TransformerOverrides)
     param_offload: bool = key(False, "Keep the weights in host memory between their uses.")
@@ -187,6 +189,9 @@ class Rollout(Sampling, LogProbPass):
     ignore_eos: bool = key(False, "Always generate up to the response limit.")
     val_kwargs: ValidationSampling = section(ValidationSampling)
     tensor_model_parallel_size: int = key(1, "Ranks per generation replica.", ge=1)
+    expert_parallel_size: int = key(
+        1, "1 splits each expert over a replica; its size shares them out whole.", ge=1
+    )
     gpu_memory_utilization: float = key(
         0.5, "The most of a GPU that generation's weights and KV cache take.", gt=0, le=1
     )

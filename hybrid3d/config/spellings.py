@@ -87,6 +87,8 @@ FOLLOWS: dict[str, str | tuple[str, Rule]] = {
     "@ref.log_prob_max_token_len_per_gpu": "@actor.ppo_max_token_len_per_gpu",
     "@ref.megatron.tensor_model_parallel_size": "@actor.megatron.tensor_model_parallel_size",
     "@ref.megatron.pipeline_model_parallel_size": "@actor.megatron.pipeline_model_parallel_size",
+    "@ref.megatron.expert_model_parallel_size": "@actor.megatron.expert_model_parallel_size",
+    "@ref.megatron.expert_tensor_parallel_size": "@actor.megatron.expert_tensor_parallel_size",
     "critic.enable": ("true for `gae`", lambda c: c.algorithm.adv_estimator == "gae"),
     "critic.model.path": "@model.path",
     "critic.model.enable_gradient_checkpointing": "@model.enable_gradient_checkpointing",
@@ -168,8 +170,7 @@ NO_EFFECT = {
     "*.strategy *.fsdp_config.* *.enable_activation_offload": "training runs on megatron-core",
     "*.attn_implementation *.attention_backend": "hybrid3d has its own attention",
     "*.override_optimizer_config.*offload* *.overlap_cpu_optimizer_d2h_h2d": "Adam runs on the GPU",
-    "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size "
-    "@rollout.expert_parallel_size": "every group of generation TP ranks is a whole replica",
+    "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size": "each TP group is a replica",
     "@rollout.prompt_length @rollout.response_length": "the limits are those under data",
     "@rollout.do_sample": "training always samples",
     "*.megatron.seed data.validation_shuffle": "nothing there is random",
@@ -182,7 +183,6 @@ NO_EFFECT = {
     "@rollout.calculate_log_probs": "vLLM's log-probs are always kept and checked",
     "@rollout.free_cache_engine": "training always reuses the KV cache's memory",
     "*.ulysses_sequence_parallel_size *.context_parallel_size": "sequences are not split",
-    "*.expert_model_parallel_size *.expert_tensor_parallel_size": "the models are dense",
     "*.override_transformer_config.recompute_*": "set model.enable_gradient_checkpointing",
     "trainer.max_*_ckpt_to_keep *.checkpoint.*": "every checkpoint is whole, and is kept",
     "*.lora_* *.lora.* *.target_modules data.image_key data.video_key data.custom_cls.* "

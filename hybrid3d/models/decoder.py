@@ -17,6 +17,15 @@ class Weight(NamedTuple):
     vllm: str
     split: Split
     parts: dict[str, tuple[int, ...]]
+    experts: int = 0  # if it stacks that many experts, each with an equal run of the parts
+
+
+class Mixture(NamedTuple):
+    """Experts in the place of every layer's MLP; `Architecture.ffn` is then one expert's width."""
+
+    experts: int
+    per_token: int
+    normalise: bool  # the chosen experts' weights are scaled to a sum of 1
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Family:
     causal_class: str  # its name in transformers and in vLLM
     qkv_bias: bool = False
     qk_norm: bool = False
+    experts: bool = False
     own_head_dim: bool = True  # False: vLLM takes hidden / heads, whatever the config says
     defaults: dict[str, Any] = field(default_factory=dict)  # transformers', for keys left out
 
@@ -42,6 +52,7 @@ class Architecture:
     norm_eps: float
     max_positions: int
     head: Head = "tokens"
+    mixture: Mixture | None = None
 
     def embedding(self) -> Weight:
         name = "model.embed_tokens.weight"
@@ -70,6 +81,10 @@ class Architecture:
             yield single("self_attention.k_layernorm", "self_attn.k_norm", "none", self.head_dim)
         yield single("self_attention.linear_proj", "self_attn.o_proj", "columns", hidden, q)
         yield single("pre_mlp_layernorm", "post_attention_layernorm", "none", hidden)
+        if self.mixture:
+            yield single("mlp.router", "mlp.gate", "none", self.mixture.experts, hidden)
+            yield from self._experts(f"{own}mlp.experts", f"{hf}mlp.experts", self.mixture.experts)
+            return
         yield Weight(
             f"{own}mlp.linear_fc1.weight",
             f"{hf}mlp.gate_up_proj.weight",
@@ -77,6 +92,14 @@ class Architecture:
             {f"{hf}mlp.{x}_proj.weight": (ffn, hidden) for x in ("gate", "up")},
         )
         yield single("mlp.linear_fc2", "mlp.down_proj", "columns", hidden, ffn)
+
+    def _experts(self, own: str, hf: str, count: int) -> Iterator[Weight]:
+        each, shape = range(count), (self.ffn, self.hidden)
+        first = {f"{hf}.{e}.{x}_proj.weight": shape for e in each for x in ("gate", "up")}
+        second = {f"{hf}.{e}.down_proj.weight": shape[::-1] for e in each}
+        fused = f"{hf}.routed_experts"
+        yield Weight(f"{own}.gate_and_up", f"{fused}.w13_weight", "rows", dict(first), count)
+        yield Weight(f"{own}.down", f"{fused}.w2_weight", "columns", dict(second), count)
 
     def output(self) -> Iterator[Weight]:
         """The last norm and the head. A tied head is the embedding, and is not listed."""
@@ -101,7 +124,8 @@ class Architecture:
         """A forward and a backward pass: `rows` tokens through the layers, and `outputs` through
         a vocabulary-sized matrix. `squares` is the sum of the sequences' squared lengths."""
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        layer = self.hidden * (3 * self.ffn + 2 * q + 2 * kv) * rows + q * squares
+        ffn = self.ffn * (self.mixture.per_token if self.mixture else 1)
+        layer = self.hidden * (3 * ffn + 2 * q + 2 * kv) * rows + q * squares
         return 6 * (self.layers * layer + self.hidden * self.vocabulary * outputs)
 
     @property

@@ -5,13 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.errors import InputError
-from hybrid3d.models.decoder import Architecture, Family, Head
+from hybrid3d.models.decoder import Architecture, Family, Head, Mixture
 
 QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", defaults={"max_position_embeddings": 2048}),
     "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True, own_head_dim=False, defaults=QWEN_DEFAULTS),
     "qwen3": Family("Qwen3ForCausalLM", qk_norm=True, defaults=QWEN_DEFAULTS | {"head_dim": 128}),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        qk_norm=True,
+        experts=True,
+        defaults=QWEN_DEFAULTS | {"num_key_value_heads": 4},
+    ),
 }
 ROPE_TYPES = "default", "llama3", "linear", "yarn"
 
@@ -24,6 +30,8 @@ FIXED = {
     "quantization_config": None,
     "dual_chunk_attention_config": None,
     "partial_rotary_factor": 1.0,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
     # transformers applies these three and vLLM does not, so the two would disagree.
     "attention_factor": None,
     "mscale": None,
@@ -77,11 +85,15 @@ def describe(config: dict[str, Any], head: Head = "tokens", source: str = "confi
         positions = rope.get("original_max_position_embeddings", positions)
     if rope_type in ("yarn", "linear"):
         positions = int(positions * rope.get("factor", 1))
+    mixture = None
+    if family.experts:  # transformers 5 writes the count under another name
+        experts = size("num_experts", config.get("num_local_experts"))
+        mixture = Mixture(experts, size("num_experts_per_tok"), bool(config.get("norm_topk_prob")))
     return Architecture(
         family=family,
         layers=size("num_hidden_layers"),
         hidden=hidden,
-        ffn=size("intermediate_size"),
+        ffn=size("moe_intermediate_size" if mixture else "intermediate_size"),
         heads=heads,
         kv_heads=size("num_key_value_heads", heads),
         head_dim=head_dim,
@@ -90,4 +102,5 @@ def describe(config: dict[str, Any], head: Head = "tokens", source: str = "confi
         norm_eps=config.get("rms_norm_eps", 1e-6),
         max_positions=positions,
         head=head,
+        mixture=mixture,
     )

@@ -5,7 +5,7 @@ from math import lcm
 
 from hybrid3d.models.decoder import Architecture, Weight
 from hybrid3d.models.pieces import Region, Slot, in_a_row
-from hybrid3d.parallel_state.layout import Layout
+from hybrid3d.parallel_state.layout import Layout, Share
 
 VOCABULARY_MULTIPLE = 64  # vLLM's padding; training uses it too, so that the two sides' cuts nest
 
@@ -19,7 +19,7 @@ def padded_vocabulary(model: Architecture, tp: int = 1) -> int:
 
 def why_not_divisible(model: Architecture, tp: int, generation: bool = False) -> str | None:
     """What stands against splitting the model over `tp` ranks, if anything."""
-    sizes = {"attention heads": model.heads, "MLP width": model.ffn}
+    sizes = {"attention heads": model.heads} | ({} if model.mixture else {"MLP width": model.ffn})
     if generation:
         sizes["padded vocabulary"] = padded_vocabulary(model)
     else:
@@ -34,11 +34,11 @@ def why_not_divisible(model: Architecture, tp: int, generation: bool = False) ->
 
 def training_slots(model: Architecture, layout: Layout, rank: int) -> list[Slot]:
     """Megatron's parameters on a rank. Layers keep their global numbers in the names."""
-    stages, tp_rank = layout.own_stages(rank), layout.tp_rank(rank)
-    return [slot for stage in stages for slot in stage_slots(model, layout, stage, tp_rank)]
+    stages = layout.own_stages(rank)
+    return [slot for stage in stages for slot in stage_slots(model, layout, stage, rank)]
 
 
-def stage_slots(model: Architecture, layout: Layout, stage: int, tp_rank: int) -> list[Slot]:
+def stage_slots(model: Architecture, layout: Layout, stage: int, rank: int) -> list[Slot]:
     first, last = stage == 0, stage == len(layout.stages) - 1
     weights = [model.embedding()] if first else []
     weights += [weight for index in layout.layers(stage) for weight in model.layer(index)]
@@ -46,12 +46,12 @@ def stage_slots(model: Architecture, layout: Layout, stage: int, tp_rank: int) -
         weights += model.output()
     if last and model.tied and not first:
         weights.append(model.embedding()._replace(megatron="output_layer.weight"))
-    return [_cut(model, w, w.megatron, tp_rank, layout.tp, _interleaved_heads) for w in weights]
+    return [_cut(model, w, w.megatron, layout.share(rank), _interleaved_heads) for w in weights]
 
 
-def generation_slots(model: Architecture, tp_rank: int, tp: int) -> list[Slot]:
+def generation_slots(model: Architecture, share: Share) -> list[Slot]:
     """vLLM's parameters on a rank."""
-    return [_cut(model, w, w.vllm, tp_rank, tp, _stacked_heads) for w in model.weights()]
+    return [_cut(model, w, w.vllm, share, _stacked_heads) for w in model.weights()]
 
 
 def _rows(region: Region, index: int, count: int) -> Region:
@@ -74,22 +74,27 @@ def _stacked_heads(model: Architecture, qkv: list[Region], rank: int, tp: int) -
     return [_rows(query, rank, tp), *(_rows(r, rank * count // tp, count) for r in key_and_value)]
 
 
-def _cut(
-    model: Architecture, weight: Weight, name: str, rank: int, tp: int, cut_heads: HeadCut
-) -> Slot:
-    regions = [Region.whole(*part) for part in weight.parts.items()]
+def _cut(model: Architecture, weight: Weight, name: str, share: Share, cut_heads: HeadCut) -> Slot:
+    parts, (rank, tp) = list(weight.parts.items()), share.dense
+    if weight.experts:
+        count = len(parts) // share.experts.parts
+        parts, (rank, tp) = parts[share.experts.part * count :][:count], share.within_experts
+    regions = [Region.whole(*part) for part in parts]
     whole, padding = regions[0], 0
     if weight.split == "rows":
         regions = [_rows(region, rank, tp) for region in regions]
     elif weight.split == "columns":
         columns = whole.columns // tp
-        regions = [whole._replace(left=rank * columns, right=(rank + 1) * columns)]
+        regions = [r._replace(left=rank * columns, right=(rank + 1) * columns) for r in regions]
     elif weight.split == "heads":
         regions = cut_heads(model, regions, rank, tp)
     elif weight.split == "vocabulary":
-        share = _rows(whole._replace(bottom=padded_vocabulary(model, tp)), rank, tp)
-        real = share.overlap(whole) or share._replace(bottom=share.top)
-        regions, padding = [real], share.rows - real.rows
-    shape = (sum(region.rows for region in regions) + padding, regions[0].columns)
+        own = _rows(whole._replace(bottom=padded_vocabulary(model, tp)), rank, tp)
+        real = own.overlap(whole) or own._replace(bottom=own.top)
+        regions, padding = [real], own.rows - real.rows
+    rows = sum(region.rows for region in regions) + padding
+    shape = (rows, regions[0].columns)[: len(weight.parts[whole.name])]
+    if experts := weight.experts // share.experts.parts:
+        shape = (experts, rows // experts, regions[0].columns)
     pieces = in_a_row(region for region in regions if region.size)
-    return Slot(name, shape[: len(weight.parts[whole.name])], tuple(pieces), weight.split == "none")
+    return Slot(name, shape, tuple(pieces), weight.split == "none")

@@ -1,6 +1,23 @@
 """Rank arithmetic: who trains which part of a model, and who generates together."""
 
 from dataclasses import dataclass
+from math import lcm
+from typing import NamedTuple
+
+
+class Cut(NamedTuple):
+    """One of several equal parts."""
+
+    part: int
+    parts: int
+
+
+class Share(NamedTuple):
+    """A rank's part of each dense tensor, of the experts, and of each of those experts."""
+
+    dense: Cut
+    experts: Cut
+    within_experts: Cut
 
 
 @dataclass(frozen=True)
@@ -11,6 +28,9 @@ class Layout:
     dp: int
     stages: tuple[int, ...]  # layers in each pipeline stage
     chunks: int = 1  # stages per rank; with more than one, the ranks take turns (interleaving)
+    # A stage's ranks are cut up a second time for its experts: expert TP fastest, then EP.
+    ep: int = 1
+    expert_tp: int = 1
 
     @property
     def pp(self) -> int:
@@ -29,6 +49,14 @@ class Layout:
     def pp_rank(self, rank: int) -> int:
         return rank // (self.tp * self.dp)
 
+    def share(self, rank: int) -> "Share":
+        expert_rank = rank // self.expert_tp % self.ep
+        return Share(
+            Cut(self.tp_rank(rank), self.tp),
+            Cut(expert_rank, self.ep),
+            Cut(rank % self.expert_tp, self.expert_tp),
+        )
+
     def own_stages(self, rank: int) -> range:
         return range(self.pp_rank(rank), len(self.stages), self.pp)
 
@@ -37,27 +65,40 @@ class Layout:
 
     def replica(self, rank: int) -> list[int]:
         """The ranks that hold one whole copy of the model, together with this one."""
-        return [other for other in range(self.size) if self.dp_rank(other) == self.dp_rank(rank)]
+        width, stage = lcm(self.tp, self.ep * self.expert_tp), self.tp * self.dp
+        first = rank % stage // width * width
+        return [other for other in range(self.size) if first <= other % stage < first + width]
 
     def __str__(self) -> str:
         stages = f" (layers {'+'.join(map(str, self.stages))})" if self.pp > 1 else ""
-        return f"TP{self.tp} x PP{self.pp}{stages} x DP{self.dp}"
+        experts = f"; experts EP{self.ep} x TP{self.expert_tp}" * (self.ep * self.expert_tp > 1)
+        return f"TP{self.tp} x PP{self.pp}{stages} x DP{self.dp}{experts}"
 
 
 @dataclass(frozen=True)
 class GenerationLayout:
     """Generation replicas of `tp` ranks each; the pipeline's ranks become more replicas.
 
-    Where `tp` divides the training TP, groups are strided, so that what a rank trains lies inside
-    what it generates with. Otherwise no choice gives that, and groups are neighbours.
+    Groups are strided, so that what a rank trains lies inside what it generates with. That needs
+    `tp` to divide the training's cut: of the experts, if it can, since they weigh most, or else of
+    the dense tensors. If it divides neither, groups are neighbours.
     """
 
     tp: int
     training: Layout
+    whole_experts: bool = False  # each of a group's ranks has some experts, not a slice of all
 
     @property
     def stride(self) -> int:
-        return self.training.tp // self.tp if self.training.tp % self.tp == 0 else 1
+        training = self.training
+        if self.whole_experts and training.ep % self.tp == 0:
+            return training.expert_tp * training.ep // self.tp
+        cuts = [training.expert_tp] * (not self.whole_experts and self.tp > 1) + [training.tp]
+        return next((cut // self.tp for cut in cuts if cut % self.tp == 0), 1)
+
+    def share(self, rank: int) -> Share:
+        own, whole = Cut(self.tp_rank(rank), self.tp), Cut(0, 1)
+        return Share(own, own, whole) if self.whole_experts else Share(own, whole, own)
 
     @property
     def replicas(self) -> int:

@@ -30,6 +30,7 @@ RESERVED_VLLM_ARGUMENTS = {
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_sleep_mode",
     "distributed_executor_backend", "gpu_memory_utilization", "skip_tokenizer_init", "enable_lora",
     "generation_config", "speculative_config", "cpu_offload_gb", "scheduler_cls",
+    "enable_expert_parallel", "moe_backend", "enable_eplb",
     "max_num_seqs", "max_model_len", "max_num_batched_tokens",
 }  # fmt: skip
 
@@ -55,7 +56,7 @@ def resolve(config: Config, ranks: int) -> Job:
         raise InputError(f"{key}={tp} does not divide the number of ranks ({ranks})")
     if problem := why_not_divisible(actor.model, tp, generation=True):
         raise InputError(f"{key}={tp} {problem}")
-    generation = GenerationLayout(tp, actor.layout)
+    generation = GenerationLayout(tp, actor.layout, _generates_whole_experts(config, actor.model))
     job = Job(config, {r.name: r for r in roles if r}, generation, _sequences(config, generation))
     _check_lengths(job)
     _check_algorithm(config)
@@ -82,11 +83,50 @@ def _layout(parallel: Parallel, key: str, model: Architecture, ranks: int) -> La
     chunks = parallel.virtual_pipeline_model_parallel_size if pp > 1 else 1
     try:
         stages = split_layers(model.layers, pp * chunks, first, last)
-        return Layout(tp, ranks // (tp * pp), stages, chunks)
+        return Layout(
+            tp,
+            ranks // (tp * pp),
+            stages,
+            chunks,
+            *_expert_sizes(parallel, key, model, ranks // pp),
+        )
     except ValueError as error:
         uneven = " and num_layers_in_{first,last}_pipeline_stage" * bool(first or last)
         uneven += f" and virtual_pipeline_model_parallel_size={chunks}" * (chunks > 1)
         raise InputError(f"{pp_key}={pp}{uneven}: {error}") from None
+
+
+def _expert_sizes(parallel: Parallel, key: str, model: Architecture, ranks: int) -> tuple[int, int]:
+    """EP and expert TP, for a pipeline stage of `ranks` ranks."""
+    tp, ep = parallel.tensor_model_parallel_size, parallel.expert_model_parallel_size
+    ep_key, tp_key = (f"{key}.megatron.expert_{x}_parallel_size" for x in ("model", "tensor"))
+    if not model.mixture:
+        if ep > 1 or parallel.expert_tensor_parallel_size not in (None, 1, tp):
+            raise InputError(f"{ep_key if ep > 1 else tp_key} is set, but the model has no experts")
+        return 1, 1
+    expert_tp = parallel.expert_tensor_parallel_size or tp
+    for name, size, what, whole in (
+        (ep_key, ep, "the model's experts", model.mixture.experts),
+        (tp_key, expert_tp, "an expert's width", model.ffn),
+        (f"{ep_key} x {tp_key}", ep * expert_tp, "the ranks of a pipeline stage", ranks),
+    ):
+        if whole % size:
+            raise InputError(f"{name}={size} does not divide {what} ({whole})")
+    if tp > 1 and not parallel.sequence_parallel:
+        raise InputError(f"{key}.megatron.sequence_parallel must be on for experts under TP")
+    return ep, expert_tp
+
+
+def _generates_whole_experts(config: Config, model: Architecture) -> bool:
+    tp, ep = config.rollout.tensor_model_parallel_size, config.rollout.expert_parallel_size
+    if ep > 1 and (ep != tp or not model.mixture or model.mixture.experts % ep):
+        raise InputError(
+            f"{ROLLOUT}.expert_parallel_size={ep} must be 1, or equal the generation TP ({tp}) and "
+            "divide the model's experts"
+        )
+    if ep == 1 and model.mixture and (model.ffn % tp or tp > model.mixture.experts):
+        raise InputError(f"{ROLLOUT}.tensor_model_parallel_size={tp} cannot split these experts")
+    return ep > 1
 
 
 def _budget(section: Any, key: str, prefix: str, dp: int) -> Budget:

@@ -38,6 +38,7 @@ class Trainable(Frozen, Saveable, Protocol):
         self, episodes: Sequence[Episode], loss: Callable[[Tensor, MicroBatch], Tensor]
     ) -> Tensor: ...
     def step(self, lr: float) -> float: ...
+    def take_metrics(self) -> dict[str, float]: ...
 
 
 class Learner:
@@ -84,7 +85,8 @@ class Learner:
                 logged["grad_norm"].append(norm)
                 self.flops.update(count_flops(self.engine.role, mini.episodes))
         self.steps_done += 1
-        return {f"{name}/{key}": fmean(values) for key, values in (logged | {"lr": [lr]}).items()}
+        metrics = {key: fmean(values) for key, values in logged.items()} | {"lr": lr}
+        return {f"{name}/{key}": v for key, v in (metrics | self.engine.take_metrics()).items()}
 
     def _backward(self, mini: Batch) -> Tensor:
         tokens = mini.tokens.map(lambda x: x.to(self.engine.world.device))

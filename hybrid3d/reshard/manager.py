@@ -55,7 +55,7 @@ class MegatronVLLMShardingManager:
     ) -> None:
         self._trainer, self._rollout, self._world = trainer, rollout, world
         self._kept = trainer.parameter_buffers()
-        self._slots = generation_slots(model, layout.tp_rank(world.rank), layout.tp)
+        self._slots = generation_slots(model, layout.share(world.rank))
         item = self._kept[0].element_size()
         kept, shard = address_ranges(self._kept), sum(slot.size for slot in self._slots)
 

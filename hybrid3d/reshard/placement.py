@@ -36,11 +36,21 @@ def align(size: int) -> int:
 
 
 def copies_between(sources: Holdings, targets: Sequence[Piece]) -> list[Copy]:
-    return [
-        Copy(source.window(part), target.window(part))
-        for target in targets
-        for part, source in sources.find(target.region)
-    ]
+    """Runs that follow each other on both sides, as a stack of experts does, become one copy."""
+    copies: list[Copy] = []
+    for target in targets:
+        for part, source in sources.find(target.region):
+            copy = Copy(source.window(part), target.window(part))
+            if copies and all(map(_follows, copy, copies[-1])):
+                size = copies[-1].source.rows * copies[-1].source.columns + part.size
+                copy = Copy(*(Window(window.offset, 1, size, size) for window in copies.pop()))
+            copies.append(copy)
+    return copies
+
+
+def _follows(window: Window, before: Window) -> bool:
+    unbroken = all(each.rows == 1 or each.pitch == each.columns for each in (window, before))
+    return unbroken and window.offset == before.offset + before.rows * before.columns
 
 
 def place(

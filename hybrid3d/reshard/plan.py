@@ -48,10 +48,12 @@ def plan_switch(
         return [piece.region for slot in slots for piece in slot.pieces]
 
     ranks = layout.training.replica(rank)
-    shards = [regions(generation_slots(model, index, layout.tp)) for index in range(layout.tp)]
+    shards = {
+        share: regions(generation_slots(model, share)) for share in set(map(layout.share, ranks))
+    }
     return plan_transfers(
         {other: regions(training_slots(model, layout.training, other)) for other in ranks},
-        {other: shards[layout.tp_rank(other)] for other in ranks},
+        {other: shards[layout.share(other)] for other in ranks},
         lambda other: other // ranks_per_node,
     )
 

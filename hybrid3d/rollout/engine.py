@@ -183,6 +183,8 @@ class VllmRollout:
                 "distributed_executor_backend": "external_launcher",
                 "worker_cls": WORKERS[self._world.device.type],
                 "scheduler_cls": "hybrid3d.rollout.bursts.BurstScheduler",
+                "enable_expert_parallel": self._settings.layout.whole_experts,
+                "moe_backend": "triton",  # others reorder the experts' weights
                 "load_format": vllm_private.LOAD_FORMAT,
                 "kv_cache_memory_bytes": cache_bytes,
                 "gpu_memory_utilization": 1e-4,  # vLLM wants this much free, though it takes none

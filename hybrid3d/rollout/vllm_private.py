@@ -58,7 +58,7 @@ def make_groups(tp_groups: list[list[int]], device: torch.device, custom_all_red
     )
     make = parallel_state.init_model_parallel_group
     alone = make([[rank] for rank in range(size)], local_rank, backend, group_name="alone")
-    parallel_state._TP = make(tp_groups, local_rank, backend, group_name="tp")
+    parallel_state._TP = parallel_state._EP = make(tp_groups, local_rank, backend, group_name="tp")
     parallel_state._PP = parallel_state._DP = parallel_state._DCP = parallel_state._PCP = alone
 
 
@@ -78,10 +78,16 @@ class BindingLoader(BaseModelLoader):
         def drop_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
             parameter.data = parameter.data.new_empty(()).expand(parameter.shape)
 
-        with register_module_parameter_registration_hook(drop_memory):
-            return super().load_model(*arguments, **options)
+        with register_module_parameter_registration_hook(drop_memory) as self._dropping:
+            model = super().load_model(*arguments, **options)
+        weights = _memory.get().weights
+        for name, parameter in model.named_parameters():
+            if name not in weights or parameter.data_ptr() != weights[name].data_ptr():
+                raise RuntimeError(f"vLLM made its own {name}, which no update would reach")
+        return model
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        self._dropping.remove()
         bind(model, _memory.get().weights)
 
 

@@ -22,6 +22,7 @@ from hybrid3d.models.files import TensorFiles, model_files
 from hybrid3d.models.pieces import Region, Slot
 from hybrid3d.models.role import Budget, Role
 from hybrid3d.parallel_state.world import World
+from hybrid3d.training.experts import Router
 from hybrid3d.training.megatron_private import process_groups
 from hybrid3d.training.model import PackedModel, transformer_config
 from hybrid3d.training.offload import Offload
@@ -126,7 +127,7 @@ class MegatronEngine:
             forward_only=loss is None,
         )
         for stage in self._stages:
-            stage.set_input_tensor(None)  # else it stays behind in the lent block
+            stage.forget_batch()
         if self.world.size > 1 and outputs.numel():
             dist.all_reduce(outputs)  # each token was written by one rank
         return outputs.cpu()
@@ -150,6 +151,9 @@ class TrainableEngine(MegatronEngine):
         config = self._config
         with self._groups():
             self._wrapped = [DistributedDataParallel(config, settings, s) for s in self._stages]
+            self._buffers = [
+                b for s in self._wrapped for b in s.buffers + s.expert_parallel_buffers
+            ]
             self._free_gradients()
             self._make_optimizer(dtype)
         no_sync = [stage.no_sync for stage in self._wrapped]
@@ -165,6 +169,7 @@ class TrainableEngine(MegatronEngine):
     def warm_up(self) -> None:
         with self._weights_on_device(changed=False), self._gradients():
             self.backward([ONE_TOKEN] * self.role.layout.dp, lambda output, _: output.sum())
+        self.take_metrics()
 
     @contextmanager
     def _gradients(self) -> Iterator[None]:
@@ -200,6 +205,20 @@ class TrainableEngine(MegatronEngine):
         self._ungathered = self._settings.megatron.overlap_param_gather
         return self.optimizer.step(lr)
 
+    def take_metrics(self) -> dict[str, float]:
+        """How evenly the updates since the last call have used the experts, if there are any."""
+        if not (mixture := self.role.model.mixture):
+            return {}
+        load = torch.zeros(self.role.model.layers, mixture.experts, device=self.world.device)
+        for router in (m for s in self._stages for m in s.modules() if isinstance(m, Router)):
+            load[router.layer_number - 1] = router.load
+            router.load.zero_()
+        dist.all_reduce(load)
+        busiest = load.amax(dim=1) / load.mean(dim=1)
+        figures = {"max": busiest.max(), "mean": busiest.mean()}
+        metrics = {f"expert_load_{name}": value.item() for name, value in figures.items()}
+        return metrics | {"experts_unused": (load == 0).float().mean().item()}
+
     def load_weights(self, files: TensorFiles) -> None:
         """Replace the weights, and keep Adam's moments."""
         with self._weights_on_device(changed=True), self.optimizer.on_device():
@@ -221,7 +240,7 @@ class TrainableEngine(MegatronEngine):
     # What the sharding manager uses.
 
     def parameter_buffers(self) -> list[Tensor]:
-        return [buffer.param_data for stage in self._wrapped for buffer in stage.buffers]
+        return [buffer.param_data for buffer in self._buffers]
 
     def slots_by_buffer(self) -> list[list[tuple[Slot, int]]]:
         """Each buffer's parameters, with their offsets in it."""
@@ -230,8 +249,7 @@ class TrainableEngine(MegatronEngine):
                 (self.slots[parameter], place[0])
                 for parameter, place in buffer.param_index_map.items()
             ]
-            for stage in self._wrapped
-            for buffer in stage.buffers
+            for buffer in self._buffers
         ]
 
     def settle(self) -> None:

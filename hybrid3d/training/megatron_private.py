@@ -17,7 +17,7 @@ def _snapshot() -> dict[str, Any]:
 
 
 _BLANK = _snapshot()
-_GROUPS: dict[tuple[int, int, int | None], dict[str, Any]] = {}
+_GROUPS: dict[tuple[int | None, ...], dict[str, Any]] = {}
 
 
 @contextmanager
@@ -27,12 +27,22 @@ def process_groups(layout: Layout, world: World) -> Iterator[None]:
     Megatron keeps them in module globals, and parts of it read those even when given groups.
     Models with different layouts therefore take turns.
     """
-    sizes = layout.tp, layout.pp, layout.chunks if layout.chunks > 1 else None
+    sizes = (
+        layout.tp,
+        layout.pp,
+        layout.chunks if layout.chunks > 1 else None,
+        layout.ep,
+        layout.expert_tp,
+    )
     vars(parallel_state).update(_GROUPS.get(sizes, _BLANK))
     if sizes not in _GROUPS:
         minutes = world.timeout.total_seconds() / 60
         parallel_state.initialize_model_parallel(
-            *sizes, distributed_timeout_minutes=minutes, create_gloo_process_groups=False
+            *sizes[:3],
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=layout.expert_tp,
+            distributed_timeout_minutes=minutes,
+            create_gloo_process_groups=False,
         )
         _GROUPS[sizes] = _snapshot()
     try:
@@ -41,8 +51,8 @@ def process_groups(layout: Layout, world: World) -> Iterator[None]:
         parallel_state.get_global_memory_buffer().buffer.clear()
 
 
-def optimizer_shards(chain: Any) -> Iterator[tuple[Tensor, range, Tensor]]:
-    """Each parameter that this rank updates a part of: that part, and Adam's tensor for it."""
+def optimizer_shards(chain: Any) -> Iterator[tuple[Tensor, range, Tensor, Any]]:
+    """Each parameter that this rank updates a part of: that part, its tensor, and whose it is."""
     for optimizer in chain.chained_optimizers:
         for parameters, shards in (
             *zip(optimizer.model_fp32_groups, optimizer.shard_fp32_groups, strict=True),
@@ -54,4 +64,4 @@ def optimizer_shards(chain: Any) -> Iterator[tuple[Tensor, range, Tensor]]:
         ):
             for parameter, shard in zip(parameters, shards, strict=True):
                 part = optimizer._get_model_param_range_map(parameter)["param"]
-                yield parameter, range(part.start, part.end), shard
+                yield parameter, range(part.start, part.end), shard, optimizer.optimizer

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 from transformers import AutoConfig
@@ -16,6 +17,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from hybrid3d.models.pieces import Slot
 from hybrid3d.models.role import Role
 from hybrid3d.models.shards import padded_vocabulary, stage_slots
+from hybrid3d.training.experts import Experts, Router
 from hybrid3d.training.heads import LogProbHead, ScalarHead
 from hybrid3d.training.layers import GatedActivation, PackedAttention, PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch
@@ -30,6 +32,15 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         "recompute_granularity": "full",
         "recompute_method": "uniform",
         "recompute_num_layers": 1,
+    }
+    mixture = model.mixture and {
+        "num_moe_experts": model.mixture.experts,
+        "moe_ffn_hidden_size": model.ffn,
+        "moe_router_topk": model.mixture.per_token,
+        "moe_router_pre_softmax": not model.mixture.normalise,
+        "moe_token_dispatcher_type": "alltoall",
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": layout.expert_tp,
     }
     return TransformerConfig(
         num_layers=model.layers,
@@ -61,6 +72,7 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         batch_p2p_comm=layout.chunks == 1,
         # Losses come already divided, so neither the schedule nor DDP may divide again.
         calculate_per_token_loss=True,
+        **(mixture or {}),
         **(recompute if role.recompute else {}),
     )
 
@@ -70,6 +82,8 @@ def _block_spec(role: Role, stage: int) -> TransformerBlockSubmodules:
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules
     parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
     parts.mlp.submodules.activation_func = GatedActivation
+    if role.model.mixture:
+        parts.mlp = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=Experts, router=Router))
     attention.core_attention = PackedAttention
     if role.model.family.qk_norm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
@@ -115,7 +129,7 @@ class PackedModel(GPTModel):
             self.output_layer = LogProbHead(
                 weight, model.vocabulary, role.temperature, role.chunk_logits, config, self.tp_group
             )
-        slots = stage_slots(model, layout, stage, self.tp_group.rank())
+        slots = stage_slots(model, layout, stage, torch.distributed.get_rank())
         self.slots = self._match(slots, layout.layers(stage).start)
         for parameter, slot in self.slots.items():
             parameter.data.zero_()  # padding, and tensors that the files may lack
@@ -134,6 +148,13 @@ class PackedModel(GPTModel):
         if by_name:
             raise RuntimeError(f"Megatron lacks {', '.join(by_name)}")
         return matched
+
+    def forget_batch(self) -> None:
+        """Drop what Megatron keeps of the last micro-batch, which would stay in the lent block."""
+        self.set_input_tensor(None)
+        for layer in self.decoder.layers:
+            if dispatcher := getattr(layer.mlp, "token_dispatcher", None):
+                vars(dispatcher).update(dict.fromkeys(["probs", *dispatcher.cudagraph_attrs]))
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """The head's outputs on the last stage, else hidden states for the next."""

@@ -33,9 +33,12 @@ class Optimizer:
             overlap_param_gather=config.megatron.overlap_param_gather,
         )
         self._chain = get_megatron_optimizer(settings, stages, use_gloo_process_groups=False)
-        self.adam = self._chain.optimizer
-        torch_adam = isinstance(self.adam, torch.optim.AdamW)  # else NVIDIA's FusedAdam
-        for group in self.adam.param_groups:
+        adams = [
+            each.optimizer for each in self._chain.chained_optimizers
+        ]  # experts have their own
+        self.groups = [group for adam in adams for group in adam.param_groups]
+        torch_adam = isinstance(adams[0], torch.optim.AdamW)  # else NVIDIA's FusedAdam
+        for group in self.groups:
             group["weight_decay"] = config.optim.weight_decay * group["wd_mult"]
             if torch_adam:
                 group["fused"] = True
@@ -43,10 +46,10 @@ class Optimizer:
         # Made now, so that none of it lands in the lent block at the first step.
         self._shards = list(optimizer_shards(self._chain))
         parked: list[Tensor] = []
-        for parameter, _, master in self._shards:
+        for parameter, _, master, adam in self._shards:
             moments = {name: torch.zeros_like(master) for name in MOMENTS}
             step = {"step": torch.zeros((), device=device)} if torch_adam else {}
-            self.adam.state[master] = moments | step
+            adam.state[master] = moments | step
             parked += moments.values()
             if parameter.dtype != master.dtype:  # in fp32 the master is the parameter itself
                 parked.append(master)
@@ -63,9 +66,9 @@ class Optimizer:
         norm = self._chain.get_grad_norm()
         if math.isfinite(norm):
             if 0 < self._clip < norm:
-                gradients = [master.grad for _, _, master in self._shards]
+                gradients = [master.grad for _, _, master, _ in self._shards]
                 torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))  # type: ignore[arg-type]
-            for group in self.adam.param_groups:
+            for group in self.groups:
                 group["lr"] = lr
             self._chain.step_with_ready_grads()
             self.updates += 1
@@ -80,6 +83,6 @@ class Optimizer:
     def state(self) -> Iterator[tuple[Tensor, range, dict[str, Tensor]]]:
         """Each parameter, the elements of it that this rank updates, and their fp32 state."""
         self._offload.wait()
-        for parameter, part, master in self._shards:
-            moments = {name: self.adam.state[master][name] for name in MOMENTS}
+        for parameter, part, master, adam in self._shards:
+            moments = {name: adam.state[master][name] for name in MOMENTS}
             yield parameter, part, {"weight": master.detach(), **moments}

@@ -1,0 +1,51 @@
+"""What mixtures of experts need without a GPU, in megatron-core and in vLLM."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+
+_all_gather = dist.all_gather
+
+
+def _uneven_all_gather(
+    outputs: list[Tensor], own: Tensor, group: Any = None, **options: Any
+) -> Any:
+    """gloo gathers only parts of one size."""
+    if all(output.shape == own.shape for output in outputs):
+        return _all_gather(outputs, own, group, **options)
+    outputs[dist.get_rank(group)].copy_(own)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+
+
+def _sizes_to_host(dispatcher: Any, point: str, counts: Tensor) -> Tensor:
+    for name in "input_splits", "output_splits", "output_splits_tp":
+        if isinstance(sizes := getattr(dispatcher, name), Tensor):
+            setattr(dispatcher, name, sizes.numpy())
+    return counts
+
+
+def _own_experts(
+    _: Any, layer: Any, rows: Tensor, weights: Tensor, chosen: Tensor, *__: Any
+) -> Tensor:
+    """vLLM's own loop knows nothing of expert parallelism."""
+    chosen = chosen if layer.expert_map is None else layer.expert_map[chosen]
+    output = torch.zeros_like(rows)
+    for expert, matrices in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
+        row, choice = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = F.linear(rows[row], matrices[0]).chunk(2, dim=-1)
+        result = F.linear(F.silu(gate) * up, matrices[1]) * weights[row, choice, None]
+        output.index_add_(0, row, result.to(rows.dtype))
+    return output
+
+
+def install() -> None:
+    vars(dist)["all_gather"] = _uneven_all_gather
+    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = "none is needed"
+    MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _sizes_to_host
+    CPUFusedMOE.forward_torch = _own_experts
