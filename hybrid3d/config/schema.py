@@ -113,6 +113,10 @@ class Model(Section):
     trust_remote_code: bool = key(False, "Let the tokenizer run code from the model's folder.")
     custom_chat_template: str | None = key(None, "Replaces the tokenizer's chat template.")
     enable_gradient_checkpointing: bool = key(False, "Recompute each layer in the backward pass.")
+    transformer_engine: bool | None = key(
+        None, "Use its linear layers and norms; null is wherever it is installed."
+    )
+    fp8: bool = key(False, "The actor's and the reference's matrix products, through it, in FP8.")
     share_prompts: bool = key(True, "Compute a group's prompt once, not once per response.")
 
 

@@ -30,6 +30,8 @@ class Role:
     share_prompts: bool = True
     temperature: float = 1.0
     chunk_logits: bool = True
+    transformer_engine: bool = False
+    fp8: bool = False
     # The rest is for a model that is trained.
     training: Trained | None = None
     update_budget: Budget | None = None

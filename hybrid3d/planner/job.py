@@ -1,7 +1,8 @@
 """A config, resolved against the models and the number of ranks, and checked as a whole."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,27 @@ def resolve(config: Config, ranks: int) -> Job:
     if problem := why_not_divisible(actor.model, tp, generation=True):
         raise InputError(f"{key}={tp} {problem}")
     generation = GenerationLayout(tp, actor.layout, _generates_whole_experts(config, actor.model))
-    job = Job(config, {r.name: r for r in roles if r}, generation, _sequences(config, generation))
+    te = _uses_transformer_engine(config)
+    by_name = {
+        role.name: replace(
+            role, fp8=config.model.fp8 and role.model.head == "tokens", transformer_engine=te
+        )
+        for role in roles
+        if role
+    }
+    job = Job(config, by_name, generation, _sequences(config, generation))
     _check_lengths(job)
     _check_algorithm(config)
     return job
+
+
+def _uses_transformer_engine(config: Config) -> bool:
+    wanted, installed = config.model.transformer_engine, bool(find_spec("transformer_engine"))
+    if wanted and not installed:
+        raise InputError("actor_rollout_ref.model.transformer_engine needs the extra hybrid3d[te]")
+    if config.model.fp8 and (wanted is False or not installed):
+        raise InputError("actor_rollout_ref.model.fp8 needs Transformer Engine: hybrid3d[te]")
+    return installed and wanted is not False
 
 
 def _read(name: str, path: str, head: Head) -> tuple[Path, Architecture]:

@@ -6,7 +6,10 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+)
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
@@ -21,6 +24,12 @@ from hybrid3d.training.experts import Experts, Router
 from hybrid3d.training.heads import LogProbHead, ScalarHead
 from hybrid3d.training.layers import GatedActivation, PackedAttention, PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch
+
+# Transformer Engine moves each norm into the linear layer after it.
+TE_NAMES = {
+    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+    "mlp.linear_fc1.layer_norm_weight": "pre_mlp_layernorm.weight",
+}
 
 
 def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
@@ -73,16 +82,24 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         # Losses come already divided, so neither the schedule nor DDP may divide again.
         calculate_per_token_loss=True,
         **(mixture or {}),
+        fp8="hybrid" if role.fp8 else None,
+        fp8_recipe="tensorwise",  # keeps no history, so a checkpoint needs none
+        # Also has TE add to the gradient in every micro-batch, and keep nothing in the lent block.
+        disable_parameter_transpose_cache=True,
         **(recompute if role.recompute else {}),
     )
 
 
 def _block_spec(role: Role, stage: int) -> TransformerBlockSubmodules:
-    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
+    if role.transformer_engine:
+        layer = get_gpt_layer_with_transformer_engine_spec()
+    else:
+        layer = get_gpt_layer_local_spec(normalization="RMSNorm")
+        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules
-    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
     parts.mlp.submodules.activation_func = GatedActivation
     if role.model.mixture:
+        parts.pre_mlp_layernorm = RMSNorm
         parts.mlp = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=Experts, router=Router))
     attention.core_attention = PackedAttention
     if role.model.family.qk_norm:
@@ -118,6 +135,10 @@ class PackedModel(GPTModel):
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="none",  # Megatron's rope ignores positions
         )
+        # Set here, not in the config: there it would ask for Apex, for an output layer that we replace.
+        for module in self.decoder.modules():
+            if hasattr(module, "fuse_wgrad_accumulation"):
+                module.fuse_wgrad_accumulation = role.training is not None
         frequencies, self.rope_factor = _rope(role.folder, model.head_dim)
         self.frequencies = frequencies.to(device)
         self.output_layer: nn.Module
@@ -142,6 +163,8 @@ class PackedModel(GPTModel):
         matched = {}
         for name, parameter in self.named_parameters():
             name = re.sub(r"(?<=layers\.)\d+", lambda n: str(int(n[0]) + first_layer), name)
+            for fused, own in TE_NAMES.items():
+                name = name.replace(fused, own)
             if (slot := by_name.pop(name, None)) is None or slot.shape != parameter.shape:
                 raise RuntimeError(f"Megatron's {name} {tuple(parameter.shape)} is not {slot}")
             matched[parameter] = slot

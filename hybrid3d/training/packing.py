@@ -106,7 +106,7 @@ def padded_rows(
     Pipeline stages must tell each other unequal lengths, and wait for the answer. So rows are made
     equal where that is cheap, and when interleaving, which works with nothing else.
     """
-    multiple = 8 * layout.tp  # sequence parallelism splits a row evenly
+    multiple = 16 * layout.tp  # sequence parallelism splits a row evenly, and FP8 needs the 16
     tokens = [sum(bundle_tokens(episodes, bundle) for bundle in plan) for plan in plans]
     rows = [max(1, -(-count // multiple)) * multiple for count in tokens]
     cheap = max(rows) * len(rows) <= (1 + TOLERATED_PADDING) * sum(rows)
