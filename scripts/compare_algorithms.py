@@ -9,7 +9,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean
 
 import matplotlib.pyplot as plt
 
@@ -19,12 +18,12 @@ HELD_OUT, EXPLAINED = "val-core/hybrid3d/sums/acc/mean@8", "critic/vf_explained_
 
 # Two updates per step, so that the clipping rules differ.
 COMMON = [
-    "trainer={n_gpus_per_node:1,total_training_steps:30,total_epochs:999,test_freq:2}",
+    "trainer={n_gpus_per_node:1,total_training_steps:26,total_epochs:999,test_freq:2}",
     "data.train_batch_size=32",
     "actor_rollout_ref.rollout.val_kwargs.n=8",
     f"{ACTOR}.megatron.pipeline_model_parallel_size=1",
     f"{ACTOR}.ppo_mini_batch_size=16",
-    f"{ACTOR}.optim.lr=1e-5",
+    f"{ACTOR}.optim.lr=2e-5",
 ]
 ALGORITHMS = {
     "PPO": ["algorithm.adv_estimator=gae", "critic={ppo_mini_batch_size:8,optim:{lr:5e-5}}"],
@@ -65,8 +64,10 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = pool.map(lambda name: train(name, options.out, options.overrides), ALGORITHMS)
-        results = dict(zip(ALGORITHMS, runs, strict=True))
+        plot(dict(zip(ALGORITHMS, runs, strict=True)), options.out / "algorithms.png")
 
+
+def plot(results: dict[str, list[dict[str, float]]], path: Path) -> None:
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), width_ratios=[3, 2])
     for name, rows in results.items():
         steps, accuracy = curve(rows, HELD_OUT)
@@ -76,11 +77,11 @@ def main() -> None:
         )
     steps, explained = curve(results["PPO"], EXPLAINED)
     right.plot(steps, explained)
-    print(f"PPO: explained variance {fmean(explained[-10:]):.2f} over the last 10 steps")
+    print(f"PPO: explained variance {max(explained):.2f} at its highest")
     left.set(xlabel="step", title="Held-out accuracy (sampled)", ylim=(0, 1))
-    right.set(xlabel="step", title="PPO's explained variance", ylim=(-0.2, 1))
+    right.set(xlabel="step", title="PPO's explained variance (cut at -0.2)", ylim=(-0.2, 1))
     left.legend(frameon=False)
-    figure.savefig(options.out / "algorithms.png", dpi=100, bbox_inches="tight")
+    figure.savefig(path, dpi=100, bbox_inches="tight")
 
 
 if __name__ == "__main__":

@@ -170,7 +170,7 @@ NO_EFFECT = {
     "*.strategy *.fsdp_config.* *.enable_activation_offload": "training runs on megatron-core",
     "*.attn_implementation *.attention_backend": "hybrid3d has its own attention",
     "*.override_optimizer_config.*offload* *.overlap_cpu_optimizer_d2h_h2d": "Adam runs on the GPU",
-    "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size": "each TP group is a replica",
+    "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size": "a TP group is a replica",
     "@rollout.prompt_length @rollout.response_length": "the limits are those under data",
     "@rollout.do_sample": "training always samples",
     "*.megatron.seed data.validation_shuffle": "nothing there is random",

@@ -56,6 +56,7 @@ def prepare_environment(place: Place) -> list[str]:
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_LOGGING_LEVEL": "ERROR",
         "TOKENIZERS_PARALLELISM": "true",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else every rank starts a compiler for each core
     }
     if place.rank > 0:
         defaults["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

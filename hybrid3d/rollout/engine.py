@@ -172,6 +172,7 @@ class VllmRollout:
             },
             "disable_custom_all_reduce": self._world.ranks_on_device > 1,
             "disable_log_stats": True,
+            "use_tqdm_on_load": False,
             "distributed_timeout_seconds": int(self._world.timeout.total_seconds()),
         }
         return (

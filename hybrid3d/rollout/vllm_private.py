@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from vllm.distributed import parallel_state
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
@@ -152,6 +153,7 @@ class Internals:
         return self.runner.device.type == "cpu" or all(
             small_blocks and getattr(layer.impl, "vllm_flash_attn_version", None) == 3
             for layer in layers
+            if isinstance(layer, AttentionLayerBase)
         )
 
     def busy(self) -> bool:

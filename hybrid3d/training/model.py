@@ -135,7 +135,7 @@ class PackedModel(GPTModel):
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="none",  # Megatron's rope ignores positions
         )
-        # Set here, not in the config: there it would ask for Apex, for an output layer that we replace.
+        # In the config this would ask for Apex, for an output layer that is replaced below.
         for module in self.decoder.modules():
             if hasattr(module, "fuse_wgrad_accumulation"):
                 module.fuse_wgrad_accumulation = role.training is not None
