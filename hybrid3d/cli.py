@@ -77,9 +77,10 @@ def _parser() -> argparse.ArgumentParser:
         "arguments",
         nargs="*",
         metavar="[WORKLOAD] [key=value ...]",
-        help="grpo-1.5b (the default), ppo-1.5b, long-tail-1.5b, tiny or switch; then overrides",
+        help="grpo-1.5b (the default), ppo-1.5b, long-tail-1.5b, grpo-7b, grpo-moe, tiny, switch "
+        "or plan; then overrides",
     )
-    bench.add_argument("--model", help="another shape: 1.5b, 7b, small or tiny")
+    bench.add_argument("--model", help="another shape: 1.5b, 7b, 30b-a3b-cut, 671b, small, tiny")
     bench.add_argument("--steps", type=int, help="timed steps or round trips, after a warm-up")
     bench.add_argument("--folder", type=Path, help="keep the model, prompts and metrics here")
     bench.set_defaults(run=_bench)

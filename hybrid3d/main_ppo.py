@@ -47,12 +47,14 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     for name, role in job.roles.items():
         model_folder(attrgetter(PATH_KEYS[name])(config), PATH_KEYS[name])
         model_files(role.folder, role.model, role.optional_tensors)
+    if job.actor.model.prediction_layers:
+        log.warning("the model's multi-token-prediction layer is left out, of exports too")
 
     log.info("loading the models and starting vLLM")
     import_libraries(world.device.type == "cuda")
     from hybrid3d.ppo.sampler import Sampler
     from hybrid3d.ppo.trainer import Trainer
-    from hybrid3d.reshard.manager import MegatronVLLMShardingManager
+    from hybrid3d.reshard.manager import MANAGERS
     from hybrid3d.rewards.model import RewardModel
     from hybrid3d.rewards.scoring import Scorer
     from hybrid3d.rollout.engine import Settings, VllmRollout
@@ -64,7 +66,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     trained = {n: TrainableEngine(r, dtype, world) for n, r in job.roles.items() if r.training}
     frozen = {n: MegatronEngine(r, dtype, world) for n, r in job.roles.items() if not r.training}
     # Last, because it sizes the KV cache by the memory that all else has left.
-    manager = MegatronVLLMShardingManager(
+    manager = MANAGERS[job.actor.strategy](
         trained["actor"], rollout, job.actor.model, job.generation, world
     )
     reward_model = None

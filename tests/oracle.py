@@ -5,6 +5,7 @@ It shares no code with hybrid3d, and reads only the values of its config.
 
 import math
 import statistics
+from contextlib import ExitStack, contextmanager
 
 import torch
 import transformers
@@ -35,6 +36,27 @@ def log_probs_and_entropy(model, prompt, response, temperature=1.0):
     everything = logits.log_softmax(-1)
     chosen = everything.gather(1, ids[0, len(prompt) :, None])[:, 0]
     return chosen, -(everything.exp() * everything).sum(-1)
+
+
+def routers(model):
+    return [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+
+
+@contextmanager
+def routing(model, choices):
+    """Each router takes its entry of `choices`, or makes one if there is none."""
+
+    def hook(router, _, output):
+        logits, chosen = output[0], choices.setdefault(router, output[2])
+        scale = getattr(router, "routed_scaling_factor", None)
+        weights = (logits.sigmoid() if scale else logits.softmax(-1)).gather(1, chosen)
+        weights = weights / weights.sum(-1, keepdim=True) if router.norm_topk_prob else weights
+        return logits, weights * (scale or 1), chosen
+
+    with ExitStack() as stack:
+        for router in routers(model) if choices is not None else []:
+            stack.enter_context(router.register_forward_hook(hook))
+        yield
 
 
 class Critic(torch.nn.Module):
@@ -168,8 +190,18 @@ class Run:
     def forward(self, model, sample):
         """Log-probs and entropy of the tokens that the sample's mask, if any, keeps."""
         pair = sample["prompt_ids"], sample["response_ids"]
-        outputs = log_probs_and_entropy(model, *pair, self.config.rollout.temperature)
+        # A sample's first pass is on the weights that generated it, and fixes its experts.
+        replay = self.config.actor.router_replay.mode == "R3"
+        with routing(model, sample.setdefault("experts", {}) if replay else None):
+            outputs = log_probs_and_entropy(model, *pair, self.config.rollout.temperature)
         return [each[sample.get("mask", slice(None))] for each in outputs]
+
+    def with_routing(self, samples, choices):
+        """`choices` are [tokens, layers, experts] each. The last token's choice affects nothing."""
+        for sample, table in zip(samples, map(torch.tensor, choices), strict=True):
+            layers = torch.cat([table, table[-1:]]).long().unbind(1)
+            sample["experts"] = dict(zip(routers(self.models["actor"]), layers, strict=True))
+        return samples
 
     def step(self, samples):
         algorithm, critic = self.config.algorithm, self.models.get("critic")

@@ -17,6 +17,8 @@ for name in (
     "hybrid3d.cpu.vllm_attention",
     "vllm.model_executor.models.llama",
     "vllm.model_executor.models.qwen3",
+    "vllm.model_executor.models.qwen3_moe",
+    "vllm.model_executor.models.deepseek_v2",
     "vllm.v1.engine.core",
     "transformers.models.auto.tokenization_auto",
 ):

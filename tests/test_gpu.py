@@ -12,14 +12,22 @@ import ranks
 import tiny
 from hybrid3d.bench.workloads import write_model
 from hybrid3d.config import load_config
+from hybrid3d.ppo.batch import Batch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
 
 LAYOUTS = {
     "1 rank": (1, "qwen3", {}),
     "TP2.PP2-2": (4, "qwen2", {"tp": 2, "pp": 2, "gen_tp": 2}),
-    "MoE": (1, "qwen3_moe", {}),
-    "MoE, EP2-2": (2, "qwen3_moe", {"ep": 2, "gen_tp": 2, "gen_ep": 2}),
+    "FSDP, DP2": (
+        2,
+        "qwen3",
+        {
+            "actor__strategy": "fsdp2",
+            "actor__fsdp_config__forward_prefetch": True,
+            "model__enable_activation_offload": True,
+        },
+    ),
     "DP2 PPO": (
         2,
         "llama",
@@ -56,13 +64,55 @@ def test_a_run_in_bf16_is_close_to_transformers(layout, models, job, tmp_path):
     plain = oracle.Run(load_config(overrides))
     plain.step(tiny.read_lines(tmp_path / "samples/1.jsonl"))
     first = [result["gradients"]["actor"][:1] for result in results]
-    tolerance = 1.0 if "moe" in family else 0.15  # in bf16, a few tokens go to other experts
-    worst = oracle.assert_same_gradients(first, plain.gradients["actor"], tolerance)
+    worst = oracle.assert_same_gradients(first, plain.gradients["actor"], 0.15)
     metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
     gaps = [row["rollout/logprob_diff_mean"] for row in metrics]
     print(json.dumps({"worst_gradient_error": worst, "logprob_diff_mean": gaps}))
     assert max(gaps) < 0.05 < metrics[-1]["actor/kl_loss"]
     assert metrics[-1]["switch/recoveries"] == 0
+
+
+def gaps_with_and_without_replay(world, overrides):
+    """Also the first step's gradients, and the experts that its samples were generated with."""
+    gaps = {"replayed": [], "chosen anew": []}
+    with ranks.trainer_for(world, overrides) as trainer:
+        engine, learn, routing = trainer.actor.engine, trainer.learn, []
+        gradients = ranks.record_gradients(engine)
+
+        def measuring(generated):
+            batch = Batch.of(generated.samples)
+            routing.append([sample.routing for sample in batch.samples])
+            anew = [episode._replace(routing=None) for episode in batch.episodes]
+            for kind, episodes in zip(gaps, (batch.episodes, anew), strict=True):
+                gap = (engine.forward(episodes)[0] - batch.tokens.rollout_log_probs).abs()
+                gaps[kind].append([round(gap.mean().item(), 4), round(gap.max().item(), 3)])
+            return learn(generated)
+
+        trainer.learn = measuring
+        trainer.fit()
+    return gaps, gradients[:1], routing[0]
+
+
+@pytest.mark.parametrize("ep", [1, 2])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_experts_stay_together_over_five_large_updates(family, ep, models, job, tmp_path):
+    shape = tiny.GPU_SHAPE | (tiny.GPU_DEEPSEEK if family == "deepseek_v3" else {})
+    settings = {"ep": ep, "gen_tp": ep, "gen_ep": ep, "actor__router_replay__mode": "R3"}
+    overrides = job(
+        models(family, **shape), steps=6, actor__optim__lr=2e-3, actor__use_kl_loss=True, **settings
+    )
+    results = ranks.run(ep, gaps_with_and_without_replay, overrides, gpu=True)
+    (gaps, _, routing), last = results[0], tiny.read_lines(tmp_path / "run/metrics.jsonl")[-1]
+    print(json.dumps(gaps | {"kl": last["actor/kl_loss"]}))
+    replayed, anew = (sum(mean for mean, _ in steps) / 6 for steps in gaps.values())
+    assert replayed < anew < 0.1 and replayed < 0.04 and last["actor/kl_loss"] > 0.05
+    assert last["switch/recoveries"] == 0
+    plain, samples = (
+        oracle.Run(load_config(overrides)),
+        tiny.read_lines(tmp_path / "samples/1.jsonl"),
+    )
+    plain.step(plain.with_routing(samples, routing))
+    print(oracle.assert_same_gradients([r[1] for r in results], plain.gradients["actor"], 0.2))
 
 
 def test_the_cache_and_training_together_need_more_than_the_card(job, tmp_path):

@@ -24,6 +24,11 @@ INTERLEAVED = {"actor__megatron__virtual_pipeline_model_parallel_size": 2}
 OVERLAP = {"actor__megatron__overlap_param_gather": True}
 OFFLOAD = {"actor__megatron__optimizer_offload": True, "ref__megatron__param_offload": True}
 RECOMPUTE = {"model__enable_gradient_checkpointing": True}
+FSDP = {"actor__strategy": "fsdp2"}
+PREFETCH = {"actor__fsdp_config__forward_prefetch": True}
+STAY = {"actor__fsdp_config__reshard_after_forward": False}
+ACTIVATIONS = {"model__enable_activation_offload": True}
+REPLAY = {"actor__router_replay__mode": "R3"}
 ONE_FIRST = {"actor__megatron__override_transformer_config__num_layers_in_first_pipeline_stage": 1}
 
 # Every model has 8 heads and 2 KV heads (F1), 101 words (F4) and, but for Qwen2, a head size of
@@ -65,6 +70,25 @@ LAYOUTS = {
     "MoE, TP2.EP2-2": (4, "qwen3_moe", NORMALISED, {"tp": 2, "ep": 2, "gen_tp": 2}),
     "MoE, TP2.EP2.DP2-1": (4, "qwen3_moe", {}, {"tp": 2, "ep": 2, "expert_tp": 1} | OVERLAP),
     "MoE, EP4-2": (4, "qwen3_moe", NORMALISED, {"ep": 4, "gen_tp": 2, "gen_ep": 2}),
+    "DeepSeek, 1 rank": (1, "deepseek_v3", {"q_lora_rank": None}, {}),
+    "DeepSeek, EP2": (2, "deepseek_v3", {}, {"ep": 2}),
+    "DeepSeek, EP2.PP2-2": (
+        4,
+        "deepseek_v3",
+        {},
+        {"ep": 2, "pp": 2, "gen_tp": 2, "gen_ep": 2} | ONE_FIRST | REPLAY | RECOMPUTE,
+    ),
+    "DeepSeek, TP2.EP2-2": (4, "deepseek_v3", {}, {"tp": 2, "ep": 2, "gen_tp": 2} | REPLAY),
+    "DeepSeek, EP4-2": (4, "deepseek_v3", {}, {"ep": 4, "gen_tp": 2, "gen_ep": 2}),
+    "FSDP, 1 rank": (1, "llama", {}, FSDP | ACTIVATIONS),
+    "FSDP, DP2": (2, "qwen3", {}, FSDP | OFFLOAD | {"actor__fsdp_config__param_offload": True}),
+    "FSDP, DP4-2": (4, "qwen2", TIED, FSDP | PREFETCH | RECOMPUTE | ACTIVATIONS | {"gen_tp": 2}),
+    "FSDP, DP2x2-1": (4, "llama", {}, FSDP | {"actor__fsdp_config__fsdp_size": 2} | STAY),
+    "FSDP, DP2.TP2-2": (4, "qwen3", {}, FSDP | ACTIVATIONS | {"tp": 2, "gen_tp": 2}),
+    "FSDP, DP2.PP2-1": (4, "qwen2", TIED, FSDP | PREFETCH | {"pp": 2}),
+    "FSDP, DP2.PP2 interleaved": (4, "llama", DEEP | TIED, FSDP | INTERLEAVED | {"pp": 2}),
+    "FSDP, MoE DP2": (2, "qwen3_moe", {}, FSDP | RECOMPUTE | REPLAY),
+    "FSDP, DeepSeek DP2.TP2-2": (4, "deepseek_v3", {}, FSDP | {"tp": 2, "gen_tp": 2}),
     "TP4-1 with QK norm": (4, "qwen3", {}, {"tp": 4}),
 }
 
@@ -72,6 +96,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_run_equals_transformers(layout, models, job, tmp_path):
     size, family, shape, settings = LAYOUTS[layout]
+    if family == "deepseek_v3":  # its gradients are larger, and six updates amplify any rounding
+        settings = settings | {"actor__optim__eps": 1e-2}
     overrides = job(
         models(family, **shape),
         steps=3,
@@ -105,7 +131,7 @@ def test_a_run_equals_transformers(layout, models, job, tmp_path):
 
     resolved = resolve(config, size)
     planned = [
-        4 * received(plan_switch(resolved.actor.model, resolved.generation, rank, size))[rank]
+        4 * received(plan_switch(resolved.actor.model, resolved.generation, rank, size), rank)
         for rank in range(size)
     ]
     assert [result["bytes_received"] for result in results] == planned
@@ -118,8 +144,11 @@ def test_a_run_equals_transformers(layout, models, job, tmp_path):
 
 
 def check_checkpoint(checkpoint, trained, plain, out):
+    """F30."""
     export(checkpoint, out)
-    torch.testing.assert_close(load_file(out / "model.safetensors"), trained, rtol=0, atol=0)
+    fixed = {name: b for name, b in plain.reference.named_buffers() if name.endswith("_bias")}
+    stored = load_file(out / "model.safetensors")
+    torch.testing.assert_close(stored, trained | fixed, rtol=0, atol=0)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(report.values())
     tied = model.lm_head.weight is model.model.embed_tokens.weight

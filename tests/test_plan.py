@@ -11,13 +11,14 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import tiny
 from hybrid3d.bench.workloads import SHAPES
 from hybrid3d.models.families import describe
 from hybrid3d.models.pieces import Holdings, Piece, Region
 from hybrid3d.models.shards import generation_slots, training_slots, why_not_divisible
 from hybrid3d.parallel_state.layout import GenerationLayout, Layout, split_layers
-from hybrid3d.reshard.placement import align, place
-from hybrid3d.reshard.plan import into_rounds, plan_switch, plan_transfers, received
+from hybrid3d.reshard.placement import after, align, place
+from hybrid3d.reshard.plan import into_rounds, plan_switch, received, traffic
 from hybrid3d.reshard.transfer import lay_out_rounds
 
 
@@ -28,7 +29,7 @@ def jobs(draw):
 
     kv, per_group = one_of(1, 2, 3, 4), one_of(1, 2, 4, 6)
     config = {
-        "model_type": one_of("llama", "qwen2", "qwen3", "qwen3_moe"),
+        "model_type": one_of("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3"),
         "num_experts": 12,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 24,
@@ -41,6 +42,8 @@ def jobs(draw):
         "vocab_size": one_of(7, 101, 150, 384),
         "tie_word_embeddings": draw(st.booleans()),
     }
+    if config["model_type"] == "deepseek_v3":
+        config = tiny.DEEPSEEK | config | {"n_routed_experts": 12, "n_shared_experts": 1}
     model = describe(config)
     tp = one_of(*(n for n in (1, 2, 3, 4, 6, 8) if not why_not_divisible(model, n)))
     pp = draw(st.integers(1, min(3, model.layers)))
@@ -82,11 +85,17 @@ def located(slots):
 
 
 @settings(max_examples=60)
-@given(jobs(), st.sampled_from([1, 2, 8]))
-def test_each_rank_receives_exactly_what_it_lacks(job, ranks_per_node):
+@given(jobs(), st.sampled_from([1, 2, 8]), st.booleans())
+def test_each_rank_receives_exactly_what_it_lacks(job, ranks_per_node, fsdp):
     model, generation = job
     numbers, layout = numbered(model), generation.training
-    held = [elements(numbers, training_slots(model, layout, rank)) for rank in range(layout.size)]
+    if fsdp and layout.ep == 1 and layout.expert_tp == (layout.tp if model.mixture else 1):
+        layout = dataclasses.replace(layout, shards=layout.dp)
+        generation = dataclasses.replace(generation, training=layout)
+    held = [
+        elements(numbers, [s.shard(*layout.shard(r)) for s in training_slots(model, layout, r)])
+        for r in range(layout.size)
+    ]
     for rank in range(layout.size):
         wanted = elements(numbers, generation_slots(model, generation.share(rank)))
         arriving = []
@@ -118,7 +127,9 @@ def move(memory, copies):
 def test_f1_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket, stop_at):
     model, generation = job
     numbers, layout = numbered(model), generation.training
-    transfers = into_rounds(plan_switch(model, generation, 0, 8), bucket)
+    plans = {rank: plan_switch(model, generation, rank, 2) for rank in layout.replica(0)}
+    count = -(-max(map(traffic, plans.values())) // bucket)
+    assert all(plans[r][pair] == own[pair] for own in plans.values() for pair in own for r in pair)
 
     def holds(memory, places):
         pieces = [piece for slot, address in places for piece in slot.at(address)]
@@ -132,8 +143,9 @@ def test_f1_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket,
         places, kept = located(training_slots(model, layout, rank))
         slots = generation_slots(model, generation.share(rank))
         placement = place(places, slots, kept, bucket)
-        end = kept[0].stop + placement.lent_weights
-        rounds, staging = lay_out_rounds(transfers, rank, Holdings(placement.pieces), end)
+        end = after(kept[0]) + placement.lent_weights
+        image = Holdings(placement.pieces)
+        rounds, staging = lay_out_rounds(into_rounds(plans[rank], count), rank, image, image, end)
         memory = np.full(end + max(staging, placement.staging), -1)
         for region, at in (piece for slot, address in places for piece in slot.at(address)):
             memory[at : at + region.size] = numbers(region)
@@ -144,7 +156,7 @@ def test_f1_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket,
         move(memory, placement.copies)
         ranks[rank] = memory, rounds, placement, places, slots, end
 
-    for index in range(len(transfers)):
+    for index in range(count):
         wire = {}
         for rank, (memory, rounds, *_) in ranks.items():
             move(memory, rounds[index].pack)
@@ -180,11 +192,19 @@ def test_a_piece_can_be_cut_inside_a_row(rows, columns, start, stop):
     assert got == {5 + i: cell for i, cell in enumerate(cells) if start <= 5 + i < stop}
 
 
-def test_senders_are_near_first_and_then_idle():
-    a, b, c = (Region(name, 0, 4, 0, 4) for name in "abc")
-    held = {0: [a, b], 1: [a, b, c], 2: [c], 3: []}
-    transfers = plan_transfers(held, {3: [c, a, b]}, lambda rank: rank // 2)
-    assert transfers == {(2, 3): [c], (0, 3): [a], (1, 3): [b]}
+def test_senders_are_near_and_share_the_work():
+    """At EP8, all eight ranks of a stage hold its dense tensors."""
+    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model = describe(SHAPES["tiny"] | sizes | {"model_type": "qwen3_moe"})
+    generation = GenerationLayout(1, Layout(1, 8, (2, 2), ep=8))
+
+    def dense_senders(rank, ranks_per_node):
+        transfers = plan_switch(model, generation, rank, ranks_per_node).items()
+        dense = (pair for pair, regions in transfers if any("attn" in r.name for r in regions))
+        return [sender for sender, receiver in dense if receiver == rank]
+
+    assert [dense_senders(rank, 8) for rank in range(8)] == [[8 + rank] for rank in range(8)]
+    assert dense_senders(7, 10) == [8]
 
 
 def test_generation_groups_are_strided():
@@ -231,5 +251,5 @@ def test_real_shapes_fill_the_kept_memory_and_need_little_staging(shape, tp, pp,
         assert len(kept[0]) + placement.lent_weights <= 1.01 * shard
         assert placement.staging <= 0.07 * shard
     if (shape, tp, pp) == ("7b", 4, 2):
-        share = max(received(plan_switch(model, generation, 0, 8)).values()) / (2 * shard)
+        share = received(plan_switch(model, generation, 0, 8), 0) / (2 * shard)
         assert share == pytest.approx(0.375, abs=0.001)

@@ -73,7 +73,7 @@ def round_trips(world, overrides):
         assert manager.recoveries == 0
 
         # vLLM holds no weights of its own.
-        ours = [*engine.parameter_buffers(), manager.block.memory]
+        ours = [*(buffer for buffer, _ in engine.buffers()), manager.block.memory]
         spans = [range(b.data_ptr(), b.data_ptr() + b.nbytes) for b in ours]
         internals = trainer.sampler.rollout.internals
         for name, parameter in internals.model.named_parameters():

@@ -19,6 +19,7 @@ from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.batch import Batch, Sample
 from hybrid3d.ppo.losses import vanilla
 from hybrid3d.training.checkpoint import checkpoint_files, save_checkpoint
+from hybrid3d.training.optimizer import MOMENTS, dithered
 
 pytestmark = pytest.mark.ranks
 
@@ -63,12 +64,22 @@ def update_in_every_way(world, overrides, samples, advantages):
     return recorded
 
 
-@pytest.mark.parametrize(("dp", "pp"), [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1)])
-def test_f15_f21_gradients_do_not_depend_on_the_cut(dp, pp, models, job):
+@pytest.mark.parametrize(
+    ("dp", "pp", "kind"),
+    [
+        *((dp, pp, "dense") for dp, pp in [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1)]),
+        (2, 1, "ep"),
+        (4, 1, "ep"),
+        (3, 1, "fsdp2"),
+    ],
+)
+def test_f15_f21_gradients_do_not_depend_on_the_cut(dp, pp, kind, models, job):
     """At DP3, two-sequence micro-batches leave one rank with nothing at all."""
     overrides = job(
-        models("llama"),
+        models("qwen3_moe" if kind == "ep" else "llama"),
         pp=pp,
+        ep=dp if kind == "ep" else 1,
+        actor__strategy="fsdp2" if kind == "fsdp2" else "megatron",
         data__train_batch_size=2,
         data__max_response_length=30,
         actor__optim__lr=0,
@@ -327,3 +338,41 @@ def test_each_rank_reads_only_its_own_slices(models, job):
     whole = sum(tensor.numel() for tensor in load_file(folder / "model.safetensors").values())
     for read, held in ranks.run(4, count_reads, job(folder, tp=2, pp=2)):
         assert read == held < 0.4 * whole
+
+
+def steps_on_one_batch(world, overrides):
+    engine, _ = ranks.engine_for(world, overrides)
+    with engine.updating():
+        for _ in range(4):
+            engine.backward(episodes(by_hand([9, 30])), lambda output, _: output[0].sum())
+            engine.step(1e-3)
+        dtypes = {t[m].dtype for *_, t in engine.optimizer.state() for m in MOMENTS}
+    return ranks.weight_pieces(engine), dtypes
+
+
+@pytest.mark.parametrize("strategy", ["megatron", "fsdp2"])
+def test_bf16_moments_take_nearly_the_steps_of_adamw(strategy, models, job):
+    compact = "{use_precision_aware_optimizer:true,exp_avg_dtype:bf16,exp_avg_sq_dtype:bf16}"
+    settings = {"actor__optim__override_optimizer_config": compact, "actor__strategy": strategy}
+    overrides = job(
+        models("llama"), actor__optim__lr=1e-3, actor__optim__weight_decay=1, **settings
+    )
+    results, plain = ranks.run(2, steps_on_one_batch, overrides), oracle.Run(load_config(overrides))
+    model, start = plain.models["actor"], oracle.as_stored(plain.reference)
+    for _ in range(4):
+        model.zero_grad()
+        sum(plain.forward(model, sample)[0].sum() for sample in by_hand([9, 30])).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        plain.optimizers["actor"].step()
+    trained = ranks.assemble([pieces for pieces, _ in results], like=start)
+    assert results[0][1] == {torch.bfloat16}
+    for name, want in oracle.as_stored(model).items():
+        assert (trained[name] - want).norm() < 0.02 * (want - start[name]).norm(), name
+
+
+def test_a_bf16_moment_decays_although_each_step_is_below_its_precision():
+    moment = torch.linspace(1, 2, 50).bfloat16()
+    expected = moment.float() * 0.999**1000
+    for update in range(1000):
+        moment = dithered(moment.float() * 0.999, update).bfloat16()
+    torch.testing.assert_close(moment.float(), expected, rtol=0.05, atol=0)

@@ -1,5 +1,6 @@
 """Tiny models of awkward shapes, prompts for them, and the settings of a small run."""
 
+import copy
 import json
 import random
 import string
@@ -20,6 +21,38 @@ SHAPE = {
 }
 # Shapes that the GPU's kernels accept.
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 4}
+DEEPSEEK = {
+    "q_lora_rank": 24,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 16,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1000.0,
+        "factor": 16.0,
+        "original_max_position_embeddings": 16,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.7,
+    },
+}
+GPU_DEEPSEEK = {
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 32,
+    "num_experts_per_tok": 4,
+}
 STOP_IDS = list(range(8))  # many, so that responses differ in length
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}tools {{ tools | tojson }}\n{% endif %}"
@@ -48,9 +81,12 @@ def write_model(folder, family, classifier=False, seed=0, generation=None, **cha
     shape = SHAPE | changes
     if family == "qwen3_moe":
         shape = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32} | shape
+    if family == "deepseek_v3":
+        shape = SHAPE | DEEPSEEK | changes | {"num_key_value_heads": 8}
+        del shape["head_dim"]
     if family == "qwen2":  # which has no head size of its own
         shape["hidden_size"] = shape.pop("head_dim") * shape["num_attention_heads"]
-    config = transformers.AutoConfig.for_model(family, **shape)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(shape))
     config.eos_token_id, config.bos_token_id, config.pad_token_id = 0, 1, None
     if classifier:
         config.num_labels, config.pad_token_id = 1, 0
@@ -58,7 +94,8 @@ def write_model(folder, family, classifier=False, seed=0, generation=None, **cha
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    for name, weight in model.named_parameters():
+    biases = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
+    for name, weight in [*model.named_parameters(), *biases]:
         std = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
         weight.data.normal_(float("norm" in name), std, generator=generator)
     model.save_pretrained(folder)

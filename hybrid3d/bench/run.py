@@ -12,7 +12,7 @@ from hybrid3d.bench.workloads import SHAPES, WORKLOADS, write_config, write_mode
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.launch import launch, local_ranks
-from hybrid3d.planner.job import resolve
+from hybrid3d.planner.job import Job, resolve
 
 WARM_UP_STEPS = 1
 
@@ -20,7 +20,7 @@ WARM_UP_STEPS = 1
 def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: int | None) -> int:
     named = bool(arguments) and "=" not in arguments[0]
     name, overrides = arguments[0] if named else "grpo-1.5b", arguments[named:]
-    if name not in (choices := [*WORKLOADS, "switch"]):
+    if name not in (choices := [*WORKLOADS, "switch", "plan"]):
         raise InputError(f"there is no workload {name!r}; choose from {', '.join(choices)}")
     if shape not in (None, *SHAPES):
         raise InputError(f"--model: there is no shape {shape!r}; choose from {', '.join(SHAPES)}")
@@ -30,6 +30,8 @@ def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: i
         folder = (folder or Path(scratch)).expanduser().resolve()
         if name == "switch":
             return _switch(folder, shape, steps or 5, overrides)
+        if name == "plan":
+            return _plan(folder, shape or "671b", overrides)
         return _workload(name, folder, shape, steps or 2, overrides)
 
 
@@ -38,9 +40,9 @@ def _start(module: str, settings: list[str]) -> int:
     return launch(module, settings, local_ranks(load_config(settings)), stdout=sys.stderr)
 
 
-def _check(settings: list[str]) -> None:
+def _check(settings: list[str]) -> Job:
     config = load_config(settings)
-    resolve(config, local_ranks(config))
+    return resolve(config, local_ranks(config))
 
 
 def _hardware() -> dict[str, Any]:
@@ -89,6 +91,7 @@ def _workload(name: str, folder: Path, shape: str | None, steps: int, overrides:
             max(row.get("memory/device_used_gb", row["perf/cpu_memory_used_gb"]) for row in timed),
             1,
         ),
+        "memory_gib": means("memory/"),
         "switch": means("switch/"),
         "rollout": means("rollout/"),
     }
@@ -118,9 +121,22 @@ def _switch(folder: Path, shape: str | None, trips: int, overrides: list[str]) -
             f"actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes={40 * 2**30}"
         )
     settings += overrides
-    _check(settings)
+    if (actor := _check(settings).actor).layout.ep > 1 or actor.strategy != "megatron":
+        raise InputError("the baseline gathers over TP and PP only, not over EP or FSDP shards")
     if status := _start("hybrid3d.bench.switch", settings):
         return status
     result = json.loads((folder / "switch.json").read_text())
     print(json.dumps({"model": shape, "overrides": overrides} | result | hardware))
+    return 0
+
+
+def _plan(folder: Path, shape: str, overrides: list[str]) -> int:
+    from hybrid3d.bench.plan import time_plan
+
+    write_config(folder, shape)
+    model = f"actor_rollout_ref.model.path={folder}"
+    config = load_config([model, "algorithm.adv_estimator=grpo", *overrides])
+    per_node = config.trainer.n_gpus_per_node or 8
+    job = resolve(config, per_node * (config.trainer.nnodes or 1))
+    print(json.dumps({"model": shape, "overrides": overrides} | time_plan(job, per_node)))
     return 0

@@ -41,8 +41,8 @@ def random_trainer(job: Job, world: "World") -> "TrainableEngine":
                     values = parameter.data.view(-1)[at : at + region.size]
                     values.normal_(mean, 0.02, generator=generator)
 
-        def _make_optimizer(self, dtype: torch.dtype) -> None:
-            """There is none."""
+        def _prepare(self) -> None:
+            """There is no optimizer."""
 
     return RandomEngine(job.actor, world.dtype(job.config.model.dtype), world)
 
@@ -98,7 +98,7 @@ def measure(job: Job, world: "World") -> None:
 
     from hybrid3d.bench.baseline import FullGather
     from hybrid3d.bench.memory import allocation_peak, weight_memory
-    from hybrid3d.reshard.manager import MegatronVLLMShardingManager
+    from hybrid3d.reshard.manager import MANAGERS
     from hybrid3d.rollout.engine import Settings, VllmRollout
 
     config, dtype = job.config, world.dtype(job.config.model.dtype)
@@ -106,7 +106,7 @@ def measure(job: Job, world: "World") -> None:
     trainer = random_trainer(job, world)
     settings = Settings(config.rollout, job.generation, job.max_sequences, stop_ids=[])
     rollout = VllmRollout(job.actor, settings, dtype, world)
-    manager = MegatronVLLMShardingManager(trainer, rollout, job.actor.model, job.generation, world)
+    manager = MANAGERS[job.actor.strategy](trainer, rollout, job.actor.model, job.generation, world)
     ours = _time(manager, trainer, trips) | weight_memory(manager, world.device)
     with manager:
         our_text = _greedy(rollout.engine)

@@ -30,6 +30,33 @@ def _qwen2(layers: int, hidden: int, ffn: int, heads: int, kv: int, words: int, 
 SHAPES: dict[str, dict[str, Any]] = {
     "1.5b": _qwen2(28, 1536, 8960, 12, 2, 151936, tied=True),  # Qwen2.5-1.5B
     "7b": _qwen2(28, 3584, 18944, 28, 4, 152064, tied=False),  # Qwen2-7B
+    "30b-a3b-cut": _qwen2(
+        4, 2048, 6144, 32, 4, 151936, tied=False
+    )  # 4 of Qwen3-30B-A3B's 48 layers
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "671b": _qwen2(61, 7168, 18432, 128, 128, 129280, tied=False)  # DeepSeek-V3
+    | {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+    },
     "small": _qwen2(16, 512, 1792, 8, 4, 4096, tied=False),  # 61M parameters
     "tiny": _qwen2(4, 128, 256, 4, 2, 512, tied=True),
 }
@@ -94,6 +121,19 @@ WORKLOADS = {
     "long-tail-1.5b": Workload(
         "1.5b", prompts=128, samples=5, response_tokens=8192, median_tokens=512, updates=4
     ),
+    "grpo-7b": Workload(  # for a card of 141 GB
+        "7b",
+        prompts=128,
+        samples=5,
+        settings=(
+            "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4608",
+            "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=16384",
+            "actor_rollout_ref.ref.megatron.param_offload=true",
+            "actor_rollout_ref.actor.optim.override_optimizer_config="
+            "{use_precision_aware_optimizer:true,exp_avg_dtype:bf16,exp_avg_sq_dtype:bf16}",
+        ),
+    ),
+    "grpo-moe": Workload("30b-a3b-cut", prompts=128, samples=5),
     "tiny": Workload("tiny", prompts=4, samples=2, prompt_tokens=16, response_tokens=8),
 }
 

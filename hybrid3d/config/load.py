@@ -79,7 +79,7 @@ def _read(arguments: Sequence[str]) -> Iterator[Setting]:
 def _canonical(key: str) -> str:
     for other, own in spellings.ALIASES.items():
         if f"{key}.".startswith(f"{full(other)}."):
-            return full(own) + key.removeprefix(full(other))
+            key = full(own) + key.removeprefix(full(other))
     return key
 
 

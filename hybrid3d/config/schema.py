@@ -16,6 +16,10 @@ def section(kind: type[BaseModel], **defaults: Any) -> Any:
     return Field(default_factory=lambda: kind(**defaults))
 
 
+def _long_name(dtype: Any) -> Any:
+    return {"bf16": "bfloat16", "fp32": "float32"}.get(str(dtype), dtype)
+
+
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Aggregation = Literal[
@@ -25,6 +29,8 @@ KlKind = Literal[
     "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3",
     "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+",
 ]  # fmt: skip
+Strategy = Literal["megatron", "fsdp2", "fsdp", "fsdp1"]
+STRATEGY = "How the model is spread over DP ranks."
 
 
 class Section(BaseModel):
@@ -66,6 +72,12 @@ class Data(Section):
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed to the chat template.")
 
 
+class OptimizerOverrides(Section):
+    use_precision_aware_optimizer: bool = key(False, "Let the next two keys act.")
+    exp_avg_dtype: Literal["fp32", "bf16"] = key("fp32", "Of AdamW's first moment.")
+    exp_avg_sq_dtype: Literal["fp32", "bf16"] = key("fp32", "Of its second moment.")
+
+
 class Optim(Section):
     lr: float = key(1e-6, "AdamW's peak learning rate.", ge=0)
     betas: tuple[Beta, Beta] = key((0.9, 0.999), "AdamW's decay rates.")
@@ -81,6 +93,7 @@ class Optim(Section):
     lr_decay_steps: int | None = key(None, "Steps until `min_lr`; null is the whole run.", ge=1)
     min_lr: float = key(0.0, "The rate that decay ends at.", ge=0)
     min_lr_ratio: float | None = key(None, "`min_lr` as a share of `lr`.", ge=0, le=1)
+    override_optimizer_config: OptimizerOverrides = section(OptimizerOverrides)
 
 
 class TransformerOverrides(Section):
@@ -105,16 +118,27 @@ class TrainedParallel(Parallel):
     overlap_param_gather: bool = key(False, "Gather updated weights during the next pass.")
 
 
+class Fsdp(Section):
+    fsdp_size: int = key(-1, "DP ranks that split one copy; -1 is all of them.", ge=-1)
+    reshard_after_forward: bool = key(True, "Drop a layer's gathered weights until its backward.")
+    forward_prefetch: bool = key(False, "Gather the next layer before this one computes.")
+    offload_policy: bool = key(False, "Both `param_offload` and `optimizer_offload`.")
+    reduce_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = key(
+        "fp32", "Gradients are summed over the ranks in this precision."
+    )
+
+
 class Model(Section):
     path: str = key("", "A Hugging Face folder or id. Required.")
-    dtype: Literal["bfloat16", "float32"] | None = key(
+    dtype: Annotated[Literal["bfloat16", "float32"] | None, BeforeValidator(_long_name)] = key(
         None, "For all models; null is bfloat16 on a GPU and float32 on a CPU."
     )
     trust_remote_code: bool = key(False, "Let the tokenizer run code from the model's folder.")
     custom_chat_template: str | None = key(None, "Replaces the tokenizer's chat template.")
     enable_gradient_checkpointing: bool = key(False, "Recompute each layer in the backward pass.")
+    enable_activation_offload: bool = key(False, "Under FSDP, keep activations in host memory.")
     transformer_engine: bool | None = key(
-        None, "Use its linear layers and norms; null is wherever it is installed."
+        None, "Use its linear layers and norms; null is wherever it is installed, but under FSDP."
     )
     fp8: bool = key(False, "The actor's and the reference's matrix products, through it, in FP8.")
     share_prompts: bool = key(True, "Compute a group's prompt once, not once per response.")
@@ -136,13 +160,22 @@ class Trained(Section):
     )
     optim: Optim = section(Optim)
     megatron: TrainedParallel = section(TrainedParallel)
+    strategy: Strategy = key(None, STRATEGY)
+    fsdp_config: Fsdp = section(Fsdp)
 
 
 class PolicyLoss(Section):
     loss_mode: str = key("vanilla", "`vanilla`, `gspo`, `cispo`, or an import path.")
 
 
+class RouterReplay(Section):
+    mode: Literal["disabled", "R3"] = key(
+        "disabled", "`R3` trains each token with the experts that generation chose for it."
+    )
+
+
 class Actor(Trained):
+    router_replay: RouterReplay = section(RouterReplay)
     policy_loss: PolicyLoss = section(PolicyLoss)
     clip_ratio: float = key(0.2, "Sets both of the next two.", ge=0)
     clip_ratio_low: float = key(None, "The ratio is clipped at 1 minus this.", ge=0)
@@ -168,6 +201,8 @@ class LogProbPass(Section):
 class Ref(LogProbPass):
     entropy_from_logits_with_chunking: bool = key(True, "Hold 2,048 tokens' logits at a time.")
     megatron: Parallel = section(Parallel)
+    strategy: Strategy = key(None, STRATEGY)
+    fsdp_config: Fsdp = section(Fsdp)
 
 
 class Sampling(Section):
@@ -218,6 +253,7 @@ class Rollout(Sampling, LogProbPass):
 
 
 class ActorRolloutRef(Section):
+    strategy: Strategy = key("megatron", "The default for every model.")
     model: Model = section(Model)
     actor: Actor = section(Actor)
     ref: Ref = section(Ref)
@@ -228,6 +264,7 @@ class ActorRolloutRef(Section):
 class CriticModel(Section):
     path: str = key(None, "A causal or classification model with the actor's vocabulary.")
     enable_gradient_checkpointing: bool = key(None, "Recompute each layer in the backward pass.")
+    enable_activation_offload: bool = key(None, "Under FSDP, keep activations in host memory.")
 
 
 class CriticOptim(Optim):
@@ -316,6 +353,8 @@ class RewardModel(Section):
     micro_batch_size_per_gpu: int | None = key(None, "Or sequences per one.", ge=1)
     use_dynamic_bsz: bool = key(None, "Size micro-batches by tokens, not by sequences.")
     megatron: Parallel = section(Parallel)
+    strategy: Strategy = key(None, STRATEGY)
+    fsdp_config: Fsdp = section(Fsdp)
 
 
 class Reward(Section):

@@ -19,7 +19,8 @@ def matches(key: str, patterns: str) -> bool:
     return any(fnmatchcase(key, full(pattern)) for pattern in patterns.split())
 
 
-# Another spelling of a key, or of a whole section, and the schema's own. The first match is used.
+# Another spelling of a key, or of a whole section, and the schema's own. Each that matches is
+# applied, in this order.
 ALIASES = {
     "custom_reward_function": "reward.custom_reward_function",
     "reward_manager.name": "reward.reward_manager.name",
@@ -29,21 +30,37 @@ ALIASES = {
     "reward_model.num_workers": "reward.num_workers",
     "reward_model.model.path": "reward.reward_model.model_path",
     "reward_model.model.trust_remote_code": "reward.reward_model.trust_remote_code",
-    "reward_model.model.fsdp_config.param_offload": "reward.reward_model.megatron.param_offload",
+    "reward_model.model.fsdp_config": "reward.reward_model.fsdp_config",
+    "critic.model.fsdp_config": "critic.fsdp_config",
     "reward_model": "reward.reward_model",
     "trainer.seed": "data.seed",
     "data.trust_remote_code": "@model.trust_remote_code",
+    "@actor.megatron.router_replay": "@actor.router_replay",
     "@actor.megatron.seed": "@rollout.seed",
     "@actor.megatron.dtype": "@model.dtype",
     "@rollout.dtype": "@model.dtype",
     "@rollout.engine": "@rollout.name",
     "@rollout.tp_size": "@rollout.tensor_model_parallel_size",
-    "@ref.fsdp_config.param_offload": "@ref.megatron.param_offload",
+    "use_dynamic_bsz": "@actor.use_dynamic_bsz",
+    "ppo_max_token_len_per_gpu": "@actor.ppo_max_token_len_per_gpu",
+    "entropy_from_logits_with_chunking": "@actor.entropy_from_logits_with_chunking",
+    "log_prob_max_token_len_per_gpu": "@rollout.log_prob_max_token_len_per_gpu",
+    "enable_gradient_checkpointing": "@model.enable_gradient_checkpointing",
+    "enable_activation_offload": "@model.enable_activation_offload",
 }
-for role, fsdp in ("@actor", "@actor.fsdp_config"), ("critic", "critic.model.fsdp_config"):
+ROLES = "@actor", "@ref", "critic", "reward.reward_model"
+for role in ROLES:
     ALIASES |= {
-        f"{fsdp}.param_offload": f"{role}.megatron.param_offload",
-        f"{fsdp}.optimizer_offload": f"{role}.megatron.optimizer_offload",
+        f"{role}.fsdp_config.tp_size": f"{role}.megatron.tensor_model_parallel_size",
+        f"{role}.fsdp_config.pp_size": f"{role}.megatron.pipeline_model_parallel_size",
+        f"{role}.fsdp_config.param_offload": f"{role}.megatron.param_offload",
+        f"{role}.fsdp_config.mixed_precision.reduce_dtype": f"{role}.fsdp_config.reduce_dtype",
+        f"{role}.fsdp_config.mixed_precision.param_dtype": "@model.dtype",
+        f"{role}.fsdp_config.dtype": "@model.dtype",
+    }
+for role in "@actor", "critic":
+    ALIASES |= {
+        f"{role}.fsdp_config.optimizer_offload": f"{role}.megatron.optimizer_offload",
         f"{role}.grad_clip": f"{role}.optim.clip_grad",
         f"{role}.optim.lr_scheduler_type": f"{role}.optim.lr_decay_style",
         f"{role}.optim.warmup_style": f"{role}.optim.lr_decay_style",
@@ -54,6 +71,13 @@ Rule = Callable[[Config], Any]
 # What a key is when it is left out: another key's value, or a rule and the words for it.
 # They are applied in this order.
 FOLLOWS: dict[str, str | tuple[str, Rule]] = {
+    "@actor.strategy": "@strategy",
+    "@ref.strategy": "@actor.strategy",
+    "critic.strategy": "@actor.strategy",
+    "reward.reward_model.strategy": "@actor.strategy",
+    "@ref.fsdp_config.fsdp_size": "@actor.fsdp_config.fsdp_size",
+    "@ref.fsdp_config.forward_prefetch": "@actor.fsdp_config.forward_prefetch",
+    "critic.model.enable_activation_offload": "@model.enable_activation_offload",
     "data.gen_batch_size": "data.train_batch_size",
     "@actor.ppo_mini_batch_size": (
         "256 if that divides the batch, else the batch",
@@ -84,7 +108,7 @@ FOLLOWS: dict[str, str | tuple[str, Rule]] = {
         lambda c: _dynamic(c, c.actor_rollout_ref.ref),
     ),
     "@rollout.log_prob_max_token_len_per_gpu": "@actor.ppo_max_token_len_per_gpu",
-    "@ref.log_prob_max_token_len_per_gpu": "@actor.ppo_max_token_len_per_gpu",
+    "@ref.log_prob_max_token_len_per_gpu": "@rollout.log_prob_max_token_len_per_gpu",
     "@ref.megatron.tensor_model_parallel_size": "@actor.megatron.tensor_model_parallel_size",
     "@ref.megatron.pipeline_model_parallel_size": "@actor.megatron.pipeline_model_parallel_size",
     "@ref.megatron.expert_model_parallel_size": "@actor.megatron.expert_model_parallel_size",
@@ -138,7 +162,6 @@ OTHER_LOGGERS = "wandb", "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb
 
 # Keys outside the schema that ask for what hybrid3d does anyway, with one of these values.
 ALWAYS: dict[str, tuple[Any, ...]] = {
-    "*.strategy": ("megatron",),
     "*.use_remove_padding": (True,),
     "*.use_distributed_optimizer": (True,),
     "*.grad_offload": (True,),
@@ -167,13 +190,18 @@ HARMLESS = "*.override_config.attn_implementation"  # though it matches one of t
 
 # Keys outside the schema that leave the result as it is: reported, with the reason.
 NO_EFFECT = {
-    "*.strategy *.fsdp_config.* *.enable_activation_offload": "training runs on megatron-core",
+    "*.fsdp_config.model_dtype": "trained shards are fp32, and frozen ones have the model's dtype",
+    "*.fsdp_config.wrap_policy.* *.fsdp_config.use_orig_params *.fsdp_config.strategy "
+    "*.fsdp_config.forward_only *.fsdp_config.seed *.fsdp_config.full_determinism "
+    "*.fsdp_config.entropy_* *.mixed_precision.buffer_dtype": "FSDP2 wraps each layer, one way",
+    "*.fsdp_config.optimizer_offload": "that model has no optimizer",
     "*.attn_implementation *.attention_backend": "hybrid3d has its own attention",
     "*.override_optimizer_config.*offload* *.overlap_cpu_optimizer_d2h_h2d": "Adam runs on the GPU",
     "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size": "a TP group is a replica",
     "@rollout.prompt_length @rollout.response_length": "the limits are those under data",
     "@rollout.do_sample": "training always samples",
     "*.megatron.seed data.validation_shuffle": "nothing there is random",
+    "@rollout.enable_rollout_routing_replay": "actor.router_replay.mode alone decides",
     "*.input_tokenizer": "the reward model always uses its own chat template",
     "trainer.device": "GPUs are used if CUDA_VISIBLE_DEVICES shows any",
     "*.use_remove_padding": "sequences are always packed",
@@ -202,6 +230,8 @@ NO_EFFECT = {
     "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* @rollout.disable_log_stats "
     "global_profiler.* *.profiler.*": "it tunes code that hybrid3d does not run",
 }
+
+MEGATRON = "the strategy is megatron"
 
 # Keys of the schema that do not act while the rule holds: reported, with the reason.
 IDLE: list[tuple[str, Rule, str]] = [
@@ -261,7 +291,7 @@ IDLE: list[tuple[str, Rule, str]] = [
     ),
     (
         "@actor.megatron.param_offload",
-        lambda c: True,
+        lambda c: c.actor.strategy == "megatron",
         "vLLM generates from the actor's only copy of the weights",
     ),
     (
@@ -279,6 +309,12 @@ IDLE: list[tuple[str, Rule, str]] = [
         lambda c: c.rollout.val_kwargs.do_sample and not c.rollout.val_kwargs.temperature,
         "val_kwargs.temperature is 0, which is greedy",
     ),
+    (
+        "@model.enable_activation_offload",
+        lambda c: c.actor.strategy == "megatron",
+        MEGATRON,
+    ),
+    ("critic.model.enable_activation_offload", lambda c: c.critic.strategy == "megatron", MEGATRON),
     ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
     (
         "@rollout.val_kwargs.* data.val_* trainer.test_freq trainer.log_val_generations "
@@ -298,6 +334,10 @@ GROUP_ESTIMATORS = "grpo", "rloo", "reinforce_plus_plus_baseline"
 
 # Settings that work, and are rarely what was meant.
 ODDITIES: list[tuple[Rule, str]] = [
+    (
+        lambda c: any(attrgetter(full(role))(c).strategy in ("fsdp", "fsdp1") for role in ROLES),
+        "the strategies fsdp and fsdp1 run FSDP2",
+    ),
     (
         lambda c: c.rollout.n == 1 and c.algorithm.adv_estimator in GROUP_ESTIMATORS,
         "actor_rollout_ref.rollout.n is 1, so no response has a group to be compared with",
@@ -323,7 +363,11 @@ BY_TOKENS, BY_SEQUENCES = "micro-batches are sized by tokens", "use_dynamic_bsz 
 for role in "@actor", "critic", "reward.reward_model":
     _idle_by_section("*micro_batch_size*", role, lambda s: s.use_dynamic_bsz, BY_TOKENS)
     _idle_by_section("*max_token_len*", role, lambda s: not s.use_dynamic_bsz, BY_SEQUENCES)
-for role in "@actor", "@ref", "critic", "reward.reward_model":
+for role in ROLES:
+    _idle_by_section("fsdp_config.*", role, lambda s: s.strategy == "megatron", MEGATRON)
+    _idle_by_section(
+        "megatron.overlap_*", role, lambda s: s.strategy != "megatron", "FSDP always overlaps"
+    )
     _idle_by_section(
         "megatron.virtual_*",
         role,
@@ -336,6 +380,12 @@ for role in "@rollout", "@ref":
         "*max_token_len*", role, lambda s: not s.log_prob_use_dynamic_bsz, BY_SEQUENCES
     )
 for role in "@actor", "critic":
+    _idle_by_section(
+        "optim.override_optimizer_config.exp_*",
+        role,
+        lambda s: not s.optim.override_optimizer_config.use_precision_aware_optimizer,
+        "use_precision_aware_optimizer is off",
+    )
     _idle_by_section(
         "optim.min_lr*", role, lambda s: s.optim.lr_decay_style == "constant", "nothing decays"
     )

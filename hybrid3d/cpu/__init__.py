@@ -15,6 +15,7 @@ def install() -> None:
     torch_shim.install()
     vllm_platform.install()
 
-    from hybrid3d.cpu import experts  # it imports parts of vLLM that ask for the platform
+    from hybrid3d.cpu import experts, latent  # they import parts of vLLM that ask for the platform
 
     experts.install()
+    latent.install()

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+from vllm.model_executor.layers.fused_moe.layer import MoERunner
 
-_all_gather = dist.all_gather
+_all_gather, _apply_experts = dist.all_gather, MoERunner._apply_quant_method
 
 
 def _uneven_all_gather(
@@ -34,6 +35,8 @@ def _own_experts(
     _: Any, layer: Any, rows: Tensor, weights: Tensor, chosen: Tensor, *__: Any
 ) -> Tensor:
     """vLLM's own loop knows nothing of expert parallelism."""
+    if layer.capture:
+        layer.capture(chosen)
     chosen = chosen if layer.expert_map is None else layer.expert_map[chosen]
     output = torch.zeros_like(rows)
     for expert, matrices in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
@@ -44,8 +47,15 @@ def _own_experts(
     return output
 
 
+def _with_capture(runner: Any, *arguments: Any, **options: Any) -> Any:
+    """On a CPU the experts route for themselves, past the router that would report it."""
+    runner.routed_experts.capture = runner.router.capture_fn
+    return _apply_experts(runner, *arguments, **options)
+
+
 def install() -> None:
     vars(dist)["all_gather"] = _uneven_all_gather
     MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = "none is needed"
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _sizes_to_host
     CPUFusedMOE.forward_torch = _own_experts
+    MoERunner._apply_quant_method = _with_capture

@@ -16,3 +16,5 @@ class Episode(NamedTuple):
     prompt: np.ndarray
     response: np.ndarray
     mask: np.ndarray
+    # [tokens fed, expert layers, experts per token]: what generation chose; -1 where not known
+    routing: np.ndarray | None = None

@@ -14,6 +14,8 @@ from hybrid3d.models.pieces import Holdings, Piece, Region
 if TYPE_CHECKING:
     from torch import Tensor
 
+SCALES = "_scale_inv"
+
 
 class TensorFiles:
     """Regions of tensors, each stored under some key in some file."""
@@ -34,12 +36,34 @@ class TensorFiles:
             raise InputError(f"{self.folder}: {region.name} is missing, in whole or in part")
         out = out.view(region.rows, region.columns)
         for part, stored in self._holdings.find(region):
-            file, key = self._places[stored.offset]
-            if file not in self._open:
-                self._open[file] = open_file(self.folder / file, "pt")
-            source = self._open[file].get_slice(key)
-            values = source[_within(part, stored.region)[: len(source.get_shape())]]
+            values = self._read(*self._places[stored.offset], _within(part, stored.region))
             out[_within(part, region)].copy_(values.reshape(part.rows, part.columns))
+
+    def _read(self, file: str, key: str, index: tuple[slice, slice]) -> "Tensor":
+        if file not in self._open:
+            self._open[file] = open_file(self.folder / file, "pt")
+        source = self._open[file].get_slice(key)
+        return source[index[: len(source.get_shape())]]
+
+
+class BlockFp8Files(TensorFiles):
+    """Some matrices are in FP8, beside a matrix with one scale for each block of them."""
+
+    block: tuple[int, int]
+    scales: dict[str, str]  # the file that has each such matrix's scales
+
+    def _read(self, file: str, key: str, index: tuple[slice, slice]) -> "Tensor":
+        import torch
+
+        values = super()._read(file, key, index)
+        if key not in self.scales:
+            return values
+        scales = super()._read(self.scales[key], key + SCALES, (slice(None), slice(None)))
+        rows, columns = (
+            torch.arange(part.start, part.stop) // size
+            for part, size in zip(index, self.block, strict=True)
+        )
+        return values.float() * scales[rows][:, columns]
 
 
 def _within(part: Region, whole: Region) -> tuple[slice, slice]:
@@ -62,13 +86,27 @@ def model_files(folder: Path, model: Architecture, optional: Iterable[str] = ())
         names = sorted(path.name for path in folder.glob("*.safetensors"))
     if not names:
         raise InputError(f"{folder}: no .safetensors files (pickled weights are never loaded)")
-    shapes, stored = model.shapes(), {}
+    headers = {}
     for name in names:
         file = open_file(folder / name, "numpy")
-        for key in shapes.keys() & set(file.keys()):
-            if (shape := tuple(file.get_slice(key).get_shape())) != shapes[key]:
-                raise InputError(f"{folder / name}: {key} has shape {shape}, not {shapes[key]}")
-            stored[key] = Region.whole(key, shape), name, key
-    if missing := [key for key in shapes if key not in stored and key not in optional]:
+        for key in file.keys():  # noqa: SIM118 (it is no dict)
+            tensor = file.get_slice(key)
+            headers[key] = name, tuple(tensor.get_shape()), tensor.get_dtype().startswith("F8")
+    shapes = model.shapes()
+    quantised = [key for key in shapes if key in headers and headers[key][2]]
+    if quantised and not model.fp8_block:
+        raise InputError(f"{folder}: {quantised[0]} is FP8, with no quantization_config to read it")
+    block = model.fp8_block or (1, 1)
+    stored = [(Region.whole(k, shapes[k]), headers[k][0], k) for k in shapes if k in headers]
+    for key in quantised:
+        shapes[key + SCALES] = tuple(-(-n // b) for n, b in zip(shapes[key], block, strict=False))
+    if missing := [key for key in shapes if key not in headers and key not in optional]:
         raise InputError(f"{folder}: {missing[0]} is missing ({len(missing)} missing in all)")
-    return TensorFiles(folder, stored.values())
+    for key, (name, shape, _) in headers.items():
+        if shapes.get(key, shape) != shape:
+            raise InputError(f"{folder / name}: {key} has shape {shape}, not {shapes[key]}")
+    if not quantised:
+        return TensorFiles(folder, stored)
+    files = BlockFp8Files(folder, stored)
+    files.block, files.scales = block, {key: headers[key + SCALES][0] for key in quantised}
+    return files

@@ -109,6 +109,17 @@ class Slot(NamedTuple):
     def size(self) -> int:
         return prod(self.shape)
 
+    def shard(self, index: int, count: int) -> "Slot":
+        """FSDP's part of it: an equal run of its first dimension, or what is left of that."""
+        if count == 1:
+            return self
+        rows, *rest = self.shape
+        each = -(-rows // count)
+        top, bottom = (min(rows, (index + end) * each) for end in (0, 1))
+        moved, size = self.at(-top * prod(rest)), (bottom - top) * prod(rest)
+        pieces = tuple(part for piece in moved for part in piece.clip(0, size))
+        return self._replace(shape=(bottom - top, *rest), pieces=pieces)
+
     def at(self, offset: int) -> list[Piece]:
         return [Piece(piece.region, piece.offset + offset) for piece in self.pieces]
 

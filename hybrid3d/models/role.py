@@ -1,10 +1,10 @@
 """Everything that one model's engine needs to know, resolved from the config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from hybrid3d.config.schema import Parallel, Trained
+from hybrid3d.config.schema import Fsdp, Parallel, Trained
 from hybrid3d.models.decoder import Architecture
 from hybrid3d.parallel_state.layout import Layout
 
@@ -32,10 +32,21 @@ class Role:
     chunk_logits: bool = True
     transformer_engine: bool = False
     fp8: bool = False
+    strategy: str = "megatron"
+    fsdp: Fsdp = field(default_factory=Fsdp)
     # The rest is for a model that is trained.
     training: Trained | None = None
     update_budget: Budget | None = None
     recompute: bool = False
+    replay_routing: bool = False
+    offload_activations: bool = False
+
+    @property
+    def parked(self) -> bool:
+        """Whether the weights wait in host memory. Megatron's actor cannot: vLLM runs on them."""
+        if self.strategy == "fsdp2":
+            return self.parallel.param_offload or self.fsdp.offload_policy
+        return self.parallel.param_offload and self.name != "actor"
 
     @property
     def optional_tensors(self) -> list[str]:

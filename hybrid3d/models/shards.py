@@ -1,6 +1,6 @@
 """What each rank holds of a model, in Megatron's layout and in vLLM's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import lcm
 
 from hybrid3d.models.decoder import Architecture, Weight
@@ -19,12 +19,12 @@ def padded_vocabulary(model: Architecture, tp: int = 1) -> int:
 
 def why_not_divisible(model: Architecture, tp: int, generation: bool = False) -> str | None:
     """What stands against splitting the model over `tp` ranks, if anything."""
-    sizes = {"attention heads": model.heads} | ({} if model.mixture else {"MLP width": model.ffn})
+    sizes = [("attention heads", model.heads), *(("MLP width", n) for n in model.mlp_widths)]
     if generation:
-        sizes["padded vocabulary"] = padded_vocabulary(model)
+        sizes.append(("padded vocabulary", padded_vocabulary(model)))
     else:
-        sizes["QKV rows"] = (model.heads + 2 * model.kv_heads) * model.head_dim
-    for what, size in sizes.items():
+        sizes.append(("QKV rows", (model.heads + 2 * model.kv_heads) * model.head_dim))
+    for what, size in sizes:
         if size % tp:
             return f"does not divide the model's {what} ({size})"
     if model.kv_heads % tp and tp % model.kv_heads:
@@ -39,6 +39,10 @@ def training_slots(model: Architecture, layout: Layout, rank: int) -> list[Slot]
 
 
 def stage_slots(model: Architecture, layout: Layout, stage: int, rank: int) -> list[Slot]:
+    return cut_for_training(model, stage_weights(model, layout, stage), layout.share(rank))
+
+
+def stage_weights(model: Architecture, layout: Layout, stage: int) -> list[Weight]:
     first, last = stage == 0, stage == len(layout.stages) - 1
     weights = [model.embedding()] if first else []
     weights += [weight for index in layout.layers(stage) for weight in model.layer(index)]
@@ -46,12 +50,18 @@ def stage_slots(model: Architecture, layout: Layout, stage: int, rank: int) -> l
         weights += model.output()
     if last and model.tied and not first:
         weights.append(model.embedding()._replace(megatron="output_layer.weight"))
-    return [_cut(model, w, w.megatron, layout.share(rank), _interleaved_heads) for w in weights]
+    return weights
 
 
-def generation_slots(model: Architecture, share: Share) -> list[Slot]:
-    """vLLM's parameters on a rank."""
-    return [_cut(model, w, w.vllm, share, _stacked_heads) for w in model.weights()]
+def cut_for_training(model: Architecture, weights: Iterable[Weight], share: Share) -> list[Slot]:
+    return [_cut(model, w, w.megatron, share, _interleaved_heads) for w in weights]
+
+
+def generation_slots(
+    model: Architecture, share: Share, weights: Iterable[Weight] | None = None
+) -> list[Slot]:
+    """vLLM's parameters on a rank: all of them, or those for `weights`."""
+    return [_cut(model, w, w.vllm, share, _stacked_heads) for w in weights or model.weights()]
 
 
 def _rows(region: Region, index: int, count: int) -> Region:

@@ -54,6 +54,7 @@ def prepare_environment(place: Place) -> list[str]:
         "OMP_NUM_THREADS": str(min(cores, 16)),
         "VLLM_HOST_IP": "127.0.0.1",  # else vLLM probes an outside address to learn its own
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_USE_V2_MODEL_RUNNER": "1",  # for experts too: V1 loops over the requests' seeds
         "VLLM_LOGGING_LEVEL": "ERROR",
         "TOKENIZERS_PARALLELISM": "true",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else every rank starts a compiler for each core

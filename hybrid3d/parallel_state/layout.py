@@ -31,6 +31,7 @@ class Layout:
     # A stage's ranks are cut up a second time for its experts: expert TP fastest, then EP.
     ep: int = 1
     expert_tp: int = 1
+    shards: int = 1  # DP ranks that split each parameter between them, under FSDP
 
     @property
     def pp(self) -> int:
@@ -57,6 +58,9 @@ class Layout:
             Cut(rank % self.expert_tp, self.expert_tp),
         )
 
+    def shard(self, rank: int) -> Cut:
+        return Cut(self.dp_rank(rank) % self.shards, self.shards)
+
     def own_stages(self, rank: int) -> range:
         return range(self.pp_rank(rank), len(self.stages), self.pp)
 
@@ -65,7 +69,7 @@ class Layout:
 
     def replica(self, rank: int) -> list[int]:
         """The ranks that hold one whole copy of the model, together with this one."""
-        width, stage = lcm(self.tp, self.ep * self.expert_tp), self.tp * self.dp
+        width, stage = lcm(self.tp * self.shards, self.ep * self.expert_tp), self.tp * self.dp
         first = rank % stage // width * width
         return [other for other in range(self.size) if first <= other % stage < first + width]
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from hybrid3d.models.shards import why_not_divisible
 from hybrid3d.parallel_state.layout import GenerationLayout, Layout, split_layers
 
 ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "ref", "rollout"))
+ROLE_KEYS = {"actor": ACTOR, "ref": REF, "critic": "critic", "reward_model": "reward.reward_model"}
 PATH_KEYS = {
     "actor": "actor_rollout_ref.model.path",
     "ref": "actor_rollout_ref.model.path",
@@ -31,7 +33,7 @@ RESERVED_VLLM_ARGUMENTS = {
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_sleep_mode",
     "distributed_executor_backend", "gpu_memory_utilization", "skip_tokenizer_init", "enable_lora",
     "generation_config", "speculative_config", "cpu_offload_gb", "scheduler_cls",
-    "enable_expert_parallel", "moe_backend", "enable_eplb",
+    "enable_expert_parallel", "moe_backend", "enable_eplb", "enable_return_routed_experts",
     "max_num_seqs", "max_model_len", "max_num_batched_tokens",
 }  # fmt: skip
 
@@ -57,19 +59,37 @@ def resolve(config: Config, ranks: int) -> Job:
         raise InputError(f"{key}={tp} does not divide the number of ranks ({ranks})")
     if problem := why_not_divisible(actor.model, tp, generation=True):
         raise InputError(f"{key}={tp} {problem}")
-    generation = GenerationLayout(tp, actor.layout, _generates_whole_experts(config, actor.model))
-    te = _uses_transformer_engine(config)
-    by_name = {
-        role.name: replace(
-            role, fp8=config.model.fp8 and role.model.head == "tokens", transformer_engine=te
-        )
-        for role in roles
-        if role
-    }
+    by_name = {role.name: _with_strategy(role, config) for role in roles if role}
+    whole_experts = _generates_whole_experts(config, actor.model)
+    generation = GenerationLayout(tp, by_name["actor"].layout, whole_experts)
     job = Job(config, by_name, generation, _sequences(config, generation))
     _check_lengths(job)
     _check_algorithm(config)
     return job
+
+
+def _with_strategy(role: Role, config: Config) -> Role:
+    key, layout = ROLE_KEYS[role.name], role.layout
+    section = attrgetter(key)(config)
+    if section.strategy == "megatron":
+        fp8 = config.model.fp8 and role.model.head == "tokens"
+        return replace(role, transformer_engine=_uses_transformer_engine(config), fp8=fp8)
+    if config.model.transformer_engine or config.model.fp8:
+        raise InputError(f"{key}.strategy must be megatron for Transformer Engine and FP8")
+    if role.model.mixture and (layout.ep, layout.expert_tp) != (1, layout.tp):
+        raise InputError(f"{key}.strategy must be megatron for expert parallelism")
+    size = section.fsdp_config.fsdp_size
+    shards = size if 0 < size < layout.dp else layout.dp
+    if layout.dp % shards:
+        raise InputError(f"{key}.fsdp_config.fsdp_size={size} does not divide DP ({layout.dp})")
+    model = config.critic.model if role.name == "critic" else config.model
+    return replace(
+        role,
+        strategy="fsdp2",
+        fsdp=section.fsdp_config,
+        layout=replace(layout, shards=shards),
+        offload_activations=bool(role.training) and model.enable_activation_offload,
+    )
 
 
 def _uses_transformer_engine(config: Config) -> bool:
@@ -118,6 +138,8 @@ def _expert_sizes(parallel: Parallel, key: str, model: Architecture, ranks: int)
     """EP and expert TP, for a pipeline stage of `ranks` ranks."""
     tp, ep = parallel.tensor_model_parallel_size, parallel.expert_model_parallel_size
     ep_key, tp_key = (f"{key}.megatron.expert_{x}_parallel_size" for x in ("model", "tensor"))
+    if tp > 1 and (model.mixture or model.latent) and not parallel.sequence_parallel:
+        raise InputError(f"{key}.megatron.sequence_parallel must be on for this model under TP")
     if not model.mixture:
         if ep > 1 or parallel.expert_tensor_parallel_size not in (None, 1, tp):
             raise InputError(f"{ep_key if ep > 1 else tp_key} is set, but the model has no experts")
@@ -125,13 +147,11 @@ def _expert_sizes(parallel: Parallel, key: str, model: Architecture, ranks: int)
     expert_tp = parallel.expert_tensor_parallel_size or tp
     for name, size, what, whole in (
         (ep_key, ep, "the model's experts", model.mixture.experts),
-        (tp_key, expert_tp, "an expert's width", model.ffn),
+        (tp_key, expert_tp, "an expert's width", model.mixture.width),
         (f"{ep_key} x {tp_key}", ep * expert_tp, "the ranks of a pipeline stage", ranks),
     ):
         if whole % size:
             raise InputError(f"{name}={size} does not divide {what} ({whole})")
-    if tp > 1 and not parallel.sequence_parallel:
-        raise InputError(f"{key}.megatron.sequence_parallel must be on for experts under TP")
     return ep, expert_tp
 
 
@@ -142,7 +162,7 @@ def _generates_whole_experts(config: Config, model: Architecture) -> bool:
             f"{ROLLOUT}.expert_parallel_size={ep} must be 1, or equal the generation TP ({tp}) and "
             "divide the model's experts"
         )
-    if ep == 1 and model.mixture and (model.ffn % tp or tp > model.mixture.experts):
+    if ep == 1 and model.mixture and (model.mixture.width % tp or tp > model.mixture.experts):
         raise InputError(f"{ROLLOUT}.tensor_model_parallel_size={tp} cannot split these experts")
     return ep > 1
 
@@ -179,6 +199,8 @@ def _trained(section: Trained, key: str, layout: Layout, config: Config) -> dict
 
 def _actor_and_reference(config: Config, ranks: int) -> tuple[Role, Role | None]:
     folder, model = _read("actor", config.model.path, "tokens")
+    if (replay := config.actor.router_replay.mode == "R3") and not model.mixture:
+        raise InputError(f"{ACTOR}.router_replay.mode is set, but the model has no experts")
 
     def role(name: str, key: str, section: Any, passes: LogProbPass, passes_key: str) -> Role:
         layout = _layout(section.megatron, key, model, ranks)
@@ -193,6 +215,7 @@ def _actor_and_reference(config: Config, ranks: int) -> tuple[Role, Role | None]
             config.rollout.temperature,
             section.entropy_from_logits_with_chunking,
             recompute=name == "actor" and config.model.enable_gradient_checkpointing,
+            replay_routing=name == "actor" and replay,
             **(_trained(section, key, layout, config) if name == "actor" else {}),
         )
 

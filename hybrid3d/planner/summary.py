@@ -22,7 +22,8 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
         ),
     }
     for name, role in job.roles.items():
-        rows[name] = f"{role.layout}; forward micro-batches of {role.forward_budget}"
+        fsdp = f"; FSDP2 over {role.layout.shards}" * (role.strategy == "fsdp2")
+        rows[name] = f"{role.layout}{fsdp}; forward micro-batches of {role.forward_budget}"
         if trained := role.training:
             responses = trained.ppo_mini_batch_size * n
             updates = data.train_batch_size // trained.ppo_mini_batch_size * trained.ppo_epochs

@@ -27,6 +27,7 @@ class Sample:
     text: str = ""
     details: dict[str, Any] = field(default_factory=dict)  # from the scorer
     baseline: float = 0.0  # the greedy response's score, for remax
+    routing: np.ndarray | None = None
 
     @property
     def score(self) -> float:
@@ -70,7 +71,7 @@ class Batch:
 
     @cached_property
     def episodes(self) -> list[Episode]:
-        return [Episode(s.group, s.prompt.ids, s.ids, s.mask) for s in self.samples]
+        return [Episode(s.group, s.prompt.ids, s.ids, s.mask, s.routing) for s in self.samples]
 
     @cached_property
     def responses(self) -> Ragged:

@@ -88,10 +88,9 @@ class Sampler:
         everything = {k: v for share in self._world.gather(own) for k, v in share.items()}
         samples = []
         for index, group in enumerate(owners):
-            (ids, log_probs), text = everything[index]
-            samples.append(
-                Sample(prompts[group], group, ids, log_probs, np.ones(len(ids), bool), text)
-            )
+            (ids, log_probs, routing), text = everything[index]
+            fields = prompts[group], group, ids, log_probs, np.ones(len(ids), bool), text
+            samples.append(Sample(*fields, routing=routing))
         drawn = [sample for index, sample in enumerate(samples) if index % len(each) < sampling.n]
 
         def wait_for_scores() -> None:

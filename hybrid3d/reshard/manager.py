@@ -14,8 +14,8 @@ from hybrid3d.models.shards import generation_slots
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
 from hybrid3d.reshard.memory import AddressSpace, LentBlock, address_ranges
-from hybrid3d.reshard.placement import Located, align, place
-from hybrid3d.reshard.plan import into_rounds, plan_switch
+from hybrid3d.reshard.placement import Located, Placement, after, place, place_apart
+from hybrid3d.reshard.plan import into_rounds, plan_switch, traffic
 from hybrid3d.reshard.transfer import Converter, Exchange, lay_out_rounds
 
 log = logging.getLogger(__name__)
@@ -24,14 +24,21 @@ log = logging.getLogger(__name__)
 BUCKET_SHARE, MAX_BUCKET_BYTES = 0.07, 2**30
 
 
+def bucket_elements(shard: int, item_bytes: int) -> int:
+    return max(1, min(int(BUCKET_SHARE * shard), MAX_BUCKET_BYTES // item_bytes))
+
+
 class TrainingSide(Protocol):
-    def parameter_buffers(self) -> list[Tensor]: ...
-    def slots_by_buffer(self) -> list[list[Located]]: ...
+    constants: dict[str, Tensor]
+    dtype: torch.dtype
+
+    def buffers(self) -> list[tuple[Tensor, list[Located]]]: ...
+    def bytes_outside_the_block(self) -> int: ...
     def settle(self) -> None: ...
 
 
 class GenerationSide(Protocol):
-    def cache_bytes(self, weight_bytes: int, lent_weight_bytes: int) -> int: ...
+    def cache_bytes(self, weight_bytes: int, spoken_for: int) -> int: ...
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None: ...
     def wake(self) -> None: ...
     def rest(self) -> None: ...
@@ -54,26 +61,29 @@ class MegatronVLLMShardingManager:
         world: World,
     ) -> None:
         self._trainer, self._rollout, self._world = trainer, rollout, world
-        self._kept = trainer.parameter_buffers()
+        buffers = trainer.buffers()
+        self._kept = [buffer for buffer, _ in buffers]
         self._slots = generation_slots(model, layout.share(world.rank))
-        item = self._kept[0].element_size()
+        item = trainer.dtype.itemsize
         kept, shard = address_ranges(self._kept), sum(slot.size for slot in self._slots)
 
-        bucket = max(1, min(int(BUCKET_SHARE * shard), MAX_BUCKET_BYTES // item))
+        bucket = bucket_elements(shard, item)
         located = [
             (slot, span.start + offset)
-            for span, slots in zip(kept, trainer.slots_by_buffer(), strict=True)
+            for span, (_, slots) in zip(kept, buffers, strict=True)
             for slot, offset in slots
         ]
-        self._placement = place(located, self._slots, kept, bucket)
+        self._placement, source = self._place(located, kept, bucket)
         transfers = plan_switch(model, layout, world.rank, world.local_size)
         self._rounds, buckets = lay_out_rounds(
-            into_rounds(transfers, bucket),
+            into_rounds(transfers, max(world.gather(-(-traffic(transfers) // bucket)))),
             world.rank,
+            source,
             Holdings(self._placement.pieces),
-            staging=align(kept[-1].stop) + self._placement.lent_weights,
+            staging=after(kept[-1]) + self._placement.lent_weights,
         )
-        self.kept_bytes, self.shard_bytes = sum(map(len, kept)) * item, shard * item
+        self.kept_bytes = sum(b.nbytes for b in self._kept if b.device == world.device)
+        self.shard_bytes = shard * item
         self.lent_weight_bytes = self._placement.lent_weights * item
         # Staging borrows the start of the KV cache, which is empty during a switch.
         self.staging_bytes = max(self._placement.staging, buckets) * item
@@ -83,7 +93,8 @@ class MegatronVLLMShardingManager:
         )
 
         trainer.settle()
-        self._take_block(rollout.cache_bytes(self.shard_bytes, self.lent_weight_bytes))
+        spoken_for = self.lent_weight_bytes + trainer.bytes_outside_the_block()
+        self._take_block(rollout.cache_bytes(self.shard_bytes, spoken_for))
         try:
             self._start_rollout()
         finally:
@@ -125,12 +136,22 @@ class MegatronVLLMShardingManager:
         named = {f"switch/{name}": value for name, value in metrics.items()}
         return named | {"memory/kv_cache_gb": len(self.cache) / 2**30}
 
+    def _place(
+        self, located: list[Located], kept: list[range], bucket: int
+    ) -> tuple[Placement, Holdings]:
+        """Where the generation weights go, and where the rank's own pieces are sent from."""
+        placement = place(located, self._slots, kept, bucket)
+        return placement, Holdings(placement.pieces)
+
+    def _restore(self) -> None:
+        self._converter.to_training()
+
     def _to_generation(self) -> None:
         self._converter.to_generation()
         self._totals["bytes_received_max"] = self._exchange.run()
 
     def _to_training(self) -> None:
-        self._converter.to_training()
+        self._restore()
         self._world.synchronize()  # vLLM's other streams are done with the block, too
         self.block.lend()
 
@@ -138,7 +159,7 @@ class MegatronVLLMShardingManager:
         size = self.lent_weight_bytes + max(cache_bytes, self.staging_bytes)
         self.block = LentBlock(size, self._world.device)
         self.cache = self.block.memory[self.lent_weight_bytes :][:cache_bytes]
-        space = AddressSpace([*self._kept, self.block.memory.view(self._kept[0].dtype)])
+        space = AddressSpace([*self._kept, self.block.memory.view(self._trainer.dtype)])
         addresses = self._placement.addresses
         self.weights = {s.name: space.tensor(addresses[s.name], s.shape) for s in self._slots}
         self._converter = Converter(self._placement.copies, space)
@@ -146,7 +167,7 @@ class MegatronVLLMShardingManager:
 
     def _start_rollout(self) -> None:
         self._to_generation()  # vLLM warms up and captures its graphs on real weights
-        self._rollout.start(self.weights, self.cache)
+        self._rollout.start(self.weights | self._trainer.constants, self.cache)
 
     def _recover(self) -> None:
         """Start vLLM again on a new block. Whatever sits in the old one may leave less room."""
@@ -168,3 +189,20 @@ class MegatronVLLMShardingManager:
                 return self._start_rollout()
             cache_bytes = cache_bytes * 3 // 4 // 2**20 * 2**20
         raise RunError("no GPU memory is left for the generation weights and a KV cache")
+
+
+class FsdpVLLMShardingManager(MegatronVLLMShardingManager):
+    """FSDP's fp32 shards stay as they are. Pieces are cast as they are copied or packed, and the
+    whole generation shard lies in the lent block."""
+
+    def _place(
+        self, located: list[Located], kept: list[range], bucket: int
+    ) -> tuple[Placement, Holdings]:
+        source = Holdings(piece for slot, address in located for piece in slot.at(address))
+        return place_apart(source, self._slots, after(kept[-1])), source
+
+    def _restore(self) -> None:
+        self._converter.forget()
+
+
+MANAGERS = {"megatron": MegatronVLLMShardingManager, "fsdp2": FsdpVLLMShardingManager}

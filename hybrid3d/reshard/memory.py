@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hybrid3d.models.pieces import Window
-from hybrid3d.reshard.placement import align
+from hybrid3d.reshard.placement import after, align
 
 MIB = 2**20
 # An unusual size, so that the allocator's best fit for it is the end of the block's own segment.
@@ -22,7 +22,7 @@ def address_ranges(buffers: Sequence[Tensor]) -> list[range]:
     ranges, start = [], 0
     for buffer in buffers:
         ranges.append(range(start, start + buffer.numel()))
-        start = align(start + buffer.numel())
+        start = after(ranges[-1])
     return ranges
 
 

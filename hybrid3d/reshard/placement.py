@@ -8,6 +8,7 @@ reverse order, restore the training layout from any point, with no communication
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from hybrid3d.models.pieces import Holdings, Piece, Slot, Window
@@ -33,6 +34,11 @@ class Placement:
 
 def align(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def after(buffer: range) -> int:
+    """The next buffer's address. The gap keeps two copies from being merged across the two."""
+    return align(buffer.stop + 1)
 
 
 def copies_between(sources: Holdings, targets: Sequence[Piece]) -> list[Copy]:
@@ -86,7 +92,7 @@ def place(
         for slot in generation
         if slot.name in origin and origin[slot.name][0].size == slot.size
     }
-    lent = align(kept[-1].stop)
+    lent = after(kept[-1])
     addresses, end = _assign(slots, same_size, origin, kept, bucket)
     moved, moved_end = _assign(slots, {}, origin, kept, bucket)
     if end - moved_end > sum(slot.size for slot in generation) // 200:
@@ -97,6 +103,14 @@ def place(
     return Placement(
         {s.name: addresses[s.name] for s in generation}, pieces, copies, end - lent, staging
     )
+
+
+def place_apart(source: Holdings, generation: Sequence[Slot], lent: int) -> Placement:
+    """All in the lent block, from address `lent` on, if the trained shards stay as they are."""
+    starts = list(accumulate((align(slot.size) for slot in generation), initial=lent))
+    addresses = {slot.name: start for slot, start in zip(generation, starts, strict=False)}
+    pieces = [piece for slot in generation for piece in slot.at(addresses[slot.name])]
+    return Placement(addresses, pieces, copies_between(source, pieces), starts[-1] - lent, 0)
 
 
 def _assign(
@@ -130,7 +144,7 @@ def _assign(
             room[index] -= align(slot.size)
 
     addresses = dict(fixed)
-    starts = [*(hole.start for hole in holes), align(kept[-1].stop)]
+    starts = [*(hole.start for hole in holes), after(kept[-1])]
     for address, inside in zip(starts, contents, strict=True):
         # In their old order, two parameters never each wait for the other's place.
         for slot in sorted(inside, key=lambda s: origin[s.name][1] if s.name in origin else -1):

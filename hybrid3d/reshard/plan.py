@@ -1,78 +1,107 @@
-"""Who sends what to whom. Pure arithmetic, and the same on every rank."""
+"""Who sends what to whom. Pure arithmetic, of which each rank does only its own part."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 from hybrid3d.models.decoder import Architecture
 from hybrid3d.models.pieces import Region, Slot
-from hybrid3d.models.shards import generation_slots, training_slots
-from hybrid3d.parallel_state.layout import GenerationLayout
+from hybrid3d.models.shards import cut_for_training, generation_slots, stage_weights
+from hybrid3d.parallel_state.layout import GenerationLayout, Share
 
 Regions = Mapping[int, Sequence[Region]]  # by rank
 Transfers = dict[tuple[int, int], list[Region]]  # by (sender, receiver), in the order sent
+Distance = Callable[[int, int], Any]  # of a sender from a receiver; no two senders' are equal
 
 
-def plan_transfers(held: Regions, wanted: Regions, node_of: Callable[[int], int]) -> Transfers:
-    """Each rank gets what it lacks, once: from its own node if it can, else from the idlest."""
-    holders: dict[str, list[tuple[int, Region]]] = defaultdict(list)
+class Offer(NamedTuple):
+    sender: int
+    region: Region
+    rivals: list["Offer"]  # those that overlap it
+
+
+def _offers(held: Regions) -> dict[str, list[Offer]]:
+    offers: dict[str, list[Offer]] = defaultdict(list)
     for rank, regions in held.items():
         for region in regions:
-            holders[region.name].append((rank, region))
+            offers[region.name].append(Offer(rank, region, []))
+    for same_tensor in offers.values():
+        reaching: list[Offer] = []
+        for offer in sorted(same_tensor, key=lambda offer: offer.region.top):
+            reaching = [other for other in reaching if other.region.bottom > offer.region.top]
+            for other in reaching:
+                if other.region.overlap(offer.region):
+                    other.rivals.append(offer)
+                    offer.rivals.append(other)
+            reaching.append(offer)
+    return offers
 
-    sent: Counter[int] = Counter()
-    transfers: Transfers = defaultdict(list)
+
+def plan_transfers(held: Regions, wanted: Regions, rank: int, distance: Distance) -> Transfers:
+    """What `rank` sends and receives. Each element comes once, from its nearest holder.
+
+    Of what the other ranks want, `wanted` needs to list only tensors that `rank` has a part of.
+    """
+    offers, transfers = _offers(held), defaultdict(list)
+    own = {name: [o for o in each if o.sender == rank] for name, each in offers.items()}
     for receiver, regions in wanted.items():
+        far = {sender: (sender != receiver, distance(sender, receiver)) for sender in held}
         for region in regions:
-            offers = [offer for offer in holders[region.name] if offer[1].overlap(region)]
-            offers.sort(
-                key=lambda o: (o[0] != receiver, node_of(o[0]) != node_of(receiver), sent[o[0]])
-            )
-            lacking = [region]
-            for sender, offer in offers:
-                parts = [part for gap in lacking if (part := gap.overlap(offer))]
-                lacking = [rest for gap in lacking for rest in gap.without([offer])]
-                if parts and sender != receiver:
-                    transfers[sender, receiver] += parts
-                    sent[sender] += sum(part.size for part in parts)
-            if lacking:
-                raise ValueError(f"no rank holds {lacking[0]}")
+            covered = 0
+            for sender, offered, rivals in (offers if receiver == rank else own)[region.name]:
+                if part := offered.overlap(region):
+                    parts = part.without(o.region for o in rivals if far[o.sender] < far[sender])
+                    covered += sum(each.size for each in parts)
+                    if parts and sender != receiver:
+                        transfers[sender, receiver] += parts
+            if receiver == rank and covered != region.size:
+                raise ValueError(f"no rank holds all of {region}")
     return dict(transfers)
 
 
 def plan_switch(
     model: Architecture, layout: GenerationLayout, rank: int, ranks_per_node: int
 ) -> Transfers:
-    """The transfers within `rank`'s training replica, which holds everything that it can want."""
+    """`rank`'s transfers, all within its training replica, which holds everything it can want."""
+    training, ranks = layout.training, layout.training.replica(rank)
+    stages = [stage_weights(model, training, stage) for stage in range(len(training.stages))]
+    trained = {weight.vllm for stage in training.own_stages(rank) for weight in stages[stage]}
+    own_weights = [weight for weight in model.weights() if weight.vllm in trained]
+    cut_stage = cache(lambda stage, share: cut_for_training(model, stages[stage], share))
 
     def regions(slots: list[Slot]) -> list[Region]:
         return [piece.region for slot in slots for piece in slot.pieces]
 
-    ranks = layout.training.replica(rank)
-    shards = {
-        share: regions(generation_slots(model, share)) for share in set(map(layout.share, ranks))
-    }
-    return plan_transfers(
-        {other: regions(training_slots(model, layout.training, other)) for other in ranks},
-        {other: shards[layout.share(other)] for other in ranks},
-        lambda other: other // ranks_per_node,
-    )
+    def held(other: int) -> Iterator[Region]:
+        for stage in training.own_stages(other):
+            for slot in cut_stage(stage, training.share(other)):
+                yield from (piece.region for piece in slot.shard(*training.shard(other)).pieces)
+
+    @cache
+    def wanted_of_own(share: Share) -> list[Region]:
+        return regions(generation_slots(model, share, own_weights))
+
+    def distance(sender: int, receiver: int) -> tuple[bool, int, int]:
+        """The same node first; then the same place in its stage, which spreads the sending."""
+        away = sender // ranks_per_node != receiver // ranks_per_node
+        return away, (sender - receiver) % (training.tp * training.dp), sender
+
+    wanted = {other: wanted_of_own(layout.share(other)) for other in ranks}
+    wanted[rank] = regions(generation_slots(model, layout.share(rank)))
+    return plan_transfers({other: list(held(other)) for other in ranks}, wanted, rank, distance)
 
 
-def received(transfers: Transfers) -> Counter[int]:
-    """Elements received, by rank."""
-    total: Counter[int] = Counter()
-    for (_, receiver), regions in transfers.items():
-        total[receiver] += sum(region.size for region in regions)
-    return total
+def traffic(transfers: Transfers) -> int:
+    return sum(region.size for regions in transfers.values() for region in regions)
 
 
-def into_rounds(transfers: Transfers, bucket: int) -> list[Transfers]:
-    """Cut transfers into rounds in which a rank sends and receives about `bucket` elements."""
-    traffic: Counter[int] = Counter()
-    for pair, regions in transfers.items():
-        for rank in pair:
-            traffic[rank] += sum(region.size for region in regions)
-    count = -(-max(traffic.values(), default=0) // bucket)
+def received(transfers: Transfers, rank: int) -> int:
+    return traffic({pair: regions for pair, regions in transfers.items() if pair[1] == rank})
+
+
+def into_rounds(transfers: Transfers, count: int) -> list[Transfers]:
+    """Cut what each pair of ranks exchanges into `count` about equal parts."""
     rounds: list[Transfers] = [{} for _ in range(count)]
     for pair, regions in transfers.items():
         share = -(-sum(region.size for region in regions) // count)

@@ -29,24 +29,23 @@ class Round(NamedTuple):
 
 
 def lay_out_rounds(
-    rounds: Sequence[Transfers], rank: int, image: Holdings, staging: int
+    rounds: Sequence[Transfers], rank: int, source: Holdings, image: Holdings, staging: int
 ) -> tuple[list[Round], int]:
     """This rank's rounds, and the elements of staging, from address `staging` on, that they use.
 
-    Rounds take turns in two buckets, so that one is unpacked while the next is in flight.
+    It sends from `source` and receives into `image`. Rounds take turns in two buckets, so that one
+    is unpacked while the next is in flight.
     """
 
     def lay_out(transfers: Transfers, start: int) -> tuple[Round, int]:
         result, address = Round([], [], [], []), start
         packed: dict[tuple[Region, ...], int] = {}  # peers that want the same share one message
         for (sender, receiver), regions in transfers.items():
-            if rank not in (sender, receiver):
-                continue
             size = sum(region.size for region in regions)
             if rank == sender and tuple(regions) in packed:
                 result.sends.append(Message(receiver, packed[tuple(regions)], size))
                 continue
-            copies = copies_between(image, in_a_row(regions, address))
+            copies = copies_between(source if rank == sender else image, in_a_row(regions, address))
             if rank == sender:
                 packed[tuple(regions)] = address
                 result.pack.extend(copies)
@@ -83,9 +82,13 @@ class Converter:
             source.copy_(target)
             self._done -= 1
 
+    def forget(self) -> None:
+        """In the place of `to_training`, if no source was overwritten."""
+        self._done = 0
+
 
 class Exchange:
-    """Fills in what the rank lacks. It sends from the converted layout, which stays unchanged."""
+    """Fills in what the rank lacks. What it sends from stays unchanged meanwhile."""
 
     def __init__(self, rounds: Sequence[Round], space: AddressSpace) -> None:
         def operations(bucket: Round) -> list[dist.P2POp]:

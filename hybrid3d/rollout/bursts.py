@@ -10,6 +10,7 @@ next changes only the slots of requests whose further tokens are dropped.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ class BurstScheduler(AsyncScheduler):
         super().__init__(*arguments, **options)
         self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)  # of each request's tokens
         self.set_burst(1)
+        self.before_freeing: Callable[[str, list[int], int], None] | None = None
 
     def set_burst(self, steps: int) -> None:
         self._burst, self.num_lookahead_tokens = steps, steps - 1
@@ -43,6 +45,12 @@ class BurstScheduler(AsyncScheduler):
                 request.num_computed_tokens += step.repeats
                 request.num_output_placeholders += step.repeats
         return step
+
+    def _free_request(self, request: Any, *rest: Any, **options: Any) -> Any:
+        if self.before_freeing:  # with its name, its cache blocks, and the tokens that were fed
+            (blocks,) = self.kv_cache_manager.get_block_ids(request.request_id)
+            self.before_freeing(request.request_id, blocks, request.num_tokens - 1)
+        return super()._free_request(request, *rest, **options)
 
     def update_from_output(self, step: Any, output: Any) -> Any:
         if output.logprobs is not None:

@@ -22,6 +22,7 @@ from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rollout import vllm_private
 from hybrid3d.rollout.requests import Request, Response
+from hybrid3d.rollout.routing import RoutingLog
 from hybrid3d.rollout.sizing import GIB, cache_bytes_for, working_bytes
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class VllmRollout:
             key = f"actor_rollout_ref.rollout.engine_kwargs.vllm.{unknown[0]}"
             raise InputError(f"{key}: this version of vLLM has no such argument")
         self._active: dict[str, str] = {}  # our names of unfinished requests, and vLLM's
+        self._routing = RoutingLog(actor.model, world.device) if actor.replay_routing else None
         self._peak_usage = self._tail_share = 0.0
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
@@ -77,8 +79,10 @@ class VllmRollout:
             self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
             for output in finished:
                 ids = np.array(output.outputs[0].token_ids, np.int32)
-                values = np.concatenate(log_probs.pop(self._active.pop(output.request_id)))
-                yield int(output.request_id), Response(ids, values[: len(ids)])
+                name = self._active.pop(output.request_id)
+                values = np.concatenate(log_probs.pop(name))[: len(ids)]
+                routing = self._routing.take(name) if self._routing else None
+                yield int(output.request_id), Response(ids, values, routing)
             tail_start = tail_start if in_tail else time.perf_counter()
         end = time.perf_counter()
         self._tail_share = (end - tail_start) / (end - start)
@@ -104,8 +108,8 @@ class VllmRollout:
 
     # What the sharding manager uses.
 
-    def cache_bytes(self, weight_bytes: int, lent_weight_bytes: int) -> int:
-        """The KV cache's size, the same on all ranks. A collective."""
+    def cache_bytes(self, weight_bytes: int, spoken_for: int) -> int:
+        """The KV cache's size, the same on all ranks, which leaves `spoken_for` bytes free."""
         config, world = self._config, self._world
         sizes = self._actor.model, self._settings.layout.tp, self._dtype.itemsize
         sequences = self._settings.max_sequences
@@ -121,7 +125,7 @@ class VllmRollout:
         useful = cache_bytes_for(*sizes, sequences, config.max_model_len)
         allowed = int(config.gpu_memory_utilization * total) - weight_bytes
         wish = config.engine_kwargs.vllm.get("kv_cache_memory_bytes") or min(useful, allowed)
-        wish, size = world.minimum(wish), world.minimum(min(wish, room - lent_weight_bytes))
+        wish, size = world.minimum(wish), world.minimum(min(wish, room - spoken_for))
         if size < (least := cache_bytes_for(*sizes, 1, config.max_model_len)):
             cure = "offload the optimizer or the reference, or use more GPUs"
             raise InputError(
@@ -143,10 +147,11 @@ class VllmRollout:
         groups = self._settings.layout.groups()
         vllm_private.make_groups(groups, world.device, custom_all_reduce=world.ranks_on_device == 1)
         vllm_private.import_model_class(self._actor.model.family.causal_class)
-        with vllm_private.starting_on(vllm_private.Memory(weights, cache)):
+        with vllm_private.starting_on(vllm_private.Memory(weights, cache, self._routing)):
             self.engine = LLMEngine.from_engine_args(EngineArgs(**self.arguments(len(cache))))
         self.internals = vllm_private.Internals(self.engine)
         self.internals.scheduler.set_burst(self._config.decode_steps)
+        self.internals.scheduler.before_freeing = self._routing and self._routing.keep
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
             raise RuntimeError("vLLM put its KV cache outside the lent block")
@@ -154,7 +159,7 @@ class VllmRollout:
 
     def arguments(self, cache_bytes: int) -> dict[str, Any]:
         config, sequences = self._config, self._settings.max_sequences
-        on_gpu = self._world.device.type == "cuda"
+        on_gpu, family = self._world.device.type == "cuda", self._actor.model.family
         arguments = {
             "model": str(self._actor.folder),
             "dtype": self._dtype,
@@ -179,7 +184,8 @@ class VllmRollout:
             arguments
             | config.engine_kwargs.vllm
             | {
-                "hf_overrides": {"architectures": [self._actor.model.family.causal_class]},
+                "hf_overrides": family.for_vllm
+                | {"architectures": [family.causal_class], "quantization_config": None},
                 "tensor_parallel_size": self._settings.layout.tp,
                 "distributed_executor_backend": "external_launcher",
                 "worker_cls": WORKERS[self._world.device.type],
@@ -208,6 +214,8 @@ class VllmRollout:
         while self.internals.busy():
             self.engine.step()
         self.internals.scheduler.log_probs.clear()
+        if self._routing:
+            self._routing.kept.clear()
 
     def stop(self) -> None:
         self.internals.shut_down()

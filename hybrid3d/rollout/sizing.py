@@ -10,7 +10,7 @@ def cache_bytes_for(
     model: Architecture, tp: int, item_bytes: int, sequences: int, tokens_each: int
 ) -> int:
     """A cache in which this many sequences reach their full length."""
-    per_token = 2 * model.layers * max(1, model.kv_heads // tp) * model.head_dim * item_bytes
+    per_token = model.cached_per_token(tp) * item_bytes
     blocks = sequences * (tokens_each // BLOCK_TOKENS + 2) + 1  # vLLM keeps one block empty
     return blocks * BLOCK_TOKENS * per_token
 
@@ -19,6 +19,11 @@ def working_bytes(
     model: Architecture, tp: int, item_bytes: int, tokens: int, sequences: int
 ) -> int:
     """An upper estimate of vLLM's needs beside weights and cache: activations, logits, graphs."""
-    activations = 2 * tokens * (8 * model.hidden + 3 * model.ffn // tp) * item_bytes
+    width = 8 * model.hidden + 3 * max(model.mlp_widths, default=0) // tp
+    if mixture := model.mixture:
+        width += mixture.per_token * (model.hidden + 3 * mixture.width)
+    activations = 2 * tokens * width * item_bytes
+    if model.latent:  # a long prefill expands up to 64K cached tokens to all heads at once
+        activations += 2**16 * 3 * model.heads // tp * model.head_dim * item_bytes
     logits = 24 * sequences * model.vocabulary
     return activations + logits + 2 * GIB

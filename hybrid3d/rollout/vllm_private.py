@@ -18,6 +18,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
 
 from hybrid3d.rollout.bursts import BurstWorker
+from hybrid3d.rollout.routing import RoutingLog
 
 LOAD_FORMAT = "hybrid3d"
 
@@ -25,6 +26,7 @@ LOAD_FORMAT = "hybrid3d"
 class Memory(NamedTuple):
     weights: dict[str, Tensor]
     cache: Tensor
+    routing: RoutingLog | None
 
 
 # vLLM builds its loader and worker from their names, so this is how they learn of the memory.
@@ -81,9 +83,9 @@ class BindingLoader(BaseModelLoader):
 
         with register_module_parameter_registration_hook(drop_memory) as self._dropping:
             model = super().load_model(*arguments, **options)
-        weights = _memory.get().weights
-        for name, parameter in model.named_parameters():
-            if name not in weights or parameter.data_ptr() != weights[name].data_ptr():
+        bound = {w.untyped_storage().data_ptr() for w in _memory.get().weights.values()}
+        for name, parameter in model.named_parameters():  # what it derives must be a view
+            if parameter.untyped_storage().data_ptr() not in bound:
                 raise RuntimeError(f"vLLM made its own {name}, which no update would reach")
         return model
 
@@ -120,7 +122,13 @@ class _CarveCache(TorchFunctionMode):
 
 
 class LentCache:
-    """Makes a worker put its KV cache into the lent block."""
+    """Makes a worker put its KV cache into the lent block, and log routing by the cache's slots."""
+
+    def compile_or_warm_up_model(self: Any) -> Any:
+        if (memory := _memory.get(None)) and memory.routing:
+            blocks = self.model_runner.kv_cache_config.num_blocks
+            memory.routing.attach(self.get_model(), blocks, self.cache_config.block_size)
+        return super().compile_or_warm_up_model()  # type: ignore[misc]
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         memory = _memory.get(None)

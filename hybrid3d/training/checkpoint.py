@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -73,7 +74,9 @@ def _write_pieces(folder: Path, engine: Saveable, rank: int) -> list[Region]:
     regions = []
     for kind in KINDS:  # one at a time, to bound the host memory
         pieces = {
-            region: tensors[kind].to("cpu", copy=True).view(region.rows, region.columns)
+            region: tensors[kind]
+            .to("cpu", torch.float32, copy=True)
+            .view(region.rows, region.columns)
             for region, tensors in engine.state()
         }
         write_tensors({_key(r): tensor for r, tensor in pieces.items()}, folder / _file(kind, rank))

@@ -6,36 +6,51 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hybrid3d.models.decoder import Groups, Mixture
+from hybrid3d.training.layers import new_weight
 from hybrid3d.training.ops import SwiGlu
 
 
-def _weight(config: Any, *shape: int) -> Any:
-    device = torch.cuda.current_device()
-    return nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
-
-
 class Router(nn.Module):
-    """The top k of a softmax, in fp32, with no auxiliary loss and no dropped tokens."""
+    """Chooses in fp32, with no auxiliary loss and no dropped tokens."""
 
-    def __init__(self, config: Any, **_: Any) -> None:
+    bias: Tensor  # with groups: one of the model's constants
+
+    def __init__(self, mixture: Mixture, config: Any, **_: Any) -> None:
         super().__init__()
-        self.per_token, self.normalise = config.moe_router_topk, not config.moe_router_pre_softmax
-        self.weight = _weight(config, config.num_moe_experts, config.hidden_size)
+        self.mixture = mixture
+        self.weight = new_weight(config, mixture.experts, config.hidden_size)
         self.weight.sequence_parallel = config.sequence_parallel
-        self.load = torch.zeros(config.num_moe_experts, device=self.weight.device)  # rows routed
+        self.load = torch.zeros(mixture.experts, device=torch.cuda.current_device())  # rows routed
+        self.replayed: Tensor | None = None  # for the next call: each row's experts, or -1
 
     def set_layer_number(self, number: int) -> None:
         self.layer_number = number
 
     def forward(self, hidden: Tensor, _: None = None) -> tuple[Tensor, Tensor]:
         """Each row's weight for each expert, and whether it goes there."""
-        scores = F.linear(hidden.flatten(0, 1).float(), self.weight.float()).softmax(dim=-1)
-        chosen = scores.topk(self.per_token, dim=-1).indices
+        mixture, groups = self.mixture, self.mixture.groups
+        logits = F.linear(hidden.flatten(0, 1).float(), self.weight.float())
+        scores = logits.sigmoid() if groups else logits.softmax(dim=-1)
+        ranked = _in_best_groups(scores.detach() + self.bias, groups) if groups else scores
+        chosen = ranked.topk(mixture.per_token, dim=-1).indices
+        if self.replayed is not None:
+            chosen, self.replayed = torch.where(self.replayed < 0, chosen, self.replayed), None
         routed = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, chosen, True)
         if torch.is_grad_enabled():  # so once per update, with recomputation too
             self.load += routed.sum(dim=0)
         weights = scores * routed
-        return weights / weights.sum(dim=-1, keepdim=True) if self.normalise else weights, routed
+        if mixture.normalise:
+            weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+        return weights * groups.scale if groups else weights, routed
+
+
+def _in_best_groups(scores: Tensor, groups: Groups) -> Tensor:
+    """A group counts as much as its two best experts; all others' scores become -inf."""
+    by_group = scores.unflatten(1, (groups.total, -1))
+    best = by_group.topk(2).values.sum(dim=-1).topk(groups.per_token).indices
+    penalty = torch.full_like(by_group[..., 0], -torch.inf).scatter_(1, best, 0)
+    return (by_group + penalty[..., None]).flatten(1)
 
 
 class Experts(nn.Module):
@@ -44,8 +59,8 @@ class Experts(nn.Module):
     def __init__(self, count: int, config: Any, **_: Any) -> None:
         super().__init__()
         width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
-        self.gate_and_up = _weight(config, count, 2 * width, config.hidden_size)
-        self.down = _weight(config, count, config.hidden_size, width)
+        self.gate_and_up = new_weight(config, count, 2 * width, config.hidden_size)
+        self.down = new_weight(config, count, config.hidden_size, width)
         self.gate_and_up.allreduce = self.down.allreduce = False  # they have their own DP group
 
     def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:

@@ -38,22 +38,28 @@ def export(checkpoint: Path, target: Path) -> None:
 
 def _write(checkpoint: Path, folder: Path, dtype_name: str) -> None:
     side_files, dtype = checkpoint / "actor/huggingface", getattr(torch, dtype_name)
-    files, shapes = checkpoint_files(checkpoint), read_architecture(side_files).shapes()
+    files, model = checkpoint_files(checkpoint), read_architecture(side_files)
+    shapes, in_fp32 = model.shapes(), dict.fromkeys(model.constants(), torch.float32)
     copy_side_files(side_files, folder)
     config = read_json(folder / "config.json")
     config |= dict.fromkeys({"dtype"} | config.keys() & {"torch_dtype"}, dtype_name)
+    config |= dict.fromkeys(config.keys() & {"num_nextn_predict_layers"}, 0)
+    config.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
     sizes = {name: prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     groups: list[list[str]] = []
-    for name in shapes:
-        if not groups or sum(sizes[other] for other in groups[-1]) + sizes[name] > FILE_BYTES:
+    filled = FILE_BYTES
+    for name, size in sizes.items():
+        if filled + size > FILE_BYTES:
             groups.append([])
+            filled = 0
         groups[-1].append(name)
+        filled += size
     weight_map: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}" if len(groups) > 1 else "model"
-        tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
+        tensors = {n: torch.empty(shapes[n], dtype=in_fp32.get(n, dtype)) for n in names}
         for name, tensor in tensors.items():
             files.read_into(Region.whole(name, tensor.shape), tensor)
         write_tensors(tensors, folder / f"{file}.safetensors")

@@ -22,6 +22,12 @@ class PackedRow(PackedSeqParams):
     runs: Attention
     cos: Tensor
     sin: Tensor
+    routing: Tensor | None  # of this rank's rows
+
+
+def new_weight(config: Any, *shape: int) -> Any:
+    device = torch.cuda.current_device()
+    return nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
 
 
 class RMSNorm(nn.Module):
@@ -29,13 +35,9 @@ class RMSNorm(nn.Module):
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps = eps
-        device = torch.cuda.current_device()
-        self.weight = nn.Parameter(
-            torch.ones(hidden_size, dtype=config.params_dtype, device=device)
-        )
+        self.eps, self.weight = eps, new_weight(config, hidden_size)
         # Each TP rank sees a part of the tokens; this has Megatron sum their gradients.
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        self.weight.sequence_parallel = config.sequence_parallel
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
@@ -50,22 +52,26 @@ class PackedAttention(nn.Module):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, _: None, *, packed_seq_params: PackedRow, **__: Any
     ) -> Tensor:
-        row, runs = packed_seq_params, packed_seq_params.runs
-        q, k = Rope.apply(q, row.cos, row.sin), Rope.apply(k, row.cos, row.sin)
-        if runs.key_rows is not None:
-            k, v = k.index_select(0, runs.key_rows), v.index_select(0, runs.key_rows)
-        if q.is_cuda and q.dtype != torch.float32:
-            sizes = runs.cu_queries, runs.cu_keys, runs.longest_query, runs.longest_key
-            return varlen_attn(q, k, v, *sizes, window_size=(-1, 0))  # type: ignore[return-value]
-        queries, keys = ([b - a for a, b in pairwise(e)] for e in (runs.query_ends, runs.key_ends))
-        each = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
-        return torch.cat([_attend(*run) for run in each])
+        row = packed_seq_params
+        return attend(Rope.apply(q, row.cos, row.sin), Rope.apply(k, row.cos, row.sin), v, row.runs)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, runs: Attention, scale: float | None = None) -> Any:
+    if runs.key_rows is not None:
+        k, v = k.index_select(0, runs.key_rows), v.index_select(0, runs.key_rows)
+    if q.is_cuda and q.dtype != torch.float32:
+        sizes = runs.cu_queries, runs.cu_keys, runs.longest_query, runs.longest_key
+        return varlen_attn(q, k, v, *sizes, scale=scale, window_size=(-1, 0))
+    queries, keys = ([b - a for a, b in pairwise(e)] for e in (runs.query_ends, runs.key_ends))
+    each = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
+    return torch.cat([_attend(*run, scale) for run in each])
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
+    output = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
 
 
 class GatedActivation(nn.Module):

@@ -1,17 +1,14 @@
 """One rank's part of a model, as a megatron-core GPTModel that takes packed micro-batches."""
 
 import re
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import (
-    get_gpt_layer_local_spec,
-    get_gpt_layer_with_transformer_engine_spec,
-)
-from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 from transformers import AutoConfig
@@ -20,10 +17,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from hybrid3d.models.pieces import Slot
 from hybrid3d.models.role import Role
 from hybrid3d.models.shards import padded_vocabulary, stage_slots
-from hybrid3d.training.experts import Experts, Router
+from hybrid3d.training.activations import offloaded_activations
 from hybrid3d.training.heads import LogProbHead, ScalarHead
-from hybrid3d.training.layers import GatedActivation, PackedAttention, PackedRow, RMSNorm
+from hybrid3d.training.layers import PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch
+from hybrid3d.training.spec import layer_spec
 
 # Transformer Engine moves each norm into the linear layer after it.
 TE_NAMES = {
@@ -44,9 +42,10 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
     }
     mixture = model.mixture and {
         "num_moe_experts": model.mixture.experts,
-        "moe_ffn_hidden_size": model.ffn,
+        "moe_ffn_hidden_size": model.mixture.width,
+        "moe_shared_expert_intermediate_size": model.mixture.shared_width or None,
         "moe_router_topk": model.mixture.per_token,
-        "moe_router_pre_softmax": not model.mixture.normalise,
+        "moe_router_pre_softmax": True,  # or a top k of 1 is refused; our router ignores it
         "moe_token_dispatcher_type": "alltoall",
         "expert_model_parallel_size": layout.ep,
         "expert_tensor_parallel_size": layout.expert_tp,
@@ -86,26 +85,8 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         fp8_recipe="tensorwise",  # keeps no history, so a checkpoint needs none
         # Also has TE add to the gradient in every micro-batch, and keep nothing in the lent block.
         disable_parameter_transpose_cache=True,
-        **(recompute if role.recompute else {}),
+        **(recompute if role.recompute and role.strategy == "megatron" else {}),
     )
-
-
-def _block_spec(role: Role, stage: int) -> TransformerBlockSubmodules:
-    if role.transformer_engine:
-        layer = get_gpt_layer_with_transformer_engine_spec()
-    else:
-        layer = get_gpt_layer_local_spec(normalization="RMSNorm")
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
-    parts, attention = layer.submodules, layer.submodules.self_attention.submodules
-    parts.mlp.submodules.activation_func = GatedActivation
-    if role.model.mixture:
-        parts.pre_mlp_layernorm = RMSNorm
-        parts.mlp = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=Experts, router=Router))
-    attention.core_attention = PackedAttention
-    if role.model.family.qk_norm:
-        attention.q_layernorm = attention.k_layernorm = RMSNorm
-    layers = [layer] * role.layout.stages[stage]
-    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
 
 
 def _rope(folder: Path, head_dim: int) -> tuple[Tensor, float]:
@@ -121,12 +102,18 @@ class PackedModel(GPTModel):
     """One pipeline stage."""
 
     def __init__(
-        self, role: Role, config: TransformerConfig, stage: int, device: torch.device
+        self,
+        role: Role,
+        config: TransformerConfig,
+        stage: int,
+        device: torch.device,
+        built: Callable[[nn.Module], None] = lambda layer: None,
     ) -> None:
         model, layout = role.model, role.layout
+        layers = [layer_spec(role, index, built) for index in layout.layers(stage)]
         super().__init__(
             config,
-            _block_spec(role, stage),
+            TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
             vocab_size=padded_vocabulary(model, layout.tp),
             max_sequence_length=model.max_positions,
             pre_process=stage == 0,
@@ -139,7 +126,8 @@ class PackedModel(GPTModel):
         for module in self.decoder.modules():
             if hasattr(module, "fuse_wgrad_accumulation"):
                 module.fuse_wgrad_accumulation = role.training is not None
-        frequencies, self.rope_factor = _rope(role.folder, model.head_dim)
+        rotated = model.latent.rope if model.latent else model.head_dim
+        frequencies, self.rope_factor = _rope(role.folder, rotated)
         self.frequencies = frequencies.to(device)
         self.output_layer: nn.Module
         if self.post_process and model.head == "scalar":
@@ -150,16 +138,12 @@ class PackedModel(GPTModel):
             self.output_layer = LogProbHead(
                 weight, model.vocabulary, role.temperature, role.chunk_logits, config, self.tp_group
             )
-        slots = stage_slots(model, layout, stage, torch.distributed.get_rank())
-        self.slots = self._match(slots, layout.layers(stage).start)
-        for parameter, slot in self.slots.items():
-            parameter.data.zero_()  # padding, and tensors that the files may lack
-            # Megatron sets this only while it draws random weights; its gradient norm relies on it.
-            parameter.tensor_model_parallel = not slot.replicated  # type: ignore[attr-defined]
+        self._slots = stage_slots(model, layout, stage, torch.distributed.get_rank())
+        self._first_layer, self._offloads = layout.layers(stage).start, role.offload_activations
 
-    def _match(self, slots: list[Slot], first_layer: int) -> dict[Tensor, Slot]:
+    def slots(self) -> dict[Tensor, Slot]:
         """Pair each parameter with its slot; one without a slot would never be loaded."""
-        by_name = {slot.name: slot for slot in slots}
+        by_name, first_layer = {slot.name: slot for slot in self._slots}, self._first_layer
         matched = {}
         for name, parameter in self.named_parameters():
             name = re.sub(r"(?<=layers\.)\d+", lambda n: str(int(n[0]) + first_layer), name)
@@ -183,7 +167,11 @@ class PackedModel(GPTModel):
         """The head's outputs on the last stage, else hidden states for the next."""
         angles = batch.positions[:, None].float() * self.frequencies
         cos, sin = angles.cos() * self.rope_factor, angles.sin() * self.rope_factor
-        row = PackedRow(runs=batch.attention, cos=cos, sin=sin)
+        if (routing := batch.routing) is not None:  # sequence parallelism splits the rows
+            routing = routing.chunk(self.tp_group.size())[self.tp_group.rank()]
+        row = PackedRow(runs=batch.attention, cos=cos, sin=sin, routing=routing)
         hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
-        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=row)
+        offloading = self._offloads and torch.is_grad_enabled()
+        with offloaded_activations(angles.device) if offloading else nullcontext():
+            hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=row)
         return self.output_layer(hidden, batch) if self.post_process else hidden

@@ -1,59 +1,73 @@
-"""megatron-core's distributed AdamW, with its state allocated at once and parked on request."""
+"""AdamW on a rank's shards, with its state allocated at once and parked on request."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
+from torch.optim.adamw import adamw
 
-from hybrid3d.config.schema import Trained
-from hybrid3d.training.megatron_private import optimizer_shards
+from hybrid3d.config.schema import Optim
 from hybrid3d.training.offload import Offload
 
 MOMENTS = "exp_avg", "exp_avg_sq"
+CHUNK = 2**26  # elements whose bf16 moments are in fp32 at once
+
+
+class Shard(NamedTuple):
+    parameter: Tensor
+    part: range  # the elements of it that this rank updates
+    master: Tensor  # those, flat and in fp32
+    adam: Any  # torch's AdamW, or NVIDIA's FusedAdam
 
 
 class Optimizer:
     def __init__(
-        self, stages: list[Any], config: Trained, dtype: torch.dtype, device: torch.device
+        self,
+        shards: list[Shard],
+        config: Optim,
+        offload: bool,
+        device: torch.device,
+        norm: Callable[[], float],
+        apply: Callable[[], object],
     ) -> None:
-        """`stages` are wrapped for DP, and loaded: the fp32 master copy is made from them."""
-        self._clip, self.updates = config.optim.clip_grad, 0
-        settings = OptimizerConfig(
-            lr=config.optim.lr,
-            adam_beta1=config.optim.betas[0],
-            adam_beta2=config.optim.betas[1],
-            adam_eps=config.optim.eps,
-            bf16=dtype == torch.bfloat16,
-            params_dtype=dtype,
-            use_distributed_optimizer=True,
-            overlap_param_gather=config.megatron.overlap_param_gather,
-        )
-        self._chain = get_megatron_optimizer(settings, stages, use_gloo_process_groups=False)
-        adams = [
-            each.optimizer for each in self._chain.chained_optimizers
-        ]  # experts have their own
-        self.groups = [group for adam in adams for group in adam.param_groups]
-        torch_adam = isinstance(adams[0], torch.optim.AdamW)  # else NVIDIA's FusedAdam
+        """From the strategy: `norm` gives the masters their gradients and returns the whole
+        model's norm; `apply` steps each Adam and passes the new weights on."""
+        self._shards, self._config, self._norm, self._apply = shards, config, norm, apply
+        self.updates = 0
+        self._adams = list({id(shard.adam): shard.adam for shard in shards}.values())
+        self.groups = [group for adam in self._adams for group in adam.param_groups]
         for group in self.groups:
-            group["weight_decay"] = config.optim.weight_decay * group["wd_mult"]
-            if torch_adam:
+            group["weight_decay"] = config.weight_decay * group["wd_mult"]
+            if "fused" in group:
                 group["fused"] = True
 
+        precision = config.override_optimizer_config
+        compact = [
+            name
+            for name in MOMENTS
+            if precision.use_precision_aware_optimizer
+            and getattr(precision, f"{name}_dtype") == "bf16"
+        ]
+        for adam in self._adams if compact else []:
+            adam.step = lambda adam=adam: self._step_compactly(adam)
+
         # Made now, so that none of it lands in the lent block at the first step.
-        self._shards = list(optimizer_shards(self._chain))
         parked: list[Tensor] = []
-        for parameter, _, master, adam in self._shards:
-            moments = {name: torch.zeros_like(master) for name in MOMENTS}
-            step = {"step": torch.zeros((), device=device)} if torch_adam else {}
+        for parameter, _, master, adam in shards:
+            moments = {
+                name: torch.zeros_like(master, dtype=torch.bfloat16 if name in compact else None)
+                for name in MOMENTS
+            }
+            counts_itself = isinstance(adam, torch.optim.AdamW)  # FusedAdam counts by group
+            step = {"step": torch.zeros((), device=device)} if counts_itself else {}
             adam.state[master] = moments | step
             parked += moments.values()
             if parameter.dtype != master.dtype:  # in fp32 the master is the parameter itself
                 parked.append(master)
-        self._offload = Offload(parked if config.megatron.optimizer_offload else [], device)
+        self._offload = Offload(parked if offload else [], device)
 
     def on_device(self, changed: bool = True) -> AbstractContextManager[None]:
         """The other methods work only inside this."""
@@ -62,27 +76,58 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Clip and apply the gradient, unless it is not finite. Returns its norm."""
         self._offload.wait()
-        self._chain.prepare_grads()
-        norm = self._chain.get_grad_norm()
+        norm, clip = self._norm(), self._config.clip_grad
         if math.isfinite(norm):
-            if 0 < self._clip < norm:
-                gradients = [master.grad for _, _, master, _ in self._shards]
-                torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))  # type: ignore[arg-type]
+            if 0 < clip < norm and self._shards:
+                gradients = [shard.master.grad for shard in self._shards]
+                torch._foreach_mul_(gradients, clip / (norm + 1e-6))  # type: ignore[arg-type]
             for group in self.groups:
                 group["lr"] = lr
-            self._chain.step_with_ready_grads()
+            self._apply()
             self.updates += 1
-        self._chain.zero_grad()
+        for shard in self._shards:
+            shard.master.grad = None
         return norm
 
-    def adopt_weights(self) -> None:
-        """Take the model's weights as the master copy, after they were replaced."""
-        self._offload.wait()
-        self._chain.reload_model_params()
+    def _step_compactly(self, adam: Any) -> None:
+        """Each chunk's update is made in fp32, and its moments are then rounded."""
+        config = self._config
+        for group, master in ((g, master) for g in adam.param_groups for master in g["params"]):
+            tensors = master.detach(), master.grad, *(adam.state[master][m] for m in MOMENTS)
+            for weight, gradient, *stored in zip(*(t.split(CHUNK) for t in tensors), strict=True):
+                first, second = (moment.float() for moment in stored)
+                step = torch.full((), float(self.updates), device=weight.device)
+                adamw(
+                    [weight], [gradient], [first], [second], [], [step],
+                    fused=True, amsgrad=False, maximize=False, eps=config.eps,
+                    beta1=config.betas[0], beta2=config.betas[1],
+                    lr=group["lr"], weight_decay=group["weight_decay"],
+                )  # fmt: skip
+                for target, exact in zip(stored, (first, second), strict=True):
+                    if target is not exact:
+                        target.copy_(dithered(exact, self.updates))
+
+    def set_updates(self, updates: int) -> None:
+        self.updates = updates
+        for _, _, master, adam in self._shards:
+            if "step" in adam.state[master]:
+                adam.state[master]["step"].fill_(updates)
+        for group in self.groups:
+            group["step"] = updates
 
     def state(self) -> Iterator[tuple[Tensor, range, dict[str, Tensor]]]:
-        """Each parameter, the elements of it that this rank updates, and their fp32 state."""
+        """Each parameter, the elements of it that this rank updates, and their state."""
         self._offload.wait()
         for parameter, part, master, adam in self._shards:
             moments = {name: adam.state[master][name] for name in MOMENTS}
             yield parameter, part, {"weight": master.detach(), **moments}
+
+
+def dithered(values: Tensor, update: int) -> Tensor:
+    """Round fp32 to bf16's grid in place, up or down by a threshold that moves with each update.
+
+    Rounding to the nearest would undo a decay by 0.999 every time, so the second moment could only
+    grow. Thresholds in steps of the golden ratio have no bias, and need no random state.
+    """
+    threshold = update * 40503 % 2**16
+    return values.view(torch.int32).add_(threshold).bitwise_and_(-(2**16)).view(torch.float32)

@@ -135,6 +135,7 @@ class MicroBatch:
     labels: Tensor  # [trained tokens]
     tokens: Tensor  # [trained tokens]: the place of each among the whole batch's
     lengths: Tensor  # [episodes]: trained tokens in each
+    routing: Tensor | None  # [rows, expert layers, experts per token], to be replayed
 
 
 def pack(
@@ -143,6 +144,7 @@ def pack(
     plan: MicroBatchPlan,
     length: int,
     device: torch.device,
+    replay: bool = False,
 ) -> MicroBatch:
     """One row: each bundle's prompt, then its responses; padded to `length`.
 
@@ -158,11 +160,14 @@ def pack(
         rows += len(new_ids)
         return np.arange(rows - len(new_ids), rows)
 
+    routed = []  # rows, and their experts
     for bundle in plan:
         prompt_rows = append(episodes[bundle[0]].prompt, 0)
         for index in bundle:
             episode = episodes[index]
             own_rows = append(_fed(episode), len(prompt_rows))
+            if replay and episode.routing is not None:
+                routed.append((np.concatenate([prompt_rows, own_rows]), episode.routing))
             if rows > query_ends[-1]:  # the bundle's first run has the prompt's queries too
                 query_ends.append(rows)
                 keys.append(np.concatenate([prompt_rows, own_rows]))
@@ -197,4 +202,12 @@ def pack(
         joined(labels),
         joined(tokens),
         joined([[len(own) for own in labels]]),
+        _routing(routed, length).to(device, non_blocking=True) if routed else None,
     )
+
+
+def _routing(routed: list[tuple[np.ndarray, np.ndarray]], length: int) -> Tensor:
+    table = np.full((length, *routed[0][1].shape[1:]), -1, np.int16)
+    for rows, experts in routed:
+        table[rows] = experts
+    return torch.from_numpy(table)

@@ -1,0 +1,47 @@
+"""`hybrid3d bench plan`: all that one rank works out before its first switch, without weights."""
+
+import resource
+import time
+from itertools import accumulate
+from typing import Any
+
+from hybrid3d.models.pieces import Holdings
+from hybrid3d.models.shards import generation_slots, training_slots
+from hybrid3d.planner.job import Job
+from hybrid3d.reshard.manager import bucket_elements
+from hybrid3d.reshard.placement import after, align, place
+from hybrid3d.reshard.plan import into_rounds, plan_switch, received, traffic
+from hybrid3d.reshard.transfer import lay_out_rounds
+
+ITEM = 2  # bytes, in bf16
+
+
+def time_plan(job: Job, ranks_per_node: int, rank: int = 0) -> dict[str, Any]:
+    start, model, generation = time.perf_counter(), job.actor.model, job.generation
+    trained = training_slots(model, generation.training, rank)[::-1]  # as Megatron orders them
+    starts = list(accumulate((align(slot.size) for slot in trained), initial=0))
+    slots, kept = generation_slots(model, generation.share(rank)), range(starts[-1])
+    bucket = bucket_elements(shard := sum(slot.size for slot in slots), ITEM)
+    placement = place(list(zip(trained, starts, strict=False)), slots, [kept], bucket)
+    transfers, image = (
+        plan_switch(model, generation, rank, ranks_per_node),
+        Holdings(placement.pieces),
+    )
+    rounds = into_rounds(transfers, -(-traffic(transfers) // bucket))
+    laid_out, _ = lay_out_rounds(rounds, rank, image, image, after(kept) + placement.lent_weights)
+    seconds = time.perf_counter() - start
+
+    node, whole = rank // ranks_per_node, sum(weight.size for weight in model.weights())
+    near = {pair: each for pair, each in transfers.items() if pair[0] // ranks_per_node == node}
+    return {
+        "layout": f"{generation.training} -> TP{generation.tp}",
+        "seconds": round(seconds, 2),
+        "peak_host_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "model_bytes": ITEM * whole,
+        "generation_shard_bytes": ITEM * shard,
+        "bytes_received": ITEM * received(transfers, rank),
+        "bytes_received_within_node": ITEM * received(near, rank),
+        "bytes_received_full_gather": ITEM * (whole - sum(slot.size for slot in trained)),
+        "rounds": len(rounds),
+        "copies": len(placement.copies) + sum(len(r.pack) + len(r.unpack) for r in laid_out),
+    }

@@ -1,0 +1,48 @@
+"""Which experts generation chose for each token, for the trainer to replay.
+
+The choices are written by KV cache slot, inside the CUDA graphs, and read once when a request ends.
+So decoding does no extra work on the host, and a cached prefix brings its routing along.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.layer import MoERunner
+
+from hybrid3d.models.decoder import Architecture
+
+
+class RoutingLog:
+    def __init__(self, model: Architecture, device: torch.device) -> None:
+        assert model.mixture
+        self._layers, self._per_token = model.expert_layers, model.mixture.per_token
+        self._device = device
+        self.kept: dict[str, Tensor] = {}
+
+    def attach(self, model: nn.Module, blocks: int, block_tokens: int) -> None:
+        """Call before graphs are captured. The spare last block takes padding, whose slot is -1."""
+        shape = blocks + 1, block_tokens, len(self._layers), self._per_token
+        self._table = torch.full(shape, -1, dtype=torch.int16, device=self._device)
+        for module in model.modules():
+            if isinstance(module, MoERunner):
+                column = self._table.flatten(0, 1)[:, module.layer_id - self._layers.start]
+                module.router.set_capture_fn(partial(_record, column))
+
+    def keep(self, name: str, blocks: list[int], tokens: int) -> None:
+        """A request that ended just as it was preempted has lost its blocks, and gets -1."""
+        index = torch.tensor(blocks, dtype=torch.int64).to(self._device, non_blocking=True)
+        found = self._table[index].flatten(0, 1)[:tokens]
+        self.kept[name] = nn.functional.pad(found, (0, 0, 0, 0, 0, tokens - len(found)), value=-1)
+
+    def take(self, name: str) -> np.ndarray:
+        return self.kept.pop(name).cpu().numpy()
+
+
+def _record(column: Tensor, chosen: Tensor) -> None:
+    by_layer = get_forward_context().slot_mapping
+    if by_layer and isinstance(by_layer, dict):  # warm-up runs have no cache
+        slots = next(iter(by_layer.values()))[: len(chosen)]
+        column[slots] = chosen[: len(slots)].to(column.dtype)

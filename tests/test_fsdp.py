@@ -1,0 +1,158 @@
+"""What FSDP adds to the runs of test_layouts: users' files, memory, prefetch and offload."""
+
+import pytest
+import torch
+from test_training import by_hand, episodes
+from torch.profiler import profile
+
+import oracle
+import ranks
+import tiny
+from hybrid3d.config import load_config
+
+AS_USERS_KNOW_IT = """\
+actor_rollout_ref:
+  strategy: fsdp2
+  actor:
+    fsdp_config: {tp_size: 4, pp_size: 2, forward_prefetch: true}
+  rollout: {engine: vllm, tp_size: 4, gpu_memory_utilization: 0.65, max_num_batched_tokens: 4096}
+  model: {use_remove_padding: true}
+use_dynamic_bsz: true
+ppo_max_token_len_per_gpu: 8192
+log_prob_max_token_len_per_gpu: 16384
+critic.ppo_max_token_len_per_gpu: 16384
+enable_gradient_checkpointing: true
+enable_activation_offload: true
+entropy_from_logits_with_chunking: true
+"""
+
+
+@pytest.mark.ranks
+def test_the_well_known_file_trains_with_ppo_on_eight_ranks(models, job, tmp_path):
+    (path := tmp_path / "fsdp.yaml").write_text(AS_USERS_KNOW_IT)
+    settings = [str(path), *job(models("qwen2"), algorithm__adv_estimator="gae")]
+    config = load_config(settings, notices := [])
+    assert not notices
+    assert config.actor_rollout_ref.ref.log_prob_max_token_len_per_gpu == 16384
+    results, plain = ranks.run(8, ranks.fit, settings), oracle.Run(config)
+    for step in 1, 2:
+        plain.step(tiny.read_lines(tmp_path / f"samples/{step}.jsonl"))
+    for name in "actor", "critic":
+        oracle.assert_same_gradients([r["gradients"][name] for r in results], plain.gradients[name])
+
+
+def test_verls_spellings_reach_the_same_keys():
+    given = [
+        "actor_rollout_ref.actor.strategy=fsdp",
+        "critic.model.fsdp_config={tp_size:2,fsdp_size:4,optimizer_offload:true}",
+        "reward_model.model.fsdp_config.param_offload=true",
+        "actor_rollout_ref.actor.fsdp_config.mixed_precision={param_dtype:bf16,reduce_dtype:bf16}",
+    ]
+    config = load_config(given, notices := [])
+    assert "the strategies fsdp and fsdp1 run FSDP2" in notices
+    critic = config.critic
+    assert (critic.strategy, critic.fsdp_config.fsdp_size) == ("fsdp", 4)
+    assert critic.megatron.optimizer_offload and critic.megatron.tensor_model_parallel_size == 2
+    assert config.reward.reward_model.megatron.param_offload
+    assert (config.model.dtype, config.actor.fsdp_config.reduce_dtype) == ("bfloat16", "bf16")
+    load_config(["enable_activation_offload=true", *given[1:2]], notices := [])
+    assert any("the strategy is megatron" in n and "fsdp_size" in n for n in notices)
+
+
+def backward(engine, samples=((9, 30),)):
+    return engine.backward(episodes(by_hand(*samples)), lambda output, _: output.sum())
+
+
+def held_bytes(world, overrides):
+    """Of all storages that are alive, by what they hold."""
+    engine, _ = ranks.engine_for(world, overrides)
+
+    def size(tensors):
+        storages = (getattr(t, "_local_tensor", t).untyped_storage() for t in tensors)
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    with engine.updating():
+        backward(engine)
+        engine.step(1e-3)
+        parameters = [p for stage in engine._stages for p in stage.parameters()]
+        groups = [unit._get_fsdp_state()._fsdp_param_group for unit in engine._replicas._units]
+        gathered = [t for group in groups for p in group.fsdp_params for t in p.all_gather_outputs]
+        moments = [t[m] for *_, t in engine.optimizer.state() for m in ("exp_avg", "exp_avg_sq")]
+        return size(parameters + gathered), size(p.grad for p in parameters), size(moments)
+
+
+@pytest.mark.ranks
+def test_parameters_gradients_and_optimizer_state_fall_as_one_over_dp(models, job):
+    model = models("llama", vocab_size=128)
+    whole = 4 * oracle.load(model).num_parameters()
+    for dp in 1, 2, 4:
+        held = ranks.run(dp, held_bytes, job(model, actor__strategy="fsdp2"))
+        print(dp, held[0])
+        assert set(held) == {(whole / dp, whole / dp, 2 * whole / dp)}
+
+
+def products_before_each_gather(world, jobs):
+    counts = []
+    for overrides in jobs:
+        engine, _ = ranks.engine_for(world, overrides)
+        with profile() as trace:
+            engine.forward(episodes(by_hand([9, 30])))
+        events = sorted(trace.events(), key=lambda event: event.time_range.start)
+        names = [e.name for e in events if e.name in ("aten::mm", "c10d::_allgather_base_")]
+        counts.append([names[:i].count("aten::mm") for i, n in enumerate(names) if "gather" in n])
+    return counts
+
+
+@pytest.mark.ranks
+def test_forward_prefetch_gathers_a_layer_before_the_one_ahead_of_it_computes(models, job):
+    settings = {"actor__strategy": "fsdp2"}
+    jobs = [
+        job(models("llama"), actor__fsdp_config__forward_prefetch=on, **settings)
+        for on in (False, True)
+    ]
+    plain, prefetched = ranks.run(2, products_before_each_gather, jobs)[0]
+    assert plain == [0, 0, 4, 8]  # the embedding and head, then three layers of four products
+    assert prefetched == [0, 0, 0, 4]
+
+
+def saved_on_the_device(world, jobs):
+    """Live bytes at the end of the forward pass, less the host's copies, on a CPU."""
+    from hybrid3d.bench.memory import allocation_peak
+    from hybrid3d.training import activations
+
+    copies, make = [], activations._Saved.__init__
+
+    def watched(saved, *arguments):
+        make(saved, *arguments)
+        copies.append(saved)
+
+    activations._Saved.__init__, results = watched, []
+    for overrides in jobs:
+        engine, _ = ranks.engine_for(world, overrides)
+        with engine.updating(), allocation_peak(world.device) as peak:
+            copies.clear()
+            backward(engine, ([100] * 4,))
+        results.append((peak(), sum(saved.host.nbytes for saved in copies)))
+        assert all(saved.bytes is None for saved in copies)
+    return results
+
+
+@pytest.mark.ranks
+def test_activation_offload_moves_most_of_a_passs_memory(models, job):
+    model, settings = models("llama", num_hidden_layers=7), {"actor__strategy": "fsdp2"}
+    jobs = [job(model, model__enable_activation_offload=on, **settings) for on in (False, True)]
+    ((plain_peak, none), (_, moved)), *_ = ranks.run(1, saved_on_the_device, jobs)
+    assert none == 0 and moved > 0.6 * plain_peak
+
+
+def test_offloaded_views_and_shared_storages_come_back_whole():
+    from hybrid3d.training.activations import offloaded_activations
+
+    def loss(x):
+        a, b = (x * 2).chunk(2, dim=1)
+        return (a.T.exp() @ b.sin() * b[:32, :].cos()).sum()
+
+    x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    with offloaded_activations(x.device):
+        offloaded = loss(x)
+    assert torch.equal(torch.autograd.grad(offloaded, x)[0], torch.autograd.grad(loss(x), x)[0])
