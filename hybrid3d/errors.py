@@ -6,16 +6,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class InputError(Exception):
+class Failure(Exception):
+    exit_status = 1
+
+    def __init__(self, message: str, on_all_ranks: bool = True) -> None:
+        super().__init__(message)
+        self.on_all_ranks = on_all_ranks
+
+
+class InputError(Failure):
     """Bad config, data or model files. The message names the key, file or row."""
 
     exit_status = 2
 
 
-class RunError(Exception):
+class RunError(Failure):
     """A failure while running whose cause the message explains in full."""
 
-    exit_status = 1
+
+class Disagreement(RunError):
+    """vLLM's log-probs are not the trainer's."""
+
+
+class Restart(RunError):
+    """A fallback has been recorded, which takes effect when the ranks are started again."""
+
+    exit_status = 75
 
 
 @contextmanager
@@ -27,7 +43,7 @@ def exit_on_error(patience_s: float = 0) -> Iterator[None]:
     """
     try:
         yield
-    except (InputError, RunError) as error:
-        time.sleep(patience_s)
+    except Failure as error:
+        time.sleep(patience_s * error.on_all_ranks)
         print(f"hybrid3d: error: {error}", file=sys.stderr, flush=True)
         raise SystemExit(error.exit_status) from None

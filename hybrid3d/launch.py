@@ -6,20 +6,25 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Mapping, Sequence
 from typing import IO
 
 from hybrid3d.config import Config
-from hybrid3d.errors import InputError
+from hybrid3d.errors import InputError, Restart
 from hybrid3d.parallel_state.environment import RENDEZVOUS
-from hybrid3d.processes import kill_group
+from hybrid3d.processes import STOP_SIGNALS, kill_group
+from hybrid3d.runs.fallbacks import KINDS
+from hybrid3d.runs.folder import JOB
+
+MOST_RESTARTS = sum(limit or 0 for limit, _ in KINDS.values())
 
 
 def local_ranks(config: Config) -> int:
     if (nodes := config.trainer.nnodes or 1) > 1:
         raise InputError(
-            f"trainer.nnodes={nodes}: start a job on several nodes with torchrun or srun, "
-            "as `-m hybrid3d.main_ppo`"
+            f"trainer.nnodes={nodes}: start a job on several nodes with scripts/slurm/, "
+            "or with torchrun or srun as `-m hybrid3d.main_ppo`"
         )
     if config.trainer.n_gpus_per_node:
         return config.trainer.n_gpus_per_node
@@ -29,31 +34,57 @@ def local_ranks(config: Config) -> int:
 
 
 def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | None = None) -> int:
-    """Run `python -m module` on each rank. The first to fail ends the rest and gives the status."""
-    for ending in signal.SIGTERM, signal.SIGHUP:
-        if signal.getsignal(ending) == signal.SIG_DFL:  # not under nohup
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
-    processes = []
+    """Run `python -m module` on each rank. The first to fail ends the rest and gives the status.
+
+    They are started again if one asks for that. A signal is passed on; a second one kills them.
+    """
+    heard: list[int] = []
+    wanted = [n for n in STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
+    before = {n: signal.signal(n, lambda number, _: heard.append(number)) for n in wanted}
+    shared = {JOB: uuid.uuid4().hex} | os.environ
+    shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
+    try:
+        for attempt in range(1 + MOST_RESTARTS):
+            if attempt:
+                print("hybrid3d: restarting", file=sys.stderr, flush=True)
+            command = [sys.executable, "-m", module, *arguments]
+            status = _run_once(command, ranks, shared, stdout, heard)
+            if status != Restart.exit_status or heard:
+                break
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return status
+
+
+def _run_once(
+    command: list[str], ranks: int, env: Mapping[str, str], stdout: IO[str] | None, heard: list[int]
+) -> int:
+    processes, passed_on = [], False
     with tempfile.TemporaryDirectory(prefix="hybrid3d-") as folder:
-        shared = os.environ | dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
-        shared[RENDEZVOUS] = f"file://{folder}/meeting"
         try:
             for rank in range(ranks):
-                env = shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
-                command = [sys.executable, "-m", module, *arguments]
+                own = {RENDEZVOUS: f"file://{folder}/meeting", "RANK": str(rank)}
+                own = {**env, **own, "LOCAL_RANK": str(rank)}
                 processes.append(
-                    subprocess.Popen(command, env=env, stdout=stdout, start_new_session=True)
+                    subprocess.Popen(command, env=own, stdout=stdout, start_new_session=True)
                 )
-            while True:
+            while len(heard) < 2:
+                if heard and not passed_on:
+                    note = "stopping after this step and a save; a second signal stops at once"
+                    print(f"hybrid3d: {note}", file=sys.stderr, flush=True)
+                    for process in processes:
+                        process.send_signal(signal.SIGTERM)
+                    passed_on = True
                 statuses = [process.poll() for process in processes]
                 if failed := [(rank, status) for rank, status in enumerate(statuses) if status]:
+                    if heard and abs(failed[0][1]) % 128 == signal.SIGTERM:
+                        break
                     return _explain(*failed[0])
                 if None not in statuses:
                     return 0
                 time.sleep(0.1)
-        except KeyboardInterrupt:
-            print("hybrid3d: interrupted", file=sys.stderr)
-            return 128 + signal.SIGINT
+            return 128 + heard[0]
         finally:
             for process in processes:
                 kill_group(process)

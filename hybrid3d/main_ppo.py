@@ -7,13 +7,17 @@ import logging
 import sys
 from contextlib import closing
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from hybrid3d.errors import Disagreement, InputError, Restart, RunError
+from hybrid3d.models.families import read_architecture
 from hybrid3d.models.hub import model_folder
-from hybrid3d.planner.job import PATH_KEYS, Job, check_output_folder
+from hybrid3d.planner.job import PATH_KEYS, Job
 from hybrid3d.planner.summary import summarize
 from hybrid3d.rank import import_libraries, run_rank
 from hybrid3d.rewards.pool import RewardPool
+from hybrid3d.runs import folder
 
 if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
@@ -34,7 +38,9 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     config.model.fill("dtype", str(dtype).removeprefix("torch."))
     for line in summarize(job, world.device_name, str(config.model.dtype)):
         log.info(line)
-    world.from_first(lambda: check_output_folder(config))
+    world.from_first(lambda: folder.check_writable(config.trainer))
+    if start := world.from_first(lambda: folder.starting_checkpoint(config.trainer)):
+        _check_checkpoint(start, job, world)
     algorithm = choose_algorithm(config)
     rewards.wait_until_ready()
     model = config.model
@@ -65,6 +71,8 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     rollout = VllmRollout(job.actor, settings, dtype, world)
     trained = {n: TrainableEngine(r, dtype, world) for n, r in job.roles.items() if r.training}
     frozen = {n: MegatronEngine(r, dtype, world) for n, r in job.roles.items() if not r.training}
+    for engine in (trained | frozen).values():
+        engine.fallbacks = job.fallbacks
     # Last, because it sizes the KV cache by the memory that all else has left.
     manager = MANAGERS[job.actor.strategy](
         trained["actor"], rollout, job.actor.model, job.generation, world
@@ -75,7 +83,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
         reward_model = RewardModel(frozen["reward_model"], judge_tokenizer, limit)
     scorer = Scorer(config, rewards, reward_model, world)
     sampler = Sampler(config, manager, rollout, job.generation, tokenizer, scorer, world)
-    return Trainer(
+    trainer = Trainer(
         config,
         algorithm,
         feed,
@@ -85,12 +93,57 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
         trained.get("critic"),
         world,
     )
+    if start:
+        trainer.resume(start)
+    where = config.trainer, start, trainer.step, job.fallbacks.remembered
+    if aside := world.from_first(lambda: folder.make_way(*where)):
+        log.warning(f"output that does not lead up to this start has been moved to {aside}")
+    return trainer
 
 
-def train(job: Job, world: "World") -> None:
+def _check_checkpoint(start: Path, job: Job, world: "World") -> None:
+    """A collective, in which each rank reads a share of the files."""
+    from hybrid3d.training.checkpoint import find_damage, read_summary
+
+    run, trained = read_summary(start), {n: r for n, r in job.roles.items() if r.training}
+    advice = "; to start afresh, set trainer.resume_mode=disable"
+    if not trained.keys() == run.models.keys() == run.schedule_steps.keys():
+        have, want = (" and ".join(names) for names in (run.models, trained))
+        raise InputError(f"{start} holds the {have}, and this run trains the {want}{advice}")
+    for name, role in trained.items():
+        if read_architecture(start / name / "huggingface", role.model.head) != role.model:
+            raise InputError(f"{start / name} is not of the model in {PATH_KEYS[name]}{advice}")
+        own = find_damage(start, name, share=slice(world.rank, None, world.size))
+        if damage := next(filter(None, world.gather(own)), None):
+            raise InputError(f"{damage}; delete {start}, or name another in resume_from_path")
+
+
+def _first_difference(trainer: Any, job: Job, world: "World") -> str | None:
+    from hybrid3d.reshard.compare import checksums, first_difference
+
+    engine, manager = trainer.actor.engine, trainer.sampler.switch
+    trained = checksums(((r, tensors["weight"]) for r, tensors in engine.state()), engine.dtype)
+    with manager:
+        weights = dict(trainer.sampler.rollout.internals.model.named_parameters())
+        generating = checksums(manager.generation_pieces(weights), engine.dtype)
+    names, groups = job.actor.model.shapes(), job.generation.groups()
+    return first_difference(names, trained, generating, groups, world)
+
+
+def train(job: Job, world: "World") -> int:
     with closing(RewardPool(job.config, world.local_size)) as rewards:
-        build(job, world, rewards).fit()
-    world.barrier()
+        trainer = build(job, world, rewards)
+        try:
+            status = trainer.fit()
+            world.barrier()
+            return status
+        except Disagreement as error:
+            fault = f"at step {trainer.step}, before its update, {error}"
+    if job.could_generate_at_training_tp:
+        raise Restart(job.fallbacks.record("logprob_mismatch", fault))
+    if tensor := _first_difference(trainer, job, world):
+        raise RunError(f"{fault}. The first tensor that differs is {tensor}")
+    raise RunError(f"{fault}. All weights are equal, so the two differ in how they compute")
 
 
 if __name__ == "__main__":

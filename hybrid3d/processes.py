@@ -7,6 +7,13 @@ import subprocess
 from contextlib import suppress
 
 PR_SET_PDEATHSIG = 1
+STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1
+
+
+def outlast_sigterm() -> None:
+    """Slurm sends it to all of a job's processes, and the step needs this one until it ends."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def die_with_parent() -> None:

@@ -1,15 +1,18 @@
 """The life of one rank's process: from its arguments to a job and a world, and its exit."""
 
+import faulthandler
 import logging
 import os
 import sys
+import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
 from hybrid3d.config import Config, load_config
-from hybrid3d.errors import InputError, exit_on_error
+from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, find_place, prepare_environment
 from hybrid3d.planner.job import Job, resolve
@@ -20,25 +23,35 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("hybrid3d")
 
+PEER_PATIENCE_S = 2  # if another rank died first, the launcher ends this one meanwhile
 
-def run_rank(work: Callable[[Job, "World"], None], arguments: Sequence[str]) -> NoReturn:
+
+def run_rank(work: Callable[[Job, "World"], int | None], arguments: Sequence[str]) -> NoReturn:
+    """`work` may return an exit status."""
     place = find_place()
     if RENDEZVOUS in os.environ:
         die_with_parent()
     send_logs_to_console(place.rank)
+    faulthandler.enable(sys.__stderr__ or 2)  # the stacks, if a library aborts the process
     status = 1
     try:
         with exit_on_error(patience_s=10 * (place.rank > 0)):
-            work(*_start(place, arguments))
-        status = 0
+            job, world = _start(place, arguments)
+            with _watched(job, world):
+                status = work(job, world) or 0
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else 1
     except BaseException:
         print(f"hybrid3d: rank {place.rank} failed:\n{traceback.format_exc()}", file=sys.stderr)
-    finally:  # tearing down NCCL waits for other ranks, which may be gone
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+    finally:
+        _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    """Tearing down NCCL would wait for other ranks, which may be gone."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def _start(place: Place, arguments: Sequence[str]) -> tuple[Job, "World"]:
@@ -46,8 +59,12 @@ def _start(place: Place, arguments: Sequence[str]) -> tuple[Job, "World"]:
     config = load_config(arguments, notices)
     _check_place(config, place)
     job = resolve(config, place.size)
-    for notice in notices:
+    for notice in notices + job.fallbacks.notices():
         log.warning(notice)
+    # One queue makes TP's collectives start before the products that they overlap; FSDP needs more.
+    connections, roles = os.environ.get("HYBRID3D_TP_CONNECTIONS"), job.roles.values()
+    if connections and job.actor.layout.tp > 1 and all(r.strategy == "megatron" for r in roles):
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", connections)
 
     from hybrid3d.parallel_state.world import join  # torch reads the environment on import
 
@@ -55,6 +72,47 @@ def _start(place: Place, arguments: Sequence[str]) -> tuple[Job, "World"]:
     if world.device.type == "cuda" and world.ranks_on_device > 1:
         log.warning(f"{world.ranks_on_device} ranks share a GPU, which works but is slow")
     return job, world
+
+
+@contextmanager
+def _watched(job: Job, world: "World") -> Iterator[None]:
+    """A collective that fails, or a rank that is stuck, asks for a restart with a fallback."""
+    fallbacks, seconds = job.fallbacks, 0.9 * world.timeout.total_seconds()  # ahead of NCCL's own
+
+    def restart(fault: str) -> NoReturn:
+        fault = f"rank {world.rank}, in phase {world.watchdog.phase}, {fault}"
+        if fallbacks.another_rank_failed():
+            raise RunError(f"{fault}, after another rank had failed")
+        print(f"hybrid3d: the stacks of rank {world.rank}:", file=sys.stderr, flush=True)
+        faulthandler.dump_traceback(sys.__stderr__ or 2)
+        raise Restart(fallbacks.record("failed_collective", fault), on_all_ranks=False)
+
+    def stuck() -> None:
+        try:
+            with exit_on_error():
+                restart(f"made no progress for {seconds:.0f} s (actor_rollout_ref.nccl_timeout)")
+        except SystemExit as exit:
+            _exit(int(exit.code or 1))
+
+    if world.size > 1:
+        world.watchdog.start(seconds, stuck)
+    try:
+        yield
+    except Exception as error:
+        if not _is_failed_collective(error):
+            fallbacks.note_own_failure()
+            raise
+        time.sleep(PEER_PATIENCE_S)
+        where = "".join(traceback.format_tb(error.__traceback__))
+        if not fallbacks.another_rank_failed():
+            print(f"hybrid3d: rank {world.rank} was at:\n{where}", file=sys.stderr)
+        restart(f"had a collective fail: {str(error).splitlines()[0]}")
+
+
+def _is_failed_collective(error: Exception) -> bool:
+    from torch.distributed import DistError
+
+    return isinstance(error, DistError) or (type(error) is RuntimeError and "gloo" in str(error))
 
 
 def _check_place(config: Config, place: Place) -> None:

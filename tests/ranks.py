@@ -7,8 +7,9 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+import time
 import traceback
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -21,6 +22,16 @@ multiprocessing.set_forkserver_preload(["preload"])
 # Python 3.11's fork server does not inherit sys.path.
 paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
 os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+
+
+# What a checkpoint says of its run, for a test that saves an engine alone.
+A_RUN = {
+    "step": 1,
+    "dtype": "float32",
+    "data": {"epoch": 0, "drawn": 0, "rows": 40},
+    "kl_coefficient": 0,
+    "schedule_steps": {"actor": 1},
+}
 
 
 def _main(rank, size, folder, gpu, function, arguments):
@@ -74,6 +85,57 @@ def run(size, function, *arguments, gpu=False):
             for process in processes:
                 process.kill()
         return [pickle.loads(file.read_bytes()) for file in files]
+
+
+def _as_launched(rank, size, folder, overrides, fault, env):
+    from hybrid3d.main_ppo import train
+    from hybrid3d.rank import run_rank
+
+    output = os.open(f"{folder}/{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1), os.dup2(output, 2)
+    os.environ.update(env, RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ[RENDEZVOUS] = f"file://{folder}/meeting"
+    if fault:
+        fault(rank)
+    run_rank(train, overrides)
+
+
+class Launched:
+    """Ranks of the real entry point, with no launcher to end them. `fault(rank)` runs first."""
+
+    def __init__(self, size, overrides, fault=None, **env):
+        self._folder = tempfile.TemporaryDirectory()
+        start = multiprocessing.get_context("forkserver").Process
+        self.processes = [
+            start(target=_as_launched, args=(r, size, self._folder.name, overrides, fault, env))
+            for r in range(size)
+        ]
+        for process in self.processes:
+            process.start()
+
+    def until(self, happened):
+        while not happened() and any(process.is_alive() for process in self.processes):
+            time.sleep(0.001)
+        return self
+
+    def signal(self, number, rank=slice(None)):
+        for process in self.processes[rank]:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+        return self
+
+    def statuses(self):
+        for process in self.processes:
+            process.join(200)
+            process.kill()
+        return [process.exitcode for process in self.processes]
+
+    def output(self, rank=0):
+        return Path(self._folder.name, str(rank)).read_text()
+
+    def succeeds(self):
+        assert not any(self.statuses()), self.output()
+        return self.output()
 
 
 @contextmanager

@@ -154,7 +154,7 @@ def test_f35_keys_without_effect_are_reported_and_others_are_not():
     idle = [
         "critic.optim.lr=1e-4",
         "actor_rollout_ref.actor.kl_loss_coef=0.1",
-        "actor_rollout_ref.actor.strategy=fsdp2",
+        "actor_rollout_ref.actor.fsdp_config.forward_prefetch=true",
         "actor_rollout_ref.model.use_remove_padding=false",
         "actor_rollout_ref.model.lora_rank=0",
         "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=99",

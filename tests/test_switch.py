@@ -154,7 +154,7 @@ def watch_memory(world, overrides):
         rollout, actor = trainer.sampler.rollout, trainer.actor.engine
         parked = [
             m
-            for state in actor.optimizer._chain.optimizer.state.values()
+            for state in actor.optimizer._adams[0].state.values()
             for k, m in state.items()
             if k != "step"
         ]

@@ -18,8 +18,9 @@ from hybrid3d.models.role import Budget
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.batch import Batch, Sample
 from hybrid3d.ppo.losses import vanilla
-from hybrid3d.training.checkpoint import checkpoint_files, save_checkpoint
+from hybrid3d.training.checkpoint import checkpoint_files
 from hybrid3d.training.optimizer import MOMENTS, dithered
+from hybrid3d.training.saver import Saver
 
 pytestmark = pytest.mark.ranks
 
@@ -279,9 +280,9 @@ def step_at_rate_zero(world, overrides, checkpoint):
 
     engine, _ = ranks.engine_for(world, overrides)
     loaded = step(0)
-    save_checkpoint(checkpoint, [engine], {}, world)
+    Saver(world).save(checkpoint, [engine], ranks.A_RUN)
     moved = step(0.1)
-    engine.load_weights(checkpoint_files(checkpoint))
+    engine.load_state({"weight": checkpoint_files(checkpoint)}, updates=0)
     group = engine.optimizer.groups[0]
     return loaded, moved, step(0), (group["betas"], group["eps"])
 
@@ -318,7 +319,7 @@ def count_reads(world, overrides):
             self.inner = inner
 
         def __getattr__(self, name):
-            assert name in ("keys", "get_shape"), f"{name} may read a whole tensor"
+            assert name in ("keys", "get_shape", "get_dtype"), f"{name} may read a whole tensor"
             return getattr(self.inner, name)
 
         def get_slice(self, key):

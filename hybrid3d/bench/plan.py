@@ -10,7 +10,7 @@ from hybrid3d.models.shards import generation_slots, training_slots
 from hybrid3d.planner.job import Job
 from hybrid3d.reshard.manager import bucket_elements
 from hybrid3d.reshard.placement import after, align, place
-from hybrid3d.reshard.plan import into_rounds, plan_switch, received, traffic
+from hybrid3d.reshard.plan import into_rounds, least_seconds, plan_switch, received, traffic
 from hybrid3d.reshard.transfer import lay_out_rounds
 
 ITEM = 2  # bytes, in bf16
@@ -42,6 +42,7 @@ def time_plan(job: Job, ranks_per_node: int, rank: int = 0) -> dict[str, Any]:
         "bytes_received": ITEM * received(transfers, rank),
         "bytes_received_within_node": ITEM * received(near, rank),
         "bytes_received_full_gather": ITEM * (whole - sum(slot.size for slot in trained)),
+        "least_seconds": round(least_seconds(transfers, rank, ranks_per_node, ITEM), 3),
         "rounds": len(rounds),
         "copies": len(placement.copies) + sum(len(r.pack) + len(r.unpack) for r in laid_out),
     }

@@ -90,6 +90,7 @@ class Workload(NamedTuple):
             "trainer.n_gpus_per_node=1",
             f"trainer.total_training_steps={steps}",
             f"trainer.default_local_dir={folder / 'run'}",
+            "trainer.resume_mode=disable",
             *self.settings,
         ]
 

@@ -174,7 +174,12 @@ class RouterReplay(Section):
     )
 
 
+class Checkpoint(Section):
+    async_save: bool = key(False, "Copy all models' state to host memory, and write it meanwhile.")
+
+
 class Actor(Trained):
+    checkpoint: Checkpoint = section(Checkpoint)
     router_replay: RouterReplay = section(RouterReplay)
     policy_loss: PolicyLoss = section(PolicyLoss)
     clip_ratio: float = key(0.2, "Sets both of the next two.", ge=0)
@@ -242,6 +247,7 @@ class Rollout(Sampling, LogProbPass):
     enable_chunked_prefill: bool = key(True, "Split long prompts over several vLLM steps.")
     enable_prefix_caching: bool = key(True, "Share the KV cache of equal prefixes.")
     decode_steps: int = key(8, "Decode steps per pass of vLLM's scheduler.", ge=1, le=16)
+    disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
     logprob_tolerance: float | None = key(
         None,
@@ -258,7 +264,7 @@ class ActorRolloutRef(Section):
     actor: Actor = section(Actor)
     ref: Ref = section(Ref)
     rollout: Rollout = section(Rollout)
-    nccl_timeout: int = key(1800, "Seconds after which a collective fails.", ge=1)
+    nccl_timeout: int = key(1800, "Seconds without progress after which a rank gives up.", ge=1)
 
 
 class CriticModel(Section):
@@ -383,14 +389,18 @@ class Trainer(Section):
     val_only: bool = key(False, "Stop after that.")
     test_freq: int = key(-1, "Validate every so many steps and at the end; -1 is never.", ge=-1)
     save_freq: int = key(-1, "Save every so many steps and at the end; -1 is never.", ge=-1)
-    resume_mode: Literal["auto", "disable"] = key(
-        "auto", "With earlier checkpoints in the folder, `auto` stops and `disable` moves them."
+    max_actor_ckpt_to_keep: int | None = key(
+        None, "Keep this many of the latest checkpoints, and the best; null is all.", ge=0
     )
+    resume_mode: Literal["auto", "resume_path", "disable"] = key(
+        "auto", "Go on from the folder's latest checkpoint, from the next key's, or from none."
+    )
+    resume_from_path: str | None = key(None, "A `global_step_N` folder.")
     project_name: str = key("hybrid3d", "Part of the default output folder.")
     experiment_name: str = key("run", "Part of the default output folder.")
     default_local_dir: str = key(None, "The output folder.")
     logger: Names = key(
-        ["console", "tensorboard"], "Either or both of these; `metrics.jsonl` is always written."
+        ["console", "tensorboard"], "Any of these and `wandb`; `metrics.jsonl` is always written."
     )
     log_val_generations: int = key(0, "Show this many answers before and after training.", ge=0)
     rollout_data_dir: str | None = key(None, "Write each step's samples here.")

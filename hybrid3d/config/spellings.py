@@ -157,8 +157,8 @@ def _dynamic(config: Config, section: Any) -> bool:
 
 # verl's top-level sections that hybrid3d has no use for, and its loggers.
 OTHER_SECTIONS = "ray_kwargs", "transfer_queue", "global_profiler", "hydra"
-LOGGERS = "console", "tensorboard", "file"  # the last is metrics.jsonl
-OTHER_LOGGERS = "wandb", "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb"
+LOGGERS = "console", "tensorboard", "wandb", "file"  # the last is metrics.jsonl
+OTHER_LOGGERS = "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb"
 
 # Keys outside the schema that ask for what hybrid3d does anyway, with one of these values.
 ALWAYS: dict[str, tuple[Any, ...]] = {
@@ -181,7 +181,6 @@ REFUSED = {
     "*.use_dist_checkpointing": "Megatron checkpoints as initial weights",
     "*.model.override_config.*": "overriding the model's config.json",
     "@rollout.multi_turn.enable @rollout.multi_turn.tool_config_path": "tools",
-    "trainer.resume_from_path": "resuming",
     "*.optim.optimizer": "optimizers other than AdamW",
     "@ref.model.path": "a reference other than the actor as loaded",
     "*.model.tokenizer_path data.tokenizer": "a tokenizer other than the model's",
@@ -212,12 +211,12 @@ NO_EFFECT = {
     "@rollout.free_cache_engine": "training always reuses the KV cache's memory",
     "*.ulysses_sequence_parallel_size *.context_parallel_size": "sequences are not split",
     "*.override_transformer_config.recompute_*": "set model.enable_gradient_checkpointing",
-    "trainer.max_*_ckpt_to_keep *.checkpoint.*": "every checkpoint is whole, and is kept",
+    "trainer.max_critic_ckpt_to_keep *.checkpoint.*": "a checkpoint has all of every model",
     "*.lora_* *.lora.* *.target_modules data.image_key data.video_key data.custom_cls.* "
     "data.sampler.* algorithm.use_pf_ppo algorithm.pf_ppo.* *.rollout_correction.rollout_rs* "
     "algorithm.rollout_correction.bypass_mode *.use_dist_checkpointing *.dist_checkpointing_path "
     "@ref.model.path *.model.tokenizer_path data.tokenizer "
-    "*.model.override_config.* @rollout.multi_turn.* trainer.resume_from_path": "it is off",
+    "*.model.override_config.* @rollout.multi_turn.*": "it is off",
     "ray_kwargs.* transfer_queue.* trainer.ray_* trainer.use_legacy_worker_impl hydra.* "
     "@rollout.update_weights_bucket_megabytes *.launch_reward_fn_async "
     "reward.reward_model.rollout.* trainer.del_local_ckpt_after_load trainer.default_hdfs_dir "
@@ -227,7 +226,7 @@ NO_EFFECT = {
     "critic.model.trust_remote_code": "it belongs to verl's own machinery",
     "*.entropy_checkpointing *.layered_summon *.use_liger *.use_torch_compile "
     "*.use_fused_kernels *.override_transformer_config.*_fusion @rollout.multi_stage_wake_up "
-    "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* @rollout.disable_log_stats "
+    "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* "
     "global_profiler.* *.profiler.*": "it tunes code that hybrid3d does not run",
 }
 
@@ -315,6 +314,11 @@ IDLE: list[tuple[str, Rule, str]] = [
         MEGATRON,
     ),
     ("critic.model.enable_activation_offload", lambda c: c.critic.strategy == "megatron", MEGATRON),
+    (
+        "trainer.resume_from_path",
+        lambda c: c.trainer.resume_mode != "resume_path",
+        "trainer.resume_mode is not resume_path",
+    ),
     ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
     (
         "@rollout.val_kwargs.* data.val_* trainer.test_freq trainer.log_val_generations "
@@ -366,9 +370,6 @@ for role in "@actor", "critic", "reward.reward_model":
 for role in ROLES:
     _idle_by_section("fsdp_config.*", role, lambda s: s.strategy == "megatron", MEGATRON)
     _idle_by_section(
-        "megatron.overlap_*", role, lambda s: s.strategy != "megatron", "FSDP always overlaps"
-    )
-    _idle_by_section(
         "megatron.virtual_*",
         role,
         lambda s: s.megatron.pipeline_model_parallel_size == 1,
@@ -380,6 +381,9 @@ for role in "@rollout", "@ref":
         "*max_token_len*", role, lambda s: not s.log_prob_use_dynamic_bsz, BY_SEQUENCES
     )
 for role in "@actor", "critic":
+    _idle_by_section(
+        "megatron.overlap_*", role, lambda s: s.strategy != "megatron", "FSDP always overlaps"
+    )
     _idle_by_section(
         "optim.override_optimizer_config.exp_*",
         role,

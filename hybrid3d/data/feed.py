@@ -55,6 +55,19 @@ class PromptFeed:
                     raise InputError(f"{prompt.where}: {problem}")
         return len(self._train), len(self._validation)
 
+    @property
+    def position(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "drawn": self.drawn, "rows": self._rows}
+
+    def seek(self, epoch: int, drawn: int, rows: int) -> None:
+        if rows != self._rows:
+            log.warning(
+                f"the checkpoint was trained on {rows} prompts, and now there are {self._rows}: "
+                f"the run goes on after the first {drawn} of a different order"
+            )
+        self.epoch, self.drawn = epoch, drawn
+        self._order = self._shuffled()
+
     def _shuffled(self) -> np.ndarray:
         order = np.arange(len(self._train))
         if self._data.shuffle:
@@ -64,7 +77,7 @@ class PromptFeed:
     def draw(self) -> list[Prompt]:
         """The next batch, or none after the last epoch. An epoch's partial batch is dropped."""
         if self.drawn + self._size > self._rows:
-            if self.epoch + 1 == self._epochs:
+            if self.epoch + 1 >= self._epochs:
                 return []
             self.epoch, self.drawn = self.epoch + 1, 0
             self._order = self._shuffled()

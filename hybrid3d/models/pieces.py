@@ -36,6 +36,8 @@ class Region(NamedTuple):
         return self.rows * self.columns
 
     def overlap(self, other: "Region") -> "Region | None":
+        if self == other:  # as most experts are
+            return self if self.size else None
         top, bottom = max(self.top, other.top), min(self.bottom, other.bottom)
         left, right = max(self.left, other.left), min(self.right, other.right)
         if self.name != other.name or top >= bottom or left >= right:

@@ -15,6 +15,10 @@ class Budget(NamedTuple):
     tokens: int
     sequences: int | None = None
 
+    def scaled(self, factor: float) -> "Budget":
+        sequences = self.sequences and max(1, int(self.sequences * factor))
+        return Budget(max(1, int(self.tokens * factor)), sequences)
+
     def __str__(self) -> str:
         return f"{self.sequences} sequences" if self.sequences else f"{self.tokens} tokens"
 

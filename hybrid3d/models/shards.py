@@ -66,7 +66,7 @@ def generation_slots(
 
 def _rows(region: Region, index: int, count: int) -> Region:
     rows = region.rows // count
-    return region._replace(top=index * rows, bottom=(index + 1) * rows)
+    return Region(region.name, index * rows, (index + 1) * rows, region.left, region.right)
 
 
 def _interleaved_heads(model: Architecture, qkv: list[Region], rank: int, tp: int) -> list[Region]:
@@ -95,7 +95,7 @@ def _cut(model: Architecture, weight: Weight, name: str, share: Share, cut_heads
         regions = [_rows(region, rank, tp) for region in regions]
     elif weight.split == "columns":
         columns = whole.columns // tp
-        regions = [r._replace(left=rank * columns, right=(rank + 1) * columns) for r in regions]
+        regions = [Region(*r[:3], rank * columns, (rank + 1) * columns) for r in regions]
     elif weight.split == "heads":
         regions = cut_heads(model, regions, rank, tp)
     elif weight.split == "vocabulary":

@@ -12,6 +12,7 @@ import torch
 
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.role import Role
+from hybrid3d.monitor.boards import Span
 from hybrid3d.parallel_state.world import World
 
 GIB = 2**30
@@ -37,26 +38,33 @@ class Stopwatch:
     def __init__(self, world: World) -> None:
         self._world, self._on_gpu = world, world.device.type == "cuda"
         self._seconds: dict[str, float] = defaultdict(float)
+        self._peaks: dict[str, int] = {}  # of allocated bytes, in each of the step's phases
+        self._spans: list[Span] = []
         self._start = self._peak_allocated = 0.0
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start, wall_clock = time.perf_counter(), time.time()
         if not self._seconds:
-            self._start = start
-        yield
-        self._world.synchronize()
-        self._seconds[phase] += time.perf_counter() - start
+            self._start, self._peaks = start, {}
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        with self._world.watchdog.watching(phase):
+            yield
+            self._world.synchronize()
+        self._spans.append(Span(phase, wall_clock, time.perf_counter() - start))
+        self._seconds[phase] += self._spans[-1].seconds
+        if self._on_gpu:
+            self._peaks[phase] = max(self._peaks.get(phase, 0), torch.cuda.max_memory_allocated())
+
+    def take_spans(self) -> list[list[Span]]:
+        """Each rank's phases since the last call. A collective."""
+        spans, self._spans = self._spans, []
+        return self._world.gather(spans)
 
     def take_phases(self) -> dict[str, float]:
         seconds, self._seconds = self._seconds, defaultdict(float)
         return {f"timing_s/{phase}": value for phase, value in seconds.items()}
-
-    def watch_training_memory(self) -> None:
-        """Call when generation has ended."""
-        if self._on_gpu:
-            self._peak_allocated = max(self._peak_allocated, torch.cuda.max_memory_allocated())
-            torch.cuda.reset_peak_memory_stats()
 
     def metrics(
         self, samples: Sequence[Any], flops: Mapping[str, Mapping[str, int]]
@@ -85,8 +93,10 @@ class Stopwatch:
     def _memory(self) -> dict[str, float]:
         memory: dict[str, float] = {"perf/cpu_memory_used_gb": psutil.virtual_memory().used}
         if self._on_gpu:
-            (free, total), training = torch.cuda.mem_get_info(), torch.cuda.max_memory_allocated()
-            self._peak_allocated = max(self._peak_allocated, training)
+            free, total = torch.cuda.mem_get_info()
+            training = max(peak for phase, peak in self._peaks.items() if phase != "gen")
+            self._peak_allocated = max(self._peak_allocated, *self._peaks.values())
+            memory |= {f"memory/peak_gb/{phase}": peak for phase, peak in self._peaks.items()}
             memory |= {
                 "perf/max_memory_allocated_gb": self._peak_allocated,
                 "perf/max_memory_reserved_gb": torch.cuda.max_memory_reserved(),

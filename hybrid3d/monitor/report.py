@@ -1,11 +1,11 @@
-"""What a run writes: the progress line, metrics.jsonl, TensorBoard and sample dumps."""
+"""What a run writes: the progress line, metrics.jsonl, the boards and sample dumps."""
 
 import json
 import logging
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,10 +14,13 @@ from tqdm import tqdm
 
 from hybrid3d.config import Config
 from hybrid3d.config.load import dump_config
+from hybrid3d.monitor.advice import Advice
+from hybrid3d.monitor.boards import BOARDS, Span, extend_timeline
+from hybrid3d.parallel_state.world import World
+from hybrid3d.runs.folder import METRICS, read_metrics, root, unused
 
 log = logging.getLogger(__name__)
 
-OUTPUTS = "metrics.jsonl", "config.yaml", "tensorboard", "global_step_*"
 LINE = {
     "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.1f}",
@@ -41,56 +44,68 @@ def _json_line(record: dict[str, Any]) -> str:
     return json.dumps(finite(record), default=str) + "\n"
 
 
-def _unused(path: Path) -> Path:
-    """NAME.1, NAME.2, ...: the first that does not exist."""
-    names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
-    return next(name for name in names if not name.exists())
-
-
-def _move_earlier_run_aside(folder: Path) -> None:
-    if earlier := [path for pattern in OUTPUTS for path in folder.glob(pattern)]:
-        (aside := _unused(folder / "earlier")).mkdir()
-        for path in earlier:
-            path.rename(aside / path.name)
-        log.warning(f"an earlier run's output has been moved to {aside}")
+def dump_samples(
+    folder: Path, step: int, samples: Sequence[Any], decode: Callable[[Any], str]
+) -> None:
+    if (path := folder / f"{step}.jsonl").exists():
+        path.rename(unused(path))
+    with path.open("w") as file:
+        for sample in samples:
+            record = sample.details | {
+                "input": decode(sample.prompt.ids),
+                "output": sample.text,
+                "gts": sample.prompt.ground_truth,
+                "step": step,
+                "uid": f"{step}-{sample.group}",
+                "prompt_ids": sample.prompt.ids.tolist(),
+                "response_ids": sample.ids.tolist(),
+            }
+            file.write(_json_line(record))
 
 
 class Report:
-    """Does nothing unless `active`, which it is on one rank."""
+    """Acts on the first rank alone. `step` is the one that the run starts after."""
 
-    def __init__(
-        self, config: Config, total_steps: int, decode: Callable[[Any], str], active: bool
-    ) -> None:
-        self._decode = decode
-        self._trainer, self._total, self._active = config.trainer, total_steps, active
+    def __init__(self, config: Config, step: int, total_steps: int, world: World) -> None:
+        self._trainer, self._total, self._active = config.trainer, total_steps, world.rank == 0
         self._answers: list[tuple[int, Sequence[Any]]] = []  # the first validation and the latest
-        self._board: Any = None
-        self._last: tuple[int, dict[str, float], int] = 0, {}, 0  # with its place in the file
-        self._console = active and "console" in config.trainer.logger
-        self._bar = tqdm(
-            total=total_steps, unit="step", disable=None if self._console else True, leave=False
-        )
-        self._folder = Path(config.trainer.default_local_dir).expanduser()
-        if not active:
-            return
-        _move_earlier_run_aside(self._folder)
-        (self._folder / "config.yaml").write_text(dump_config(config), "utf-8")
-        log.info(f"writing to {self._folder}")
-        if "tensorboard" in config.trainer.logger:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(self._folder / "tensorboard")
-
-    def step(self, step: int, metrics: dict[str, float]) -> None:
+        self._advice = Advice() if world.device.type == "cuda" else None
+        self._console = self._active and "console" in config.trainer.logger
+        quiet = None if self._console else True
+        self._bar = tqdm(total=total_steps, initial=step, unit="step", disable=quiet, leave=False)
+        self._folder, self._boards = root(config.trainer), []
+        self._row: dict[str, Any] = {"step": None}  # the last line of metrics.jsonl
+        self._row_start = 0
         if not self._active:
             return
-        with (self._folder / "metrics.jsonl").open("a") as file:
-            self._last = step, metrics, file.tell()
-            file.write(_json_line({"step": step, **metrics}))
-        if self._board:
-            for name, value in metrics.items():
-                self._board.add_scalar(name, value, step)
-            self._board.flush()
+        (self._folder / "config.yaml").write_text(dump_config(config), "utf-8")
+        log.info(f"writing to {self._folder}")
+        chosen = (board for name, board in BOARDS.items() if name in config.trainer.logger)
+        self._boards = [board(config, self._folder, step) for board in chosen]
+        if rows := read_metrics(self._folder):
+            self._row = {k: math.nan if v is None else v for k, v in rows[-1].items()}
+            self._row_start = (self._folder / METRICS).read_bytes().rfind(b"\n", 0, -1) + 1
+
+    def record(self, step: int, metrics: dict[str, float]) -> None:
+        """Add to the step's line in metrics.jsonl, and show nothing yet."""
+        if not self._active:
+            return
+        with open(os.open(self._folder / METRICS, os.O_RDWR | os.O_CREAT, 0o666), "wb") as file:
+            if step != self._row["step"]:
+                self._row, self._row_start = {"step": step}, file.seek(0, os.SEEK_END)
+            self._row |= metrics
+            file.seek(self._row_start)  # written over, so that no moment is without the line
+            file.write(_json_line(self._row).encode())
+            file.truncate()
+        if self._advice and "timing_s/step" in metrics:
+            for text in self._advice.after_step(metrics):
+                log.warning(text)
+
+    def step(self, step: int, more: dict[str, float]) -> None:
+        self.record(step, more)
+        metrics = {name: value for name, value in self._row.items() if name != "step"}
+        for board in self._boards:
+            board.log(step, metrics)
         if self._console:
             parts = [form.format(metrics[name]) for name, form in LINE.items() if name in metrics]
             held_out = defaultdict(list)  # by what is measured, over the data sources
@@ -101,31 +116,9 @@ class Report:
             self._bar.update(step - self._bar.n)
             log.info("  ".join([f"step {step}/{self._total}", *parts]))
 
-    def amend(self, more: dict[str, float]) -> None:
-        """Add to the latest step, whose line is written again."""
-        if self._active and more:
-            step, metrics, start = self._last
-            with (self._folder / "metrics.jsonl").open("a") as file:
-                file.truncate(start)
-            self.step(step, metrics | more)
-
-    def samples(self, folder: str | None, step: int, samples: Sequence[Any]) -> None:
-        if not (self._active and folder):
-            return
-        if (path := Path(folder).expanduser() / f"{step}.jsonl").exists():
-            path.rename(_unused(path))
-        with path.open("w") as file:
-            for sample in samples:
-                record = sample.details | {
-                    "input": self._decode(sample.prompt.ids),
-                    "output": sample.text,
-                    "gts": sample.prompt.ground_truth,
-                    "step": step,
-                    "uid": f"{step}-{sample.group}",
-                    "prompt_ids": sample.prompt.ids.tolist(),
-                    "response_ids": sample.ids.tolist(),
-                }
-                file.write(_json_line(record))
+    def timeline(self, spans_by_rank: list[list[Span]]) -> None:
+        if self._active:
+            extend_timeline(self._folder / "timeline.json", spans_by_rank)
 
     def remember_answers(self, step: int, samples: Sequence[Any]) -> None:
         if self._trainer.log_val_generations:
@@ -144,5 +137,5 @@ class Report:
 
     def close(self) -> None:
         self._bar.close()
-        if self._board:
-            self._board.close()
+        for board in self._boards:
+            board.close()

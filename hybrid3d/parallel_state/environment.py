@@ -47,6 +47,12 @@ def rendezvous(place: Place, env: Mapping[str, str] = os.environ) -> str:
     return f"tcp://{host}:{port}"
 
 
+def compile_caches(env: Mapping[str, str]) -> dict[str, str]:
+    folder = f"{env.get('TMPDIR', '/tmp')}/hybrid3d-{os.getuid()}-{env['SLURM_JOB_ID']}"
+    names = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"
+    return {name: f"{folder}/{name.partition('_')[0].lower()}" for name in names}
+
+
 def prepare_environment(place: Place) -> list[str]:
     """Set what torch and vLLM read when they are imported. Returns notices for the user."""
     cores = max(1, len(os.sched_getaffinity(0)) // place.local_size)
@@ -63,6 +69,8 @@ def prepare_environment(place: Place) -> list[str]:
         defaults["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if place.size == place.local_size:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if "SLURM_JOB_ID" in os.environ:  # by default all nodes would compile into one shared home
+        defaults |= compile_caches(os.environ)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.environment import Place, rendezvous
+from hybrid3d.parallel_state.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ class World:
     ranks_on_device: int  # on a CPU, the ranks that share the host's memory
     timeout: timedelta
     host_group: Any  # gloo, so that Python objects never pass through GPU memory
+    watchdog: Watchdog = field(default_factory=Watchdog)
 
     @property
     def device_name(self) -> str:
@@ -42,7 +44,8 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.host_group)
+        with self.watchdog.waiting():
+            dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def from_first(self, make: Callable[[], T]) -> T:
@@ -54,7 +57,8 @@ class World:
             except InputError as error:
                 box[0] = error
         if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self.host_group)
+            with self.watchdog.waiting():
+                dist.broadcast_object_list(box, src=0, group=self.host_group)
         if isinstance(box[0], InputError):
             raise box[0]
         return box[0]
@@ -62,7 +66,8 @@ class World:
     def minimum(self, value: int) -> int:
         least = torch.tensor(value, dtype=torch.int64)
         if self.size > 1:
-            dist.all_reduce(least, dist.ReduceOp.MIN, group=self.host_group)
+            with self.watchdog.waiting():
+                dist.all_reduce(least, dist.ReduceOp.MIN, group=self.host_group)
         return int(least)
 
     def barrier(self) -> None:
@@ -83,12 +88,17 @@ def join(place: Place, timeout_s: int) -> World:
     os.environ.update(RANK=str(place.rank), LOCAL_RANK=str(device.index or 0))
 
     timeout = timedelta(seconds=timeout_s)
-    meeting: dict[str, Any] = (
-        {"init_method": rendezvous(place)} if place.size > 1 else {"store": dist.HashStore()}
-    )
+    store: Any = dist.HashStore()
+    if place.size > 1:
+        store, *_ = next(
+            dist.rendezvous(rendezvous(place), place.rank, place.size, timeout=timeout)
+        )
+    if place.size == place.local_size:  # torchrun's store outlives a restart, old addresses and all
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    store.set_timeout(timeout)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
-        backend, rank=place.rank, world_size=place.size, timeout=timeout, **meeting
+        backend, rank=place.rank, world_size=place.size, timeout=timeout, store=store
     )
     host_group = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
     world = World(

@@ -1,6 +1,5 @@
 """A config, resolved against the models and the number of ranks, and checked as a whole."""
 
-import os
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from operator import attrgetter
@@ -16,6 +15,7 @@ from hybrid3d.models.hub import model_folder
 from hybrid3d.models.role import Budget, Role
 from hybrid3d.models.shards import why_not_divisible
 from hybrid3d.parallel_state.layout import GenerationLayout, Layout, split_layers
+from hybrid3d.runs.fallbacks import Fallbacks
 
 ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "ref", "rollout"))
 ROLE_KEYS = {"actor": ACTOR, "ref": REF, "critic": "critic", "reward_model": "reward.reward_model"}
@@ -44,14 +44,24 @@ class Job:
     roles: dict[str, Role]
     generation: GenerationLayout
     max_sequences: int  # at once, in one generation replica
+    fallbacks: Fallbacks
 
     @property
     def actor(self) -> Role:
         return self.roles["actor"]
 
+    @property
+    def could_generate_at_training_tp(self) -> bool:
+        """And does not already."""
+        model, tp = self.actor.model, self.actor.layout.tp
+        experts_split = not model.mixture or model.mixture.width % tp == 0
+        return tp != self.generation.tp and experts_split and not why_not_divisible(model, tp, True)
+
 
 def resolve(config: Config, ranks: int) -> Job:
     """Needs each model's config.json, and no weights."""
+    fallbacks = Fallbacks(config)
+    fallbacks.apply(config)
     actor, ref = _actor_and_reference(config, ranks)
     roles = [actor, ref, _critic(config, actor, ranks), _reward_model(config, ranks)]
     tp, key = config.rollout.tensor_model_parallel_size, f"{ROLLOUT}.tensor_model_parallel_size"
@@ -62,7 +72,7 @@ def resolve(config: Config, ranks: int) -> Job:
     by_name = {role.name: _with_strategy(role, config) for role in roles if role}
     whole_experts = _generates_whole_experts(config, actor.model)
     generation = GenerationLayout(tp, by_name["actor"].layout, whole_experts)
-    job = Job(config, by_name, generation, _sequences(config, generation))
+    job = Job(config, by_name, generation, _sequences(config, generation), fallbacks)
     _check_lengths(job)
     _check_algorithm(config)
     return job
@@ -326,25 +336,3 @@ def _check_algorithm(config: Config) -> None:
         )
     if config.trainer.val_only and not config.data.val_files:
         raise InputError("trainer.val_only needs data.val_files")
-
-
-def check_output_folder(config: Config) -> None:
-    """Make the folders that the run writes to, and keep an earlier run's checkpoints from harm."""
-    trainer = config.trainer
-    for key in "default_local_dir", "rollout_data_dir", "validation_data_dir":
-        if (name := getattr(trainer, key)) is not None:
-            try:
-                Path(name).expanduser().mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"trainer.{key}: cannot make {name}: {error.strerror}") from error
-            if not os.access(Path(name).expanduser(), os.W_OK):
-                raise InputError(f"trainer.{key}: {name} is not writable")
-    dumps = trainer.rollout_data_dir, trainer.validation_data_dir
-    if all(dumps) and len({Path(str(name)).expanduser().resolve() for name in dumps}) == 1:
-        raise InputError("trainer.rollout_data_dir and validation_data_dir must be two folders")
-    earlier = sorted(Path(trainer.default_local_dir).expanduser().glob("global_step_*"))
-    if earlier and trainer.resume_mode == "auto":
-        raise InputError(
-            f"trainer.default_local_dir holds {earlier[-1]}, and hybrid3d cannot resume from it: "
-            "choose another folder, or set trainer.resume_mode=disable to move it aside"
-        )

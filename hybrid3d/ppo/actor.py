@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hybrid3d.config import Config
-from hybrid3d.errors import RunError
+from hybrid3d.errors import Disagreement
 from hybrid3d.ppo.batch import Batch, PerToken, known
 from hybrid3d.ppo.kl import kl_estimate
 from hybrid3d.ppo.learner import Learner, Metrics, Trainable
@@ -146,8 +146,8 @@ class Actor(Learner):
             self.config.rollout.logprob_tolerance or TOLERANCES[str(self.config.model.dtype)]
         )
         if not gap <= tolerance:
-            raise RunError(
+            raise Disagreement(
                 f"vLLM's and the trainer's log-probs differ by {gap:.3g} on average, more than "
                 f"actor_rollout_ref.rollout.logprob_tolerance={tolerance}: they are not running "
-                "the same model. The run stops before this step's update."
+                "the same model"
             )

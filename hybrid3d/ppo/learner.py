@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from statistics import fmean
 from typing import Any, Protocol
@@ -12,16 +12,21 @@ from torch import Tensor
 
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Trained
+from hybrid3d.errors import RunError
 from hybrid3d.models.episode import Episode
+from hybrid3d.models.files import TensorFiles
 from hybrid3d.monitor.performance import count_flops
 from hybrid3d.ppo.batch import Batch, PerToken
 from hybrid3d.ppo.losses import aggregation_weights
 from hybrid3d.ppo.ragged import Ragged
 from hybrid3d.ppo.schedule import learning_rate
-from hybrid3d.training.checkpoint import Saveable
+from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.training.packing import MicroBatch
+from hybrid3d.training.saver import Saveable
 
 log = logging.getLogger(__name__)
+
+MAX_SKIPPED_UPDATES = 3
 
 Metrics = dict[str, float]
 
@@ -32,6 +37,7 @@ class Frozen(Protocol):
 
 class Trainable(Frozen, Saveable, Protocol):
     world: Any
+    fallbacks: Fallbacks | None
 
     def updating(self) -> AbstractContextManager[None]: ...
     def backward(
@@ -39,6 +45,7 @@ class Trainable(Frozen, Saveable, Protocol):
     ) -> Tensor: ...
     def step(self, lr: float) -> float: ...
     def take_metrics(self) -> dict[str, float]: ...
+    def load_state(self, files: Mapping[str, TensorFiles], updates: int) -> None: ...
 
 
 class Learner:
@@ -48,6 +55,7 @@ class Learner:
         self.engine, self.settings, self.config = engine, settings, config
         self._total_steps = total_steps
         self.steps_done = 0  # moves the learning rate's schedule
+        self._skipped = 0  # updates in a row
         self.flops: Counter[str] = Counter()  # of the last step's updates, by way of counting
 
     def objective(
@@ -77,8 +85,7 @@ class Learner:
                 if before_step:
                     before_step(outputs)
                 norm = self.engine.step(lr)
-                if not math.isfinite(norm):
-                    log.warning(f"the {name}'s gradient is not finite, so this update is skipped")
+                self._count_skipped(not math.isfinite(norm))
                 _, values = self.objective(outputs, mini.tokens, mini.responses)
                 for key, value in values.items():
                     logged[key].append(value.float().mean().item())
@@ -87,6 +94,16 @@ class Learner:
         self.steps_done += 1
         metrics = {key: fmean(values) for key, values in logged.items()} | {"lr": lr}
         return {f"{name}/{key}": v for key, v in (metrics | self.engine.take_metrics()).items()}
+
+    def _count_skipped(self, skipped: bool) -> None:
+        self._skipped = self._skipped + 1 if skipped else 0
+        fault = f"the {self.engine.role.name}'s gradient is not finite"
+        if skipped:
+            log.warning(f"{fault}, so this update is skipped")
+        if skipped and self.engine.fallbacks:
+            self.engine.fallbacks.record("skipped_update", fault)
+        if self._skipped == MAX_SKIPPED_UPDATES:
+            raise RunError(f"{fault}, {self._skipped} times in a row; no weight has been harmed")
 
     def _backward(self, mini: Batch) -> Tensor:
         tokens = mini.tokens.map(lambda x: x.to(self.engine.world.device))

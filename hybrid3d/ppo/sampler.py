@@ -1,5 +1,6 @@
 """From prompts to scored samples: the switch, generation on all replicas, and the rewards."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from typing import Any, NamedTuple, Protocol
@@ -50,7 +51,7 @@ class Sampler:
         self.switch, self.rollout = switch, rollout
         self._config, self._layout, self._world = config, layout, world
         self._tokenizer, self._scorer = tokenizer, scorer
-        self._known_ids = len(tokenizer)
+        self._known_ids, self._waited = len(tokenizer), 0.0
 
     def generate(
         self,
@@ -85,6 +86,9 @@ class Sampler:
                     if future := self._scorer.begin(prompts[owners[index]], text):
                         pending[index] = future
 
+        finished = time.perf_counter()
+        self._world.barrier()
+        self._waited += time.perf_counter() - finished
         everything = {k: v for share in self._world.gather(own) for k, v in share.items()}
         samples = []
         for index, group in enumerate(owners):
@@ -95,7 +99,9 @@ class Sampler:
 
         def wait_for_scores() -> None:
             answers = [Answer(sample.prompt, sample.text, len(sample.ids)) for sample in samples]
-            for sample, details in zip(samples, self._scorer.finish(answers, pending), strict=True):
+            with self._world.watchdog.waiting():
+                scored = self._scorer.finish(answers, pending)
+            for sample, details in zip(samples, scored, strict=True):
                 sample.details = details
             if greedy_too:
                 for sample in drawn:
@@ -106,6 +112,7 @@ class Sampler:
     def take_metrics(self) -> dict[str, float]:
         """The switch's and the rollout's figures since the last call: the worst rank's."""
         own = self.switch.take_metrics() | self.rollout.take_metrics()
+        own["timing_s/wait_for_slowest_replica"], self._waited = self._waited, 0.0
         everyone = self._world.gather(own)
         return {name: max(metrics[name] for metrics in everyone) for name in own}
 

@@ -10,12 +10,12 @@ from hybrid3d.config import Config
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.errors import RunError
 from hybrid3d.monitor.performance import Stopwatch
-from hybrid3d.monitor.report import Report
+from hybrid3d.monitor.report import Report, dump_samples
 from hybrid3d.parallel_state.world import World
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.advantages import Outcomes
 from hybrid3d.ppo.algorithm import Functions
-from hybrid3d.ppo.batch import Batch, known
+from hybrid3d.ppo.batch import Batch, Sample, known
 from hybrid3d.ppo.collect import collect
 from hybrid3d.ppo.critic import Critic
 from hybrid3d.ppo.kl import kl_estimate, next_kl_coefficient
@@ -23,7 +23,10 @@ from hybrid3d.ppo.learner import Frozen, Metrics, Trainable
 from hybrid3d.ppo.metrics import agreement_metrics, reward_metrics, sample_metrics
 from hybrid3d.ppo.sampler import Generated, Sampler
 from hybrid3d.ppo.validation import validation_metrics, validation_samples
-from hybrid3d.training.checkpoint import save_checkpoint
+from hybrid3d.runs.folder import root
+from hybrid3d.runs.stopping import StopRequest
+from hybrid3d.training.checkpoint import KINDS, checkpoint_files, read_summary
+from hybrid3d.training.saver import Saver
 
 log = logging.getLogger(__name__)
 
@@ -47,37 +50,49 @@ class Trainer:
         self.critic = critic and Critic(critic, config.critic, config, feed.total_steps)
         self.reference, self._estimator = reference, functions.estimator
         self.kl_coefficient = config.algorithm.kl_ctrl.kl_coef
-        self.step = 0  # steps finished
+        self.learners = {x.engine.role.name: x for x in (self.actor, self.critic) if x}
+        self.step = self._saved_step = 0  # steps finished
         self._unscored_steps = 0
-        self.time = Stopwatch(world)
-        self.report = Report(config, feed.total_steps, sampler.decode, active=world.rank == 0)
+        self.report: Report
+        self.time, self._stop = Stopwatch(world), StopRequest(root(config.trainer))
+        keep = config.trainer.max_actor_ckpt_to_keep or 0
+        self._saver = Saver(
+            world, config.actor.checkpoint.async_save, keep, config.model.custom_chat_template
+        )
 
-    def fit(self) -> None:
-        trainer = self.config.trainer
-        with closing(self.report):
+    def fit(self) -> int:
+        """Returns the exit status, which is not 0 if a signal has stopped the run."""
+        trainer, steps = self.config.trainer, self.feed.total_steps
+        self.report = Report(self.config, self.step, steps, self.world)
+        with closing(self.report), self._stop.listening():
             if self.feed.validation_size and (trainer.val_before_train or trainer.val_only):
-                self.report.step(0, self.validate())
-            while self.step < self.feed.total_steps and not trainer.val_only:
+                self.report.step(self.step, self.validate())
+            while self.step < steps and not trainer.val_only:
+                if (status := self._stop_if_asked()) is not None:
+                    return status
                 if (metrics := self.train_step()) is None:
                     log.warning(f"the prompts ran out after step {self.step}")
                     self.time.take_phases()
-                    self.report.amend(self._validate_and_save(catching_up=True))
+                    self.report.step(self.step, self._validate_and_save(catching_up=True))
                     break
-                self.report.step(self.step, metrics | self._validate_and_save())
+                self.report.record(self.step, metrics)
+                self.report.step(self.step, self._validate_and_save())
+                self.report.timeline(self.time.take_spans())
+            self._saver.finish()
             self.report.show_answers()
+        return 0
 
     def train_step(self) -> Metrics | None:
         with self.time("gen"):
             generated, rounds = collect(self.config, self.feed, self.sampler, self.step + 1)
         if generated is None:
             return None
-        self.time.watch_training_memory()
         metrics = self.learn(generated) | self.sampler.take_metrics()
-        self.report.samples(self.config.trainer.rollout_data_dir, self.step, generated.samples)
-        learners = [learner for learner in (self.actor, self.critic) if learner]
-        metrics |= self.time.metrics(
-            generated.samples, {x.engine.role.name: x.flops for x in learners}
-        )
+        self._dump(self.config.trainer.rollout_data_dir, generated.samples)
+        flops = {name: learner.flops for name, learner in self.learners.items()}
+        metrics |= self.time.metrics(generated.samples, flops)
+        if fallbacks := self.actor.engine.fallbacks:
+            metrics |= fallbacks.metrics()
         return metrics | {
             "timing_s/update_weights": metrics["switch/to_generation_ms"] / 1e3,
             "train/num_gen_batches": rounds,
@@ -155,25 +170,49 @@ class Trainer:
     def validate(self) -> Metrics:
         samples = validation_samples(self.config, self.feed, self.sampler)
         self.sampler.take_metrics()  # a step's figures are about its own switches
-        self.report.samples(self.config.trainer.validation_data_dir, self.step, samples)
+        self._dump(self.config.trainer.validation_data_dir, samples)
         self.report.remember_answers(self.step, samples)
         return validation_metrics(samples, self.config.rollout.val_kwargs.n)
 
+    def _dump(self, folder: str | None, samples: list[Sample]) -> None:
+        if folder and self.world.rank == 0:
+            dump_samples(Path(folder).expanduser(), self.step, samples, self.sampler.decode)
+
     def save(self) -> None:
-        learners = [learner for learner in (self.actor, self.critic) if learner]
+        if self.step == self._saved_step:
+            return
         run = {
             "step": self.step,
             "dtype": self.config.model.dtype,
-            "data": {"epoch": self.feed.epoch, "drawn": self.feed.drawn},
+            "data": self.feed.position,
             "kl_coefficient": self.kl_coefficient,
-            "schedule_steps": {x.engine.role.name: x.steps_done for x in learners},
+            "schedule_steps": {name: learner.steps_done for name, learner in self.learners.items()},
         }
-        folder = (
-            Path(self.config.trainer.default_local_dir).expanduser() / f"global_step_{self.step}"
-        )
-        engines = [learner.engine for learner in learners]
-        save_checkpoint(folder, engines, run, self.world, self.config.model.custom_chat_template)
-        log.info(f"saved {folder}")
+        folder = root(self.config.trainer) / f"global_step_{self.step}"
+        self._saver.save(folder, [learner.engine for learner in self.learners.values()], run)
+        self._saved_step = self.step
+
+    def resume(self, folder: Path) -> None:
+        """The reference stays the model as loaded."""
+        run = read_summary(folder)
+        self.step = self._saved_step = run.step
+        self.kl_coefficient = run.kl_coefficient
+        self.feed.seek(**run.data.model_dump())
+        for name, learner in self.learners.items():
+            files = {kind: checkpoint_files(folder, name, kind) for kind in KINDS}
+            learner.engine.load_state(files, run.models[name]["updates"])
+            learner.steps_done = run.schedule_steps[name]
+        log.info(f"resumed from {folder}")
+
+    def _stop_if_asked(self) -> int | None:
+        asked = [each for each in self.world.gather(self._stop.exit_status()) if each is not None]
+        if not asked:
+            return None
+        self.save()
+        self._saver.finish()
+        self.world.from_first(lambda: self._stop.file.unlink(missing_ok=True))
+        log.info(f"stopped after step {self.step}, as asked")
+        return max(asked)
 
     def _validate_and_save(self, catching_up: bool = False) -> Metrics:
         """Do what is due. `catching_up`: this step turned out to be the last, so do the rest."""
@@ -189,4 +228,5 @@ class Trainer:
         if due(self.config.trainer.test_freq) and self.feed.validation_size:
             with self.time("testing"):
                 metrics = self.validate()
+        self._saver.finish(wait=False)
         return metrics | self.time.take_phases()

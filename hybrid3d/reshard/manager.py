@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 import torch
@@ -9,13 +10,13 @@ from torch import Tensor
 
 from hybrid3d.errors import RunError
 from hybrid3d.models.decoder import Architecture
-from hybrid3d.models.pieces import Holdings
+from hybrid3d.models.pieces import Holdings, Region
 from hybrid3d.models.shards import generation_slots
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
 from hybrid3d.reshard.memory import AddressSpace, LentBlock, address_ranges
 from hybrid3d.reshard.placement import Located, Placement, after, place, place_apart
-from hybrid3d.reshard.plan import into_rounds, plan_switch, traffic
+from hybrid3d.reshard.plan import into_rounds, least_seconds, plan_switch, traffic
 from hybrid3d.reshard.transfer import Converter, Exchange, lay_out_rounds
 
 log = logging.getLogger(__name__)
@@ -87,6 +88,7 @@ class MegatronVLLMShardingManager:
         self.lent_weight_bytes = self._placement.lent_weights * item
         # Staging borrows the start of the KV cache, which is empty during a switch.
         self.staging_bytes = max(self._placement.staging, buckets) * item
+        self._least_ms = 1e3 * least_seconds(transfers, world.rank, world.local_size, item)
         self.recoveries = 0
         self._totals = dict.fromkeys(
             ["to_generation_ms", "to_training_ms", "bytes_received_max"], 0.0
@@ -131,10 +133,19 @@ class MegatronVLLMShardingManager:
         metrics = self._totals | {
             "peak_weight_ratio": held / max(self.kept_bytes, self.shard_bytes),
             "recoveries": self.recoveries,
+            "least_ms": self._least_ms,
+            "bucket_ms_max": self._exchange.slowest_bucket_ms(),
+            "bucket_least_ms": self._least_ms / max(1, len(self._rounds)),
         }
         self._totals = dict.fromkeys(self._totals, 0.0)
         named = {f"switch/{name}": value for name, value in metrics.items()}
         return named | {"memory/kv_cache_gb": len(self.cache) / 2**30}
+
+    def generation_pieces(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[Region, Tensor]]:
+        """Of vLLM's parameters, inside the manager."""
+        for slot in self._slots:
+            for region, at in slot.pieces:
+                yield region, weights[slot.name].view(-1)[at : at + region.size]
 
     def _place(
         self, located: list[Located], kept: list[range], bucket: int
@@ -163,7 +174,7 @@ class MegatronVLLMShardingManager:
         addresses = self._placement.addresses
         self.weights = {s.name: space.tensor(addresses[s.name], s.shape) for s in self._slots}
         self._converter = Converter(self._placement.copies, space)
-        self._exchange = Exchange(self._rounds, space)
+        self._exchange = Exchange(self._rounds, space, self._world.device.type == "cuda")
 
     def _start_rollout(self) -> None:
         self._to_generation()  # vLLM warms up and captures its graphs on real weights

@@ -1,6 +1,6 @@
 """Who sends what to whom. Pure arithmetic, of which each rank does only its own part."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,6 +9,8 @@ from hybrid3d.models.decoder import Architecture
 from hybrid3d.models.pieces import Region, Slot
 from hybrid3d.models.shards import cut_for_training, generation_slots, stage_weights
 from hybrid3d.parallel_state.layout import GenerationLayout, Share
+
+NVLINK_BYTES_PER_S, INFINIBAND_BYTES_PER_S = 450e9, 50e9  # an H100's, in each direction
 
 Regions = Mapping[int, Sequence[Region]]  # by rank
 Transfers = dict[tuple[int, int], list[Region]]  # by (sender, receiver), in the order sent
@@ -43,7 +45,8 @@ def plan_transfers(held: Regions, wanted: Regions, rank: int, distance: Distance
 
     Of what the other ranks want, `wanted` needs to list only tensors that `rank` has a part of.
     """
-    offers, transfers = _offers(held), defaultdict(list)
+    offers = _offers(held)
+    transfers: Transfers = defaultdict(list)
     own = {name: [o for o in each if o.sender == rank] for name, each in offers.items()}
     for receiver, regions in wanted.items():
         far = {sender: (sender != receiver, distance(sender, receiver)) for sender in held}
@@ -100,6 +103,16 @@ def received(transfers: Transfers, rank: int) -> int:
     return traffic({pair: regions for pair, regions in transfers.items() if pair[1] == rank})
 
 
+def least_seconds(transfers: Transfers, rank: int, ranks_per_node: int, item_bytes: int) -> float:
+    """What the busiest of the rank's links needs at its nominal rate."""
+    elements: Counter[tuple[bool, bool]] = Counter()
+    for (sender, receiver), regions in transfers.items():
+        within_node = sender // ranks_per_node == receiver // ranks_per_node
+        elements[within_node, sender == rank] += sum(region.size for region in regions)
+    rates = {True: NVLINK_BYTES_PER_S, False: INFINIBAND_BYTES_PER_S}
+    return max((n * item_bytes / rates[near] for (near, _), n in elements.items()), default=0)
+
+
 def into_rounds(transfers: Transfers, count: int) -> list[Transfers]:
     """Cut what each pair of ranks exchanges into `count` about equal parts."""
     rounds: list[Transfers] = [{} for _ in range(count)]
@@ -110,6 +123,10 @@ def into_rounds(transfers: Transfers, count: int) -> list[Transfers]:
             while region.rows:
                 index, filled = divmod(done, share)
                 rows = min(region.rows, -(-(share - filled) // region.columns))
+                if rows == region.rows:
+                    rounds[index].setdefault(pair, []).append(region)
+                    done += region.size
+                    break
                 part = region._replace(bottom=region.top + rows)
                 rounds[index].setdefault(pair, []).append(part)
                 region, done = region._replace(top=part.bottom), done + part.size

@@ -1,9 +1,12 @@
 """Carrying out a plan: local copies, and buckets sent between ranks."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -90,7 +93,10 @@ class Converter:
 class Exchange:
     """Fills in what the rank lacks. What it sends from stays unchanged meanwhile."""
 
-    def __init__(self, rounds: Sequence[Round], space: AddressSpace) -> None:
+    def __init__(self, rounds: Sequence[Round], space: AddressSpace, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
+        self._marks: list[Any] = []
+
         def operations(bucket: Round) -> list[dist.P2POp]:
             return [
                 dist.P2POp(operation, space.tensor(address, [size]), peer)
@@ -108,7 +114,7 @@ class Exchange:
 
     def run(self) -> int:
         """A collective over the training replica. Returns the bytes received."""
-        received = 0
+        received, self._marks = 0, []
         in_flight: deque[dist.Work] = deque()
         arriving: list[tuple[Tensor, Tensor]] = []
         try:
@@ -123,7 +129,20 @@ class Exchange:
                 for source, target in arriving:
                     target.copy_(source)
                 arriving = unpack
+                self._mark()
         finally:  # after a failure, the way back needs the staging memory to itself
             for work in in_flight:
                 work.wait()
         return received
+
+    def _mark(self) -> None:
+        self._marks.append(torch.cuda.Event(True) if self._on_gpu else time.perf_counter())
+        if self._on_gpu:
+            self._marks[-1].record()
+
+    def slowest_bucket_ms(self) -> float:
+        """Of the last run, which the device must have finished."""
+        pairs = pairwise(self._marks)
+        return max(
+            (a.elapsed_time(b) if self._on_gpu else 1e3 * (b - a) for a, b in pairs), default=0
+        )

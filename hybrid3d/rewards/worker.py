@@ -14,7 +14,7 @@ from typing import Any
 
 from hybrid3d.errors import InputError
 from hybrid3d.imports import load_function
-from hybrid3d.processes import die_with_parent
+from hybrid3d.processes import die_with_parent, outlast_sigterm
 
 Details = dict[str, Any]  # always has a float under "score"
 DONE, FAILED, TIMED_OUT = "done", "failed", "timed out"
@@ -98,6 +98,7 @@ def serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
+    outlast_sigterm()
     try:
         serve(Connection(int(sys.argv[1])))
     except (EOFError, ConnectionError):  # the run has ended

@@ -24,6 +24,7 @@ class BurstScheduler(AsyncScheduler):
         super().__init__(*arguments, **options)
         self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)  # of each request's tokens
         self.set_burst(1)
+        self.preemptions = 0
         self.before_freeing: Callable[[str, list[int], int], None] | None = None
 
     def set_burst(self, steps: int) -> None:
@@ -45,6 +46,10 @@ class BurstScheduler(AsyncScheduler):
                 request.num_computed_tokens += step.repeats
                 request.num_output_placeholders += step.repeats
         return step
+
+    def _preempt_request(self, *arguments: Any, **options: Any) -> Any:
+        self.preemptions += 1
+        return super()._preempt_request(*arguments, **options)
 
     def _free_request(self, request: Any, *rest: Any, **options: Any) -> Any:
         if self.before_freeing:  # with its name, its cache blocks, and the tokens that were fed

@@ -31,6 +31,10 @@ WORKERS = {
     "cuda": "hybrid3d.rollout.vllm_private.GpuWorker",
     "cpu": "hybrid3d.cpu.vllm_worker.PlainCpuWorker",
 }
+VLLM_COUNTERS = [
+    f"vllm:{name}"
+    for name in ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
+]
 TAIL = 0.05  # the last responses of a batch, whose share of the time is reported
 UTILIZATION = "actor_rollout_ref.rollout.gpu_memory_utilization"
 
@@ -76,6 +80,7 @@ class VllmRollout:
         while self._active:
             in_tail = len(self._active) <= TAIL * len(requests)
             finished = self.engine.step()
+            self._world.watchdog.beat()
             self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
             for output in finished:
                 ids = np.array(output.outputs[0].token_ids, np.int32)
@@ -104,7 +109,13 @@ class VllmRollout:
 
     def take_metrics(self) -> dict[str, float]:
         usage, self._peak_usage = self._peak_usage, 0.0
-        return {"rollout/kv_cache_usage_max": usage, "rollout/tail_share": self._tail_share}
+        scheduler = self.internals.scheduler
+        metrics = {"kv_cache_usage_max": usage, "tail_share": self._tail_share}
+        metrics["preemptions"], scheduler.preemptions = scheduler.preemptions, 0
+        if not self._config.disable_log_stats:
+            counters = (m for m in self.engine.get_metrics() if m.name in VLLM_COUNTERS)
+            metrics |= {m.name.replace(":", "/"): m.value for m in counters}
+        return {f"rollout/{name}": value for name, value in metrics.items()}
 
     # What the sharding manager uses.
 
@@ -176,7 +187,7 @@ class VllmRollout:
                 "cudagraph_capture_sizes": graph_sizes(sequences),
             },
             "disable_custom_all_reduce": self._world.ranks_on_device > 1,
-            "disable_log_stats": True,
+            "disable_log_stats": config.disable_log_stats,
             "use_tqdm_on_load": False,
             "distributed_timeout_seconds": int(self._world.timeout.total_seconds()),
         }

@@ -3,13 +3,14 @@
 docs/checkpoints.md describes it. A change to it needs a new FORMAT, and a reader for the old one.
 """
 
-import json
+import os
 import shutil
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Literal
 
-import torch
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -18,18 +19,26 @@ from hybrid3d.models.families import read_json
 from hybrid3d.models.files import TensorFiles
 from hybrid3d.models.hub import SIDE_FILES
 from hybrid3d.models.pieces import Region
-from hybrid3d.models.role import Role
-from hybrid3d.parallel_state.world import World
 
 FORMAT = 1
 KINDS = "weight", "exp_avg", "exp_avg_sq"
 
 
-class Saveable(Protocol):
-    role: Role
-    optimizer: Any
+class Position(BaseModel):
+    epoch: NonNegativeInt
+    drawn: NonNegativeInt
+    rows: NonNegativeInt
 
-    def state(self) -> Iterable[tuple[Region, dict[str, Tensor]]]: ...
+
+class Summary(BaseModel):
+    """checkpoint.json"""
+
+    step: NonNegativeInt
+    dtype: Literal["bfloat16", "float32"]
+    data: Position
+    kl_coefficient: float
+    schedule_steps: dict[str, NonNegativeInt]
+    models: dict[str, dict[Literal["updates"], NonNegativeInt]]
 
 
 def _key(region: Region) -> str:
@@ -40,48 +49,27 @@ def _file(kind: str, rank: int) -> str:
     return f"{kind}-{rank:05}.safetensors"
 
 
-def save_checkpoint(
-    folder: Path,
-    engines: Iterable[Saveable],
-    run: Mapping[str, Any],
-    world: World,
-    chat_template: str | None = None,
-) -> None:
-    """A collective. `folder` appears under its name only when it is complete."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    world.from_first(lambda: shutil.rmtree(partial, ignore_errors=True))
-    models = {}
-    for engine in engines:
-        own = partial / engine.role.name
-        regions = world.gather(_write_pieces(own, engine, world.rank))
-        models[engine.role.name] = {"updates": engine.optimizer.updates}
-        if world.rank == 0:
-            (own / "index.json").write_text(json.dumps({"pieces": regions}))
-            copy_side_files(engine.role.folder, own / "huggingface")
-            if chat_template and engine.role.name == "actor":
-                (own / "huggingface/chat_template.jinja").write_text(chat_template, "utf-8")
-
-    def publish() -> None:
-        summary = {"format": FORMAT, **run, "models": models}
-        (partial / "checkpoint.json").write_text(json.dumps(summary, indent=2))
-        partial.rename(folder)
-
-    world.from_first(publish)
-
-
-def _write_pieces(folder: Path, engine: Saveable, rank: int) -> list[Region]:
+def write_pieces(folder: Path, kind: str, rank: int, pieces: Mapping[Region, Tensor]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    regions = []
-    for kind in KINDS:  # one at a time, to bound the host memory
-        pieces = {
-            region: tensors[kind]
-            .to("cpu", torch.float32, copy=True)
-            .view(region.rows, region.columns)
-            for region, tensors in engine.state()
-        }
-        write_tensors({_key(r): tensor for r, tensor in pieces.items()}, folder / _file(kind, rank))
-        regions = list(pieces)
-    return regions
+    write_tensors({_key(r): tensor for r, tensor in pieces.items()}, folder / _file(kind, rank))
+    flush(folder / _file(kind, rank))
+    return folder / _file(kind, rank)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**24):
+            value = zlib.crc32(chunk, value)
+    return value
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -97,13 +85,33 @@ def copy_side_files(source: Path, target: Path) -> None:
             shutil.copyfile(path, target / path.name)
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
+def read_summary(folder: Path) -> Summary:
     if not (folder / "checkpoint.json").is_file():
         raise InputError(f"{folder} is not a checkpoint: expected a global_step_N folder")
     summary = read_json(folder / "checkpoint.json")
     if (found := summary.get("format")) != FORMAT:
         raise InputError(f"{folder} has checkpoint format {found}; this release reads {FORMAT}")
-    return summary
+    try:
+        return Summary.model_validate(summary)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise InputError(f"{folder}/checkpoint.json is damaged: {key}: {first['msg']}") from None
+
+
+def find_damage(
+    folder: Path, role: str, kinds: Sequence[str] = KINDS, share: slice = slice(None)
+) -> str | None:
+    """Check the files against their checksums; several ranks can each take a `share` of them."""
+    index = read_json(folder / role / "index.json")
+    names = [_file(kind, rank) for kind in kinds for rank in range(len(index.get("pieces", [])))]
+    for name in names[share]:
+        path = folder / role / name
+        if not path.is_file():
+            return f"{path} is missing"
+        if checksum(path) != index.get("crc32", {}).get(name):
+            return f"{path} is damaged: it does not have the checksum that index.json lists"
+    return None
 
 
 def checkpoint_files(folder: Path, role: str = "actor", kind: str = "weight") -> TensorFiles:

@@ -1,5 +1,7 @@
 """One model on megatron-core: forward passes, backward passes and optimizer steps."""
 
+import gc
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,12 +13,14 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
+from hybrid3d.errors import Restart
 from hybrid3d.models.decoder import routing_bias
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.files import TensorFiles, model_files
 from hybrid3d.models.pieces import Region, Slot
 from hybrid3d.models.role import Budget, Role
 from hybrid3d.parallel_state.world import World
+from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.training.experts import Router
 from hybrid3d.training.fsdp import FullySharded
 from hybrid3d.training.megatron_private import process_groups
@@ -25,6 +29,8 @@ from hybrid3d.training.offload import Offload
 from hybrid3d.training.optimizer import MOMENTS, Optimizer
 from hybrid3d.training.packing import MicroBatch, pack, padded_rows, plan_micro_batches
 from hybrid3d.training.replicas import MegatronReplicas, Replicas
+
+log = logging.getLogger(__name__)
 
 # From a micro-batch's outputs to its share of the loss. The shares of all micro-batches on all DP
 # ranks are summed, and divided by nothing.
@@ -40,6 +46,8 @@ class MegatronEngine:
     Outputs are [channels, trained tokens] on the CPU of every rank: log-prob and entropy for a
     language model, and one channel for a critic or reward model.
     """
+
+    fallbacks: Fallbacks | None = None
 
     def __init__(self, role: Role, dtype: torch.dtype, world: World) -> None:
         self.role, self.dtype, self.world = role, dtype, world
@@ -95,7 +103,41 @@ class MegatronEngine:
     def _run(
         self, episodes: Sequence[Episode], budget: Budget, loss: LossFunction | None
     ) -> Tensor:
+        """A pass. Out of memory, it is repeated in smaller micro-batches: now, or on a restart."""
+        fallbacks, world = self.fallbacks, self.world
+        while True:
+            outputs, fault = None, ""
+            try:
+                scaled = budget.scaled(fallbacks.budget_scale if fallbacks else 1)
+                outputs = self._micro_batches(episodes, scaled, loss)
+            except torch.OutOfMemoryError:
+                if not fallbacks:
+                    raise
+                fault = (
+                    f"rank {world.rank} ran out of memory in phase {world.watchdog.phase}, "
+                    f"on the {self.role.name}'s micro-batches of {scaled}"
+                )
+            for stage in self._stages:
+                stage.forget_batch()
+            if fallbacks and self._replicas.can_repeat_a_pass():
+                if fault := max(world.gather(fault)):
+                    log.warning(fallbacks.record("out_of_memory", fault))
+                    gc.collect()
+                    continue
+            elif fallbacks and fault:
+                raise Restart(fallbacks.record("out_of_memory", fault), on_all_ranks=False)
+            assert outputs is not None
+            self._replicas.finish_pass(backward=loss is not None)
+            if world.size > 1 and outputs.numel():
+                dist.all_reduce(outputs)  # each token was written by one rank
+            return outputs.cpu()
+
+    def _micro_batches(
+        self, episodes: Sequence[Episode], budget: Budget, loss: LossFunction | None
+    ) -> Tensor:
         layout, rank, device = self.role.layout, self.world.rank, self.world.device
+        if loss:
+            self._replicas.zero_gradients()
         first_tokens = np.cumsum([0, *(np.count_nonzero(episode.mask) for episode in episodes)])
         all_plans = plan_micro_batches(episodes, budget, layout, self.role.share_prompts)
         plans = all_plans[layout.dp_rank(rank)]
@@ -109,6 +151,7 @@ class MegatronEngine:
 
         def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
             batch = next(queue)
+            self.world.watchdog.beat()
 
             def finish(output: Tensor) -> tuple[Tensor, int, None]:
                 if layout.tp_rank(rank) == 0:
@@ -130,12 +173,7 @@ class MegatronEngine:
             micro_batch_size=1,
             forward_only=loss is None,
         )
-        self._replicas.finish_pass(backward=loss is not None)
-        for stage in self._stages:
-            stage.forget_batch()
-        if self.world.size > 1 and outputs.numel():
-            dist.all_reduce(outputs)  # each token was written by one rank
-        return outputs.cpu()
+        return outputs
 
 
 class TrainableEngine(MegatronEngine):
@@ -163,7 +201,6 @@ class TrainableEngine(MegatronEngine):
 
     def backward(self, episodes: Sequence[Episode], loss: LossFunction) -> Tensor:
         """Replace the gradient by that of the summed loss. Returns the outputs."""
-        self._replicas.zero_gradients()
         assert self.role.update_budget is not None
         return self._run(episodes, self.role.update_budget, loss)
 
@@ -185,10 +222,6 @@ class TrainableEngine(MegatronEngine):
         figures = {"max": busiest.max(), "mean": busiest.mean()}
         metrics = {f"expert_load_{name}": value.item() for name, value in figures.items()}
         return metrics | {"experts_unused": (load == 0).float().mean().item()}
-
-    def load_weights(self, files: TensorFiles) -> None:
-        """Replace the weights, and keep Adam's moments."""
-        self.load_state({"weight": files}, self.optimizer.updates)
 
     def load_state(self, files: Mapping[str, TensorFiles], updates: int) -> None:
         """The inverse of `state`, from any layout: `files` has each kind of tensor."""

@@ -13,6 +13,7 @@ from hybrid3d.models.pieces import Region
 from hybrid3d.training.checkpoint import (
     checkpoint_files,
     copy_side_files,
+    find_damage,
     read_summary,
     write_tensors,
 )
@@ -24,9 +25,11 @@ def export(checkpoint: Path, target: Path) -> None:
     """Write the actor, in the precision that it was trained in."""
     if checkpoint.name == "actor":
         checkpoint = checkpoint.parent
-    dtype_name = read_summary(checkpoint)["dtype"]
+    dtype_name = read_summary(checkpoint).dtype
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder")
+    if damage := find_damage(checkpoint, "actor", ["weight"]):
+        raise InputError(damage)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:

@@ -100,7 +100,9 @@ class FullySharded(Replicas):
 
         shards = [Shard(p, range(p.numel()), master, adam) for p, master in masters.items()]
         offload = trained.megatron.optimizer_offload or self.role.fsdp.offload_policy
-        return Optimizer(shards, trained.optim, offload, self.world.device, norm, adam.step)
+        return Optimizer(
+            shards, trained.optim, offload, self.world.device, norm, lambda: adam.step()
+        )
 
     @contextmanager
     def gradients(self) -> Iterator[None]:

@@ -25,8 +25,9 @@ class LatentAttention(nn.Module):
         common = {"config": config, "init_method": None, "bias": False, "skip_bias_add": True}
         column = partial(tensor_parallel.ColumnParallelLinear, **common)
         self.ranks = [rank or 0, latent.kv_rank, latent.rope]
-        self.down = nn.ParameterDict({"weight": new_weight(config, sum(self.ranks), hidden)})
-        self.down.weight.sequence_parallel = config.sequence_parallel
+        down = new_weight(config, sum(self.ranks), hidden)
+        down.sequence_parallel = config.sequence_parallel
+        self.down: Any = nn.ParameterDict({"weight": down})
         self.q_norm = RMSNorm(config, rank, NORM_EPS) if rank else None
         self.q_up = column(rank or hidden, heads * self.head_dim)
         self.kv_norm = RMSNorm(config, latent.kv_rank, NORM_EPS)

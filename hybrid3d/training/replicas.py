@@ -55,6 +55,10 @@ class Replicas(ABC):
     def offsets(self) -> list[list[tuple[Slot, int]]]:
         """For each of `owners`, the slots in it and where."""
 
+    def can_repeat_a_pass(self) -> bool:
+        """Whether a pass can break off on one rank alone: no collective precedes `finish_pass`."""
+        return False
+
     def side_stream_bytes(self) -> int:
         """Memory that training needs and cannot take from the lent block."""
         return 0
@@ -92,9 +96,6 @@ class MegatronReplicas(Replicas):
         self._free_gradients()
         no_sync = [stage.no_sync for stage in self.wrapped]
         config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
-        config.finalize_model_grads_func = lambda model, _, **rest: finalize_model_grads(
-            model, num_tokens=None, **rest
-        )
 
     def make_optimizer(self) -> Optimizer:
         trained = self.role.training
@@ -142,7 +143,14 @@ class MegatronReplicas(Replicas):
             stage.zero_grad_buffer()
 
     def finish_pass(self, backward: bool) -> None:
-        self._ungathered &= not backward  # a training pass has gathered each weight before its use
+        if backward:
+            self._ungathered = False  # the pass has gathered each weight before its use
+            finalize_model_grads(self.wrapped)
+
+    def can_repeat_a_pass(self) -> bool:
+        layout, trained = self.role.layout, self.role.training
+        overlaps = trained and trained.megatron.overlap_grad_reduce
+        return layout.tp * layout.pp * layout.ep * layout.expert_tp == 1 and not overlaps
 
     def settle(self) -> None:
         """Finish the gather of updated weights that overlap_param_gather has put off."""

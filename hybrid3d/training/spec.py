@@ -31,7 +31,7 @@ class Layer(TransformerLayer):
         built(self)
 
     def forward(self, hidden_states: Tensor, **options: Any) -> Any:
-        run = partial(self._forward, **options)
+        run: Any = partial(self._forward, **options)
         if self._recompute and torch.is_grad_enabled():
             return checkpoint(run, hidden_states, use_reentrant=False, early_stop=False)
         return run(hidden_states)
@@ -58,7 +58,7 @@ def layer_spec(role: Role, index: int, built: Callable[[nn.Module], None]) -> Mo
     if model.latent:
         parts.input_layernorm = RMSNorm
         parts.self_attention = ModuleSpec(LatentAttention, params={"latent": model.latent})
-    if index in model.expert_layers:
+    if model.mixture and index in model.expert_layers:
         shared = MLPSubmodules(
             ColumnParallelLinear, activation_func=GatedActivation, linear_fc2=RowParallelLinear
         )

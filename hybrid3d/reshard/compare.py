@@ -1,0 +1,51 @@
+"""Finding the first tensor in which vLLM and the trainer differ, without moving any weights."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from hybrid3d.models.pieces import Region
+from hybrid3d.parallel_state.world import World
+
+Pieces = Iterable[tuple[Region, Tensor]]
+MODULUS, CHUNK = 2**64, 2**24
+
+
+def checksums(pieces: Pieces, dtype: torch.dtype) -> dict[Region, int]:
+    """Each element's bits, weighted by its place in the whole tensor: parts add up to the whole."""
+    sums = {}
+    for region, values in pieces:
+        rows = torch.arange(region.top, region.bottom, device=values.device)[:, None]
+        columns = torch.arange(region.left, region.right, device=values.device)
+        total, step = 0, max(1, CHUNK // region.columns)
+        for own, part in zip(
+            rows.split(step), values.view(region.rows, -1).split(step), strict=True
+        ):
+            bits = part.to(dtype).float().view(torch.int32).long()
+            total += int((bits * (own * 2_654_435_761 + columns * 40_503 + 1)).sum())
+        sums[region] = total % MODULUS
+    return sums
+
+
+def first_difference(
+    names: Iterable[str],
+    trained: dict[Region, int],
+    generating: dict[Region, int],
+    groups: list[list[int]],
+    world: World,
+) -> str | None:
+    """A collective. `trained` has each element on one rank; a generation group may have copies."""
+    expected: Counter[str] = Counter()
+    for region, value in (pair for each in world.gather(trained) for pair in each.items()):
+        expected[region.name] += value
+    everyone, wrong = world.gather(generating), dict[str, list[int]]()
+    for group in groups:
+        found: dict[str, set[tuple[Region, int]]] = defaultdict(set)  # equal copies count once
+        for region, value in (pair for rank in group for pair in everyone[rank].items()):
+            found[region.name].add((region, value))
+        for name, parts in found.items():
+            if (sum(value for _, value in parts) - expected[name]) % MODULUS:
+                wrong.setdefault(name, group)
+    return next((f"{name}, on ranks {wrong[name]}" for name in names if name in wrong), None)

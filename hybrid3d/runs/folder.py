@@ -1,0 +1,121 @@
+"""The output folder: where a run starts from, what is moved aside, and which checkpoints stay."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from hybrid3d.config.schema import Trainer
+from hybrid3d.errors import InputError
+
+JOB = "HYBRID3D_JOB"  # the same for all restarts of one job
+JOB_FILE, METRICS = ".job", "metrics.jsonl"
+LOGS = METRICS, "config.yaml", "tensorboard", "timeline.json", "wandb"
+
+
+def root(trainer: Trainer) -> Path:
+    return Path(trainer.default_local_dir).expanduser()
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """By step, in order. Only a complete one has such a name."""
+    named = ((re.fullmatch(r"global_step_(\d+)", p.name), p) for p in folder.glob("global_step_*"))
+    return dict(sorted((int(found[1]), path) for found, path in named if found))
+
+
+def unused(path: Path) -> Path:
+    """NAME.1, NAME.2, ...: the first that does not exist."""
+    names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _job(env: Mapping[str, str] = os.environ) -> str:
+    return env.get(JOB) or env.get("TORCHELASTIC_RUN_ID") or env.get("SLURM_JOB_ID") or ""
+
+
+def is_restart(trainer: Trainer, env: Mapping[str, str] = os.environ) -> bool:
+    """Whether this very job has trained here before. It then goes on, whatever `resume_mode`."""
+    counts = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
+    again = JOB in env or any(env.get(name, "0") != "0" for name in counts)
+    with suppress(OSError):
+        return again and (root(trainer) / JOB_FILE).read_text() == _job(env)
+    return False
+
+
+def starting_checkpoint(trainer: Trainer) -> Path | None:
+    own = [*checkpoints(root(trainer)).values()]
+    if own and (trainer.resume_mode == "auto" or is_restart(trainer)):
+        return own[-1]
+    if trainer.resume_mode != "resume_path":
+        return None
+    if not trainer.resume_from_path:
+        raise InputError("trainer.resume_mode=resume_path needs trainer.resume_from_path")
+    return Path(trainer.resume_from_path).expanduser()
+
+
+def check_writable(trainer: Trainer) -> None:
+    for key in "default_local_dir", "rollout_data_dir", "validation_data_dir":
+        if (name := getattr(trainer, key)) is not None:
+            try:
+                Path(name).expanduser().mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"trainer.{key}: cannot make {name}: {error.strerror}") from error
+            if not os.access(Path(name).expanduser(), os.W_OK):
+                raise InputError(f"trainer.{key}: {name} is not writable")
+    dumps = trainer.rollout_data_dir, trainer.validation_data_dir
+    if all(dumps) and len({Path(str(name)).expanduser().resolve() for name in dumps}) == 1:
+        raise InputError("trainer.rollout_data_dir and validation_data_dir must be two folders")
+
+
+def make_way(trainer: Trainer, start: Path | None, step: int, keep_fallbacks: bool) -> Path | None:
+    """Move aside whatever does not lead up to `start`, at `step`. Returns where to, if anything."""
+    folder, aside = root(trainer), unused(root(trainer) / "earlier")
+    same_run = start is not None and start.resolve().parent == folder.resolve()
+    moved = [path for at, path in checkpoints(folder).items() if at > step or not same_run]
+    names = [*LOGS * (not same_run), *["fallbacks"] * (not keep_fallbacks)]
+    moved += [folder / name for name in names if (folder / name).exists()]
+    for path in moved:
+        aside.mkdir(exist_ok=True)
+        path.rename(aside / path.name)
+    rows = read_metrics(folder)
+    if any(row["step"] > step for row in rows):
+        aside.mkdir(exist_ok=True)
+        shutil.copyfile(folder / METRICS, aside / METRICS)
+    if same_run:
+        kept = "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step)
+        (folder / ".metrics").write_text(kept)
+        (folder / ".metrics").replace(folder / METRICS)
+    for path in folder.glob(".global_step_*"):  # of a save or a removal that was cut off
+        shutil.rmtree(path)
+    (folder / JOB_FILE).write_text(_job())
+    return aside if aside.exists() else None
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    rows = []
+    with suppress(FileNotFoundError):
+        for line in (folder / METRICS).read_bytes().splitlines():
+            with suppress(ValueError):  # a line that was cut off
+                rows.append(json.loads(line))
+    return rows
+
+
+def held_out_score(row: Mapping[str, Any]) -> float | None:
+    scores = [v for k, v in row.items() if k.startswith("val-core/") and "/mean@" in k]
+    return fmean(scores) if scores and None not in scores else None
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Keep the last `keep` checkpoints, and the one whose step validated best."""
+    saved = checkpoints(folder)
+    scores = ((held_out_score(row), row["step"]) for row in read_metrics(folder))
+    _, best = max(((s, at) for s, at in scores if s is not None and at in saved), default=(0, -1))
+    for step in [*saved][:-keep]:
+        if step != best:  # renamed first, so that no half of it is ever taken for a checkpoint
+            shutil.rmtree(saved[step].rename(folder / f".{saved[step].name}.old"))

@@ -1,0 +1,36 @@
+"""Requests to save and stop at the end of the step: a signal, or a file in the output folder."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hybrid3d.processes import STOP_SIGNALS
+
+STOP_FILE = "STOP"
+
+
+class StopRequest:
+    def __init__(self, folder: Path) -> None:
+        self.file, self._signal = folder / STOP_FILE, 0
+
+    def exit_status(self) -> int | None:
+        """What this rank has been asked to end with, if it has."""
+        return 128 + self._signal if self._signal else 0 if self.file.exists() else None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        def note(number: int, _: object) -> None:
+            self._signal = number
+
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        heard = [
+            n for n in STOP_SIGNALS if in_main_thread and signal.getsignal(n) != signal.SIG_IGN
+        ]
+        before = {number: signal.signal(number, note) for number in heard}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,131 @@
+"""Writing a checkpoint, at once or in the background. It gets its name only when it is complete."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from hybrid3d.errors import RunError
+from hybrid3d.models.pieces import Region
+from hybrid3d.models.role import Role
+from hybrid3d.parallel_state.world import World
+from hybrid3d.runs.folder import prune
+from hybrid3d.training import checkpoint
+
+log = logging.getLogger(__name__)
+
+DISK_ERRORS = OSError, SafetensorError
+
+
+class Saveable(Protocol):
+    role: Role
+    optimizer: Any
+
+    def state(self) -> Iterable[tuple[Region, dict[str, Tensor]]]: ...
+
+
+class Written(NamedTuple):
+    """By one rank, for each model."""
+
+    regions: dict[str, list[Region]]
+    checksums: dict[str, dict[str, int]]
+
+
+class Saver:
+    """Every method is a collective."""
+
+    def __init__(
+        self, world: World, background: bool = False, keep: int = 0, template: str | None = None
+    ) -> None:
+        self._world, self._background, self._keep = world, background, keep
+        self._template = template
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[Written | str] | None = None
+
+    def save(self, folder: Path, engines: Sequence[Saveable], run: Mapping[str, Any]) -> None:
+        self.finish()
+        self._folder, self._partial = folder, folder.with_name(f".{folder.name}.partial")
+        self._roles = [engine.role for engine in engines]
+        models = {engine.role.name: {"updates": engine.optimizer.updates} for engine in engines}
+        self._summary = {"format": checkpoint.FORMAT, **run, "models": models}
+        self._world.from_first(lambda: shutil.rmtree(self._partial, ignore_errors=True))
+        copies = (
+            (engine.role.name, kind, _host_copy(engine, kind))
+            for engine in engines
+            for kind in checkpoint.KINDS
+        )
+        if self._background:
+            self._writing = self._thread.submit(self._write, list(copies))
+        else:  # one kind at a time, to bound the host memory
+            with self._world.watchdog.waiting():
+                self._publish(self._write(copies))
+
+    def finish(self, wait: bool = True) -> None:
+        """Publish a background save: in any case, or only if all ranks have written theirs."""
+        if self._writing and (wait or self._world.minimum(self._writing.done())):
+            writing, self._writing = self._writing, None
+            with self._world.watchdog.waiting():
+                self._publish(writing.result())
+
+    def _write(self, copies: Iterable[tuple[str, str, dict[Region, Tensor]]]) -> Written | str:
+        written, rank = Written({}, {}), self._world.rank
+        try:
+            for model, kind, pieces in copies:
+                path = checkpoint.write_pieces(self._partial / model, kind, rank, pieces)
+                written.regions[model] = list(pieces)
+                written.checksums.setdefault(model, {})[path.name] = checkpoint.checksum(path)
+                pieces.clear()
+        except DISK_ERRORS as error:
+            return f"rank {rank}: {error}"
+        return written
+
+    def _publish(self, own: Written | str) -> None:
+        everyone = self._world.gather(own)
+
+        def complete() -> str | None:
+            written = [each for each in everyone if isinstance(each, Written)]
+            problem = next((each for each in everyone if isinstance(each, str)), None)
+            try:
+                if not problem:
+                    self._describe_and_rename(written)
+            except DISK_ERRORS as error:
+                problem = str(error)
+            shutil.rmtree(self._partial, ignore_errors=True)
+            if self._keep and not problem:
+                prune(self._folder.parent, self._keep)
+            return problem
+
+        if problem := self._world.from_first(complete):
+            raise RunError(f"cannot save {self._folder} ({problem}); earlier checkpoints are whole")
+        log.info(f"saved {self._folder}")
+
+    def _describe_and_rename(self, written: list[Written]) -> None:
+        for role in self._roles:
+            own = self._partial / role.name
+            sums = {k: v for each in written for k, v in each.checksums[role.name].items()}
+            pieces = [each.regions[role.name] for each in written]
+            (own / "index.json").write_text(json.dumps({"pieces": pieces, "crc32": sums}))
+            checkpoint.copy_side_files(role.folder, own / "huggingface")
+            if self._template and role.name == "actor":
+                (own / "huggingface/chat_template.jinja").write_text(self._template, "utf-8")
+        (self._partial / "checkpoint.json").write_text(json.dumps(self._summary, indent=2))
+        for path in [*self._partial.rglob("*"), self._partial]:
+            if path.suffix != ".safetensors":  # each rank has flushed its own
+                checkpoint.flush(path)
+        os.rename(self._partial, self._folder)
+        checkpoint.flush(self._folder.parent)
+
+
+def _host_copy(engine: Saveable, kind: str) -> dict[Region, Tensor]:
+    return {
+        region: tensors[kind].to("cpu", torch.float32, copy=True).view(region.rows, -1)
+        for region, tensors in engine.state()
+    }
