@@ -3,9 +3,12 @@
 import json
 import random
 import string
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import pytest
 import torch
+from test_resume import resume_and_save, stored
 
 import oracle
 import ranks
@@ -28,6 +31,16 @@ LAYOUTS = {
             "model__enable_activation_offload": True,
         },
     ),
+    "FP8, bf16 moments": (
+        1,
+        "llama",
+        {
+            "model__fp8": True,
+            "actor__optim__override_optimizer_config": (
+                "{use_precision_aware_optimizer:true,exp_avg_dtype:bf16,exp_avg_sq_dtype:bf16}"
+            ),
+        },
+    ),
     "DP2 PPO": (
         2,
         "llama",
@@ -48,6 +61,9 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_run_in_bf16_is_close_to_transformers(layout, models, job, tmp_path):
     size, family, settings = LAYOUTS[layout]
+    slack = 4 if "FP8" in layout else 1
+    if "FP8" in layout and not find_spec("transformer_engine"):
+        pytest.skip("needs Transformer Engine")
     model = models(family, tie_word_embeddings=family == "qwen2", **tiny.GPU_SHAPE)
     overrides = job(
         model,
@@ -64,11 +80,11 @@ def test_a_run_in_bf16_is_close_to_transformers(layout, models, job, tmp_path):
     plain = oracle.Run(load_config(overrides))
     plain.step(tiny.read_lines(tmp_path / "samples/1.jsonl"))
     first = [result["gradients"]["actor"][:1] for result in results]
-    worst = oracle.assert_same_gradients(first, plain.gradients["actor"], 0.15)
+    worst = oracle.assert_same_gradients(first, plain.gradients["actor"], 0.15 * slack)
     metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
     gaps = [row["rollout/logprob_diff_mean"] for row in metrics]
     print(json.dumps({"worst_gradient_error": worst, "logprob_diff_mean": gaps}))
-    assert max(gaps) < 0.05 < metrics[-1]["actor/kl_loss"]
+    assert max(gaps) / slack < 0.05 < metrics[-1]["actor/kl_loss"]
     assert metrics[-1]["switch/recoveries"] == 0
 
 
@@ -113,6 +129,53 @@ def test_experts_stay_together_over_five_large_updates(family, ep, models, job, 
     )
     plain.step(plain.with_routing(samples, routing))
     print(oracle.assert_same_gradients([r[1] for r in results], plain.gradients["actor"], 0.2))
+
+
+def test_a_run_resumes_under_either_layer_spec(models, job, tmp_path):
+    model = models("qwen3", **tiny.GPU_SHAPE)
+    settings = {"steps": 3, "actor__optim__lr": 2e-3, "trainer__save_freq": 1}
+    ranks.run(1, ranks.just_fit, job(model, **settings), gpu=True)
+    source, end = (tmp_path / f"run/global_step_{step}" for step in (2, 3))
+
+    def resume(spec):
+        place = f"resume_from_path:{source},default_local_dir:{tmp_path / spec}"
+        more = {"trainer": f"{{resume_mode:resume_path,rollout_data_dir:null,{place}}}"}
+        overrides = job(model, model__transformer_engine=spec, **settings, **more)
+        ranks.run(1, resume_and_save, overrides, gpu=True)
+        start, want = stored(source), stored(end)
+        torch.testing.assert_close(stored(tmp_path / spec / source.name), start, rtol=0, atol=0)
+        got = stored(tmp_path / spec / end.name)
+        return max(((got[k] - want[k]).norm() / (want[k] - start[k]).norm()).item() for k in want)
+
+    with ThreadPoolExecutor() as pool:
+        same, local = pool.map(resume, ["null", "false"])
+    print(json.dumps({"error of the next update": same, "under the local spec": local}))
+    assert same < 0.03 and local < 0.15
+
+
+def fit_within(world, overrides, gib):
+    card = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(gib * 2**30 / card)
+    return ranks.just_fit(world, overrides)
+
+
+def test_a_real_out_of_memory_error_is_survived(job, tmp_path):
+    write_model(tmp_path / "model", "small")
+    rows = [tiny.row(letter * 2000) for letter in string.ascii_letters]
+    overrides = job(
+        tmp_path / "model",
+        data__train_files=tiny.write_rows(tmp_path / "long.jsonl", rows),
+        data__train_batch_size=24,
+        data__max_prompt_length=2000,
+        rollout__engine_kwargs__vllm__kv_cache_memory_bytes=2**30,
+        actor__optim__lr=1e-6,
+        actor__ppo_max_token_len_per_gpu=60_000,
+    )
+    (logged,) = ranks.run(1, fit_within, overrides, 9, gpu=True)
+    last = tiny.read_lines(tmp_path / "run/metrics.jsonl")[-1]
+    print(json.dumps({k: v for k, v in last.items() if k.startswith(("fallback", "memory"))}))
+    assert "ran out of memory in phase update_actor" in logged
+    assert last["step"] == 2 and last["fallback/out_of_memory"] and not last["switch/recoveries"]
 
 
 def test_the_cache_and_training_together_need_more_than_the_card(job, tmp_path):

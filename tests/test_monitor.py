@@ -1,6 +1,7 @@
 """WandB, the timeline, vLLM's counters and the warnings."""
 
 import json
+import struct
 from itertools import pairwise
 
 import pytest
@@ -12,11 +13,14 @@ from hybrid3d.monitor.advice import Advice
 
 def wandb_history(path):
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    store = DataStore()
-    store.open_for_scan(str(path))
-    for data in iter(store.scan_data, None):
+    content, at, parts = path.read_bytes(), 7, []  # LevelDB's log format, in blocks of 32 KiB
+    while (at := at + (-at % 2**15 if -at % 2**15 < 7 else 0)) < len(content):
+        _, size, kind = struct.unpack_from("<IHB", content, at)
+        parts.append(content[at + 7 : (at := at + 7 + size)])
+        if kind not in (1, 4):  # a whole record, or the end of one
+            continue
+        data, parts = b"".join(parts), []
         if items := Record.FromString(data).history.item:
             yield {i.key or i.nested_key[0]: json.loads(i.value_json) for i in items}
 

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from importlib.util import find_spec
 from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
@@ -153,8 +152,6 @@ def _check_loggers(config: Config) -> dict[str, str]:
     others = [name for name in config.trainer.logger if name not in spellings.LOGGERS]
     if unknown := [name for name in others if name not in spellings.OTHER_LOGGERS]:
         raise InputError(f"trainer.logger: {unknown[0]!r} is not console, tensorboard or wandb")
-    if "wandb" in config.trainer.logger and not find_spec("wandb"):
-        raise InputError("trainer.logger: wandb is not installed; it is the extra hybrid3d[wandb]")
     return {f"{name} in trainer.logger": "metrics are in metrics.jsonl" for name in others}
 
 
