@@ -3,26 +3,58 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from hybrid3d.errors import exit_on_error
+from hybrid3d import __version__
+from hybrid3d.errors import InputError, exit_on_error
+from hybrid3d.planner.cluster import CARDS
 
 SETTINGS = "[CONFIG.yaml] [key=value ...]"
+MOST = 2**20
+TEMPLATES = Path(__file__).parent / "templates"
 
 
 def _train(options: argparse.Namespace) -> int:
     from hybrid3d.config import load_config
     from hybrid3d.launch import launch, local_ranks
     from hybrid3d.main_ppo import train
-    from hybrid3d.parallel_state.environment import under_launcher
-    from hybrid3d.planner.job import resolve
-    from hybrid3d.rank import run_rank
+    from hybrid3d.parallel_state.environment import Place, under_launcher
+    from hybrid3d.rank import plan_job, run_rank
 
     if under_launcher():
         run_rank(train, options.settings)
     config = load_config(options.settings)
     ranks = local_ranks(config)
-    resolve(config, ranks)  # refuse a bad config before any rank starts
+    plan_job(config, Place(0, ranks, 0, ranks), [])  # refuse a bad config before any rank starts
     return launch("hybrid3d.main_ppo", options.settings, ranks)
+
+
+def _plan(options: argparse.Namespace) -> int:
+    from hybrid3d.planner.report import plan
+
+    return plan(options, options.settings)
+
+
+def _init(options: argparse.Namespace) -> int:
+    target = Path(f"{options.name}.yaml")
+    try:
+        with target.open("xb") as file:
+            file.write((TEMPLATES / target).read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}") from error
+    print(f"wrote {target}; edit it, and run: hybrid3d train {target}")
+    return 0
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from hybrid3d.config import load_config
+    from hybrid3d.doctor import examine
+    from hybrid3d.launch import launch, local_ranks
+    from hybrid3d.parallel_state.environment import under_launcher
+
+    if under_launcher():
+        examine()
+    return launch("hybrid3d.doctor", [], local_ranks(load_config(options.settings)))
 
 
 def _export(options: argparse.Namespace) -> int:
@@ -44,7 +76,13 @@ def _data(options: argparse.Namespace) -> int:
 def _bench(options: argparse.Namespace) -> int:
     from hybrid3d.bench.run import bench
 
-    return bench(options.arguments, options.model, options.folder, options.steps)
+    return bench(options.settings, options.model, options.folder, options.steps)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) <= MOST):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {MOST}")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,9 +91,34 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    train = commands.add_parser("train", help="train a model", usage=f"%(prog)s {SETTINGS}")
-    train.add_argument("settings", nargs="*", help="a YAML file first, then overrides")
-    train.set_defaults(run=_train)
+    parser.add_argument("--version", action="version", version=f"hybrid3d {__version__}")
+
+    def with_settings(name: str, run: Any, text: str, usage: str = SETTINGS) -> Any:
+        """A command that takes all other arguments, in their order, as `settings`."""
+        usage = f"%(prog)s [options] {usage}"
+        command = commands.add_parser(
+            name, help=text, description=text, usage=usage, allow_abbrev=False
+        )
+        command.set_defaults(run=run, settings=[])
+        return command
+
+    with_settings("train", _train, "train a model")
+
+    plan = with_settings("plan", _plan, "estimate a job's memory and time, without GPUs or data")
+    plan.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100")
+    plan.add_argument("--nodes", type=_count, help="default: trainer.nnodes, or 1")
+    plan.add_argument("--gpus-per-node", type=_count, help="default: trainer.n_gpus_per_node, or 8")
+    plan.add_argument("--prompt-tokens", type=_count, help="a typical length; default: the limit")
+    plan.add_argument("--response-tokens", type=_count, help="likewise")
+    plan.add_argument("--search", action="store_true", help="rank the layouts that are left open")
+    plan.add_argument("--json", action="store_true")
+
+    init = commands.add_parser("init", help="write a template to edit, as NAME.yaml")
+    names = sorted(path.stem for path in TEMPLATES.glob("*.yaml"))
+    init.add_argument("name", choices=names, metavar="NAME", help=", ".join(names))
+    init.set_defaults(run=_init)
+
+    with_settings("doctor", _doctor, "show versions and GPUs, and time a collective")
 
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="a global_step_N folder")
@@ -72,27 +135,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     data.set_defaults(run=_data)
 
-    bench = commands.add_parser("bench", help="time a workload or the switch, and print JSON")
-    bench.add_argument(
-        "arguments",
-        nargs="*",
-        metavar="[WORKLOAD] [key=value ...]",
-        help="grpo-1.5b (the default), ppo-1.5b, long-tail-1.5b, grpo-7b, grpo-moe, tiny, switch "
-        "or plan; then overrides",
+    bench = with_settings(
+        "bench",
+        _bench,
+        "time a workload, and print JSON",
+        "[grpo-1.5b | ppo-1.5b | long-tail-1.5b | grpo-7b | ppo-7b | grpo-moe | tiny | switch | "
+        "plan] [key=value ...]",
     )
     bench.add_argument("--model", help="another shape: 1.5b, 7b, 30b-a3b-cut, 671b, small, tiny")
     bench.add_argument("--steps", type=int, help="timed steps or round trips, after a warm-up")
     bench.add_argument("--folder", type=Path, help="keep the model, prompts and metrics here")
-    bench.set_defaults(run=_bench)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
-    if rest and (options.run is not _bench or any(word.startswith("-") for word in rest)):
+    if rest and "settings" not in options:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:  # overrides that follow a flag
-        options.arguments += rest
+    options.settings = rest
     with exit_on_error():
         return options.run(options)

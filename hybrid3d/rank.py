@@ -15,8 +15,11 @@ from hybrid3d.config import Config, load_config
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, find_place, prepare_environment
+from hybrid3d.planner.cluster import Cluster, local_card
 from hybrid3d.planner.job import Job, resolve
+from hybrid3d.planner.search import plan_for_training
 from hybrid3d.processes import die_with_parent
+from hybrid3d.runs.stopping import StopRequest
 
 if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
@@ -26,7 +29,16 @@ log = logging.getLogger("hybrid3d")
 PEER_PATIENCE_S = 2  # if another rank died first, the launcher ends this one meanwhile
 
 
-def run_rank(work: Callable[[Job, "World"], int | None], arguments: Sequence[str]) -> NoReturn:
+def plan_job(config: Config, place: Place, notices: list[str], trains: bool = True) -> Job:
+    """On GPUs, a job that trains is fitted to their memory."""
+    if not (trains and (card := local_card(place.local_size))):
+        return resolve(config, place.size)
+    return plan_for_training(config, Cluster(card, place.size, place.local_size), notices)
+
+
+def run_rank(
+    work: Callable[[Job, "World"], int | None], arguments: Sequence[str], trains: bool = True
+) -> NoReturn:
     """`work` may return an exit status."""
     place = find_place()
     if RENDEZVOUS in os.environ:
@@ -36,7 +48,7 @@ def run_rank(work: Callable[[Job, "World"], int | None], arguments: Sequence[str
     status = 1
     try:
         with exit_on_error(patience_s=10 * (place.rank > 0)):
-            job, world = _start(place, arguments)
+            job, world = _start(place, arguments, trains)
             with _watched(job, world):
                 status = work(job, world) or 0
     except SystemExit as exit:
@@ -54,11 +66,11 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _start(place: Place, arguments: Sequence[str]) -> tuple[Job, "World"]:
+def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "World"]:
     notices = prepare_environment(place)
     config = load_config(arguments, notices)
     _check_place(config, place)
-    job = resolve(config, place.size)
+    job = plan_job(config, place, notices, trains)
     for notice in notices + job.fallbacks.notices():
         log.warning(notice)
     # One queue makes TP's collectives start before the products that they overlap; FSDP needs more.
@@ -69,6 +81,9 @@ def _start(place: Place, arguments: Sequence[str]) -> tuple[Job, "World"]:
     from hybrid3d.parallel_state.world import join  # torch reads the environment on import
 
     world = join(place, config.actor_rollout_ref.nccl_timeout)
+    chosen = [(r.layout, r.forward_budget, r.update_budget, r.parked) for r in roles]
+    if any(other != (chosen, job.generation) for other in world.gather((chosen, job.generation))):
+        raise InputError("the ranks have chosen different layouts or budgets, as their GPUs differ")
     if world.device.type == "cuda" and world.ranks_on_device > 1:
         log.warning(f"{world.ranks_on_device} ranks share a GPU, which works but is slow")
     return job, world
@@ -81,7 +96,7 @@ def _watched(job: Job, world: "World") -> Iterator[None]:
 
     def restart(fault: str) -> NoReturn:
         fault = f"rank {world.rank}, in phase {world.watchdog.phase}, {fault}"
-        if fallbacks.another_rank_failed():
+        if StopRequest.heard or fallbacks.another_rank_failed():  # torchrun signals the survivors
             raise RunError(f"{fault}, after another rank had failed")
         print(f"hybrid3d: the stacks of rank {world.rank}:", file=sys.stderr, flush=True)
         faulthandler.dump_traceback(sys.__stderr__ or 2)

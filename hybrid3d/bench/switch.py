@@ -153,4 +153,4 @@ def measure(job: Job, world: "World") -> None:
 
 
 if __name__ == "__main__":
-    run_rank(measure, sys.argv[1:])
+    run_rank(measure, sys.argv[1:], trains=False)

@@ -9,56 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid3d.models.families import describe
-
-
-def _qwen2(layers: int, hidden: int, ffn: int, heads: int, kv: int, words: int, tied: bool) -> Any:
-    return {
-        "architectures": ["Qwen2ForCausalLM"],
-        "model_type": "qwen2",
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": ffn,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv,
-        "vocab_size": words,
-        "tie_word_embeddings": tied,
-        "max_position_embeddings": 32768,
-        "eos_token_id": 0,
-    }
-
+from hybrid3d.models.known import KNOWN, TIED, config
 
 SHAPES: dict[str, dict[str, Any]] = {
-    "1.5b": _qwen2(28, 1536, 8960, 12, 2, 151936, tied=True),  # Qwen2.5-1.5B
-    "7b": _qwen2(28, 3584, 18944, 28, 4, 152064, tied=False),  # Qwen2-7B
-    "30b-a3b-cut": _qwen2(
-        4, 2048, 6144, 32, 4, 151936, tied=False
-    )  # 4 of Qwen3-30B-A3B's 48 layers
-    | {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "model_type": "qwen3_moe",
-        "head_dim": 128,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 768,
-        "norm_topk_prob": True,
-    },
-    "671b": _qwen2(61, 7168, 18432, 128, 128, 129280, tied=False)  # DeepSeek-V3
-    | {
-        "architectures": ["DeepseekV3ForCausalLM"],
-        "model_type": "deepseek_v3",
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "n_routed_experts": 256,
-        "n_shared_experts": 1,
-        "n_group": 8,
-        "topk_group": 4,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 2048,
-    },
-    "small": _qwen2(16, 512, 1792, 8, 4, 4096, tied=False),  # 61M parameters
-    "tiny": _qwen2(4, 128, 256, 4, 2, 512, tied=True),
+    "1.5b": KNOWN["Qwen/Qwen2.5-1.5B"],
+    "7b": KNOWN["Qwen/Qwen2-7B"],
+    "30b-a3b-cut": KNOWN["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4},  # of 48
+    "671b": KNOWN["deepseek-ai/DeepSeek-V3"],
+    "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # 61M parameters
+    "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
 }
 
 
@@ -134,6 +93,16 @@ WORKLOADS = {
             "{use_precision_aware_optimizer:true,exp_avg_dtype:bf16,exp_avg_sq_dtype:bf16}",
         ),
     ),
+    "ppo-7b": Workload(  # for eight cards of 80 GB
+        "7b",
+        prompts=1024,
+        samples=1,
+        prompt_tokens=512,
+        response_tokens=512,
+        updates=4,
+        estimator="gae",
+        settings=("trainer.n_gpus_per_node=8",),
+    ),
     "grpo-moe": Workload("30b-a3b-cut", prompts=128, samples=5),
     "tiny": Workload("tiny", prompts=4, samples=2, prompt_tokens=16, response_tokens=8),
 }
@@ -146,7 +115,9 @@ def compute_score(solution_str: str, **_: Any) -> float:
 
 def write_config(folder: Path, shape: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
+    rest = {"architectures": [describe(SHAPES[shape]).family.causal_class], "eos_token_id": 0}
+    rest["transformers_version"] = "5.0.0"  # else the tokenizer is suspected of an old fault
+    (folder / "config.json").write_text(json.dumps(SHAPES[shape] | rest))
 
 
 def write_model(folder: Path, shape: str) -> None:

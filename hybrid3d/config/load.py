@@ -14,8 +14,9 @@ import yaml
 from pydantic import ValidationError
 
 from hybrid3d.config import spellings
+from hybrid3d.config.hydra import read_config, take_flags
 from hybrid3d.config.schema import Config, leaves
-from hybrid3d.config.sources import Setting, parse_override, parse_value, read_yaml
+from hybrid3d.config.sources import Setting, parse_override, parse_value
 from hybrid3d.config.spellings import full, matches
 from hybrid3d.errors import InputError
 
@@ -30,6 +31,8 @@ def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> C
     removed = []
     for written, value in _read(arguments):
         key = _canonical(written)
+        if value == "auto" and matches(key, spellings.AUTO):
+            value = None
         if value is None:  # back to the default, for a whole section too
             given = {k: v for k, v in given.items() if not f"{k}.".startswith(f"{key}.")}
             removed.append(key)
@@ -65,9 +68,11 @@ def dump_config(config: Config) -> str:
 
 
 def _read(arguments: Sequence[str]) -> Iterator[Setting]:
+    named, arguments = take_flags(arguments)
+    yield from named
     for position, argument in enumerate(arguments):
         if position == 0 and "=" not in argument and not re.match(r"~\w", argument):
-            yield from read_yaml(Path(argument).expanduser())
+            yield from read_config(Path(argument).expanduser())
             continue
         written, _, text = argument.lstrip("+").partition("=")
         for key, value in parse_override(argument):
@@ -172,9 +177,30 @@ def _build(settings: dict[str, Any]) -> Config:
         key = ".".join(part for part in first["loc"] if isinstance(part, str))
         problem = first["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
         raise InputError(f"{key}: {problem} (got {first['input']!r})") from None
-    for key, rule in spellings.FOLLOWS.items():
-        if full(key) not in settings:
-            section, _, name = full(key).rpartition(".")
-            value = attrgetter(full(rule))(config) if isinstance(rule, str) else rule[1](config)
-            attrgetter(section)(config).fill(name, value)
+    fill_in(config, {})
     return config
+
+
+def is_left_out(config: Config, key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    return name not in attrgetter(section)(config).model_fields_set
+
+
+def fill_in(config: Config, chosen: dict[str, Any]) -> None:
+    """Give each key that was left out its value: the one `chosen` for it, else its default."""
+    for key, section_of, name, rule in _DERIVED:
+        if name not in (section := section_of(config)).model_fields_set:
+            section.fill(name, chosen[key] if key in chosen else rule(config))
+
+
+def _derived() -> Iterator[tuple[str, Any, str, Any]]:
+    follows = {full(key): rule for key, rule in spellings.FOLLOWS.items()}
+    plain = [key for key in KEYS if matches(key, spellings.AUTO) and key not in follows]
+    rules: dict[str, Any] = {key: lambda _, key=key: KEYS[key].default for key in plain}
+    rules |= {k: attrgetter(full(r)) if isinstance(r, str) else r[1] for k, r in follows.items()}
+    for key, rule in rules.items():
+        section, _, name = key.rpartition(".")
+        yield key, attrgetter(section), name, rule
+
+
+_DERIVED = list(_derived())

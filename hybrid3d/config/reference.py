@@ -5,14 +5,14 @@ from itertools import groupby
 from typing import Any, Literal, get_args, get_origin
 
 from hybrid3d.config.load import KEYS
-from hybrid3d.config.spellings import FOLLOWS, full
+from hybrid3d.config.spellings import AUTO, FOLLOWS, full, matches
 
 RULES = {full(key): rule for key, rule in FOLLOWS.items()}
 
 
 def _default(key: str) -> str:
     if (rule := RULES.get(key)) is None:
-        return f"`{json.dumps(KEYS[key].default)}`"
+        return f"`{json.dumps(KEYS[key].default)}`" + ", or auto" * matches(key, AUTO)
     return f"as `{rule.removeprefix('@')}`" if isinstance(rule, str) else rule[0]
 
 

@@ -66,6 +66,12 @@ for role in "@actor", "critic":
         f"{role}.optim.warmup_style": f"{role}.optim.lr_decay_style",
     }
 
+# Keys that the planner chooses, on GPUs, when they are left out or given as `auto`.
+AUTO = (
+    "*.megatron.tensor_* *.megatron.pipeline_* *.megatron.expert_* @rollout.*_parallel_size "
+    "*.megatron.*_offload *_max_token_len_per_gpu"
+)
+
 Rule = Callable[[Config], Any]
 
 # What a key is when it is left out: another key's value, or a rule and the words for it.

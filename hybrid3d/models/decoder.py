@@ -57,7 +57,7 @@ class Latent(NamedTuple):
     scale: float  # of the attention logits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
     causal_class: str  # its name in transformers and in vLLM
     qkv_bias: bool = False

@@ -14,9 +14,8 @@ from hybrid3d.models.episode import Episode
 from hybrid3d.models.role import Role
 from hybrid3d.monitor.boards import Span
 from hybrid3d.parallel_state.world import World
+from hybrid3d.planner.cluster import GIB, card_named
 
-GIB = 2**30
-PEAK_FLOPS = {"H100": 989e12, "H200": 989e12, "H800": 989e12, "A100": 312e12, "A800": 312e12}
 PER_TOKEN_PHASES = "ref", "values", "adv", "update_critic", "update_actor"
 
 
@@ -83,7 +82,7 @@ class Stopwatch:
         }
         for phase in seconds.keys() & PER_TOKEN_PHASES:
             metrics[f"timing_per_token_ms/{phase}"] = 1e3 * seconds[phase] / tokens
-        peak = next((v for card, v in PEAK_FLOPS.items() if card in self._world.device_name), None)
+        peak = (card := card_named(self._world.device_name)) and card.flops
         for name, done in flops.items():
             if peak and (elapsed := seconds.get(f"update_{name}")):
                 metrics |= {f"perf/{k}/{name}": n / elapsed / ranks / peak for k, n in done.items()}

@@ -1,5 +1,6 @@
 """A config, resolved against the models and the number of ranks, and checked as a whole."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from operator import attrgetter
@@ -58,12 +59,20 @@ class Job:
         return tp != self.generation.tp and experts_split and not why_not_divisible(model, tp, True)
 
 
-def resolve(config: Config, ranks: int) -> Job:
+def read_model(name: str, path: str, head: Head) -> tuple[Path, Architecture]:
+    folder = model_folder(path, PATH_KEYS[name], weights=False)
+    return folder, read_architecture(folder, head)
+
+
+Reader = Callable[[str, str, Head], tuple[Path, Architecture]]
+
+
+def resolve(config: Config, ranks: int, read: Reader = read_model) -> Job:
     """Needs each model's config.json, and no weights."""
     fallbacks = Fallbacks(config)
     fallbacks.apply(config)
-    actor, ref = _actor_and_reference(config, ranks)
-    roles = [actor, ref, _critic(config, actor, ranks), _reward_model(config, ranks)]
+    actor, ref = _actor_and_reference(config, ranks, read)
+    roles = [actor, ref, _critic(config, actor, ranks, read), _reward_model(config, ranks, read)]
     tp, key = config.rollout.tensor_model_parallel_size, f"{ROLLOUT}.tensor_model_parallel_size"
     if ranks % tp:
         raise InputError(f"{key}={tp} does not divide the number of ranks ({ranks})")
@@ -109,11 +118,6 @@ def _uses_transformer_engine(config: Config) -> bool:
     if config.model.fp8 and (wanted is False or not installed):
         raise InputError("actor_rollout_ref.model.fp8 needs Transformer Engine: hybrid3d[te]")
     return installed and wanted is not False
-
-
-def _read(name: str, path: str, head: Head) -> tuple[Path, Architecture]:
-    folder = model_folder(path, PATH_KEYS[name], weights=False)
-    return folder, read_architecture(folder, head)
 
 
 def _layout(parallel: Parallel, key: str, model: Architecture, ranks: int) -> Layout:
@@ -207,8 +211,8 @@ def _trained(section: Trained, key: str, layout: Layout, config: Config) -> dict
     return {"training": section, "update_budget": _budget(section, key, "ppo_", layout.dp)}
 
 
-def _actor_and_reference(config: Config, ranks: int) -> tuple[Role, Role | None]:
-    folder, model = _read("actor", config.model.path, "tokens")
+def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role, Role | None]:
+    folder, model = read("actor", config.model.path, "tokens")
     if (replay := config.actor.router_replay.mode == "R3") and not model.mixture:
         raise InputError(f"{ACTOR}.router_replay.mode is set, but the model has no experts")
 
@@ -234,10 +238,10 @@ def _actor_and_reference(config: Config, ranks: int) -> tuple[Role, Role | None]
     return actor, role("ref", REF, ref, ref, REF) if config.needs_reference else None
 
 
-def _critic(config: Config, actor: Role, ranks: int) -> Role | None:
+def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | None:
     if not (critic := config.critic).enable:
         return None
-    folder, model = _read("critic", critic.model.path, "scalar")
+    folder, model = read("critic", critic.model.path, "scalar")
     layout = _layout(critic.megatron, "critic", model, ranks)
     if model.vocabulary < actor.model.vocabulary:
         raise InputError(
@@ -263,12 +267,13 @@ def _critic(config: Config, actor: Role, ranks: int) -> Role | None:
     )
 
 
-def _reward_model(config: Config, ranks: int) -> Role | None:
+def _reward_model(config: Config, ranks: int, read: Reader) -> Role | None:
     if not (section := config.reward.reward_model).enable:
         return None
     key = "reward.reward_model"
-    folder, model = _read("reward_model", section.model_path, "scalar")
-    if len(labels := read_json(folder / "config.json").get("id2label") or [0]) != 1:
+    folder, model = read("reward_model", section.model_path, "scalar")
+    described = read_json(folder / "config.json") if folder.is_dir() else {}
+    if len(labels := described.get("id2label") or [0]) != 1:
         raise InputError(f"{key}.model_path: the model has {len(labels)} labels, not one")
     if not (section.use_dynamic_bsz or section.micro_batch_size_per_gpu):
         raise InputError(f"without use_dynamic_bsz, set {key}.micro_batch_size_per_gpu")

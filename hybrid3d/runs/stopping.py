@@ -12,23 +12,25 @@ STOP_FILE = "STOP"
 
 
 class StopRequest:
+    heard = 0  # the last signal to this process
+
     def __init__(self, folder: Path) -> None:
-        self.file, self._signal = folder / STOP_FILE, 0
+        self.file = folder / STOP_FILE
 
     def exit_status(self) -> int | None:
         """What this rank has been asked to end with, if it has."""
-        return 128 + self._signal if self._signal else 0 if self.file.exists() else None
+        return 128 + self.heard if self.heard else 0 if self.file.exists() else None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         def note(number: int, _: object) -> None:
-            self._signal = number
+            StopRequest.heard = number
 
         in_main_thread = threading.current_thread() is threading.main_thread()
-        heard = [
+        wanted = [
             n for n in STOP_SIGNALS if in_main_thread and signal.getsignal(n) != signal.SIG_IGN
         ]
-        before = {number: signal.signal(number, note) for number in heard}
+        before = {number: signal.signal(number, note) for number in wanted}
         try:
             yield
         finally:

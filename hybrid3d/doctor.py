@@ -1,0 +1,75 @@
+"""`hybrid3d doctor`: what is installed, which GPUs there are, and whether the ranks can talk."""
+
+import platform
+import time
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+
+from hybrid3d.parallel_state.environment import find_place, prepare_environment
+
+PACKAGES = "hybrid3d", "torch", "vllm", "megatron-core", "transformers", "transformer-engine"
+ROUNDS, TIMEOUT_S = 5, 120
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def _apex() -> str:
+    if find_spec("amp_C"):
+        return "NVIDIA's, with its kernels"
+    return (
+        "without NVIDIA's kernels; PyPI's apex is another package" if find_spec("apex") else "none"
+    )
+
+
+def examine() -> None:
+    """One rank's part. The first prints."""
+    place = find_place()
+    prepare_environment(place)
+    import torch
+    import torch.distributed as dist
+
+    from hybrid3d.parallel_state.world import join
+
+    rows = {"python": platform.python_version(), **{name: _version(name) for name in PACKAGES}}
+    rows |= {
+        "apex": _apex(),
+        "CUDA": f"{torch.version.cuda}, {torch.cuda.device_count()} GPUs here",
+    }
+    if place.rank == 0:  # before the collectives, which may be what is broken
+        print("\n".join(f"{name:<20}{text}" for name, text in rows.items()), flush=True)
+    world = join(place, TIMEOUT_S)
+    own = f"{world.device_name} on {platform.node()}"
+    if on_gpu := world.device.type == "cuda":
+        free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
+        own += f", {free:.0f} of {total:.0f} GiB free"
+    rows = {f"rank {rank}": text for rank, text in enumerate(world.gather(own))}
+
+    data, seconds = torch.ones(2**26 if on_gpu else 2**20, device=world.device), []
+    for _ in range(1 + ROUNDS):
+        data.fill_(world.rank + 1)
+        world.synchronize()
+        world.barrier()
+        start = time.perf_counter()
+        dist.all_reduce(data)
+        world.synchronize()
+        seconds.append(max(world.gather(time.perf_counter() - start)))
+    right = world.minimum(bool((data == world.size * (world.size + 1) // 2).all()))
+    rate = 2 * data.nbytes * (1 - 1 / world.size) / (best := min(seconds[1:])) / 1e9
+    rows["all-reduce"] = (
+        f"{data.nbytes >> 20} MiB over {world.size} ranks in {1e3 * best:.2f} ms, "
+        f"or {rate:.1f} GB/s on each link; the sum is {'right' if right else 'WRONG'}"
+    )
+    if place.rank == 0:
+        print("\n".join(f"{name:<20}{text}" for name, text in rows.items()), flush=True)
+    world.barrier()
+    dist.destroy_process_group()
+    raise SystemExit(0 if right else 1)
+
+
+if __name__ == "__main__":
+    examine()

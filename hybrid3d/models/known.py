@@ -1,0 +1,57 @@
+"""The sizes of well-known models, so that they can be planned and benchmarked offline."""
+
+from typing import Any
+
+SIZES = (
+    "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads "
+    "vocab_size max_position_embeddings"
+)
+
+
+def config(kind: str, *sizes: int, **more: Any) -> dict[str, Any]:
+    return {"model_type": kind, **dict(zip(SIZES.split(), sizes, strict=True)), **more}
+
+
+TIED: dict[str, Any] = {"tie_word_embeddings": True}
+QWEN3_MOE: dict[str, Any] = {
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+DEEPSEEK: dict[str, Any] = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+}
+KNOWN = {
+    "Qwen/Qwen2.5-0.5B": config("qwen2", 24, 896, 4864, 14, 2, 151936, 32768, **TIED),
+    "Qwen/Qwen2.5-1.5B": config("qwen2", 28, 1536, 8960, 12, 2, 151936, 32768, **TIED),
+    "Qwen/Qwen2-7B": config("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768),
+    "Qwen/Qwen2.5-7B": config("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768),
+    "Qwen/Qwen2.5-32B": config("qwen2", 64, 5120, 27648, 40, 8, 152064, 32768),
+    "Qwen/Qwen2.5-72B": config("qwen2", 80, 8192, 29568, 64, 8, 152064, 32768),
+    "meta-llama/Meta-Llama-3-8B": config("llama", 32, 4096, 14336, 32, 8, 128256, 8192),
+    "meta-llama/Meta-Llama-3-70B": config("llama", 80, 8192, 28672, 64, 8, 128256, 8192),
+    "Qwen/Qwen3-30B-A3B": config(
+        "qwen3_moe", 48, 2048, 6144, 32, 4, 151936, 40960, moe_intermediate_size=768, **QWEN3_MOE
+    ),
+    "Qwen/Qwen3-235B-A22B": config(
+        "qwen3_moe", 94, 4096, 12288, 64, 4, 151936, 40960, moe_intermediate_size=1536, **QWEN3_MOE
+    ),
+    "deepseek-ai/DeepSeek-V3": config(
+        "deepseek_v3", 61, 7168, 18432, 128, 128, 129280, 163840, **DEEPSEEK
+    ),
+    "HuggingFaceTB/SmolLM2-135M": config("llama", 30, 576, 1536, 9, 3, 49152, 8192, **TIED),
+}
+
+
+def known_config(hub_id: str) -> dict[str, Any] | None:
+    return KNOWN.get(hub_id.removesuffix("-Instruct"))

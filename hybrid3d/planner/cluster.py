@@ -1,0 +1,62 @@
+"""The hardware that a job is planned for."""
+
+import os
+import subprocess
+from typing import NamedTuple
+
+GIB = 2**30
+
+
+class Card(NamedTuple):
+    """Nominal figures. Rates are per second, and a link's are for one direction."""
+
+    name: str
+    memory: float
+    flops: float  # dense bf16
+    bandwidth: float
+    nvlink: float
+    network: float
+    host: float  # to pinned memory; the H100's is measured
+
+
+CARDS = {
+    "h100": Card("H100", 79.1 * GIB, 989e12, 3.35e12, 450e9, 50e9, 45e9),
+    "h200": Card("H200", 139.7 * GIB, 989e12, 4.8e12, 450e9, 50e9, 45e9),
+    "h800": Card("H800", 79.1 * GIB, 989e12, 3.35e12, 200e9, 50e9, 45e9),
+    "a100": Card("A100", 79.1 * GIB, 312e12, 2.0e12, 300e9, 25e9, 22e9),
+    "a100-40": Card("A100", 39.3 * GIB, 312e12, 1.55e12, 300e9, 25e9, 22e9),
+    "a800": Card("A800", 79.1 * GIB, 312e12, 2.0e12, 200e9, 25e9, 22e9),
+}
+DRIVER_BYTES = GIB // 2  # of what nvidia-smi reports, no program gets this much
+
+
+class Cluster(NamedTuple):
+    card: Card
+    ranks: int
+    ranks_per_node: int
+
+    def link(self, span: int) -> float:
+        """The rate between ranks that lie within a run of `span` neighbours."""
+        return (
+            self.card.nvlink if min(span, self.ranks) <= self.ranks_per_node else self.card.network
+        )
+
+
+def card_named(device_name: str) -> Card | None:
+    return next((card for card in CARDS.values() if card.name in device_name), None)
+
+
+def local_card(ranks_per_node: int) -> Card | None:
+    """A rank's share of this machine's GPUs. Another model than those above is timed as an A100."""
+    query = ["nvidia-smi", "--query-gpu=memory.total,name", "--format=csv,noheader,nounits"]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return None
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+        cards = [line.split(",", 1) for line in done.stdout.splitlines()]
+        mib, name = min((int(mib), name.strip()) for mib, name in cards)
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return None
+    count = min(len(cards), len(visible.split(","))) if visible else len(cards)
+    memory = (mib * 2**20 - DRIVER_BYTES) / -(-ranks_per_node // count)
+    return (card_named(name) or CARDS["a100"])._replace(name=name, memory=memory)
