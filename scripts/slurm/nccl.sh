@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# NCCL's settings for jobs under Slurm. run.sh sources this file; edit it to suit your cluster.
+# A variable that is set when you submit keeps its value, even an empty one.
+
+# Of NCCL's protocols, the one with the most bandwidth. LL and LL128 give some up for latency, which
+# pays only for small messages; gradients and weights are large.
+export NCCL_PROTO=${NCCL_PROTO-Simple}
+
+# The InfiniBand or RoCE adapters to use, by the start of their names (see `ibstat -l`). List them,
+# as in mlx5_0,mlx5_1, if some belong to the storage network.
+export NCCL_IB_HCA=${NCCL_IB_HCA-mlx5}
+
+# Collectives get high-priority streams, so that they start ahead of the computation they overlap.
+export TORCH_NCCL_HIGH_PRIORITY=${TORCH_NCCL_HIGH_PRIORITY-1}
+
+# Say why when a collective fails. INFO also shows the adapters and routes that NCCL chose.
+export NCCL_DEBUG=${NCCL_DEBUG-WARN}
+
+# With a single queue to the GPU, kernels start in the order of their launch, so Megatron's
+# tensor-parallel collectives start before the products that they overlap. FSDP needs several queues
+# to prefetch. So this is not CUDA_DEVICE_MAX_CONNECTIONS itself: hybrid3d/rank.py copies it there
+# only if all models use the megatron strategy and the actor's TP is above 1. Empty turns that off.
+export HYBRID3D_TP_CONNECTIONS=${HYBRID3D_TP_CONNECTIONS-1}
+
+# If the nodes have several networks, name the one on which they should find each other:
+# export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME-ib0}
+# export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME-ib0}
+
+# Leave NCCL_ALGO unset: after a failed collective, the run falls back to Ring only if it is.
