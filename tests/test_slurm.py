@@ -28,7 +28,7 @@ ENV["PATH"] = f"{BIN}:{ENV['PATH']}:/usr/sbin"
 COMMANDS = {
     "scontrol": """
         case "$1 $2" in
-          "show job") echo "   Command=$SUBMITTED" ;;
+          "show job") echo "   Command=$SUBMITTED"; [ ! -e state ] || cat state ;;
           "show hostnames") echo localhost ;;
           *) echo "scontrol $*" ;;
         esac""",
@@ -36,6 +36,7 @@ COMMANDS = {
         echo "srun for $HYBRID3D_JOB"
         tell() { kill -"$1" $PPID; until [ -e run/STOP ]; do sleep 0.01; done; }
         obey() { mkdir -p run/global_step_1; rm run/STOP; }
+        state() { echo "   JobState=$1 Reason=None PreemptTime=$2" > state; }
         [ -z "$RANKS" ] || { eval "$RANKS"; exit; }
         while [[ $1 = --* ]]; do shift; done
         SLURM_STEP_NUM_NODES=1 exec "$@" """,
@@ -105,7 +106,7 @@ def batch(tmp_path, checkout, models, job):
 
 
 def test_ranks_get_the_arguments_as_text_and_the_users_settings(batch, tmp_path):
-    text = """a  b 'c' "d" $HOME $$ ${trainer.project_name} $(touch x) `touch x` {e,f} * \\ & ;\nnext"""
+    text = """a  b 'c' "d" $HOME $$ ${trainer.project_name} $(id) `id` {e,f} * \\ & ;\nnext"""
     arguments = [f"trainer.experiment_name={json.dumps(text)}", "trainer.project_name=$local_rank"]
     done = batch(*arguments, NCCL_PROTO="LL128", NCCL_IB_HCA="")
     assert done.returncode == 0, done.stderr
@@ -167,11 +168,15 @@ def test_the_checkout_is_found_without_the_scripts_path(batch, checkout, variabl
         pytest.param("tell USR1; rm run/STOP", 1, False, id="no progress"),
         pytest.param("tell TERM; obey", 143, False, id="cancelled"),
         pytest.param("tell USR1; rm run/STOP; tell TERM; obey", 143, False, id="then cancelled"),
+        pytest.param("state RUNNING None; exit 1", 1, False, id="failed"),
+        pytest.param("state RUNNING 2030-01-01; exit 1", 0, True, id="preempted"),
+        pytest.param("state RUNNING 2030-01-01", 0, False, id="preempted but finished"),
+        pytest.param("state COMPLETING 2030-01-01; exit 1", 1, False, id="preempted and cancelled"),
         pytest.param("touch run/STOP; obey", 0, False, id="stopped by the user"),
         pytest.param("[ ! -e run/STOP ]", 0, False, id="an old request is dropped"),
     ],
 )
-def test_only_a_save_for_the_time_limit_requeues(batch, tmp_path, ranks, status, requeued):
+def test_only_the_time_limit_and_preemption_requeue(batch, tmp_path, ranks, status, requeued):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/STOP").touch()
     done = batch(RANKS=ranks)

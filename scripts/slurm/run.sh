@@ -39,9 +39,9 @@ export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
 
 # A run that finds this name in its output folder goes on from there, whatever its resume_mode.
 if [ "${ENVIRONMENT-}" = BATCH ]; then
-  run=$(printf '%s\0' "$@" | cksum | cut -d' ' -f1)
+  batch=true run=$(printf '%s\0' "$@" | cksum | cut -d' ' -f1)
 else
-  run=$(date +%s%N)
+  batch=false run=$(date +%s%N)
 fi
 export HYBRID3D_JOB=$SLURM_JOB_ID-$run
 
@@ -72,15 +72,29 @@ wait "$step" || status=$?
 stop=''
 if [ -e "$folder/STOP" ]; then
   rm -f -- "$folder/STOP"
-  exit "$status"
+  heard=''
 fi
-if [ "$status" != 0 ] || [ -z "$heard" ]; then
+if [ "$status" = 0 ] && [ -z "$heard" ]; then
+  exit 0
+fi
+
+# Slurm does not requeue a preempted job that ends within its grace time.
+in_grace_time() {
+  local job
+  job=$(scontrol show job "$SLURM_JOB_ID")
+  [[ $job = *" JobState=RUNNING "* && $job = *" PreemptTime="[0-9]* ]]
+}
+
+if $batch && in_grace_time; then
+  say "preempted; requeueing job $SLURM_JOB_ID"
+elif [ "$status" != 0 ]; then
   exit "$status"
-elif [ "$heard" != USR1 ] || [ "${ENVIRONMENT-}" != BATCH ]; then
+elif [ "$heard" != USR1 ] || ! $batch; then
   exit $((128 + $(kill -l "$heard")))
 elif [ "$(checkpoints)" = "$before" ]; then
   say "error: not requeued, as no step was made before the signal; raise --time or lower --signal"
   exit 1
+else
+  say "saved; requeueing job $SLURM_JOB_ID"
 fi
-say "saved; requeueing job $SLURM_JOB_ID"
 scontrol requeue "$SLURM_JOB_ID"
