@@ -35,8 +35,9 @@ def hybrid3d(*arguments):
     return python("-m", "hybrid3d", *arguments)
 
 
-def test_help_and_a_bad_key_load_neither_torch_nor_vllm():
-    for arguments, status in (["--help"], 0), (["train", "data.sede=1"], 2):
+def test_help_a_plan_and_a_bad_key_load_neither_torch_nor_vllm():
+    plan = ["plan", ROOT / "configs/deepseek-v3.yaml"]
+    for arguments, status in (["--help"], 0), (plan, 0), (["train", "data.sede=1"], 2):
         done = python("-X", "importtime", "-m", "hybrid3d", *arguments)
         assert done.returncode == status
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -199,6 +200,14 @@ def test_bench_switch_moves_fewer_bytes_than_a_baseline_with_the_same_output():
     shares = [result[name]["share_of_model_received"] for name in ("hybrid3d", "baseline")]
     assert shares == pytest.approx([0.25, 0.75], abs=0.001)
     assert result["hybrid3d"]["peak_weight_ratio"] < 1.2 < result["baseline"]["peak_weight_ratio"]
+
+
+@pytest.mark.ranks
+def test_doctor_sums_over_the_ranks():
+    done = hybrid3d("doctor", "trainer.n_gpus_per_node=2")
+    assert done.returncode == 0, done.stderr
+    assert "over 2 ranks" in done.stdout and "the sum is right" in done.stdout
+    assert f"torch               {torch.__version__.partition('+')[0]}" in done.stdout
 
 
 def test_the_config_reference_is_current():

@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
 LAYOUTS = {
     "1 rank": (1, "qwen3", {}),
     "TP2.PP2-2": (4, "qwen2", {"tp": 2, "pp": 2, "gen_tp": 2}),
+    "TP4.PP2-2": (8, "llama", {"tp": 4, "pp": 2, "gen_tp": 2}),
     "FSDP, DP2": (
         2,
         "qwen3",

@@ -10,6 +10,7 @@ import ranks
 import tiny
 from hybrid3d.config import load_config
 from hybrid3d.models.pieces import Region
+from hybrid3d.planner import sizes
 from hybrid3d.planner.job import resolve
 from hybrid3d.reshard.plan import plan_switch, received
 from hybrid3d.training.checkpoint import checkpoint_files
@@ -136,6 +137,8 @@ def test_a_run_equals_transformers(layout, models, job, tmp_path):
     ]
     assert [result["bytes_received"] for result in results] == planned
     assert metrics[-1]["switch/bytes_received_max"] == max(planned)
+    predicted = (sizes.lacking(resolved.actor.model, resolved.generation, r) for r in range(size))
+    assert [4 * elements for elements in predicted] == planned
 
     expected = oracle.as_stored(plain.models["actor"])
     trained = ranks.assemble([result["weights"] for result in results], like=expected)

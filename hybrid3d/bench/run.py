@@ -91,6 +91,7 @@ def _workload(name: str, folder: Path, shape: str | None, steps: int, overrides:
             max(row.get("memory/device_used_gb", row["perf/cpu_memory_used_gb"]) for row in timed),
             1,
         ),
+        "ranks": local_ranks(config),
         "memory_gib": means("memory/"),
         "switch": means("switch/"),
         "rollout": means("rollout/"),

@@ -106,7 +106,7 @@ def _lines(job: Job, cluster: Cluster, load: sizes.Load, result: dict[str, Any])
         f"{1e3 * switch['least_seconds']:.0f} ms at least; a full gather "
         f"{switch['bytes_received_full_gather'] / GIB:.1f} GiB, in "
         f"{1e3 * switch['least_seconds_full_gather']:.0f} ms",
-        f"{'step':<14}{seconds['step']:.1f} s, {result['tokens_per_s_per_gpu']:,} tokens/s/GPU",
+        f"{'a step takes':<14}{seconds['step']:.1f} s, {result['tokens_per_s_per_gpu']:,} tokens/s/GPU",
     ]
     if result["chosen"]:
         lines.append(f"{'chosen':<14}" + f"\n{'':<14}".join(result["chosen"]))

@@ -46,6 +46,15 @@ def _saved_bytes(job: Job, role: Role, rows: float) -> float:
     return rows * per_token * item_bytes(job) / role.layout.tp
 
 
+def _slowest_share(role: Role, load: Load) -> float:
+    """Of the model's work, on the busiest pipeline rank. The last one also runs the head."""
+    model, layout = role.model, role.layout
+    outputs = load.samples * load.response_tokens / load.rows(role) * (model.head == "tokens")
+    head = outputs * model.training_flops(0, 1, 0) / model.training_flops(1, 0, 0) * model.layers
+    layers = [sum(layout.stages[rank :: layout.pp]) for rank in range(layout.pp)]
+    return max(*layers, layers[-1] + head) / (model.layers + head)
+
+
 def _pass(job: Job, role: Role, cluster: Cluster, load: Load, prompts: int, update: bool) -> float:
     layout, item = role.layout, item_bytes(job)
     budget = (update and role.update_budget) or role.forward_budget
@@ -58,7 +67,7 @@ def _pass(job: Job, role: Role, cluster: Cluster, load: Load, prompts: int, upda
         each = max(each, gathered * (1 - 1 / layout.shards) / dp_rate)
     if update and role.offload_activations and not role.recompute:
         each = max(each, 2 * _saved_bytes(job, role, rows) / cluster.card.host)
-    slowest = max(layout.stages) * layout.chunks / role.model.layers
+    slowest = _slowest_share(role, load)
     seconds = each * slowest * (count + (layout.pp - 1) / layout.chunks)
     if update:
         seconds += (count * 10 + 32 / layout.dp) * held.total / cluster.card.bandwidth

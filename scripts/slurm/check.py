@@ -5,7 +5,8 @@ import sys
 
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError, exit_on_error
-from hybrid3d.planner.job import resolve
+from hybrid3d.parallel_state.environment import Place
+from hybrid3d.rank import plan_job
 from hybrid3d.runs import folder
 
 RANKS = "HYBRID3D_RANKS_PER_NODE"
@@ -21,6 +22,6 @@ with exit_on_error():
     for key, found in {"nnodes": nodes, "n_gpus_per_node": int(ranks)}.items():
         if (wanted := getattr(config.trainer, key)) not in (None, found):
             raise InputError(f"trainer.{key}={wanted}, but the job has {found}")
-    resolve(config, nodes * int(ranks))
+    plan_job(config, Place(0, nodes * int(ranks), 0, int(ranks)), [])
     folder.check_writable(config.trainer)
     print(int(ranks), folder.root(config.trainer))
