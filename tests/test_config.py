@@ -12,8 +12,9 @@ from hybrid3d.config.load import KEYS, dump_config
 from hybrid3d.config.sources import parse_value
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.environment import Place, find_place, prepare_environment, rendezvous
-from hybrid3d.planner.job import check_output_folder, resolve
+from hybrid3d.planner.job import resolve
 from hybrid3d.planner.summary import summarize
+from hybrid3d.runs.folder import check_writable
 
 CLEAN = "actor_rollout_ref:\n  actor:\n    optim: {lr: 1e-5}\ntrainer.experiment_name: é\n"
 
@@ -266,13 +267,11 @@ def test_f6_a_model_that_would_be_computed_wrongly_is_refused(
         resolve(load_config(job(path.parent)), 1)
 
 
-def test_earlier_checkpoints_are_not_overwritten_unasked(tmp_path):
-    (tmp_path / "global_step_5").mkdir()
-    with pytest.raises(InputError, match="global_step_5"):
-        check_output_folder(load_config([f"trainer.default_local_dir={tmp_path}"]))
-    check_output_folder(
-        load_config([f"trainer.default_local_dir={tmp_path}", "trainer.resume_mode=disable"])
-    )
+def test_an_output_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=r"trainer\.rollout_data_dir: cannot make"):
+        folders = f"trainer={{default_local_dir:{tmp_path},rollout_data_dir:{tmp_path}/file/x}}"
+        check_writable(load_config([folders]).trainer)
 
 
 def test_ranks_under_torchrun_and_srun(monkeypatch):

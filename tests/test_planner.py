@@ -23,9 +23,7 @@ from hybrid3d.rank import plan_job
 from hybrid3d.reshard.plan import plan_switch, received
 
 ROOT = Path(__file__).parent.parent
-RECIPES = sorted(
-    p.stem for p in ROOT.glob("configs/*.yaml") if (ROOT / f"scripts/{p.stem}.sh").exists()
-)
+RECIPES = sorted(p.stem for p in ROOT.glob("scripts/*.sh") if "#SBATCH" in p.read_text())
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 SEVEN_B = ["actor_rollout_ref.model.path=Qwen/Qwen2.5-7B", f"{ACTOR}.use_kl_loss=true"]
 
@@ -72,7 +70,8 @@ MEASURED = [
         "grpo-1.5b",
         f"{FEW} data.max_prompt_length=1024 data.max_response_length=128 "
         "algorithm.adv_estimator=rloo enable_gradient_checkpointing=true "
-        f"{ACTOR}.megatron.optimizer_offload=true actor_rollout_ref.ref.megatron.param_offload=true",
+        f"{ACTOR}.megatron.optimizer_offload=true "
+        "actor_rollout_ref.ref.megatron.param_offload=true",
         32.2,
         2.21,
     ),
@@ -174,10 +173,12 @@ data.filter_overlong_prompts=True data.truncation='error' data.return_raw_chat=T
 @actor.entropy_coeff=0 @actor.ulysses_sequence_parallel_size=2 @actor.use_torch_compile=False
 @actor.megatron.pipeline_model_parallel_size=2 @actor.megatron.tensor_model_parallel_size=2
 @actor.megatron.virtual_pipeline_model_parallel_size=null @actor.megatron.context_parallel_size=1
-@actor.megatron.param_offload=True @actor.megatron.grad_offload=True @actor.megatron.use_mbridge=True
+@actor.megatron.param_offload=True @actor.megatron.grad_offload=True
+@actor.megatron.use_mbridge=True
 +@actor.megatron.override_transformer_config.recompute_granularity=full
 +@actor.optim.override_optimizer_config.optimizer_cpu_offload=True
-@actor.checkpoint.save_contents=[model,optimizer,extra] @actor.fsdp_config.wrap_policy.min_num_params=0
+@actor.checkpoint.save_contents=[model,optimizer,extra]
+@actor.fsdp_config.wrap_policy.min_num_params=0
 @rollout.name=vllm @rollout.mode=async @rollout.load_format=safetensors @rollout.n=5
 @rollout.log_prob_micro_batch_size_per_gpu=4 @rollout.tensor_model_parallel_size=2
 @rollout.gpu_memory_utilization=0.6 @rollout.free_cache_engine=True @rollout.layered_summon=True

@@ -106,7 +106,8 @@ def _lines(job: Job, cluster: Cluster, load: sizes.Load, result: dict[str, Any])
         f"{1e3 * switch['least_seconds']:.0f} ms at least; a full gather "
         f"{switch['bytes_received_full_gather'] / GIB:.1f} GiB, in "
         f"{1e3 * switch['least_seconds_full_gather']:.0f} ms",
-        f"{'a step takes':<14}{seconds['step']:.1f} s, {result['tokens_per_s_per_gpu']:,} tokens/s/GPU",
+        f"{'a step takes':<14}{seconds['step']:.1f} s, "
+        f"or {result['tokens_per_s_per_gpu']:,} tokens/s per GPU",
     ]
     if result["chosen"]:
         lines.append(f"{'chosen':<14}" + f"\n{'':<14}".join(result["chosen"]))
