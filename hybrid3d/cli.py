@@ -7,7 +7,7 @@ from typing import Any
 
 from hybrid3d import __version__
 from hybrid3d.errors import InputError, exit_on_error
-from hybrid3d.planner.cluster import CARDS
+from hybrid3d.parallel_state.cluster import CARDS
 
 SETTINGS = "[CONFIG.yaml] [key=value ...]"
 MOST = 2**20

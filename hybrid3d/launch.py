@@ -80,7 +80,7 @@ def _run_once(
                 if failed := [(rank, status) for rank, status in enumerate(statuses) if status]:
                     if heard and abs(failed[0][1]) % 128 == signal.SIGTERM:
                         break
-                    return _explain(*failed[0])
+                    return _explain(*failed[0], alone=ranks == 1)
                 if None not in statuses:
                     return 0
                 time.sleep(0.1)
@@ -90,11 +90,14 @@ def _run_once(
                 kill_group(process)
 
 
-def _explain(rank: int, status: int) -> int:
+def _explain(rank: int, status: int, alone: bool) -> int:
     if status > 0:  # the rank has said why
         return status
     hint = ", which often means that host memory ran out" * (status == -signal.SIGKILL)
     print(
         f"hybrid3d: rank {rank} was ended by {signal.Signals(-status).name}{hint}", file=sys.stderr
     )
+    if status == -signal.SIGABRT and not alone:  # as NCCL ends a rank
+        print("hybrid3d: its stacks are above, or in the output's fallbacks/", file=sys.stderr)
+        return Restart.exit_status
     return 128 - status

@@ -5,7 +5,7 @@ Imports stand inside the functions, so that bad input is refused before the slow
 
 import logging
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +39,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     for line in summarize(job, world.device_name, str(config.model.dtype)):
         log.info(line)
     world.from_first(lambda: folder.check_writable(config.trainer))
+    world.from_first(lambda: folder.lock(folder.root(config.trainer).resolve()))
     if start := world.from_first(lambda: folder.starting_checkpoint(config.trainer)):
         _check_checkpoint(start, job, world)
     algorithm = choose_algorithm(config)
@@ -95,6 +96,8 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     )
     if start:
         trainer.resume(start)
+    elif folder.is_restart(config.trainer):
+        log.warning("there is no checkpoint, so the run starts over; see trainer.save_freq")
     where = config.trainer, start, trainer.step, job.fallbacks.remembered
     if aside := world.from_first(lambda: folder.make_way(*where)):
         log.warning(f"output that does not lead up to this start has been moved to {aside}")
@@ -134,11 +137,13 @@ def train(job: Job, world: "World") -> int:
     with closing(RewardPool(job.config, world.local_size)) as rewards:
         trainer = build(job, world, rewards)
         try:
-            status = trainer.fit()
+            with job.fallbacks.catching_aborts() if world.size > 1 else nullcontext():
+                status = trainer.fit()
             world.barrier()
             return status
         except Disagreement as error:
             fault = f"at step {trainer.step}, before its update, {error}"
+    trainer.saver.finish()
     if job.could_generate_at_training_tp:
         raise Restart(job.fallbacks.record("logprob_mismatch", fault))
     if tensor := _first_difference(trainer, job, world):

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, NoReturn
 from hybrid3d.config import Config, load_config
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
 from hybrid3d.monitor.console import send_logs_to_console
+from hybrid3d.parallel_state.cluster import Cluster, local_card
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, find_place, prepare_environment
-from hybrid3d.planner.cluster import Cluster, local_card
 from hybrid3d.planner.job import Job, resolve
 from hybrid3d.planner.search import plan_for_training
 from hybrid3d.processes import die_with_parent
+from hybrid3d.runs.folder import JOB
 from hybrid3d.runs.stopping import StopRequest
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
     job = plan_job(config, place, notices, trains)
     for notice in notices + job.fallbacks.notices():
         log.warning(notice)
+    if job.fallbacks.counts["failed_collective"]:
+        os.environ.setdefault("NCCL_ALGO", "Ring")
     # One queue makes TP's collectives start before the products that they overlap; FSDP needs more.
     connections, roles = os.environ.get("HYBRID3D_TP_CONNECTIONS"), job.roles.values()
     if connections and job.actor.layout.tp > 1 and all(r.strategy == "megatron" for r in roles):
@@ -82,8 +85,15 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
 
     world = join(place, config.actor_rollout_ref.nccl_timeout)
     chosen = [(r.layout, r.forward_budget, r.update_budget, r.parked) for r in roles]
-    if any(other != (chosen, job.generation) for other in world.gather((chosen, job.generation))):
-        raise InputError("the ranks have chosen different layouts or budgets, as their GPUs differ")
+    for own, fault in (
+        (job.fallbacks.counts, "see different fallbacks/ in trainer.default_local_dir"),
+        (
+            (chosen, job.generation),
+            "have chosen different layouts or budgets, as their GPUs differ",
+        ),
+    ):
+        if any(other != own for other in world.gather(own)):
+            raise InputError(f"the ranks {fault}")
     if world.device.type == "cuda" and world.ranks_on_device > 1:
         log.warning(f"{world.ranks_on_device} ranks share a GPU, which works but is slow")
     return job, world
@@ -135,6 +145,15 @@ def _check_place(config: Config, place: Place) -> None:
     for key, found in launched.items():
         if (wanted := getattr(config.trainer, key)) not in (None, found):
             raise InputError(f"trainer.{key}={wanted}, but the launcher started {found}")
+    # Each node's torchrun counts only its own failures, so a restart could pass for a new run.
+    restarts = (
+        place.size > place.local_size and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    )
+    if restarts and config.trainer.resume_mode != "auto" and JOB not in os.environ:
+        raise InputError(
+            f"trainer.resume_mode={config.trainer.resume_mode} under torchrun's --max-restarts on "
+            f"several nodes needs {JOB} set to a name for this job"
+        )
 
 
 def import_libraries(on_gpu: bool) -> None:

@@ -1,6 +1,7 @@
 """Injected faults: the run recovers, or ends on all ranks and says why. It never hangs."""
 
 import os
+import resource
 import signal
 import sys
 import time
@@ -200,6 +201,34 @@ def test_a_lost_rank_is_a_failed_collective_on_the_others(models, job, tmp_path)
     assert "rank 0, in phase " in run.output() and "had a collective fail" in run.output()
 
 
+def aborting(rank):
+    from hybrid3d.training.engine import TrainableEngine
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    before(TrainableEngine, "step", lambda *_: os.abort())
+
+
+@slow
+def test_an_abort_as_nccl_makes_it_is_remembered_with_its_stacks(models, job, tmp_path):
+    overrides = job(models("llama"))
+    assert ranks.Launched(2, overrides, aborting).statuses() == [-signal.SIGABRT] * 2
+    assert "learner.py" in (tmp_path / "run/fallbacks/failed_collective.1").read_text()
+    assert resolve(load_config(overrides), 2).fallbacks.counts["failed_collective"] == 1
+
+
+def seeing_another_fallback(rank):
+    from hybrid3d.runs.fallbacks import Fallbacks
+
+    before(Fallbacks, "apply", lambda fallbacks, _: fallbacks.counts.update(out_of_memory=rank))
+
+
+@slow
+def test_ranks_that_would_cut_the_batch_differently_do_not_start(models, job):
+    run = ranks.Launched(2, job(models("llama")), seeing_another_fallback)
+    run.processes[0].join()
+    assert run.signal(signal.SIGKILL).statuses()[0] == 2 and "different fallbacks" in run.output()
+
+
 def failing_in(place, rank):
     from hybrid3d.training import engine, saver
 
@@ -229,7 +258,7 @@ def test_f22_an_error_on_one_rank_ends_all_and_is_shown(place, models, job, tmp_
     run = ranks.Launched(2, overrides, fault, STARTED=str(tmp_path / "run/config.yaml"))
     assert run.statuses() == [1, 1]
     assert "ZeroDivisionError: the first cause" in run.output(1)
-    assert not (tmp_path / "run/fallbacks").exists()
+    assert not any(resolve(load_config(overrides), 2).fallbacks.counts.values())
 
 
 def dawdling(rank):
@@ -254,6 +283,8 @@ if os.environ["RANK"] == "0":
     sys.exit()
 with log.open("a") as file:
     print(os.environ["HYBRID3D_JOB"], file=file)
+if plan == "abort":
+    os.abort() if len(log.read_text().split()) == 1 else sys.exit(3)
 if plan == "signal":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     os.kill(os.getppid(), signal.SIGUSR1)
@@ -264,7 +295,13 @@ sys.exit(0 if plan == "done" else 75 if len(log.read_text().split()) < int(plan)
 
 @pytest.mark.parametrize(
     ("plan", "status", "starts"),
-    [("done", 0, 1), ("3", 3, 3), ("99", 75, 1 + MOST_RESTARTS), ("signal", 138, 1)],
+    [
+        ("done", 0, 1),
+        ("3", 3, 3),
+        ("99", 75, 1 + MOST_RESTARTS),
+        ("signal", 138, 1),
+        ("abort", 3, 2),
+    ],
 )
 def test_the_launcher_restarts_on_request_and_passes_signals_on(
     plan, status, starts, tmp_path, monkeypatch

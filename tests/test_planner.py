@@ -16,9 +16,9 @@ from hybrid3d.errors import InputError
 from hybrid3d.models.families import describe
 from hybrid3d.models.known import KNOWN
 from hybrid3d.models.shards import training_slots
+from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.environment import Place
 from hybrid3d.planner import sizes
-from hybrid3d.planner.cluster import GIB
 from hybrid3d.rank import plan_job
 from hybrid3d.reshard.plan import plan_switch, received
 
@@ -122,6 +122,13 @@ def test_what_is_left_out_is_chosen_and_what_is_set_stays(plan):
     assert len(fitting) > 3 and fitting == sorted(fitting)
 
 
+def test_a_dense_reward_model_does_not_rule_out_expert_parallelism(plan):
+    judge = "reward_model={enable:true,model_path:Qwen/Qwen2.5-1.5B}"
+    given = "actor_rollout_ref.model.path=Qwen/Qwen3-30B-A3B", "algorithm.adv_estimator=grpo", judge
+    ranked = plan(*given, f"{ROLLOUT}.tp_size=4", "--search")["search"]
+    assert any("expert_model_parallel_size" in " ".join(each["overrides"]) for each in ranked)
+
+
 def test_a_job_that_does_not_fit_is_told_what_to_change(plan):
     given = [*SEVEN_B, "algorithm.adv_estimator=grpo", "ppo_max_token_len_per_gpu=32768"]
     given.append(
@@ -157,6 +164,9 @@ def test_training_chooses_warns_or_refuses_before_it_loads_weights(eight_h100s, 
     assert "may not fit" in eight_h100s(8, f"{ACTOR}.ppo_micro_batch_size_per_gpu=256")[1][-1]
     with pytest.raises(InputError, match=r"does not fit.*more GPUs"):
         eight_h100s(1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
+    assert eight_h100s(8)[0].actor.layout == job.actor.layout
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert eight_h100s(8)[0].actor.layout.dp == 8
 
@@ -210,6 +220,8 @@ def test_hydras_config_name_and_defaults(tmp_path):
         config = load_config([*flags, "data.train_batch_size=3"], notices := [])
         assert (config.data.seed, config.data.shuffle, config.actor.strategy) == (6, False, "fsdp2")
         assert not notices
+    (tmp_path / "ppo_trainer.yaml").write_text("defaults: [ppo_trainer]\ndata: {seed: 7}")
+    assert load_config(["-cp", str(tmp_path), "-cn", "ppo_trainer"]).data.seed == 7
     (tmp_path / "base.yaml").write_text("defaults: [mine]")
     (tmp_path / "group.yaml").write_text("defaults: [{actor@actor_rollout_ref.actor: dp_actor}]")
     for name, message in ("mine", "back to itself"), ("group", "groups"), ("gone", "gone.yaml"):

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import resource
-import shutil
 import signal
 import time
 from pathlib import Path
@@ -178,11 +177,13 @@ def test_f22_a_full_disk_on_one_rank_leaves_the_last_checkpoint(settings, models
 
 @slow
 def test_a_signal_to_one_rank_or_the_stop_file_saves_and_ends_all(models, job, tmp_path):
-    overrides, folder = job(models("llama"), steps=99), tmp_path / "run"
+    overrides, folder = job(models("llama"), steps=299), tmp_path / "run"
     run = ranks.Launched(2, overrides).until((folder / "metrics.jsonl").exists)
+    intruder = ranks.Launched(1, overrides)
+    assert intruder.statuses() == [2] and "another run is using" in intruder.output()
     assert run.signal(signal.SIGTERM, slice(1, 2)).statuses() == [143, 143]
     (first,) = checkpoints(folder)
-    assert first == learning(folder)[-1]["step"] < 99
+    assert first == learning(folder)[-1]["step"] < 299
     run = ranks.Launched(2, overrides)
     run.until(lambda: (folder / "metrics.jsonl").read_text().count("\n") > first)
     (folder / "STOP").touch()
@@ -220,14 +221,17 @@ def test_a_damaged_newer_or_foreign_checkpoint_is_refused_by_name(models, job, t
 @slow
 def test_a_stored_checkpoint_of_format_1_exports_and_resumes(job, tmp_path):
     source = Path(__file__).parent / "format-1"
-    shutil.copytree(source, tmp_path / "run/global_step_1")
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/global_step_1").symlink_to(source)
     export(source, tmp_path / "model")
     settings = {"algorithm__adv_estimator": "gae", "trainer__save_freq": 1, "actor__optim__lr": 0}
+    settings |= {"algorithm__use_kl_in_reward": True, "algorithm__kl_ctrl__kl_coef": 0.25}
     assert "resumed from" in ranks.Launched(1, job(tmp_path / "model", **settings)).succeeds()
     before, after = stored(source), stored(tmp_path / "run/global_step_2")
     assert all(torch.equal(before[k], after[k]) for k in before if k[:2] == ("actor", "weight"))
     summary = json.loads((tmp_path / "run/global_step_2/checkpoint.json").read_text())
     assert (summary["data"]["drawn"], summary["models"]["critic"]["updates"]) == (8, 2)
+    assert summary["kl_coefficient"] == 0.25 and [*checkpoints(tmp_path / "run")] == [1, 2]
 
 
 def test_the_last_checkpoints_and_the_best_are_kept(tmp_path):

@@ -101,7 +101,11 @@ WORKLOADS = {
         response_tokens=512,
         updates=4,
         estimator="gae",
-        settings=("trainer.n_gpus_per_node=8",),
+        settings=(
+            "trainer.n_gpus_per_node=8",
+            "ppo_max_token_len_per_gpu=3072",
+            "critic.ppo_max_token_len_per_gpu=3072",
+        ),
     ),
     "grpo-moe": Workload("30b-a3b-cut", prompts=128, samples=5),
     "tiny": Workload("tiny", prompts=4, samples=2, prompt_tokens=16, response_tokens=8),

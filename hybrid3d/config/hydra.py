@@ -39,7 +39,7 @@ def _named(folder: Path, name: str, through: tuple[Path, ...]) -> Iterator[Setti
     path = folder / (name if name.endswith((".yaml", ".yml")) else f"{name}.yaml")
     if path.stem in BASES:
         yield "actor_rollout_ref.strategy", BASES[path.stem]
-    else:
+    if path.stem not in BASES or (path.exists() and path.resolve() not in through):
         yield from read_config(path, through)
 
 

@@ -13,8 +13,8 @@ import torch
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.role import Role
 from hybrid3d.monitor.boards import Span
+from hybrid3d.parallel_state.cluster import GIB, card_named
 from hybrid3d.parallel_state.world import World
-from hybrid3d.planner.cluster import GIB, card_named
 
 PER_TOKEN_PHASES = "ref", "values", "adv", "update_critic", "update_actor"
 

@@ -53,10 +53,10 @@ class Job:
 
     @property
     def could_generate_at_training_tp(self) -> bool:
-        """And does not already."""
+        """And does not already. A lower TP than the user's might not fit."""
         model, tp = self.actor.model, self.actor.layout.tp
         experts_split = not model.mixture or model.mixture.width % tp == 0
-        return tp != self.generation.tp and experts_split and not why_not_divisible(model, tp, True)
+        return tp > self.generation.tp and experts_split and not why_not_divisible(model, tp, True)
 
 
 def read_model(name: str, path: str, head: Head) -> tuple[Path, Architecture]:

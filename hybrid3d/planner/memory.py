@@ -4,8 +4,8 @@ from collections import Counter
 
 from hybrid3d.models.decoder import Architecture
 from hybrid3d.models.role import Budget, Role
+from hybrid3d.parallel_state.cluster import GIB, Card
 from hybrid3d.planner import sizes
-from hybrid3d.planner.cluster import GIB, Card
 from hybrid3d.planner.job import Job
 from hybrid3d.planner.sizes import Load
 from hybrid3d.rollout.sizing import cache_bytes_for, working_bytes

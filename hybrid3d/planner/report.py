@@ -11,8 +11,8 @@ from hybrid3d.errors import InputError
 from hybrid3d.models.decoder import Architecture, Head
 from hybrid3d.models.families import describe
 from hybrid3d.models.known import known_config
+from hybrid3d.parallel_state.cluster import CARDS, GIB, Cluster
 from hybrid3d.planner import sizes
-from hybrid3d.planner.cluster import CARDS, GIB, Cluster
 from hybrid3d.planner.job import Job, read_model
 from hybrid3d.planner.memory import item_bytes
 from hybrid3d.planner.search import Estimate, Search, as_overrides, cures, estimate, load_of
@@ -55,7 +55,7 @@ def plan(options: Namespace, settings: list[str]) -> int:
             }
             for each, its in ranked
         ]
-    for notice in notices:
+    for notice in notices + job.fallbacks.notices():
         print(f"notice: {notice}", file=sys.stderr)
     print(json.dumps(result) if options.json else "\n".join(_lines(job, cluster, load, result)))
     return 0

@@ -4,14 +4,25 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import product
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hybrid3d.config import Config
 from hybrid3d.config.load import fill_in, is_left_out
 from hybrid3d.errors import InputError
+from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner import memory, timing
-from hybrid3d.planner.cluster import GIB, Cluster
-from hybrid3d.planner.job import ACTOR, REF, ROLE_KEYS, ROLLOUT, Job, Reader, read_model, resolve
+from hybrid3d.planner.job import (
+    ACTOR,
+    PATH_KEYS,
+    REF,
+    ROLE_KEYS,
+    ROLLOUT,
+    Job,
+    Reader,
+    read_model,
+    resolve,
+)
 from hybrid3d.planner.sizes import Load, generation_shard
 
 Settings = dict[str, Any]
@@ -101,7 +112,11 @@ class Search:
         model = self._read("actor", config.model.path, "tokens")[1]
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
         experts = model.mixture.experts if model.mixture else 1
-        others = [ROLE_KEYS["critic"], ROLE_KEYS["reward_model"]]
+        keys = {ACTOR: SIZES}
+        for name, on in ("critic", config.critic), ("reward_model", config.reward.reward_model):
+            path = attrgetter(PATH_KEYS[name])(config)
+            dense = not (on.enable and self._read(name, path, "scalar")[1].mixture)
+            keys[ROLE_KEYS[name]] = SIZES[:2] if dense else SIZES
         seen = []
         for tp, pp, ep, generating in product(
             [n for n in divisors if n <= self.cluster.ranks_per_node and model.heads % n == 0],
@@ -112,8 +127,8 @@ class Search:
             sizes = tp, pp, ep, 1 if ep > 1 else None
             layout = {
                 f"{key}.{name}": size
-                for key in [ACTOR, *others]
-                for name, size in zip(SIZES, sizes, strict=True)
+                for key, names in keys.items()
+                for name, size in zip(names, sizes, strict=False)
             }
             layout[f"{ROLLOUT}.tensor_model_parallel_size"] = generating
             layout[f"{ROLLOUT}.expert_parallel_size"] = (

@@ -3,8 +3,8 @@
 from math import ceil
 
 from hybrid3d.models.role import Role
+from hybrid3d.parallel_state.cluster import Cluster
 from hybrid3d.planner import sizes
-from hybrid3d.planner.cluster import Cluster
 from hybrid3d.planner.job import Job
 from hybrid3d.planner.memory import item_bytes, saved_per_token, state
 from hybrid3d.planner.sizes import Load

@@ -82,7 +82,8 @@ class Sampler:
             for place, response in self.rollout.generate(requests[start:stop]):
                 if place % layout.tp == layout.tp_rank(rank):  # its other ranks have it too
                     index, text = start + place, self.decode(response.ids)
-                    own[index] = response, text
+                    trained_on = sampling is self._config.rollout
+                    own[index] = response if trained_on else response._replace(routing=None), text
                     if future := self._scorer.begin(prompts[owners[index]], text):
                         pending[index] = future
 

@@ -56,7 +56,7 @@ class Trainer:
         self.report: Report
         self.time, self._stop = Stopwatch(world), StopRequest(root(config.trainer))
         keep = config.trainer.max_actor_ckpt_to_keep or 0
-        self._saver = Saver(
+        self.saver = Saver(
             world, config.actor.checkpoint.async_save, keep, config.model.custom_chat_template
         )
 
@@ -78,7 +78,7 @@ class Trainer:
                 self.report.record(self.step, metrics)
                 self.report.step(self.step, self._validate_and_save())
                 self.report.timeline(self.time.take_spans())
-            self._saver.finish()
+            self.saver.finish()
             self.report.show_answers()
         return 0
 
@@ -87,6 +87,7 @@ class Trainer:
             generated, rounds = collect(self.config, self.feed, self.sampler, self.step + 1)
         if generated is None:
             return None
+        self.saver.finish(wait=False)
         metrics = self.learn(generated) | self.sampler.take_metrics()
         self._dump(self.config.trainer.rollout_data_dir, generated.samples)
         flops = {name: learner.flops for name, learner in self.learners.items()}
@@ -189,14 +190,15 @@ class Trainer:
             "schedule_steps": {name: learner.steps_done for name, learner in self.learners.items()},
         }
         folder = root(self.config.trainer) / f"global_step_{self.step}"
-        self._saver.save(folder, [learner.engine for learner in self.learners.values()], run)
+        self.saver.save(folder, [learner.engine for learner in self.learners.values()], run)
         self._saved_step = self.step
 
     def resume(self, folder: Path) -> None:
         """The reference stays the model as loaded."""
         run = read_summary(folder)
         self.step = self._saved_step = run.step
-        self.kl_coefficient = run.kl_coefficient
+        if self.config.algorithm.kl_ctrl.type == "adaptive":
+            self.kl_coefficient = run.kl_coefficient
         self.feed.seek(**run.data.model_dump())
         for name, learner in self.learners.items():
             files = {kind: checkpoint_files(folder, name, kind) for kind in KINDS}
@@ -209,7 +211,7 @@ class Trainer:
         if not asked:
             return None
         self.save()
-        self._saver.finish()
+        self.saver.finish()
         self.world.from_first(lambda: self._stop.file.unlink(missing_ok=True))
         log.info(f"stopped after step {self.step}, as asked")
         return max(asked)
@@ -226,7 +228,8 @@ class Trainer:
             with self.time("save_checkpoint"):
                 self.save()
         if due(self.config.trainer.test_freq) and self.feed.validation_size:
+            self.saver.finish()
             with self.time("testing"):
                 metrics = self.validate()
-        self._saver.finish(wait=False)
+        self.saver.finish(wait=False)
         return metrics | self.time.take_phases()

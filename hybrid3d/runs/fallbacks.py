@@ -1,12 +1,14 @@
 """What a run gives up after a fault, so that it can go on. Each kind is bounded and remembered.
 
-The n-th fault of a kind is the file `fallbacks/KIND.n`, which says what happened. Any rank can
-write it alone, and ranks that meet the same fault write the same file.
+The n-th fault of a kind is the file `fallbacks/KIND.n`, which says what happened; an empty one
+is no fault. Any rank can write it alone, and ranks that meet one fault write one file.
 """
 
-import os
+import faulthandler
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from hybrid3d.config import Config
 from hybrid3d.errors import RunError
@@ -26,9 +28,10 @@ class Fallbacks:
     def __init__(self, config: Config) -> None:
         self._folder, self._since = root(config.trainer) / "fallbacks", time.time()
         self.remembered = config.trainer.resume_mode == "auto" or is_restart(config.trainer)
-        self.counts = {
-            kind: len([*self._folder.glob(f"{kind}.*")]) * self.remembered for kind in KINDS
-        }
+        self.counts = dict.fromkeys(KINDS, 0)
+        for path in self._folder.glob("*.*") if self.remembered else ():
+            if path.stem in KINDS and path.stat().st_size:
+                self.counts[path.stem] += 1
 
     @property
     def budget_scale(self) -> float:
@@ -48,8 +51,6 @@ class Fallbacks:
             tp = config.actor.megatron.tensor_model_parallel_size
             config.rollout.fill("tensor_model_parallel_size", tp)
             config.rollout.fill("expert_parallel_size", 1)
-        if self.counts["failed_collective"]:
-            os.environ.setdefault("NCCL_ALGO", "Ring")
 
     def notices(self) -> list[str]:
         return [
@@ -61,12 +62,28 @@ class Fallbacks:
     def record(self, kind: str, fault: str) -> str:
         """Returns the fault and its consequence, in words. Raises at the kind's limit."""
         limit, change = KINDS[kind]
-        if self.counts[kind] == limit:
+        if limit and self.counts[kind] >= limit:
             raise RunError(f"{fault}, and {limit} fallbacks have not helped", on_all_ranks=False)
         self.counts[kind] += 1
         self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / f"{kind}.{self.counts[kind]}").write_text(fault + "\n")
+        with (self._folder / f"{kind}.{self.counts[kind]}").open("a") as file:
+            print(fault, file=file)
         return f"{fault}; from now on, {change}" if change else fault
+
+    @contextmanager
+    def catching_aborts(self) -> Iterator[None]:
+        """NCCL aborts the process when a link fails, and no Python runs after that. So the next
+        fault's file is held open, empty, for the stacks that are dumped on an abort."""
+        count, (limit, _) = self.counts["failed_collective"], KINDS["failed_collective"]
+        if count > (limit or 0):
+            raise RunError(f"{count} collectives have failed: see {self._folder}, and empty it")
+        self._folder.mkdir(exist_ok=True)
+        with (self._folder / f"failed_collective.{count + 1}").open("a") as file:
+            faulthandler.enable(file)
+            try:
+                yield
+            finally:
+                faulthandler.enable(sys.__stderr__ or 2)
 
     def metrics(self) -> dict[str, float]:
         return {f"fallback/{kind}": count for kind, count in self.counts.items()}

@@ -1,11 +1,13 @@
 """The output folder: where a run starts from, what is moved aside, and which checkpoints stay."""
 
+import fcntl
 import json
 import os
 import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 from statistics import fmean
@@ -73,10 +75,22 @@ def check_writable(trainer: Trainer) -> None:
         raise InputError("trainer.rollout_data_dir and validation_data_dir must be two folders")
 
 
+@cache  # which keeps the file open, and so locked, until the process ends
+def lock(folder: Path) -> int:
+    descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(f"trainer.default_local_dir: another run is using {folder}") from None
+    except OSError:  # some cluster file systems have no locks
+        pass
+    return descriptor
+
+
 def make_way(trainer: Trainer, start: Path | None, step: int, keep_fallbacks: bool) -> Path | None:
     """Move aside whatever does not lead up to `start`, at `step`. Returns where to, if anything."""
     folder, aside = root(trainer), unused(root(trainer) / "earlier")
-    same_run = start is not None and start.resolve().parent == folder.resolve()
+    same_run = start is not None and start.absolute().parent.resolve() == folder.resolve()
     moved = [path for at, path in checkpoints(folder).items() if at > step or not same_run]
     names = [*LOGS * (not same_run), *["fallbacks"] * (not keep_fallbacks)]
     moved += [folder / name for name in names if (folder / name).exists()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -22,9 +23,13 @@ from hybrid3d.training.replicas import Replicas
 
 
 @cache
-def _mesh(device: str, pp: int, copies: int, shards: int, tp: int) -> DeviceMesh:
+def _mesh(
+    device: str, pp: int, copies: int, shards: int, tp: int, timeout: timedelta
+) -> DeviceMesh:
     names = "pp", "copies", "shards", "tp"
     mesh = init_device_mesh(device, (pp, copies, shards, tp), mesh_dim_names=names)
+    for name in "copies", "shards":  # a mesh has no argument for it
+        dist.distributed_c10d._set_pg_timeout(timeout, mesh.get_group(name))
     return mesh["copies", "shards"] if copies > 1 else mesh["shards"]
 
 
@@ -39,7 +44,7 @@ class FullySharded(Replicas):
         super().__init__(role, config, world)
         layout, self._config = role.layout, config
         sizes = layout.pp, layout.dp // layout.shards, layout.shards, layout.tp
-        self._mesh = _mesh(world.device.type, *sizes)
+        self._mesh = _mesh(world.device.type, *sizes, world.timeout)
         self._units: list[Any] = []
         self._largest_unit = 0
         self.stages = self.wrapped = []

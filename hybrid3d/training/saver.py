@@ -111,6 +111,8 @@ class Saver:
         for role in self._roles:
             own = self._partial / role.name
             sums = {k: v for each in written for k, v in each.checksums[role.name].items()}
+            if unseen := next((name for name in sums if not (own / name).exists()), None):
+                raise OSError(f"rank 0 cannot see {unseen}: all nodes must share the folder")
             pieces = [each.regions[role.name] for each in written]
             (own / "index.json").write_text(json.dumps({"pieces": pieces, "crc32": sums}))
             checkpoint.copy_side_files(role.folder, own / "huggingface")

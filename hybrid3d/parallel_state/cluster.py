@@ -58,5 +58,7 @@ def local_card(ranks_per_node: int) -> Card | None:
     except (OSError, subprocess.SubprocessError, ValueError):
         return None
     count = min(len(cards), len(visible.split(","))) if visible else len(cards)
+    if count == 1 and os.environ.keys() & {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"}:
+        count = ranks_per_node  # each task sees only its own
     memory = (mib * 2**20 - DRIVER_BYTES) / -(-ranks_per_node // count)
     return (card_named(name) or CARDS["a100"])._replace(name=name, memory=memory)
