@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
+from test_layouts import LAYOUTS
 from test_plan import jobs
 
 from hybrid3d.bench.workloads import WORKLOADS, write_config
@@ -19,6 +20,7 @@ from hybrid3d.models.shards import training_slots
 from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.environment import Place
 from hybrid3d.planner import sizes
+from hybrid3d.planner.job import resolve
 from hybrid3d.rank import plan_job
 from hybrid3d.reshard.plan import plan_switch, received
 
@@ -169,6 +171,14 @@ def test_training_chooses_warns_or_refuses_before_it_loads_weights(eight_h100s, 
     assert eight_h100s(8)[0].actor.layout == job.actor.layout
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert eight_h100s(8)[0].actor.layout.dp == 8
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_small_job_starts_on_gpus_as_it_was_given(layout, eight_h100s, models, job):
+    size, family, shape, given = LAYOUTS[layout]
+    overrides = job(models(family, **shape), algorithm__adv_estimator="gae", **given)
+    planned, notices = eight_h100s(size, *overrides)
+    assert not notices and planned.generation == resolve(load_config(overrides), size).generation
 
 
 VERL_SCRIPT = """
