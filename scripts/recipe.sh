@@ -5,9 +5,10 @@ set -euo pipefail
 . "$(dirname "$0")/setup.sh"
 config=$root/configs/${1:?name a template in configs/}.yaml
 shift
-if [ "${1-}" = --plan ]; then
-  shift
-  exec hybrid3d plan "$config" "$@"
+rest=()
+for word in "$@"; do [ "$word" = --plan ] || rest+=("$word"); done
+if [ ${#rest[@]} != $# ]; then
+  exec hybrid3d plan "$config" "${rest[@]}"
 elif [ -n "${SLURM_JOB_ID-}" ] && [ -z "${SLURM_STEP_ID-}" ]; then
   exec "$root/scripts/slurm/run.sh" "$config" "$@"
 fi

@@ -201,10 +201,10 @@ def test_names_stay_text_and_odd_settings_get_a_notice():
     settings = [
         "trainer.experiment_name=1.10",
         "algorithm.adv_estimator=grpo",
-        "trainer.logger=[wandb]",
+        "trainer.logger=[mlflow]",
     ]
     assert load_config(settings, notices).trainer.experiment_name == "1.10"
-    assert "wandb in trainer.logger" in notices[0] and "rollout.n is 1" in notices[1]
+    assert "mlflow in trainer.logger" in notices[0] and "rollout.n is 1" in notices[1]
 
 
 @pytest.mark.parametrize("dp", [1, 2])

@@ -13,6 +13,7 @@ from test_plan import jobs
 from hybrid3d.bench.workloads import WORKLOADS, write_config
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
+from hybrid3d.config.spellings import BUILT_IN
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import describe
 from hybrid3d.models.known import KNOWN
@@ -21,6 +22,8 @@ from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.environment import Place
 from hybrid3d.planner import sizes
 from hybrid3d.planner.job import resolve
+from hybrid3d.ppo.advantages import ESTIMATORS
+from hybrid3d.ppo.losses import POLICY_LOSSES
 from hybrid3d.rank import plan_job
 from hybrid3d.reshard.plan import plan_switch, received
 
@@ -164,7 +167,7 @@ def test_training_chooses_warns_or_refuses_before_it_loads_weights(eight_h100s, 
     assert job.actor.layout.dp < 8 and notice.startswith("chosen to fit")
     assert job.roles["critic"].layout == job.actor.layout
     assert "may not fit" in eight_h100s(8, f"{ACTOR}.ppo_micro_batch_size_per_gpu=256")[1][-1]
-    with pytest.raises(InputError, match=r"does not fit.*more GPUs"):
+    with pytest.raises(InputError, match=r"does not fit.*more than 1 GPUs"):
         eight_h100s(1)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
@@ -207,6 +210,8 @@ data.filter_overlong_prompts=True data.truncation='error' data.return_raw_chat=T
 algorithm.use_kl_in_reward=False trainer.critic_warmup=0 trainer.logger=["console","wandb"]
 reward_model.enable=False reward_model.use_reward_loop=True global_profiler.tool=null
 trainer.project_name=verl_grpo trainer.n_gpus_per_node=8 trainer.nnodes=1 trainer.save_freq=20
+@actor.tis_imp_ratio_cap=-1 @actor.calculate_entropy=False @rollout.skip_rollout=False
++@actor.megatron.override_transformer_config={moe_router_dtype:fp32,moe_enable_deepep:true}
 trainer.max_actor_ckpt_to_keep=2 ++trainer.resume_mode=auto ray_kwargs.ray_init.num_cpus=8
 """
 
@@ -217,7 +222,16 @@ def test_a_verl_script_plans_unchanged_and_each_idle_key_is_listed_once(capsys):
     assert "TP2 x PP2 (layers 14+14) x DP2" in printed and "\nfits" in printed
     for key in "use_liger", "ulysses", "num_cpus", "optimizer_cpu_offload", "save_contents":
         assert notices.count(key) == 1
+    assert notices.count("moe_enable_deepep") == 1 and "moe_router_dtype" not in notices
     assert "kl_loss" not in notices and "wandb" not in notices
+
+
+def test_a_plan_knows_the_estimators_and_losses_that_training_has(plan, capsys):
+    assert [set(names) for names in BUILT_IN.values()] == [set(ESTIMATORS), set(POLICY_LOSSES)]
+    for wrong in "algorithm.adv_estimator=GAE", "--response-tokens=513":
+        with pytest.raises(SystemExit, match="2"):
+            plan(*SEVEN_B, wrong)
+        assert wrong.partition("=")[0] in capsys.readouterr().err
 
 
 def test_hydras_config_name_and_defaults(tmp_path):

@@ -28,9 +28,9 @@ REFERENCE = re.compile(r"\$\{([^${}]+)\}")
 def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> Config:
     """Read `[CONFIG.yaml] [key=value ...]`. Keys that have no effect are added to `notices`."""
     given: dict[str, Any] = {}
-    removed = []
+    removed, spelt = [], {}
     for written, value in _read(arguments):
-        key = _canonical(written)
+        spelt[key := _canonical(written)] = written
         if value == "auto" and matches(key, spellings.AUTO):
             value = None
         if value is None:  # back to the default, for a whole section too
@@ -50,7 +50,7 @@ def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> C
     reasons |= _check_loggers(config)
     if notices is not None:
         for reason in dict.fromkeys(filter(None, reasons.values())):
-            keys = ", ".join(key for key in reasons if reasons[key] == reason)
+            keys = ", ".join(spelt.get(key, key) for key in reasons if reasons[key] == reason)
             notices.append(f"no effect ({reason}): {keys}")
         notices += [text for rule, text in spellings.ODDITIES if rule(config)]
     return config

@@ -162,7 +162,7 @@ def _dynamic(config: Config, section: Any) -> bool:
 
 
 # verl's top-level sections that hybrid3d has no use for, and its loggers.
-OTHER_SECTIONS = "ray_kwargs", "transfer_queue", "global_profiler", "hydra"
+OTHER_SECTIONS = "ray_kwargs", "transfer_queue", "global_profiler", "hydra", "model_engine"
 LOGGERS = "console", "tensorboard", "wandb", "file"  # the last is metrics.jsonl
 OTHER_LOGGERS = "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb"
 
@@ -174,6 +174,11 @@ ALWAYS: dict[str, tuple[Any, ...]] = {
     "@rollout.calculate_log_probs @rollout.free_cache_engine @rollout.do_sample": (True,),
     "@hybrid_engine trainer.balance_batch": (True,),
     "*.optim.optimizer": ("adam", "AdamW"),
+    "*.optim.num_cycles": (0.5,),
+    "@actor.tis_imp_ratio_cap": (-1,),
+    "*.moe_router_dtype": ("fp32",),
+    "*.moe_grouped_gemm *.load_weight @actor.calculate_entropy": (True,),
+    "@rollout.agent.default_agent_loop": ("single_turn_agent",),
 }
 
 # Keys outside the schema that would change what is trained: refused unless off, null or empty.
@@ -187,6 +192,10 @@ REFUSED = {
     "*.use_dist_checkpointing": "Megatron checkpoints as initial weights",
     "*.model.override_config.*": "overriding the model's config.json",
     "@rollout.multi_turn.enable @rollout.multi_turn.tool_config_path": "tools",
+    "@rollout.agent.default_agent_loop *.sandbox_fusion.url": "tools or a sandbox",
+    "@actor.tis_imp_ratio_cap": "this spelling of algorithm.rollout_correction.rollout_is=token",
+    "*.optim.num_cycles": "a cosine of several cycles",
+    "@rollout.skip_rollout *.model.external_lib": "replaying dumps, or plug-ins",
     "*.optim.optimizer": "optimizers other than AdamW",
     "@ref.model.path": "a reference other than the actor as loaded",
     "*.model.tokenizer_path data.tokenizer": "a tokenizer other than the model's",
@@ -200,6 +209,18 @@ NO_EFFECT = {
     "*.fsdp_config.forward_only *.fsdp_config.seed *.fsdp_config.full_determinism "
     "*.fsdp_config.entropy_* *.mixed_precision.buffer_dtype": "FSDP2 wraps each layer, one way",
     "*.fsdp_config.optimizer_offload": "that model has no optimizer",
+    "*.override_transformer_config.moe_router_dtype *.moe_grouped_gemm *.moe_enable_deepep "
+    "*.moe_token_dispatcher_type *.moe_shared_expert_overlap": "experts run one way",
+    "*.load_weight": "weights are always loaded",
+    "@actor.calculate_entropy": "the entropy is always computed",
+    "@rollout.logprobs_mode": "log-probs are taken after the temperature, before top-k and top-p",
+    "@actor.use_prefix_grouper": "model.share_prompts does this",
+    "@rollout.cudagraph_capture_sizes": "graphs are captured up to max_num_seqs",
+    "*.data_loader_seed": "data.seed orders the mini-batches",
+    "*.optim.total_training_steps": "the schedule's length is optim.lr_decay_steps",
+    "model_engine": "actor_rollout_ref.strategy chooses",
+    "@rollout.skip_* *.model.external_lib *.sandbox_fusion.* @actor.tis_imp_ratio_cap "
+    "*.freeze_vision_tower data.return_multi_modal_inputs": "it is off",
     "*.attn_implementation *.attention_backend": "hybrid3d has its own attention",
     "*.override_optimizer_config.*offload* *.overlap_cpu_optimizer_d2h_h2d": "Adam runs on the GPU",
     "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size": "a TP group is a replica",
@@ -228,11 +249,15 @@ NO_EFFECT = {
     "reward.reward_model.rollout.* trainer.del_local_ckpt_after_load trainer.default_hdfs_dir "
     "@hybrid_engine @rollout.mode @rollout.agent.num_workers @rollout.load_format "
     "data.return_raw_chat data.dataloader_num_workers data.filter_overlong_prompts_workers "
+    "@rollout.checkpoint_engine.* data.return_full_prompt trainer.esi_redundant_time "
+    "trainer.remove_previous_ckpt_in_save *.enable_resource_pool "
     "*.use_shm *.use_reward_loop *.use_mbridge *.vanilla_mbridge *._target_ "
     "critic.model.trust_remote_code": "it belongs to verl's own machinery",
     "*.entropy_checkpointing *.layered_summon *.use_liger *.use_torch_compile "
     "*.use_fused_kernels *.override_transformer_config.*_fusion @rollout.multi_stage_wake_up "
     "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* "
+    "*.deallocate_pipeline_outputs *.persist_layer_norm *.override_ddp_config.* "
+    "*.fused_kernel_options.* "
     "global_profiler.* *.profiler.*": "it tunes code that hybrid3d does not run",
 }
 
@@ -341,6 +366,11 @@ IDLE: list[tuple[str, Rule, str]] = [
 
 
 GROUP_ESTIMATORS = "grpo", "rloo", "reinforce_plus_plus_baseline"
+# The names in ppo's tables, which a plan must know without importing torch.
+BUILT_IN = {
+    "algorithm.adv_estimator": ("gae", *GROUP_ESTIMATORS, "reinforce_plus_plus", "remax"),
+    "@actor.policy_loss.loss_mode": ("vanilla", "gspo", "cispo"),
+}
 
 # Settings that work, and are rarely what was meant.
 ODDITIES: list[tuple[Rule, str]] = [

@@ -47,8 +47,13 @@ def _parquet(path: Path) -> Iterator[dict[str, Any]]:
 
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
     """One array, or values one after another, usually a line each."""
-    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    text = data.decode(json.detect_encoding(data))
+    data = path.read_bytes()
+    data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not {error.encoding}; save the file as UTF-8") from None
     decoder, line, done = json.JSONDecoder(), 1, 0
     while (start := _skip_space(text, done)) < len(text):
         line += text.count("\n", done, start)

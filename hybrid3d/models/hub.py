@@ -33,4 +33,5 @@ def model_folder(name: str, key: str, weights: bool = True) -> Path:
             return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises many kinds, some from its HTTP library
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"{key}: {name} is no folder, and the hub says: {cause}") from error
+        hint = "; for a plan, a folder with its config.json is enough" * (not weights)
+        raise InputError(f"{key}: {name} is no folder, and the hub says: {cause}{hint}") from error

@@ -9,6 +9,7 @@ from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.config.schema import LogProbPass, Parallel, Trained
+from hybrid3d.config.spellings import BUILT_IN, full
 from hybrid3d.errors import InputError
 from hybrid3d.models.decoder import Architecture, Head
 from hybrid3d.models.families import read_architecture, read_json
@@ -325,6 +326,11 @@ def _check_lengths(job: Job) -> None:
 
 def _check_algorithm(config: Config) -> None:
     algorithm, extras = config.algorithm, config.reward.reward_kwargs
+    for key, names in BUILT_IN.items():
+        if (name := attrgetter(full(key))(config)).isidentifier() and name not in names:
+            raise InputError(
+                f"{full(key)}={name} is none of {', '.join(names)}, nor file.py:function"
+            )
     if algorithm.adv_estimator == "gae" and not config.critic.enable:
         raise InputError("algorithm.adv_estimator=gae needs critic.enable=true")
     filtering = algorithm.filter_groups

@@ -119,5 +119,7 @@ def _lines(job: Job, cluster: Cluster, load: sizes.Load, result: dict[str, Any])
         lines += ["", f"{fitting} of {len(ranked)} legal layouts fit. The best:"]
     for each in (ranked or [])[:SHOWN]:
         cost = f"{each['step_seconds']:8.1f} s {each['peak_bytes'] / GIB:6.1f} GiB"
-        lines.append(f"{cost}{' too much' * (not each['fits'])}  {' '.join(each['overrides'])}")
+        lines.append(
+            f"{cost}{', does not fit' * (not each['fits'])}  {' '.join(each['overrides'])}"
+        )
     return lines

@@ -55,6 +55,9 @@ class Estimate(NamedTuple):
 def load_of(config: Config, prompt: int | None = None, response: int | None = None) -> Load:
     """At the limits, unless typical lengths are given."""
     data = config.data
+    for name, typical in ("prompt", prompt), ("response", response):
+        if (typical or 0) > (limit := getattr(data, f"max_{name}_length")):
+            raise InputError(f"--{name}-tokens {typical} is over data.max_{name}_length={limit}")
     lengths = prompt or data.max_prompt_length, response or data.max_response_length
     return Load(data.train_batch_size, config.rollout.n, *lengths)
 
@@ -114,9 +117,9 @@ class Search:
         experts = model.mixture.experts if model.mixture else 1
         keys = {ACTOR: SIZES}
         for name, on in ("critic", config.critic), ("reward_model", config.reward.reward_model):
-            path = attrgetter(PATH_KEYS[name])(config)
-            dense = not (on.enable and self._read(name, path, "scalar")[1].mixture)
-            keys[ROLE_KEYS[name]] = SIZES[:2] if dense else SIZES
+            if on.enable:
+                its = self._read(name, attrgetter(PATH_KEYS[name])(config), "scalar")[1]
+                keys[ROLE_KEYS[name]] = SIZES if its.mixture else SIZES[:2]
         seen = []
         for tp, pp, ep, generating in product(
             [n for n in divisors if n <= self.cluster.ranks_per_node and model.heads % n == 0],
@@ -157,7 +160,7 @@ class Search:
 def cures(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
     """What to change in a job that does not fit, by what fills its fullest phase."""
     phase, parts = max(found.memory.items(), key=lambda each: each[1].total())
-    if _weights_pass_the_utilization(job, cluster):
+    if _weights_pass_the_utilization(job, cluster) and parts.total() <= cluster.card.memory:
         return [f"raise {ROLLOUT}.tensor_model_parallel_size or {ROLLOUT}.gpu_memory_utilization"]
     over, role = parts.total() - cluster.card.memory, job.roles.get(phase.split()[0], job.actor)
     updating, key = phase.endswith("update"), ROLE_KEYS[role.name]
@@ -173,7 +176,11 @@ def cures(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
         (parts["weights"] * (phase == "generation"), f"raise {ROLLOUT}.tensor_model_parallel_size"),
     ]
     useful = [text for size, text in sorted(options, reverse=True) if size > max(over / 2, GIB)]
-    return [*useful, "raise TP or PP, or use more GPUs"]
+    sizes_open = all(is_left_out(job.config, f"{ACTOR}.{size}") for size in SIZES[:2])
+    last = (
+        f"use more than {cluster.ranks} GPUs" if sizes_open else "raise TP or PP, or use more GPUs"
+    )
+    return [*useful, last]
 
 
 def plan_for_training(config: Config, cluster: Cluster, notices: list[str]) -> Job:
@@ -195,10 +202,12 @@ def plan_for_training(config: Config, cluster: Cluster, notices: list[str]) -> J
 def as_overrides(job: Job, settings: Settings) -> list[str]:
     """Without those that change nothing."""
     absent = tuple(key for name, key in ROLE_KEYS.items() if name not in job.roles)
+    budgets = {ROLE_KEYS[name]: role.update_budget for name, role in job.roles.items()}
+    idle = tuple(f"{key}.{BUDGET}" for key, each in budgets.items() if each and each.sequences)
     return [
         f"{key}={str(value).lower()}"
         for key, value in settings.items()
-        if not key.startswith(absent)
+        if not key.startswith(absent + idle)
         and value is not None
         and (value is True or value > 1 or key.endswith(SIZES[3]))
     ]

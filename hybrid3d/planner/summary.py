@@ -22,7 +22,7 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
         ),
     }
     for name, role in job.roles.items():
-        fsdp = f"; FSDP2 over {role.layout.shards}" * (role.strategy == "fsdp2")
+        fsdp = f"; FSDP2 over {role.layout.shards}" if role.strategy == "fsdp2" else "; Megatron"
         rows[name] = f"{role.layout}{fsdp}; forward micro-batches of {role.forward_budget}"
         if trained := role.training:
             responses = trained.ppo_mini_batch_size * n

@@ -213,7 +213,8 @@ class Trainer:
         self.save()
         self.saver.finish()
         self.world.from_first(lambda: self._stop.file.unlink(missing_ok=True))
-        log.info(f"stopped after step {self.step}, as asked")
+        hint = "; trainer.resume_mode=auto goes on" * (self.config.trainer.resume_mode != "auto")
+        log.info(f"stopped after step {self.step}, as asked{hint}")
         return max(asked)
 
     def _validate_and_save(self, catching_up: bool = False) -> Metrics:
