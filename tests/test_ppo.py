@@ -87,7 +87,7 @@ def test_ppo_with_all_four_models_at_tp2_pp2(critic, models, job, tmp_path):
     plain, metrics = compare(4, overrides, tmp_path, steps=3, prepare=rescore)
     assert metrics[-1]["critic/vf_clipfrac"] > 0
     checkpoint = tmp_path / "run/global_step_3"
-    assert read_summary(checkpoint)["kl_coefficient"] == pytest.approx(
+    assert read_summary(checkpoint).model_dump()["kl_coefficient"] == pytest.approx(
         plain.kl_coefficient, rel=1e-4
     )
     for name, want in plain.models["critic"].named_parameters():
@@ -179,7 +179,7 @@ def test_dapo_saves_when_the_prompts_run_out_and_stops_at_its_limit(models, job,
     ranks.run(1, ranks.just_fit, overrides)
     steps = [row["step"] for row in tiny.read_lines(tmp_path / "run/metrics.jsonl")]
     assert steps == list(range(1, len(steps) + 1)) and len(steps) < 10
-    assert read_summary(tmp_path / f"run/global_step_{steps[-1]}")["step"] == steps[-1]
+    assert read_summary(tmp_path / f"run/global_step_{steps[-1]}").model_dump()["step"] == steps[-1]
     limited = ["algorithm.filter_groups.max_num_gen_batches=1", "trainer.resume_mode=disable"]
     with pytest.raises(AssertionError, match=f"{RunError.__name__}.*max_num_gen_batches=1"):
         ranks.run(1, ranks.just_fit, [*overrides, *limited])

@@ -124,6 +124,13 @@ def test_f29_a_checkpoint_resumes_in_any_layout(family, written, read, models, j
         torch.testing.assert_close(*ends, rtol=0, atol=1e-4)
 
 
+def slow_disk(rank):
+    from hybrid3d.training import checkpoint
+
+    checksum = checkpoint.checksum
+    checkpoint.checksum = lambda path: time.sleep(0.1) or checksum(path)
+
+
 @slow
 @pytest.mark.timeout(100 * KILLS + 200)
 def test_f28_runs_that_are_killed_at_any_moment_end_as_the_unbroken_one(models, job, tmp_path):
@@ -132,7 +139,7 @@ def test_f28_runs_that_are_killed_at_any_moment_end_as_the_unbroken_one(models, 
     def run(folder, **more):
         settings = {"trainer__save_freq": 1, "trainer__max_actor_ckpt_to_keep": 1, **more}
         settings["trainer__default_local_dir"] = folder
-        return ranks.Launched(2, job(models("llama"), **STATEFUL | settings))
+        return ranks.Launched(2, job(models("llama"), **STATEFUL | settings), slow_disk)
 
     unbroken = run(tmp_path / "whole").until((tmp_path / "whole/config.yaml").exists)
     start = time.monotonic()
@@ -145,7 +152,7 @@ def test_f28_runs_that_are_killed_at_any_moment_end_as_the_unbroken_one(models, 
             time.sleep(rng.uniform(0, 0.8 * seconds))
         else:
             killed.until((folder / f".global_step_{rng.randint(2, 5)}.partial").exists)
-            time.sleep(rng.uniform(0, 0.005))
+            time.sleep(rng.uniform(0, 0.1))
         killed.signal(signal.SIGKILL).statuses()
         cut_off += any(folder.glob(".*.partial"))
         assert kill % 2 or checkpoints(folder), "the earlier checkpoint is gone"
@@ -240,7 +247,10 @@ def test_the_last_checkpoints_and_the_best_are_kept(tmp_path):
         (tmp_path / f"global_step_{step}").mkdir()
     rows = [{"step": s, "val-core/a/acc/mean@1": v} for s, v in (scores | {7: 1.0}).items()]
     tiny.write_rows(tmp_path / "metrics.jsonl", rows)
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "global_step_4").symlink_to(tmp_path / "elsewhere")
     prune(tmp_path, keep=2)
+    assert (tmp_path / "elsewhere").exists()
     assert [*checkpoints(tmp_path)] == [2, 10, 11]
 
 

@@ -106,9 +106,14 @@ def make_way(trainer: Trainer, start: Path | None, step: int, keep_fallbacks: bo
         (folder / ".metrics").write_text(kept)
         (folder / ".metrics").replace(folder / METRICS)
     for path in folder.glob(".global_step_*"):  # of a save or a removal that was cut off
-        shutil.rmtree(path)
+        _remove(path)
     (folder / JOB_FILE).write_text(_job())
     return aside if aside.exists() else None
+
+
+def _remove(path: Path) -> None:
+    """Of a checkpoint that was linked in from elsewhere, only the link."""
+    path.unlink() if path.is_symlink() else shutil.rmtree(path)
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -132,4 +137,4 @@ def prune(folder: Path, keep: int) -> None:
     _, best = max(((s, at) for s, at in scores if s is not None and at in saved), default=(0, -1))
     for step in [*saved][:-keep]:
         if step != best:  # renamed first, so that no half of it is ever taken for a checkpoint
-            shutil.rmtree(saved[step].rename(folder / f".{saved[step].name}.old"))
+            _remove(saved[step].rename(folder / f".{saved[step].name}.old"))
