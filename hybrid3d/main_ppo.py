@@ -10,10 +10,11 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hybrid3d.config.spellings import PATH_KEYS
 from hybrid3d.errors import Disagreement, InputError, Restart, RunError
 from hybrid3d.models.families import read_architecture
 from hybrid3d.models.hub import model_folder
-from hybrid3d.planner.job import PATH_KEYS, Job
+from hybrid3d.planner.job import Job
 from hybrid3d.planner.summary import summarize
 from hybrid3d.rank import import_libraries, run_rank
 from hybrid3d.rewards.pool import RewardPool
@@ -70,10 +71,9 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     stops = stop_ids(job.actor.folder, tokenizer)
     settings = Settings(config.rollout, job.generation, job.max_sequences, stops)
     rollout = VllmRollout(job.actor, settings, dtype, world)
-    trained = {n: TrainableEngine(r, dtype, world) for n, r in job.roles.items() if r.training}
-    frozen = {n: MegatronEngine(r, dtype, world) for n, r in job.roles.items() if not r.training}
-    for engine in (trained | frozen).values():
-        engine.fallbacks = job.fallbacks
+    common = dtype, world, job.fallbacks
+    trained = {n: TrainableEngine(r, *common) for n, r in job.roles.items() if r.training}
+    frozen = {n: MegatronEngine(r, *common) for n, r in job.roles.items() if not r.training}
     # Last, because it sizes the KV cache by the memory that all else has left.
     manager = MANAGERS[job.actor.strategy](
         trained["actor"], rollout, job.actor.model, job.generation, world

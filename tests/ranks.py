@@ -158,7 +158,8 @@ def engine_for(world, overrides, name="actor"):
     job = resolve(load_config(overrides), world.size)
     role, dtype = job.roles[name], world.dtype(job.config.model.dtype)
     job.config.model.dtype = str(dtype).removeprefix("torch.")
-    return (TrainableEngine if role.training else MegatronEngine)(role, dtype, world), job.config
+    kind = TrainableEngine if role.training else MegatronEngine
+    return kind(role, dtype, world, job.fallbacks), job.config
 
 
 def weight_pieces(engine):

@@ -176,6 +176,16 @@ def test_training_chooses_warns_or_refuses_before_it_loads_weights(eight_h100s, 
     assert eight_h100s(8)[0].actor.layout.dp == 8
 
 
+def test_a_restart_after_running_out_of_memory_only_ever_takes_less(eight_h100s, tmp_path):
+    output = f"trainer.default_local_dir={tmp_path}"
+    first, notices = eight_h100s(8, output)
+    for _ in range(8):
+        first.fallbacks.record("out_of_memory", "a fault")
+        again, same_notices = eight_h100s(8, output)
+        assert (again.roles, same_notices) == (first.roles, notices)
+        assert again.fallbacks.budget_scale == first.fallbacks.budget_scale < 1
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_small_job_starts_on_gpus_as_it_was_given(layout, eight_h100s, models, job):
     size, family, shape, given = LAYOUTS[layout]
@@ -232,6 +242,16 @@ def test_a_plan_knows_the_estimators_and_losses_that_training_has(plan, capsys):
         with pytest.raises(SystemExit, match="2"):
             plan(*SEVEN_B, wrong)
         assert wrong.partition("=")[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [f"{ACTOR}.fsdp_config.tp_size=3", f"{ROLLOUT}.tp_size=8", f"{ACTOR}.grad_clip=-1"],
+)
+def test_an_error_names_a_key_as_it_was_written(wrong, plan, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        plan(*SEVEN_B, wrong)
+    assert f"error: {wrong.partition('=')[0]}" in capsys.readouterr().err
 
 
 def test_hydras_config_name_and_defaults(tmp_path):

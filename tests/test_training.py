@@ -250,7 +250,7 @@ def one_step(world, overrides):
 def chunked(world, overrides, samples):
     from hybrid3d.training import heads
 
-    heads.CHUNK_TOKENS = 5
+    heads.LOGIT_ROWS = 5
     engine, _ = ranks.engine_for(world, overrides)
     recorded = ranks.record_gradients(engine)
     with engine.updating():

@@ -7,6 +7,7 @@ from typing import Any
 
 from hybrid3d.models.pieces import Holdings
 from hybrid3d.models.shards import generation_slots, training_slots
+from hybrid3d.parallel_state.cluster import CARDS, Cluster
 from hybrid3d.planner.job import Job
 from hybrid3d.reshard.manager import bucket_elements
 from hybrid3d.reshard.placement import after, align, place
@@ -33,6 +34,7 @@ def time_plan(job: Job, ranks_per_node: int, rank: int = 0) -> dict[str, Any]:
 
     node, whole = rank // ranks_per_node, sum(weight.size for weight in model.weights())
     near = {pair: each for pair, each in transfers.items() if pair[0] // ranks_per_node == node}
+    cluster = Cluster(CARDS["h100"], generation.training.size, ranks_per_node)
     return {
         "layout": f"{generation.training} -> TP{generation.tp}",
         "seconds": round(seconds, 2),
@@ -42,7 +44,7 @@ def time_plan(job: Job, ranks_per_node: int, rank: int = 0) -> dict[str, Any]:
         "bytes_received": ITEM * received(transfers, rank),
         "bytes_received_within_node": ITEM * received(near, rank),
         "bytes_received_full_gather": ITEM * (whole - sum(slot.size for slot in trained)),
-        "least_seconds": round(least_seconds(transfers, rank, ranks_per_node, ITEM), 3),
+        "least_seconds": round(least_seconds(transfers, rank, cluster, ITEM), 3),
         "rounds": len(rounds),
         "copies": len(placement.copies) + sum(len(r.pack) + len(r.unpack) for r in laid_out),
     }

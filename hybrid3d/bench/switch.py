@@ -44,7 +44,7 @@ def random_trainer(job: Job, world: "World") -> "TrainableEngine":
         def _prepare(self) -> None:
             """There is no optimizer."""
 
-    return RandomEngine(job.actor, world.dtype(job.config.model.dtype), world)
+    return RandomEngine(job.actor, world.dtype(job.config.model.dtype), world, job.fallbacks)
 
 
 def _time(

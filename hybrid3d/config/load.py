@@ -4,7 +4,8 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from operator import attrgetter, getitem
 from pathlib import Path
@@ -45,7 +46,9 @@ def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> C
     reasons |= {key: None for key in removed if not _exists(key)}
     if unknown := [key for key, reason in reasons.items() if reason is None]:
         raise InputError("\n".join(map(_unknown, unknown)))
-    config = _build(known)
+    with as_written(spelt):
+        config = _build(known)
+    config.spelt.update(spelt)
     reasons |= {key: _why_idle(key, config) for key in known}
     reasons |= _check_loggers(config)
     if notices is not None:
@@ -54,6 +57,16 @@ def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> C
             notices.append(f"no effect ({reason}): {keys}")
         notices += [text for rule, text in spellings.ODDITIES if rule(config)]
     return config
+
+
+@contextmanager
+def as_written(spelt: Mapping[str, str]) -> Iterator[None]:
+    """Errors raised inside name each key as the user has spelt it."""
+    try:
+        yield
+    except InputError as error:
+        message = re.sub(r"\w+(\.\w+)+", lambda key: spelt.get(key[0], key[0]), str(error))
+        raise InputError(message) from None
 
 
 def dump_config(config: Config) -> str:

@@ -3,6 +3,7 @@
 A default of None that stands for another key's value is filled in by `spellings.FOLLOWS`.
 """
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
@@ -414,6 +415,11 @@ class Config(Section):
     algorithm: Algorithm = section(Algorithm)
     reward: Reward = section(Reward)
     trainer: Trainer = section(Trainer)
+
+    @cached_property
+    def spelt(self) -> dict[str, str]:
+        """How the user has written each key that is set."""
+        return {}
 
     @property
     def model(self) -> Model:

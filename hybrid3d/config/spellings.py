@@ -10,6 +10,15 @@ from typing import Any
 
 from hybrid3d.config.schema import Config
 
+ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "ref", "rollout"))
+ROLE_KEYS = {"actor": ACTOR, "ref": REF, "critic": "critic", "reward_model": "reward.reward_model"}
+PATH_KEYS = {
+    "actor": "actor_rollout_ref.model.path",
+    "ref": "actor_rollout_ref.model.path",
+    "critic": "critic.model.path",
+    "reward_model": "reward.reward_model.model_path",
+}
+
 
 def full(key: str) -> str:
     return key.replace("@", "actor_rollout_ref.")
@@ -48,8 +57,7 @@ ALIASES = {
     "enable_gradient_checkpointing": "@model.enable_gradient_checkpointing",
     "enable_activation_offload": "@model.enable_activation_offload",
 }
-ROLES = "@actor", "@ref", "critic", "reward.reward_model"
-for role in ROLES:
+for role in ROLE_KEYS.values():
     ALIASES |= {
         f"{role}.fsdp_config.tp_size": f"{role}.megatron.tensor_model_parallel_size",
         f"{role}.fsdp_config.pp_size": f"{role}.megatron.pipeline_model_parallel_size",
@@ -375,7 +383,9 @@ BUILT_IN = {
 # Settings that work, and are rarely what was meant.
 ODDITIES: list[tuple[Rule, str]] = [
     (
-        lambda c: any(attrgetter(full(role))(c).strategy in ("fsdp", "fsdp1") for role in ROLES),
+        lambda c: any(
+            attrgetter(full(role))(c).strategy in ("fsdp", "fsdp1") for role in ROLE_KEYS.values()
+        ),
         "the strategies fsdp and fsdp1 run FSDP2",
     ),
     (
@@ -403,7 +413,7 @@ BY_TOKENS, BY_SEQUENCES = "micro-batches are sized by tokens", "use_dynamic_bsz 
 for role in "@actor", "critic", "reward.reward_model":
     _idle_by_section("*micro_batch_size*", role, lambda s: s.use_dynamic_bsz, BY_TOKENS)
     _idle_by_section("*max_token_len*", role, lambda s: not s.use_dynamic_bsz, BY_SEQUENCES)
-for role in ROLES:
+for role in ROLE_KEYS.values():
     _idle_by_section("fsdp_config.*", role, lambda s: s.strategy == "megatron", MEGATRON)
     _idle_by_section(
         "megatron.virtual_*",

@@ -8,6 +8,9 @@ from hybrid3d.config.schema import Fsdp, Parallel, Trained
 from hybrid3d.models.decoder import Architecture
 from hybrid3d.parallel_state.layout import Layout
 
+LOGIT_ROWS = 2048  # whose logits are held at once, under `chunk_logits`
+OFFLOAD_WINDOW = 2**30  # bytes of activations on their way, in either direction
+
 
 class Budget(NamedTuple):
     """The size of a micro-batch: `sequences` if that is set, else at most `tokens`."""
@@ -51,6 +54,12 @@ class Role:
         if self.strategy == "fsdp2":
             return self.parallel.param_offload or self.fsdp.offload_policy
         return self.parallel.param_offload and self.name != "actor"
+
+    @property
+    def optimizer_parked(self) -> bool:
+        """Whether the optimizer's state waits in host memory between updates."""
+        by_policy = self.strategy == "fsdp2" and self.fsdp.offload_policy
+        return bool(self.training and (self.training.megatron.optimizer_offload or by_policy))
 
     @property
     def optional_tensors(self) -> list[str]:

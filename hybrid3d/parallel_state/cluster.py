@@ -46,8 +46,12 @@ def card_named(device_name: str) -> Card | None:
     return next((card for card in CARDS.values() if card.name in device_name), None)
 
 
+def timed_as(device_name: str) -> Card:
+    return card_named(device_name) or CARDS["a100"]
+
+
 def local_card(ranks_per_node: int) -> Card | None:
-    """A rank's share of this machine's GPUs. Another model than those above is timed as an A100."""
+    """A rank's share of this machine's GPUs."""
     query = ["nvidia-smi", "--query-gpu=memory.total,name", "--format=csv,noheader,nounits"]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         return None
@@ -61,4 +65,4 @@ def local_card(ranks_per_node: int) -> Card | None:
     if count == 1 and os.environ.keys() & {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"}:
         count = ranks_per_node  # each task sees only its own
     memory = (mib * 2**20 - DRIVER_BYTES) / -(-ranks_per_node // count)
-    return (card_named(name) or CARDS["a100"])._replace(name=name, memory=memory)
+    return timed_as(name)._replace(name=name, memory=memory)

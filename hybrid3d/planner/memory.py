@@ -3,7 +3,7 @@
 from collections import Counter
 
 from hybrid3d.models.decoder import Architecture
-from hybrid3d.models.role import Budget, Role
+from hybrid3d.models.role import LOGIT_ROWS, OFFLOAD_WINDOW, Budget, Role
 from hybrid3d.parallel_state.cluster import GIB, Card
 from hybrid3d.planner import sizes
 from hybrid3d.planner.job import Job
@@ -14,7 +14,6 @@ Bytes = Counter[str]  # by what they hold
 CONTEXT = 2.7 * GIB  # CUDA's, the libraries' workspaces, and vLLM's buffers and graphs
 NCCL = 1.5 * GIB  # a guess: never measured on several GPUs
 FRAGMENTATION = 0.03
-LOGIT_ROWS, OFFLOAD_WINDOW = 2048, GIB
 
 
 def item_bytes(job: Job) -> int:
@@ -37,7 +36,7 @@ def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> 
     model, layout, item = role.model, role.layout, item_bytes(job)
     budget: Budget = (training and role.update_budget) or role.forward_budget
     prompts = role.training.ppo_mini_batch_size if training and role.training else load.prompts
-    count, rows = load.micro_batches(role, prompts, budget.scaled(job.fallbacks.budget_scale))
+    count, rows = load.micro_batches(role, prompts, budget)
     own = sizes.parts(model, layout, layout.own_stages(rank))
     layers = {part: own[part] for part in ("dense", "experts") if own[part]}
     one_layer = max(saved_per_token(model, part) for part in layers)
@@ -81,10 +80,8 @@ def state(job: Job, role: Role, rank: int) -> tuple[Bytes, Bytes, Bytes]:
     else:
         expert_dp = layout.tp * layout.dp // (layout.ep * layout.expert_tp)
         optimizer = (each + 4 * (item < 4)) * (held.dense // layout.dp + held.experts // expert_dp)
-    offloaded = trained.megatron.optimizer_offload or (fsdp and role.fsdp.offload_policy)
-    (in_updates if offloaded else always)["optimizer" if role.name == "actor" else label] += (
-        optimizer
-    )
+    where = in_updates if role.optimizer_parked else always
+    where["optimizer" if role.name == "actor" else label] += optimizer
     return always, in_passes, in_updates
 
 

@@ -13,8 +13,9 @@ from hybrid3d.models.families import describe
 from hybrid3d.models.known import known_config
 from hybrid3d.parallel_state.cluster import CARDS, GIB, Cluster
 from hybrid3d.planner import sizes
-from hybrid3d.planner.job import Job, read_model
+from hybrid3d.planner.job import Job
 from hybrid3d.planner.memory import item_bytes
+from hybrid3d.planner.roles import read_model
 from hybrid3d.planner.search import Estimate, Search, as_overrides, cures, estimate, load_of
 from hybrid3d.planner.summary import summarize
 from hybrid3d.planner.timing import switch_seconds

@@ -9,21 +9,14 @@ from typing import Any, NamedTuple
 
 from hybrid3d.config import Config
 from hybrid3d.config.load import fill_in, is_left_out
+from hybrid3d.config.spellings import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner import memory, timing
-from hybrid3d.planner.job import (
-    ACTOR,
-    PATH_KEYS,
-    REF,
-    ROLE_KEYS,
-    ROLLOUT,
-    Job,
-    Reader,
-    read_model,
-    resolve,
-)
+from hybrid3d.planner.job import Job, resolve
+from hybrid3d.planner.roles import Reader, read_model
 from hybrid3d.planner.sizes import Load, generation_shard
+from hybrid3d.runs.fallbacks import Fallbacks
 
 Settings = dict[str, Any]
 SIZES = [
@@ -63,6 +56,7 @@ def load_of(config: Config, prompt: int | None = None, response: int | None = No
 
 
 def estimate(job: Job, cluster: Cluster, load: Load, margin: float = 1) -> Estimate:
+    """At the budgets as set: if a fallback's cut counted, the search would raise them again."""
     phases, card = memory.fullest(job, cluster.card, load), cluster.card
     fits = all(
         each.total() <= card.memory * (1 if name == "generation" else margin)
@@ -84,10 +78,11 @@ class Search:
 
     def __init__(self, config: Config, cluster: Cluster, load: Load, read: Reader = read_model):
         self.config, self.cluster, self.load, self._read = config, cluster, load, cache(read)
+        self._fallbacks = Fallbacks(config)
 
     def apply(self, settings: Settings) -> Job:
         fill_in(self.config, settings)
-        return resolve(self.config, self.cluster.ranks, self._read)
+        return resolve(self.config, self.cluster.ranks, self._read, self._fallbacks)
 
     def choose(self) -> tuple[Job, Settings]:
         """The plain defaults if they fit; else the fastest that does, or the nearest to it."""

@@ -58,7 +58,7 @@ def _slowest_share(role: Role, load: Load) -> float:
 def _pass(job: Job, role: Role, cluster: Cluster, load: Load, prompts: int, update: bool) -> float:
     layout, item = role.layout, item_bytes(job)
     budget = (update and role.update_budget) or role.forward_budget
-    count, rows = load.micro_batches(role, prompts, budget.scaled(job.fallbacks.budget_scale))
+    count, rows = load.micro_batches(role, prompts, budget)
     each = _forward(job, role, cluster, load, rows) * (3 + role.recompute if update else 1)
     held = sizes.held(role.model, layout, 0)
     dp_rate = cluster.link(layout.tp * layout.dp) * LINK_SHARE

@@ -37,7 +37,7 @@ class Frozen(Protocol):
 
 class Trainable(Frozen, Saveable, Protocol):
     world: Any
-    fallbacks: Fallbacks | None
+    fallbacks: Fallbacks
 
     def updating(self) -> AbstractContextManager[None]: ...
     def backward(
@@ -100,7 +100,6 @@ class Learner:
         fault = f"the {self.engine.role.name}'s gradient is not finite"
         if skipped:
             log.warning(f"{fault}, so this update is skipped")
-        if skipped and self.engine.fallbacks:
             self.engine.fallbacks.record("skipped_update", fault)
         if self._skipped == MAX_SKIPPED_UPDATES:
             raise RunError(f"{fault}, {self._skipped} times in a row; no weight has been harmed")

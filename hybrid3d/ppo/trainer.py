@@ -92,8 +92,7 @@ class Trainer:
         self._dump(self.config.trainer.rollout_data_dir, generated.samples)
         flops = {name: learner.flops for name, learner in self.learners.items()}
         metrics |= self.time.metrics(generated.samples, flops)
-        if fallbacks := self.actor.engine.fallbacks:
-            metrics |= fallbacks.metrics()
+        metrics |= self.actor.engine.fallbacks.metrics()
         return metrics | {
             "timing_s/update_weights": metrics["switch/to_generation_ms"] / 1e3,
             "train/num_gen_batches": rounds,

@@ -12,6 +12,7 @@ from hybrid3d.errors import RunError
 from hybrid3d.models.decoder import Architecture
 from hybrid3d.models.pieces import Holdings, Region
 from hybrid3d.models.shards import generation_slots
+from hybrid3d.parallel_state.cluster import GIB, Cluster, timed_as
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
 from hybrid3d.reshard.memory import AddressSpace, LentBlock, address_ranges
@@ -22,7 +23,7 @@ from hybrid3d.reshard.transfer import Converter, Exchange, lay_out_rounds
 log = logging.getLogger(__name__)
 
 # Each of the two staging buckets: this share of the generation shard, up to a limit.
-BUCKET_SHARE, MAX_BUCKET_BYTES = 0.07, 2**30
+BUCKET_SHARE, MAX_BUCKET_BYTES = 0.07, GIB
 
 
 def bucket_elements(shard: int, item_bytes: int) -> int:
@@ -88,7 +89,8 @@ class MegatronVLLMShardingManager:
         self.lent_weight_bytes = self._placement.lent_weights * item
         # Staging borrows the start of the KV cache, which is empty during a switch.
         self.staging_bytes = max(self._placement.staging, buckets) * item
-        self._least_ms = 1e3 * least_seconds(transfers, world.rank, world.local_size, item)
+        cluster = Cluster(timed_as(world.device_name), world.size, world.local_size)
+        self._least_ms = 1e3 * least_seconds(transfers, world.rank, cluster, item)
         self.recoveries = 0
         self._totals = dict.fromkeys(
             ["to_generation_ms", "to_training_ms", "bytes_received_max"], 0.0
@@ -139,7 +141,7 @@ class MegatronVLLMShardingManager:
         }
         self._totals = dict.fromkeys(self._totals, 0.0)
         named = {f"switch/{name}": value for name, value in metrics.items()}
-        return named | {"memory/kv_cache_gb": len(self.cache) / 2**30}
+        return named | {"memory/kv_cache_gb": len(self.cache) / GIB}
 
     def generation_pieces(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[Region, Tensor]]:
         """Of vLLM's parameters, inside the manager."""

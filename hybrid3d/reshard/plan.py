@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 from hybrid3d.models.decoder import Architecture
 from hybrid3d.models.pieces import Region, Slot
 from hybrid3d.models.shards import cut_for_training, generation_slots, stage_weights
+from hybrid3d.parallel_state.cluster import Cluster
 from hybrid3d.parallel_state.layout import GenerationLayout, Share
-
-NVLINK_BYTES_PER_S, INFINIBAND_BYTES_PER_S = 450e9, 50e9  # an H100's, in each direction
 
 Regions = Mapping[int, Sequence[Region]]  # by rank
 Transfers = dict[tuple[int, int], list[Region]]  # by (sender, receiver), in the order sent
@@ -103,13 +102,13 @@ def received(transfers: Transfers, rank: int) -> int:
     return traffic({pair: regions for pair, regions in transfers.items() if pair[1] == rank})
 
 
-def least_seconds(transfers: Transfers, rank: int, ranks_per_node: int, item_bytes: int) -> float:
+def least_seconds(transfers: Transfers, rank: int, cluster: Cluster, item_bytes: int) -> float:
     """What the busiest of the rank's links needs at its nominal rate."""
     elements: Counter[tuple[bool, bool]] = Counter()
     for (sender, receiver), regions in transfers.items():
-        within_node = sender // ranks_per_node == receiver // ranks_per_node
+        within_node = sender // cluster.ranks_per_node == receiver // cluster.ranks_per_node
         elements[within_node, sender == rank] += sum(region.size for region in regions)
-    rates = {True: NVLINK_BYTES_PER_S, False: INFINIBAND_BYTES_PER_S}
+    rates = {True: cluster.card.nvlink, False: cluster.card.network}
     return max((n * item_bytes / rates[near] for (near, _), n in elements.items()), default=0)
 
 

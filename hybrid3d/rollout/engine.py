@@ -18,12 +18,13 @@ from vllm.sampling_params import RequestOutputKind
 from hybrid3d.config.schema import Rollout
 from hybrid3d.errors import InputError
 from hybrid3d.models.role import Role
+from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rollout import vllm_private
 from hybrid3d.rollout.requests import Request, Response
 from hybrid3d.rollout.routing import RoutingLog
-from hybrid3d.rollout.sizing import GIB, cache_bytes_for, working_bytes
+from hybrid3d.rollout.sizing import cache_bytes_for, working_bytes
 
 log = logging.getLogger(__name__)
 

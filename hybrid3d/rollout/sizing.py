@@ -1,9 +1,9 @@
 """How large the KV cache may be. Pure arithmetic, in bytes."""
 
 from hybrid3d.models.decoder import Architecture
+from hybrid3d.parallel_state.cluster import GIB
 
 BLOCK_TOKENS = 16  # vLLM's default
-GIB = 2**30
 
 
 def cache_bytes_for(

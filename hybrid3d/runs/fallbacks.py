@@ -9,8 +9,10 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 
 from hybrid3d.config import Config
+from hybrid3d.config.spellings import ROLE_KEYS
 from hybrid3d.errors import RunError
 from hybrid3d.runs.folder import is_restart, root
 
@@ -39,14 +41,8 @@ class Fallbacks:
 
     def apply(self, config: Config) -> None:
         """Change the settings that are read once, at the start."""
-        roles = (
-            config.actor,
-            config.actor_rollout_ref.ref,
-            config.critic,
-            config.reward.reward_model,
-        )
-        for section in roles if self.counts["out_of_memory"] else ():
-            section.fsdp_config.fill("forward_prefetch", False)
+        for key in ROLE_KEYS.values() if self.counts["out_of_memory"] else ():
+            attrgetter(key)(config).fsdp_config.fill("forward_prefetch", False)
         if self.counts["logprob_mismatch"]:
             tp = config.actor.megatron.tensor_model_parallel_size
             config.rollout.fill("tensor_model_parallel_size", tp)

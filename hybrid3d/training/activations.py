@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hybrid3d.models.role import OFFLOAD_WINDOW
+
 SMALLEST = 2**12  # bytes; smaller tensors stay where they are
-WINDOW = 2**30  # bytes on their way, in either direction, while the GPU computes
 
 
 @cache
@@ -70,7 +71,7 @@ class _Pass:
             self._saved.append(_Saved(storage, self._device))
             self._leaving.append(index)
         self._saved[index].users += 1
-        window = WINDOW if tensor.is_cuda else 0  # on a CPU nothing overlaps
+        window = OFFLOAD_WINDOW if tensor.is_cuda else 0  # on a CPU nothing overlaps
         while sum(len(self._saved[i].host) for i in self._leaving) > window:
             self._saved[self._leaving.popleft()].drop()
         return index, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -82,7 +83,7 @@ class _Pass:
         saved = self._saved[index]
         storage, ahead = saved.fetch().untyped_storage(), 0
         for earlier in reversed(self._saved[:index]):
-            if earlier.users and (ahead := ahead + len(earlier.fetch())) > WINDOW:
+            if earlier.users and (ahead := ahead + len(earlier.fetch())) > OFFLOAD_WINDOW:
                 break
         saved.wait()
         saved.users -= 1

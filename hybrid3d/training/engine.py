@@ -47,10 +47,8 @@ class MegatronEngine:
     language model, and one channel for a critic or reward model.
     """
 
-    fallbacks: Fallbacks | None = None
-
-    def __init__(self, role: Role, dtype: torch.dtype, world: World) -> None:
-        self.role, self.dtype, self.world = role, dtype, world
+    def __init__(self, role: Role, dtype: torch.dtype, world: World, fallbacks: Fallbacks) -> None:
+        self.role, self.dtype, self.world, self.fallbacks = role, dtype, world, fallbacks
         self._config = transformer_config(role, dtype)
         with self._groups():
             model_parallel_cuda_manual_seed(0)  # Megatron needs it; nothing here is random
@@ -81,7 +79,13 @@ class MegatronEngine:
 
     def warm_up(self) -> None:
         """Have cuBLAS and NCCL make their long-lived buffers before the lent block is taken."""
-        self.forward([ONE_TOKEN] * self.role.layout.dp)
+        with self._weights_on_device(changed=False), torch.no_grad():
+            self._smallest_pass(self.role.forward_budget, None)
+
+    def _smallest_pass(self, budget: Budget, loss: LossFunction | None) -> None:
+        """Out of memory, no fallback could help."""
+        outputs = self._micro_batches([ONE_TOKEN] * self.role.layout.dp, budget, loss)
+        self._finish_pass(outputs, backward=loss is not None)
 
     def _groups(self) -> AbstractContextManager[None]:
         return process_groups(self.role.layout, self.world)
@@ -106,31 +110,28 @@ class MegatronEngine:
         """A pass. Out of memory, it is repeated in smaller micro-batches: now, or on a restart."""
         fallbacks, world = self.fallbacks, self.world
         while True:
-            outputs, fault = None, ""
+            outputs, fault, scaled = None, "", budget.scaled(fallbacks.budget_scale)
             try:
-                scaled = budget.scaled(fallbacks.budget_scale if fallbacks else 1)
                 outputs = self._micro_batches(episodes, scaled, loss)
             except torch.OutOfMemoryError:
-                if not fallbacks:
-                    raise
                 fault = (
                     f"rank {world.rank} ran out of memory in phase {world.watchdog.phase}, "
                     f"on the {self.role.name}'s micro-batches of {scaled}"
                 )
-            for stage in self._stages:
-                stage.forget_batch()
-            if fallbacks and self._replicas.can_repeat_a_pass():
-                if fault := max(world.gather(fault)):
-                    log.warning(fallbacks.record("out_of_memory", fault))
-                    gc.collect()
-                    continue
-            elif fallbacks and fault:
+            if self._replicas.can_repeat_a_pass():
+                fault = max(world.gather(fault))
+            elif fault:
                 raise Restart(fallbacks.record("out_of_memory", fault), on_all_ranks=False)
-            assert outputs is not None
-            self._replicas.finish_pass(backward=loss is not None)
-            if world.size > 1 and outputs.numel():
-                dist.all_reduce(outputs)  # each token was written by one rank
-            return outputs.cpu()
+            if outputs is not None and not fault:
+                return self._finish_pass(outputs, backward=loss is not None)
+            log.warning(fallbacks.record("out_of_memory", fault))
+            gc.collect()
+
+    def _finish_pass(self, outputs: Tensor, backward: bool) -> Tensor:
+        self._replicas.finish_pass(backward)
+        if self.world.size > 1 and outputs.numel():
+            dist.all_reduce(outputs)  # each token was written by one rank
+        return outputs.cpu()
 
     def _micro_batches(
         self, episodes: Sequence[Episode], budget: Budget, loss: LossFunction | None
@@ -164,15 +165,19 @@ class MegatronEngine:
             stage.train(loss is not None)
         self._config.variable_seq_lengths = len(set(rows)) > 1
         queues = [iter(batches) for _ in self._stages]
-        get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=queues,
-            model=self._replicas.wrapped,
-            num_microbatches=len(batches),
-            seq_length=rows[0],
-            micro_batch_size=1,
-            forward_only=loss is None,
-        )
+        try:
+            get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=queues,
+                model=self._replicas.wrapped,
+                num_microbatches=len(batches),
+                seq_length=rows[0],
+                micro_batch_size=1,
+                forward_only=loss is None,
+            )
+        finally:
+            for stage in self._stages:
+                stage.forget_batch()
         return outputs
 
 
@@ -186,8 +191,9 @@ class TrainableEngine(MegatronEngine):
             self.optimizer = self._replicas.make_optimizer()
 
     def warm_up(self) -> None:
+        assert self.role.update_budget is not None
         with self._weights_on_device(changed=False), self._replicas.gradients():
-            self.backward([ONE_TOKEN] * self.role.layout.dp, lambda output, _: output.sum())
+            self._smallest_pass(self.role.update_budget, lambda output, _: output.sum())
         self.take_metrics()
 
     @contextmanager

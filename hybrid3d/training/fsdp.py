@@ -104,7 +104,7 @@ class FullySharded(Replicas):
             return squares.sqrt().item()
 
         shards = [Shard(p, range(p.numel()), master, adam) for p, master in masters.items()]
-        offload = trained.megatron.optimizer_offload or self.role.fsdp.offload_policy
+        offload = self.role.optimizer_parked
         return Optimizer(
             shards, trained.optim, offload, self.world.device, norm, lambda: adam.step()
         )

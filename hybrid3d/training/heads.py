@@ -7,10 +7,9 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from hybrid3d.models.role import LOGIT_ROWS
 from hybrid3d.training.ops import logit_gradient, softmax_sums
 from hybrid3d.training.packing import MicroBatch
-
-CHUNK_TOKENS = 2048
 
 
 class LogProbHead(nn.Module):
@@ -27,7 +26,7 @@ class LogProbHead(nn.Module):
     ) -> None:
         super().__init__()
         self.weight, self.tp, self.sequence_parallel = weight, tp, config.sequence_parallel
-        self.scale, self.chunk = 1 / temperature, CHUNK_TOKENS if chunked else 2**31
+        self.scale, self.chunk = 1 / temperature, LOGIT_ROWS if chunked else 2**31
         self.first_word = tp.rank() * len(weight)
         self.words = max(0, min(len(weight), vocabulary - self.first_word))  # the rest is padding
 

@@ -122,7 +122,7 @@ class MegatronReplicas(Replicas):
             self._ungathered = overlap
 
         shards = [Shard(*shard) for shard in optimizer_shards(chain)]
-        offload = trained.megatron.optimizer_offload
+        offload = self.role.optimizer_parked
         return Optimizer(shards, trained.optim, offload, self.world.device, norm, apply)
 
     @contextmanager
