@@ -5,6 +5,7 @@ import time
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
+from hybrid3d.errors import exit_on_error
 from hybrid3d.parallel_state.environment import find_place, prepare_environment
 
 PACKAGES = "hybrid3d", "torch", "vllm", "megatron-core", "transformers", "transformer-engine"
@@ -28,7 +29,8 @@ def _apex() -> str:
 
 def examine() -> None:
     """One rank's part. The first prints."""
-    place = find_place()
+    with exit_on_error():
+        place = find_place()
     prepare_environment(place)
     import torch
     import torch.distributed as dist

@@ -41,7 +41,8 @@ def run_rank(
     work: Callable[[Job, "World"], int | None], arguments: Sequence[str], trains: bool = True
 ) -> NoReturn:
     """`work` may return an exit status."""
-    place = find_place()
+    with exit_on_error():
+        place = find_place()
     if RENDEZVOUS in os.environ:
         die_with_parent()
     send_logs_to_console(place.rank)

@@ -163,7 +163,7 @@ def stock_vllm(world, folder, prompt):
 
     from hybrid3d.rollout import engine, vllm_private
 
-    vllm_private.make_groups([[0]], world.device, custom_all_reduce=False)
+    vllm_private.make_groups([[0]], world.device, peer_access=False)
     vllm_private.import_model_class("Qwen3ForCausalLM")
     on_cpu = {
         "worker_cls": engine.WORKERS["cpu"],

@@ -12,6 +12,7 @@ from hybrid3d.config.load import KEYS, dump_config
 from hybrid3d.config.sources import parse_value
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.environment import Place, find_place, prepare_environment, rendezvous
+from hybrid3d.parallel_state.world import World
 from hybrid3d.planner.job import resolve
 from hybrid3d.planner.summary import summarize
 from hybrid3d.runs.folder import check_writable
@@ -280,6 +281,12 @@ def test_ranks_under_torchrun_and_srun(monkeypatch):
     srun |= {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "1"}
     assert find_place(srun | torchrun) == Place(9, 16, 1, 8)
     assert find_place(srun) == Place(3, 4, 3, 4)
+    wrapped = {"RANK": "9", "WORLD_SIZE": "16", "MASTER_ADDR": "node1"}
+    two_nodes = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NUM_NODES": "2"}
+    for known in two_nodes, {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}:
+        assert find_place(wrapped | known) == Place(9, 16, 1, 8)
+    with pytest.raises(InputError, match="LOCAL_WORLD_SIZE"):
+        find_place(wrapped)
     assert find_place({}) == Place(0, 1, 0, 1)
     assert rendezvous(find_place(srun), srun) == "tcp://127.0.0.1:20077"
 
@@ -290,3 +297,20 @@ def test_ranks_under_torchrun_and_srun(monkeypatch):
     assert "expandable_segments" in prepare_environment(Place(0, 1, 0, 1))[0]
     assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "pinned_num_register_threads:2"
     assert environment["GLOO_SOCKET_IFNAME"] == "lo"
+
+
+@pytest.mark.parametrize(
+    ("groups", "ranks_on_device", "visible", "expected"),
+    [
+        ([[0, 2], [1, 3], [4, 6], [5, 7]], 1, 4, True),
+        ([[0, 2, 4, 6], [1, 3, 5, 7]], 1, 4, False),
+        ([[0, 1], [2, 3], [4, 5], [6, 7]], 1, 1, False),
+        ([[0, 1], [2, 3], [4, 5], [6, 7]], 2, 4, False),
+    ],
+    ids=["plain", "across nodes", "a GPU per task", "shared GPUs"],
+)
+def test_vllm_reduces_through_peer_memory_only_where_it_can(
+    groups, ranks_on_device, visible, expected
+):
+    world = World(0, 8, 4, None, ranks_on_device, None, None, visible)
+    assert world.has_peer_access(groups) == expected

@@ -266,3 +266,20 @@ def test_weights_are_held_once(tp, pp, gen_tp, job, tmp_path):
         assert each["switch/peak_weight_ratio"] == pytest.approx(
             each["peak_weight_ratio"], abs=0.02
         )
+
+
+def block_and_gradients(world, overrides):
+    with ranks.trainer_for(world, overrides) as trainer:
+        manager, engine = trainer.sampler.switch, trainer.critic.engine
+        with engine.updating():
+            (buffer,) = {p.main_grad.untyped_storage().nbytes() for p in engine.slots}
+        return len(manager.cache), buffer, len(manager.block.memory)
+
+
+def test_the_lent_block_holds_the_largest_gradient_buffer_in_one_piece(models, job):
+    settings = {"algorithm__adv_estimator": "gae", "critic__model__path": models("qwen2")}
+    settings["rollout__engine_kwargs__vllm__kv_cache_memory_bytes"] = 2**17
+    ((cache, gradients, block),) = ranks.run(
+        1, block_and_gradients, job(models("llama"), **settings)
+    )
+    assert cache == 2**17 < gradients <= block

@@ -6,6 +6,8 @@ import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from hybrid3d.errors import InputError
+
 RENDEZVOUS = "HYBRID3D_RENDEZVOUS"  # a file:// address, so that a local job opens no port for it
 
 
@@ -24,13 +26,25 @@ def under_launcher(env: Mapping[str, str] = os.environ) -> bool:
 def find_place(env: Mapping[str, str] = os.environ) -> Place:
     if "WORLD_SIZE" in env and "RANK" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        local_size = int(env.get("LOCAL_WORLD_SIZE", size))
+        local_size = _local_size(env, size)
         return Place(rank, size, int(env.get("LOCAL_RANK", rank % local_size)), local_size)
     if "SLURM_STEP_NUM_TASKS" in env:  # set by srun, not in the batch script itself
         size = int(env["SLURM_STEP_NUM_TASKS"])
         local_size = size // int(env["SLURM_STEP_NUM_NODES"])
         return Place(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
     return Place(0, 1, 0, 1)
+
+
+def _local_size(env: Mapping[str, str], size: int) -> int:
+    """A wrapper around srun or mpirun often exports no more than the ranks and their number."""
+    for name in "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE":
+        if name in env:
+            return int(env[name])
+    if int(env.get("SLURM_STEP_NUM_TASKS", 0)) == size:
+        return size // int(env["SLURM_STEP_NUM_NODES"])
+    if size == 1 or env.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1", "::1"):
+        return size
+    raise InputError("the launcher must set LOCAL_WORLD_SIZE, the number of ranks on each node")
 
 
 def rendezvous(place: Place, env: Mapping[str, str] = os.environ) -> str:

@@ -30,6 +30,7 @@ class World:
     ranks_on_device: int  # on a CPU, the ranks that share the host's memory
     timeout: timedelta
     host_group: Any  # gloo, so that Python objects never pass through GPU memory
+    visible_devices: int = 0  # the fewest GPUs that a rank sees; Slurm may show each task one
     watchdog: Watchdog = field(default_factory=Watchdog)
 
     @property
@@ -39,6 +40,12 @@ class World:
     def dtype(self, name: str | None) -> torch.dtype:
         """The named precision, or the default for this kind of device."""
         return getattr(torch, name or ("bfloat16" if self.device.type == "cuda" else "float32"))
+
+    def has_peer_access(self, groups: list[list[int]]) -> bool:
+        """Whether each group's ranks have a GPU each, on one node, and see each other's."""
+        size = self.local_size
+        near = all(len({rank // size for rank in group}) == 1 for group in groups)
+        return near and self.ranks_on_device == 1 and self.visible_devices >= size
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
@@ -107,12 +114,9 @@ def join(place: Place, timeout_s: int) -> World:
     if device.type == "cuda":
         cards = world.gather(str(torch.cuda.get_device_properties(device).uuid))
         world.ranks_on_device = max(map(cards.count, cards))
+        world.visible_devices = world.minimum(torch.cuda.device_count())
         if world.ranks_on_device > 1:  # NCCL allows this only if each rank seems a host of its own
-            os.environ.update(
-                NCCL_HOSTID=f"hybrid3d-{place.rank}",
-                NCCL_IB_DISABLE="1",
-                VLLM_ALLREDUCE_USE_SYMM_MEM="0",
-            )
+            os.environ.update(NCCL_HOSTID=f"hybrid3d-{place.rank}", NCCL_IB_DISABLE="1")
         # The switch's sends involve only some ranks, which needs NCCL to be connected already.
         dist.all_reduce(torch.zeros(1, device=device))
     return world

@@ -98,6 +98,9 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     wish = rollout.engine_kwargs.vllm.get("kv_cache_memory_bytes") or allowed
     least = cache_bytes_for(*shape, 1, rollout.max_model_len)
     used["kv_cache"] = int(max(least, min(wish, card.memory - used.total() - 2 * GIB)))
+    trained = [role for role in job.roles.values() if role.training and role.strategy == "megatron"]
+    gradients = max((4 * sizes.held(r.model, r.layout, rank).total for r in trained), default=0)
+    used["gradients"] = max(0, gradients - weights - used["kv_cache"])  # the rest of the lent block
     return used
 
 

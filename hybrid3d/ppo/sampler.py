@@ -119,4 +119,4 @@ class Sampler:
 
     def decode(self, ids: np.ndarray) -> str:
         """An embedding may have more rows than the tokenizer has entries; those have no text."""
-        return self._tokenizer.decode(ids[ids < self._known_ids].tolist(), skip_special_tokens=True)
+        return self._tokenizer.decode(ids[ids < self._known_ids], skip_special_tokens=True)

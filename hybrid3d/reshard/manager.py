@@ -40,6 +40,7 @@ class TrainingSide(Protocol):
 
 
 class GenerationSide(Protocol):
+    def connect(self) -> None: ...
     def cache_bytes(self, weight_bytes: int, spoken_for: int) -> int: ...
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None: ...
     def wake(self) -> None: ...
@@ -61,8 +62,12 @@ class MegatronVLLMShardingManager:
         model: Architecture,
         layout: GenerationLayout,
         world: World,
+        least_block_bytes: int = 0,
     ) -> None:
+        """`least_block_bytes`: the largest piece that training allocates. The block stays mapped,
+        so a smaller one could split the free memory into two parts that are both too small."""
         self._trainer, self._rollout, self._world = trainer, rollout, world
+        self._least_block_bytes = least_block_bytes
         buffers = trainer.buffers()
         self._kept = [buffer for buffer, _ in buffers]
         self._slots = generation_slots(model, layout.share(world.rank))
@@ -97,6 +102,7 @@ class MegatronVLLMShardingManager:
         )
 
         trainer.settle()
+        rollout.connect()
         spoken_for = self.lent_weight_bytes + trainer.bytes_outside_the_block()
         self._take_block(rollout.cache_bytes(self.shard_bytes, spoken_for))
         try:
@@ -170,7 +176,7 @@ class MegatronVLLMShardingManager:
 
     def _take_block(self, cache_bytes: int) -> None:
         size = self.lent_weight_bytes + max(cache_bytes, self.staging_bytes)
-        self.block = LentBlock(size, self._world.device)
+        self.block = LentBlock(max(size, self._least_block_bytes), self._world.device)
         self.cache = self.block.memory[self.lent_weight_bytes :][:cache_bytes]
         space = AddressSpace([*self._kept, self.block.memory.view(self._trainer.dtype)])
         addresses = self._placement.addresses

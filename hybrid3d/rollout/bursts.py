@@ -47,6 +47,17 @@ class BurstScheduler(AsyncScheduler):
                 request.num_output_placeholders += step.repeats
         return step
 
+    def _update_request_with_output(self, request: Any, tokens: list[int]) -> tuple[Any, bool]:
+        """vLLM appends and checks one token at a time. Only a burst's last is left to it."""
+        early = tokens[:-1]
+        fits = request.num_output_tokens + len(tokens) <= request.max_tokens
+        goes_on = request.sampling_params.all_stop_token_ids.isdisjoint(early)
+        if not (early and fits and goes_on) or request.async_tokens_to_discard:
+            return super()._update_request_with_output(request, tokens)
+        request.append_output_token_ids(early)
+        request.num_output_placeholders -= len(early)
+        return tokens, super()._update_request_with_output(request, tokens[-1:])[1]
+
     def _preempt_request(self, *arguments: Any, **options: Any) -> Any:
         self.preemptions += 1
         return super()._preempt_request(*arguments, **options)

@@ -61,6 +61,8 @@ class VllmRollout:
         if unknown := sorted(self._config.engine_kwargs.vllm.keys() - accepted):
             key = f"actor_rollout_ref.rollout.engine_kwargs.vllm.{unknown[0]}"
             raise InputError(f"{key}: this version of vLLM has no such argument")
+        refused = self._config.engine_kwargs.vllm.get("disable_custom_all_reduce")
+        self._peer_access = world.has_peer_access(settings.layout.groups()) and not refused
         self._active: dict[str, str] = {}  # our names of unfinished requests, and vLLM's
         self._routing = RoutingLog(actor.model, world.device) if actor.replay_routing else None
         self._peak_usage = self._tail_share = 0.0
@@ -120,6 +122,13 @@ class VllmRollout:
 
     # What the sharding manager uses.
 
+    def connect(self) -> None:
+        """Make vLLM's process groups, which take memory of their own. A collective."""
+        if self._world.device.type == "cuda":
+            vllm_private.stay_on_this_stream()
+        groups = self._settings.layout.groups()
+        vllm_private.make_groups(groups, self._world.device, self._peer_access)
+
     def cache_bytes(self, weight_bytes: int, spoken_for: int) -> int:
         """The KV cache's size, the same on all ranks, which leaves `spoken_for` bytes free."""
         config, world = self._config, self._world
@@ -137,7 +146,11 @@ class VllmRollout:
         useful = cache_bytes_for(*sizes, sequences, config.max_model_len)
         allowed = int(config.gpu_memory_utilization * total) - weight_bytes
         wish = config.engine_kwargs.vllm.get("kv_cache_memory_bytes") or min(useful, allowed)
-        wish, size = world.minimum(wish), world.minimum(min(wish, room - spoken_for))
+        room -= spoken_for
+        if self._routing:  # its table has a row for each slot of the cache
+            per_token = self._actor.model.cached_per_token(sizes[1]) * sizes[2]
+            room = room * per_token // (per_token + self._routing.bytes_per_token)
+        wish, size = world.minimum(wish), world.minimum(min(wish, room))
         if size < (least := cache_bytes_for(*sizes, 1, config.max_model_len)):
             cure = "offload the optimizer or the reference, or use more GPUs"
             raise InputError(
@@ -153,11 +166,6 @@ class VllmRollout:
         return size
 
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None:
-        world = self._world
-        if world.device.type == "cuda":
-            vllm_private.stay_on_this_stream()
-        groups = self._settings.layout.groups()
-        vllm_private.make_groups(groups, world.device, custom_all_reduce=world.ranks_on_device == 1)
         vllm_private.import_model_class(self._actor.model.family.causal_class)
         with vllm_private.starting_on(vllm_private.Memory(weights, cache, self._routing)):
             self.engine = LLMEngine.from_engine_args(EngineArgs(**self.arguments(len(cache))))
@@ -187,7 +195,7 @@ class VllmRollout:
                 "cudagraph_mode": "FULL_DECODE_ONLY",
                 "cudagraph_capture_sizes": graph_sizes(sequences),
             },
-            "disable_custom_all_reduce": self._world.ranks_on_device > 1,
+            "disable_custom_all_reduce": not self._peer_access,
             "disable_log_stats": config.disable_log_stats,
             "use_tqdm_on_load": False,
             "distributed_timeout_seconds": int(self._world.timeout.total_seconds()),

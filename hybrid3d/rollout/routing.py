@@ -20,6 +20,7 @@ class RoutingLog:
         assert model.mixture
         self._layers, self._per_token = model.expert_layers, model.mixture.per_token
         self._device = device
+        self.bytes_per_token = 2 * len(self._layers) * self._per_token
         self.kept: dict[str, Tensor] = {}
 
     def attach(self, model: nn.Module, blocks: int, block_tokens: int) -> None:

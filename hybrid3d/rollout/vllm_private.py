@@ -1,5 +1,6 @@
 """Every use of a private name of vLLM, and the classes it loads by name. Check on an upgrade."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -50,12 +51,17 @@ def stay_on_this_stream() -> None:
     torch.cuda.set_stream(torch.cuda.current_stream())
 
 
-def make_groups(tp_groups: list[list[int]], device: torch.device, custom_all_reduce: bool) -> None:
-    """Give vLLM our TP groups in place of its own contiguous ones. A collective, the first time."""
+def make_groups(tp_groups: list[list[int]], device: torch.device, peer_access: bool) -> None:
+    """Give vLLM our TP groups in place of its own contiguous ones. A collective, the first time.
+
+    Without `peer_access`, vLLM's all-reduces go through NCCL, not through each other's memory.
+    """
     if parallel_state.model_parallel_is_initialized():
         return
     size, local_rank, backend = dist.get_world_size(), device.index or 0, dist.get_backend()
-    parallel_state.set_custom_all_reduce(custom_all_reduce)
+    parallel_state.set_custom_all_reduce(peer_access)
+    if not peer_access:  # vLLM would try it even across nodes
+        os.environ["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"
     parallel_state.init_distributed_environment(
         size, dist.get_rank(), "env://", local_rank, backend
     )

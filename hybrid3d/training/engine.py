@@ -199,8 +199,8 @@ class TrainableEngine(MegatronEngine):
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Gradient buffers exist, and offloaded state is on the device, only in here."""
-        gradients = self._replicas.gradients()
-        with self._weights_on_device(changed=True), gradients, self.optimizer.on_device():
+        gradients = self._replicas.gradients()  # first, while the lent block is in one piece
+        with gradients, self._weights_on_device(changed=True), self.optimizer.on_device():
             yield
             if self._offload.host:  # what a later forward pass gathered would not be parked
                 self.settle()
@@ -265,6 +265,9 @@ class TrainableEngine(MegatronEngine):
 
     def bytes_outside_the_block(self) -> int:
         return self._replicas.side_stream_bytes()
+
+    def contiguous_bytes(self) -> int:
+        return self._replicas.contiguous_bytes()
 
     def settle(self) -> None:
         self._replicas.settle()

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -63,6 +64,10 @@ class Replicas(ABC):
         """Memory that training needs and cannot take from the lent block."""
         return 0
 
+    def contiguous_bytes(self) -> int:
+        """Memory that an update needs in one piece."""
+        return 0
+
     def is_first_copy(self, slot: Slot) -> bool:
         """Whether no earlier rank updates the same elements."""
         tied = self.role.model.tied and slot.name == "output_layer.weight"
@@ -111,7 +116,11 @@ class MegatronReplicas(Replicas):
             use_distributed_optimizer=True,
             overlap_param_gather=overlap,
         )
+        torch.cuda.empty_cache()  # else the state may settle in, and pin, the freed gradients
         chain = get_megatron_optimizer(settings, self.wrapped, use_gloo_process_groups=False)
+        for each in chain.chained_optimizers:  # NCCL takes its memory now, not at training's peak
+            group = each.get_grad_stats_parallel_group()
+            dist.all_reduce(torch.zeros(1, device=self.world.device), group=group)
 
         def norm() -> float:
             chain.prepare_grads()
@@ -137,6 +146,9 @@ class MegatronReplicas(Replicas):
     def _free_gradients(self) -> None:
         for stage in self.wrapped:  # emptying the cache would unmap memory, which is slow
             stage.offload_grad_buffers(synchronize=False, empty_cache=False)
+
+    def contiguous_bytes(self) -> int:
+        return sum(buffer.grad_data.nbytes for buffer in self._buffers)
 
     def zero_gradients(self) -> None:
         for stage in self.wrapped:
