@@ -120,6 +120,8 @@ def _check_checkpoint(start: Path, job: Job, world: "World") -> None:
         own = find_damage(start, name, share=slice(world.rank, None, world.size))
         if damage := next(filter(None, world.gather(own)), None):
             raise InputError(f"{damage}; delete {start}, or name another in resume_from_path")
+    if run.model_path not in (None, path := job.config.model.path):
+        log.warning(f"{start} was trained from {run.model_path}, not from {path}{advice}")
 
 
 def _first_difference(trainer: Any, job: Job, world: "World") -> str | None:

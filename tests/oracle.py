@@ -5,6 +5,7 @@ It shares no code with hybrid3d, and reads only the values of its config.
 
 import math
 import statistics
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -72,12 +73,12 @@ class Critic(torch.nn.Module):
         return self.score(hidden[0, len(prompt) - 1 : -1])[:, 0]
 
 
-def reward_model_score(folder, chat):
+def reward_model_score(folder, chat, last=10**6):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     inputs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
         chat, return_tensors="pt"
     )
-    return model(**inputs).logits.item()
+    return model(inputs["input_ids"][:, -last:]).logits.item()
 
 
 def kl(kind, log_prob, ref):
@@ -186,6 +187,7 @@ class Run:
         self.kl_coefficient = config.algorithm.kl_ctrl.kl_coef
         self.gradients = {name: [] for name in self.models}
         self.norms, self.advantages = {name: [] for name in self.models}, []
+        self.logged = defaultdict(list)  # each update's value of some metrics
 
     def forward(self, model, sample):
         """Log-probs and entropy of the tokens that the sample's mask, if any, keeps."""
@@ -232,11 +234,24 @@ class Run:
         for s, own, target in zip(samples, advantages, returns, strict=True):
             s["advantages"], s["returns"] = own, torch.tensor(target)
         self._importance(samples)
+        if critic:
+            targets, values = (
+                torch.cat([s[key] for s in samples]) for key in ("returns", "values")
+            )
+            unexplained = (targets - values).var() / (targets.var() + 1e-5)
+            self.logged["critic/vf_explained_var"].append(1 - unexplained.item())
 
         uids = list(dict.fromkeys(s["uid"] for s in samples))
         for name, model in self.models.items():
             settings = self.settings[name]
-            size = settings.ppo_mini_batch_size
+            size, optim, done = (
+                settings.ppo_mini_batch_size,
+                settings.optim,
+                len(self.advantages) - 1,
+            )
+            for group in self.optimizers[name].param_groups:
+                warm = min(1, done / optim.lr_warmup_steps) if optim.lr_warmup_steps > 0 else 1
+                group["lr"] = optim.lr_warmup_init + (optim.lr - optim.lr_warmup_init) * warm
             for start in [*range(0, len(uids), size)] * settings.ppo_epochs:
                 mini = [s for s in samples if s["uid"] in uids[start : start + size]]
                 model.zero_grad()
@@ -258,16 +273,21 @@ class Run:
             s["weight"] = s["weight"] if correction.rollout_is else 1
 
     def _actor_loss(self, mini):
-        actor, policy, entropies, divergences = self.config.actor, [], [], []
+        actor, policy, entropies, divergences, moved = self.config.actor, [], [], [], []
         for s in mini:
             new, entropy = self.forward(self.models["actor"], s)
             policy.append(s["weight"] * policy_terms(actor, new, s["old"], s["advantages"]))
             entropies.append(entropy)
             divergences.append(kl(actor.kl_loss_type, new, s["ref"]))
-        mode, scale = actor.loss_agg_mode, self.config.data.max_response_length
+            moved.append(s["old"] - new)
+        mode = actor.loss_agg_mode
+        scale = actor.loss_scale_factor or self.config.data.max_response_length
         gspo = actor.policy_loss.loss_mode == "gspo"
+        policy_loss = aggregate("seq-mean-token-mean" if gspo else mode, policy, scale)
+        self.logged["actor/pg_loss"].append(policy_loss.item())
+        self.logged["actor/ppo_kl"].append(torch.cat(moved).mean().item())
         return (
-            aggregate("seq-mean-token-mean" if gspo else mode, policy, scale)
+            policy_loss
             - actor.entropy_coeff * aggregate(mode, entropies, scale)
             + actor.use_kl_loss * actor.kl_loss_coef * aggregate(mode, divergences, scale)
         )
@@ -281,7 +301,9 @@ class Run:
             )
             errors = (values - s["returns"]) ** 2, (s["values"] + moved - s["returns"]) ** 2
             terms.append(torch.maximum(*errors) / 2)
-        return aggregate(settings.loss_agg_mode, terms, self.config.data.max_response_length)
+        loss = aggregate(settings.loss_agg_mode, terms, self.config.data.max_response_length)
+        self.logged["critic/vf_loss"].append(loss.item())
+        return loss
 
 
 def assert_same_gradients(recorded_by_rank, expected, tolerance=1e-4):

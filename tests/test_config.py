@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrid3d.config import load_config, spellings
-from hybrid3d.config.load import KEYS, dump_config
+from hybrid3d.config import effects, load_config, spellings
+from hybrid3d.config.load import dump_config
 from hybrid3d.config.sources import parse_value
+from hybrid3d.config.spellings import KEYS
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.environment import Place, find_place, prepare_environment, rendezvous
 from hybrid3d.parallel_state.world import World
@@ -115,6 +116,12 @@ def test_any_override_gives_a_config_or_names_its_key(key, text):
         ("actor_rollout_ref.actor.optim.lr=nan", r"optim\.lr: .*finite"),
         ("actor_rollout_ref.rollout.name=sglang", r"rollout\.name: .*vllm"),
         ("actor_rollout_ref.model.lora_rank=8", "lora_rank=8: .* LoRA"),
+        ("+actor_rollout_ref.model.override_config.tie_word_embeddings=False", "config.json"),
+        ("+actor_rollout_ref.model.override_config.rope_scaling=null", "config.json"),
+        ("+actor_rollout_ref.model.override_config.attention_dropout=0.1", "dropout"),
+        ("actor_rollout_ref.rollout.do_sample=False", "greedy"),
+        ("actor_rollout_ref.rollout.response_length=128", "max_response_length"),
+        ("critic.checkpoint.load_contents=[model]", "a part of a checkpoint"),
         ("~data.sede", r"did you mean data\.seed\?"),
         ("actr_rollout_ref.actor.strategy=megatron", "unknown key"),
         ("data={zzz:1,sede:2}", r"zzz; the nearest is .*\n.*sede; did you mean"),
@@ -161,26 +168,56 @@ def test_f35_keys_without_effect_are_reported_and_others_are_not():
         "actor_rollout_ref.model.lora_rank=0",
         "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=99",
         "ray_kwargs.ray_init.num_cpus=4",
+        "actor_rollout_ref.ref.fsdp_config.dtype=float32",
+        "actor_rollout_ref.model.override_config.attention_dropout=0.",
+        "actor_rollout_ref.model.override_config.moe_config.freeze_moe_router=False",
+        "actor_rollout_ref.rollout.response_length=${data.max_response_length}",
+        "actor_rollout_ref.actor.checkpoint.load_contents=[model,optimizer,extra]",
+        "actor_rollout_ref.actor.optim.lr_warmup_init=1e-8",
+        "actor_rollout_ref.actor.optim.lr_decay_steps=7",
+        "actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum",
     ]
     acting = [
         "algorithm.adv_estimator=grpo",
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
         "actor_rollout_ref.actor.fsdp_config.optimizer_offload=true",
         "actor_rollout_ref.actor.clip_ratio=0.1",
+        "actor_rollout_ref.actor.policy_loss.loss_mode=gspo",
         "actor_rollout_ref.rollout.n=2",
     ]
     notices = []
     config = load_config(idle + acting, notices)
     reported = [key for notice in notices for key in notice.partition("): ")[2].split(", ")]
     assert sorted(reported) == sorted(setting.partition("=")[0] for setting in idle)
-    assert config.actor.megatron.optimizer_offload
+    assert config.actor.megatron.optimizer_offload and config.model.dtype is None
     assert (config.actor.clip_ratio_low, config.actor.clip_ratio_high) == (0.1, 0.1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_spellings_a_null_erases_nothing_and_the_loser_is_reported(order, tmp_path):
+    old = "custom_reward_function: {path: null, name: old}"
+    new = "reward: {custom_reward_function: {path: my.py, name: new}}"
+    (tmp_path / "c.yaml").write_text("\n".join([old, new][::order]))
+    function = load_config([str(tmp_path / "c.yaml")], notices := []).reward.custom_reward_function
+    assert (function.path, function.name) == ("my.py", "old")
+    assert [text.partition("): ")[2] for text in notices] == ["reward.custom_reward_function.name"]
+    config = load_config([str(tmp_path / "c.yaml"), "custom_reward_function.path=null"])
+    assert config.reward.custom_reward_function.path is None
+
+
+names = st.text("ab.1", min_size=1, max_size=3)
+
+
+@given(st.recursive(st.integers(), lambda inner: st.dictionaries(names, inner), max_leaves=5))
+def test_a_rewards_argument_arrives_as_it_was_written(value):
+    config = load_config([f"+custom_reward_function.reward_kwargs.w={json.dumps(value)}"])
+    assert config.reward.custom_reward_function.reward_kwargs == {"w": value}
 
 
 def test_the_tables_name_real_keys():
     for own in [*spellings.ALIASES.values(), *spellings.FOLLOWS]:
         assert any(f"{key}.".startswith(f"{spellings.full(own)}.") for key in KEYS), own
-    for patterns, *_ in spellings.IDLE:
+    for patterns, *_ in effects.IDLE:
         for pattern in patterns.split():
             assert any(spellings.matches(key, pattern) for key in KEYS), pattern
 

@@ -97,6 +97,12 @@ def test_f31_the_limit_applies_to_the_whole_templated_prompt(load, caplog):
         load([tiny.row("x" * 10**7)], **settings)
 
 
+def test_other_columns_can_hold_the_prompt_and_the_source(load):
+    row = tiny.row("not this", question=[{"role": "user", "content": "this"}], kind="mine")
+    (prompt,) = load([row], prompt_key="question", reward_fn_key="kind")
+    assert (prompt.messages, prompt.data_source) == (row["question"], "mine")
+
+
 def test_truncation_and_subsets(load):
     whole = load([tiny.row("abcdefgh")])[0].ids.tolist()
     for side, want in {

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import oracle
 from hybrid3d.config import load_config
-from hybrid3d.config.schema import KlControl, Optim
+from hybrid3d.config.schema import KlControl, Optim, Trained
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
 from hybrid3d.models.episode import Episode
@@ -18,7 +18,7 @@ from hybrid3d.monitor.performance import count_flops
 from hybrid3d.planner.job import resolve
 from hybrid3d.ppo.advantages import ESTIMATORS, Outcomes
 from hybrid3d.ppo.algorithm import choose_algorithm
-from hybrid3d.ppo.batch import Sample
+from hybrid3d.ppo.batch import Batch, Sample, worth_training
 from hybrid3d.ppo.collect import is_informative
 from hybrid3d.ppo.kl import KL_ESTIMATORS, kl_estimate, next_kl_coefficient
 from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyInputs, aggregation_weights, value_loss
@@ -179,11 +179,43 @@ def test_f23_validation_averages_each_key_over_the_samples_that_have_it():
     assert validation_metrics(samples([{"score": 2.0}]), 1) == {"val-core/s/reward/mean@1": 2}
 
 
+def test_a_held_out_answer_that_timed_out_is_not_right():
+    right, late = {"score": 1.0, "acc": 1, "reward": 9}, {"score": 0.0, "timed_out": True}
+    assert validation_metrics(samples([right], [late], [late], [late]), 1) == {
+        "val-core/s/acc/mean@1": 0.25,
+        "val-aux/s/reward/mean@1": 0.25,
+        "val-aux/s/timed_out/mean@1": 0.75,
+    }
+
+
+@pytest.mark.parametrize(
+    ("estimator", "n", "kept"), [("rloo", 2, [2, 3]), ("grpo", 1, [0, 2, 3]), ("gae", 2, [0, 2, 3])]
+)
+def test_f20_a_response_left_alone_in_its_group_is_left_out_too(estimator, n, kept):
+    config = load_config(
+        [f"algorithm.adv_estimator={estimator}", f"actor_rollout_ref.rollout.n={n}"]
+    )
+    groups = [{"score": 50}, {"score": math.nan}], [{"score": 50}, {"score": 51}]
+    assert worth_training(samples(*groups), config) == kept
+
+
+def test_shuffled_mini_batches_keep_groups_whole_and_differ_by_epoch_and_step():
+    batch = Batch(samples(*[[{}, {}]] * 12), None)
+    config = Trained(ppo_mini_batch_size=4, ppo_epochs=2, shuffle=True)
+    drawn = [tuple(each) for step in (1, 2) for each in batch.mini_batches(config, 12, [0, step])]
+    assert len(set(drawn)) == 12
+    for first in 0, 3, 6, 9:
+        assert sorted(sum(drawn[first : first + 3], ())) == list(range(24))
+    assert all(len(each) == 8 and {i ^ 1 for i in each} == set(each) for each in drawn)
+
+
 def test_dapo_keeps_groups_that_differ_and_penalises_length():
     same_answer = samples([{"score": 1.0, "acc": 1}, {"score": 0.5, "acc": 1}, {"score": math.nan}])
     assert not is_informative(same_answer, "acc")
     assert is_informative(same_answer, "seq_reward")
     assert is_informative(same_answer[:1], "acc")
+    penalised = samples([{"score": -1.0, "rule_score": -1}, {"score": -1.9, "rule_score": -1}])
+    assert is_informative(penalised, "seq_reward") and not is_informative(penalised, "score")
     assert [overlong_penalty(n, 100, 20, 0.5) for n in (10, 80, 90, 100)] == [0, 0, -0.25, -0.5]
 
 

@@ -26,7 +26,11 @@ def compare(size, overrides, out, steps=2, prepare=lambda samples, plain: sample
     for name, expected in plain.gradients.items():
         worst = oracle.assert_same_gradients([r["gradients"][name] for r in results], expected)
         print(f"{name}: gradients within {worst:.1e}")
-    return plain, tiny.read_lines(out / "run/metrics.jsonl")
+    metrics = tiny.read_lines(out / "run/metrics.jsonl")
+    for name, values in plain.logged.items():
+        each_step = torch.tensor(values).view(steps, -1).mean(1).tolist()
+        assert [row[name] for row in metrics] == pytest.approx(each_step, abs=1e-4), name
+    return plain, metrics
 
 
 CRITICS = {
@@ -102,6 +106,8 @@ ALGORITHMS = {
     "Dr.GRPO": {
         "algorithm__norm_adv_by_std_in_grpo": False,
         "actor__loss_agg_mode": "seq-mean-token-sum-norm",
+        "actor__loss_scale_factor": 5,
+        "actor__optim": "{lr:2e-2,eps:1e-3,lr_warmup_steps:3,lr_warmup_init:5e-3}",
     },
     "reinforce++": {
         "algorithm__adv_estimator": "reinforce_plus_plus",
@@ -158,12 +164,14 @@ def dapo(job, folder, out, **changes):
 
 def test_dapo_trains_only_on_groups_that_differ(models, job, tmp_path):
     overlong = {"reward_model__overlong_buffer": "{enable:true,len:4,penalty_factor:0.5,log:true}"}
+    overlong |= {"reward__reward_kwargs__max_resp_len": 11}
+    overlong |= {"algorithm__filter_groups__metric": "score"}
     _, metrics = compare(2, dapo(job, models("llama"), tmp_path, **overlong), tmp_path)
     assert all(row["train/num_gen_batches"] > 1 for row in metrics)
     samples = tiny.read_lines(tmp_path / "samples/1.jsonl")
     assert [s["uid"] for s in samples] == [f"1-{group}" for group in range(4) for _ in range(2)]
     assert all(a["acc"] != b["acc"] for a, b in zip(samples[::2], samples[1::2], strict=True))
-    penalties = [-0.5 * max(0, len(s["response_ids"]) - 8) / 4 for s in samples]
+    penalties = [-0.5 * max(0, len(s["response_ids"]) - 7) / 4 for s in samples]
     assert (
         [s["score"] - s["acc"] for s in samples]
         == [s["overlong_reward"] for s in samples]
@@ -206,3 +214,22 @@ def test_the_critic_warms_up_alone_and_a_reward_model_scores_alone(models, job, 
     )
     assert metrics[0]["critic/values/max"] > 0, "the critic's head comes from its files"
     assert all(s["score"] == s["rm_score"] for s in tiny.read_lines(tmp_path / "samples/1.jsonl"))
+
+
+def test_validation_alone_with_a_reward_model_that_reads_only_the_end(models, job, tmp_path):
+    judge = models("llama", classifier=True, seed=1)
+    overrides = job(
+        models("llama"),
+        data__val_files=tmp_path / "prompts.jsonl",
+        data__val_max_samples=3,
+        trainer__val_only=True,
+        trainer__validation_data_dir=tmp_path / "held-out",
+        reward_model=f"{{enable:true,model_path:{judge},max_length:6}}",
+    )
+    ranks.run(1, ranks.just_fit, overrides)
+    assert [row["step"] for row in tiny.read_lines(tmp_path / "run/metrics.jsonl")] == [0]
+    samples = tiny.read_lines(tmp_path / "held-out/0.jsonl")
+    chats = ([{"role": "assistant", "content": s["output"]}] for s in samples)
+    expected = [oracle.reward_model_score(judge, chat, last=7) for chat in chats]  # with its pad
+    assert [s["rm_score"] for s in samples] == pytest.approx(expected, abs=1e-4)
+    assert len(samples) == 3

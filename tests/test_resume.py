@@ -223,6 +223,11 @@ def test_a_damaged_newer_or_foreign_checkpoint_is_refused_by_name(models, job, t
     assert "damaged: data" in refusal(files={summary: lambda b: b.replace(b'"data"', b'"x"')})
     assert "actor and critic" in refusal("algorithm.adv_estimator=gae")
     assert "is not of the model" in refusal(f"actor_rollout_ref.model.path={models('qwen3')}")
+    other_rope = models("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    assert "is not of the model" in refusal(f"actor_rollout_ref.model.path={other_rope}")
+    same_shape = f"actor_rollout_ref.model.path={models('llama', seed=1)}"
+    said = ranks.Launched(1, [*overrides, same_shape]).succeeds()
+    assert f"was trained from {models('llama')}, not from" in said
 
 
 @slow

@@ -116,16 +116,17 @@ def test_f17_f19_f20_masked_empty_and_unscored_responses_carry_nothing(correctio
     """Also truncated importance sampling, which is what reads vLLM's log-probs."""
     overrides = job(
         models("qwen3"),
-        data__train_batch_size=3,
         actor__ppo_micro_batch_size_per_gpu=1,
         actor__ppo_epochs=2,
         rollout__logprob_tolerance=1,
         **{f"algorithm__rollout_correction__{key}": value for key, value in correction.items()},
     )
-    plain, samples = oracle.Run(load_config(overrides)), by_hand([0, 1, 5, 9, 4, 6, 3, 7, 2], 3)
+    plain = oracle.Run(load_config(overrides))
+    samples = by_hand([0, 1, 5, 9, 4, 6, 3, 7, 2, 4, 5, 6], 3)
     samples[3]["mask"][[0, 4, 5, 8]] = False
     samples[4]["mask"][:] = False
-    samples[7]["score"] = math.nan
+    for index in 7, 9, 10:  # which leaves the last without a group
+        samples[index]["score"] = math.nan
     given = [to_sample(samples[0])]
     torch.manual_seed(0)
     for s in samples[1:]:
@@ -136,7 +137,7 @@ def test_f17_f19_f20_masked_empty_and_unscored_responses_carry_nothing(correctio
         given.append(to_sample(s, dirty))
 
     results = ranks.run(2, learn, overrides, given)
-    plain.step([s for index, s in enumerate(samples) if index not in (0, 4, 7)])
+    plain.step([s for index, s in enumerate(samples) if index in (1, 2, 3, 5, 6, 8)])
     oracle.assert_same_gradients([recorded for recorded, _ in results], plain.gradients["actor"])
     metrics = results[0][1]
     assert all(map(math.isfinite, metrics.values()))

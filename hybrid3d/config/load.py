@@ -4,9 +4,10 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from itertools import islice
 from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
@@ -14,31 +15,20 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from hybrid3d.config import spellings
+from hybrid3d.config import effects, spellings
 from hybrid3d.config.hydra import read_config, take_flags
-from hybrid3d.config.schema import Config, leaves
+from hybrid3d.config.schema import Config
 from hybrid3d.config.sources import Setting, parse_override, parse_value
-from hybrid3d.config.spellings import full, matches
+from hybrid3d.config.spellings import KEYS, OPEN_SECTIONS, canonical, full, matches
 from hybrid3d.errors import InputError
 
-KEYS = leaves()
-OPEN_SECTIONS = tuple(f"{key}." for key, field in KEYS.items() if field.default == {})
 REFERENCE = re.compile(r"\$\{([^${}]+)\}")
 
 
 def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> Config:
     """Read `[CONFIG.yaml] [key=value ...]`. Keys that have no effect are added to `notices`."""
-    given: dict[str, Any] = {}
-    removed, spelt = [], {}
-    for written, value in _read(arguments):
-        spelt[key := _canonical(written)] = written
-        if value == "auto" and matches(key, spellings.AUTO):
-            value = None
-        if value is None:  # back to the default, for a whole section too
-            given = {k: v for k, v in given.items() if not f"{k}.".startswith(f"{key}.")}
-            removed.append(key)
-        if value is not None or key.startswith(OPEN_SECTIONS):
-            given[key] = value
+    given, spelt, overruled = _merge(_read(arguments))
+    removed = [key for key in spelt if key not in given]
     given = {key: _interpolate(value, given, (key,)) for key, value in given.items()}
 
     known = {k: v for k, v in given.items() if k in KEYS or k.startswith(OPEN_SECTIONS)}
@@ -49,14 +39,35 @@ def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> C
     with as_written(spelt):
         config = _build(known)
     config.spelt.update(spelt)
+    for key in sorted(spelt.keys() - known.keys()):
+        _check_value(key, given.get(key), config)
     reasons |= {key: _why_idle(key, config) for key in known}
     reasons |= _check_loggers(config)
     if notices is not None:
         for reason in dict.fromkeys(filter(None, reasons.values())):
             keys = ", ".join(spelt.get(key, key) for key in reasons if reasons[key] == reason)
             notices.append(f"no effect ({reason}): {keys}")
-        notices += [text for rule, text in spellings.ODDITIES if rule(config)]
+        notices += overruled
+        notices += [text for rule, text in effects.ODDITIES if rule(config)]
     return config
+
+
+def _merge(settings: Iterable[Setting]) -> tuple[dict[str, Any], dict[str, str], list[str]]:
+    """The last value of each key, and its spelling; notices of other spellings that have lost."""
+    given, spelt, overruled = dict[str, Any](), dict[str, str](), []
+    for written, value in settings:
+        key = canonical(written)
+        if value == "auto" and matches(key, spellings.AUTO):
+            value = None
+        if key in given and spelt[key] != written and given[key] != value:
+            overruled.append(f"no effect ({written} is the same key, and wins): {spelt[key]}")
+        if value is None:  # back to the default, for a whole section too
+            gone = [k for k in spelt if f"{k}.".startswith(f"{key}.")]
+            given, spelt = ({k: v for k, v in d.items() if k not in gone} for d in (given, spelt))
+        if value is not None or key.startswith(OPEN_SECTIONS):
+            given[key] = value
+        spelt[key] = written
+    return given, spelt, overruled
 
 
 @contextmanager
@@ -89,16 +100,9 @@ def _read(arguments: Sequence[str]) -> Iterator[Setting]:
             continue
         written, _, text = argument.lstrip("+").partition("=")
         for key, value in parse_override(argument):
-            is_text = getattr(KEYS.get(_canonical(key)), "annotation", None) in (str, str | None)
+            is_text = getattr(KEYS.get(canonical(key)), "annotation", None) in (str, str | None)
             number = key == written and isinstance(value, int | float)
             yield key, text if is_text and number else value  # a name such as 1.10 stays as it is
-
-
-def _canonical(key: str) -> str:
-    for other, own in spellings.ALIASES.items():
-        if f"{key}.".startswith(f"{full(other)}."):
-            key = full(own) + key.removeprefix(full(other))
-    return key
 
 
 def _interpolate(value: Any, given: dict[str, Any], path: tuple[str, ...]) -> Any:
@@ -110,7 +114,7 @@ def _interpolate(value: Any, given: dict[str, Any], path: tuple[str, ...]) -> An
             if variable not in os.environ and not comma:
                 raise InputError(f"{path[-1]}: the environment variable {variable} is not set")
             return os.environ.get(variable, parse_value(default))
-        key = _canonical(name)
+        key = canonical(name)
         if key in path:
             raise InputError(f"{path[0]}: ${{{name}}} refers to itself")
         if key in given:
@@ -121,6 +125,8 @@ def _interpolate(value: Any, given: dict[str, Any], path: tuple[str, ...]) -> An
 
     if isinstance(value, list):
         return [_interpolate(item, given, path) for item in value]
+    if isinstance(value, dict):
+        return {name: _interpolate(item, given, path) for name, item in value.items()}
     if not isinstance(value, str) or path[-1].endswith("chat_template"):
         return value
     if whole := REFERENCE.fullmatch(value):
@@ -130,22 +136,29 @@ def _interpolate(value: Any, given: dict[str, Any], path: tuple[str, ...]) -> An
 
 def _why_unused(key: str, value: Any) -> str | None:
     """For a key outside the schema: why it has no effect; "" if it is met, None if unknown."""
-    if key.partition(".")[0] not in (*Config.model_fields, *spellings.OTHER_SECTIONS):
+    if key.partition(".")[0] not in (*Config.model_fields, *effects.OTHER_SECTIONS):
         return None
-    if any(matches(key, keys) and value in usual for keys, usual in spellings.ALWAYS.items()):
+    if any(matches(key, keys) and value in usual for keys, usual in effects.ALWAYS.items()):
         return ""
-    for keys, feature in spellings.REFUSED.items():
-        if matches(key, keys) and value and not matches(key, spellings.HARMLESS):
+    for keys, feature in effects.REFUSED.items():
+        if matches(key, keys) and value:
             raise InputError(f"{key}={value}: hybrid3d does not support {feature}")
     if value is not None and any(name.startswith(f"{key}.") for name in KEYS):
         raise InputError(f"{key} is a section and takes no value of its own (got {value!r})")
-    return next((why for keys, why in spellings.NO_EFFECT.items() if matches(key, keys)), None)
+    return next((why for keys, why in effects.NO_EFFECT.items() if matches(key, keys)), None)
+
+
+def _check_value(key: str, value: Any, config: Config) -> None:
+    found = (each for keys, each in effects.ONLY_IF.items() if matches(key, keys))
+    for passes, feature in islice(found, 1):
+        if not passes(config, value):
+            raise InputError(f"{key}={value}: hybrid3d does not support {feature}")
 
 
 def _why_idle(key: str, config: Config) -> str:
     if key in KEYS and attrgetter(key)(config) == KEYS[key].default:
         return ""
-    rules = (why for keys, rule, why in spellings.IDLE if matches(key, keys) and rule(config))
+    rules = (why for keys, rule, why in effects.IDLE if matches(key, keys) and rule(config))
     return next(rules, "")
 
 
@@ -167,8 +180,8 @@ def _unknown(key: str) -> str:
 
 
 def _check_loggers(config: Config) -> dict[str, str]:
-    others = [name for name in config.trainer.logger if name not in spellings.LOGGERS]
-    if unknown := [name for name in others if name not in spellings.OTHER_LOGGERS]:
+    others = [name for name in config.trainer.logger if name not in effects.LOGGERS]
+    if unknown := [name for name in others if name not in effects.OTHER_LOGGERS]:
         raise InputError(f"trainer.logger: {unknown[0]!r} is not console, tensorboard or wandb")
     return {f"{name} in trainer.logger": "metrics are in metrics.jsonl" for name in others}
 

@@ -4,8 +4,7 @@ import json
 from itertools import groupby
 from typing import Any, Literal, get_args, get_origin
 
-from hybrid3d.config.load import KEYS
-from hybrid3d.config.spellings import AUTO, FOLLOWS, full, matches
+from hybrid3d.config.spellings import AUTO, FOLLOWS, KEYS, full, matches
 
 RULES = {full(key): rule for key, rule in FOLLOWS.items()}
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from hybrid3d.config.spellings import OPEN_SECTIONS, canonical
 from hybrid3d.errors import InputError
 
 MAX_FILE_BYTES = 2**20
@@ -36,8 +37,14 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(f"^{FLOAT}$"
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
+def _must_stay_whole(key: str, value: Mapping[Any, Any]) -> bool:
+    """An argument for the user's own code, which dotted keys could not give back."""
+    plain = value and all(isinstance(name, str) and "." not in name for name in value)
+    return not plain and canonical(key).startswith(OPEN_SECTIONS)
+
+
 def flatten(key: str, value: Any) -> Iterator[Setting]:
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not _must_stay_whole(key, value):
         for name, inner in value.items():
             yield from flatten(f"{key}.{name}" if key else str(name), inner)
     else:

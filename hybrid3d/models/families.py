@@ -116,6 +116,7 @@ def describe(config: dict[str, Any], head: Head = "tokens", source: str = "confi
         tied=head == "tokens" and bool(config.get("tie_word_embeddings")),
         norm_eps=config.get("rms_norm_eps", 1e-6),
         max_positions=positions,
+        rope=(rope_type, (config | rope).get("rope_theta") or 1e4, rope.get("factor")),
         head=head,
         mixture=mixture,
         latent=latent,

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from hybrid3d.config import Config
+from hybrid3d.config.effects import BUILT_IN
 from hybrid3d.config.load import as_written
-from hybrid3d.config.spellings import BUILT_IN, ROLLOUT, full
+from hybrid3d.config.spellings import ROLLOUT, full
 from hybrid3d.errors import InputError
 from hybrid3d.models.role import Role
 from hybrid3d.models.shards import why_not_divisible

@@ -1,6 +1,7 @@
 """A step's samples, and what is known about each of their trained tokens."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybrid3d.config.schema import Trained
+from hybrid3d.config.effects import GROUP_ESTIMATORS
+from hybrid3d.config.schema import Config, Trained
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.models.episode import Episode
 from hybrid3d.ppo.ragged import Ragged
@@ -102,6 +104,13 @@ class Batch:
                 groups = set(order[start : start + config.ppo_mini_batch_size].tolist())
                 if chosen := [i for i, sample in enumerate(self.samples) if sample.group in groups]:
                     yield chosen
+
+
+def worth_training(samples: Sequence[Sample], config: Config) -> list[int]:
+    """One that is left alone in its group has no baseline: its score would be its advantage."""
+    left = Counter(sample.group for sample in samples if sample.trainable)
+    compared = config.rollout.n > 1 and config.algorithm.adv_estimator in GROUP_ESTIMATORS
+    return [i for i, s in enumerate(samples) if s.trainable and left[s.group] > compared]
 
 
 def known(tensor: Tensor | None) -> Tensor:

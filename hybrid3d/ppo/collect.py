@@ -43,7 +43,8 @@ def collect(
 
 def is_informative(group: list[Sample], metric: str) -> bool:
     """Whether the group's responses differ in the metric, or it has only one."""
-    key = "score" if metric in ("seq_reward", "seq_final_reward") else metric
+    rule = "rule_score" if "rule_score" in group[0].details else "score"  # the scorer's own
+    key = {"seq_reward": "score", "seq_final_reward": "score", "score": rule}.get(metric, metric)
     scored = [sample for sample in group if sample.trainable and "timed_out" not in sample.details]
     if lacking := [sample for sample in scored if key not in sample.details]:
         raise RunError(

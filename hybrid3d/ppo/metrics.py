@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hybrid3d.config import Config
-from hybrid3d.ppo.batch import Batch, Sample, known
+from hybrid3d.ppo.batch import Batch, Sample, known, worth_training
 from hybrid3d.ppo.learner import Metrics
 from hybrid3d.ppo.losses import importance_weights
 from hybrid3d.ppo.validation import numbers
@@ -37,7 +37,7 @@ def sample_metrics(samples: list[Sample], config: Config) -> Metrics:
     return metrics | {
         "response/aborted_ratio": fmean(len(sample.ids) == 0 for sample in samples),
         "reward/timeouts": len(details["timed_out"]),
-        "reward/left_out": sum(not sample.trainable for sample in samples),
+        "reward/left_out": len(samples) - len(worth_training(samples, config)),
     }
 
 

@@ -15,7 +15,7 @@ from hybrid3d.parallel_state.world import World
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.advantages import Outcomes
 from hybrid3d.ppo.algorithm import Functions
-from hybrid3d.ppo.batch import Batch, Sample, known
+from hybrid3d.ppo.batch import Batch, Sample, known, worth_training
 from hybrid3d.ppo.collect import collect
 from hybrid3d.ppo.critic import Critic
 from hybrid3d.ppo.kl import kl_estimate, next_kl_coefficient
@@ -115,7 +115,7 @@ class Trainer:
         with time("reward"):
             generated.wait_for_scores()
         metrics = sample_metrics(batch.samples, self.config)
-        batch = batch.select([i for i, sample in enumerate(batch.samples) if sample.trainable])
+        batch = batch.select(worth_training(batch.samples, self.config))
         if not batch.samples:
             log.warning(f"step {self.step} has no response with a score, and trains nothing")
             self._unscored_steps += 1
@@ -184,6 +184,7 @@ class Trainer:
         run = {
             "step": self.step,
             "dtype": self.config.model.dtype,
+            "model_path": self.config.model.path,
             "data": self.feed.position,
             "kl_coefficient": self.kl_coefficient,
             "schedule_steps": {name: learner.steps_done for name, learner in self.learners.items()},

@@ -35,15 +35,27 @@ def validation_samples(config: Config, feed: PromptFeed, sampler: Sampler) -> li
 
 def numbers(sample: Sample) -> dict[str, float]:
     """What the scorer returned that can be averaged, with the score under `reward`."""
-    renamed = {"reward" if key == "score" else key: value for key, value in sample.details.items()}
+    renamed = sample.details | {"reward": sample.score}
+    del renamed["score"]
     return {k: float(v) for k, v in renamed.items() if isinstance(v, int | float) and isfinite(v)}
 
 
 def validation_metrics(samples: list[Sample], n: int) -> dict[str, float]:
-    """Means over a prompt's samples, then over prompts; each key over the samples that have it."""
+    """Means over a prompt's samples, then over prompts; each key over the samples that have it.
+
+    An answer that could not be checked in time is not a right one.
+    """
+    with_acc = {sample.prompt.data_source for sample in samples if "acc" in sample.details}
+    with_late = {sample.prompt.data_source for sample in samples if "timed_out" in sample.details}
+
+    def completed(sample: Sample) -> dict[str, float]:
+        source, late = sample.prompt.data_source, "timed_out" in sample.details
+        zero = {"acc": late and source in with_acc, "timed_out": source in with_late}
+        return {key: 0.0 for key, wanted in zero.items() if wanted} | numbers(sample)
+
     found: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     for _, members in groupby(samples, lambda sample: sample.group):
-        group = [(sample, numbers(sample)) for sample in members]
+        group = [(sample, completed(sample)) for sample in members]
         for key in dict.fromkeys(key for _, values in group for key in values):
             having = [(values[key], s.details.get("pred")) for s, values in group if key in values]
             for name, value in _statistics(*map(list, zip(*having, strict=True)), n=n):

@@ -63,14 +63,15 @@ class Scorer:
             ]
             scores = self._model.score(chats)
         results = self._rule(answers, begun) if self._has_rule else [{} for _ in answers]
+        overlong = self._config.reward_kwargs.overlong_buffer_cfg
+        for details in results if self._has_rule and (self._model or overlong.enable) else ():
+            details["rule_score"] = details["score"]
         for details, score in zip(results, scores, strict=False):
             details["rm_score"] = score
             if self._has_rule:
-                details["rule_score"] = details["score"]
                 score += self._config.reward_model.rule_weight * details["score"]
             details["score"] = score
 
-        overlong = self._config.reward_kwargs.overlong_buffer_cfg
         for answer, details in zip(answers, results, strict=True):
             if overlong.enable:
                 limit = self._config.reward_kwargs.max_resp_len

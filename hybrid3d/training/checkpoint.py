@@ -35,6 +35,7 @@ class Summary(BaseModel):
 
     step: NonNegativeInt
     dtype: Literal["bfloat16", "float32"]
+    model_path: str | None = None
     data: Position
     kl_coefficient: float
     schedule_steps: dict[str, NonNegativeInt]
