@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,6 +11,7 @@ import oracle
 import ranks
 import tiny
 from hybrid3d.errors import RunError
+from hybrid3d.rollout.requests import Request
 
 pytestmark = pytest.mark.ranks
 
@@ -144,6 +146,46 @@ def sample_with_each_burst(world, overrides):
             generated = trainer.sampler.generate(prompts, trainer.config.rollout, [0])
             runs.append((generated.samples, scheduler.current_step - before))
         return runs
+
+
+def sample_from_a_queue(world, overrides, limits):
+    """Plainly, and then in bursts and batches: the responses, and each pass's new requests."""
+    from hybrid3d.rollout import bursts
+
+    requests = [Request(np.arange(8, 11 + i % 5), limit, i) for i, limit in enumerate(limits)]
+    with ranks.trainer_for(world, overrides) as trainer, trainer.sampler.switch:
+        rollout, runs = trainer.sampler.rollout, []
+        scheduler, schedule = rollout.internals.scheduler, rollout.internals.scheduler.schedule
+
+        def counting(*arguments):
+            started.append(len((step := schedule(*arguments)).scheduled_new_reqs))
+            return step
+
+        scheduler.schedule = counting
+        for steps, share in (1, 0), (8, bursts.REFILL_SHARE):
+            scheduler.set_burst(steps)
+            bursts.REFILL_SHARE, started = share, []
+            responses = dict(rollout.generate(requests))
+            runs.append(([responses[i] for i in range(len(limits))], started))
+        return runs
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_queued_requests_of_unequal_limits_start_in_batches_and_keep_their_bursts(gpu, models, job):
+    model, limits = models("llama", **tiny.GPU_SHAPE if gpu else {}), [*range(150, 30, -1)]
+    settings = {"rollout__ignore_eos": True, "rollout__max_num_seqs": 48}
+    overrides = job(model, data__max_prompt_length=7, data__max_response_length=150, **settings)
+    (runs,) = ranks.run(
+        1, sample_from_a_queue, [*overrides, "data.truncation=left"], limits, gpu=gpu
+    )
+    (plain, plain_passes), (found, passes) = runs
+    print([f"{len(each)} passes, {np.count_nonzero(each)} with a start" for _, each in runs])
+    assert np.count_nonzero(passes) < 0.4 * np.count_nonzero(plain_passes)
+    assert len(passes) < 0.3 * len(plain_passes)
+    assert [len(r.ids) for r in found] == [len(r.log_probs) for r in found] == limits
+    pairs = [(a, b) for a, b in zip(plain, found, strict=True) if (a.ids == b.ids).all()]
+    assert len(pairs) >= (10 if gpu else len(limits))  # bf16 rounds differently in other batches
+    assert max(abs(a.log_probs - b.log_probs).max() for a, b in pairs) < (0.15 if gpu else 1e-4)
 
 
 def test_a_row_can_lower_its_samples_limits(models, job, tmp_path):

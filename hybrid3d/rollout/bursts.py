@@ -2,7 +2,8 @@
 
 vLLM spends more host time on each token than a small model spends GPU time. While all running
 requests are decoding, the scheduler here reserves cache for a *burst* of tokens, and the worker
-repeats the step that many times. Tokens past a stop token are dropped, so samples are unchanged.
+repeats the step that many times. Tokens past a stop token or a request's limit are dropped, so
+samples are unchanged.
 
 Model runner V2 expects at most two steps in flight when it reuses its pinned per-request buffers.
 Two bursts are safe as well: within one, the buffers are rewritten with the same values, and the
@@ -12,11 +13,14 @@ next changes only the slots of requests whose further tokens are dropped.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from operator import sub
 from typing import Any
 
 import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.outputs import AsyncModelRunnerOutput
+
+REFILL_SHARE = 1 / 16  # of the running requests, which end before waiting ones take their places
 
 
 class BurstScheduler(AsyncScheduler):
@@ -25,26 +29,44 @@ class BurstScheduler(AsyncScheduler):
         self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)  # of each request's tokens
         self.set_burst(1)
         self.preemptions = 0
+        self._refill = 0  # waiting requests start once no more than this many are running
         self.before_freeing: Callable[[str, list[int], int], None] | None = None
 
     def set_burst(self, steps: int) -> None:
         self._burst, self.num_lookahead_tokens = steps, steps - 1
 
     def schedule(self, *arguments: Any) -> Any:
-        step = super().schedule(*arguments)
+        step = self._admit_in_batches(*arguments)
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
         only_decoding = not (step.scheduled_new_reqs or step.scheduled_cached_reqs.resumed_req_ids)
         only_decoding &= step.total_num_scheduled_tokens == len(requests)
         step.repeats = 0
         if requests and only_decoding and not any(r.is_prefill_chunk for r in requests):
-            left = min(
-                r.max_tokens - r.num_output_tokens - r.num_output_placeholders for r in requests
-            )
-            # A request's last token gets a pass of its own, or vLLM would schedule one more.
+            lengths = [r.num_tokens + r.num_output_placeholders for r in requests]
+            limits = (r.num_prompt_tokens + r.max_tokens for r in requests)
+            left = min(max(map(sub, limits, lengths)), self.max_model_len - max(lengths))
+            # The last token gets a pass of its own, or vLLM would schedule one more.
             step.repeats = max(0, min(self._burst - 1, left - 1))
             for request in requests:
                 request.num_computed_tokens += step.repeats
                 request.num_output_placeholders += step.repeats
+        return step
+
+    def _admit_in_batches(self, *arguments: Any) -> Any:
+        """A pass that starts a request has no burst and no CUDA graph. Were each freed place
+        filled at once, that would be nearly every pass for as long as requests wait."""
+        places = self.scheduler_config.max_num_seqs
+        self.max_num_running_reqs = (
+            len(self.running) if len(self.running) > self._refill else places
+        )
+        step = super().schedule(*arguments)
+        if step.scheduled_new_reqs or step.scheduled_cached_reqs.resumed_req_ids:
+            self._refill, running = places, len(self.running)
+            spare_tokens = self.max_num_scheduled_tokens - step.total_num_scheduled_tokens
+            if self.waiting and (
+                running == places or self.waiting.peek_request().num_tokens <= spare_tokens
+            ):  # the places or the cache are full, not just this pass
+                self._refill = int(running * (1 - REFILL_SHARE))
         return step
 
     def _update_request_with_output(self, request: Any, tokens: list[int]) -> tuple[Any, bool]:
