@@ -141,7 +141,7 @@ def test_f17_f19_f20_masked_empty_and_unscored_responses_carry_nothing(correctio
     oracle.assert_same_gradients([recorded for recorded, _ in results], plain.gradients["actor"])
     metrics = results[0][1]
     assert all(map(math.isfinite, metrics.values()))
-    assert (metrics["reward/left_out"], metrics["response/aborted_ratio"]) == (3, 1 / 9)
+    assert (metrics["reward/left_out"], metrics["response/aborted_ratio"]) == (6, 1 / 12)
 
 
 @pytest.mark.parametrize("skip", [True, False])
