@@ -170,6 +170,7 @@ def test_f35_keys_without_effect_are_reported_and_others_are_not():
         "ray_kwargs.ray_init.num_cpus=4",
         "actor_rollout_ref.ref.fsdp_config.dtype=float32",
         "actor_rollout_ref.model.override_config.attention_dropout=0.",
+        "actor_rollout_ref.model.override_config.use_cache=False",
         "actor_rollout_ref.model.override_config.moe_config.freeze_moe_router=False",
         "actor_rollout_ref.rollout.response_length=${data.max_response_length}",
         "actor_rollout_ref.actor.checkpoint.load_contents=[model,optimizer,extra]",
@@ -184,6 +185,8 @@ def test_f35_keys_without_effect_are_reported_and_others_are_not():
         "actor_rollout_ref.actor.clip_ratio=0.1",
         "actor_rollout_ref.actor.policy_loss.loss_mode=gspo",
         "actor_rollout_ref.rollout.n=2",
+        "+actor_rollout_ref.model.override_config.rope_theta=1",
+        "~actor_rollout_ref.model.override_config.rope_theta",
     ]
     notices = []
     config = load_config(idle + acting, notices)

@@ -186,6 +186,8 @@ def test_a_held_out_answer_that_timed_out_is_not_right():
         "val-aux/s/reward/mean@1": 0.25,
         "val-aux/s/timed_out/mean@1": 0.75,
     }
+    voted = validation_metrics(samples([right | {"pred": "a"}] * 2, [late] * 2), 2)
+    assert voted["val-core/s/acc/maj@2/mean"] == 0.5
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hybrid3d.config.sources import Setting, read_yaml
-from hybrid3d.config.spellings import canonical
 from hybrid3d.errors import InputError
 
 FLAGS = {
@@ -15,6 +14,7 @@ FLAGS = {
     "--config-dir": "folder",
     "-cd": "folder",
 }
+OLD_REWARD_KEYS = "custom_reward_function.", "reward_model.", "reward_manager."
 BASES = {"ppo_trainer": "fsdp2", "ppo_megatron_trainer": "megatron"}  # verl's, and their strategies
 
 
@@ -52,8 +52,8 @@ def read_config(path: Path, through: tuple[Path, ...] = ()) -> Iterator[Setting]
     defaults = dict(settings).get("defaults") or []
     if not isinstance(defaults, list) or not all(isinstance(name, str) for name in defaults):
         raise InputError(f"{path}: defaults must list names of files; Hydra's groups are not read")
-    # Of two spellings in one file, verl's older one wins, unless it is null.
-    settings.sort(key=lambda setting: (setting[1] is not None, canonical(setting[0]) != setting[0]))
+    # Of two spellings in one file, a null yields; and verl lets a reward key's older one win.
+    settings.sort(key=lambda each: (each[1] is not None, each[0].startswith(OLD_REWARD_KEYS)))
     for name in defaults if "_self_" in defaults else [*defaults, "_self_"]:
         if name == "_self_":
             yield from (setting for setting in settings if setting[0] != "defaults")

@@ -61,12 +61,14 @@ def _merge(settings: Iterable[Setting]) -> tuple[dict[str, Any], dict[str, str],
             value = None
         if key in given and spelt[key] != written and given[key] != value:
             overruled.append(f"no effect ({written} is the same key, and wins): {spelt[key]}")
+        deleted = value is None and key in given
         if value is None:  # back to the default, for a whole section too
             gone = [k for k in spelt if f"{k}.".startswith(f"{key}.")]
             given, spelt = ({k: v for k, v in d.items() if k not in gone} for d in (given, spelt))
         if value is not None or key.startswith(OPEN_SECTIONS):
             given[key] = value
-        spelt[key] = written
+        if key in given or not deleted:
+            spelt[key] = written
     return given, spelt, overruled
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from math import isfinite
 from statistics import fmean
@@ -45,17 +46,18 @@ def validation_metrics(samples: list[Sample], n: int) -> dict[str, float]:
 
     An answer that could not be checked in time is not a right one.
     """
-    with_acc = {sample.prompt.data_source for sample in samples if "acc" in sample.details}
-    with_late = {sample.prompt.data_source for sample in samples if "timed_out" in sample.details}
+    known = {(sample.prompt.data_source, key) for sample in samples for key in sample.details}
 
-    def completed(sample: Sample) -> dict[str, float]:
-        source, late = sample.prompt.data_source, "timed_out" in sample.details
-        zero = {"acc": late and source in with_acc, "timed_out": source in with_late}
-        return {key: 0.0 for key, wanted in zero.items() if wanted} | numbers(sample)
+    def completed(sample: Sample) -> Sample:
+        defaults: dict[str, Any] = {"timed_out": False}
+        if "timed_out" in sample.details:
+            defaults |= {"acc": 0, "pred": f"no answer {id(sample)}"}  # which no other shares
+        own = {k: v for k, v in defaults.items() if (sample.prompt.data_source, k) in known}
+        return replace(sample, details=own | sample.details)
 
     found: dict[tuple[str, str, str], list[float]] = defaultdict(list)
-    for _, members in groupby(samples, lambda sample: sample.group):
-        group = [(sample, completed(sample)) for sample in members]
+    for _, members in groupby(map(completed, samples), lambda sample: sample.group):
+        group = [(sample, numbers(sample)) for sample in members]
         for key in dict.fromkeys(key for _, values in group for key in values):
             having = [(values[key], s.details.get("pred")) for s, values in group if key in values]
             for name, value in _statistics(*map(list, zip(*having, strict=True)), n=n):

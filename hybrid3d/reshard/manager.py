@@ -203,7 +203,7 @@ class MegatronVLLMShardingManager:
                 self._take_block(cache_bytes)
                 fits = True
             except torch.OutOfMemoryError:
-                fits = False
+                fits, self._least_block_bytes = False, 0
             if self._world.minimum(fits):
                 return self._start_rollout()
             cache_bytes = cache_bytes * 3 // 4 // 2**20 * 2**20

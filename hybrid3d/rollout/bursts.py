@@ -80,15 +80,19 @@ class BurstScheduler(AsyncScheduler):
         request.num_output_placeholders -= len(early)
         return tokens, super()._update_request_with_output(request, tokens[-1:])[1]
 
-    def _preempt_request(self, *arguments: Any, **options: Any) -> Any:
+    def _preempt_request(self, request: Any, *rest: Any, **options: Any) -> Any:
         self.preemptions += 1
-        return super()._preempt_request(*arguments, **options)
+        self._leave_blocks(request, request.num_computed_tokens)  # it may end in a pass in flight
+        return super()._preempt_request(request, *rest, **options)
 
     def _free_request(self, request: Any, *rest: Any, **options: Any) -> Any:
-        if self.before_freeing:  # with its name, its cache blocks, and the tokens that were fed
-            (blocks,) = self.kv_cache_manager.get_block_ids(request.request_id)
-            self.before_freeing(request.request_id, blocks, request.num_tokens - 1)
+        self._leave_blocks(request, request.num_tokens - 1)
         return super()._free_request(request, *rest, **options)
+
+    def _leave_blocks(self, request: Any, tokens_fed: int) -> None:
+        if self.before_freeing:
+            (blocks,) = self.kv_cache_manager.get_block_ids(request.request_id)
+            self.before_freeing(request.request_id, blocks, tokens_fed)
 
     def update_from_output(self, step: Any, output: Any) -> Any:
         if output.logprobs is not None:

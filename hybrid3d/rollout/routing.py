@@ -33,10 +33,11 @@ class RoutingLog:
                 module.router.set_capture_fn(partial(_record, column))
 
     def keep(self, name: str, blocks: list[int], tokens: int) -> None:
-        """A request that ended just as it was preempted has lost its blocks, and gets -1."""
-        index = torch.tensor(blocks, dtype=torch.int64).to(self._device, non_blocking=True)
-        found = self._table[index].flatten(0, 1)[:tokens]
-        self.kept[name] = nn.functional.pad(found, (0, 0, 0, 0, 0, tokens - len(found)), value=-1)
+        """A request that ends just as it is preempted has no blocks, but was kept at that time."""
+        if blocks or name not in self.kept:
+            index = torch.tensor(blocks, dtype=torch.int64).to(self._device, non_blocking=True)
+            self.kept[name] = self._table[index].flatten(0, 1)
+        self.kept[name] = self.kept[name][:tokens]
 
     def take(self, name: str) -> np.ndarray:
         return self.kept.pop(name).cpu().numpy()
