@@ -75,8 +75,12 @@ def generate_twice(world, overrides):
 @pytest.mark.ranks
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_the_recorded_routing_is_that_of_transformers(family, models, job):
-    """With shared prefixes, chunked prefill, bursts, and requests that wait for others' blocks."""
+    """With shared prefixes, chunked prefill, bursts, and requests that end while preempted."""
     settings = {"rollout__max_num_batched_tokens": 24, "rollout__max_num_seqs": 6}
+    if family == "qwen3_moe":
+        block = 16 * 4 * read_architecture(models(family)).cached_per_token(1)
+        settings |= {"rollout__n": 12, "data__max_response_length": 40}
+        settings["rollout__engine_kwargs__vllm__kv_cache_memory_bytes"] = 9 * block
     overrides = job(models(family), actor__router_replay__mode="R3", **settings)
     (samples,), model = ranks.run(1, generate_twice, overrides), oracle.load(models(family))
     for sample in samples:

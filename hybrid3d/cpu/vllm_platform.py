@@ -21,7 +21,6 @@ class PlainCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         vllm_config.model_config.disable_cascade_attn = True
-        vllm_config.scheduler_config.async_scheduling = False
         vllm_config.compilation_config.custom_ops = ["none"]
 
     @classmethod
