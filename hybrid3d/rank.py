@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from hybrid3d.config import Config, load_config
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("hybrid3d")
 
+REFUSED = "HYBRID3D_REFUSED"  # a file that tells the Slurm script not to try again
 PEER_PATIENCE_S = 2  # if another rank died first, the launcher ends this one meanwhile
 
 
@@ -55,6 +57,8 @@ def run_rank(
                 status = work(job, world) or 0
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else 1
+        if status == InputError.exit_status and REFUSED in os.environ:
+            Path(os.environ[REFUSED]).touch()
     except BaseException:
         print(f"hybrid3d: rank {place.rank} failed:\n{traceback.format_exc()}", file=sys.stderr)
     finally:
@@ -85,16 +89,15 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
     from hybrid3d.parallel_state.world import join  # torch reads the environment on import
 
     world = join(place, config.actor_rollout_ref.nccl_timeout)
-    chosen = [(r.layout, r.forward_budget, r.update_budget, r.parked) for r in roles]
-    for own, fault in (
-        (job.fallbacks.counts, "see different fallbacks/ in trainer.default_local_dir"),
-        (
-            (chosen, job.generation),
-            "have chosen different layouts or budgets, as their GPUs differ",
-        ),
-    ):
-        if any(other != own for other in world.gather(own)):
-            raise InputError(f"the ranks {fault}")
+    if any(other != job.fallbacks.counts for other in world.gather(job.fallbacks.counts)):
+        # A network file system may just be slow to show a new file.
+        raise Restart("the ranks see different fallbacks/ in trainer.default_local_dir")
+    chosen = (
+        job.generation,
+        [(r.layout, r.forward_budget, r.update_budget, r.parked) for r in roles],
+    )
+    if any(other != chosen for other in world.gather(chosen)):
+        raise InputError("the ranks have chosen different layouts or budgets, as their GPUs differ")
     if world.device.type == "cuda" and world.ranks_on_device > 1:
         log.warning(f"{world.ranks_on_device} ranks share a GPU, which works but is slow")
     return job, world

@@ -226,7 +226,7 @@ def seeing_another_fallback(rank):
 def test_ranks_that_would_cut_the_batch_differently_do_not_start(models, job):
     run = ranks.Launched(2, job(models("llama")), seeing_another_fallback)
     run.processes[0].join()
-    assert run.signal(signal.SIGKILL).statuses()[0] == 2 and "different fallbacks" in run.output()
+    assert run.signal(signal.SIGKILL).statuses()[0] == 75 and "different fallbacks" in run.output()
 
 
 def failing_in(place, rank):

@@ -166,6 +166,7 @@ def test_the_checkout_is_found_without_the_scripts_path(batch, checkout, variabl
         pytest.param("tell USR1", 0, False, id="finished anyway"),
         pytest.param("tell USR1; exit 3", 3, False, id="failed meanwhile"),
         pytest.param("tell USR1; rm run/STOP", 1, False, id="no progress"),
+        pytest.param('touch "$HYBRID3D_REFUSED"; exec sleep 999', 2, False, id="bad input"),
         pytest.param("tell TERM; obey", 143, False, id="cancelled"),
         pytest.param("tell USR1; rm run/STOP; tell TERM; obey", 143, False, id="then cancelled"),
         pytest.param("state RUNNING None; exit 1", 1, False, id="failed"),
@@ -280,3 +281,13 @@ def test_two_nodes_save_requeue_restart_and_finish(cluster, models, job, tmp_pat
     assert [row["step"] for row in tiny.read_lines(run / "metrics.jsonl")] == [1, 2, 3]
     assert [*checkpoints(run)] == [1, 3]  # a fresh start would have moved the first aside
     assert not (run / "STOP").exists()
+
+
+@pytest.mark.ranks
+def test_two_nodes_refuse_a_bad_row_once(cluster, models, job, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "fine"}\n{"question": 1}\n')
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        cluster("sbatch", "--wait", "--output=log", SLURM / "nodes.sbatch", *job(models("qwen2")))
+    log = (tmp_path / "log").read_text()
+    assert failure.value.returncode == 2, log
+    assert log.count("prompts.jsonl, line 2") == 1 and "Traceback" not in log, log

@@ -60,13 +60,24 @@ case $heard in
   ?*) exit $((128 + $(kill -l "$heard"))) ;;
 esac
 
+# torchrun would retry bad input too. A rank that meets it makes this file.
+export HYBRID3D_REFUSED=$folder/.refused-$SLURM_JOB_ID
+rm -f -- "$HYBRID3D_REFUSED"
+
 say "job $SLURM_JOB_ID, start $((${SLURM_RESTART_COUNT:-0} + 1)): $nodes x $ranks ranks, into $folder"
 srun --nodes="$nodes" --ntasks="$nodes" --ntasks-per-node=1 --cpu-bind=none --export=ALL \
   --kill-on-bad-exit=1 --wait=0 "$here/node.sh" "$python" "$ranks" "$endpoint" "$@" &
 step=$!
-while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done # a signal cuts a wait short
+while kill -0 "$step" 2>/dev/null; do
+  [ ! -e "$HYBRID3D_REFUSED" ] || kill -TERM "$step" 2>/dev/null || true
+  sleep 0.5 || true
+done
 status=0
 wait "$step" || status=$?
+if [ -e "$HYBRID3D_REFUSED" ]; then
+  rm -f -- "$HYBRID3D_REFUSED"
+  exit 2
+fi
 
 # The ranks delete the file when they obey it. If it is still there, they ended for another reason.
 stop=''
