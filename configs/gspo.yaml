@@ -14,7 +14,6 @@ actor_rollout_ref:
     ppo_mini_batch_size: 64 # prompts per update
     optim: {lr: 1e-6}
     policy_loss: {loss_mode: gspo}
-    loss_agg_mode: seq-mean-token-mean
     clip_ratio_low: 3e-4
     clip_ratio_high: 4e-4
   rollout:

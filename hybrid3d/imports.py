@@ -33,7 +33,10 @@ def load_function(where: str, name: str, key: str) -> Callable[..., Any]:
         else:
             module = _import_file(Path(where.removeprefix("file://")).expanduser().resolve())
     except Exception as error:
-        raise InputError(f"{key}: cannot load {where}: {type(error).__name__}: {error}") from error
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError) and error.name == "verl":
+            cause += "; hybrid3d.rewards.compute_score has the built-in scorers"
+        raise InputError(f"{key}: cannot load {where}: {cause}") from error
     if not callable(function := getattr(module, name, None)):
         raise InputError(f"{key}: {where} has no function {name!r}")
     return function

@@ -217,6 +217,22 @@ def test_a_rewards_argument_arrives_as_it_was_written(value):
     assert config.reward.custom_reward_function.reward_kwargs == {"w": value}
 
 
+@pytest.mark.parametrize(
+    ("granularity", "more", "acts"),
+    [
+        ("full", [], True),
+        ("selective", [], False),
+        ("full", ["enable_gradient_checkpointing=false"], False),
+    ],
+)
+def test_megatrons_spelling_of_recomputation_acts_or_is_reported(
+    granularity, more, acts, models, job
+):
+    key = "actor_rollout_ref.actor.megatron.override_transformer_config.recompute_granularity"
+    config = load_config([*job(models("llama")), f"+{key}={granularity}", *more], notices := [])
+    assert resolve(config, 1).actor.recompute == acts != (key in "".join(notices))
+
+
 def test_the_tables_name_real_keys():
     for own in [*spellings.ALIASES.values(), *spellings.FOLLOWS]:
         assert any(f"{key}.".startswith(f"{spellings.full(own)}.") for key in KEYS), own

@@ -60,7 +60,7 @@ def test_a_file_reads_the_same_however_it_was_saved(name, content, tmp_path):
         ("a.jsonl", LINES + '\n{"prompt": \n', "line 4"),
         ("a.jsonl", LINES + "5", "line 3: expected an object"),
         ("a.jsonl", LINES + '{"question": "x"}', "line 3: column 'prompt'.* has question"),
-        ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1: column 'prompt'"),
+        ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1: column 'prompt'.*it is .*user"),
         ("a.jsonl", '{"prompt": "x", "reward_model": 3}', "line 1: reward_model"),
         ("a.jsonl", '{"prompt": "x", "images": ["a"]}', "line 1: .*images"),
         ("a.jsonl", '{"prompt": "\\ud800"}', "line 1"),

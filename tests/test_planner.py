@@ -238,7 +238,11 @@ def test_a_verl_script_plans_unchanged_and_each_idle_key_is_listed_once(capsys):
 
 def test_a_plan_knows_the_estimators_and_losses_that_training_has(plan, capsys):
     assert [set(names) for names in BUILT_IN.values()] == [set(ESTIMATORS), set(POLICY_LOSSES)]
-    for wrong in "algorithm.adv_estimator=GAE", "--response-tokens=513":
+    for wrong in (
+        "algorithm.adv_estimator=GAE",
+        "algorithm.adv_estimator=grpo.",
+        "--response-tokens=513",
+    ):
         with pytest.raises(SystemExit, match="2"):
             plan(*SEVEN_B, wrong)
         assert wrong.partition("=")[0] in capsys.readouterr().err

@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from hybrid3d.config.schema import Config
-from hybrid3d.config.spellings import ROLE_KEYS, Rule, full
+from hybrid3d.config.spellings import ROLE_KEYS, Rule, full, recomputes
 
 # verl's top-level sections that hybrid3d has no use for, and its loggers.
 OTHER_SECTIONS = "ray_kwargs", "transfer_queue", "global_profiler", "hydra", "model_engine"
@@ -102,7 +102,7 @@ NO_EFFECT = {
     "@rollout.calculate_log_probs": "vLLM's log-probs are always kept and checked",
     "@rollout.free_cache_engine": "training always reuses the KV cache's memory",
     "*.ulysses_sequence_parallel_size *.context_parallel_size": "sequences are not split",
-    "*.override_transformer_config.recompute_*": "set model.enable_gradient_checkpointing",
+    "*.override_transformer_config.recompute_*": "whole layers are recomputed, one at a time",
     "trainer.max_critic_ckpt_to_keep *.checkpoint.*": "a checkpoint has all of every model",
     "*.lora_* *.lora.* *.target_modules data.image_key data.video_key data.custom_cls.* "
     "data.sampler.* algorithm.use_pf_ppo algorithm.pf_ppo.* *.rollout_correction.rollout_rs* "
@@ -127,6 +127,7 @@ NO_EFFECT = {
 }
 
 MEGATRON = "the strategy is megatron"
+RECOMPUTING = "only `full` acts, unless enable_gradient_checkpointing is false"
 
 # Keys of the schema that do not act while the rule holds: reported, with the reason.
 IDLE: list[tuple[str, Rule, str]] = [
@@ -192,6 +193,17 @@ IDLE: list[tuple[str, Rule, str]] = [
         ),
         "gspo has its own aggregation, and the loss has no other term",
     ),
+    (
+        "@actor.*.recompute_granularity",
+        lambda c: not (recomputes(c.actor) and c.model.enable_gradient_checkpointing),
+        RECOMPUTING,
+    ),
+    (
+        "critic.*.recompute_granularity",
+        lambda c: not (recomputes(c.critic) and c.critic.model.enable_gradient_checkpointing),
+        RECOMPUTING,
+    ),
+    ("@ref.*.recompute_* reward.*.recompute_*", lambda _: True, "that model is not trained"),
     (
         "@actor.megatron.param_offload",
         lambda c: c.actor.strategy == "megatron",

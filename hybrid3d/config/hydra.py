@@ -15,7 +15,10 @@ FLAGS = {
     "-cd": "folder",
 }
 OLD_REWARD_KEYS = "custom_reward_function.", "reward_model.", "reward_manager."
-BASES = {"ppo_trainer": "fsdp2", "ppo_megatron_trainer": "megatron"}  # verl's, and their strategies
+BASES = {  # verl's, and their strategies
+    **dict.fromkeys(["ppo_trainer", "dapo_trainer"], "fsdp2"),
+    **dict.fromkeys(["ppo_megatron_trainer", "dapo_megatron_trainer"], "megatron"),
+}
 
 
 def take_flags(arguments: Sequence[str]) -> tuple[list[Setting], list[str]]:

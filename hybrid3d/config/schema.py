@@ -100,6 +100,9 @@ class Optim(Section):
 class TransformerOverrides(Section):
     num_layers_in_first_pipeline_stage: int | None = key(None, "Null spreads them evenly.", ge=1)
     num_layers_in_last_pipeline_stage: int | None = key(None, "Null spreads them evenly.", ge=1)
+    recompute_granularity: Literal["full", "selective"] | None = key(
+        None, "`full` turns on that model's `enable_gradient_checkpointing`."
+    )
 
 
 class Parallel(Section):
@@ -136,7 +139,7 @@ class Model(Section):
     )
     trust_remote_code: bool = key(False, "Let the tokenizer run code from the model's folder.")
     custom_chat_template: str | None = key(None, "Replaces the tokenizer's chat template.")
-    enable_gradient_checkpointing: bool = key(False, "Recompute each layer in the backward pass.")
+    enable_gradient_checkpointing: bool = key(None, "Recompute each layer in the backward pass.")
     enable_activation_offload: bool = key(False, "Under FSDP, keep activations in host memory.")
     transformer_engine: bool | None = key(
         None, "Use its linear layers and norms; null is wherever it is installed, but under FSDP."

@@ -139,7 +139,14 @@ FOLLOWS: dict[str, str | tuple[str, Rule]] = {
     "@ref.megatron.expert_tensor_parallel_size": "@actor.megatron.expert_tensor_parallel_size",
     "critic.enable": ("true for `gae`", lambda c: c.algorithm.adv_estimator == "gae"),
     "critic.model.path": "@model.path",
-    "critic.model.enable_gradient_checkpointing": "@model.enable_gradient_checkpointing",
+    "@model.enable_gradient_checkpointing": (
+        "false, unless the actor's `recompute_granularity` is `full`",
+        lambda c: recomputes(c.actor),
+    ),
+    "critic.model.enable_gradient_checkpointing": (
+        "the actor's, unless its own `recompute_granularity` is `full`",
+        lambda c: c.model.enable_gradient_checkpointing or recomputes(c.critic),
+    ),
     "critic.ppo_mini_batch_size": "@actor.ppo_mini_batch_size",
     "critic.ppo_epochs": "@actor.ppo_epochs",
     "critic.shuffle": "@actor.shuffle",
@@ -172,6 +179,10 @@ FOLLOWS: dict[str, str | tuple[str, Rule]] = {
         lambda c: f"checkpoints/{c.trainer.project_name}/{c.trainer.experiment_name}",
     ),
 }
+
+
+def recomputes(section: Any) -> bool:
+    return section.megatron.override_transformer_config.recompute_granularity == "full"
 
 
 def _dynamic(config: Config, section: Any) -> bool:

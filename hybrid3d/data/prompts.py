@@ -47,9 +47,11 @@ def _parse(where: str, row: dict[str, Any], config: Data) -> Prompt:
         and messages
         and all(isinstance(m, dict) and m.get("role") and _has_content(m) for m in messages)
     ):
+        columns = f"the row has {', '.join(map(str, row))}"
+        found = f"it is {messages!r:.200}" if config.prompt_key in row else columns
         raise InputError(
             f"{where}: column {config.prompt_key!r} (data.prompt_key) must be a list of "
-            f"{{role, content}} messages of text; the row has {', '.join(map(str, row))}"
+            f"{{role, content}} messages of text; {found}"
         )
     for role in (message["role"] for message in messages):
         if role != str(role).strip().lower():

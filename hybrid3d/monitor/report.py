@@ -73,7 +73,7 @@ class Report:
         self._console = self._active and "console" in config.trainer.logger
         quiet = None if self._console else True
         self._bar = tqdm(total=total_steps, initial=step, unit="step", disable=quiet, leave=False)
-        self._folder, self._boards = root(config.trainer), []
+        self._folder, self._boards, self._start = root(config.trainer), [], step
         self._row: dict[str, Any] = {"step": None}  # the last line of metrics.jsonl
         self._row_start = 0
         if not self._active:
@@ -107,7 +107,8 @@ class Report:
         for board in self._boards:
             board.log(step, metrics)
         if self._console:
-            parts = [form.format(metrics[name]) for name, form in LINE.items() if name in metrics]
+            shown = LINE if step > self._start else {}  # a resumed step has not run again
+            parts = [form.format(metrics[name]) for name, form in shown.items() if name in metrics]
             held_out = defaultdict(list)  # by what is measured, over the data sources
             for name, value in metrics.items():
                 if name.startswith("val-core/") and "/mean@" in name:

@@ -1,5 +1,6 @@
 """A config, resolved against the models and the number of ranks, and checked as a whole."""
 
+import re
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -123,7 +124,8 @@ def _check_lengths(job: Job) -> None:
 def _check_algorithm(config: Config) -> None:
     algorithm, extras = config.algorithm, config.reward.reward_kwargs
     for key, names in BUILT_IN.items():
-        if (name := attrgetter(full(key))(config)).isidentifier() and name not in names:
+        name = attrgetter(full(key))(config)
+        if name not in names and not re.fullmatch(r".+[.:]\w+", name):
             raise InputError(
                 f"{full(key)}={name} is none of {', '.join(names)}, nor file.py:function"
             )
