@@ -89,14 +89,11 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
     from hybrid3d.parallel_state.world import join  # torch reads the environment on import
 
     world = join(place, config.actor_rollout_ref.nccl_timeout)
-    if any(other != job.fallbacks.counts for other in world.gather(job.fallbacks.counts)):
+    if not world.agrees_on(job.fallbacks.counts):
         # A network file system may just be slow to show a new file.
         raise Restart("the ranks see different fallbacks/ in trainer.default_local_dir")
-    chosen = (
-        job.generation,
-        [(r.layout, r.forward_budget, r.update_budget, r.parked) for r in roles],
-    )
-    if any(other != chosen for other in world.gather(chosen)):
+    chosen = [(r.layout, r.forward_budget, r.update_budget, r.parked) for r in roles]
+    if not world.agrees_on((chosen, job.generation)):
         raise InputError("the ranks have chosen different layouts or budgets, as their GPUs differ")
     if world.device.type == "cuda" and world.ranks_on_device > 1:
         log.warning(f"{world.ranks_on_device} ranks share a GPU, which works but is slow")

@@ -72,6 +72,7 @@ def test_overrides_follow_hydra(tmp_path, monkeypatch):
         "/scratch/7",
     )
     assert config.data.max_response_length == 512
+    assert load_config(["data.max_response_length=7"]).reward.reward_kwargs.max_resp_len == 7
     assert config.reward.custom_reward_function.reward_kwargs == {"limit": 3, "off": None}
     assert config.model.custom_chat_template == "{{ m['a: b'] }}"
 

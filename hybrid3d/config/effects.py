@@ -48,7 +48,7 @@ REFUSED = {
 
 # Likewise, but refused unless their value, which may be null, passes. The first match decides.
 ONLY_IF: dict[str, tuple[Callable[[Config, Any], bool], str]] = {
-    "*.attn_implementation *.model_config *.moe_config": (lambda *_: True, ""),
+    "*.attn_implementation *.model_config *.moe_config "
     "*.override_config.use_cache *.override_config.output_*": (lambda *_: True, ""),
     "*.override_config.*dropout *.override_config.*pdrop *.override_config.*.freeze_moe_router": (
         lambda _, value: not value,

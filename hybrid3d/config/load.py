@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from itertools import islice
 from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
@@ -151,9 +150,10 @@ def _why_unused(key: str, value: Any) -> str | None:
 
 
 def _check_value(key: str, value: Any, config: Config) -> None:
-    found = (each for keys, each in effects.ONLY_IF.items() if matches(key, keys))
-    for passes, feature in islice(found, 1):
-        if not passes(config, value):
+    for keys, (passes, feature) in effects.ONLY_IF.items():
+        if matches(key, keys):
+            if passes(config, value):
+                return
             raise InputError(f"{key}={value}: hybrid3d does not support {feature}")
 
 

@@ -47,6 +47,7 @@ def card_named(device_name: str) -> Card | None:
 
 
 def timed_as(device_name: str) -> Card:
+    """Another model than those above counts as an A100."""
     return card_named(device_name) or CARDS["a100"]
 
 

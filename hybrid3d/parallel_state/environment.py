@@ -29,10 +29,13 @@ def find_place(env: Mapping[str, str] = os.environ) -> Place:
         local_size = _local_size(env, size)
         return Place(rank, size, int(env.get("LOCAL_RANK", rank % local_size)), local_size)
     if "SLURM_STEP_NUM_TASKS" in env:  # set by srun, not in the batch script itself
-        size = int(env["SLURM_STEP_NUM_TASKS"])
-        local_size = size // int(env["SLURM_STEP_NUM_NODES"])
+        size, local_size = int(env["SLURM_STEP_NUM_TASKS"]), _tasks_per_node(env)
         return Place(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
     return Place(0, 1, 0, 1)
+
+
+def _tasks_per_node(env: Mapping[str, str]) -> int:
+    return int(env["SLURM_STEP_NUM_TASKS"]) // int(env["SLURM_STEP_NUM_NODES"])
 
 
 def _local_size(env: Mapping[str, str], size: int) -> int:
@@ -41,7 +44,7 @@ def _local_size(env: Mapping[str, str], size: int) -> int:
         if name in env:
             return int(env[name])
     if int(env.get("SLURM_STEP_NUM_TASKS", 0)) == size:
-        return size // int(env["SLURM_STEP_NUM_NODES"])
+        return _tasks_per_node(env)
     if size == 1 or env.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1", "::1"):
         return size
     raise InputError("the launcher must set LOCAL_WORLD_SIZE, the number of ranks on each node")

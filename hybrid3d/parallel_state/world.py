@@ -21,7 +21,7 @@ HOST_TIMEOUT = timedelta(hours=12)
 
 @dataclass
 class World:
-    """`gather`, `from_first`, `minimum` and `barrier` are collectives: all ranks must call them."""
+    """`gather`, `agrees_on`, `from_first`, `minimum` and `barrier` are collectives."""
 
     rank: int
     size: int
@@ -54,6 +54,9 @@ class World:
         with self.watchdog.waiting():
             dist.all_gather_object(values, value, group=self.host_group)
         return values
+
+    def agrees_on(self, value: object) -> bool:
+        return all(other == value for other in self.gather(value))
 
     def from_first(self, make: Callable[[], T]) -> T:
         """Call `make` on rank 0 alone. All ranks get its result, or its InputError."""

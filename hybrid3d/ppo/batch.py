@@ -110,7 +110,8 @@ def worth_training(samples: Sequence[Sample], config: Config) -> list[int]:
     """One that is left alone in its group has no baseline: its score would be its advantage."""
     left = Counter(sample.group for sample in samples if sample.trainable)
     compared = config.rollout.n > 1 and config.algorithm.adv_estimator in GROUP_ESTIMATORS
-    return [i for i, s in enumerate(samples) if s.trainable and left[s.group] > compared]
+    least = 2 if compared else 1
+    return [i for i, s in enumerate(samples) if s.trainable and left[s.group] >= least]
 
 
 def known(tensor: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hybrid3d.config import Config
-from hybrid3d.ppo.batch import Batch, Sample, known, worth_training
+from hybrid3d.ppo.batch import Batch, Sample, known
 from hybrid3d.ppo.learner import Metrics
 from hybrid3d.ppo.losses import importance_weights
 from hybrid3d.ppo.validation import numbers
@@ -18,8 +18,8 @@ def _spread(name: str, values: Tensor) -> Metrics:
     return {f"{name}/{key}": float(value) for key, value in figures.items()}
 
 
-def sample_metrics(samples: list[Sample], config: Config) -> Metrics:
-    """Of all that were generated, trained on or not."""
+def sample_metrics(samples: list[Sample], kept: int, config: Config) -> Metrics:
+    """Of all that were generated; `kept` of them are trained on."""
     metrics: Metrics = {}
     for name, lengths, limit in (
         ("prompt_length", [len(s.prompt.ids) for s in samples], config.data.max_prompt_length),
@@ -37,7 +37,7 @@ def sample_metrics(samples: list[Sample], config: Config) -> Metrics:
     return metrics | {
         "response/aborted_ratio": fmean(len(sample.ids) == 0 for sample in samples),
         "reward/timeouts": len(details["timed_out"]),
-        "reward/left_out": len(samples) - len(worth_training(samples, config)),
+        "reward/left_out": len(samples) - kept,
     }
 
 

@@ -114,8 +114,9 @@ class Trainer:
                 critic.add_values(batch)
         with time("reward"):
             generated.wait_for_scores()
-        metrics = sample_metrics(batch.samples, self.config)
-        batch = batch.select(worth_training(batch.samples, self.config))
+        kept = worth_training(batch.samples, self.config)
+        metrics = sample_metrics(batch.samples, len(kept), self.config)
+        batch = batch.select(kept)
         if not batch.samples:
             log.warning(f"step {self.step} has no response with a score, and trains nothing")
             self._unscored_steps += 1

@@ -38,7 +38,7 @@ class BurstScheduler(AsyncScheduler):
     def schedule(self, *arguments: Any) -> Any:
         step = self._admit_in_batches(*arguments)
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
-        only_decoding = not (step.scheduled_new_reqs or step.scheduled_cached_reqs.resumed_req_ids)
+        only_decoding = not _starts_requests(step)
         only_decoding &= step.total_num_scheduled_tokens == len(requests)
         step.repeats = 0
         if requests and only_decoding and not any(r.is_prefill_chunk for r in requests):
@@ -60,7 +60,7 @@ class BurstScheduler(AsyncScheduler):
             len(self.running) if len(self.running) > self._refill else places
         )
         step = super().schedule(*arguments)
-        if step.scheduled_new_reqs or step.scheduled_cached_reqs.resumed_req_ids:
+        if _starts_requests(step):
             self._refill, running = places, len(self.running)
             spare_tokens = self.max_num_scheduled_tokens - step.total_num_scheduled_tokens
             if self.waiting and (
@@ -121,6 +121,10 @@ class BurstWorker:
             worker.execute_model(step)
             outputs.append(worker.sample_tokens(None))
         return _Burst(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _starts_requests(step: Any) -> bool:
+    return bool(step.scheduled_new_reqs or step.scheduled_cached_reqs.resumed_req_ids)
 
 
 def _next_step(step: Any) -> Any:
