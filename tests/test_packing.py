@@ -1,6 +1,7 @@
 """Properties of micro-batches."""
 
-from itertools import pairwise
+from itertools import pairwise, product
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.role import Budget
 from hybrid3d.parallel_state.layout import Layout
+from hybrid3d.training import packing
 from hybrid3d.training.packing import bundle_tokens, pack, plan_micro_batches
 
 
@@ -89,3 +91,32 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
     loads = [sum(bundle_tokens(episodes, b) for plan in own for b in plan) for own in ranks]
     assert max(loads) < 1.02 * min(loads)
     assert sum(loads) > 0.8 * 16384 * sum(map(len, ranks))
+
+
+@given(batches(), st.sampled_from([0, 7]), st.integers(1, 5), st.integers(1, 3))
+def test_the_kernels_tiles_meet_each_query_and_visible_key_once(episodes, padding, tile, span):
+    ((plan,),) = plan_micro_batches(episodes, Budget(10**6), Layout(1, 1, (1,)), True)
+    length = max(1, padding + sum(bundle_tokens(episodes, bundle) for bundle in plan))
+    with patch.multiple(packing, TILE_ROWS=tile, QUERY_SPAN=span * tile):
+        runs = pack(episodes, np.zeros(len(episodes), int), plan, length, "cpu").attention
+    keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()
+    ends = zip(pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True)
+    want = sorted(
+        (query, key)
+        for queries, (low, high) in ends
+        for query, key in product(range(*queries), keys[low:high])
+        if key <= query
+    )
+    by_queries = [
+        (query, key)
+        for first, start, end, *shared in runs.query_tiles.tolist()
+        for query in range(first, min(first + tile, end))
+        for key in [*range(*shared), *range(start, query + 1)]
+    ]
+    by_keys = [
+        (query, key)
+        for low, high, start, end in runs.key_tiles.tolist()
+        for query, key in product(range(start, end), range(low, high)[:tile])
+        if key <= query
+    ]
+    assert sorted(by_queries) == sorted(by_keys) == want

@@ -57,6 +57,11 @@ class PackedAttention(nn.Module):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, runs: Attention, scale: float | None = None) -> Any:
+    if q.is_cuda:
+        from hybrid3d.training import attention  # only a GPU needs Triton
+
+        if attention.suits(q):
+            return attention.TiledAttention.apply(q, k, v, runs, scale or q.shape[2] ** -0.5)
     if runs.key_rows is not None:
         k, v = k.index_select(0, runs.key_rows), v.index_select(0, runs.key_rows)
     if q.is_cuda and q.dtype != torch.float32:
