@@ -188,6 +188,34 @@ def test_queued_requests_of_unequal_limits_start_in_batches_and_keep_their_burst
     assert max(abs(a.log_probs - b.log_probs).max() for a, b in pairs) < (0.15 if gpu else 1e-4)
 
 
+def passes_left_to_the_switch(world, overrides):
+    """For lone requests: the response's length, and the tokens of each pass that ends after it."""
+    with ranks.trainer_for(world, overrides) as trainer:
+        rollout, found = trainer.sampler.rollout, []
+        scheduler = rollout.internals.scheduler
+        update = scheduler.update_from_output
+
+        def noting(step, output):
+            ended.append(step.total_num_scheduled_tokens)
+            return update(step, output)
+
+        scheduler.update_from_output = noting
+        for seed in range(4):
+            with trainer.sampler.switch:
+                ended = []
+                ((_, response),) = rollout.generate([Request(np.arange(8, 12), 200, seed)])
+                ended = []
+            found.append((len(response.ids), ended))
+        return found
+
+
+def test_a_burst_past_the_last_stop_token_counts_as_generation_and_not_as_the_switch(models, job):
+    overrides = job(models("llama"), data__max_response_length=200)
+    (found,) = ranks.run(1, passes_left_to_the_switch, overrides)
+    assert any(2 < length < 150 for length, _ in found)
+    assert not any(sum(tokens) for _, tokens in found), found
+
+
 def test_a_row_can_lower_its_samples_limits(models, job, tmp_path):
     rows = [tiny.row("a", max_response_length=limit) for limit in (3, [1, 99, 5], None)]
     settings = {"data__train_files": tiny.write_rows(tmp_path / "own.jsonl", rows), "steps": 1}

@@ -33,7 +33,7 @@ class BurstScheduler(AsyncScheduler):
         self.before_freeing: Callable[[str, list[int], int], None] | None = None
 
     def set_burst(self, steps: int) -> None:
-        self._burst, self.num_lookahead_tokens = steps, steps - 1
+        self.num_lookahead_tokens = steps - 1  # vLLM reserves cache for these
 
     def schedule(self, *arguments: Any) -> Any:
         step = self._admit_in_batches(*arguments)
@@ -46,7 +46,7 @@ class BurstScheduler(AsyncScheduler):
             limits = (r.num_prompt_tokens + r.max_tokens for r in requests)
             left = min(max(map(sub, limits, lengths)), self.max_model_len - max(lengths))
             # The last token gets a pass of its own, or vLLM would schedule one more.
-            step.repeats = max(0, min(self._burst - 1, left - 1))
+            step.repeats = max(0, min(self.num_lookahead_tokens, left - 1))
             for request in requests:
                 request.num_computed_tokens += step.repeats
                 request.num_output_placeholders += step.repeats

@@ -69,6 +69,15 @@ class VllmRollout:
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         """Each request's index and response, as it finishes. A collective over the replica."""
+        # vLLM makes millions of objects, and looking for cycles among them leaves the GPU idle.
+        usual = gc.get_threshold()
+        gc.set_threshold(100_000)
+        try:
+            yield from self._generate(requests)
+        finally:
+            gc.set_threshold(*usual)
+
+    def _generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         start = time.perf_counter()
         # The model divides its logits by the temperature, not the sampler. So vLLM's raw log-probs
         # are the trainer's: after the temperature, and before top-k and top-p.
@@ -92,8 +101,13 @@ class VllmRollout:
                 routing = self._routing.take(name) if self._routing else None
                 yield int(output.request_id), Response(ids, values, routing)
             tail_start = tail_start if in_tail else time.perf_counter()
+        self._finish_passes()  # a whole burst may be under way, past the last stop token
         end = time.perf_counter()
         self._tail_share = (end - tail_start) / (end - start)
+
+    def _finish_passes(self) -> None:
+        while self.internals.busy():
+            self.engine.step()
 
     def _sampling(self, request: Request, applied_temperature: float) -> SamplingParams:
         return SamplingParams(
@@ -231,8 +245,7 @@ class VllmRollout:
         """Drop unfinished requests, and let vLLM finish all that it has begun."""
         self.engine.abort_request(list(self._active))
         self._active.clear()
-        while self.internals.busy():
-            self.engine.step()
+        self._finish_passes()
         self.internals.scheduler.log_probs.clear()
         if self._routing:
             self._routing.kept.clear()

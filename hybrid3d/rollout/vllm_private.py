@@ -16,9 +16,14 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
 from hybrid3d.rollout.bursts import BurstWorker
+from hybrid3d.rollout.draw import draw
 from hybrid3d.rollout.routing import RoutingLog
 
 LOAD_FORMAT = "hybrid3d"
@@ -141,8 +146,29 @@ class LentCache:
         return _CarveCache(memory.cache) if memory and tag == "kv_cache" else nullcontext()
 
 
+class OnePassSampler(Sampler):
+    """For our own requests: no penalties, and a temperature of 1 or 0, as the model applies it."""
+
+    def __call__(self, logits: Tensor, batch: Any) -> Any:
+        states, rows = self.sampling_states, batch.idx_mapping_np
+        if (states.top_k.np[rows] < states.vocab_size).any() or (states.top_p.np[rows] < 1).any():
+            return super().__call__(logits, batch)
+        positions, requests = batch.positions[batch.logits_indices], batch.idx_mapping
+        tokens, values = draw(logits, positions, requests, states.temperature.gpu, states.seeds.gpu)
+        ones, prompts = batch.seq_lens.new_ones(batch.num_reqs), self.req_states.prefill_len.gpu
+        counts = get_num_sampled_and_rejected(
+            ones, batch.seq_lens, batch.cu_num_logits, requests, prompts
+        )
+        unused_ranks = tokens[:, 0]
+        return SamplerOutput(tokens, LogprobsTensors(tokens, values, unused_ranks), None, *counts)
+
+
 class GpuWorker(LentCache, BurstWorker, Worker):
-    pass
+    def compile_or_warm_up_model(self) -> Any:
+        result = super().compile_or_warm_up_model()  # whose requests use all of vLLM's sampler
+        if type(sampler := self.model_runner.sampler) is Sampler:  # of model runner V2
+            sampler.__class__ = OnePassSampler
+        return result
 
 
 class Internals:

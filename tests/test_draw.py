@@ -1,0 +1,51 @@
+"""The sampling kernel, against softmax. Without a GPU, Triton interprets."""
+
+import pytest
+import torch
+
+from hybrid3d.rollout import draw as module
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on log(0) and NaN
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def draw(logits, seeds, positions, temperature=1.0):
+    """The requests stand in another order than the rows."""
+    rows = len(logits)
+    requests = torch.arange(rows, dtype=torch.int32).flip(0)
+    seeds, positions = (torch.as_tensor(x).expand(rows).contiguous() for x in (seeds, positions))
+    inputs = logits, positions, requests, torch.full([rows], temperature), seeds.flip(0)
+    return [x[:, 0].cpu() for x in module.draw(*(x.to(DEVICE) for x in inputs))]
+
+
+@pytest.mark.parametrize("changing", ["seed", "position"])
+def test_tokens_follow_the_softmax(changing, monkeypatch):
+    """Noise shared by the two stages, or a block's peak taken for its mass, fails this."""
+    monkeypatch.setattr(module, "BLOCK_WORDS", 4)
+    logits = torch.tensor([1, 1, 1, 1, 2, -1, 0, -torch.inf, 0, 1.5])
+    rows = 1_000_000 if DEVICE == "cuda" else 300
+    counting = torch.arange(rows)
+    streams = (counting << 32, 7) if changing == "seed" else (2**62 + 5, counting)
+    tokens, _ = draw(logits.repeat(rows, 1), *streams)
+    seen, expected = tokens.bincount(minlength=10), logits.softmax(0) * rows
+    assert seen[7] == 0
+    assert ((seen - expected) ** 2 / expected).nansum() < 26  # χ² with 8 degrees, p = 0.001
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_log_probs_greedy_rows_and_independence_from_the_batch(dtype):
+    torch.manual_seed(0)
+    padded = (torch.randn(6, 5056) - 30).to(dtype)
+    padded[:, 5001:], padded[0, :2048], padded[1, 5000] = 99, -torch.inf, -25
+    logits, seeds = padded.to(DEVICE)[:, :5001], torch.arange(6)
+    want = logits.float().log_softmax(1).cpu()
+    for temperature in 0.0, 1.0:
+        tokens, log_probs = draw(logits, seeds, 9, temperature)
+        torch.testing.assert_close(log_probs, want[range(6), tokens], rtol=0, atol=2e-5)
+        assert torch.equal(tokens, want.argmax(1)) == (temperature == 0)
+    assert torch.equal(draw(logits[2:5], seeds[2:5], 9)[0], tokens[2:5])
+
+
+def test_nan_gives_a_word_that_exists_and_a_log_prob_that_fails_the_check():
+    tokens, log_probs = draw(torch.full([2, 4100], torch.nan), 1, 1)
+    assert ((tokens >= 0) & (tokens < 4100)).all() and log_probs.isnan().all()
