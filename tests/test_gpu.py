@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from test_resume import resume_and_save, stored
+from test_training import by_hand, episodes
 
 import oracle
 import ranks
@@ -19,6 +20,7 @@ from hybrid3d.ppo.batch import Batch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
 
+SPEC = "actor_rollout_ref.model.transformer_engine"
 LAYOUTS = {
     "1 rank": (1, "qwen3", {}),
     "TP2.PP2-2": (4, "qwen2", {"tp": 2, "pp": 2, "gen_tp": 2}),
@@ -100,8 +102,8 @@ def gaps_with_and_without_replay(world, overrides):
             batch = Batch.of(generated.samples)
             routing.append([sample.routing for sample in batch.samples])
             anew = [episode._replace(routing=None) for episode in batch.episodes]
-            for kind, episodes in zip(gaps, (batch.episodes, anew), strict=True):
-                gap = (engine.forward(episodes)[0] - batch.tokens.rollout_log_probs).abs()
+            for kind, each in zip(gaps, (batch.episodes, anew), strict=True):
+                gap = (engine.forward(each)[0] - batch.tokens.rollout_log_probs).abs()
                 gaps[kind].append([round(gap.mean().item(), 4), round(gap.max().item(), 3)])
             return learn(generated)
 
@@ -215,3 +217,28 @@ def test_the_cache_and_training_together_need_more_than_the_card(job, tmp_path):
     )
     assert (last["step"], last["switch/recoveries"]) == (steps, 0)
     assert last["memory/kv_cache_gb"] + last["memory/training_peak_gb"] > card / 2**30
+
+
+def gradients_under_both_specs(world, overrides, samples):
+    found = []
+    for spec in "true", "false":
+        engine, _ = ranks.engine_for(world, [*overrides, f"{SPEC}={spec}"])
+        recorded = ranks.record_gradients(engine)
+        with engine.updating():
+            engine.backward(episodes(samples), lambda out, micro: (out * micro.tokens.cos()).sum())
+            engine.step(0.0)
+        found += recorded
+    return found
+
+
+@pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")
+@pytest.mark.parametrize("split", [1, 2], ids=["1 rank", "TP2.PP2"])
+def test_transformer_engine_gives_the_local_specs_gradients(split, models, job):
+    model = models("qwen2", **tiny.GPU_SHAPE)
+    overrides = job(model, tp=split, pp=split, actor__ppo_max_token_len_per_gpu=600)
+    samples = by_hand([1, 2, 70, 300, 200, 150, 9, 129], per_group=4, prompt_length=40)
+    results = ranks.run(split**2, gradients_under_both_specs, overrides, samples, gpu=True)
+    like = dict(oracle.load(model).named_parameters())
+    local = ranks.assemble([recorded[1] for recorded in results], like)
+    worst = oracle.assert_same_gradients([recorded[:1] for recorded in results], [local], 0.08)
+    print(json.dumps({"worst_gradient_error": worst}))

@@ -63,3 +63,32 @@ def test_softmax_sums_and_the_logit_gradient(implementation, words):
     terms = torch.stack([normaliser, mean, *outer]).detach()
     got = module.logit_gradient(logits.detach().clone(), labels, terms, 1 / 0.7)
     torch.testing.assert_close(got, logits.grad, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_adamw_takes_torchs_steps(implementation, dtype):
+    module, device = implementation
+    weight, want = (start := torch.randn(1500, device=device)).clone(), start.clone()
+    first, second = torch.zeros_like(weight), torch.zeros_like(weight, dtype=dtype)
+    settings = 0.1, (0.8, 0.99), 1e-2, 0.3
+    plain = torch.optim.AdamW([want], *settings)
+    for update in range(1, 6):
+        want.grad = torch.randn_like(weight) / 10
+        module.adamw(weight, want.grad, first, second, ops.AdamStep.of(update, *settings))
+        plain.step()
+    assert (weight - want).norm() < max(1e-5, torch.finfo(dtype).eps) * (want - start).norm()
+    torch.testing.assert_close(first, plain.state[want]["exp_avg"])
+
+
+@pytest.mark.parametrize(("updates", "rtol"), [(300, 0.03), (1000, 0.05)])
+def test_a_bf16_moment_decays_although_each_step_is_below_its_precision(
+    implementation, updates, rtol
+):
+    module, device = implementation
+    second = torch.linspace(1, 2, 50, device=device).bfloat16()
+    expected = second.float() * 0.999**updates
+    weight, gradient, first = torch.zeros(3, 50, device=device)
+    for update in range(1, updates + 1):
+        step = ops.AdamStep.of(update, 0.0, (0.9, 0.999), 1e-8, 0.0)
+        module.adamw(weight, gradient, first, second, step)
+    torch.testing.assert_close(second.float(), expected, rtol=rtol, atol=0)

@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import math
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,13 +15,14 @@ import oracle
 import ranks
 from hybrid3d.config import load_config
 from hybrid3d.data.prompts import Prompt
+from hybrid3d.errors import Disagreement
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.role import Budget
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.batch import Batch, Sample
 from hybrid3d.ppo.losses import vanilla
 from hybrid3d.training.checkpoint import checkpoint_files
-from hybrid3d.training.optimizer import MOMENTS, dithered
+from hybrid3d.training.optimizer import MOMENTS
 from hybrid3d.training.saver import Saver
 
 pytestmark = pytest.mark.ranks
@@ -251,9 +254,11 @@ def one_step(world, overrides):
 def chunked(world, overrides, samples):
     from hybrid3d.training import heads
 
-    heads.LOGIT_ROWS = 5
+    heads.LOGIT_ROWS = 20
     engine, _ = ranks.engine_for(world, overrides)
     recorded = ranks.record_gradients(engine)
+    for parameter in engine.slots:  # as running out of memory in Megatron's hook leaves it
+        parameter.grad = torch.ones_like(parameter)
     with engine.updating():
         engine.backward(episodes(samples), lambda out, _: (out[0] + 0.1 * out[1] ** 2).sum())
         engine.step(0)
@@ -372,9 +377,11 @@ def test_bf16_moments_take_nearly_the_steps_of_adamw(strategy, models, job):
         assert (trained[name] - want).norm() < 0.02 * (want - start[name]).norm(), name
 
 
-def test_a_bf16_moment_decays_although_each_step_is_below_its_precision():
-    moment = torch.linspace(1, 2, 50).bfloat16()
-    expected = moment.float() * 0.999**1000
-    for update in range(1000):
-        moment = dithered(moment.float() * 0.999, update).bfloat16()
-    torch.testing.assert_close(moment.float(), expected, rtol=0.05, atol=0)
+@pytest.mark.parametrize(("fp8", "gap", "stops"), [(0, 0.55, 1), (1, 0.55, 0), (1, 1.5, 1)])
+def test_the_log_prob_check_allows_for_fp8(fp8, gap, stops):
+    """0.55 is what FP8 gives at Qwen2-7B's shape."""
+    config = load_config([f"actor_rollout_ref.model={{path:m,dtype:bfloat16,fp8:{bool(fp8)}}}"])
+    engine = SimpleNamespace(forward=lambda episodes: torch.full([2, 7], -gap))
+    batch = Batch.of([*map(to_sample, by_hand([3, 4]))])
+    with pytest.raises(Disagreement) if stops else nullcontext():
+        Actor(engine, vanilla, config, 1).add_old_log_probs(batch)

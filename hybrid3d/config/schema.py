@@ -142,7 +142,7 @@ class Model(Section):
     enable_gradient_checkpointing: bool = key(None, "Recompute each layer in the backward pass.")
     enable_activation_offload: bool = key(False, "Under FSDP, keep activations in host memory.")
     transformer_engine: bool | None = key(
-        None, "Use its linear layers and norms; null is wherever it is installed, but under FSDP."
+        None, "Use its linear layers; null is wherever it is installed, but under FSDP."
     )
     fp8: bool = key(False, "The actor's and the reference's matrix products, through it, in FP8.")
     share_prompts: bool = key(True, "Compute a group's prompt once, not once per response.")
@@ -191,7 +191,7 @@ class Actor(Trained):
     clip_ratio_high: float = key(None, "The ratio is clipped at 1 plus this.", ge=0)
     clip_ratio_c: float = key(3.0, "The dual clip's bound, for negative advantages.", gt=1)
     entropy_coeff: float = key(0.0, "Weight of the entropy bonus.")
-    entropy_from_logits_with_chunking: bool = key(True, "Hold 2,048 tokens' logits at a time.")
+    entropy_from_logits_with_chunking: bool = key(True, "Hold up to 8,192 tokens' logits.")
     skip_zero_advantages: bool = key(
         True, "Leave out responses without advantage, if no KL or entropy term needs them."
     )
@@ -208,7 +208,7 @@ class LogProbPass(Section):
 
 
 class Ref(LogProbPass):
-    entropy_from_logits_with_chunking: bool = key(True, "Hold 2,048 tokens' logits at a time.")
+    entropy_from_logits_with_chunking: bool = key(True, "Hold up to 8,192 tokens' logits.")
     megatron: Parallel = section(Parallel)
     strategy: Strategy = key(None, STRATEGY)
     fsdp_config: Fsdp = section(Fsdp)
@@ -250,13 +250,15 @@ class Rollout(Sampling, LogProbPass):
     max_model_len: int = key(None, "The longest sequence that vLLM accepts.", ge=2)
     enable_chunked_prefill: bool = key(True, "Split long prompts over several vLLM steps.")
     enable_prefix_caching: bool = key(True, "Share the KV cache of equal prefixes.")
-    decode_steps: int = key(8, "Decode steps per pass of vLLM's scheduler.", ge=1, le=16)
+    decode_steps: int = key(
+        16, "Per pass of vLLM's scheduler. Fewer waste less on short responses.", ge=1, le=16
+    )
     disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
     logprob_tolerance: float | None = key(
         None,
         "Stop if vLLM's and the trainer's log-probs differ by more than this on average; "
-        "null is 0.25 in bfloat16 and 0.01 in float32.",
+        "null is 0.01 in float32, 0.25 in bfloat16 and 1 with FP8.",
         gt=0,
     )
     engine_kwargs: EngineKwargs = section(EngineKwargs)

@@ -8,7 +8,7 @@ from hybrid3d.config.schema import Fsdp, Parallel, Trained
 from hybrid3d.models.decoder import Architecture
 from hybrid3d.parallel_state.layout import Layout
 
-LOGIT_ROWS = 2048  # whose logits are held at once, under `chunk_logits`
+LOGIT_ROWS = 8192  # whose logits are held at once, under `chunk_logits`
 OFFLOAD_WINDOW = 2**30  # bytes of activations on their way, in either direction
 
 

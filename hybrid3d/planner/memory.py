@@ -43,7 +43,8 @@ def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> 
     total = rows * one_layer * item / layout.tp
     if own["output"] and model.head == "tokens":
         logits = min(rows, LOGIT_ROWS) if role.chunk_logits else rows
-        total += (logits + training * model.hidden) * model.vocabulary * item / layout.tp
+        own_gradient = training and role.strategy == "fsdp2"
+        total += (logits + own_gradient * model.hidden) * model.vocabulary * item / layout.tp
     if not training:
         return total
     kept = sum(n * saved_per_token(model, part) for part, n in layers.items())

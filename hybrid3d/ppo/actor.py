@@ -19,7 +19,7 @@ from hybrid3d.ppo.losses import (
 )
 from hybrid3d.ppo.ragged import Ragged
 
-TOLERANCES = {"bfloat16": 0.25, "float32": 0.01}
+TOLERANCES = {"float32": 0.01, "bfloat16": 0.25, "fp8": 1.0}
 
 
 class Actor(Learner):
@@ -142,9 +142,8 @@ class Actor(Learner):
     def _check(self, batch: Batch) -> None:
         tokens = self.measured(batch).tokens
         gap = (known(tokens.old_log_probs) - tokens.rollout_log_probs).abs().mean().item()
-        tolerance = (
-            self.config.rollout.logprob_tolerance or TOLERANCES[str(self.config.model.dtype)]
-        )
+        precision = "fp8" if self.config.model.fp8 else str(self.config.model.dtype)
+        tolerance = self.config.rollout.logprob_tolerance or TOLERANCES[precision]
         if not gap <= tolerance:
             raise Disagreement(
                 f"vLLM's and the trainer's log-probs differ by {gap:.3g} on average, more than "

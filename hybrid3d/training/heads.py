@@ -26,7 +26,8 @@ class LogProbHead(nn.Module):
     ) -> None:
         super().__init__()
         self.weight, self.tp, self.sequence_parallel = weight, tp, config.sequence_parallel
-        self.scale, self.chunk = 1 / temperature, LOGIT_ROWS if chunked else 2**31
+        rows = LOGIT_ROWS if weight.is_cuda else LOGIT_ROWS // 4  # plain torch makes copies
+        self.scale, self.chunk = 1 / temperature, rows if chunked else 2**31
         self.first_word = tp.rank() * len(weight)
         self.words = max(0, min(len(weight), vocabulary - self.first_word))  # the rest is padding
 
@@ -40,12 +41,16 @@ class LogProbHead(nn.Module):
         return _LogProbs.apply(hidden, self.weight, batch.labels - self.first_word, self)
 
     def chunks(self, tokens: int) -> list[slice]:
-        starts = range(0, tokens if self.words else 0, self.chunk)
-        return [slice(start, start + self.chunk) for start in starts]
+        """The last is the largest."""
+        ends = range(tokens if self.words else 0, 0, -self.chunk)
+        return [slice(max(0, end - self.chunk), end) for end in reversed(ends)]
+
+    def logits(self, hidden: Tensor, weight: Tensor, room: Tensor) -> Tensor:
+        return torch.mm(hidden, weight[: self.words].T, out=room[: len(hidden)])
 
 
 class _LogProbs(torch.autograd.Function):
-    """Holds one chunk of logits at a time, and computes each again in the backward pass."""
+    """Holds one chunk of logits at a time, and computes all but the last again to go backward."""
 
     @staticmethod
     def forward(
@@ -53,8 +58,9 @@ class _LogProbs(torch.autograd.Function):
     ) -> Tensor:
         peak = hidden.new_full([len(hidden)], -torch.inf, dtype=torch.float32)
         sums = hidden.new_zeros(3, len(hidden), dtype=torch.float32)  # Σ e, Σ e·z, the label's z
+        room = hidden.new_empty(min(len(hidden), head.chunk), head.words)
         for chunk in head.chunks(len(hidden)):
-            logits, own = hidden[chunk] @ weight[: head.words].T, labels[chunk]
+            logits, own = head.logits(hidden[chunk], weight, room), labels[chunk]
             found = softmax_sums(logits, head.scale)
             peak[chunk], sums[:2, chunk] = found[0], found[1:]
             picked = logits.gather(1, own.clamp(0, head.words - 1)[:, None])[:, 0].float()
@@ -66,7 +72,7 @@ class _LogProbs(torch.autograd.Function):
             dist.all_reduce(sums, group=head.tp)
         normaliser, mean = peak + sums[0].log(), sums[1] / sums[0]
         ctx.save_for_backward(hidden, weight, labels, normaliser, mean)
-        ctx.head = head
+        ctx.head, ctx.room, ctx.main_grad = head, room, getattr(weight, "main_grad", None)
         return torch.stack([sums[2] - normaliser, normaliser - mean])
 
     @staticmethod
@@ -74,14 +80,27 @@ class _LogProbs(torch.autograd.Function):
         hidden, weight, labels, normaliser, mean = ctx.saved_tensors
         head: LogProbHead = ctx.head
         terms = torch.stack([normaliser, mean, *gradient])
-        by_hidden, by_weight = torch.zeros_like(hidden), torch.zeros_like(weight)
-        words = weight[: head.words]
-        for chunk in head.chunks(len(hidden)):
-            logits = hidden[chunk] @ words.T
+        chunks, main_grad = head.chunks(len(hidden)), ctx.main_grad
+        by_hidden = torch.zeros_like(hidden)
+        by_weight = torch.zeros_like(weight) if main_grad is None else main_grad
+        logits = room = vars(ctx).pop("room")
+        for chunk in reversed(chunks):
+            if chunk != chunks[-1]:
+                logits = head.logits(hidden[chunk], weight, room)
             by_logits = logit_gradient(logits, labels[chunk], terms[:, chunk], head.scale)
-            torch.mm(by_logits, words, out=by_hidden[chunk])
-            by_weight[: head.words].addmm_(by_logits.T, hidden[chunk])
+            torch.mm(by_logits, weight[: head.words], out=by_hidden[chunk])
+            _add_product(by_weight[: head.words], by_logits.T, hidden[chunk])
+        if main_grad is not None:  # Megatron still wants a gradient to add, so it gets no rows
+            with torch.sparse.check_sparse_tensor_invariants(False):  # else torch warns
+                by_weight = torch.sparse_coo_tensor(labels[None, :0], hidden[:0], weight.shape)
         return by_hidden, by_weight, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.is_cuda and total.dtype != left.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))
 
 
 class ScalarHead(nn.Module):

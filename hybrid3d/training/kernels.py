@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybrid3d.training.ops import AdamStep
+
 
 @triton.jit
 def _rotate(
@@ -119,3 +121,36 @@ def logit_gradient(logits: Tensor, labels: Tensor, terms: Tensor, scale: float) 
         logits, labels, terms.contiguous(), rows, logits.stride(0), words, scale, 4096, num_warps=8
     )
     return logits
+
+
+@triton.jit
+def _store_moment(place, value, inside, threshold):
+    if place.dtype.element_ty == tl.bfloat16:
+        bits = (value.to(tl.int32, bitcast=True) + threshold) >> 16
+        value = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(place, value, mask=inside)
+
+
+@triton.jit(do_not_specialize=["threshold"])
+def _adamw(
+    weights, gradients, firsts, seconds, size,
+    decay, first_share, second_share, rate, eps, threshold, BLOCK: tl.constexpr,
+):  # fmt: skip
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = place < size
+    weight, gradient = tl.load(weights + place, inside), tl.load(gradients + place, inside)
+    mean = tl.load(firsts + place, inside).to(tl.float32)
+    square = tl.load(seconds + place, inside).to(tl.float32)
+    mean += first_share * (gradient - mean)
+    square += second_share * (gradient * gradient - square)
+    tl.store(weights + place, weight * decay - rate * mean / (tl.sqrt(square) + eps), inside)
+    _store_moment(firsts + place, mean, inside, threshold)
+    _store_moment(seconds + place, square, inside, threshold)
+
+
+def adamw(
+    weight: Tensor, gradient: Tensor, first: Tensor, second: Tensor, step: AdamStep
+) -> Tensor:
+    size = weight.numel()
+    _adamw[(triton.cdiv(size, 1024),)](weight, gradient, first, second, size, *step, 1024)
+    return weight

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -22,12 +24,6 @@ from hybrid3d.training.heads import LogProbHead, ScalarHead
 from hybrid3d.training.layers import PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch
 from hybrid3d.training.spec import layer_spec
-
-# Transformer Engine moves each norm into the linear layer after it.
-TE_NAMES = {
-    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
-    "mlp.linear_fc1.layer_norm_weight": "pre_mlp_layernorm.weight",
-}
 
 
 def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
@@ -98,6 +94,17 @@ def _rope(folder: Path, head_dim: int) -> tuple[Tensor, float]:
     return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
 
 
+class _SparseLookups(TorchFunctionMode):
+    """A dense gradient of the embedding would be written, and added, in every micro-batch."""
+
+    def __torch_function__(
+        self, function: Any, _: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        if function is F.embedding and hasattr(arguments[1], "main_grad"):  # not under FSDP
+            options = options | {"sparse": True}
+        return function(*arguments, **options or {})
+
+
 class PackedModel(GPTModel):
     """One pipeline stage."""
 
@@ -147,8 +154,6 @@ class PackedModel(GPTModel):
         matched = {}
         for name, parameter in self.named_parameters():
             name = re.sub(r"(?<=layers\.)\d+", lambda n: str(int(n[0]) + first_layer), name)
-            for fused, own in TE_NAMES.items():
-                name = name.replace(fused, own)
             if (slot := by_name.pop(name, None)) is None or slot.shape != parameter.shape:
                 raise RuntimeError(f"Megatron's {name} {tuple(parameter.shape)} is not {slot}")
             matched[parameter] = slot
@@ -170,7 +175,8 @@ class PackedModel(GPTModel):
         if (routing := batch.routing) is not None:  # sequence parallelism splits the rows
             routing = routing.chunk(self.tp_group.size())[self.tp_group.rank()]
         row = PackedRow(runs=batch.attention, cos=cos, sin=sin, routing=routing)
-        hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
+        with _SparseLookups():
+            hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
         offloading = self._offloads and torch.is_grad_enabled()
         with offloaded_activations(angles.device) if offloading else nullcontext():
             hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=row)

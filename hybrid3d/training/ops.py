@@ -1,8 +1,8 @@
 """Element-wise operations in plain torch. On a GPU each runs as its namesake in `kernels`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -63,6 +63,40 @@ def logit_gradient(logits: Tensor, labels: Tensor, terms: Tensor, scale: float) 
     gradient = (z - normaliser).exp_() * (by_entropy * (mean - z) - by_log_prob)
     gradient += by_log_prob * (torch.arange(z.shape[1]) == labels[:, None])
     return (gradient * scale).to(logits.dtype)
+
+
+class AdamStep(NamedTuple):
+    decay: float  # the factor on the weights
+    first_share: float  # of the new gradient in each moment
+    second_share: float
+    rate: float  # with both bias corrections
+    eps: float
+    threshold: int  # added to the 16 bits that bf16 lacks, before they are cut off
+
+    @classmethod
+    def of(cls, update: int, lr: float, betas: Sequence[float], eps: float, decay: float) -> Self:
+        """Rounding to the nearest would undo a decay by 0.999 every time, so the second moment
+        could only grow. Thresholds in steps of the golden ratio have no bias, and need no state."""
+        first, second = 1 - betas[0] ** update, (1 - betas[1] ** update) ** 0.5
+        shares, threshold = (1 - betas[0], 1 - betas[1]), (update - 1) * 40503 % 2**16
+        return cls(1 - lr * decay, *shares, lr * second / first, eps * second, threshold)
+
+
+@fused_on_gpu
+def adamw(
+    weight: Tensor, gradient: Tensor, first: Tensor, second: Tensor, step: AdamStep
+) -> Tensor:
+    """An update in place, made in fp32. A moment in bf16 is then rounded."""
+    chunks = (x.split(2**24) for x in (weight, gradient, first, second))
+    for part, new, *moments in zip(*chunks, strict=True):
+        mean = moments[0].float().lerp_(new, step.first_share)
+        square = moments[1].float().lerp_(new.square(), step.second_share)
+        part.mul_(step.decay).addcdiv_(mean, square.sqrt() + step.eps, value=-step.rate)
+        for stored, exact in zip(moments, (mean, square), strict=True):
+            if stored is not exact:
+                exact.view(torch.int32).add_(step.threshold).bitwise_and_(-(2**16))
+                stored.copy_(exact)
+    return weight
 
 
 class Rope(torch.autograd.Function):

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from hybrid3d.config.schema import Optim
 from hybrid3d.training.offload import Offload
+from hybrid3d.training.ops import AdamStep, adamw
 
 MOMENTS = "exp_avg", "exp_avg_sq"
-CHUNK = 2**26  # elements whose bf16 moments are in fp32 at once
 
 
 class Shard(NamedTuple):
@@ -90,22 +89,11 @@ class Optimizer:
         return norm
 
     def _step_compactly(self, adam: Any) -> None:
-        """Each chunk's update is made in fp32, and its moments are then rounded."""
-        config = self._config
-        for group, master in ((g, master) for g in adam.param_groups for master in g["params"]):
-            tensors = master.detach(), master.grad, *(adam.state[master][m] for m in MOMENTS)
-            for weight, gradient, *stored in zip(*(t.split(CHUNK) for t in tensors), strict=True):
-                first, second = (moment.float() for moment in stored)
-                step = torch.full((), float(self.updates), device=weight.device)
-                adamw(
-                    [weight], [gradient], [first], [second], [], [step],
-                    fused=True, amsgrad=False, maximize=False, eps=config.eps,
-                    beta1=config.betas[0], beta2=config.betas[1],
-                    lr=group["lr"], weight_decay=group["weight_decay"],
-                )  # fmt: skip
-                for target, exact in zip(stored, (first, second), strict=True):
-                    if target is not exact:
-                        target.copy_(dithered(exact, self.updates))
+        config, update = self._config, self.updates + 1
+        for group in adam.param_groups:
+            rule = AdamStep.of(update, group["lr"], config.betas, config.eps, group["weight_decay"])
+            for master in group["params"]:
+                adamw(master.detach(), master.grad, *(adam.state[master][m] for m in MOMENTS), rule)
 
     def set_updates(self, updates: int) -> None:
         self.updates = updates
@@ -121,13 +109,3 @@ class Optimizer:
         for parameter, part, master, adam in self._shards:
             moments = {name: adam.state[master][name] for name in MOMENTS}
             yield parameter, part, {"weight": master.detach(), **moments}
-
-
-def dithered(values: Tensor, update: int) -> Tensor:
-    """Round fp32 to bf16's grid in place, up or down by a threshold that moves with each update.
-
-    Rounding to the nearest would undo a decay by 0.999 every time, so the second moment could only
-    grow. Thresholds in steps of the golden ratio have no bias, and need no random state.
-    """
-    threshold = update * 40503 % 2**16
-    return values.view(torch.int32).add_(threshold).bitwise_and_(-(2**16)).view(torch.float32)

@@ -153,6 +153,8 @@ class MegatronReplicas(Replicas):
     def zero_gradients(self) -> None:
         for stage in self.wrapped:
             stage.zero_grad_buffer()
+        for parameter in self.slots:  # a pass that broke off may have left one that was not added
+            parameter.grad = None
 
     def finish_pass(self, backward: bool) -> None:
         if backward:

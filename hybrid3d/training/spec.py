@@ -5,10 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.models.gpt.gpt_layer_specs import (
-    get_gpt_layer_local_spec,
-    get_gpt_layer_with_transformer_engine_spec,
-)
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerLayer
 from megatron.core.transformer.mlp import MLPSubmodules
@@ -46,17 +43,18 @@ class Layer(TransformerLayer):
 
 
 def layer_spec(role: Role, index: int, built: Callable[[nn.Module], None]) -> ModuleSpec:
-    if role.transformer_engine:
-        parts = get_gpt_layer_with_transformer_engine_spec().submodules
-    else:
-        parts = get_gpt_layer_local_spec(normalization="RMSNorm").submodules
-        parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
+    parts = get_gpt_layer_local_spec(normalization="RMSNorm").submodules
     model, attention, mlp = role.model, parts.self_attention.submodules, parts.mlp.submodules
+    if role.transformer_engine:  # its norms and attention are slower than these
+        from megatron.core.extensions import transformer_engine as te
+
+        attention.linear_qkv = mlp.linear_fc1 = te.TEColumnParallelLinear
+        attention.linear_proj = mlp.linear_fc2 = te.TERowParallelLinear
+    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
     attention.core_attention, mlp.activation_func = PackedAttention, GatedActivation
     if model.family.qk_norm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
     if model.latent:
-        parts.input_layernorm = RMSNorm
         parts.self_attention = ModuleSpec(LatentAttention, params={"latent": model.latent})
     if model.mixture and index in model.expert_layers:
         shared = MLPSubmodules(
@@ -67,7 +65,7 @@ def layer_spec(role: Role, index: int, built: Callable[[nn.Module], None]) -> Mo
             shared_experts=ModuleSpec(SharedExpertMLP, submodules=shared),
             router=partial(Router, model.mixture),
         )
-        parts.pre_mlp_layernorm, parts.mlp = RMSNorm, ModuleSpec(MoELayer, submodules=experts)
+        parts.mlp = ModuleSpec(MoELayer, submodules=experts)
     # Megatron recomputes around a layer, where FSDP would take it for another forward pass.
     settings = {"built": built, "recompute": role.recompute and role.strategy == "fsdp2"}
     return ModuleSpec(Layer, params=settings, submodules=parts)
