@@ -60,9 +60,10 @@ def test_known_models_have_their_published_sizes():
 
 
 FEW = f"data.train_batch_size=16 {ACTOR}.ppo_mini_batch_size=16"
-# Workload, overrides, and the GiB and seconds that were measured on an H100 (docs/planning.md).
+# Workload, overrides, and the GiB and seconds that were measured (docs/planning.md).
 MEASURED = [
-    ("grpo-1.5b", "", 64.7, 7.42),
+    ("grpo-1.5b", "", 66.6, 6.43),
+    ("grpo-7b", "--gpu h200", 129.8, 23.17),
     ("ppo-1.5b", "", 71.2, 15.00),
     (
         "grpo-1.5b",
@@ -92,6 +93,14 @@ def test_estimates_stay_near_the_recorded_runs(name, more, gib, seconds, plan, t
     peak = max(found["memory"][f"{phase}_bytes"] for phase in ("training", "generation"))
     assert peak / GIB == pytest.approx(gib, rel=0.1)
     assert found["seconds"]["step"] == pytest.approx(seconds, rel=0.25)
+
+
+def test_the_defaults_on_one_gpu_are_planned_as_they_were_measured(plan):
+    model = "actor_rollout_ref.model.path=Qwen/Qwen2.5-1.5B"
+    found = plan(model, "--gpus-per-node", 1, "--prompt-tokens", 64)
+    assert [setting.partition("=")[2] for setting in found["chosen"]] == ["10240", "10240"]
+    assert found["memory"]["generation_bytes"] / GIB == pytest.approx(73.8, rel=0.1)
+    assert found["seconds"]["step"] == pytest.approx(31.55, rel=0.25)
 
 
 @pytest.mark.parametrize("name", RECIPES)

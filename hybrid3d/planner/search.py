@@ -1,5 +1,6 @@
 """Choosing the sizes, offloads and token budgets that the user has left out."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -24,7 +25,8 @@ SIZES = [
     for kind in ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")
 ]
 BUDGET = "ppo_max_token_len_per_gpu"
-BUDGETS = (16384, 32768), (16384, 16384), (8192, 8192), (4096, 4096), (2048, 2048)  # actor, critic
+# Of the actor and the critic. The steps are small, as a short micro-batch waits for the host.
+BUDGETS = [(16384, 32768), *((1024 * n, 1024 * n) for n in (16, 12, 10, 8, 6, 4, 3, 2))]
 FROZEN = [f"{key}.megatron.param_offload" for key in (REF, ROLE_KEYS["reward_model"])]
 OPTIMIZERS = [f"{key}.megatron.optimizer_offload" for key in ("critic", ACTOR)]
 OFFLOADS = [*FROZEN, "critic.megatron.param_offload", *OPTIMIZERS]  # in the order they are tried
@@ -137,18 +139,21 @@ class Search:
                 yield own
 
     def _best_for(self, layout: Settings) -> tuple[Settings, Estimate]:
+        @cache
         def tried(budgets: tuple[int, int], offloads: int) -> tuple[Settings, Estimate]:
             keys = f"{ACTOR}.{BUDGET}", f"critic.{BUDGET}"
             more = dict(zip(keys, budgets, strict=True)) | dict.fromkeys(OFFLOADS[:offloads], True)
             settings = layout | self._own(more)
             return settings, estimate(self.apply(settings), self.cluster, self.load, MARGIN)
 
+        def largest_fitting(offloads: int) -> tuple[Settings, Estimate]:
+            place = bisect_left(BUDGETS, True, key=lambda budgets: tried(budgets, offloads)[1].fits)
+            return tried(BUDGETS[place], offloads)
+
         fitting = [leanest := tried(BUDGETS[-1], len(OFFLOADS))]
-        for offloads in (
-            (0, len(FROZEN), len(OFFLOADS) - 1, len(OFFLOADS)) if leanest[1].fits else ()
-        ):
-            each = (tried(budgets, offloads) for budgets in BUDGETS)
-            fitting += [found] if (found := next((f for f in each if f[1].fits), None)) else []
+        for offloads in 0, len(FROZEN), len(OFFLOADS) - 1, len(OFFLOADS):
+            if leanest[1].fits and tried(BUDGETS[-1], offloads)[1].fits:
+                fitting.append(largest_fitting(offloads))
         return min(reversed(fitting), key=lambda f: (f[1].step_seconds, len(f[0])))
 
 
