@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from hybrid3d.bench.workloads import SHAPES, WORKLOADS, write_config, write_model
+from hybrid3d.bench.workloads import SHAPES, WORKLOADS, Workload, write_config, write_model
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.launch import launch, local_ranks
@@ -53,18 +53,24 @@ def _hardware() -> dict[str, Any]:
     return {"device": device, "versions": {name: version(name) for name in libraries}}
 
 
-def _workload(name: str, folder: Path, shape: str | None, steps: int, overrides: list[str]) -> int:
-    workload = WORKLOADS[name]
-    shape = shape or workload.shape
-    model = folder / f"model-{shape}"
-    settings = [*workload.overrides(model, folder, WARM_UP_STEPS + steps), *overrides]
-    write_config(model, shape)
-    _check(settings)
+def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) -> list[str]:
+    """Write its model and prompts into `folder`. Returns the settings of its run."""
+    model = folder / f"model-{workload.shape}"
+    settings = [*workload.overrides(model, folder, steps), *overrides]
+    write_config(model, workload.shape)
+    data = _check(settings).config.data
     if not (model / "model.safetensors").exists():
-        write_model(model, shape)
+        write_model(model, workload.shape)
+    prompts = data.train_batch_size * steps
+    workload.write_prompts(folder / "prompts.jsonl", prompts, data.max_prompt_length)
+    return settings
+
+
+def _workload(name: str, folder: Path, shape: str | None, steps: int, overrides: list[str]) -> int:
+    shape = shape or WORKLOADS[name].shape
+    workload = WORKLOADS[name]._replace(shape=shape)
+    settings = prepare(workload, folder, WARM_UP_STEPS + steps, overrides)
     config = load_config(settings)
-    prompts = config.data.train_batch_size * (WARM_UP_STEPS + steps)
-    workload.write_prompts(folder / "prompts.jsonl", prompts, config.data.max_prompt_length)
     if status := _start("hybrid3d.main_ppo", settings):
         return status
 

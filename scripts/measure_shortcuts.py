@@ -1,0 +1,89 @@
+"""What each shortcut is worth on grpo-1.5b, on one GPU.
+
+python scripts/measure_shortcuts.py FOLDER [key=value ...]
+
+One trainer makes six steps. Each goes without one shortcut of generation and one of training, and
+prints their phases' seconds.
+"""
+
+import json
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from hybrid3d.bench.run import prepare
+from hybrid3d.bench.workloads import WORKLOADS
+from hybrid3d.errors import exit_on_error
+from hybrid3d.main_ppo import build
+from hybrid3d.planner.job import Job
+from hybrid3d.rank import run_rank
+from hybrid3d.rewards.pool import RewardPool
+
+Switch = tuple[str, list[tuple[Any, str, Any]]]  # a name, and the attributes that it changes
+
+STEPS = 6
+TRAINING = "timing_s/ref", "timing_s/old_log_prob", "timing_s/update_actor"
+
+
+def measure(job: Job, world: Any) -> None:
+    with closing(RewardPool(job.config, 1)) as rewards:
+        trainer = build(job, world, rewards)
+        for generation, training in zip(*switches(trainer), strict=True):
+            print(json.dumps(step(trainer, generation, training)))
+
+
+def step(trainer: Any, generation: Switch, training: Switch) -> dict[str, Any]:
+    for owner, name, value in generation[1] + training[1]:
+        patch.object(owner, name, value).start()
+    metrics = trainer.train_step()
+    patch.stopall()
+    return {
+        "generation": generation[0],
+        "generation_s": round(metrics["timing_s/gen"], 2),
+        "training": training[0],
+        "training_s": round(sum(metrics[phase] for phase in TRAINING), 2),
+        "peak_gib": metrics.get("memory/training_peak_gb"),
+    }
+
+
+def switches(trainer: Any) -> list[list[Switch]]:
+    """Each step's, for generation and for training."""
+    from hybrid3d.rollout import vllm_private as vllm
+    from hybrid3d.training import attention
+
+    scheduler, actor = trainer.sampler.rollout.internals.scheduler, trainer.actor
+    sampler = [(vllm.OnePassSampler, "__call__", vllm.Sampler.__call__)]
+    engines, head = (actor.engine, trainer.reference), actor.engine._stages[0].output_layer
+
+    def burst(steps: int) -> list[tuple[Any, str, Any]]:
+        return [(scheduler, "num_lookahead_tokens", steps - 1)]
+
+    generation = [
+        ("warm-up", []),
+        ("warm-up", sampler),
+        ("default", []),
+        ("vLLM's sampler", sampler),
+        ("decode_steps=8", burst(8)),
+        ("decode_steps=1", burst(1)),
+    ]
+    training = [
+        ("warm-up", []),
+        ("FlashAttention 2", [(attention, "suits", lambda q: False)]),
+        ("default", []),
+        ("unshared prompts", [(e, "role", replace(e.role, share_prompts=False)) for e in engines]),
+        ("a pass for old log-probs", [(type(actor), "needs_all_log_probs_first", True)]),
+        ("all logits at once", [(head, "chunk", 2**31)]),
+    ]
+    return [generation, training]
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        print(__doc__)
+        sys.exit(0 if {"-h", "--help"} & set(sys.argv) else 2)
+    with exit_on_error():
+        settings = prepare(WORKLOADS["grpo-1.5b"], Path(sys.argv[1]).resolve(), STEPS, sys.argv[2:])
+    run_rank(measure, settings)
