@@ -1,5 +1,7 @@
 """What FSDP adds to the runs of test_layouts: users' files, memory, prefetch and offload."""
 
+from collections import Counter
+
 import pytest
 import torch
 from test_training import by_hand, episodes
@@ -115,9 +117,40 @@ def test_forward_prefetch_gathers_a_layer_before_the_one_ahead_of_it_computes(mo
     assert prefetched == [0, 0, 0, 4]
 
 
-def saved_on_the_device(world, jobs):
-    """Live bytes at the end of the forward pass, less the host's copies, on a CPU."""
-    from hybrid3d.bench.memory import allocation_peak
+def collectives_of_an_update(world, overrides, micro_batches):
+    """How many of each kind; a gather is named after the range that FSDP issues it in."""
+    engine, _ = ranks.engine_for(world, [*overrides, "ppo_max_token_len_per_gpu=50"])
+    with engine.updating(), profile() as trace:
+        backward(engine, ([30] * micro_batches * engine.role.layout.dp, 1))
+    counts = Counter()
+    for event in trace.events():
+        if event.name.startswith("FSDP::all_gather ") or event.name == "FSDP::all_gather":
+            cause = event.cpu_parent.name.split()[0].removeprefix("FSDP::")
+            counts["layer" if "layers" in event.name else "ends", cause] += 1
+        counts["all-reduces"] += event.name == "c10d::allreduce_"
+    return counts
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("reshard", [True, False])
+def test_what_stays_gathered_is_gathered_once_and_copies_are_summed_once(reshard, models, job):
+    settings = f"{{fsdp_size:2,reshard_after_forward:{reshard}}}"
+    overrides = job(models("llama"), actor__strategy="fsdp2", actor__fsdp_config=settings)
+    one, four = (ranks.run(4, collectives_of_an_update, overrides, n)[0] for n in (1, 4))
+    assert one["ends", "pre_forward"] == four["ends", "pre_forward"] == 1
+    assert four["layer", "pre_forward"] == 3 * (4 if reshard else 1)
+    assert one["all-reduces"] == four["all-reduces"] > 0
+
+
+@pytest.mark.ranks
+def test_a_pipelines_backward_passes_all_prefetch(models, job):
+    overrides = job(models("llama", num_hidden_layers=8), actor__strategy="fsdp2", pp=2)
+    first, _, last, _ = ranks.run(4, collectives_of_an_update, overrides, 4)
+    assert first["layer", "backward_prefetch"] >= 4 * 3  # nothing precedes a stage's last layer
+    assert last["layer", "backward_prefetch"] == 4 * 4
+
+
+def watch_copies():
     from hybrid3d.training import activations
 
     copies, make = [], activations._Saved.__init__
@@ -126,7 +159,15 @@ def saved_on_the_device(world, jobs):
         make(saved, *arguments)
         copies.append(saved)
 
-    activations._Saved.__init__, results = watched, []
+    activations._Saved.__init__ = watched
+    return copies
+
+
+def saved_on_the_device(world, jobs):
+    """Live bytes at the end of the forward pass, less the host's copies, on a CPU."""
+    from hybrid3d.bench.memory import allocation_peak
+
+    copies, results = watch_copies(), []
     for overrides in jobs:
         engine, _ = ranks.engine_for(world, overrides)
         with engine.updating(), allocation_peak(world.device) as peak:
@@ -145,6 +186,27 @@ def test_activation_offload_moves_most_of_a_passs_memory(models, job):
     assert none == 0 and moved > 0.6 * plain_peak
 
 
+def kept_after_each_forward_pass(world, overrides):
+    from hybrid3d.training import activations
+
+    activations.WINDOWS["cpu"] = activations.WINDOWS["cuda"]
+    (engine, _), copies, kept = ranks.engine_for(world, overrides), watch_copies(), []
+    engine._stages[0].register_forward_hook(
+        lambda *_: kept.append(sum(saved.bytes is not None for saved in copies))
+    )
+    with engine.updating():
+        backward(engine, ([100] * 4, 1))
+    return kept, len(copies)
+
+
+@pytest.mark.ranks
+def test_a_micro_batch_that_waits_in_the_pipeline_keeps_no_activation(models, job):
+    settings = {"actor__strategy": "fsdp2", "model__enable_activation_offload": True}
+    overrides = job(models("llama"), pp=2, actor__ppo_max_token_len_per_gpu=120, **settings)
+    (first, copied), (last, _) = ranks.run(2, kept_after_each_forward_pass, overrides)
+    assert first == [0] * 4 and copied and all(last)
+
+
 def test_offloaded_views_and_shared_storages_come_back_whole():
     from hybrid3d.training.activations import offloaded_activations
 
@@ -153,6 +215,6 @@ def test_offloaded_views_and_shared_storages_come_back_whole():
         return (a.T.exp() @ b.sin() * b[:32, :].cos()).sum()
 
     x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    with offloaded_activations(x.device):
+    with offloaded_activations(x.device, backward_is_next=True):
         offloaded = loss(x)
     assert torch.equal(torch.autograd.grad(offloaded, x)[0], torch.autograd.grad(loss(x), x)[0])

@@ -1,7 +1,8 @@
 """Keeping a forward pass's activations in host memory until its backward pass."""
 
 from collections import deque
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from hybrid3d.models.role import OFFLOAD_WINDOW
 
 SMALLEST = 2**12  # bytes; smaller tensors stay where they are
+WINDOWS = {"cuda": OFFLOAD_WINDOW, "cpu": 0}  # on a CPU nothing overlaps
 
 
 @cache
@@ -56,7 +58,7 @@ class _Pass:
     """Storages leave in the order of the forward pass, and return in reverse, a window ahead."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._window = device, WINDOWS[device.type]
         self._saved: list[_Saved] = []
         self._leaving: deque[int] = deque()  # those that are still on the device, too
 
@@ -71,10 +73,12 @@ class _Pass:
             self._saved.append(_Saved(storage, self._device))
             self._leaving.append(index)
         self._saved[index].users += 1
-        window = OFFLOAD_WINDOW if tensor.is_cuda else 0  # on a CPU nothing overlaps
-        while sum(len(self._saved[i].host) for i in self._leaving) > window:
-            self._saved[self._leaving.popleft()].drop()
+        self.drop_down_to(self._window)
         return index, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def drop_down_to(self, most_bytes: int) -> None:
+        while sum(len(self._saved[i].host) for i in self._leaving) > most_bytes:
+            self._saved[self._leaving.popleft()].drop()
 
     def unpack(self, packed: Any) -> Tensor:
         if isinstance(packed, Tensor):
@@ -83,7 +87,7 @@ class _Pass:
         saved = self._saved[index]
         storage, ahead = saved.fetch().untyped_storage(), 0
         for earlier in reversed(self._saved[:index]):
-            if earlier.users and (ahead := ahead + len(earlier.fetch())) > OFFLOAD_WINDOW:
+            if earlier.users and (ahead := ahead + len(earlier.fetch())) > self._window:
                 break
         saved.wait()
         saved.users -= 1
@@ -92,6 +96,11 @@ class _Pass:
         return torch.empty(0, dtype=dtype, device=self._device).set_(storage, *view)
 
 
-def offloaded_activations(device: torch.device) -> AbstractContextManager[None]:
+@contextmanager
+def offloaded_activations(device: torch.device, backward_is_next: bool) -> Iterator[None]:
+    """Only if `backward_is_next` do the last ones stay; in a pipeline they would add up."""
     one = _Pass(device)
-    return torch.autograd.graph.saved_tensors_hooks(one.pack, one.unpack)
+    with torch.autograd.graph.saved_tensors_hooks(one.pack, one.unpack):
+        yield
+    if not backward_is_next:
+        one.drop_down_to(0)

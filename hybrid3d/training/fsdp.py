@@ -30,7 +30,7 @@ def _mesh(
     mesh = init_device_mesh(device, (pp, copies, shards, tp), mesh_dim_names=names)
     for name in "copies", "shards":  # a mesh has no argument for it
         dist.distributed_c10d._set_pg_timeout(timeout, mesh.get_group(name))
-    return mesh["copies", "shards"] if copies > 1 else mesh["shards"]
+    return mesh
 
 
 class FullySharded(Replicas):
@@ -38,6 +38,9 @@ class FullySharded(Replicas):
 
     A trained model's shards are the fp32 master weights, and are cast as they are gathered. Each
     layer is gathered by itself; the embedding, last norm and head together, for a whole pass.
+
+    FSDP knows of one copy alone. Its own hybrid sharding would sum the copies' gradients in every
+    micro-batch, and hold a second gradient shard outside the lent block meanwhile.
     """
 
     def __init__(self, role: Role, config: Any, world: World) -> None:
@@ -45,6 +48,7 @@ class FullySharded(Replicas):
         layout, self._config = role.layout, config
         sizes = layout.pp, layout.dp // layout.shards, layout.shards, layout.tp
         self._mesh = _mesh(world.device.type, *sizes, world.timeout)
+        self._summed_as = torch.bfloat16 if role.fsdp.reduce_dtype[0] == "b" else torch.float32
         self._units: list[Any] = []
         self._largest_unit = 0
         self.stages = self.wrapped = []
@@ -54,6 +58,9 @@ class FullySharded(Replicas):
             self.stages.append(stage)
             for layer, following in pairwise(stage.decoder.layers):
                 layer.set_modules_to_forward_prefetch([following] * role.fsdp.forward_prefetch)
+            # FSDP's own record of the order is cleared by each backward pass of a pipeline.
+            for layer, following in pairwise([*stage.decoder.layers, stage]):
+                following.set_modules_to_backward_prefetch([layer])
 
         self._whole: dict[Tensor, Any] = {}  # each local tensor's distributed parameter
         self.slots = {}
@@ -70,14 +77,14 @@ class FullySharded(Replicas):
         for parameter in own:
             parameter.requires_grad_(bool(self.role.training))
             parameter.data = parameter.data.float() if self.role.training else parameter.data
-        reduced = torch.bfloat16 if settings.reduce_dtype.startswith("b") else torch.float32
+        reshards = settings.reshard_after_forward and not isinstance(module, PackedModel)
         unit = fully_shard(
             module,
-            mesh=self._mesh,
-            reshard_after_forward=settings.reshard_after_forward
-            and not isinstance(module, PackedModel),
-            mp_policy=MixedPrecisionPolicy(dtype, reduced, cast_forward_inputs=False),
+            mesh=self._mesh["shards"],
+            reshard_after_forward=reshards,
+            mp_policy=MixedPrecisionPolicy(dtype, self._summed_as, cast_forward_inputs=False),
         )
+        unit.set_reshard_after_backward(reshards, recurse=False)  # else `finish_pass` does it
         unit.set_gradient_divide_factor(1)  # losses come already divided
         unit.set_force_sum_reduction_for_comms(True)
         self._units.append(unit)
@@ -128,7 +135,14 @@ class FullySharded(Replicas):
         for unit in self._units:
             unit.reshard()
         if backward:
+            self._sum_copies()
             self._sum_shared_gradients()
+
+    def _sum_copies(self) -> None:
+        if (copies := self._mesh.get_group("copies")).size() > 1:
+            for gradient in (_gradient(local) for local in self.slots if local.numel()):
+                dist.all_reduce(total := gradient.to(self._summed_as), group=copies)
+                gradient.copy_(total)
 
     def _sum_shared_gradients(self) -> None:
         """As Megatron does: of what TP ranks apply to different rows or heads; of tied weights."""
