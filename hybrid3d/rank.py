@@ -77,7 +77,7 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
     config = load_config(arguments, notices)
     _check_place(config, place)
     job = plan_job(config, place, notices, trains)
-    for notice in notices + job.fallbacks.notices():
+    for notice in notices + job.notices():
         log.warning(notice)
     if job.fallbacks.counts["failed_collective"]:
         os.environ.setdefault("NCCL_ALGO", "Ring")

@@ -20,6 +20,8 @@ ALWAYS: dict[str, tuple[Any, ...]] = {
     "@rollout.calculate_log_probs @rollout.free_cache_engine @rollout.do_sample": (True,),
     "@hybrid_engine trainer.balance_batch": (True,),
     "*.optim.optimizer": ("adam", "AdamW"),
+    "*.optim.optimizer_impl": ("torch.optim",),
+    "*.optim.zero_indexed_step *.override_optimizer_config.fused": (True,),
     "*.optim.num_cycles": (0.5,),
     "@actor.tis_imp_ratio_cap": (-1,),
     "*.moe_router_dtype": ("fp32",),
@@ -41,9 +43,9 @@ REFUSED = {
     "@actor.tis_imp_ratio_cap": "this spelling of algorithm.rollout_correction.rollout_is=token",
     "*.optim.num_cycles": "a cosine of several cycles",
     "@rollout.skip_rollout *.model.external_lib": "replaying dumps, or plug-ins",
-    "*.optim.optimizer": "optimizers other than AdamW",
-    "@ref.model.path": "a reference other than the actor as loaded",
-    "*.model.tokenizer_path data.tokenizer": "a tokenizer other than the model's",
+    "*.optim.optimizer *.optim.optimizer_impl": "optimizers other than AdamW",
+    "reward.*.tokenizer_path": "a tokenizer other than the model's",
+    "*.qat.enable": "quantization-aware training",
 }
 
 # Likewise, but refused unless their value, which may be null, passes. The first match decides.
@@ -56,6 +58,15 @@ ONLY_IF: dict[str, tuple[Callable[[Config, Any], bool], str]] = {
     ),
     "*.model.override_config.*": (lambda *_: False, "overriding the model's config.json"),
     "@rollout.do_sample": (lambda _, value: value is not False, "training on greedy responses"),
+    "*.optim.zero_indexed_step": (lambda _, value: value is not False, "a schedule from step 1"),
+    "@ref.model.path": (
+        lambda config, value: not value or value == config.model.path,
+        "a reference other than the actor as loaded",
+    ),
+    "*.model.tokenizer_path data.tokenizer": (
+        lambda config, value: not value or value == config.model.path,
+        "a tokenizer other than the actor's",
+    ),
     "@rollout.response_length": (
         lambda config, value: value in (None, config.data.max_response_length),
         "a limit other than data.max_response_length",
@@ -69,9 +80,12 @@ ONLY_IF: dict[str, tuple[Callable[[Config, Any], bool], str]] = {
 # Keys outside the schema that leave the result as it is: reported, with the reason.
 NO_EFFECT = {
     "*.fsdp_config.model_dtype": "trained shards are fp32, and frozen ones have the model's dtype",
-    "*.fsdp_config.wrap_policy.* *.fsdp_config.use_orig_params *.fsdp_config.strategy "
-    "*.fsdp_config.forward_only *.fsdp_config.seed *.fsdp_config.full_determinism "
-    "*.fsdp_config.entropy_* *.mixed_precision.buffer_dtype": "FSDP2 wraps each layer, one way",
+    "*.fsdp_config.wrap_policy.* *.fsdp_config.use_orig_params": "FSDP2 wraps each layer, one way",
+    "*.fsdp_config.strategy *.fsdp_config.entropy_from_logits_with_chunking": (
+        "the key of that name outside fsdp_config decides"
+    ),
+    "*.fsdp_config.full_determinism": "kernels are not made deterministic",
+    "*.mixed_precision.buffer_dtype": "buffers are fp32",
     "*.fsdp_config.optimizer_offload": "that model has no optimizer",
     "*.override_transformer_config.moe_router_dtype *.moe_grouped_gemm *.moe_enable_deepep "
     "*.moe_token_dispatcher_type *.moe_shared_expert_overlap": "experts run one way",
@@ -83,6 +97,10 @@ NO_EFFECT = {
     "@rollout.cudagraph_capture_sizes": "graphs are captured up to max_num_seqs",
     "*.data_loader_seed": "data.seed orders the mini-batches",
     "*.optim.total_training_steps": "the schedule's length is optim.lr_decay_steps",
+    "*.optim.zero_indexed_step": "the schedule counts from 0",
+    "*.optim.optimizer_impl *.override_optimizer_config.fused "
+    "*.override_optimizer_config.foreach": "Adam is always a fused kernel",
+    "@ref.model.path *.model.tokenizer_path data.tokenizer": "the model's own is used",
     "model_engine": "actor_rollout_ref.strategy chooses",
     "@rollout.skip_* *.model.external_lib *.sandbox_fusion.* @actor.tis_imp_ratio_cap "
     "*.freeze_vision_tower data.return_multi_modal_inputs": "it is off",
@@ -91,7 +109,7 @@ NO_EFFECT = {
     "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size": "a TP group is a replica",
     "@rollout.prompt_length @rollout.response_length": "the limits are those under data",
     "*.fsdp_config.dtype *.mixed_precision.param_dtype *.megatron.dtype": "model.dtype is for all",
-    "*.megatron.seed data.validation_shuffle": "nothing there is random",
+    "*.megatron.seed *.fsdp_config.seed data.validation_shuffle": "nothing there is random",
     "@rollout.enable_rollout_routing_replay": "actor.router_replay.mode alone decides",
     "*.input_tokenizer": "the reward model always uses its own chat template",
     "trainer.device": "GPUs are used if CUDA_VISIBLE_DEVICES shows any",
@@ -103,12 +121,12 @@ NO_EFFECT = {
     "@rollout.free_cache_engine": "training always reuses the KV cache's memory",
     "*.ulysses_sequence_parallel_size *.context_parallel_size": "sequences are not split",
     "*.override_transformer_config.recompute_*": "whole layers are recomputed, one at a time",
+    "*.checkpoint.save_contents": "all is saved; `hybrid3d export` makes a Hugging Face folder",
     "trainer.max_critic_ckpt_to_keep *.checkpoint.*": "a checkpoint has all of every model",
     "*.lora_* *.lora.* *.target_modules data.image_key data.video_key data.custom_cls.* "
     "data.sampler.* algorithm.use_pf_ppo algorithm.pf_ppo.* *.rollout_correction.rollout_rs* "
     "algorithm.rollout_correction.bypass_mode *.use_dist_checkpointing *.dist_checkpointing_path "
-    "@ref.model.path *.model.tokenizer_path data.tokenizer "
-    "*.model.override_config.* @rollout.multi_turn.*": "it is off",
+    "*.model.override_config.* @rollout.multi_turn.* *.qat.*": "it is off",
     "ray_kwargs.* transfer_queue.* trainer.ray_* trainer.use_legacy_worker_impl hydra.* "
     "@rollout.update_weights_bucket_megabytes *.launch_reward_fn_async "
     "reward.reward_model.rollout.* trainer.del_local_ckpt_after_load trainer.default_hdfs_dir "
@@ -117,12 +135,14 @@ NO_EFFECT = {
     "@rollout.checkpoint_engine.* data.return_full_prompt trainer.esi_redundant_time "
     "trainer.remove_previous_ckpt_in_save *.enable_resource_pool "
     "*.use_shm *.use_reward_loop *.use_mbridge *.vanilla_mbridge *._target_ "
+    "*.fsdp_config.forward_only "
     "critic.model.trust_remote_code": "it belongs to verl's own machinery",
     "*.entropy_checkpointing *.layered_summon *.use_liger *.use_torch_compile "
     "*.use_fused_kernels *.override_transformer_config.*_fusion @rollout.multi_stage_wake_up "
     "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* "
     "*.deallocate_pipeline_outputs *.persist_layer_norm *.override_ddp_config.* "
-    "*.fused_kernel_options.* "
+    "*.fused_kernel_options.* *.entropy_from_logits_chunk_size *.pad_to_length* *.tiled_mlp.* "
+    "*.fsdp_config.use_no_sync_for_gradient_accumulation *.fsdp_config.turbo_config.* "
     "global_profiler.* *.profiler.*": "it tunes code that hybrid3d does not run",
 }
 
@@ -203,7 +223,11 @@ IDLE: list[tuple[str, Rule, str]] = [
         lambda c: not (recomputes(c.critic) and c.critic.model.enable_gradient_checkpointing),
         RECOMPUTING,
     ),
-    ("@ref.*.recompute_* reward.*.recompute_*", lambda _: True, "that model is not trained"),
+    (
+        "@ref.*.recompute_* reward.*.recompute_* @ref.*.reduce_dtype reward.*.reduce_dtype",
+        lambda _: True,
+        "that model is not trained",
+    ),
     (
         "@actor.megatron.param_offload",
         lambda c: c.actor.strategy == "megatron",

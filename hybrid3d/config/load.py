@@ -34,7 +34,7 @@ def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> C
     reasons = {key: _why_unused(key, value) for key, value in given.items() if key not in known}
     reasons |= {key: None for key in removed if not _exists(key)}
     if unknown := [key for key, reason in reasons.items() if reason is None]:
-        raise InputError("\n".join(map(_unknown, unknown)))
+        raise InputError("\n".join(_unknown(key, spelt[key]) for key in unknown))
     with as_written(spelt):
         config = _build(known)
     config.spelt.update(spelt)
@@ -169,16 +169,17 @@ def _exists(key: str) -> bool:
     return ours or any(_why_unused(name, None) is not None for name in (key, f"{key}.any"))
 
 
-def _unknown(key: str) -> str:
+def _unknown(key: str, written: str) -> str:
     def likeness(name: str) -> float:
         """Of the last words mostly, since long keys share most of the rest."""
-        pairs = (key.rpartition(".")[2], name.rpartition(".")[2]), (key, name)
-        last, whole = (difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
-        return last + whole
+        short = [each.removeprefix(full("@")) for each in (key, name)]
+        pairs = [each.rpartition(".")[2] for each in short], short
+        return sum(difflib.SequenceMatcher(None, a, b).ratio() for a, b in pairs)
 
-    nearest = max(KEYS, key=likeness)
+    others = (full(name) for name in spellings.ALIASES if canonical(full(name)) in KEYS)
+    nearest = max([*KEYS, *others], key=likeness)
     hint = f"did you mean {nearest}?" if likeness(nearest) > 1.6 else f"the nearest is {nearest}"
-    return f"unknown key {key}; {hint}"
+    return f"unknown key {written}; {hint}"
 
 
 def _check_loggers(config: Config) -> dict[str, str]:

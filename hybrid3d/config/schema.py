@@ -123,7 +123,9 @@ class TrainedParallel(Parallel):
 
 
 class Fsdp(Section):
-    fsdp_size: int = key(-1, "DP ranks that split one copy; -1 is all of them.", ge=-1)
+    fsdp_size: int = key(
+        -1, "DP ranks that split one copy; -1, 0 or more than DP is all of them.", ge=-1
+    )
     reshard_after_forward: bool = key(True, "Drop a layer's gathered weights until its backward.")
     forward_prefetch: bool = key(False, "Gather the next layer before this one computes.")
     offload_policy: bool = key(False, "Both `param_offload` and `optimizer_offload`.")
@@ -289,6 +291,7 @@ class Critic(Trained):
     optim: CriticOptim = section(CriticOptim)
     forward_max_token_len_per_gpu: int = key(None, "Tokens per value micro-batch.", ge=1)
     forward_micro_batch_size_per_gpu: int | None = key(None, "Or sequences per one.", ge=1)
+    forward_micro_batch_size: int | None = key(None, "The same, summed over DP ranks.", ge=1)
     cliprange_value: float = key(0.5, "How far an update may move a value unclipped.", ge=0)
 
 
@@ -363,6 +366,7 @@ class RewardModel(Section):
     )
     forward_max_token_len_per_gpu: int = key(None, "Tokens per micro-batch.", ge=1)
     micro_batch_size_per_gpu: int | None = key(None, "Or sequences per one.", ge=1)
+    micro_batch_size: int | None = key(None, "The same, summed over DP ranks.", ge=1)
     use_dynamic_bsz: bool = key(None, "Size micro-batches by tokens, not by sequences.")
     megatron: Parallel = section(Parallel)
     strategy: Strategy = key(None, STRATEGY)

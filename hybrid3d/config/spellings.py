@@ -40,6 +40,7 @@ ALIASES = {
     "reward_model.model.trust_remote_code": "reward.reward_model.trust_remote_code",
     "reward_model.model.fsdp_config": "reward.reward_model.fsdp_config",
     "critic.model.fsdp_config": "critic.fsdp_config",
+    "critic.fsdp": "critic.fsdp_config",
     "reward_model": "reward.reward_model",
     "trainer.seed": "data.seed",
     "data.trust_remote_code": "@model.trust_remote_code",
@@ -172,7 +173,12 @@ FOLLOWS: dict[str, str | tuple[str, Rule]] = {
     "reward.reward_model.forward_max_token_len_per_gpu": "critic.forward_max_token_len_per_gpu",
     "reward.reward_model.use_dynamic_bsz": (
         "true unless a micro-batch size is set",
-        lambda c: not c.reward.reward_model.micro_batch_size_per_gpu,
+        lambda c: (
+            not (
+                c.reward.reward_model.micro_batch_size_per_gpu
+                or c.reward.reward_model.micro_batch_size
+            )
+        ),
     ),
     "trainer.default_local_dir": (
         "`checkpoints/PROJECT/EXPERIMENT`",

@@ -6,8 +6,8 @@ from operator import attrgetter
 
 from hybrid3d.config import Config
 from hybrid3d.config.effects import BUILT_IN
-from hybrid3d.config.load import as_written
-from hybrid3d.config.spellings import ROLLOUT, full
+from hybrid3d.config.load import as_written, is_left_out
+from hybrid3d.config.spellings import ROLE_KEYS, ROLLOUT, full
 from hybrid3d.errors import InputError
 from hybrid3d.models.role import Role
 from hybrid3d.models.shards import why_not_divisible
@@ -45,6 +45,15 @@ class Job:
         """And does not already. A lower TP than the user's might not fit."""
         tp = self.actor.layout.tp
         return tp > self.generation.tp and not _why_not_generating(self.actor, tp, 1)
+
+    def notices(self) -> list[str]:
+        """Those that the config alone does not give."""
+        found = []
+        for name, role in self.roles.items():
+            key, dp = f"{ROLE_KEYS[name]}.fsdp_config.fsdp_size", role.layout.dp
+            if role.fsdp.fsdp_size > dp and not is_left_out(self.config, key):
+                found.append(f"no effect (DP is only {dp}): {self.config.spelt.get(key, key)}")
+        return found + self.fallbacks.notices()
 
 
 def resolve(

@@ -56,7 +56,7 @@ def plan(options: Namespace, settings: list[str]) -> int:
             }
             for each, its in ranked
         ]
-    for notice in notices + job.fallbacks.notices():
+    for notice in notices + job.notices():
         print(f"notice: {notice}", file=sys.stderr)
     print(json.dumps(result) if options.json else "\n".join(_lines(job, cluster, load, result)))
     return 0

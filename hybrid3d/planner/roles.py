@@ -40,9 +40,14 @@ def _with_strategy(role: Role, config: Config) -> Role:
         fp8 = config.model.fp8 and role.model.head == "tokens"
         return replace(role, transformer_engine=_uses_transformer_engine(config), fp8=fp8)
     if config.model.transformer_engine or config.model.fp8:
-        raise InputError(f"{key}.strategy must be megatron for Transformer Engine and FP8")
+        wish = f"actor_rollout_ref.model.{'fp8' if config.model.fp8 else 'transformer_engine'}"
+        raise InputError(f"{wish}=true needs {key}.strategy=megatron")
     if role.model.mixture and (layout.ep, layout.expert_tp) != (1, layout.tp):
-        raise InputError(f"{key}.strategy must be megatron for expert parallelism")
+        name, size = ("model", 1) if layout.ep > 1 else ("tensor", layout.tp)
+        raise InputError(
+            f"under FSDP, {key}.megatron.expert_{name}_parallel_size must be {size}; "
+            f"or set {key}.strategy=megatron"
+        )
     size = section.fsdp_config.fsdp_size
     shards = size if 0 < size < layout.dp else layout.dp
     if layout.dp % shards:
@@ -123,19 +128,23 @@ def _expert_sizes(parallel: Parallel, key: str, model: Architecture, ranks: int)
 def _budget(section: Any, key: str, prefix: str, dp: int) -> Budget:
     """From the four keys that size one kind of micro-batch; their names begin with `prefix`."""
     tokens = getattr(section, f"{prefix}max_token_len_per_gpu")
-    per_gpu, total = (getattr(section, f"{prefix}micro_batch_size{x}") for x in ("_per_gpu", ""))
     if (
         section.log_prob_use_dynamic_bsz
         if isinstance(section, LogProbPass)
         else section.use_dynamic_bsz
     ):
         return Budget(tokens)
+    return Budget(tokens, _sequences(section, key, prefix, dp))
+
+
+def _sequences(section: Any, key: str, prefix: str, dp: int) -> int:
+    per_gpu, total = (getattr(section, f"{prefix}micro_batch_size{x}") for x in ("_per_gpu", ""))
     name = f"{key}.{prefix}micro_batch_size"
     if bool(per_gpu) == bool(total):
         raise InputError(f"without use_dynamic_bsz, set one of {name}_per_gpu and {name}")
     if total and total % dp:
         raise InputError(f"{name}={total} sequences cannot be split over {dp} DP ranks")
-    return Budget(tokens, per_gpu or total // dp)
+    return per_gpu or total // dp
 
 
 def _trained(section: Trained, key: str, layout: Layout, config: Config) -> dict[str, Any]:
@@ -189,17 +198,15 @@ def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | Non
         )
     trained = _trained(critic, "critic", layout, config)
     sequences = trained["update_budget"].sequences
-    forward = Budget(
-        critic.forward_max_token_len_per_gpu,
-        sequences and (critic.forward_micro_batch_size_per_gpu or sequences),
-    )
+    if sequences and (critic.forward_micro_batch_size_per_gpu or critic.forward_micro_batch_size):
+        sequences = _sequences(critic, "critic", "forward_", layout.dp)
     return Role(
         "critic",
         folder,
         model,
         layout,
         critic.megatron,
-        forward,
+        Budget(critic.forward_max_token_len_per_gpu, sequences),
         config.model.share_prompts,
         recompute=critic.model.enable_gradient_checkpointing,
         **trained,
@@ -214,9 +221,7 @@ def _reward_model(config: Config, ranks: int, read: Reader) -> Role | None:
     described = read_json(folder / "config.json") if folder.is_dir() else {}
     if len(labels := described.get("id2label") or [0]) != 1:
         raise InputError(f"{key}.model_path: the model has {len(labels)} labels, not one")
-    if not (section.use_dynamic_bsz or section.micro_batch_size_per_gpu):
-        raise InputError(f"without use_dynamic_bsz, set {key}.micro_batch_size_per_gpu")
-    sequences = None if section.use_dynamic_bsz else section.micro_batch_size_per_gpu
-    budget = Budget(section.forward_max_token_len_per_gpu, sequences)
     layout = _layout(section.megatron, key, model, ranks)
+    sequences = None if section.use_dynamic_bsz else _sequences(section, key, "", layout.dp)
+    budget = Budget(section.forward_max_token_len_per_gpu, sequences)
     return Role("reward_model", folder, model, layout, section.megatron, budget)
