@@ -75,9 +75,10 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     trained = {n: TrainableEngine(r, *common) for n, r in job.roles.items() if r.training}
     frozen = {n: MegatronEngine(r, *common) for n, r in job.roles.items() if not r.training}
     gradient_bytes = max(engine.contiguous_bytes() for engine in trained.values())
+    outside = max(engine.bytes_outside_the_block() for engine in (trained | frozen).values())
     # Last, because it sizes the KV cache by the memory that all else has left.
     manager = MANAGERS[job.actor.strategy](
-        trained["actor"], rollout, job.actor.model, job.generation, world, gradient_bytes
+        trained["actor"], rollout, job.actor.model, job.generation, world, gradient_bytes, outside
     )
     reward_model = None
     if judge:

@@ -11,6 +11,8 @@ import oracle
 import ranks
 import tiny
 from hybrid3d.config import load_config
+from hybrid3d.errors import InputError
+from hybrid3d.planner.job import resolve
 
 AS_USERS_KNOW_IT = """\
 actor_rollout_ref:
@@ -59,6 +61,60 @@ def test_verls_spellings_reach_the_same_keys():
     assert (config.model.dtype, config.actor.fsdp_config.reduce_dtype) == ("bfloat16", "bf16")
     load_config(["enable_activation_offload=true", *given[1:2]], notices := [])
     assert any("the strategy is megatron" in n and "fsdp_size" in n for n in notices)
+
+
+def test_the_rest_of_a_verl_line_acts_or_is_reported(models, job):
+    model = models("llama")
+    idle = {
+        "critic__fsdp__fsdp_size": 4,
+        "critic__model__tokenizer_path": "${actor_rollout_ref.model.path}",
+        "ref__model__path": model,
+        "ref__fsdp_config__reduce_dtype": "bf16",
+        "actor__fsdp_config__strategy": "fsdp2",
+    }
+    acting = {
+        "algorithm__adv_estimator": "gae",
+        "actor__strategy": "fsdp2",
+        "actor__use_kl_loss": True,
+        "actor__fsdp_config__fsdp_size": 2,
+        "actor__optim__optimizer_impl": "torch.optim",
+        "actor__ppo_micro_batch_size": 4,
+        "critic__ppo_micro_batch_size": 4,
+        "critic__forward_micro_batch_size": 6,
+        "reward_model__enable": True,
+        "reward_model__model__path": models("llama", classifier=True),
+        "reward_model__micro_batch_size": 10,
+    }
+    resolved = resolve(load_config(job(model, **acting, **idle), notices := []), 2)
+    reported = ", ".join(text.partition("): ")[2] for text in notices + resolved.notices())
+    expected = set(job(model, **idle)) - set(job(model))
+    assert sorted(reported.split(", ")) == sorted(each.partition("=")[0] for each in expected)
+    budgets = [resolved.roles[name].forward_budget for name in ("critic", "reward_model")]
+    assert [budget.sequences for budget in budgets] == [3, 5]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [({"ep": 2}, "model_parallel_size must be 1"), ({"tp": 2, "expert_tp": 1}, "size must be 2")],
+)
+def test_expert_parallelism_is_refused_by_its_key(sizes, message, models, job):
+    with pytest.raises(InputError, match=message):
+        resolve(load_config(job(models("qwen3_moe"), actor__strategy="fsdp2", **sizes)), 2)
+
+
+def reserve_outside_the_block(world, overrides):
+    from hybrid3d.rollout.engine import VllmRollout
+
+    asked, size = [], VllmRollout.cache_bytes
+    VllmRollout.cache_bytes = lambda *given: asked.append(given[-1]) or size(*given)
+    with ranks.trainer_for(world, overrides) as trainer:
+        return asked[0] - trainer.sampler.switch.lent_weight_bytes
+
+
+@pytest.mark.ranks
+def test_the_cache_leaves_room_for_an_fsdp_critic_beside_a_megatron_actor(models, job):
+    overrides = job(models("llama"), algorithm__adv_estimator="gae", critic__strategy="fsdp2")
+    assert ranks.run(1, reserve_outside_the_block, overrides)[0] > 0
 
 
 def backward(engine, samples=((9, 30),)):

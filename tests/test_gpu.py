@@ -34,6 +34,25 @@ LAYOUTS = {
             "model__enable_activation_offload": True,
         },
     ),
+    "FSDP, DP2x2, parked": (
+        4,
+        "qwen2",
+        {
+            "actor__strategy": "fsdp2",
+            "actor__fsdp_config": "{fsdp_size:2,offload_policy:true,reshard_after_forward:false}",
+            "gen_tp": 2,
+        },
+    ),
+    "FSDP, DP2.PP2": (
+        4,
+        "qwen2",
+        {
+            "actor__strategy": "fsdp2",
+            "pp": 2,
+            "model__enable_activation_offload": True,
+            "model__enable_gradient_checkpointing": True,
+        },
+    ),
     "FP8, bf16 moments": (
         1,
         "llama",
@@ -219,10 +238,10 @@ def test_the_cache_and_training_together_need_more_than_the_card(job, tmp_path):
     assert last["memory/kv_cache_gb"] + last["memory/training_peak_gb"] > card / 2**30
 
 
-def gradients_under_both_specs(world, overrides, samples):
+def gradients_with_and_without(world, key, overrides, samples):
     found = []
-    for spec in "true", "false":
-        engine, _ = ranks.engine_for(world, [*overrides, f"{SPEC}={spec}"])
+    for value in "true", "false":
+        engine, _ = ranks.engine_for(world, [*overrides, f"{key}={value}"])
         recorded = ranks.record_gradients(engine)
         with engine.updating():
             engine.backward(episodes(samples), lambda out, micro: (out * micro.tokens.cos()).sum())
@@ -231,14 +250,26 @@ def gradients_under_both_specs(world, overrides, samples):
     return found
 
 
+def assert_both_alike(results, model, tolerance):
+    like = dict(oracle.load(model).named_parameters())
+    without = ranks.assemble([recorded[1] for recorded in results], like)
+    worst = oracle.assert_same_gradients([each[:1] for each in results], [without], tolerance)
+    print(json.dumps({"worst_gradient_error": worst}))
+
+
 @pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")
 @pytest.mark.parametrize("split", [1, 2], ids=["1 rank", "TP2.PP2"])
 def test_transformer_engine_gives_the_local_specs_gradients(split, models, job):
     model = models("qwen2", **tiny.GPU_SHAPE)
     overrides = job(model, tp=split, pp=split, actor__ppo_max_token_len_per_gpu=600)
     samples = by_hand([1, 2, 70, 300, 200, 150, 9, 129], per_group=4, prompt_length=40)
-    results = ranks.run(split**2, gradients_under_both_specs, overrides, samples, gpu=True)
-    like = dict(oracle.load(model).named_parameters())
-    local = ranks.assemble([recorded[1] for recorded in results], like)
-    worst = oracle.assert_same_gradients([recorded[:1] for recorded in results], [local], 0.08)
-    print(json.dumps({"worst_gradient_error": worst}))
+    results = ranks.run(split**2, gradients_with_and_without, SPEC, overrides, samples, gpu=True)
+    assert_both_alike(results, model, 0.08)
+
+
+def test_activations_that_return_from_the_host_give_the_same_gradients(job, tmp_path):
+    """Each micro-batch saves about twice the window, and computes faster than it is copied."""
+    write_model(model := tmp_path / "model", "small")
+    overrides = job(model, actor__strategy="fsdp2", actor__ppo_max_token_len_per_gpu=8192)
+    arguments = "enable_activation_offload", overrides, by_hand([1000] * 24, per_group=1)
+    assert_both_alike(ranks.run(1, gradients_with_and_without, *arguments, gpu=True), model, 0.02)

@@ -64,7 +64,8 @@ def _pass(job: Job, role: Role, cluster: Cluster, load: Load, prompts: int, upda
     dp_rate = cluster.link(layout.tp * layout.dp) * LINK_SHARE
     if role.strategy == "fsdp2":  # its collectives and copies overlap with the computing
         gathered = held.total * layout.pp * (2 * item + 4 if update else item)
-        each = max(each, gathered * (1 - 1 / layout.shards) / dp_rate)
+        rate = cluster.link(layout.tp * layout.shards) * LINK_SHARE
+        each = max(each, gathered * (1 - 1 / layout.shards) / rate)
     if update and role.offload_activations and not role.recompute:
         each = max(each, 2 * _saved_bytes(job, role, rows) / cluster.card.host)
     slowest = _slowest_share(role, load)
@@ -75,6 +76,8 @@ def _pass(job: Job, role: Role, cluster: Cluster, load: Load, prompts: int, upda
         copies = layout.tp * layout.dp / (layout.ep * layout.expert_tp)
         shared = held.dense * (1 - 1 / layout.dp) + held.experts * (1 - 1 / copies)
         seconds += (4 + item) * shared / dp_rate
+    elif update:  # the copies sum their gradient shards
+        seconds += 2 * 4 * held.total / layout.shards * (1 - layout.shards / layout.dp) / dp_rate
     return seconds
 
 

@@ -35,7 +35,6 @@ class TrainingSide(Protocol):
     dtype: torch.dtype
 
     def buffers(self) -> list[tuple[Tensor, list[Located]]]: ...
-    def bytes_outside_the_block(self) -> int: ...
     def settle(self) -> None: ...
 
 
@@ -63,9 +62,11 @@ class MegatronVLLMShardingManager:
         layout: GenerationLayout,
         world: World,
         least_block_bytes: int = 0,
+        bytes_outside_the_block: int = 0,
     ) -> None:
         """`least_block_bytes`: the largest piece that training allocates. The block stays mapped,
-        so a smaller one could split the free memory into two parts that are both too small."""
+        so a smaller one could split the free memory into two parts that are both too small.
+        `bytes_outside_the_block` stay free for what training allocates on other streams."""
         self._trainer, self._rollout, self._world = trainer, rollout, world
         self._least_block_bytes = least_block_bytes
         buffers = trainer.buffers()
@@ -103,7 +104,7 @@ class MegatronVLLMShardingManager:
 
         trainer.settle()
         rollout.connect()
-        spoken_for = self.lent_weight_bytes + trainer.bytes_outside_the_block()
+        spoken_for = self.lent_weight_bytes + bytes_outside_the_block
         self._take_block(rollout.cache_bytes(self.shard_bytes, spoken_for))
         try:
             self._start_rollout()

@@ -77,7 +77,7 @@ class Converter:
 
     def to_generation(self) -> None:
         for source, target in self._moves[self._done :]:
-            target.copy_(source)
+            target.copy_(source, non_blocking=True)  # else parked weights are cast on the host
             self._done += 1
 
     def to_training(self) -> None:
@@ -120,7 +120,7 @@ class Exchange:
         try:
             for pack, operations, unpack in [*self._rounds, ([], [], [])]:
                 for source, target in pack:
-                    target.copy_(source)
+                    target.copy_(source, non_blocking=True)
                 earlier = len(in_flight)
                 in_flight += dist.batch_isend_irecv(operations) if operations else []
                 received += sum(op.tensor.nbytes for op in operations if op.op is dist.irecv)

@@ -71,6 +71,9 @@ class MegatronEngine:
         with self._weights_on_device(changed=False), torch.no_grad():
             return self._run(episodes, self.role.forward_budget, None)
 
+    def bytes_outside_the_block(self) -> int:
+        return self._replicas.side_stream_bytes()
+
     def _load_initial_weights(self) -> None:
         self._read(model_files(self.role.folder, self.role.model, self.role.optional_tensors))
 
@@ -262,9 +265,6 @@ class TrainableEngine(MegatronEngine):
         """The flat memory of the weights, with each slot's offset in it."""
         owners = self._offload.host or self._replicas.owners
         return list(zip(owners, self._replicas.offsets(), strict=True))
-
-    def bytes_outside_the_block(self) -> int:
-        return self._replicas.side_stream_bytes()
 
     def contiguous_bytes(self) -> int:
         return self._replicas.contiguous_bytes()

@@ -178,6 +178,8 @@ class PackedModel(GPTModel):
         with _SparseLookups():
             hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
         offloading = self._offloads and torch.is_grad_enabled()
-        with offloaded_activations(angles.device, self.post_process) if offloading else nullcontext():
+        with (
+            offloaded_activations(angles.device, self.post_process) if offloading else nullcontext()
+        ):
             hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=row)
         return self.output_layer(hidden, batch) if self.post_process else hidden
