@@ -1,5 +1,6 @@
 """What FSDP adds to the runs of test_layouts: users' files, memory, prefetch and offload."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -229,7 +230,7 @@ def saved_on_the_device(world, jobs):
         with engine.updating(), allocation_peak(world.device) as peak:
             copies.clear()
             backward(engine, ([100] * 4,))
-        results.append((peak(), sum(saved.host.nbytes for saved in copies)))
+        results.append((peak(), sum(saved.size for saved in copies)))
         assert all(saved.bytes is None for saved in copies)
     return results
 
@@ -263,14 +264,42 @@ def test_a_micro_batch_that_waits_in_the_pipeline_keeps_no_activation(models, jo
     assert first == [0] * 4 and copied and all(last)
 
 
-def test_offloaded_views_and_shared_storages_come_back_whole():
-    from hybrid3d.training.activations import offloaded_activations
+def host_chunks_after_each_update(world, overrides):
+    from hybrid3d.training import activations
+
+    activations.CHUNK_BYTES = 10_000
+    (engine, _), copies, found = ranks.engine_for(world, overrides), watch_copies(), []
+    for micro_batches in 1, 4:
+        with engine.updating():
+            backward(engine, ([100] * micro_batches, 1))
+        found.append((len(activations._HostMemory.spare), sum(saved.size for saved in copies)))
+    return found
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_host_holds_one_micro_batchs_activations_and_no_more(recompute, models, job):
+    settings = {"actor__strategy": "fsdp2", "model__enable_activation_offload": True}
+    settings["model__enable_gradient_checkpointing"] = recompute
+    overrides = job(models("llama"), actor__ppo_max_token_len_per_gpu=120, **settings)
+    (((first, one_micro_batch), (later, _)),) = ranks.run(
+        1, host_chunks_after_each_update, overrides
+    )
+    assert first == later == math.ceil(one_micro_batch / 10_000) > 1
+
+
+@pytest.mark.parametrize("chunk_bytes", [1001, 2**20])
+def test_offloaded_views_and_shared_storages_come_back_whole(chunk_bytes, monkeypatch):
+    from hybrid3d.training import activations
+
+    monkeypatch.setattr(activations, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(activations._HostMemory, "spare", [])
 
     def loss(x):
         a, b = (x * 2).chunk(2, dim=1)
         return (a.T.exp() @ b.sin() * b[:32, :].cos()).sum()
 
     x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    with offloaded_activations(x.device, backward_is_next=True):
+    with activations.offloaded_activations(x.device, backward_is_next=True):
         offloaded = loss(x)
     assert torch.equal(torch.autograd.grad(offloaded, x)[0], torch.autograd.grad(loss(x), x)[0])

@@ -267,9 +267,24 @@ def test_transformer_engine_gives_the_local_specs_gradients(split, models, job):
     assert_both_alike(results, model, 0.08)
 
 
+def with_late_copies(world, *arguments):
+    """Whatever does not wait for a copy then comes before it."""
+    from hybrid3d.training import activations
+
+    copy = activations._Saved._copy
+
+    def late(*given):
+        with torch.cuda.stream(activations._side_stream(world.device)):
+            torch.cuda._sleep(4_000_000)  # cycles
+        copy(*given)
+
+    activations._Saved._copy = late
+    return gradients_with_and_without(world, *arguments)
+
+
 def test_activations_that_return_from_the_host_give_the_same_gradients(job, tmp_path):
-    """Each micro-batch saves about twice the window, and computes faster than it is copied."""
+    """Each micro-batch saves about twice the window."""
     write_model(model := tmp_path / "model", "small")
     overrides = job(model, actor__strategy="fsdp2", actor__ppo_max_token_len_per_gpu=8192)
     arguments = "enable_activation_offload", overrides, by_hand([1000] * 24, per_group=1)
-    assert_both_alike(ranks.run(1, gradients_with_and_without, *arguments, gpu=True), model, 0.02)
+    assert_both_alike(ranks.run(1, with_late_copies, *arguments, gpu=True), model, 1e-3)
