@@ -60,18 +60,17 @@ def test_known_models_have_their_published_sizes():
 
 
 FEW = f"data.train_batch_size=16 {ACTOR}.ppo_mini_batch_size=16"
+FSDP = "actor_rollout_ref.strategy=fsdp2"
+FSDP_512 = f"{FEW} {FSDP} data.max_response_length=512 ppo_max_token_len_per_gpu=8192"
 # Workload, overrides, and the GiB and seconds that were measured (docs/planning.md).
 MEASURED = [
     ("grpo-1.5b", "", 66.6, 6.43),
     ("grpo-7b", "--gpu h200", 129.8, 23.17),
-    ("ppo-1.5b", "", 71.2, 15.00),
-    (
-        "grpo-1.5b",
-        f"{FEW} actor_rollout_ref.strategy=fsdp2 data.max_response_length=512 "
-        "ppo_max_token_len_per_gpu=8192 enable_activation_offload=true",
-        35.4,
-        6.17,
-    ),
+    ("ppo-1.5b", "", 71.2, 13.29),
+    ("grpo-1.5b", FSDP, 64.4, 6.84),
+    ("grpo-1.5b", FSDP_512, 49.3, 2.99),
+    ("grpo-1.5b", f"{FSDP_512} enable_activation_offload=true", 35.0, 6.02),
+    ("grpo-1.5b", f"{FSDP_512} enable_gradient_checkpointing=true", 34.6, 3.45),
     (
         "grpo-1.5b",
         f"{FEW} data.max_prompt_length=1024 data.max_response_length=128 "
@@ -79,9 +78,9 @@ MEASURED = [
         f"{ACTOR}.megatron.optimizer_offload=true "
         "actor_rollout_ref.ref.megatron.param_offload=true",
         32.2,
-        2.21,
+        2.05,
     ),
-    ("grpo-moe", "", 74.7, 4.34),
+    ("grpo-moe", "", 74.4, 3.57),
 ]
 
 

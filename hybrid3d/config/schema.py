@@ -126,7 +126,7 @@ class Fsdp(Section):
     fsdp_size: int = key(
         -1, "DP ranks that split one copy; -1, 0 or more than DP is all of them.", ge=-1
     )
-    reshard_after_forward: bool = key(True, "Drop a layer's gathered weights until its backward.")
+    reshard_after_forward: bool = key(True, "Drop a layer's gathered weights after each use.")
     forward_prefetch: bool = key(False, "Gather the next layer before this one computes.")
     offload_policy: bool = key(False, "Both `param_offload` and `optimizer_offload`.")
     reduce_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = key(

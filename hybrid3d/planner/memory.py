@@ -54,7 +54,7 @@ def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> 
             total + rows * one_layer * item / layout.tp,
         )
     stored = rows * kept * item / layout.tp * min(count, layout.pp - layout.pp_rank(rank))
-    return total + (min(stored, 2 * OFFLOAD_WINDOW) if role.offload_activations else stored)
+    return total + (min(stored, OFFLOAD_WINDOW) if role.offload_activations else stored)
 
 
 def state(job: Job, role: Role, rank: int) -> tuple[Bytes, Bytes, Bytes]:
