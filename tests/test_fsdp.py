@@ -199,6 +199,26 @@ def test_what_stays_gathered_is_gathered_once_and_copies_are_summed_once(reshard
     assert one["all-reduces"] == four["all-reduces"] > 0
 
 
+def summed_gradients(world, jobs):
+    found = []
+    for overrides in jobs:
+        engine, _ = ranks.engine_for(world, overrides)
+        with engine.updating():
+            backward(engine)
+            found.append(torch.cat([local.main_grad.flatten() for local in engine.slots]))
+    return found
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("shards", [1, 2])
+def test_reduce_dtype_is_the_precision_of_the_sum_over_copies_or_shards(shards, models, job):
+    settings = (f"{{fsdp_size:{shards},reduce_dtype:{dtype}}}" for dtype in ("fp32", "bf16"))
+    jobs = [job(models("llama"), actor__strategy="fsdp2", actor__fsdp_config=s) for s in settings]
+    exact, rounded = ranks.run(2, summed_gradients, jobs)[0]
+    assert torch.equal(rounded, rounded.bfloat16().float())
+    assert 0 < (rounded - exact).norm() < 0.01 * exact.norm()
+
+
 @pytest.mark.ranks
 def test_a_pipelines_backward_passes_all_prefetch(models, job):
     overrides = job(models("llama", num_hidden_layers=8), actor__strategy="fsdp2", pp=2)

@@ -142,7 +142,7 @@ NO_EFFECT = {
     "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* "
     "*.deallocate_pipeline_outputs *.persist_layer_norm *.override_ddp_config.* "
     "*.fused_kernel_options.* *.entropy_from_logits_chunk_size *.pad_to_length* *.tiled_mlp.* "
-    "*.fsdp_config.use_no_sync_for_gradient_accumulation *.fsdp_config.turbo_config.* "
+    "*.fsdp_config.use_no_sync_* *.fsdp_config.turbo_config.* *.fsdp_config.entropy_* "
     "global_profiler.* *.profiler.*": "it tunes code that hybrid3d does not run",
 }
 
