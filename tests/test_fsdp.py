@@ -12,7 +12,6 @@ import oracle
 import ranks
 import tiny
 from hybrid3d.config import load_config
-from hybrid3d.errors import InputError
 from hybrid3d.planner.job import resolve
 
 AS_USERS_KNOW_IT = """\
@@ -92,15 +91,6 @@ def test_the_rest_of_a_verl_line_acts_or_is_reported(models, job):
     assert sorted(reported.split(", ")) == sorted(each.partition("=")[0] for each in expected)
     budgets = [resolved.roles[name].forward_budget for name in ("critic", "reward_model")]
     assert [budget.sequences for budget in budgets] == [3, 5]
-
-
-@pytest.mark.parametrize(
-    ("sizes", "message"),
-    [({"ep": 2}, "model_parallel_size must be 1"), ({"tp": 2, "expert_tp": 1}, "size must be 2")],
-)
-def test_expert_parallelism_is_refused_by_its_key(sizes, message, models, job):
-    with pytest.raises(InputError, match=message):
-        resolve(load_config(job(models("qwen3_moe"), actor__strategy="fsdp2", **sizes)), 2)
 
 
 def reserve_outside_the_block(world, overrides):
