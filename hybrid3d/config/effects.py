@@ -48,6 +48,11 @@ REFUSED = {
     "*.qat.enable": "quantization-aware training",
 }
 
+
+def _is_the_actors(config: Config, path: Any) -> bool:
+    return not path or path == config.model.path
+
+
 # Likewise, but refused unless their value, which may be null, passes. The first match decides.
 ONLY_IF: dict[str, tuple[Callable[[Config, Any], bool], str]] = {
     "*.attn_implementation *.model_config *.moe_config "
@@ -59,14 +64,8 @@ ONLY_IF: dict[str, tuple[Callable[[Config, Any], bool], str]] = {
     "*.model.override_config.*": (lambda *_: False, "overriding the model's config.json"),
     "@rollout.do_sample": (lambda _, value: value is not False, "training on greedy responses"),
     "*.optim.zero_indexed_step": (lambda _, value: value is not False, "a schedule from step 1"),
-    "@ref.model.path": (
-        lambda config, value: not value or value == config.model.path,
-        "a reference other than the actor as loaded",
-    ),
-    "*.model.tokenizer_path data.tokenizer": (
-        lambda config, value: not value or value == config.model.path,
-        "a tokenizer other than the actor's",
-    ),
+    "@ref.model.path": (_is_the_actors, "a reference other than the actor as loaded"),
+    "*.model.tokenizer_path data.tokenizer": (_is_the_actors, "a tokenizer other than the actor's"),
     "@rollout.response_length": (
         lambda config, value: value in (None, config.data.max_response_length),
         "a limit other than data.max_response_length",

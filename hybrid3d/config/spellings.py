@@ -110,7 +110,7 @@ FOLLOWS: dict[str, str | tuple[str, Rule]] = {
     ),
     "@actor.use_dynamic_bsz": (
         "true unless a micro-batch size is set",
-        lambda c: not (c.actor.ppo_micro_batch_size_per_gpu or c.actor.ppo_micro_batch_size),
+        lambda c: not any(micro_batch_sizes(c.actor, "ppo_")),
     ),
     "@actor.clip_ratio_low": "@actor.clip_ratio",
     "@actor.clip_ratio_high": "@actor.clip_ratio",
@@ -126,11 +126,11 @@ FOLLOWS: dict[str, str | tuple[str, Rule]] = {
     ),
     "@rollout.log_prob_use_dynamic_bsz": (
         "true unless a micro-batch size is set and the actor's is false",
-        lambda c: _dynamic(c, c.rollout),
+        lambda c: _dynamic(c, c.rollout, "log_prob_"),
     ),
     "@ref.log_prob_use_dynamic_bsz": (
         "true unless a micro-batch size is set and the actor's is false",
-        lambda c: _dynamic(c, c.actor_rollout_ref.ref),
+        lambda c: _dynamic(c, c.actor_rollout_ref.ref, "log_prob_"),
     ),
     "@rollout.log_prob_max_token_len_per_gpu": "@actor.ppo_max_token_len_per_gpu",
     "@ref.log_prob_max_token_len_per_gpu": "@rollout.log_prob_max_token_len_per_gpu",
@@ -154,10 +154,7 @@ FOLLOWS: dict[str, str | tuple[str, Rule]] = {
     "critic.loss_agg_mode": "@actor.loss_agg_mode",
     "critic.use_dynamic_bsz": (
         "true unless a micro-batch size is set and the actor's is false",
-        lambda c: (
-            c.actor.use_dynamic_bsz
-            or not (c.critic.ppo_micro_batch_size_per_gpu or c.critic.ppo_micro_batch_size)
-        ),
+        lambda c: _dynamic(c, c.critic, "ppo_"),
     ),
     "critic.ppo_max_token_len_per_gpu": (
         "twice the actor's",
@@ -173,12 +170,7 @@ FOLLOWS: dict[str, str | tuple[str, Rule]] = {
     "reward.reward_model.forward_max_token_len_per_gpu": "critic.forward_max_token_len_per_gpu",
     "reward.reward_model.use_dynamic_bsz": (
         "true unless a micro-batch size is set",
-        lambda c: (
-            not (
-                c.reward.reward_model.micro_batch_size_per_gpu
-                or c.reward.reward_model.micro_batch_size
-            )
-        ),
+        lambda c: not any(micro_batch_sizes(c.reward.reward_model, "")),
     ),
     "trainer.default_local_dir": (
         "`checkpoints/PROJECT/EXPERIMENT`",
@@ -191,6 +183,11 @@ def recomputes(section: Any) -> bool:
     return section.megatron.override_transformer_config.recompute_granularity == "full"
 
 
-def _dynamic(config: Config, section: Any) -> bool:
-    fixed = section.log_prob_micro_batch_size_per_gpu or section.log_prob_micro_batch_size
-    return config.actor.use_dynamic_bsz or not fixed
+def micro_batch_sizes(section: Any, prefix: str) -> tuple[Any, Any]:
+    """Per GPU, and summed over DP ranks; either may be None. The keys begin with `prefix`."""
+    name = f"{prefix}micro_batch_size"
+    return getattr(section, f"{name}_per_gpu"), getattr(section, name)
+
+
+def _dynamic(config: Config, section: Any, prefix: str) -> bool:
+    return config.actor.use_dynamic_bsz or not any(micro_batch_sizes(section, prefix))

@@ -10,7 +10,7 @@ from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.config.schema import LogProbPass, Parallel, Trained
-from hybrid3d.config.spellings import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT
+from hybrid3d.config.spellings import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT, micro_batch_sizes
 from hybrid3d.errors import InputError
 from hybrid3d.models.decoder import Architecture, Head
 from hybrid3d.models.families import read_architecture, read_json
@@ -138,7 +138,7 @@ def _budget(section: Any, key: str, prefix: str, dp: int) -> Budget:
 
 
 def _sequences(section: Any, key: str, prefix: str, dp: int) -> int:
-    per_gpu, total = (getattr(section, f"{prefix}micro_batch_size{x}") for x in ("_per_gpu", ""))
+    per_gpu, total = micro_batch_sizes(section, prefix)
     name = f"{key}.{prefix}micro_batch_size"
     if bool(per_gpu) == bool(total):
         raise InputError(f"without use_dynamic_bsz, set one of {name}_per_gpu and {name}")
@@ -198,7 +198,7 @@ def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | Non
         )
     trained = _trained(critic, "critic", layout, config)
     sequences = trained["update_budget"].sequences
-    if sequences and (critic.forward_micro_batch_size_per_gpu or critic.forward_micro_batch_size):
+    if sequences and any(micro_batch_sizes(critic, "forward_")):
         sequences = _sequences(critic, "critic", "forward_", layout.dp)
     return Role(
         "critic",
