@@ -111,7 +111,6 @@ NO_EFFECT = {
     "*.megatron.seed *.fsdp_config.seed data.validation_shuffle": "nothing there is random",
     "@rollout.enable_rollout_routing_replay": "actor.router_replay.mode alone decides",
     "*.input_tokenizer": "the reward model always uses its own chat template",
-    "trainer.device": "GPUs are used if CUDA_VISIBLE_DEVICES shows any",
     "*.use_remove_padding": "sequences are always packed",
     "*.use_distributed_optimizer": "the optimizer's state is always split over DP ranks",
     "*.grad_offload": "gradients exist only during an update",
@@ -257,6 +256,11 @@ IDLE: list[tuple[str, Rule, str]] = [
         "trainer.resume_from_path",
         lambda c: c.trainer.resume_mode != "resume_path",
         "trainer.resume_mode is not resume_path",
+    ),
+    (
+        "trainer.device",
+        lambda c: c.trainer.device not in ("cuda", "cpu"),
+        "it is neither cuda nor cpu, so GPUs are used if there are any",
     ),
     ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
     (

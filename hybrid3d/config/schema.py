@@ -392,6 +392,9 @@ class Trainer(Section):
     n_gpus_per_node: int | None = key(
         None, "Ranks per node; null is one per GPU, or one without GPUs.", ge=1
     )
+    device: str | None = key(
+        None, "`cuda` refuses to run without GPUs, and `cpu` uses none; null uses any there are."
+    )
     total_epochs: int = key(30, "Passes over the prompts.", ge=1)
     total_training_steps: int | None = key(None, "Stop after this many steps at most.", ge=1)
     critic_warmup: int = key(0, "The actor is updated from this step on.", ge=0)
