@@ -3,11 +3,12 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from hybrid3d import __version__
 from hybrid3d.errors import InputError, exit_on_error
 from hybrid3d.parallel_state.cluster import CARDS
+from hybrid3d.terminal import printable
 
 SETTINGS = "[CONFIG.yaml] [key=value ...]"
 MOST = 2**20
@@ -61,7 +62,7 @@ def _export(options: argparse.Namespace) -> int:
     from hybrid3d.training.export import export
 
     export(options.checkpoint.expanduser(), options.out.expanduser())
-    print(f"wrote {options.out}")
+    print(printable(f"wrote {options.out}"))
     return 0
 
 
@@ -69,7 +70,7 @@ def _data(options: argparse.Namespace) -> int:
     from hybrid3d.data.gsm8k import write_gsm8k
 
     for path, rows in write_gsm8k(options.out.expanduser(), options.source).items():
-        print(f"wrote {rows} rows to {path}")
+        print(printable(f"wrote {rows} rows to {path}"))
     return 0
 
 
@@ -85,10 +86,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="hybrid3d", description="PPO and GRPO, from one copy of the weights."
-    )
+    parser = _Parser(prog="hybrid3d", description="PPO and GRPO, from one copy of the weights.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     parser.add_argument("--version", action="version", version=f"hybrid3d {__version__}")

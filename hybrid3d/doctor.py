@@ -6,7 +6,9 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
 from hybrid3d.errors import exit_on_error
+from hybrid3d.parallel_state.devices import choose_device
 from hybrid3d.parallel_state.environment import find_place, prepare_environment
+from hybrid3d.parallel_state.store import connect
 
 PACKAGES = "hybrid3d", "torch", "vllm", "megatron-core", "transformers", "transformer-engine"
 ROUNDS, TIMEOUT_S = 5, 120
@@ -31,7 +33,7 @@ def examine() -> None:
     """One rank's part. The first prints."""
     with exit_on_error():
         place = find_place()
-    prepare_environment(place)
+        prepare_environment(place)
     import torch
     import torch.distributed as dist
 
@@ -44,7 +46,10 @@ def examine() -> None:
     }
     if place.rank == 0:  # before the collectives, which may be what is broken
         print("\n".join(f"{name:<20}{text}" for name, text in rows.items()), flush=True)
-    world = join(place, TIMEOUT_S)
+    with exit_on_error():
+        world = join(
+            place, choose_device(None, place.local_rank), connect(place, TIMEOUT_S), TIMEOUT_S
+        )
     own = f"{world.device_name} on {platform.node()}"
     if on_gpu := world.device.type == "cuda":
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info())

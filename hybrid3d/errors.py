@@ -1,9 +1,10 @@
 """The failures that end a run with a message, and no traceback."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from hybrid3d.terminal import print_error
 
 
 class Failure(Exception):
@@ -22,6 +23,10 @@ class InputError(Failure):
 
 class RunError(Failure):
     """A failure while running whose cause the message explains in full."""
+
+
+class StepError(RunError):
+    """A failure that all ranks raise between updates, so that the finished steps can be saved."""
 
 
 class Disagreement(RunError):
@@ -45,5 +50,5 @@ def exit_on_error(patience_s: float = 0) -> Iterator[None]:
         yield
     except Failure as error:
         time.sleep(patience_s * error.on_all_ranks)
-        print(f"hybrid3d: error: {error}", file=sys.stderr, flush=True)
+        print_error(f"hybrid3d: error: {error}")
         raise SystemExit(error.exit_status) from None

@@ -12,15 +12,18 @@ from typing import IO
 
 from hybrid3d.config import Config
 from hybrid3d.errors import InputError, Restart
+from hybrid3d.parallel_state.devices import hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import RENDEZVOUS
 from hybrid3d.processes import STOP_SIGNALS, kill_group
 from hybrid3d.runs.fallbacks import KINDS
 from hybrid3d.runs.folder import JOB
+from hybrid3d.terminal import print_error
 
 MOST_RESTARTS = sum(limit or 0 for limit, _ in KINDS.values())
 
 
 def local_ranks(config: Config) -> int:
+    hide_gpus_if_asked(config.trainer.device)
     if (nodes := config.trainer.nnodes or 1) > 1:
         raise InputError(
             f"trainer.nnodes={nodes}: start a job on several nodes with scripts/slurm/, "
@@ -46,7 +49,7 @@ def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | 
     try:
         for attempt in range(1 + MOST_RESTARTS):
             if attempt:
-                print("hybrid3d: restarting", file=sys.stderr, flush=True)
+                print_error("hybrid3d: restarting")
             command = [sys.executable, "-m", module, *arguments]
             status = _run_once(command, ranks, shared, stdout, heard)
             if status != Restart.exit_status or heard:
@@ -72,7 +75,7 @@ def _run_once(
             while len(heard) < 2:
                 if heard and not passed_on:
                     note = "stopping after this step and a save; a second signal stops at once"
-                    print(f"hybrid3d: {note}", file=sys.stderr, flush=True)
+                    print_error(f"hybrid3d: {note}")
                     for process in processes:
                         process.send_signal(signal.SIGTERM)
                     passed_on = True
@@ -94,10 +97,8 @@ def _explain(rank: int, status: int, alone: bool) -> int:
     if status > 0:  # the rank has said why
         return status
     hint = ", which often means that host memory ran out" * (status == -signal.SIGKILL)
-    print(
-        f"hybrid3d: rank {rank} was ended by {signal.Signals(-status).name}{hint}", file=sys.stderr
-    )
+    print_error(f"hybrid3d: rank {rank} was ended by {signal.Signals(-status).name}{hint}")
     if status == -signal.SIGABRT and not alone:  # as NCCL ends a rank
-        print("hybrid3d: its stacks are above, or in the output's fallbacks/", file=sys.stderr)
+        print_error("hybrid3d: its stacks are above, or in the output's fallbacks/")
         return Restart.exit_status
     return 128 - status

@@ -6,6 +6,7 @@ Imports stand inside the functions, so that bad input is refused before the slow
 import logging
 import sys
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from hybrid3d.config.spellings import PATH_KEYS
 from hybrid3d.errors import Disagreement, InputError, Restart, RunError
 from hybrid3d.models.families import read_architecture
-from hybrid3d.models.hub import model_folder
+from hybrid3d.models.hub import shared_model_folder
+from hybrid3d.monitor.boards import check_wandb
 from hybrid3d.planner.job import Job
 from hybrid3d.planner.summary import summarize
 from hybrid3d.rank import import_libraries, run_rank
@@ -33,6 +35,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
     from hybrid3d.models.files import model_files
     from hybrid3d.ppo.algorithm import choose_algorithm
+    from hybrid3d.training.checkpoint import read_summary
 
     config = job.config
     dtype = world.dtype(config.model.dtype)
@@ -40,20 +43,37 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     for line in summarize(job, world.device_name, str(config.model.dtype)):
         log.info(line)
     world.from_first(lambda: folder.check_writable(config.trainer))
-    world.from_first(lambda: folder.lock(folder.root(config.trainer).resolve()))
-    if start := world.from_first(lambda: folder.starting_checkpoint(config.trainer)):
+    root = folder.root(config.trainer)
+    apart = config.trainer.val_only and world.from_first(lambda: folder.holds_a_run(root))
+    if not apart:
+        world.from_first(lambda: folder.lock(root.resolve()))
+    start = world.from_first(lambda: folder.starting_checkpoint(config.trainer))
+    if apart:
+        root = world.from_first(lambda: folder.new_validation_folder(root))
+        config.trainer.default_local_dir = str(root)
+        job.fallbacks.write_to(root)
+    if "wandb" in config.trainer.logger:
+        world.from_first(check_wandb)
+    if start:
         _check_checkpoint(start, job, world)
     algorithm = choose_algorithm(config)
-    rewards.wait_until_ready()
+    with world.watchdog.waiting():
+        rewards.wait_until_ready()
     model = config.model
     tokenizer = load_tokenizer(
         job.actor.folder, model.trust_remote_code, model.custom_chat_template
     )
     feed = PromptFeed(config, tokenizer, job.actor.model.vocabulary, world)
+    if start and not config.trainer.val_only:
+        feed.order.resume((run := read_summary(start)).data, run.step)
+    sizes = f"{feed.training_size} training and {feed.validation_size} validation prompts"
+    log.info(f"{'data':<14}{sizes}; {feed.order.total_steps} steps")
     if judge := job.roles.get("reward_model"):
         judge_tokenizer = load_tokenizer(judge.folder, config.reward.reward_model.trust_remote_code)
     for name, role in job.roles.items():
-        model_folder(attrgetter(PATH_KEYS[name])(config), PATH_KEYS[name])
+        path, timeout = attrgetter(PATH_KEYS[name])(config), config.actor_rollout_ref.nccl_timeout
+        with world.watchdog.waiting():
+            shared_model_folder(world.place, timeout, path, PATH_KEYS[name])
         model_files(role.folder, role.model, role.optional_tensors)
     if job.actor.model.prediction_layers:
         log.warning("the model's multi-token-prediction layer is left out, of exports too")
@@ -100,7 +120,8 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
         trainer.resume(start)
     elif folder.is_restart(config.trainer):
         log.warning("there is no checkpoint, so the run starts over; see trainer.save_freq")
-    where = config.trainer, start, trainer.step, job.fallbacks.remembered
+    where = config.trainer, start, trainer.step
+    world.from_first(job.fallbacks.tidy)
     if aside := world.from_first(lambda: folder.make_way(*where)):
         log.warning(f"output that does not lead up to this start has been moved to {aside}")
     return trainer
@@ -116,11 +137,12 @@ def _check_checkpoint(start: Path, job: Job, world: "World") -> None:
         have, want = (" and ".join(names) for names in (run.models, trained))
         raise InputError(f"{start} holds the {have}, and this run trains the {want}{advice}")
     for name, role in trained.items():
-        if read_architecture(start / name / "huggingface", role.model.head) != role.model:
-            raise InputError(f"{start / name} is not of the model in {PATH_KEYS[name]}{advice}")
         own = find_damage(start, name, share=slice(world.rank, None, world.size))
         if damage := next(filter(None, world.gather(own)), None):
             raise InputError(f"{damage}; delete {start}, or name another in resume_from_path")
+        saved = read_architecture(start / name / "huggingface", role.model.head)
+        if replace(saved, max_positions=role.model.max_positions) != role.model:
+            raise InputError(f"{start / name} is not of the model in {PATH_KEYS[name]}{advice}")
     if run.model_path not in (None, path := job.config.model.path):
         log.warning(f"{start} was trained from {run.model_path}, not from {path}{advice}")
 
@@ -139,14 +161,15 @@ def _first_difference(trainer: Any, job: Job, world: "World") -> str | None:
 
 def train(job: Job, world: "World") -> int:
     with closing(RewardPool(job.config, world.local_size)) as rewards:
-        trainer = build(job, world, rewards)
+        with world.watchdog.watching_activity("start"):
+            trainer = build(job, world, rewards)
         try:
             with job.fallbacks.catching_aborts() if world.size > 1 else nullcontext():
                 status = trainer.fit()
             world.barrier()
             return status
         except Disagreement as error:
-            fault = f"at step {trainer.step}, before its update, {error}"
+            fault = f"at step {trainer.step + 1}, before its update, {error}"
     trainer.saver.finish()
     if job.could_generate_at_training_tp:
         raise Restart(job.fallbacks.record("logprob_mismatch", fault))

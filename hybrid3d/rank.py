@@ -4,24 +4,33 @@ import faulthandler
 import logging
 import os
 import sys
+import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from hybrid3d.config import Config, load_config
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
+from hybrid3d.models.hub import shared_model_folder
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.parallel_state.cluster import Cluster, local_card
+from hybrid3d.parallel_state.devices import choose_device, hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, find_place, prepare_environment
+from hybrid3d.parallel_state.store import connect
+from hybrid3d.parallel_state.watchdog import Watchdog
 from hybrid3d.planner.job import Job, resolve
+from hybrid3d.planner.roles import Reader, read_model
 from hybrid3d.planner.search import plan_for_training
 from hybrid3d.processes import die_with_parent
+from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.runs.folder import JOB
 from hybrid3d.runs.stopping import StopRequest
+from hybrid3d.terminal import print_error
 
 if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
@@ -32,11 +41,14 @@ REFUSED = "HYBRID3D_REFUSED"  # a file that tells the Slurm script not to try ag
 PEER_PATIENCE_S = 2  # if another rank died first, the launcher ends this one meanwhile
 
 
-def plan_job(config: Config, place: Place, notices: list[str], trains: bool = True) -> Job:
+def plan_job(
+    config: Config, place: Place, notices: list[str], trains: bool = True, read: Reader = read_model
+) -> Job:
     """On GPUs, a job that trains is fitted to their memory."""
+    hide_gpus_if_asked(config.trainer.device)
     if not (trains and (card := local_card(place.local_size))):
-        return resolve(config, place.size)
-    return plan_for_training(config, Cluster(card, place.size, place.local_size), notices)
+        return resolve(config, place.size, read)
+    return plan_for_training(config, Cluster(card, place.size, place.local_size), notices, read)
 
 
 def run_rank(
@@ -53,22 +65,23 @@ def run_rank(
     try:
         with exit_on_error(patience_s=10 * (place.rank > 0)):
             job, world = _start(place, arguments, trains)
-            with _watched(job, world):
+            with _restarting_after_failed_collectives(job.fallbacks, world):
                 status = work(job, world) or 0
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else 1
         if status == InputError.exit_status and REFUSED in os.environ:
             Path(os.environ[REFUSED]).touch()
     except BaseException:
-        print(f"hybrid3d: rank {place.rank} failed:\n{traceback.format_exc()}", file=sys.stderr)
+        print_error(f"hybrid3d: rank {place.rank} failed:\n{traceback.format_exc()}")
     finally:
         _exit(status)
 
 
 def _exit(status: int) -> NoReturn:
     """Tearing down NCCL would wait for other ranks, which may be gone."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in sys.stdout, sys.stderr:
+        with suppress(OSError):
+            stream.flush()
     os._exit(status)
 
 
@@ -76,7 +89,9 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
     notices = prepare_environment(place)
     config = load_config(arguments, notices)
     _check_place(config, place)
-    job = plan_job(config, place, notices, trains)
+    timeout = config.actor_rollout_ref.nccl_timeout
+    read = partial(read_model, find=partial(shared_model_folder, place, timeout))
+    job = plan_job(config, place, notices, trains, read)
     for notice in notices + job.notices():
         log.warning(notice)
     if job.fallbacks.counts["failed_collective"]:
@@ -88,7 +103,12 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
 
     from hybrid3d.parallel_state.world import join  # torch reads the environment on import
 
-    world = join(place, config.actor_rollout_ref.nccl_timeout)
+    device, store = choose_device(config.trainer.device, place.local_rank), connect(place, timeout)
+    watchdog = Watchdog()
+    stuck = partial(_exit_stuck, job.fallbacks, place.rank, watchdog)
+    watchdog.start(0.9 * timeout, store, place.rank, place.size, stuck)  # ahead of NCCL's own limit
+    with watchdog.watching_activity("start"):
+        world = join(place, device, store, timeout, watchdog)
     if not world.agrees_on(job.fallbacks.counts):
         # A network file system may just be slow to show a new file.
         raise Restart("the ranks see different fallbacks/ in trainer.default_local_dir")
@@ -100,28 +120,28 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
     return job, world
 
 
+def _ask_for_restart(fallbacks: Fallbacks, rank: int, phase: str, fault: str) -> NoReturn:
+    fault = f"rank {rank}, in phase {phase}, {fault}"
+    if StopRequest.heard or fallbacks.another_rank_failed():  # torchrun signals the survivors
+        raise RunError(f"{fault}, after another rank had failed")
+    print_error(f"hybrid3d: the stacks of rank {rank}:")
+    faulthandler.dump_traceback(sys.__stderr__ or 2)
+    raise Restart(fallbacks.record("failed_collective", fault), on_all_ranks=False)
+
+
+def _exit_stuck(fallbacks: Fallbacks, rank: int, watchdog: Watchdog, fault: str) -> None:
+    """End the process from the watchdog's thread, even if the output folder's disk hangs too."""
+    threading.Timer(10, os._exit, [Restart.exit_status]).start()
+    fault += " (actor_rollout_ref.nccl_timeout)"
+    try:
+        with exit_on_error():
+            _ask_for_restart(fallbacks, rank, watchdog.phase, fault)
+    except SystemExit as exit:
+        _exit(int(exit.code or 1))
+
+
 @contextmanager
-def _watched(job: Job, world: "World") -> Iterator[None]:
-    """A collective that fails, or a rank that is stuck, asks for a restart with a fallback."""
-    fallbacks, seconds = job.fallbacks, 0.9 * world.timeout.total_seconds()  # ahead of NCCL's own
-
-    def restart(fault: str) -> NoReturn:
-        fault = f"rank {world.rank}, in phase {world.watchdog.phase}, {fault}"
-        if StopRequest.heard or fallbacks.another_rank_failed():  # torchrun signals the survivors
-            raise RunError(f"{fault}, after another rank had failed")
-        print(f"hybrid3d: the stacks of rank {world.rank}:", file=sys.stderr, flush=True)
-        faulthandler.dump_traceback(sys.__stderr__ or 2)
-        raise Restart(fallbacks.record("failed_collective", fault), on_all_ranks=False)
-
-    def stuck() -> None:
-        try:
-            with exit_on_error():
-                restart(f"made no progress for {seconds:.0f} s (actor_rollout_ref.nccl_timeout)")
-        except SystemExit as exit:
-            _exit(int(exit.code or 1))
-
-    if world.size > 1:
-        world.watchdog.start(seconds, stuck)
+def _restarting_after_failed_collectives(fallbacks: Fallbacks, world: "World") -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -131,8 +151,9 @@ def _watched(job: Job, world: "World") -> Iterator[None]:
         time.sleep(PEER_PATIENCE_S)
         where = "".join(traceback.format_tb(error.__traceback__))
         if not fallbacks.another_rank_failed():
-            print(f"hybrid3d: rank {world.rank} was at:\n{where}", file=sys.stderr)
-        restart(f"had a collective fail: {str(error).splitlines()[0]}")
+            print_error(f"hybrid3d: rank {world.rank} was at:\n{where}")
+        fault = f"had a collective fail: {str(error).splitlines()[0]}"
+        _ask_for_restart(fallbacks, world.rank, world.watchdog.phase, fault)
 
 
 def _is_failed_collective(error: Exception) -> bool:

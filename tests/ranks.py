@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -16,7 +17,9 @@ from pathlib import Path
 import torch
 
 from hybrid3d.config import load_config
+from hybrid3d.parallel_state.devices import choose_device
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, prepare_environment
+from hybrid3d.parallel_state.store import connect
 
 multiprocessing.set_forkserver_preload(["preload"])
 # Python 3.11's fork server does not inherit sys.path.
@@ -48,7 +51,7 @@ def _main(rank, size, folder, gpu, function, arguments):
         if gpu:
             import_libraries(on_gpu=True)
         send_logs_to_console(rank)
-        world = join(place, timeout_s=300)
+        world = join(place, choose_device(None, rank), connect(place, 300), 300)
         result = pickle.dumps(function(world, *arguments))
         world.barrier()
         status = 0
@@ -117,6 +120,11 @@ class Launched:
         while not happened() and any(process.is_alive() for process in self.processes):
             time.sleep(0.001)
         return self
+
+    def until_rank_0_ends(self):
+        """Then end the others, as a launcher would."""
+        self.processes[0].join()
+        return self.signal(signal.SIGKILL)
 
     def signal(self, number, rank=slice(None)):
         for process in self.processes[rank]:

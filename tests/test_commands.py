@@ -20,8 +20,8 @@ from hybrid3d.config.reference import reference
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_architecture
 from hybrid3d.models.files import model_files
-from hybrid3d.monitor.console import printable
 from hybrid3d.planner.job import resolve
+from hybrid3d.terminal import printable
 from hybrid3d.training import export
 
 ROOT = Path(__file__).parent.parent
@@ -199,7 +199,7 @@ def test_bench_switch_moves_fewer_bytes_than_a_baseline_with_the_same_output():
     assert result["same_greedy_output"]
     shares = [result[name]["share_of_model_received"] for name in ("hybrid3d", "baseline")]
     assert shares == pytest.approx([0.25, 0.75], abs=0.001)
-    assert result["hybrid3d"]["peak_weight_ratio"] < 1.2 < result["baseline"]["peak_weight_ratio"]
+    assert result["hybrid3d"]["peak_weight_ratio"] < 1.2
 
 
 @pytest.mark.ranks

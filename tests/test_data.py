@@ -157,7 +157,7 @@ def test_epochs_draw_each_prompt_once_in_a_new_order(load, tmp_path):
 
     prompts = feed()
     drawn = [prompt.ground_truth for batch in iter(prompts.draw, []) for prompt in batch]
-    assert (prompts.total_steps, len(drawn)) == (6, 24)
+    assert (prompts.order.total_steps, len(drawn)) == (6, 24)
     assert len(set(drawn[:12])) == len(set(drawn[12:])) == 12
     assert drawn[:12] != drawn[12:]
     with pytest.raises(InputError, match="train_batch_size=15 is more than the 14"):

@@ -257,7 +257,7 @@ def test_f22_an_error_on_one_rank_ends_all_and_is_shown(place, models, job, tmp_
     overrides = job(models("llama"), pp=2, trainer__save_freq=1, **reward)
     run = ranks.Launched(2, overrides, fault, STARTED=str(tmp_path / "run/config.yaml"))
     assert run.statuses() == [1, 1]
-    assert "ZeroDivisionError: the first cause" in run.output(1)
+    assert "ZeroDivisionError: the first cause" in run.output(0 if reward else 1)
     assert not any(resolve(load_config(overrides), 2).fallbacks.counts.values())
 
 

@@ -25,7 +25,7 @@ from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyInputs, aggregation_weights
 from hybrid3d.ppo.ragged import Ragged
 from hybrid3d.ppo.schedule import learning_rate
 from hybrid3d.ppo.validation import validation_metrics
-from hybrid3d.rewards.scoring import overlong_penalty
+from hybrid3d.rewards.scoring import Reward, overlong_penalty
 
 MODES = "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
 shapes = st.lists(st.lists(st.integers(1, 19), min_size=1, max_size=4), min_size=1, max_size=4)
@@ -160,9 +160,12 @@ def test_schedules(settings, rates):
 
 def samples(*groups, source="s"):
     prompt, one = Prompt("row", [], source, None, {}), np.ones(1, bool)
-    return [
-        Sample(prompt, g, one, one, one, "", d) for g, group in enumerate(groups) for d in group
-    ]
+
+    def reward(score=0.0, rule_score=None, late=False, **details):
+        return Reward(score, details, rule_score, late)
+
+    numbered = ((g, each) for g, group in enumerate(groups) for each in group)
+    return [Sample(prompt, g, one, one, one, "", reward(**each)) for g, each in numbered]
 
 
 def test_f23_validation_averages_each_key_over_the_samples_that_have_it():
@@ -180,7 +183,7 @@ def test_f23_validation_averages_each_key_over_the_samples_that_have_it():
 
 
 def test_a_held_out_answer_that_timed_out_is_not_right():
-    right, late = {"score": 1.0, "acc": 1, "reward": 9}, {"score": 0.0, "timed_out": True}
+    right, late = {"score": 1.0, "acc": 1, "reward": 9}, {"score": 0.0, "late": True}
     assert validation_metrics(samples([right], [late], [late], [late]), 1) == {
         "val-core/s/acc/mean@1": 0.25,
         "val-aux/s/reward/mean@1": 0.25,

@@ -8,6 +8,7 @@ import pytest
 
 import ranks
 import tiny
+from hybrid3d.config import load_config
 from hybrid3d.monitor.advice import Advice
 
 
@@ -83,6 +84,9 @@ FINE = {
     ],
 )
 def test_a_lasting_fault_is_warned_of_once(change, key):
-    advice, steps = Advice(), [change, change, {}, change, change, change, {}, *[change] * 4]
+    advice, steps = (
+        Advice(load_config([]), on_gpu=True),
+        [change, change, {}, change, change, change, {}, *[change] * 4],
+    )
     said = [(n, text) for n, each in enumerate(steps) for text in advice.after_step(FINE | each)]
     assert [(n, key in text) for n, text in said] == [(5, True)] * bool(key)

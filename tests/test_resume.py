@@ -218,6 +218,9 @@ def test_a_damaged_newer_or_foreign_checkpoint_is_refused_by_name(models, job, t
     assert f"{moments} is damaged" in refusal(
         files={moments: lambda b: b[:-1] + bytes([b[-1] ^ 1])}
     )
+    for side in "config.json", "tokenizer.json", "chat_template.jinja":
+        damage = {f"actor/huggingface/{side}": lambda b: b + b" "}
+        assert f"{side} is damaged" in refusal(files=damage)
     assert "index.json: not valid JSON" in refusal(files={"actor/index.json": lambda b: b[:-9]})
     assert "format 2" in refusal(files={summary: lambda b: b.replace(b'mat": 1', b'mat": 2')})
     assert "damaged: data" in refusal(files={summary: lambda b: b.replace(b'"data"', b'"x"')})

@@ -133,7 +133,7 @@ def test_every_nccl_setting_yields_to_the_user():
         return dict(line.split("=", 1) for line in lines if re.match(r"\w*(NCCL|HYBRID3D)", line))
 
     own = dict.fromkeys(after({}), "mine")
-    assert len(own) >= 5 and after(own) == own
+    assert len(own) >= 4 and "NCCL_IB_HCA" not in own and after(own) == own
 
 
 @pytest.mark.parametrize(

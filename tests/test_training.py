@@ -21,6 +21,7 @@ from hybrid3d.models.role import Budget
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.batch import Batch, Sample
 from hybrid3d.ppo.losses import vanilla
+from hybrid3d.rewards.scoring import Reward
 from hybrid3d.training.checkpoint import checkpoint_files
 from hybrid3d.training.optimizer import MOMENTS
 from hybrid3d.training.saver import Saver
@@ -53,7 +54,7 @@ def to_sample(s, log_probs=None):
     prompt = Prompt(f"row {s['uid']}", [], "", None, {}, np.array(s["prompt_ids"]))
     log_probs = np.zeros(len(s["mask"]), np.float32) if log_probs is None else log_probs
     ids = np.array(s["response_ids"], int)
-    return Sample(prompt, s["uid"], ids, log_probs, s["mask"].numpy(), "", {"score": s["score"]})
+    return Sample(prompt, s["uid"], ids, log_probs, s["mask"].numpy(), "", Reward(s["score"]))
 
 
 def update_in_every_way(world, overrides, samples, advantages):

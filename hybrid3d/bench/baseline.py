@@ -44,6 +44,11 @@ class FullGather:
         self.bytes_received = 0
         self.__exit__()
 
+    def weight_bytes(self) -> int:
+        """Add up the memory behind vLLM's own parameters."""
+        storages = (parameter.untyped_storage() for parameter in self._model.parameters())
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
     def __enter__(self) -> None:
         self.bytes_received = 0
         if self._on_gpu:

@@ -125,7 +125,7 @@ def measure(job: Job, world: "World") -> None:
         same_output = _greedy(baseline.engine) == our_text
     with allocation_peak(world.device) as allocated, baseline:
         pass
-    held = manager.kept_bytes + manager.shard_bytes + allocated()
+    held = manager.kept_bytes + baseline.weight_bytes() + allocated()
     theirs |= {
         "peak_weight_ratio": held / max(manager.kept_bytes, manager.shard_bytes),
         "allocated_bytes": allocated(),

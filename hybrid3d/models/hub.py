@@ -1,18 +1,42 @@
 """From a Hugging Face id or folder to a local folder."""
 
+import json
 import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from hybrid3d.errors import InputError
+from hybrid3d.parallel_state.environment import Place
+from hybrid3d.parallel_state.store import connect, share_answer
 
 WEIGHTS = "*.safetensors"
 SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+TIMEOUT_S = 30  # for an answer of the Hub; a download may take any time while bytes arrive
 
 
-def model_folder(name: str, key: str, weights: bool = True) -> Path:
-    """`name` itself if it is a folder, else its download. `key` is the config key that gave it."""
+def download(name: str, progress: bool = False, **options: Any) -> Path:
+    """Call `snapshot_download` with a time limit. If the Hub is silent, the cache is used."""
+    from huggingface_hub import get_session, snapshot_download  # slow to import
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    def limit_time(request: Any) -> None:  # the client's requests for listings have no limit
+        limits = request.extensions["timeout"].items()
+        request.extensions["timeout"] = {kind: seconds or TIMEOUT_S for kind, seconds in limits}
+
+    (hooks := get_session().event_hooks["request"]).append(limit_time)
+    try:
+        with nullcontext() if progress and sys.stderr.isatty() else disable_progress_bars():
+            return Path(snapshot_download(name, **options))
+    except Exception as error:  # the client raises many kinds, some from its HTTP library
+        raise InputError(" ".join(str(error).split())) from error
+    finally:
+        hooks.remove(limit_time)
+
+
+def _local_folder(name: str, key: str) -> Path | None:
+    """Return the folder that `name` is, or None if it is an id on the Hub."""
     if not name:
         raise InputError(f"{key} is required: a Hugging Face folder or id")
     if (folder := Path(name).expanduser()).is_dir():
@@ -23,15 +47,41 @@ def model_folder(name: str, key: str, weights: bool = True) -> Path:
         return folder
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise InputError(f"{key}: there is no folder {name}")
+    return None
 
-    from huggingface_hub import snapshot_download  # slow to import, and needless for a folder
-    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    patterns = SIDE_FILES + [WEIGHTS] * weights
+def model_folder(name: str, key: str, weights: bool = True, revision: str | None = None) -> Path:
+    """Return `name` if it is a folder, else its download. `key` is the config key that gave it."""
+    if folder := _local_folder(name, key):
+        return folder
+    patterns = {"allow_patterns": SIDE_FILES + [WEIGHTS] * weights, "ignore_patterns": ["*/*"]}
     try:
-        with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub client raises many kinds, some from its HTTP library
-        cause = str(error).strip().splitlines()[0]
-        hint = "; for a plan, a folder with its config.json is enough" * (not weights)
-        raise InputError(f"{key}: {name} is no folder, and the hub says: {cause}{hint}") from error
+        return download(name, progress=weights, revision=revision, **patterns)
+    except InputError as error:
+        hint = " For a plan, a folder with its config.json is enough." * (not weights)
+        raise InputError(f"{key}: {name} is no folder, and the hub says: {error}{hint}") from error
+
+
+def shared_model_folder(
+    place: Place, timeout_s: int, name: str, key: str, weights: bool = True
+) -> Path:
+    """Find a model's folder for all ranks of a job, of which only rank 0 asks the Hub.
+
+    If a node has a cache of its own, its first rank downloads the same revision into it.
+    """
+    if local := _local_folder(name, key):
+        return local
+
+    def for_the_job() -> str:
+        folder = model_folder(name, key, weights)
+        return json.dumps([str(folder), *(path.name for path in folder.iterdir())])
+
+    def for_the_node() -> str:
+        if all(Path(folder, file).exists() for file in files):
+            return folder
+        return str(model_folder(name, key, weights, revision=Path(folder).name))
+
+    store, topic = connect(place, timeout_s), f"hub/{name}/{weights}"
+    folder, *files = json.loads(share_answer(store, topic, place.rank == 0, for_the_job))
+    topic += f"/{place.rank // place.local_size}"
+    return Path(share_answer(store, topic, place.local_rank == 0, for_the_node))

@@ -1,11 +1,19 @@
-"""Warnings about a run's speed, each given once."""
+"""Warnings that a run learns nothing or is slow, each given once."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from hybrid3d.config import Config
 
 ROLLOUT = "actor_rollout_ref.rollout"
-STEPS = 3  # in a row, so that neither a warm-up nor one hiccup is taken for a fault
 
 Metrics = Mapping[str, float]
+
+
+class Rule(NamedTuple):
+    holds: Callable[[Metrics], bool]
+    text: str
+    steps: int = 3  # in a row, so that neither a warm-up nor one hiccup is taken for a fault
 
 
 def _slow_switch(m: Metrics) -> bool:
@@ -15,18 +23,38 @@ def _slow_switch(m: Metrics) -> bool:
     return each > max(100, 2 * m["switch/least_ms"])
 
 
-RULES: list[tuple[Callable[[Metrics], bool], str]] = [
-    (
+NO_SIGNAL = (
+    "so the reward prefers no response to another. Read some responses (trainer.rollout_data_dir): "
+    "the reward may not find the answer in them, or the task may be too hard or too easy"
+)
+EQUAL_IN_GROUPS = Rule(
+    lambda m: m.get("reward/zero_variance_groups") == 1,
+    f"every group's scores are equal, {NO_SIGNAL}",
+    steps=1,
+)
+EQUAL_IN_BATCH = Rule(
+    lambda m: m.get("critic/score/max", 1) == m.get("critic/score/min", 0),
+    f"all of a step's scores are equal, {NO_SIGNAL}",
+    steps=1,
+)
+TRUNCATED = Rule(
+    lambda m: m.get("response/truncated_ratio", 0) > 0.5,
+    "most responses are cut off at the limit, and are scored unfinished: raise "
+    "data.max_response_length, or turn a model's thinking off",
+    steps=1,
+)
+SPEED = [
+    Rule(
         _slow_switch,
         f"a switch takes over 100 ms: a higher {ROLLOUT}.tensor_model_parallel_size, up to the "
         "training TP, moves fewer bytes",
     ),
-    (
+    Rule(
         lambda m: m["switch/bucket_ms_max"] > max(5, 2 * m["switch/bucket_least_ms"]),
         "a bucket of the switch takes over 5 ms, and over twice what its bytes need: lower "
         "pipeline_model_parallel_size to keep a replica on one node, or check NCCL_IB_HCA",
     ),
-    (
+    Rule(
         lambda m: m["rollout/kv_cache_usage_max"] < 0.7,
         f"the KV cache stays under 70% full: if responses are queueing, raise {ROLLOUT}."
         f"max_num_seqs; if memory is short, {ROLLOUT}.gpu_memory_utilization can go down",
@@ -35,13 +63,16 @@ RULES: list[tuple[Callable[[Metrics], bool], str]] = [
 
 
 class Advice:
-    def __init__(self) -> None:
-        self._streaks = [0] * len(RULES)
+    def __init__(self, config: Config, on_gpu: bool) -> None:
+        rules = [EQUAL_IN_GROUPS if config.rollout.n > 1 else EQUAL_IN_BATCH]
+        rules += [TRUNCATED] * (not config.rollout.ignore_eos) + SPEED * on_gpu
+        self._streaks = dict.fromkeys(rules, 0)
 
     def after_step(self, metrics: Metrics) -> list[str]:
+        """Return the warnings that have become due with this step."""
         due = []
-        for index, (holds, text) in enumerate(RULES):
-            if (streak := self._streaks[index]) < STEPS:
-                self._streaks[index] = streak + 1 if holds(metrics) else 0
-                due += [text] * (self._streaks[index] == STEPS)
+        for rule, streak in self._streaks.items():
+            if streak < rule.steps:
+                self._streaks[rule] = streak + 1 if rule.holds(metrics) else 0
+                due += [rule.text] * (self._streaks[rule] == rule.steps)
         return due

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hybrid3d.config import Config
+from hybrid3d.errors import InputError
 
 
 class Span(NamedTuple):
@@ -28,19 +29,59 @@ def extend_timeline(path: Path, spans_by_rank: Iterable[list[Span]]) -> None:
                 file.write(json.dumps(event) + ",\n")
 
 
+def _cut_off_after(path: Path, step: int) -> set[str]:
+    """Truncate an event file after `step`, and return the tags that it has for that step.
+
+    TensorBoard's own marker for a restart is ignored by some of its readers.
+    """
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    content, at, tags = path.read_bytes(), 0, set[str]()
+    # A record is its length (8 bytes), a checksum (4), the event, and another checksum (4).
+    while (end := at + 16 + int.from_bytes(content[at : at + 8], "little")) <= len(content):
+        if (event := Event.FromString(content[at + 12 : end - 4])).step > step:
+            break
+        tags.update(value.tag for value in event.summary.value if event.step == step)
+        at = end
+    os.truncate(path, at)
+    return tags
+
+
 class TensorBoard:
+    """Has each metric of each step once, also after a resume."""
+
     def __init__(self, config: Config, folder: Path, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else None)
+        files = (folder / "tensorboard").glob("events.out.tfevents.*")
+        self._present = {(step, tag) for path in files for tag in _cut_off_after(path, step)}
+        self._writer = SummaryWriter(folder / "tensorboard")
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
+            if (step, name) not in self._present:
+                self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
     def close(self) -> None:
         self._writer.close()
+
+
+def check_wandb() -> None:
+    """Refuse a run that could not log in to WandB."""
+    import wandb
+
+    if wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
+        return
+    try:
+        problem = "" if wandb.login(prompt=False) else "there is no API key"
+    except wandb.Error as error:
+        problem = str(error)
+    if problem:
+        raise InputError(
+            f"trainer.logger has wandb, but {problem}; set WANDB_API_KEY, run `wandb login`, or "
+            "set WANDB_MODE=offline"
+        )
 
 
 class WandB:

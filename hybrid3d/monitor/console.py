@@ -1,15 +1,10 @@
 """Lines on the terminal, above the progress bar."""
 
 import logging
-import re
 import sys
+from contextlib import suppress
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Prompts and responses must not steer the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+from hybrid3d.terminal import printable
 
 
 class _Console(logging.Handler):
@@ -18,8 +13,9 @@ class _Console(logging.Handler):
 
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
-        tqdm.write(printable("notice: " * warning + record.getMessage()), stream)
-        stream.flush()
+        with suppress(OSError):  # a job's log on a full disk is no reason to stop training
+            tqdm.write(printable("notice: " * warning + record.getMessage()), stream)
+            stream.flush()
 
 
 def send_logs_to_console(rank: int) -> None:

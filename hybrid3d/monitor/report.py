@@ -5,7 +5,8 @@ import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -23,7 +24,9 @@ log = logging.getLogger(__name__)
 
 LINE = {
     "critic/score/mean": "reward {:.3f}",
+    "reward/zero_variance_groups": "equal groups {:.0%}",
     "response_length/mean": "length {:.1f}",
+    "response/truncated_ratio": "cut off {:.0%}",
     "actor/entropy": "entropy {:.3f}",
     "actor/grad_norm": "grad {:.3g}",
     "critic/vf_explained_var": "explained {:.2f}",
@@ -45,13 +48,15 @@ def _json_line(record: dict[str, Any]) -> str:
 
 
 def dump_samples(
-    folder: Path, step: int, samples: Sequence[Any], decode: Callable[[Any], str]
+    folder: Path, step: int, samples: Sequence[Any], decode: Callable[[Any], str], replace: bool
 ) -> None:
-    if (path := folder / f"{step}.jsonl").exists():
+    if (path := folder / f"{step}.jsonl").exists() and replace:
         path.rename(unused(path))
+    path = unused(path) if path.exists() else path
     with path.open("w") as file:
         for sample in samples:
-            record = sample.details | {
+            record = sample.reward.logged | {
+                "score": sample.score,
                 "input": decode(sample.prompt.ids),
                 "output": sample.text,
                 "gts": sample.prompt.ground_truth,
@@ -69,7 +74,8 @@ class Report:
     def __init__(self, config: Config, step: int, total_steps: int, world: World) -> None:
         self._trainer, self._total, self._active = config.trainer, total_steps, world.rank == 0
         self._answers: list[tuple[int, Sequence[Any]]] = []  # the first validation and the latest
-        self._advice = Advice() if world.device.type == "cuda" else None
+        self._advice = Advice(config, world.device.type == "cuda")
+        self.problem: str | None = None  # the first failure to write
         self._console = self._active and "console" in config.trainer.logger
         quiet = None if self._console else True
         self._bar = tqdm(total=total_steps, initial=step, unit="step", disable=quiet, leave=False)
@@ -78,26 +84,36 @@ class Report:
         self._row_start = 0
         if not self._active:
             return
-        (self._folder / "config.yaml").write_text(dump_config(config), "utf-8")
         log.info(f"writing to {self._folder}")
-        chosen = (board for name, board in BOARDS.items() if name in config.trainer.logger)
-        self._boards = [board(config, self._folder, step) for board in chosen]
+        with self.writing(self._folder):
+            (self._folder / "config.yaml").write_text(dump_config(config), "utf-8")
+            chosen = (board for name, board in BOARDS.items() if name in config.trainer.logger)
+            self._boards = [board(config, self._folder, step) for board in chosen]
         if rows := read_metrics(self._folder):
             self._row = {k: math.nan if v is None else v for k, v in rows[-1].items()}
             self._row_start = (self._folder / METRICS).read_bytes().rfind(b"\n", 0, -1) + 1
+
+    @contextmanager
+    def writing(self, what: object) -> Iterator[None]:
+        """Note a failure as `problem`, so that the ranks can save together before they stop."""
+        try:
+            yield
+        except Exception as error:  # the boards' libraries raise many kinds
+            self.problem = self.problem or f"cannot write {what}: {error}"
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         """Add to the step's line in metrics.jsonl, and show nothing yet."""
         if not self._active:
             return
-        with open(os.open(self._folder / METRICS, os.O_RDWR | os.O_CREAT, 0o666), "wb") as file:
+        path = self._folder / METRICS
+        with self.writing(path), open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "wb") as file:
             if step != self._row["step"]:
                 self._row, self._row_start = {"step": step}, file.seek(0, os.SEEK_END)
             self._row |= metrics
             file.seek(self._row_start)  # written over, so that no moment is without the line
             file.write(_json_line(self._row).encode())
             file.truncate()
-        if self._advice and "timing_s/step" in metrics:
+        if "timing_s/step" in metrics:
             for text in self._advice.after_step(metrics):
                 log.warning(text)
 
@@ -105,7 +121,8 @@ class Report:
         self.record(step, more)
         metrics = {name: value for name, value in self._row.items() if name != "step"}
         for board in self._boards:
-            board.log(step, metrics)
+            with self.writing(f"to {type(board).__name__}"):
+                board.log(step, metrics)
         if self._console:
             shown = LINE if step > self._start else {}  # a resumed step has not run again
             parts = [form.format(metrics[name]) for name, form in shown.items() if name in metrics]
@@ -119,7 +136,8 @@ class Report:
 
     def timeline(self, spans_by_rank: list[list[Span]]) -> None:
         if self._active:
-            extend_timeline(self._folder / "timeline.json", spans_by_rank)
+            with self.writing(path := self._folder / "timeline.json"):
+                extend_timeline(path, spans_by_rank)
 
     def remember_answers(self, step: int, samples: Sequence[Any]) -> None:
         if self._trainer.log_val_generations:
@@ -139,4 +157,5 @@ class Report:
     def close(self) -> None:
         self._bar.close()
         for board in self._boards:
-            board.close()
+            with self.writing(f"to {type(board).__name__}"):
+                board.close()

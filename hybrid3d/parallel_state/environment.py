@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -70,6 +71,20 @@ def compile_caches(env: Mapping[str, str]) -> dict[str, str]:
     return {name: f"{folder}/{name.partition('_')[0].lower()}" for name in names}
 
 
+def _allow_open_files(ranks: int) -> None:
+    """Raise the limit on open files, which is often 1,024, to what a job of this size needs.
+
+    A rank has a socket to every other in two gloo groups, and rank 0 a third in the store.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < (needed := 3 * ranks + 256):
+        raise InputError(
+            f"{ranks} ranks need about {needed} open files each, and the hard limit is {hard}; "
+            "have it raised (ulimit -Hn)"
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**14 + 8 * ranks)), hard))
+
+
 def prepare_environment(place: Place) -> list[str]:
     """Set what torch and vLLM read when they are imported. Returns notices for the user."""
     cores = max(1, len(os.sched_getaffinity(0)) // place.local_size)
@@ -79,6 +94,10 @@ def prepare_environment(place: Place) -> list[str]:
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_USE_V2_MODEL_RUNNER": "1",  # for experts too: V1 loops over the requests' seeds
         "VLLM_LOGGING_LEVEL": "ERROR",
+        # These three compile with nvcc, which nodes often lack. hybrid3d uses none of them.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        "VLLM_USE_DEEP_GEMM": "0",
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # else importing it starts two torch processes
         "TOKENIZERS_PARALLELISM": "true",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else every rank starts a compiler for each core
     }
@@ -91,6 +110,7 @@ def prepare_environment(place: Place) -> list[str]:
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    _allow_open_files(place.size)
 
     notices = []
     for name in "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF":

@@ -1,47 +1,117 @@
-"""Noticing that this rank is stuck. NCCL's own timeout aborts the process, and names no phase."""
+"""Noticing that a rank is stuck or frozen. NCCL's own timeout names neither rank nor phase."""
 
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+# What counts as progress: calls of `beat`; also any change of a followed thread's stack or of its
+# bytes read and written; or anything, while the rank waits for others.
+Mode = Literal["beats", "activity", "waiting"]
 
 
 class Watchdog:
-    """Within a phase, `beat` must be called now and then, unless the rank is `waiting`."""
+    """A thread that watches this rank's progress, and the heartbeat of the next rank."""
 
     def __init__(self) -> None:
         self.phase = "start"  # the latest, which after a failure is the one that failed
-        self._armed, self._last_beat = False, time.monotonic()
+        self._mode: Mode = "waiting"
+        self._beats = self._heartbeat = 0
+        self._threads = [threading.main_thread()]
+        self._stopped = threading.Event()
 
     def beat(self) -> None:
-        self._last_beat = time.monotonic()
+        self._beats += 1
+
+    def follow_this_thread(self) -> None:
+        """Count the calling thread's activity as the rank's progress."""
+        self._threads.append(threading.current_thread())
 
     @contextmanager
-    def _set(self, armed: bool) -> Iterator[None]:
+    def _in_mode(self, mode: Mode) -> Iterator[None]:
         self.beat()
-        before, self._armed = self._armed, armed
+        before, self._mode = self._mode, mode
         try:
             yield
         finally:
             self.beat()
-            self._armed = before
+            self._mode = before
 
     @contextmanager
     def watching(self, phase: str) -> Iterator[None]:
+        """Expect `beat` to be called now and then in this phase."""
         self.phase = phase
-        with self._set(True):
+        with self._in_mode("beats"):
+            yield
+
+    @contextmanager
+    def watching_activity(self, phase: str | None = None) -> Iterator[None]:
+        """Watch code that cannot call `beat`, such as a library's start or a write to disk."""
+        self.phase = phase or self.phase
+        with self._in_mode("activity"):
             yield
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """For other ranks, a reward or a disk. A rank that is stuck reports itself."""
-        with self._set(False):
+        """Allow any wait for other ranks or for a reward, which are watched by themselves."""
+        with self._in_mode("waiting"):
             yield
 
-    def start(self, seconds: float, stuck: Callable[[], None]) -> None:
-        def watch() -> None:
-            while not (self._armed and time.monotonic() - self._last_beat > seconds):
-                time.sleep(min(1, seconds / 20))
-            stuck()
+    def start(
+        self, seconds: float, store: Any, rank: int, size: int, stuck: Callable[[str], None]
+    ) -> None:
+        """Call `stuck` with a description, from another thread, after `seconds` without progress.
 
-        threading.Thread(target=watch, daemon=True).start()
+        A process that is frozen as a whole cannot report itself, so its neighbour does.
+        """
+        tick, neighbour = min(1, seconds / 20), (rank + 1) % size
+
+        def exchange_heartbeats() -> None:
+            with suppress(RuntimeError):  # the store has gone with its rank, which `watch` reports
+                while not self._stopped.wait(seconds / 10):
+                    store.add(f"heartbeat/{rank}", 1)
+                    self._heartbeat = store.add(f"heartbeat/{neighbour}", 0)
+
+        def watch() -> None:
+            faults = [
+                f"made no progress for {seconds:.0f} s",
+                f"has not heard from rank {neighbour} for {seconds:.0f} s, so that rank (or rank "
+                "0, which hosts the store) is frozen or cut off",
+            ]
+            last: dict[str, tuple[object, int]] = {}
+            for ticks in count():  # not the clock, which runs on while a whole job is suspended
+                time.sleep(tick)
+                if self._stopped.is_set():
+                    return
+                for fault, sign in zip(faults, (self._progress(), self._heartbeat), strict=True):
+                    if fault not in last or last[fault][0] != sign:
+                        last[fault] = sign, ticks
+                    elif (ticks - last[fault][1]) * tick > seconds:
+                        return stuck(fault)
+
+        for target in exchange_heartbeats, watch:  # apart, as a frozen store blocks its clients
+            threading.Thread(target=target, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _progress(self) -> object:
+        """Return a value that changes whenever the rank makes progress."""
+        if self._mode == "waiting":
+            return object()
+        if self._mode == "beats":
+            return self._beats
+        return self._beats, [_activity(thread) for thread in self._threads if thread.is_alive()]
+
+
+def _activity(thread: threading.Thread) -> object:
+    frame = sys._current_frames().get(thread.ident or 0)
+    stack = [(each.f_code, line) for each, line in traceback.walk_stack(frame)] if frame else []
+    with suppress(OSError):  # not every kernel counts a thread's bytes
+        return stack, Path(f"/proc/self/task/{thread.native_id}/io").read_text()
+    return stack

@@ -10,13 +10,11 @@ import torch
 import torch.distributed as dist
 
 from hybrid3d.errors import InputError
-from hybrid3d.parallel_state.environment import Place, rendezvous
+from hybrid3d.parallel_state.environment import Place
+from hybrid3d.parallel_state.store import HOST_TIMEOUT
 from hybrid3d.parallel_state.watchdog import Watchdog
 
 T = TypeVar("T")
-
-# Ranks wait here for the slowest replica's generation and rewards, which is no sign of a hang.
-HOST_TIMEOUT = timedelta(hours=12)
 
 
 @dataclass
@@ -32,6 +30,11 @@ class World:
     host_group: Any  # gloo, so that Python objects never pass through GPU memory
     visible_devices: int = 0  # the fewest GPUs that a rank sees; Slurm may show each task one
     watchdog: Watchdog = field(default_factory=Watchdog)
+    store: Any = None  # torch's key-value store, which all ranks share
+
+    @property
+    def place(self) -> Place:
+        return Place(self.rank, self.size, self.rank % self.local_size, self.local_size)
 
     @property
     def device_name(self) -> str:
@@ -88,24 +91,13 @@ class World:
             torch.cuda.synchronize(self.device)
 
 
-def join(place: Place, timeout_s: int) -> World:
-    """Pick this rank's device and meet the other ranks."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+def join(
+    place: Place, device: torch.device, store: Any, timeout_s: int, watchdog: Watchdog | None = None
+) -> World:
+    """Make the job's process groups. A collective."""
     # vLLM's external launcher reads these, and takes LOCAL_RANK as its device.
     os.environ.update(RANK=str(place.rank), LOCAL_RANK=str(device.index or 0))
-
     timeout = timedelta(seconds=timeout_s)
-    store: Any = dist.HashStore()
-    if place.size > 1:
-        store, *_ = next(
-            dist.rendezvous(rendezvous(place), place.rank, place.size, timeout=timeout)
-        )
-    if place.size == place.local_size:  # torchrun's store outlives a restart, old addresses and all
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    store.set_timeout(timeout)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
         backend, rank=place.rank, world_size=place.size, timeout=timeout, store=store
@@ -114,6 +106,7 @@ def join(place: Place, timeout_s: int) -> World:
     world = World(
         place.rank, place.size, place.local_size, device, place.local_size, timeout, host_group
     )
+    world.store, world.watchdog = store, watchdog or world.watchdog
     if device.type == "cuda":
         cards = world.gather(str(torch.cuda.get_device_properties(device).uuid))
         world.ranks_on_device = max(map(cards.count, cards))

@@ -1,7 +1,6 @@
 """`hybrid3d plan`: whether a job fits, and what it will cost, from the models' configs alone."""
 
 import json
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from hybrid3d.planner.roles import read_model
 from hybrid3d.planner.search import Estimate, Search, as_overrides, cures, estimate, load_of
 from hybrid3d.planner.summary import summarize
 from hybrid3d.planner.timing import switch_seconds
+from hybrid3d.terminal import print_error
 
 COLUMNS = "weights gradients optimizer activations kv_cache reference critic reward_model other"
 SHOWN, MOST_RANKS = 10, 16384
@@ -57,7 +57,7 @@ def plan(options: Namespace, settings: list[str]) -> int:
             for each, its in ranked
         ]
     for notice in notices + job.notices():
-        print(f"notice: {notice}", file=sys.stderr)
+        print_error(f"notice: {notice}")
     print(json.dumps(result) if options.json else "\n".join(_lines(job, cluster, load, result)))
     return 0
 

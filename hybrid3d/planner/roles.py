@@ -22,8 +22,10 @@ from hybrid3d.parallel_state.layout import Layout, split_layers
 Reader = Callable[[str, str, Head], tuple[Path, Architecture]]
 
 
-def read_model(name: str, path: str, head: Head) -> tuple[Path, Architecture]:
-    folder = model_folder(path, PATH_KEYS[name], weights=False)
+def read_model(
+    name: str, path: str, head: Head, find: Callable[..., Path] = model_folder
+) -> tuple[Path, Architecture]:
+    folder = find(path, PATH_KEYS[name], weights=False)
     return folder, read_architecture(folder, head)
 
 

@@ -183,9 +183,9 @@ def cures(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
     return [*useful, last]
 
 
-def plan_for_training(config: Config, cluster: Cluster, notices: list[str]) -> Job:
+def plan_for_training(config: Config, cluster: Cluster, notices: list[str], read: Reader) -> Job:
     """Lengths are taken at their limits, so only what no micro-batch could save is refused."""
-    job, settings = Search(config, cluster, load := load_of(config)).choose()
+    job, settings = Search(config, cluster, load := load_of(config), read).choose()
     if settings:
         notices.append(f"chosen to fit the GPUs: {' '.join(as_overrides(job, settings))}")
     if (found := estimate(job, cluster, load)).fits:

@@ -3,10 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,9 @@ from hybrid3d.config.schema import Config, Trained
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.models.episode import Episode
 from hybrid3d.ppo.ragged import Ragged
+from hybrid3d.rewards.scoring import Reward
+
+UNSCORED = Reward(math.nan)
 
 
 @dataclass
@@ -27,13 +29,14 @@ class Sample:
     log_probs: np.ndarray  # vLLM's
     mask: np.ndarray  # which of the response's tokens are trained on
     text: str = ""
-    details: dict[str, Any] = field(default_factory=dict)  # from the scorer
+    reward: Reward = UNSCORED
     baseline: float = 0.0  # the greedy response's score, for remax
     routing: np.ndarray | None = None
+    truncated: bool = False
 
     @property
     def score(self) -> float:
-        return self.details["score"]
+        return self.reward.score
 
     @property
     def trainable(self) -> bool:

@@ -4,7 +4,7 @@ from itertools import count, groupby
 
 from hybrid3d.config import Config
 from hybrid3d.data.feed import PromptFeed
-from hybrid3d.errors import RunError
+from hybrid3d.errors import StepError
 from hybrid3d.ppo.batch import Sample
 from hybrid3d.ppo.sampler import Generated, Sampler
 
@@ -30,7 +30,7 @@ def collect(
         if len(kept) >= wanted:
             break
         if round_ == filtering.max_num_gen_batches:
-            raise RunError(
+            raise StepError(
                 f"after algorithm.filter_groups.max_num_gen_batches={round_} rounds, only "
                 f"{len(kept)} of {wanted} groups have differing scores: the task is too easy or "
                 "too hard"
@@ -43,12 +43,16 @@ def collect(
 
 def is_informative(group: list[Sample], metric: str) -> bool:
     """Whether the group's responses differ in the metric, or it has only one."""
-    rule = "rule_score" if "rule_score" in group[0].details else "score"  # the scorer's own
-    key = {"seq_reward": "score", "seq_final_reward": "score", "score": rule}.get(metric, metric)
-    scored = [sample for sample in group if sample.trainable and "timed_out" not in sample.details]
-    if lacking := [sample for sample in scored if key not in sample.details]:
-        raise RunError(
-            f"algorithm.filter_groups.metric={metric}: for {lacking[0].prompt.where} the reward "
-            f"returned only {', '.join(lacking[0].details)}"
-        )
-    return len(group) == 1 or any(s.details[key] != scored[0].details[key] for s in scored)
+    values = []
+    for sample in (sample for sample in group if sample.trainable and not sample.reward.timed_out):
+        reward = sample.reward
+        known = {**reward.parts, **reward.details}
+        known |= dict.fromkeys(["seq_reward", "seq_final_reward"], reward.score)
+        known["score"] = reward.score if reward.rule_score is None else reward.rule_score
+        if metric not in known:
+            raise StepError(
+                f"algorithm.filter_groups.metric={metric}: for {sample.prompt.where} the reward "
+                f"returned only {', '.join(['score', *reward.logged])}"
+            )
+        values.append(known[metric])
+    return len(group) == 1 or any(value != values[0] for value in values)

@@ -1,6 +1,8 @@
 """A step's figures about its samples, under verl's names."""
 
 from collections import defaultdict
+from dataclasses import replace
+from itertools import groupby
 from statistics import fmean
 
 import torch
@@ -29,14 +31,18 @@ def sample_metrics(samples: list[Sample], kept: int, config: Config) -> Metrics:
         metrics[f"{name}/clip_ratio"] = lengths.count(limit) / len(lengths)
     details = defaultdict(list)
     for sample in samples:
-        for key, value in numbers(sample).items():
+        for key, value in numbers(
+            replace(sample, reward=sample.reward._replace(timed_out=False))
+        ).items():
             details[key].append(value)
-    metrics |= {
-        f"reward/{k}/mean": fmean(v) for k, v in details.items() if k not in ("reward", "timed_out")
-    }
+    metrics |= {f"reward/{k}/mean": fmean(v) for k, v in details.items() if k != "reward"}
+    groups = ([s.score for s in g if s.trainable] for _, g in groupby(samples, lambda s: s.group))
+    if compared := [min(scores) == max(scores) for scores in groups if len(scores) > 1]:
+        metrics["reward/zero_variance_groups"] = fmean(compared)
     return metrics | {
         "response/aborted_ratio": fmean(len(sample.ids) == 0 for sample in samples),
-        "reward/timeouts": len(details["timed_out"]),
+        "reward/timeouts": sum(sample.reward.timed_out for sample in samples),
+        "response/truncated_ratio": fmean(sample.truncated for sample in samples),
         "reward/left_out": len(samples) - kept,
     }
 
@@ -66,7 +72,6 @@ def agreement_metrics(measured: Batch, config: Config) -> Metrics:
     figures = {
         "rollout/logprob_diff_max": gap.abs().max(),
         "rollout/logprob_diff_mean": gap.abs().mean(),
-        "training/rollout_probs_diff_valid": torch.ones(()),
         "training/rollout_probs_diff_max": difference.max(),
         "training/rollout_probs_diff_mean": difference.mean(),
         "rollout_corr/kl": -gap.mean(),

@@ -93,17 +93,17 @@ class Sampler:
         everything = {k: v for share in self._world.gather(own) for k, v in share.items()}
         samples = []
         for index, group in enumerate(owners):
-            (ids, log_probs, routing), text = everything[index]
+            (ids, log_probs, routing, truncated), text = everything[index]
             fields = prompts[group], group, ids, log_probs, np.ones(len(ids), bool), text
-            samples.append(Sample(*fields, routing=routing))
+            samples.append(Sample(*fields, routing=routing, truncated=truncated))
         drawn = [sample for index, sample in enumerate(samples) if index % len(each) < sampling.n]
 
         def wait_for_scores() -> None:
             answers = [Answer(sample.prompt, sample.text, len(sample.ids)) for sample in samples]
             with self._world.watchdog.waiting():
                 scored = self._scorer.finish(answers, pending)
-            for sample, details in zip(samples, scored, strict=True):
-                sample.details = details
+            for sample, reward in zip(samples, scored, strict=True):
+                sample.reward = reward
             if greedy_too:
                 for sample in drawn:
                     sample.baseline = samples[(sample.group + 1) * len(each) - 1].score

@@ -1,14 +1,14 @@
 """The one training loop, which every rank runs."""
 
 import logging
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import torch
 
 from hybrid3d.config import Config
 from hybrid3d.data.feed import PromptFeed
-from hybrid3d.errors import RunError
+from hybrid3d.errors import RunError, StepError
 from hybrid3d.monitor.performance import Stopwatch
 from hybrid3d.monitor.report import Report, dump_samples
 from hybrid3d.parallel_state.world import World
@@ -46,13 +46,13 @@ class Trainer:
         world: World,
     ) -> None:
         self.config, self.feed, self.sampler, self.world = config, feed, sampler, world
-        self.actor = Actor(actor, functions.policy_loss, config, feed.total_steps)
-        self.critic = critic and Critic(critic, config.critic, config, feed.total_steps)
+        self.actor = Actor(actor, functions.policy_loss, config, feed.order.total_steps)
+        self.critic = critic and Critic(critic, config.critic, config, feed.order.total_steps)
         self.reference, self._estimator = reference, functions.estimator
         self.kl_coefficient = config.algorithm.kl_ctrl.kl_coef
         self.learners = {x.engine.role.name: x for x in (self.actor, self.critic) if x}
         self.step = self._saved_step = 0  # steps finished
-        self._unscored_steps = 0
+        self._unscored_steps, self._position = 0, feed.order.position
         self.report: Report
         self.time, self._stop = Stopwatch(world), StopRequest(root(config.trainer))
         keep = config.trainer.max_actor_ckpt_to_keep or 0
@@ -62,25 +62,49 @@ class Trainer:
 
     def fit(self) -> int:
         """Returns the exit status, which is not 0 if a signal has stopped the run."""
-        trainer, steps = self.config.trainer, self.feed.total_steps
-        self.report = Report(self.config, self.step, steps, self.world)
-        with closing(self.report), self._stop.listening():
-            if self.feed.validation_size and (trainer.val_before_train or trainer.val_only):
-                self.report.step(self.step, self.validate())
-            while self.step < steps and not trainer.val_only:
-                if (status := self._stop_if_asked()) is not None:
-                    return status
-                if (metrics := self.train_step()) is None:
-                    log.warning(f"the prompts ran out after step {self.step}")
-                    self.time.take_phases()
-                    self.report.step(self.step, self._validate_and_save(catching_up=True))
-                    break
-                self.report.record(self.step, metrics)
-                self.report.step(self.step, self._validate_and_save())
-                self.report.timeline(self.time.take_spans())
-            self.saver.finish()
-            self.report.show_answers()
+        self.report = Report(self.config, self.step, self.feed.order.total_steps, self.world)
+        try:
+            with closing(self.report), self._stop.listening():
+                return self._fit()
+        except StepError as error:
+            if self.step == self._saved_step == 0 or self.config.trainer.val_only:
+                raise
+            try:
+                self.save()
+                self.saver.finish()
+            except RunError as failure:
+                raise RunError(f"{error}\nAlso, {failure}") from error
+            saved = root(self.config.trainer) / f"global_step_{self.step}"
+            raise RunError(f"{error}\nThe finished steps are saved in {saved}") from error
+
+    def _fit(self) -> int:
+        trainer, steps, first = self.config.trainer, self.feed.order.total_steps, self.step
+        if self.feed.validation_size and (trainer.val_before_train or trainer.val_only):
+            with self.world.watchdog.watching("testing"):
+                held_out = self.validate()
+            self.report.step(self.step, held_out)
+        while self.step < steps and not trainer.val_only:
+            self._check_report()
+            if (status := self._stop_if_asked()) is not None:
+                return status
+            if (metrics := self.train_step()) is None:
+                log.warning(f"the prompts ran out after step {self.step}")
+                self.time.take_phases()
+                self.report.step(self.step, self._validate_and_save(catching_up=True))
+                break
+            self.report.record(self.step, metrics)
+            self.report.step(self.step, self._validate_and_save())
+            self.report.timeline(self.time.take_spans())
+        self.saver.finish()
+        self._check_report()
+        if self._unscored_steps == self.step - first > 0:
+            raise RunError("no response got a finite score, so nothing has been trained")
+        self.report.show_answers()
         return 0
+
+    def _check_report(self) -> None:
+        if problem := self.world.from_first(lambda: self.report.problem):
+            raise StepError(problem)
 
     def train_step(self) -> Metrics | None:
         with self.time("gen"):
@@ -97,14 +121,14 @@ class Trainer:
             "timing_s/update_weights": metrics["switch/to_generation_ms"] / 1e3,
             "train/num_gen_batches": rounds,
             "training/global_step": self.step,
-            "training/epoch": self.feed.epoch,
+            "training/epoch": self.feed.order.position.epoch,
         }
 
     def learn(self, generated: Generated) -> Metrics:
         """From samples to new weights."""
-        self.step += 1
+        step = self.step + 1
         actor, critic, time = self.actor, self.critic, self.time
-        actor_learns = not critic or self.step >= self.config.trainer.critic_warmup
+        actor_learns = not critic or step >= self.config.trainer.critic_warmup
         batch = Batch.of(generated.samples)
         if self.reference:  # while the rewards are still being scored
             with time("ref"):
@@ -118,13 +142,14 @@ class Trainer:
         metrics = sample_metrics(batch.samples, len(kept), self.config)
         batch = batch.select(kept)
         if not batch.samples:
-            log.warning(f"step {self.step} has no response with a score, and trains nothing")
+            log.warning(f"step {step} has no response with a score, and trains nothing")
             self._unscored_steps += 1
             if self._unscored_steps == MAX_UNSCORED_STEPS:
-                raise RunError(
+                raise StepError(
                     f"no response got a finite score in {MAX_UNSCORED_STEPS} steps in a row"
                 )
-            return metrics
+            self._finish_step()
+            return metrics | {"training/rollout_probs_diff_valid": 0}
         self._unscored_steps = 0
 
         if actor.needs_all_log_probs_first or not actor_learns:
@@ -135,16 +160,21 @@ class Trainer:
             self._add_advantages(batch)
         if actor_learns:
             with time("old_log_prob"):
-                actor.add_later_log_probs(batch, self.step)
+                actor.add_later_log_probs(batch, step)
             with time("update_actor"):
-                metrics |= actor.update(batch, self.step)
+                metrics |= actor.update(batch, step)
         if critic:
             with time("update_critic"):
-                metrics |= critic.update(batch, self.step)
+                metrics |= critic.update(batch, step)
 
+        self._finish_step()
         measured = actor.measured(batch)
+        metrics["training/rollout_probs_diff_valid"] = 1
         metrics["actor/entropy"] = float(actor.weights(measured) @ known(measured.tokens.entropy))
         return metrics | reward_metrics(batch) | agreement_metrics(measured, self.config)
+
+    def _finish_step(self) -> None:
+        self.step, self._position = self.step + 1, self.feed.order.position
 
     def _add_rewards(self, batch: Batch) -> Metrics:
         algorithm, tokens, responses = self.config.algorithm, batch.tokens, batch.responses
@@ -177,7 +207,15 @@ class Trainer:
 
     def _dump(self, folder: str | None, samples: list[Sample]) -> None:
         if folder and self.world.rank == 0:
-            dump_samples(Path(folder).expanduser(), self.step, samples, self.sampler.decode)
+            replace = not self.config.trainer.val_only
+            with (
+                self.report.writing(f"the samples into {folder}")
+                if hasattr(self, "report")
+                else nullcontext()
+            ):
+                dump_samples(
+                    Path(folder).expanduser(), self.step, samples, self.sampler.decode, replace
+                )
 
     def save(self) -> None:
         if self.step == self._saved_step:
@@ -186,13 +224,14 @@ class Trainer:
             "step": self.step,
             "dtype": self.config.model.dtype,
             "model_path": self.config.model.path,
-            "data": self.feed.position,
+            "data": self._position.model_dump(),
             "kl_coefficient": self.kl_coefficient,
             "schedule_steps": {name: learner.steps_done for name, learner in self.learners.items()},
         }
         folder = root(self.config.trainer) / f"global_step_{self.step}"
         self.saver.save(folder, [learner.engine for learner in self.learners.values()], run)
         self._saved_step = self.step
+        self.actor.engine.fallbacks.note_saved(self.world)
 
     def resume(self, folder: Path) -> None:
         """The reference stays the model as loaded."""
@@ -200,7 +239,6 @@ class Trainer:
         self.step = self._saved_step = run.step
         if self.config.algorithm.kl_ctrl.type == "adaptive":
             self.kl_coefficient = run.kl_coefficient
-        self.feed.seek(**run.data.model_dump())
         for name, learner in self.learners.items():
             files = {kind: checkpoint_files(folder, name, kind) for kind in KINDS}
             learner.engine.load_state(files, run.models[name]["updates"])
@@ -222,7 +260,9 @@ class Trainer:
         """Do what is due. `catching_up`: this step turned out to be the last, so do the rest."""
 
         def due(every: int) -> bool:
-            regular = every > 0 and (self.step % every == 0 or self.step == self.feed.total_steps)
+            regular = every > 0 and (
+                self.step % every == 0 or self.step == self.feed.order.total_steps
+            )
             return every > 0 and regular != catching_up
 
         metrics: Metrics = {}

@@ -36,8 +36,7 @@ def validation_samples(config: Config, feed: PromptFeed, sampler: Sampler) -> li
 
 def numbers(sample: Sample) -> dict[str, float]:
     """What the scorer returned that can be averaged, with the score under `reward`."""
-    renamed = sample.details | {"reward": sample.score}
-    del renamed["score"]
+    renamed = sample.reward.logged | {"reward": sample.score}
     return {k: float(v) for k, v in renamed.items() if isinstance(v, int | float) and isfinite(v)}
 
 
@@ -46,20 +45,24 @@ def validation_metrics(samples: list[Sample], n: int) -> dict[str, float]:
 
     An answer that could not be checked in time is not a right one.
     """
-    known = {(sample.prompt.data_source, key) for sample in samples for key in sample.details}
+    known = {(sample.prompt.data_source, key) for sample in samples for key in sample.reward.logged}
 
     def completed(sample: Sample) -> Sample:
         defaults: dict[str, Any] = {"timed_out": False}
-        if "timed_out" in sample.details:
+        if sample.reward.timed_out:
             defaults |= {"acc": 0, "pred": f"no answer {id(sample)}"}  # which no other shares
         own = {k: v for k, v in defaults.items() if (sample.prompt.data_source, k) in known}
-        return replace(sample, details=own | sample.details)
+        return replace(
+            sample, reward=sample.reward._replace(details={**own, **sample.reward.details})
+        )
 
     found: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     for _, members in groupby(map(completed, samples), lambda sample: sample.group):
         group = [(sample, numbers(sample)) for sample in members]
         for key in dict.fromkeys(key for _, values in group for key in values):
-            having = [(values[key], s.details.get("pred")) for s, values in group if key in values]
+            having = [
+                (values[key], s.reward.details.get("pred")) for s, values in group if key in values
+            ]
             for name, value in _statistics(*map(list, zip(*having, strict=True)), n=n):
                 found[group[0][0].prompt.data_source, key, name].append(value)
 

@@ -18,7 +18,7 @@ from hybrid3d.parallel_state.world import World
 from hybrid3d.reshard.memory import AddressSpace, LentBlock, address_ranges
 from hybrid3d.reshard.placement import Located, Placement, after, place, place_apart
 from hybrid3d.reshard.plan import into_rounds, least_seconds, plan_switch, traffic
-from hybrid3d.reshard.transfer import Converter, Exchange, lay_out_rounds
+from hybrid3d.reshard.transfer import Converter, Exchange, connect_peers, lay_out_rounds
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +103,7 @@ class MegatronVLLMShardingManager:
         )
 
         trainer.settle()
+        connect_peers(transfers, world.rank, world.device)
         rollout.connect()
         spoken_for = self.lent_weight_bytes + bytes_outside_the_block
         self._take_block(rollout.cache_bytes(self.shard_bytes, spoken_for))

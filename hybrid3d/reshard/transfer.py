@@ -64,6 +64,21 @@ def lay_out_rounds(
     return laid_out, bucket * min(2, len(rounds))
 
 
+def connect_peers(transfers: Transfers, rank: int, device: torch.device) -> None:
+    """Exchange one element along each of the switch's links. A collective over the replica.
+
+    NCCL allocates a link's buffers at its first use, which must precede sizing the KV cache.
+    """
+    operations = [
+        dist.P2POp(dist.isend, torch.zeros(1, device=device), receiver)
+        if sender == rank
+        else dist.P2POp(dist.irecv, torch.zeros(1, device=device), sender)
+        for sender, receiver in transfers
+    ]
+    for work in dist.batch_isend_irecv(operations) if operations else []:
+        work.wait()
+
+
 def _views(copies: Sequence[Copy], space: AddressSpace) -> list[tuple[Tensor, Tensor]]:
     return [(space.view(source), space.view(target)) for source, target in copies]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import Prompt
-from hybrid3d.errors import RunError
+from hybrid3d.errors import RunError, StepError
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.model import RewardModel
 from hybrid3d.rewards.pool import RewardPool
@@ -16,7 +16,23 @@ from hybrid3d.rewards.worker import Details
 
 log = logging.getLogger(__name__)
 
+NOTHING: Mapping[str, Any] = {}
 POLICIES = {"skip": "left out of training", "zero": "scored 0"}
+
+
+class Reward(NamedTuple):
+    """A response's score. The reward function's own keys never steer what hybrid3d does."""
+
+    score: float  # the rule's, the reward model's and the overlong penalty together
+    details: Mapping[str, Any] = NOTHING  # what the reward function returned beside its score
+    rule_score: float | None = None  # the reward function's score alone
+    timed_out: bool = False
+    parts: Mapping[str, float] = NOTHING  # what the score is made of, if it has several parts
+
+    @property
+    def logged(self) -> dict[str, Any]:
+        """Everything beside the score that metrics and dumps show."""
+        return {**self.details, **self.parts} | ({"timed_out": True} if self.timed_out else {})
 
 
 class Answer(NamedTuple):
@@ -52,62 +68,70 @@ class Scorer:
             return None
         return self._pool.submit(prompt.where, *_arguments(prompt, text))
 
-    def finish(
-        self, answers: Sequence[Answer], begun: Mapping[int, "Future[Any]"]
-    ) -> list[Details]:
+    def finish(self, answers: Sequence[Answer], begun: Mapping[int, "Future[Any]"]) -> list[Reward]:
         """A collective. `begun` has this rank's calls, by the answer's index."""
-        scores = []
+        learned: Sequence[float | None] = [None] * len(answers)
         if self._model:  # first, so that the rule is scored meanwhile
             chats = [
                 [*a.prompt.messages, {"role": "assistant", "content": a.text}] for a in answers
             ]
-            scores = self._model.score(chats)
-        results = self._rule(answers, begun) if self._has_rule else [{} for _ in answers]
-        overlong = self._config.reward_kwargs.overlong_buffer_cfg
-        for details in results if self._has_rule and (self._model or overlong.enable) else ():
-            details["rule_score"] = details["score"]
-        for details, score in zip(results, scores, strict=False):
-            details["rm_score"] = score
-            if self._has_rule:
-                score += self._config.reward_model.rule_weight * details["score"]
-            details["score"] = score
-
-        for answer, details in zip(answers, results, strict=True):
-            if overlong.enable:
-                limit = self._config.reward_kwargs.max_resp_len
-                penalty = overlong_penalty(
-                    answer.tokens, limit, overlong.len, overlong.penalty_factor
-                )
-                details["score"] += penalty
-                if overlong.log:
-                    details |= {"overlong_reward": penalty, "overlong": penalty < 0}
+            learned = self._model.score(chats)
+        rules = self._rule(answers, begun) if self._has_rule else [Reward(0.0)] * len(answers)
+        rewards = [*map(self._combine, rules, learned, answers)]
         if broken := [
             answer
-            for answer, details in zip(answers, results, strict=True)
-            if not (math.isfinite(details["score"]) or details.get("timed_out"))
+            for answer, reward in zip(answers, rewards, strict=True)
+            if not (math.isfinite(reward.score) or reward.timed_out)
         ]:
             log.warning(
                 f"{len(broken)} scores are not finite, and are left out: {_some_rows(broken)}"
             )
-        return results
+        return rewards
 
-    def _rule(self, answers: Sequence[Answer], begun: Mapping[int, "Future[Any]"]) -> list[Details]:
-        own: dict[int, Details | None] = {}
-        if not self._pool.batch_form:
-            own = {index: future.result() for index, future in begun.items()}
-        elif self._world.rank == 0:  # the function may compare responses, so it gets them all
-            columns = zip(*(_arguments(a.prompt, a.text) for a in answers), strict=True)
-            whole = self._pool.submit("a batch", *map(list, columns)).result()
-            own = dict(enumerate(whole or [None] * len(answers)))
-        results = {k: v for share in self._world.gather(own) for k, v in share.items()}
+    def _combine(self, rule: Reward, learned: float | None, answer: Answer) -> Reward:
+        score, parts, extras = rule.score, {}, self._config.reward_kwargs
+        overlong = extras.overlong_buffer_cfg
+        if self._has_rule and (learned is not None or overlong.enable):
+            parts["rule_score"] = rule.score
+        if learned is not None:
+            parts["rm_score"] = learned
+            score = learned + self._config.reward_model.rule_weight * rule.score
+        if overlong.enable:
+            limits = extras.max_resp_len, overlong.len, overlong.penalty_factor
+            score += (penalty := overlong_penalty(answer.tokens, *limits))
+            if overlong.log:
+                parts |= {"overlong_reward": penalty, "overlong": penalty < 0}
+        return rule._replace(score=score, parts=parts)
+
+    def _rule(self, answers: Sequence[Answer], begun: Mapping[int, "Future[Any]"]) -> list[Reward]:
+        own: dict[int, Details | None] | str = {}
+        try:
+            if not self._pool.batch_form:
+                own = {index: future.result() for index, future in begun.items()}
+            elif self._world.rank == 0:  # the function may compare responses, so it gets them all
+                columns = zip(*(_arguments(a.prompt, a.text) for a in answers), strict=True)
+                whole = self._pool.submit("a batch", *map(list, columns)).result()
+                own = dict(enumerate(whole or [None] * len(answers)))
+        except RunError as error:
+            own = str(error)
+        results: dict[int, Details | None] = {}
+        for share in self._world.gather(own):
+            if isinstance(share, str):
+                raise StepError(share)
+            results |= share
 
         policy = self._config.on_timeout
         if late := [answer for index, answer in enumerate(answers) if results[index] is None]:
             problem = f"the reward took over reward.timeout={self._config.timeout} s"
             if policy == "stop":
-                raise RunError(f"{problem} on {_some_rows(late)}")
+                raise StepError(f"{problem} on {_some_rows(late)}")
             log.warning(
                 f"{problem} on {len(late)} responses, {POLICIES[policy]}: {_some_rows(late)}"
             )
         stand_in = 0.0 if policy == "zero" else math.nan
-        return [results[i] or {"score": stand_in, "timed_out": True} for i in range(len(answers))]
+        return [
+            Reward(found["score"], {k: v for k, v in found.items() if k != "score"}, found["score"])
+            if (found := results[index])
+            else Reward(stand_in, rule_score=stand_in, timed_out=True)
+            for index in range(len(answers))
+        ]

@@ -99,7 +99,10 @@ class VllmRollout:
                 name = self._active.pop(output.request_id)
                 values = np.concatenate(log_probs.pop(name))[: len(ids)]
                 routing = self._routing.take(name) if self._routing else None
-                yield int(output.request_id), Response(ids, values, routing)
+                yield (
+                    int(output.request_id),
+                    Response(ids, values, routing, output.outputs[0].finish_reason == "length"),
+                )
             tail_start = tail_start if in_tail else time.perf_counter()
         self._finish_passes()  # a whole burst may be under way, past the last stop token
         end = time.perf_counter()

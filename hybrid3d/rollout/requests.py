@@ -18,3 +18,4 @@ class Response(NamedTuple):
     ids: np.ndarray  # ends with the stop token, if one was sampled
     log_probs: np.ndarray  # at the batch's temperature, over the whole vocabulary
     routing: np.ndarray | None = None  # as an Episode has it
+    truncated: bool = False

@@ -5,16 +5,23 @@ is no fault. Any rank can write it alone, and ranks that meet one fault write on
 """
 
 import faulthandler
+import json
 import sys
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from operator import attrgetter
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
 
 from hybrid3d.config import Config
 from hybrid3d.config.spellings import ROLE_KEYS
 from hybrid3d.errors import RunError
-from hybrid3d.runs.folder import is_restart, root
+from hybrid3d.runs.folder import is_restart, root, unused
+
+if TYPE_CHECKING:
+    from hybrid3d.parallel_state.world import World
 
 BUDGET_CUT = 0.8
 # Each kind's limit, and what it changes.
@@ -24,16 +31,66 @@ KINDS = {
     "failed_collective": (3, "NCCL_ALGO is Ring, unless it is set"),
     "skipped_update": (None, ""),
 }
+TRANSIENT = "failed_collective", "skipped_update"  # these lapse when a checkpoint is saved
+LASTING = "out_of_memory", "logprob_mismatch"  # these lapse when the user changes the settings
+
+
+def _settings_checksum(config: Config) -> str:
+    """Summarize the user's settings that bear on memory and on the layout."""
+    sizes = {"train_batch_size", "max_prompt_length", "max_response_length"}
+    keys = dict.fromkeys(["actor_rollout_ref", "critic"], True) | {
+        "data": sizes,
+        "reward": {"reward_model"},
+        "trainer": {"nnodes", "n_gpus_per_node"},
+    }
+    given = config.model_dump(mode="json", exclude_unset=True, include=keys)
+    return str(zlib.crc32(json.dumps(given, sort_keys=True).encode()))
 
 
 class Fallbacks:
     def __init__(self, config: Config) -> None:
         self._folder, self._since = root(config.trainer) / "fallbacks", time.time()
-        self.remembered = config.trainer.resume_mode == "auto" or is_restart(config.trainer)
+        self._settings, self._abort_file = _settings_checksum(config), list[IO[str]]()
+        restart = is_restart(config.trainer)
+        remembered = config.trainer.resume_mode == "auto" or restart
         self.counts = dict.fromkeys(KINDS, 0)
-        for path in self._folder.glob("*.*") if self.remembered else ():
+        for path in self._folder.glob("*.*") if remembered else ():
             if path.stem in KINDS and path.stat().st_size:
                 self.counts[path.stem] += 1
+        with suppress(OSError):
+            if (self._folder / "settings").read_text() not in ("", self._settings):
+                self.counts |= dict.fromkeys(LASTING, 0)
+        if self._gave_up() and not restart:  # the user has started a new job since
+            self.counts["failed_collective"] = 0
+        self._earlier = dict.fromkeys(KINDS, 0)  # of this process, and lapsed since
+
+    def _gave_up(self) -> bool:
+        return self.counts["failed_collective"] > (KINDS["failed_collective"][0] or 0)
+
+    def write_to(self, folder: Path) -> None:
+        """Record further faults under another output folder than the one that was read."""
+        self._folder = folder / "fallbacks"
+
+    def tidy(self) -> None:
+        """Move the files of faults that no longer hold to `lapsed/`. One rank calls this."""
+        lapsed = self._folder / "lapsed"
+        for path in [*self._folder.glob("*.*")]:
+            if self.counts.get(path.stem) == 0 and path.stat().st_size:
+                with suppress(OSError):
+                    lapsed.mkdir(exist_ok=True)
+                    path.rename(unused(lapsed / path.stem))
+
+    def note_saved(self, world: "World") -> None:
+        """Forget transient faults, so that their limit bounds only restarts without progress.
+
+        This is a collective.
+        """
+        for kind in TRANSIENT:
+            self._earlier[kind] += self.counts[kind]
+            self.counts[kind] = 0
+        world.from_first(self.tidy)
+        if self._abort_file:
+            self._open_abort_file()
 
     @property
     def budget_scale(self) -> float:
@@ -58,31 +115,49 @@ class Fallbacks:
     def record(self, kind: str, fault: str) -> str:
         """Returns the fault and its consequence, in words. Raises at the kind's limit."""
         limit, change = KINDS[kind]
-        if limit and self.counts[kind] >= limit:
+        exhausted = limit and self.counts[kind] >= limit
+        if not exhausted or kind in TRANSIENT:
+            self.counts[kind] += 1
+            with suppress(OSError):  # on a full disk, the fault matters more than its record
+                self._folder.mkdir(parents=True, exist_ok=True)
+                with (self._folder / f"{kind}.{self.counts[kind]}").open("a") as file:
+                    print(fault, file=file)
+                (self._folder / "settings").write_text(self._settings)
+        if exhausted:
             raise RunError(f"{fault}, and {limit} fallbacks have not helped", on_all_ranks=False)
-        self.counts[kind] += 1
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with (self._folder / f"{kind}.{self.counts[kind]}").open("a") as file:
-            print(fault, file=file)
         return f"{fault}; from now on, {change}" if change else fault
 
     @contextmanager
     def catching_aborts(self) -> Iterator[None]:
-        """NCCL aborts the process when a link fails, and no Python runs after that. So the next
-        fault's file is held open, empty, for the stacks that are dumped on an abort."""
-        count, (limit, _) = self.counts["failed_collective"], KINDS["failed_collective"]
-        if count > (limit or 0):
-            raise RunError(f"{count} collectives have failed: see {self._folder}, and empty it")
+        """Record an abort as a failed collective. NCCL aborts the process when a link fails.
+
+        No Python runs after that, so the next fault's file is held open for the dumped stacks.
+        """
+        if self._gave_up():
+            count = self.counts["failed_collective"]
+            raise RunError(
+                f"{count} collectives have failed with no save between; see {self._folder}"
+            )
+        self._open_abort_file()
+        try:
+            yield
+        finally:
+            faulthandler.enable(sys.__stderr__ or 2)
+            while self._abort_file:
+                self._abort_file.pop().close()
+
+    def _open_abort_file(self) -> None:
         self._folder.mkdir(exist_ok=True)
-        with (self._folder / f"failed_collective.{count + 1}").open("a") as file:
-            faulthandler.enable(file)
-            try:
-                yield
-            finally:
-                faulthandler.enable(sys.__stderr__ or 2)
+        path = self._folder / f"failed_collective.{self.counts['failed_collective'] + 1}"
+        self._abort_file.append(path.open("a"))
+        faulthandler.enable(self._abort_file[-1])
+        if len(self._abort_file) > 1:
+            self._abort_file.pop(0).close()
 
     def metrics(self) -> dict[str, float]:
-        return {f"fallback/{kind}": count for kind, count in self.counts.items()}
+        return {
+            f"fallback/{kind}": count + self._earlier[kind] for kind, count in self.counts.items()
+        }
 
     # One rank's failure breaks the others' collectives, which is no fault of the network.
 

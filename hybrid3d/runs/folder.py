@@ -75,6 +75,23 @@ def check_writable(trainer: Trainer) -> None:
         raise InputError("trainer.rollout_data_dir and validation_data_dir must be two folders")
 
 
+def holds_a_run(folder: Path) -> bool:
+    """Say whether training has written to this folder, or is under way in it."""
+    if checkpoints(folder) or any("timing_s/step" in row for row in read_metrics(folder)):
+        return True
+    try:
+        lock(folder.resolve())
+    except InputError:
+        return True
+    return False
+
+
+def new_validation_folder(folder: Path) -> Path:
+    """Make `validation.N` inside a run's folder, for output that must not touch the run's."""
+    (path := unused(folder / "validation")).mkdir()
+    return path
+
+
 @cache  # which keeps the file open, and so locked, until the process ends
 def lock(folder: Path) -> int:
     descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -87,13 +104,12 @@ def lock(folder: Path) -> int:
     return descriptor
 
 
-def make_way(trainer: Trainer, start: Path | None, step: int, keep_fallbacks: bool) -> Path | None:
+def make_way(trainer: Trainer, start: Path | None, step: int) -> Path | None:
     """Move aside whatever does not lead up to `start`, at `step`. Returns where to, if anything."""
     folder, aside = root(trainer), unused(root(trainer) / "earlier")
     same_run = start is not None and start.absolute().parent.resolve() == folder.resolve()
     moved = [path for at, path in checkpoints(folder).items() if at > step or not same_run]
-    names = [*LOGS * (not same_run), *["fallbacks"] * (not keep_fallbacks)]
-    moved += [folder / name for name in names if (folder / name).exists()]
+    moved += [folder / name for name in LOGS if not same_run and (folder / name).exists()]
     for path in moved:
         aside.mkdir(exist_ok=True)
         path.rename(aside / path.name)
@@ -118,7 +134,7 @@ def _remove(path: Path) -> None:
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     rows = []
-    with suppress(FileNotFoundError):
+    if (folder / METRICS).is_file():
         for line in (folder / METRICS).read_bytes().splitlines():
             with suppress(ValueError):  # a line that was cut off
                 rows.append(json.loads(line))

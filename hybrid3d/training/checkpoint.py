@@ -14,6 +14,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hybrid3d.data.order import Position
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_json
 from hybrid3d.models.files import TensorFiles
@@ -22,12 +23,6 @@ from hybrid3d.models.pieces import Region
 
 FORMAT = 1
 KINDS = "weight", "exp_avg", "exp_avg_sq"
-
-
-class Position(BaseModel):
-    epoch: NonNegativeInt
-    drawn: NonNegativeInt
-    rows: NonNegativeInt
 
 
 class Summary(BaseModel):
@@ -106,6 +101,7 @@ def find_damage(
     """Check the files against their checksums; several ranks can each take a `share` of them."""
     index = read_json(folder / role / "index.json")
     names = [_file(kind, rank) for kind in kinds for rank in range(len(index.get("pieces", [])))]
+    names += [name for name in index.get("crc32", {}) if name.startswith("huggingface/")]
     for name in names[share]:
         path = folder / role / name
         if not path.is_file():

@@ -101,6 +101,7 @@ class MegatronEngine:
 
     def _read(self, files: TensorFiles) -> None:
         for parameter, slot in self.slots.items():
+            self.world.watchdog.beat()
             for region, offset in slot.pieces:
                 if files.has(region) or region.name not in self.role.optional_tensors:
                     files.read_into(region, parameter.data.view(-1)[offset : offset + region.size])

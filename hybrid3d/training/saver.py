@@ -47,7 +47,7 @@ class Saver:
     ) -> None:
         self._world, self._background, self._keep = world, background, keep
         self._template = template
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1, initializer=world.watchdog.follow_this_thread)
         self._writing: Future[Written | str] | None = None
 
     def save(self, folder: Path, engines: Sequence[Saveable], run: Mapping[str, Any]) -> None:
@@ -65,14 +65,14 @@ class Saver:
         if self._background:
             self._writing = self._thread.submit(self._write, list(copies))
         else:  # one kind at a time, to bound the host memory
-            with self._world.watchdog.waiting():
+            with self._world.watchdog.watching_activity("save_checkpoint"):
                 self._publish(self._write(copies))
 
     def finish(self, wait: bool = True) -> None:
         """Publish a background save: in any case, or only if all ranks have written theirs."""
         if self._writing and (wait or self._world.minimum(self._writing.done())):
             writing, self._writing = self._writing, None
-            with self._world.watchdog.waiting():
+            with self._world.watchdog.watching_activity("save_checkpoint"):
                 self._publish(writing.result())
 
     def _write(self, copies: Iterable[tuple[str, str, dict[Region, Tensor]]]) -> Written | str:
@@ -100,7 +100,10 @@ class Saver:
                 problem = str(error)
             shutil.rmtree(self._partial, ignore_errors=True)
             if self._keep and not problem:
-                prune(self._folder.parent, self._keep)
+                try:
+                    prune(self._folder.parent, self._keep)
+                except OSError as error:
+                    log.warning(f"cannot remove an old checkpoint: {error}")
             return problem
 
         if problem := self._world.from_first(complete):
@@ -114,10 +117,12 @@ class Saver:
             if unseen := next((name for name in sums if not (own / name).exists()), None):
                 raise OSError(f"rank 0 cannot see {unseen}: all nodes must share the folder")
             pieces = [each.regions[role.name] for each in written]
-            (own / "index.json").write_text(json.dumps({"pieces": pieces, "crc32": sums}))
             checkpoint.copy_side_files(role.folder, own / "huggingface")
             if self._template and role.name == "actor":
                 (own / "huggingface/chat_template.jinja").write_text(self._template, "utf-8")
+            for path in (own / "huggingface").iterdir():
+                sums[f"huggingface/{path.name}"] = checkpoint.checksum(path)
+            (own / "index.json").write_text(json.dumps({"pieces": pieces, "crc32": sums}))
         (self._partial / "checkpoint.json").write_text(json.dumps(self._summary, indent=2))
         for path in [*self._partial.rglob("*"), self._partial]:
             if path.suffix != ".safetensors":  # each rank has flushed its own

@@ -6,9 +6,9 @@
 # pays only for small messages; gradients and weights are large.
 export NCCL_PROTO=${NCCL_PROTO-Simple}
 
-# The InfiniBand or RoCE adapters to use, by the start of their names (see `ibstat -l`). List them,
-# as in mlx5_0,mlx5_1, if some belong to the storage network.
-export NCCL_IB_HCA=${NCCL_IB_HCA-mlx5}
+# NCCL uses every InfiniBand or RoCE adapter that it finds. If some belong to the storage network,
+# list the others (see `ibstat -l`). A name that matches none turns InfiniBand off.
+# export NCCL_IB_HCA=${NCCL_IB_HCA-mlx5_0,mlx5_1}
 
 # Collectives get high-priority streams, so that they start ahead of the computation they overlap.
 export TORCH_NCCL_HIGH_PRIORITY=${TORCH_NCCL_HIGH_PRIORITY-1}

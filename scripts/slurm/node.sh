@@ -8,6 +8,9 @@ shift 3
 threads=$(($(nproc) / ranks))
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads < 1 ? 1 : threads > 16 ? 16 : threads))}
 
+# Slurm passes on the submitting shell's limit on open files, too low for hundreds of ranks.
+ulimit -Sn "$(ulimit -Hn)"
+
 # The store that torchrun shares with the ranks outlives a restart, with the dead ranks' addresses.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 

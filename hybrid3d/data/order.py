@@ -1,0 +1,108 @@
+"""The order in which prompts are drawn, and how it goes on from a checkpoint."""
+
+import logging
+
+import numpy as np
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from hybrid3d.config import Config
+from hybrid3d.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class Position(BaseModel):
+    """A place in the training data. Older checkpoints have only the first three fields."""
+
+    epoch: NonNegativeInt
+    drawn: NonNegativeInt  # prompts, in this epoch
+    rows: NonNegativeInt
+    crc32: int | None = None  # of the prompts' messages, in order
+    batch_size: PositiveInt | None = None
+    shuffle: bool | None = None  # this and the seed give this epoch's order
+    seed: NonNegativeInt | None = None
+    step_offset: int = 0  # steps that were made with other data or another batch size
+
+
+class Order:
+    """Hands out the indices of one batch of prompts after another."""
+
+    position: Position
+    _order: np.ndarray
+
+    def __init__(self, config: Config, rows: int, crc32: int) -> None:
+        self._config, self._filtering = config, config.algorithm.filter_groups.enable
+        self._size_key = "gen_batch_size" if self._filtering else "train_batch_size"
+        self._size: int = getattr(config.data, self._size_key)
+        if rows < self._size:
+            raise InputError(
+                f"data.{self._size_key}={self._size} is more than the {rows} prompts "
+                "of data.train_files"
+            )
+        start = Position(epoch=0, drawn=0, rows=rows, crc32=crc32, batch_size=self._size)
+        self._begin_epoch(start, 0)
+
+    @property
+    def total_steps(self) -> int:
+        trainer, at = self._config.trainer, self.position
+        steps = at.step_offset + trainer.total_epochs * (at.rows // self._size)
+        return min(steps, trainer.total_training_steps or steps)
+
+    def draw(self) -> np.ndarray:
+        """Return the next batch, which is empty after the last epoch. A partial one is dropped."""
+        if self.position.drawn + self._size > self.position.rows:
+            if self.position.epoch + 1 >= self._config.trainer.total_epochs:
+                return self._order[:0]
+            self._begin_epoch(self.position, self.position.epoch + 1)
+        start = self.position.drawn
+        self.position = self.position.model_copy(update={"drawn": start + self._size})
+        return self._order[start : start + self._size]
+
+    def resume(self, saved: Position, step: int) -> None:
+        """Go on after `step` steps, and say how if the data or its settings have changed."""
+        now, trainer = self.position, self._config.trainer
+        if new_data := saved.rows != now.rows or saved.crc32 not in (None, now.crc32):
+            self._move_to(now.model_copy(update={"step_offset": step}))
+            log.warning(
+                f"data.train_files gives other prompts than the checkpoint was trained on "
+                f"({now.rows}, not those {saved.rows}): the run starts at their beginning, for "
+                f"trainer.total_epochs={trainer.total_epochs} passes"
+            )
+        else:
+            self._resume_on_the_same_data(saved, step)
+        if step >= self.total_steps:
+            key = "total_epochs"
+            if step >= (trainer.total_training_steps or step + 1):
+                key = "total_training_steps"
+            limit = f"step {step} already reaches trainer.{key}={getattr(trainer, key)}"
+            if new_data:
+                raise InputError(f"data.train_files has new prompts, but {limit}; raise that")
+            log.warning(f"nothing is left to train, as {limit}")
+
+    def _resume_on_the_same_data(self, saved: Position, step: int) -> None:
+        now = self.position
+        at = now.model_copy(update=saved.model_dump(exclude_none=True) | {"batch_size": self._size})
+        if resized := saved.batch_size not in (None, self._size):
+            log.warning(
+                f"data.{self._size_key} was {saved.batch_size} and is now {self._size}: the run "
+                f"goes on after prompt {at.drawn} of epoch {at.epoch}, in batches of the new size"
+            )
+        if resized or not self._filtering:  # under group filtering, a step draws several batches
+            whole, left = at.rows // self._size, (at.rows - at.drawn) // self._size
+            at.step_offset = step - (at.epoch + 1) * whole + left
+        if at.shuffle != now.shuffle or (at.shuffle and at.seed != now.seed):
+            log.warning(
+                "data.seed or data.shuffle has changed: this epoch is finished in its old order, "
+                "so that no prompt is repeated or left out, and the next takes the new one"
+            )
+        self._move_to(at)
+
+    def _begin_epoch(self, position: Position, epoch: int) -> None:
+        data = self._config.data
+        fresh = {"epoch": epoch, "drawn": 0, "shuffle": data.shuffle, "seed": data.seed}
+        self._move_to(position.model_copy(update=fresh))
+
+    def _move_to(self, position: Position) -> None:
+        self.position, self._order = position, np.arange(position.rows)
+        if position.shuffle:
+            np.random.default_rng([position.seed or 0, position.epoch]).shuffle(self._order)

@@ -1,0 +1,63 @@
+"""Choosing between the GPUs and the CPU, so that a job never falls back to the CPU in silence."""
+
+import os
+import shutil
+import subprocess
+import warnings
+from typing import TYPE_CHECKING
+
+from hybrid3d.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version, from NVIDIA's release notes
+
+
+def hide_gpus_if_asked(wanted: str | None) -> None:
+    """Apply `trainer.device=cpu`. Call this before anything looks for GPUs."""
+    if wanted == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def _driver() -> str | None:
+    """Describe NVIDIA's driver, if this process has been given GPUs."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    answer = done.stdout.strip().partition("\n")[0]
+    return answer if done.returncode == 0 or "mismatch" in answer else None
+
+
+def choose_device(wanted: str | None, local_rank: int) -> "torch.device":
+    """Return this rank's device, and make it the current one. `wanted` is `trainer.device`."""
+    import torch
+
+    with warnings.catch_warnings(record=True) as complaints:
+        usable = torch.cuda.is_available()
+    if usable:
+        if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
+            raise InputError("Triton needs a C compiler on every node: install gcc, or set CC")
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        return device
+    if driver := _driver():
+        cuda = str(torch.version.cuda)
+        oldest = OLDEST_DRIVERS.get(cuda.partition(".")[0])
+        needs = f"is built for CUDA {cuda}, which needs driver {oldest} or later"
+        raise InputError(
+            f"this machine has GPUs that torch cannot use. The NVIDIA driver is {driver}, and "
+            f"torch {torch.__version__} {needs if oldest else 'is built without CUDA'}"
+            + "".join(f" ({complaint.message})" for complaint in complaints[:1])
+            + ". Update the driver, or set trainer.device=cpu"
+        )
+    if wanted == "cuda":
+        raise InputError(
+            "trainer.device=cuda, but torch finds no GPU: check the NVIDIA driver (nvidia-smi) "
+            "and CUDA_VISIBLE_DEVICES, or set trainer.device=cpu"
+        )
+    return torch.device("cpu")
