@@ -1,77 +1,66 @@
 """The built-in scorers, chosen by a row's data_source."""
 
 import re
-import threading
+import reprlib
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
+
+from hybrid3d.rewards.notation import last_boxed
+from hybrid3d.rewards.truths import accepted_answers
 
 Score = float | dict[str, Any]
 
 TAIL = 300  # characters in which the final answer is looked for, as in verl
-
-
-def _as_texts(truth: Any) -> list[str]:
-    """The accepted answers. A spreadsheet or JSON writer may have turned "72" into 72 or 72.0."""
-    return [
-        str(int(each) if isinstance(each, float) and each.is_integer() else each).strip()
-        for each in (truth if isinstance(truth, list) else [truth])
-    ]
+NUMBER = r"-?[0-9.,]+"
 
 
 def _last_is_right(numbers: list[str], truth: Any) -> float:
-    accepted = [text.replace(",", "") for text in _as_texts(truth)]
+    accepted = [text.replace(",", "") for text in accepted_answers(truth)]
     return float(bool(numbers) and numbers[-1].replace(",", "") in accepted)
 
 
 def gsm8k(response: str, truth: Any) -> float:
     """The last number right after `#### ` must equal the truth as text, commas aside."""
-    return _last_is_right(re.findall(r"#### (-?[0-9.,]+)", response[-TAIL:]), truth)
+    return _last_is_right(re.findall(f"#### ({NUMBER})", response[-TAIL:]), truth)
 
 
 def last_number(response: str, truth: Any) -> float:
+    """The last number in the response must equal the truth as text."""
     return _last_is_right(re.findall(r"-?\d+(?:\.\d+)?", response), truth)
 
 
-def _last_boxed(text: str) -> str | None:
-    if not (starts := [found.end() for found in re.finditer(r"\\(?:boxed|fbox)\s*\{", text)]):
-        return None
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", text[starts[-1] :]):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[starts[-1] : starts[-1] + brace.start()]
-    return None
+@cache
+def _math_verify_problem() -> str | None:
+    """Try Math-Verify on known answers, since a broken one would call every answer wrong."""
+    try:
+        from hybrid3d.rewards.equality import same_answer  # slow to import
+
+        if same_answer("(x+1)^2", "x^2+2x+1") and not same_answer("(x+1)^2", "x^2+1"):
+            return None
+        cause = "it misjudges (x+1)^2 = x^2+2x+1"
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+    return f"the maths scorers need math_verify, which does not work ({cause}); reinstall it"
 
 
-def _same_maths(answer: str | None, truth: Any) -> bool:
-    if not answer:
-        return False
-    from math_verify import parse, verify  # slow to import
+def _is_right(answer: str | None, truth: Any) -> bool:
+    from hybrid3d.rewards.equality import same_answer  # slow to import
 
-    # math-verify limits its time by a signal, which only the main thread can take.
-    seconds: Any = 5 if threading.current_thread() is threading.main_thread() else None
-
-    def read(text: str) -> Any:
-        inner = (_last_boxed(text) or text).strip().strip("$")
-        return parse(f"\\boxed{{{inner}}}", parsing_timeout=seconds)
-
-    return any(
-        answer.strip() == each or verify(read(each), read(answer), timeout_seconds=seconds)
-        for each in _as_texts(truth)
-    )
+    return any(same_answer(answer, each) for each in accepted_answers(truth)) if answer else False
 
 
 def boxed(response: str, truth: Any) -> float:
     """The last `\\boxed{...}` must equal the truth as mathematics."""
-    return float(_same_maths(_last_boxed(response), truth))
+    return float(_is_right(last_boxed(response), truth))
 
 
 def answer_line(response: str, truth: Any) -> dict[str, Any]:
-    """DAPO's form: the last `Answer: ...` line scores 1 or -1."""
+    """As in DAPO, the last `Answer: ...` line, or else the last box, scores 1 or -1."""
     lines = re.findall(r"(?i)Answer\s*:\s*([^\n]+)", response[-TAIL:])
-    answer = lines[-1].strip().removesuffix(".") if lines else None
-    right = _same_maths(answer, truth)
+    answer = lines[-1].strip().removesuffix(".") if lines else last_boxed(response[-TAIL:])
+    right = _is_right(answer, truth)
     return {"score": 1.0 if right else -1.0, "acc": right, "pred": answer or "[INVALID]"}
 
 
@@ -95,18 +84,31 @@ def _scorer(data_source: str) -> Callable[[str, Any], Score] | None:
 
 
 def why_unscorable(data_source: str, ground_truth: Any) -> str | None:
-    if _scorer(data_source) is None:
+    """Say why no response to a row could ever score with the built-in scorers, or return None."""
+    if (scorer := _scorer(data_source)) is None:
         return (
             f"data_source {data_source!r} has no built-in scorer ({', '.join(SCORERS)} have); "
             "set custom_reward_function.path"
         )
-    return "reward_model.ground_truth is missing" if ground_truth is None else None
+    if ground_truth is None:
+        return "reward_model.ground_truth is missing"
+    answers, is_maths = accepted_answers(ground_truth), scorer in (boxed, answer_line)
+    if is_maths and any(text.strip("$ ") for text in answers):
+        return _math_verify_problem()
+    if any(re.fullmatch(NUMBER, text) and text.strip("-.,") for text in answers):
+        return None
+    wanted = "a finite number or an answer as text" if is_maths else "a number such as 72 or -0.5"
+    return (
+        f"reward_model.ground_truth is {reprlib.repr(ground_truth)}, but the scorer for "
+        f"{data_source!r} needs {wanted}, or a list of them"
+    )
 
 
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None
 ) -> Score:
     """Score a response with the built-in scorer for `data_source`: a number, or a dict with one."""
-    if (scorer := _scorer(data_source)) is None:
-        raise ValueError(why_unscorable(data_source, ground_truth))
+    problem, scorer = why_unscorable(data_source, ground_truth), _scorer(data_source)
+    if problem or scorer is None:
+        raise ValueError(problem)
     return scorer(solution_str, ground_truth)
