@@ -2,26 +2,89 @@
 
 import importlib
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from hybrid3d.errors import InputError
 
 
+class _LibraryFinder:
+    """An import hook that finds the libraries for which a user's folder has a file of that name."""
+
+    specs: ClassVar[dict[str, ModuleSpec]] = {}
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return cls.specs.get(name)
+
+
+def _find_library(name: str) -> ModuleSpec | None:
+    """Find a top-level module. A bare folder counts only where pip has installed it."""
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    if spec and spec.origin is None:
+        folders = spec.submodule_search_locations or ()
+        return spec if any(Path(f).parent.name.endswith("-packages") for f in folders) else None
+    return spec
+
+
+def _make_importable(folder: Path) -> None:
+    """Let a folder's modules be imported, except those that would hide a library.
+
+    The end of `sys.path` is not late enough for that: namespace packages and editable installs are
+    found after it, and PYTHONPATH may have put the folder first.
+    """
+    before = sys.path[:]
+    sys.path[:] = [entry for entry in before if Path(entry).resolve() != folder]
+    is_listed = sys.path != before
+    try:
+        for _, name, is_package in pkgutil.iter_modules([str(folder)]):
+            # A package on the path is a library too, such as a patched checkout.
+            if name in sys.modules or (is_listed and is_package):
+                continue
+            if spec := _find_library(name):
+                _LibraryFinder.specs[name] = spec
+    finally:
+        sys.path[:] = before if is_listed else [*before, str(folder)]
+    if _LibraryFinder not in sys.meta_path:
+        sys.meta_path.insert(0, _LibraryFinder)
+
+
+def _belongs_to_another(name: str, path: Path) -> bool:
+    """Tell whether importing `name` gives a module other than the file at `path`."""
+    if name in sys.modules:
+        origin = getattr(sys.modules[name], "__file__", None)
+    elif spec := _find_library(name):
+        origin = spec.origin
+    else:
+        return False
+    return origin is None or Path(origin).resolve() != path
+
+
 def _import_file(path: Path) -> ModuleType:
     """Import a file as running it would: its siblings are importable, its functions picklable."""
-    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
-        return sys.modules[path.stem]
-    taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names  # say, a math.py
-    spec = importlib.util.spec_from_file_location("user_" * taken + path.stem, path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not path.is_file():
         raise FileNotFoundError(f"{path} is not a Python file")
-    sys.path.append(str(path.parent))
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    _make_importable(path.parent)
+    _make_importable(Path.cwd())
+    name = path.stem
+    while _belongs_to_another(name, path):  # say, a math.py
+        name = f"user_{name}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise FileNotFoundError(f"{path} is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module
 
 
@@ -29,6 +92,7 @@ def load_function(where: str, name: str, key: str) -> Callable[..., Any]:
     """`where` is a file, file://FILE or pkg://MODULE; `key` is the config key that gave it."""
     try:
         if where.startswith("pkg://"):
+            _make_importable(Path.cwd())
             module = importlib.import_module(where.removeprefix("pkg://").replace("/", "."))
         else:
             module = _import_file(Path(where.removeprefix("file://")).expanduser().resolve())
