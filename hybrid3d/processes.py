@@ -6,7 +6,11 @@ import signal
 import subprocess
 from contextlib import suppress
 
-PR_SET_PDEATHSIG = 1
+import psutil
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+KILL_ALL = signal.SIGUSR2  # tells a supervisor to kill its descendants
+KILL_PATIENCE_S = 30  # a process that is stuck in a driver may take for ever to die
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1
 
 
@@ -26,3 +30,59 @@ def kill_group(process: "subprocess.Popen[bytes]") -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+
+
+def supervise(parent: int, *descriptors: int) -> None:
+    """Fork, and return in a child whose descendants are all killed when it or `parent` ends.
+
+    The calling process stays behind as their supervisor, since neither a process that is killed
+    nor one that is stuck can clean up after itself. It adopts orphans, so starting a new session
+    is no escape. It closes `descriptors`, which are the child's alone.
+    """
+    awaited = {KILL_ALL, signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*awaited, *STOP_SIGNALS})
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, KILL_ALL)
+    if os.getppid() != parent:  # it ended before Linux was asked to say so
+        os._exit(0)
+    if (child := os.fork()) == 0:
+        os.setpgid(0, 0)
+        die_with_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return
+    try:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        while signal.sigwait(awaited) == signal.SIGCHLD and child not in _reap():
+            pass
+        _kill_descendants()
+    finally:
+        os._exit(0)
+
+
+def _reap() -> list[int]:
+    """Collect the children that have ended, and return their ids."""
+    ended = []
+    with suppress(ChildProcessError):
+        while pid := os.waitpid(-1, os.WNOHANG)[0]:
+            ended.append(pid)
+    return ended
+
+
+def _kill_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):  # they may fork meanwhile
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        os.wait()
+        _reap()
+
+
+def stop_supervised(*supervisors: "subprocess.Popen[bytes]") -> None:
+    """Have children that called `supervise` kill all their descendants, and wait for that."""
+    for supervisor in supervisors:
+        supervisor.send_signal(KILL_ALL)
+    for supervisor in supervisors:
+        with suppress(subprocess.TimeoutExpired):
+            supervisor.wait(KILL_PATIENCE_S)

@@ -1,29 +1,57 @@
 """Calling the reward function in worker processes, in parallel and under a time limit."""
 
+import itertools
+import math
 import os
+import pickle
 import queue
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing import Pipe
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.errors import InputError, RunError
-from hybrid3d.processes import kill_group
-from hybrid3d.rewards.worker import DONE, FAILED, TIMED_OUT
+from hybrid3d.processes import stop_supervised
+from hybrid3d.rewards.worker import AWAITING, FAILED, TIMED_OUT, Request, Setup
 
-KEYWORDS = ["data_source", "solution_str", "ground_truth", "extra_info"]
 ASYNC_CALLS = 64  # at once in each worker
 GRACE_S = 1.0  # for a worker to report an async call's timeout by itself
+IMPORT_TIMEOUT_S = 1800.0  # enough to load a judge model
+ENDED = "the run has ended"
+
+# The worker runs this copy of hybrid3d, wherever it is, and keeps that folder off its path.
+WORKER_SCRIPT = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import hybrid3d; del sys.path[0]; "
+    "import hybrid3d.rewards.worker as worker; worker.main(*map(int, sys.argv[2:]))"
+)
 
 
-class Call(NamedTuple):
+@dataclass
+class Call:
     where: str
-    arguments: dict[str, Any]
+    request: Request
     result: "Future[Any]"
+    deadline: float = 0.0
+    is_awaiting: bool = False
+    had_company: bool = False  # so another call may have blocked its event loop
+    runs_alone: bool = False
+
+    def succeed(self, answer: Any) -> None:
+        with suppress(InvalidStateError):  # the caller has cancelled it
+            self.result.set_result(answer)
+
+    def fail(self, cause: object) -> None:
+        error = RunError(f"the reward function failed on {self.where}: {cause}")
+        with suppress(InvalidStateError):
+            self.result.set_exception(error)
 
 
 class RewardPool:
@@ -31,18 +59,17 @@ class RewardPool:
 
     def __init__(self, config: Config, ranks_per_node: int) -> None:
         reward, function = config.reward, config.reward.custom_reward_function
-        self.batch_form = bool(function.path) and reward.reward_manager.name == "batch"
-        self._keywords = [f"{keyword}s" for keyword in KEYWORDS] if self.batch_form else KEYWORDS
-        self._extra = function.reward_kwargs if function.path else {}
-        where = (
-            (function.path, function.name)
+        self._setup = (
+            Setup(function.path, function.name, reward.reward_manager.name, function.reward_kwargs)
             if function.path
-            else ("pkg://hybrid3d.rewards", "compute_score")
+            else Setup("pkg://hybrid3d.rewards", "compute_score", "naive", {})
         )
-        self._greeting = *where, [*self._keywords, *self._extra], reward.timeout
+        self.batch_form = self._setup.manager == "batch"
         self._timeout = reward.timeout
         self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._numbers = itertools.count()
         self._workers: set[_Worker] = set()
+        self._lock = threading.Lock()  # so that no worker starts unseen while the pool closes
         self._closed = False
         cores = len(os.sched_getaffinity(0)) // ranks_per_node
         count = 1 if self.batch_form else reward.num_workers or min(max(cores, 2), 8)
@@ -53,106 +80,180 @@ class RewardPool:
             threading.Thread(target=self._serve, args=[ready], daemon=True).start()
 
     def wait_until_ready(self) -> None:
-        """Raises an InputError if the function cannot be loaded."""
+        """Wait for the workers to load the function, and raise an InputError if they cannot."""
         for ready in self._ready:
             ready.result()
 
     def submit(self, where: str, *values: Any) -> "Future[Any]":
-        """`values` are the four of KEYWORDS, as lists in the batch form."""
-        call = Call(where, dict(zip(self._keywords, values, strict=True)) | self._extra, Future())
-        self._calls.put(call)
+        """Queue a call with data_source, solution_str, ground_truth and extra_info.
+
+        In the batch form each is a list, and the call has the time limits of all its responses.
+        """
+        responses = len(values[1]) if self.batch_form else 1
+        request = Request(next(self._numbers), values, responses, self._timeout * max(responses, 1))
+        self._enqueue(call := Call(where, request, Future()))
         return call.result
 
     def close(self) -> None:
-        self._closed = True
+        """Kill the workers with all that they started, and fail the calls that are left."""
+        with self._lock:
+            self._closed = True
+            workers = list(self._workers)
         for _ in self._ready:
             self._calls.put(None)
-        for worker in list(self._workers):
-            kill_group(worker.process)
+        stop_supervised(*(worker.process for worker in workers))
+
+    def _enqueue(self, call: Call) -> None:
+        if self._closed:
+            call.fail(ENDED)
+        else:
+            self._calls.put(call)
 
     def _start_worker(self) -> "_Worker":
-        if self._closed:
-            raise InputError("the run has ended")
-        worker = _Worker()
-        self._workers.add(worker)
-        worker.greet(self._greeting)
+        with self._lock:
+            if self._closed:
+                raise InputError(ENDED)
+            self._workers = {each for each in self._workers if each.process.returncode is None}
+            self._workers.add(worker := _Worker(self._timeout, self._enqueue))
+        worker.load(self._setup)
         return worker
 
     def _serve(self, ready: "Future[None]") -> None:
+        """Feed calls to one worker, and to its replacements, until the pool closes."""
         try:
             worker = self._start_worker()
+            ready.set_result(None)
+            while True:
+                if not worker.wait_for_room():
+                    if not worker.was_called:
+                        raise RunError("its process died")
+                    worker = self._start_worker()
+                elif (call := self._calls.get()) is None:
+                    return
+                elif not worker.send(call):
+                    self._enqueue(call)
         except Exception as error:
-            return ready.set_exception(error)
-        ready.set_result(None)
-        while calls := self._take(ASYNC_CALLS if worker.is_async else 1):
-            try:
-                worker = self._complete(worker, calls)
-            except Exception as error:  # the worker died, or could not be started again
-                cause = "its process died" if isinstance(error, EOFError | OSError) else error
-                for call in calls:
-                    if not call.result.done():
-                        call.result.set_exception(_failure(call, cause))
-
-    def _take(self, most: int) -> list[Call]:
-        calls: list[Call] = []
-        while len(calls) < most:
-            try:
-                if (call := self._calls.get(block=not calls)) is None:
-                    return []
-            except queue.Empty:
-                break
-            calls.append(call)
-        return calls
-
-    def _complete(self, worker: "_Worker", calls: list[Call]) -> "_Worker":
-        """Settle every call. Returns the worker to go on with."""
-        if not (stuck := worker.run(calls, self._timeout + GRACE_S * worker.is_async)):
-            return worker
-        kill_group(worker.process)
-        self._workers.discard(worker)
-        if len(calls) == 1:
-            stuck.pop().result.set_result(None)
-        worker = self._start_worker()
-        for call in stuck:  # one of them blocked the event loop; alone, each shows if it did
-            worker = self._complete(worker, [call])
-        return worker
-
-
-def _failure(call: Call, cause: object) -> RunError:
-    return RunError(f"the reward function failed on {call.where}: {cause}")
+            if not ready.done():
+                ready.set_exception(error)
+            while call := self._calls.get():
+                call.fail(error)
 
 
 class _Worker:
-    def __init__(self) -> None:
+    """One worker process, with a thread that collects its answers and enforces the time limit.
+
+    After a timeout it takes no more calls, and is killed once its other calls have ended. Nothing
+    less ends the subprocesses and threads that a cancelled async call leaves behind.
+    """
+
+    def __init__(self, timeout: float, retry: Callable[[Call], None]) -> None:
         self._connection, theirs = Pipe()
-        command = [sys.executable, "-u", "-m", "hybrid3d.rewards.worker", str(theirs.fileno())]
-        self.process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-        )
-        theirs.close()
-        self.is_async = False
+        arguments = Path(__file__).parents[2], theirs.fileno(), os.getpid()
+        # -P keeps files in the current folder from hiding libraries.
+        command = [sys.executable, "-P", "-u", "-c", WORKER_SCRIPT, *map(str, arguments)]
+        with theirs:
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.was_called = False
+        self._poll_s = min(timeout, 1.0)  # no call's deadline can pass unseen within it
+        self._retry = retry
+        self._running: dict[int, Call] = {}  # oldest first
+        self._changed = threading.Condition()
+        self._takes_calls = True
 
-    def greet(self, greeting: tuple[Any, ...]) -> None:
+    def load(self, setup: Setup) -> None:
+        """Have the process import the function, and raise an InputError if it cannot."""
+        importing = f"custom_reward_function.path: importing {setup.path}"
+        status, problem = FAILED, f"{importing} took over {IMPORT_TIMEOUT_S:g} s"
         try:
-            self._connection.send(greeting)
-            status, answer = self._connection.recv()
+            self._connection.send(setup)
+            if self._connection.poll(IMPORT_TIMEOUT_S):
+                status, problem = self._connection.recv()
         except (EOFError, OSError):
-            status, answer = FAILED, f"custom_reward_function.path: importing {greeting[0]} exits"
+            problem = f"{importing} exits"
         if status == FAILED:
-            raise InputError(answer)
-        self.is_async = answer
+            stop_supervised(self.process)
+            raise InputError(problem)
+        threading.Thread(target=self._collect, daemon=True).start()
 
-    def run(self, calls: list[Call], seconds: float) -> list[Call]:
-        """Settle the calls that are answered in time, and return the others."""
-        self._connection.send([call.arguments for call in calls])
-        waiting, deadline = dict(enumerate(calls)), time.monotonic() + seconds
-        while waiting and self._connection.poll(max(0, deadline - time.monotonic())):
-            index, status, answer = self._connection.recv()
-            call = waiting.pop(index)
-            if status == DONE:
-                call.result.set_result(answer)
-            elif status == TIMED_OUT:
-                call.result.set_result(None)
+    def wait_for_room(self) -> bool:
+        """Wait until the worker can start a call, and return False if it never will again."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._takes_calls or self._has_room())
+            return self._takes_calls
+
+    def _has_room(self) -> bool:
+        newest = next(reversed(self._running.values()), None)
+        is_free = newest is None or (newest.is_awaiting and not newest.runs_alone)
+        return is_free and len(self._running) < ASYNC_CALLS
+
+    def send(self, call: Call) -> bool:
+        """Start a call, or return False if the worker takes no more."""
+        try:
+            message = pickle.dumps(call.request)
+        except Exception as error:
+            call.fail(f"its arguments cannot be sent to its process: {error}")
+            return True
+        with self._changed:
+            if call.runs_alone:
+                self._changed.wait_for(lambda: not (self._takes_calls and self._running))
+            if not self._takes_calls:
+                return False
+            if newest := next(reversed(self._running.values()), None):
+                newest.had_company = True
+            call.is_awaiting, call.had_company = False, newest is not None
+            call.deadline = time.monotonic() + call.request.seconds
+            self._running[call.request.number] = call
+            self.was_called = True
+        with suppress(OSError):  # the process has died, which the other thread reports
+            self._connection.send_bytes(message)
+        return True
+
+    def _collect(self) -> None:
+        failure = None
+        try:
+            while self._collect_one():
+                pass
+        except Exception as error:
+            failure = "its process died" if isinstance(error, EOFError | OSError) else repr(error)
+        stop_supervised(self.process)  # first, so that its memory is free for its replacement
+        with self._changed:
+            self._takes_calls = False
+            unanswered, self._running = self._running.values(), {}
+            self._changed.notify()
+        for call in unanswered:
+            if failure:
+                call.fail(failure)
+            elif call.had_company:  # alone, it shows whether it was the one that blocked the loop
+                call.runs_alone = True
+                self._retry(call)
             else:
-                call.result.set_exception(_failure(call, f"\n{answer}"))
-        return list(waiting.values())
+                call.succeed(None)
+
+    def _collect_one(self) -> bool:
+        """Wait for one message, and return False when it is time to kill the process."""
+        with self._changed:
+            oldest = next(iter(self._running.values()), None)
+            if not (oldest or self._takes_calls):
+                return False
+        deadline = oldest.deadline + GRACE_S * oldest.is_awaiting if oldest else math.inf
+        if not self._connection.poll(max(0, min(deadline - time.monotonic(), self._poll_s))):
+            return time.monotonic() < deadline
+        number, status, answer = self._connection.recv()
+        with self._changed:
+            call = self._running[number]
+            if status == AWAITING:
+                call.is_awaiting = True
+            else:
+                del self._running[number]
+            self._takes_calls &= status != TIMED_OUT
+            self._changed.notify()
+        if status == FAILED:
+            call.fail(f"\n{answer}")
+        elif status != AWAITING:
+            call.succeed(answer)
+        return True

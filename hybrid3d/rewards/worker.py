@@ -1,105 +1,156 @@
 """A process that calls the reward function, in its main thread, as a plain script would.
 
 Signals, subprocesses, multiprocessing and asyncio therefore all work, and a call that never
-returns can be killed. The pool sends lists of keyword arguments; each call gets one reply.
+returns can be killed. The pool sends one call at a time. It sends the next when this process has
+answered that call, or has said that the call is awaiting something.
 """
 
 import asyncio
 import inspect
-import sys
+import os
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from hybrid3d.errors import InputError
 from hybrid3d.imports import load_function
-from hybrid3d.processes import die_with_parent, outlast_sigterm
+from hybrid3d.processes import outlast_sigterm, supervise
+from hybrid3d.rewards.results import Details, to_batch_details, to_details, valid_text
 
-Details = dict[str, Any]  # always has a float under "score"
-DONE, FAILED, TIMED_OUT = "done", "failed", "timed out"
+__all__ = ["AWAITING", "DONE", "FAILED", "TIMED_OUT", "Details", "Request", "Setup", "main"]
 
-
-def _plain(value: Any) -> Any:
-    """Data that JSON can hold, and that needs none of the user's classes to be read."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {str(key): _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple | set):
-        return [_plain(inner) for inner in value]
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    return float(value) if hasattr(value, "__float__") else str(value)
+DONE, FAILED, TIMED_OUT, AWAITING = "done", "failed", "timed out", "awaiting"
+KEYWORDS = ["data_source", "solution_str", "ground_truth", "extra_info"]
 
 
-def _details(result: Any) -> Details:
-    result = _plain(result)
-    details = result if isinstance(result, dict) else {"score": result, "acc": result}
-    if not isinstance(details.get("score"), int | float):
-        raise TypeError(
-            f"it must return a number, or a dict with one under 'score': {result!r:.200}"
-        )
-    return details | {"score": float(details["score"])}
+class Setup(NamedTuple):
+    """The first message to a worker, which says what to call and how."""
+
+    path: str
+    name: str
+    manager: str
+    reward_kwargs: dict[str, Any]
 
 
-def _reply(result: Any, arguments: dict[str, Any]) -> Details | list[Details]:
-    if "solution_strs" not in arguments:
-        return _details(result)
-    if len(result) != len(arguments["solution_strs"]):
-        raise ValueError(f"it returned {len(result)} scores for {len(arguments['solution_strs'])}")
-    return [_details(each) for each in result]
+class Request(NamedTuple):
+    number: int
+    values: tuple[Any, ...]  # in the order of KEYWORDS
+    responses: int
+    seconds: float
 
 
-def _signature_problem(function: Callable[..., Any], names: list[str]) -> str | None:
+def _binding_problem(function: Callable[..., Any], *args: Any, **kwargs: Any) -> str | None:
     try:
-        inspect.signature(function).bind(**dict.fromkeys(names))
+        inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
-        return f"{error}; it is called with the keywords {', '.join(names)}"
+        return str(error)
     except ValueError:  # a compiled function may have no signature
         pass
     return None
 
 
+def _names_another_order(function: Callable[..., Any]) -> bool:
+    """Tell whether a call by position would give a parameter named in KEYWORDS another's value."""
+    with suppress(ValueError):
+        names = inspect.signature(function).parameters
+        return any(name in KEYWORDS and KEYWORDS.index(name) != i for i, name in enumerate(names))
+    return False
+
+
+def _load(setup: Setup) -> Callable[[tuple[Any, ...]], Any]:
+    """Import the reward function, and return a function that calls it with a request's values."""
+    function = load_function(setup.path, setup.name, "custom_reward_function.path")
+    keywords = [f"{keyword}s" for keyword in KEYWORDS] if setup.manager == "batch" else KEYWORDS
+
+    def by_keyword(values: tuple[Any, ...]) -> Any:
+        return function(**dict(zip(keywords, values, strict=True)) | setup.reward_kwargs)
+
+    def by_position(values: tuple[Any, ...]) -> Any:
+        return function(*map(setup.reward_kwargs.get, keywords, values), **others)
+
+    others = {key: value for key, value in setup.reward_kwargs.items() if key not in keywords}
+    names = [*keywords, *others]
+    problem = _binding_problem(function, **dict.fromkeys(names))
+    takes_positions = setup.manager == "prime" and not _binding_problem(
+        function, *keywords, **others
+    )
+    if takes_positions and (problem or not _names_another_order(function)):
+        return by_position
+    if problem:
+        how = "by position or with" if setup.manager == "prime" else "with"
+        raise InputError(
+            f"custom_reward_function.name: {setup.name}: {problem}; "
+            f"it is called {how} the keywords {', '.join(names)}"
+        )
+    return by_keyword
+
+
+def _run_until_readable(loop: asyncio.AbstractEventLoop, connection: Connection) -> None:
+    loop.add_reader(connection.fileno(), loop.stop)
+    loop.run_forever()
+    while not connection.poll():  # the user's code has stopped the loop
+        loop.run_forever()
+    loop.remove_reader(connection.fileno())
+
+
 def serve(connection: Connection) -> None:
-    where, name, keywords, timeout = connection.recv()
-    key = "custom_reward_function"
+    """Load the reward function, then answer requests until the connection closes."""
+    setup: Setup = connection.recv()
+    # One loop serves all calls, since users keep clients that are bound to it.
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    tasks: set[asyncio.Task[None]] = set()
     try:
-        function = load_function(where, name, f"{key}.path")
-        if problem := _signature_problem(function, keywords):
-            raise InputError(f"{key}.name: {name}: {problem}")
+        call = _load(setup)
     except InputError as error:
-        return connection.send((FAILED, str(error)))
-    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    connection.send((DONE, is_async))
+        return connection.send((FAILED, valid_text(str(error))))
+    connection.send((DONE, None))
 
-    async def await_one(index: int, arguments: dict[str, Any], pending: Any) -> None:
+    def outcome(request: Request, result: Any) -> tuple[str, Any]:
+        if setup.manager == "batch":
+            return DONE, to_batch_details(result, request.responses)
+        return DONE, to_details(result, first_item=setup.manager == "prime")
+
+    async def finish(request: Request, result: Any) -> None:
         try:
-            async with asyncio.timeout(timeout) as limit:
-                connection.send((index, DONE, _reply(await pending, arguments)))
-        except Exception:
-            connection.send(
-                (index, TIMED_OUT if limit.expired() else FAILED, traceback.format_exc())
-            )
+            async with asyncio.timeout(request.seconds) as limit:
+                while inspect.isawaitable(result):
+                    result = await result
+            reply = outcome(request, result)
+        except (Exception, asyncio.CancelledError):
+            reply = FAILED, valid_text(traceback.format_exc())
+        connection.send((request.number, *((TIMED_OUT, None) if limit.expired() else reply)))
 
-    loop = asyncio.new_event_loop()  # one for good, since users keep clients that are bound to it
+    def report_if_awaiting(request: Request, task: "asyncio.Task[None]") -> None:
+        if not task.done():
+            connection.send((request.number, AWAITING, None))
+
     while True:
-        tasks = []
-        for index, arguments in enumerate(connection.recv()):
-            try:
-                if inspect.isawaitable(result := function(**arguments)):
-                    tasks.append(loop.create_task(await_one(index, arguments, result)))
-                else:
-                    connection.send((index, DONE, _reply(result, arguments)))
-            except Exception:
-                connection.send((index, FAILED, traceback.format_exc()))
         if tasks:
-            loop.run_until_complete(asyncio.wait(tasks))
+            _run_until_readable(loop, connection)
+        request: Request = connection.recv()
+        try:  # outside the loop, so that a plain function may run a loop of its own
+            result = call(request.values)
+            reply = None if inspect.isawaitable(result) else outcome(request, result)
+        except Exception:
+            reply = FAILED, valid_text(traceback.format_exc())
+        if reply:
+            connection.send((request.number, *reply))
+            continue
+        if asyncio.isfuture(result) and not tasks:
+            loop = result.get_loop()
+        elif loop.is_closed():
+            loop = asyncio.new_event_loop()
+        tasks.add(task := loop.create_task(finish(request, result)))
+        task.add_done_callback(tasks.discard)
+        loop.call_soon(report_if_awaiting, request, task)  # after the task's first step
 
 
-if __name__ == "__main__":
-    die_with_parent()
+def main(descriptor: int, parent: int) -> None:
+    """Serve the pool of the process `parent`, on the connection with this file descriptor."""
+    supervise(parent, descriptor)
     outlast_sigterm()
-    try:
-        serve(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError):  # the run has ended
-        sys.exit()
+    os.set_inheritable(descriptor, False)
+    with suppress(EOFError, ConnectionError):  # the run has ended
+        serve(Connection(descriptor))

@@ -1,0 +1,96 @@
+"""Turning whatever a reward function returns into a score and plain data."""
+
+import math
+import reprlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+Details = dict[str, Any]  # always has a float under "score"
+
+# A value that is past either limit is recorded as a short description.
+MAX_DEPTH = 32
+MAX_SIZE = 1_000_000  # items and characters
+MAX_INT_BITS = 1000  # a larger number becomes text, since no float could hold it
+
+
+def valid_text(text: str) -> str:
+    """Escape lone surrogates, which cannot be written to a UTF-8 file."""
+    return str.encode(text, errors="backslashreplace").decode()
+
+
+def _description(value: Any) -> str:
+    try:
+        return valid_text(reprlib.repr(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def _scalar(value: Any) -> Any:
+    if value is None or type(value) in (bool, float):
+        return value
+    if type(value) is int:
+        return value if value.bit_length() <= MAX_INT_BITS else str(value)
+    if hasattr(value, "__float__"):
+        with suppress(Exception):  # a sympy expression has the method, and may not be a number
+            return float(value)
+    try:
+        return valid_text(str(value))
+    except Exception:
+        return _description(value)
+
+
+def _plain(whole: Any) -> Any:
+    """Convert a value to data that JSON can hold, and that needs none of the user's classes."""
+    size = 0
+
+    def convert(value: Any, depth: int) -> Any:
+        nonlocal size
+        is_array = hasattr(value, "tolist")
+        if depth > MAX_DEPTH or (is_array and math.prod(getattr(value, "shape", ())) > MAX_SIZE):
+            raise OverflowError
+        value = value.tolist() if is_array else value
+        if isinstance(value, Mapping):
+            value = {_key(k): convert(inner, depth + 1) for k, inner in value.items()}
+        elif isinstance(value, list | tuple | set | frozenset):
+            value = [convert(inner, depth + 1) for inner in value]
+        else:
+            value = _scalar(value)
+        size += 1 + (len(value) if isinstance(value, str) else 0)
+        if size > MAX_SIZE:
+            raise OverflowError
+        return value
+
+    try:
+        return convert(whole, 0)
+    except Exception:
+        return _description(whole)
+
+
+def _key(key: Any) -> str:
+    try:
+        return valid_text(str(key))
+    except Exception:
+        return _description(key)
+
+
+def to_details(result: Any, first_item: bool = False) -> Details:
+    """Convert one response's result. With `first_item`, a sequence's first item is its score."""
+    if first_item and getattr(result, "ndim", isinstance(result, list | tuple)) and len(result):
+        result = result[0]
+    given = result if isinstance(result, Mapping) else {"score": result, "acc": result}
+    details = {_key(key): _plain(value) for key, value in given.items()}
+    if not isinstance(details.get("score"), int | float):
+        raise TypeError(
+            f"it must return a number, or a dict with one under 'score': {_description(result)}"
+        )
+    return details | {"score": float(details["score"])}
+
+
+def to_batch_details(results: Any, count: int) -> list[Details]:
+    """Convert the batch form's result, which must have one item for each of `count` responses."""
+    if isinstance(results, Mapping | set | str | bytes) or not isinstance(results, Iterable):
+        raise TypeError(f"it must return a list of scores: {_description(results)}")
+    if len(results := list(results)) != count:
+        raise ValueError(f"it returned {len(results)} scores for {count}")
+    return [to_details(each) for each in results]
