@@ -1,20 +1,26 @@
 """From rows to tokenized prompts."""
 
+import json
 import logging
-import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from hybrid3d.config.schema import Data
-from hybrid3d.data.rows import read_rows
+from hybrid3d.data.limits import check_limits, json_errors
+from hybrid3d.data.messages import join_parts, read_messages
+from hybrid3d.data.rows import is_parquet, read_rows
+from hybrid3d.data.template import ChatTemplate
 from hybrid3d.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MAX_CHARACTERS_PER_TOKEN = 256  # a longer text is over the limit without being tokenized
 TOKENIZER_BATCH = 1024
+RESPONSE_LIMITS = TypeAdapter(tuple[PositiveInt, ...])
 
 TRUNCATIONS: dict[str, Callable[[list[int], int], list[int]]] = {
     "left": lambda ids, limit: ids[-limit:],
@@ -31,74 +37,62 @@ class Prompt(NamedTuple):
     extra_info: dict[str, Any]
     ids: np.ndarray = np.empty(0, np.int32)
     limits: tuple[int, ...] = ()  # lower response limits, which its samples take in turn
+    row: int = 0  # its index over all rows of the files, before any are left out
 
 
-def _parse(where: str, row: dict[str, Any], config: Data) -> Prompt:
-    messages = row.get(config.prompt_key)
-    if isinstance(messages, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", messages):
-        raise InputError(
-            f"{where}: column {config.prompt_key!r} is text that spells out messages; "
-            "store the list itself"
-        )
-    if isinstance(messages, str) and messages:
-        messages = [{"role": "user", "content": messages}]
-    if not (
-        isinstance(messages, list)
-        and messages
-        and all(isinstance(m, dict) and m.get("role") and _has_content(m) for m in messages)
-    ):
-        columns = f"the row has {', '.join(map(str, row))}"
-        found = f"it is {messages!r:.200}" if config.prompt_key in row else columns
-        raise InputError(
-            f"{where}: column {config.prompt_key!r} (data.prompt_key) must be a list of "
-            f"{{role, content}} messages of text; {found}"
-        )
-    for role in (message["role"] for message in messages):
-        if role != str(role).strip().lower():
-            raise InputError(f"{where}: the chat template would not know the role {role!r}")
-    for column in "images", "videos":
-        if row.get(column):
-            raise InputError(f"{where}: hybrid3d does not support {column}")
-    if row.get("agent_name") not in (None, "single_turn_agent"):
-        raise InputError(f"{where}: hybrid3d does not support agent_name={row['agent_name']!r}")
-    reward, extra = (row.get(column) or {} for column in ("reward_model", "extra_info"))
-    if not (isinstance(reward, dict) and isinstance(extra, dict)):
-        raise InputError(f"{where}: reward_model and extra_info must be objects with named fields")
+def _parse(where: str, row: dict[str, Any], config: Data, parquet: bool, index: int) -> Prompt:
+    # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
+    row = {column: None if value != value else value for column, value in row.items()}
+    messages = read_messages(where, row, config.prompt_key, parquet)
+    if (agent := row.get("agent_name")) not in (None, "single_turn_agent"):
+        raise InputError(f"{where}: hybrid3d does not support agent_name={agent!r:.200}")
+    reward, extra = (_fields(where, row, column) for column in ("reward_model", "extra_info"))
     source = row.get(config.reward_fn_key)
     source = "unknown" if source is None else str(source)
-    given = row.get("max_response_length")
-    limits = () if given is None else tuple(given) if isinstance(given, list) else (given,)
-    if not all(type(limit) is int and limit > 0 for limit in limits):
-        raise InputError(
-            f"{where}: max_response_length must be a positive integer, or a list of them"
-        )
-    return Prompt(where, messages, source, reward.get("ground_truth"), extra, limits=limits)
+    limits = _response_limits(where, row.get("max_response_length"))
+    truth = reward.get("ground_truth")
+    return Prompt(where, messages, source, truth, extra, limits=limits, row=index)
 
 
-def _has_content(message: dict[str, Any]) -> bool:
-    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
+def _fields(where: str, row: dict[str, Any], column: str) -> dict[str, Any]:
+    """Return a column of named fields, which may be stored as JSON text."""
+    value, where = row.get(column), f"{where}: {column}"
+    if value and isinstance(value, str | bytes):
+        with json_errors(where):
+            value = json.loads(value)
+        check_limits(where, value)
+    if value and not isinstance(value, dict):
+        raise InputError(f"{where} must be an object with named fields; it is {value!r:.200}")
+    return value or {}
 
 
-def _render(prompt: Prompt, config: Data, tokenizer: Any) -> str:
-    options = {
-        "add_generation_prompt": True,
-        **config.apply_chat_template_kwargs,
-        "tokenize": False,
-    }
-    try:
-        text = tokenizer.apply_chat_template(prompt.messages, **options)
-        text.encode()  # JSON can hold half a surrogate pair, and the tokenizer cannot
-    except Exception as error:  # a template can raise anything
-        raise InputError(f"{prompt.where}: the chat template failed: {error}") from error
-    return text
+def _response_limits(where: str, given: Any) -> tuple[int, ...]:
+    if given is None:
+        return ()
+    limits = given if isinstance(given, list) else [given]
+    with suppress(ValidationError):
+        if bool not in map(type, limits):
+            return RESPONSE_LIMITS.validate_python(limits)
+    raise InputError(
+        f"{where}: max_response_length must be a positive integer, or a list of them; "
+        f"it is {given!r:.200}"
+    )
+
+
+def _ends(text: str, length: int) -> str:
+    """Keep only so many characters at each end of a text."""
+    return text if len(text) <= 2 * length else text[:length] + text[-length:]
 
 
 def load_prompts(
     files: list[str], max_samples: int, config: Data, tokenizer: Any, vocabulary: int
 ) -> list[Prompt]:
-    prompts = []
+    """Read, template and tokenize the files' rows, or `max_samples` of them."""
+    prompts: list[Prompt] = []
     for name in files:
-        if not (own := [_parse(where, row, config) for where, row in read_rows(name)]):
+        rows, parquet = enumerate(read_rows(name), len(prompts)), is_parquet(name)
+        own = [_parse(where, row, config, parquet, index) for index, (where, row) in rows]
+        if not own:
             raise InputError(f"{name} has no rows")
         prompts += own
     if 0 <= max_samples < len(prompts):
@@ -109,11 +103,11 @@ def load_prompts(
 
     limit, kept = config.max_prompt_length, []
     cut = None if config.filter_overlong_prompts else TRUNCATIONS.get(config.truncation)
+    options = {"add_generation_prompt": True, **config.apply_chat_template_kwargs}
+    template, enough = ChatTemplate(tokenizer, options), (limit + 1) * MAX_CHARACTERS_PER_TOKEN
     for start in range(0, len(prompts), TOKENIZER_BATCH):
         batch = prompts[start : start + TOKENIZER_BATCH]
-        texts = [_render(prompt, config, tokenizer) for prompt in batch]
-        if not cut:
-            texts = [text[: (limit + 1) * MAX_CHARACTERS_PER_TOKEN] for text in texts]
+        texts = [_ends(template.render(prompt.where, prompt.messages), enough) for prompt in batch]
         # The template has put in whatever special tokens the model wants.
         encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         for prompt, ids in zip(batch, encoded, strict=True):
@@ -131,7 +125,8 @@ def load_prompts(
                 raise InputError(
                     f"{prompt.where}: the prompt is empty, or has ids that the model lacks"
                 )
-            kept.append(prompt._replace(ids=np.array(ids, np.int32)))
+            messages = join_parts(prompt.messages)  # a reward model's template may need strings
+            kept.append(prompt._replace(messages=messages, ids=np.array(ids, np.int32)))
 
     dropped = len(prompts) - len(kept)
     note = f"{dropped} of {len(prompts)} prompts are over data.max_prompt_length={limit}"

@@ -2,70 +2,136 @@
 
 import gzip
 import json
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from hybrid3d.data import sums
+from hybrid3d.data.limits import MAX_ROW_SIZE, check_limits, json_errors
 from hybrid3d.errors import InputError
 
 Row = tuple[str, dict[str, Any]]  # where it stands, for messages, and its columns
+Rows = Iterator[tuple[str, Any]]  # not yet checked
+
+PARQUET_BATCH = 2**31 // MAX_ROW_SIZE  # Arrow cannot read over 2 GiB of a nested column at once
+MAX_GZIP_RATIO = 100  # text shrinks about 4 times; applies to files that unpack past MAX_ROW_SIZE
+SPACE = re.compile(r"[\s\ufeff]*")  # a BOM stands in the middle of files that were joined
+SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 
 
 def read_rows(name: str) -> Iterator[Row]:
+    """Yield the rows of a file, of a folder of parquet parts, or of a built-in data set."""
     path = Path(name).expanduser()
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         if name in sums.SPLITS:
-            rows = _numbered(sums.rows(name))
-        elif suffix == ".parquet":
-            rows = _numbered(_parquet(path))
-        elif suffix in (".json", ".jsonl", ".ndjson"):
-            rows = _json(path)
+            rows = _numbered(name, sums.rows(name))
+        elif path.is_dir():
+            rows = _parquet_folder(name, path)
+        elif _suffix(path) == ".parquet":
+            rows = _numbered(name, _parquet(name, path))
+        elif _suffix(path) in (".json", ".jsonl", ".ndjson"):
+            rows = _json(name, path)
         else:
-            raise InputError(f"{name}: expected a .parquet, .jsonl or .json file")
-        for place, row in rows:
+            raise InputError(
+                f"{name}: expected a .parquet, .jsonl or .json file, or a folder of .parquet files"
+            )
+        for where, row in rows:
             if not isinstance(row, dict):
-                raise InputError(f"{name}, {place}: expected an object with named columns")
-            yield f"{name}, {place}", row
-    except (OSError, ValueError, EOFError, RecursionError, zlib.error) as error:
+                raise InputError(f"{where}: expected an object with named columns")
+            check_limits(where, row)
+            yield where, row
+    except (OSError, ValueError, EOFError, zlib.error) as error:
         raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _numbered(rows: Any) -> Iterator[tuple[str, Any]]:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+def is_parquet(name: str) -> bool:
+    """Tell whether `read_rows` reads this name as parquet."""
+    path = Path(name).expanduser()
+    return path.is_dir() or _suffix(path) == ".parquet"
 
 
-def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _numbered(name: str, rows: Iterable[Any]) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _parquet(name: str, path: Path) -> Iterator[dict[str, Any]]:
+    from pyarrow import ArrowException
     from pyarrow.parquet import ParquetFile
 
-    with path.open("rb") as file:
-        for batch in ParquetFile(file).iter_batches():
-            yield from batch.to_pylist()
+    try:
+        with path.open("rb") as file:
+            parquet = ParquetFile(file)
+            # This option makes the conversion five times slower, even where there is no map.
+            maps = "strict" if any("map<" in str(x) for x in parquet.schema_arrow.types) else None
+            for batch in parquet.iter_batches(PARQUET_BATCH, use_threads=False):
+                yield from batch.to_pylist(maps_as_pydicts=maps)
+    except (ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+        raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    """One array, or values one after another, usually a line each."""
-    data = path.read_bytes()
-    data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+def _parquet_folder(name: str, folder: Path) -> Rows:
+    """Read the parts in order. A subfolder named `column=value` gives its rows that column."""
+    from pyarrow import dataset
+
+    found = (path.relative_to(folder) for path in folder.rglob("*") if _suffix(path) == ".parquet")
+    parts = [
+        part
+        for part in sorted(found, key=_natural_order)
+        if not (folder / part).is_dir() and not any(x.startswith((".", "_")) for x in part.parts)
+    ]
+    if not parts:
+        raise InputError(f"{name}: the folder has no .parquet files")
+    by_split = {tuple(SPLIT.findall(str(part).lower())): part for part in parts}
+    if len(by_split) > 1:
+        first, second, *_ = by_split.values()
+        raise InputError(
+            f"{name}: {first} and {second} seem to be of different splits; list the files to use"
+        )
+    paths = [str(folder / part) for part in parts]
+    hive = dataset.dataset(paths, partitioning="hive", partition_base_dir=str(folder))
+    for part, fragment in zip(parts, hive.get_fragments(), strict=True):
+        columns = dataset.get_partition_keys(fragment.partition_expression)
+        own_name = str(Path(name, part))
+        yield from _numbered(own_name, (columns | row for row in _parquet(own_name, folder / part)))
+
+
+def _natural_order(path: Path) -> str:
+    """Make a sort key under which part-2 comes before part-10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))
+
+
+def _json(name: str, path: Path) -> Rows:
+    """Read one array, or values one after another, usually a line each."""
+    data = _gunzip(path) if path.suffix.lower() == ".gz" else path.read_bytes()
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not {error.encoding}; save the file as UTF-8") from None
+    del data
     decoder, line, done = json.JSONDecoder(), 1, 0
-    while (start := _skip_space(text, done)) < len(text):
+    while (space := SPACE.match(text, done)) and (start := space.end()) < len(text):
         line += text.count("\n", done, start)
-        try:
+        with json_errors(where := f"{name}, line {line}"):
             value, done = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"the row that starts on line {line} is not JSON: {error}") from None
-        yield from _numbered(value) if isinstance(value, list) else [(f"line {line}", value)]
+        yield from _numbered(name, value) if isinstance(value, list) else [(where, value)]
         line += text.count("\n", start, done)
 
 
-def _skip_space(text: str, position: int) -> int:
-    while position < len(text) and (text[position].isspace() or text[position] == "\ufeff"):
-        position += 1  # a BOM stands in the middle of files that were joined
-    return position
+def _gunzip(path: Path) -> bytearray:
+    limit, data = max(MAX_ROW_SIZE, MAX_GZIP_RATIO * path.stat().st_size), bytearray()
+    with gzip.open(path) as file:
+        while chunk := file.read(2**20):
+            data += chunk
+            if len(data) > limit:
+                raise ValueError(
+                    f"it unpacks to over {MAX_GZIP_RATIO} times its size; if that is right, "
+                    "give the unpacked file"
+                )
+    return data

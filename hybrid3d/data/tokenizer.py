@@ -1,30 +1,95 @@
-"""A model's tokenizer, and the ids that end a response."""
+"""A model's tokenizer and chat template, and the ids that end a response."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_json
 
+TEMPLATE_KEY = "actor_rollout_ref.model.custom_chat_template"
+MAX_TEMPLATE_BYTES = 16 * 2**20  # a tokenizer_config.json, too, is far smaller
+SAMPLE_TEXT = "What's 12345 + 6.78?  I'LL say:\n\n\tf(x_1) = cafe\u0301, 你好 🙂 \r\n"
+
 
 def load_tokenizer(folder: Path, trust_remote_code: bool, chat_template: str | None = None) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # many kinds, from transformers and from tokenizers
-        raise InputError(f"{folder}: cannot load the tokenizer: {error}") from error
-    tokenizer.chat_template = chat_template or tokenizer.chat_template
+    """Load a tokenizer that gives the ids of the folder's tokenizer.json, if it has one."""
+    template = read_chat_template(chat_template)
+    _, tokenizer = _load_both(folder, trust_remote_code)
+    tokenizer.chat_template = template or tokenizer.chat_template
     if not tokenizer.chat_template:
         raise InputError(
             f"{folder}: the tokenizer has no chat template; the actor's can be given as "
-            "actor_rollout_ref.model.custom_chat_template"
+            f"{TEMPLATE_KEY}"
         )
     return tokenizer
 
 
+def _load_both(folder: Path, trust_remote_code: bool) -> tuple[Any, Any]:
+    """Return the tokenizer that AutoTokenizer builds, and the one that tokenizer.json describes.
+
+    Classes such as LlamaTokenizer take only the vocabulary from that file, and put their own
+    pre-tokenizer and decoder around it. A class from the model's own code is trusted as it is.
+    """
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        auto = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        built_in = type(auto).__module__.startswith("transformers.")
+        if not (built_in and (folder / "tokenizer.json").exists()):
+            return auto, auto
+        exact = PreTrainedTokenizerFast.from_pretrained(folder)
+    except Exception as error:  # many kinds, from transformers and from tokenizers
+        raise InputError(f"{folder}: cannot load the tokenizer: {error}") from error
+    for name, token in auto.special_tokens_map.items():  # a class has defaults for these
+        if getattr(exact, name) is None and exact.backend_tokenizer.token_to_id(token) is not None:
+            setattr(exact, name, token)
+    return auto, exact
+
+
+def correct_tokenizer_class(folder: Path) -> None:
+    """Edit an exported tokenizer_config.json if its class would not follow tokenizer.json."""
+    path = folder / "tokenizer_config.json"
+    if not path.exists() or "auto_map" in (config := read_json(path)):
+        return
+    auto, exact = _load_both(folder, trust_remote_code=False)
+    text = SAMPLE_TEXT + exact.decode(list(range(0, len(exact), 7))) + SAMPLE_TEXT
+    rebuilt, wanted = (each.encode(text, add_special_tokens=False) for each in (auto, exact))
+    if rebuilt != wanted or auto.decode(wanted) != exact.decode(wanted):
+        config |= {name: t for name, t in exact.special_tokens_map.items() if not config.get(name)}
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        config["model_input_names"] = ["input_ids", "attention_mask"]  # for transformers 4
+        path.write_text(json.dumps(config, indent=2))
+
+
+def read_chat_template(value: str | None) -> str | None:
+    """Return the Jinja text that `custom_chat_template` holds, or that the file it names holds."""
+    if not value or _is_jinja(value):
+        return value or None
+    try:
+        with (path := Path(value).expanduser()).open("rb") as file:
+            data = file.read(MAX_TEMPLATE_BYTES + 1)
+        if len(data) > MAX_TEMPLATE_BYTES:
+            raise ValueError(f"it is larger than {MAX_TEMPLATE_BYTES // 2**20} MiB")
+        text: Any = data.decode(json.detect_encoding(data))
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{TEMPLATE_KEY}: {value!r:.200} is neither a Jinja template nor a readable file "
+            f"({getattr(error, 'strerror', None) or error})"
+        ) from error
+    if path.suffix.lower() == ".json":
+        text = read_json(path).get("chat_template")
+    if not (isinstance(text, str) and _is_jinja(text)):
+        raise InputError(f"{TEMPLATE_KEY}: {value} does not hold one Jinja chat template")
+    return text
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def stop_ids(folder: Path, tokenizer: Any) -> list[int]:
-    """The only thing that is taken from generation_config.json."""
+    """Return the ids that end a response, the only thing taken from generation_config.json."""
     path = folder / "generation_config.json"
     listed = read_json(path if path.exists() else folder / "config.json").get("eos_token_id")
     ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
