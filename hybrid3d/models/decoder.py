@@ -81,7 +81,7 @@ class Architecture:
     tied: bool
     norm_eps: float
     max_positions: int
-    rope: tuple[Any, ...] = ()  # its type, base and factor, only to tell two models apart
+    rope: tuple[Any, ...] = ()  # (name, value) of all that determines the RoPE function
     head: Head = "tokens"
     mixture: Mixture | None = None
     latent: Latent | None = None

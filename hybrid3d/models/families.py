@@ -8,19 +8,35 @@ from typing import Any
 
 from hybrid3d.errors import InputError
 from hybrid3d.models.decoder import Architecture, Family, Groups, Head, Latent, Mixture
+from hybrid3d.models.rope import read_rope, refuse_other_values
 
+# transformers clears a Qwen's sliding_window for both engines, unless use_sliding_window is set.
+QWEN_TYPES = "qwen2", "qwen3", "qwen3_moe"
 QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
-PLAIN_YARN = {"mscale": None, "mscale_all_dim": None}  # vLLM applies these to DeepSeek alone
 DEEPSEEK_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", defaults={"max_position_embeddings": 2048}),
-    "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True, own_head_dim=False, defaults=QWEN_DEFAULTS),
+    "llama": Family(
+        "LlamaForCausalLM",
+        defaults={"max_position_embeddings": 2048},
+        fixed={"bias": False, "qkv_bias": False, "logit_scale": 1.0},
+    ),
+    "qwen2": Family(
+        "Qwen2ForCausalLM",
+        qkv_bias=True,
+        own_head_dim=False,
+        defaults=QWEN_DEFAULTS,
+        fixed={"qk_norm": False},
+    ),
     "qwen3": Family("Qwen3ForCausalLM", qk_norm=True, defaults=QWEN_DEFAULTS | {"head_dim": 128}),
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM",
         qk_norm=True,
         defaults=QWEN_DEFAULTS | {"num_key_value_heads": 4},
-        fixed={"decoder_sparse_step": 1, "mlp_only_layers": []},
+        fixed={
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": [],
+            "shared_expert_intermediate_size": 0,
+        },
     ),
     "deepseek_v3": Family(
         "DeepseekV3ForCausalLM",
@@ -31,11 +47,11 @@ FAMILIES = {
             "routed_scaling_factor": 2.5,
             "norm_topk_prob": True,
         },
-        fixed=DEEPSEEK_ROUTING | {"rope_interleave": True, "apply_yarn_scaling": True},
+        fixed=DEEPSEEK_ROUTING
+        | {"rope_interleave": True, "index_topk": None, "llama_4_scaling": None},
         for_vllm=DEEPSEEK_ROUTING | {"moe_router_dtype": "float32"},
     ),
 }
-ROPE_TYPES = "default", "llama3", "linear", "yarn"
 
 # Settings that change the model's maths, and the only value that is supported.
 FIXED = {
@@ -45,7 +61,10 @@ FIXED = {
     "use_sliding_window": False,
     "dual_chunk_attention_config": None,
     "partial_rotary_factor": 1.0,
-    "attention_factor": None,  # transformers applies it and vLLM does not
+    "rotary_pct": 1.0,  # this and the next are vLLM's other names for partial_rotary_factor
+    "rotary_emb_fraction": 1.0,
+    "is_causal": True,
+    "per_layer_config": {},
 }
 Size = Callable[..., int]  # a key's value, checked; or a default
 
@@ -55,7 +74,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected a JSON object")
@@ -72,16 +91,8 @@ def describe(config: dict[str, Any], head: Head = "tokens", source: str = "confi
         supported = ", ".join(FAMILIES)
         raise InputError(f"{source}: model_type {kind!r} is not supported; these are: {supported}")
     config = family.defaults | config
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope_type, deepseek = rope.get("rope_type", rope.get("type", "default")), kind == "deepseek_v3"
-    if rope_type not in (ropes := ("default", "yarn") if deepseek else ROPE_TYPES):
-        supported = ", ".join(ropes)
-        raise InputError(f"{source}: rope type {rope_type!r} is not supported; use {supported}")
-    both_scales = deepseek and all(map(rope.get, PLAIN_YARN))
-    fixed = FIXED | family.fixed | ({} if both_scales else PLAIN_YARN)
-    for name, value in (config | rope).items():
-        if name in fixed and value not in (fixed[name], None):
-            raise InputError(f"{source}: {name}={value!r} is not supported")
+    rope, deepseek = read_rope(config, source), kind == "deepseek_v3"
+    refuse_other_values(config, FIXED | family.fixed, source)
 
     def size(name: str, default: int | None = None) -> int:
         value = config.get(name) or default
@@ -94,16 +105,15 @@ def describe(config: dict[str, Any], head: Head = "tokens", source: str = "confi
     if deepseek:
         head_dim = size("qk_nope_head_dim") + size("qk_rope_head_dim")
         mixture = _deepseek_mixture(config, size)
-        latent = _latent(config, size, head_dim, rope if rope_type == "yarn" else {})
+        latent = _latent(config, size, head_dim, rope)
     elif kind == "qwen3_moe":  # transformers 5 writes the count under another name
         mixture = _mixture(config, size, size("num_experts", config.get("num_local_experts")))
     if head_dim != hidden // heads and not family.own_head_dim:
         raise InputError(f"{source}: vLLM cannot run this family with head_dim={head_dim}")
     positions = size("max_position_embeddings")
-    if rope_type == "yarn":
-        positions = rope.get("original_max_position_embeddings", positions)
-    if rope_type in ("yarn", "linear"):
-        positions = int(positions * rope.get("factor", 1))
+    if rope["rope_type"] in ("yarn", "linear"):
+        positions = int(rope.get("original_max_position_embeddings", positions) * rope["factor"])
+    _check_full_attention(config, positions, source)
     return Architecture(
         family=family,
         layers=size("num_hidden_layers"),
@@ -116,13 +126,26 @@ def describe(config: dict[str, Any], head: Head = "tokens", source: str = "confi
         tied=head == "tokens" and bool(config.get("tie_word_embeddings")),
         norm_eps=config.get("rms_norm_eps", 1e-6),
         max_positions=positions,
-        rope=(rope_type, (config | rope).get("rope_theta") or 1e4, rope.get("factor")),
+        rope=tuple(sorted(rope.items())),
         head=head,
         mixture=mixture,
         latent=latent,
         fp8_block=_fp8_block(config.get("quantization_config"), source),
         prediction_layers=config.get("num_nextn_predict_layers") or 0,
     )
+
+
+def _check_full_attention(config: dict[str, Any], positions: int, source: str) -> None:
+    """Refuse a sliding window, which vLLM would apply and the trainer would not."""
+    for layer_type in config.get("layer_types") or []:
+        if layer_type != "full_attention":
+            raise InputError(f"{source}: layer_types with {layer_type!r} is not supported")
+    window = None if config["model_type"] in QWEN_TYPES else config.get("sliding_window")
+    if window and not (isinstance(window, int) and window >= positions):
+        raise InputError(
+            f"{source}: sliding_window={window!r} is not supported; remove it, or lower "
+            "max_position_embeddings to it"
+        )
 
 
 def _mixture(config: dict[str, Any], size: Size, experts: int) -> Mixture:
@@ -140,8 +163,8 @@ def _deepseek_mixture(config: dict[str, Any], size: Size) -> Mixture | None:
     )
 
 
-def _latent(config: dict[str, Any], size: Size, head_dim: int, yarn: dict[str, Any]) -> Latent:
-    stretch = 1 + 0.1 * (yarn.get("mscale_all_dim") or 0) * log(max(1, yarn.get("factor", 1)))
+def _latent(config: dict[str, Any], size: Size, head_dim: int, rope: dict[str, Any]) -> Latent:
+    stretch = 1 + 0.1 * rope.get("mscale_all_dim", 0) * log(max(1, rope.get("factor", 1)))
     sizes = size("kv_lora_rank"), size("qk_rope_head_dim"), size("v_head_dim")
     return Latent(config["q_lora_rank"], *sizes, scale=stretch**2 * head_dim**-0.5)
 

@@ -1,13 +1,14 @@
 """Reading pieces of tensors from safetensors files, touching no other bytes."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from hybrid3d.errors import InputError
-from hybrid3d.models.decoder import Architecture
+from hybrid3d.models.decoder import Architecture, Shape
 from hybrid3d.models.families import read_json
 from hybrid3d.models.pieces import Holdings, Piece, Region
 
@@ -15,6 +16,17 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SCALES = "_scale_inv"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+OTHER_FILES = "consolidated", "optimizer"  # Mistral's copy of the weights, and a trainer's state
+ROPE_BUFFERS = ".inv_freq", ".cos_cached", ".sin_cached"  # computed again from the config
+OTHER_HEAD = {"scalar": "lm_head.", "tokens": "v_head."}  # v_head is TRL's value head
+COMPARED_ROWS = 4096  # at a time, to bound the memory
+
+
+class Header(NamedTuple):
+    file: str
+    shape: Shape
+    fp8: bool
 
 
 class TensorFiles:
@@ -80,24 +92,13 @@ def open_file(path: Path, framework: str) -> Any:
 
 def model_files(folder: Path, model: Architecture, optional: Iterable[str] = ()) -> TensorFiles:
     """A Hugging Face folder's weights, checked by their headers against the architecture."""
-    if (index := folder / "model.safetensors.index.json").exists():
-        names = sorted(set(read_json(index).get("weight_map", {}).values()))
-    else:
-        names = sorted(path.name for path in folder.glob("*.safetensors"))
-    if not names:
-        raise InputError(f"{folder}: no .safetensors files (pickled weights are never loaded)")
-    headers = {}
-    for name in names:
-        file = open_file(folder / name, "numpy")
-        for key in file.keys():  # noqa: SIM118 (it is no dict)
-            tensor = file.get_slice(key)
-            headers[key] = name, tuple(tensor.get_shape()), tensor.get_dtype().startswith("F8")
+    headers = _read_headers(folder)
     shapes = model.shapes()
-    quantised = [key for key in shapes if key in headers and headers[key][2]]
+    quantised = [key for key in shapes if key in headers and headers[key].fp8]
     if quantised and not model.fp8_block:
         raise InputError(f"{folder}: {quantised[0]} is FP8, with no quantization_config to read it")
     block = model.fp8_block or (1, 1)
-    stored = [(Region.whole(k, shapes[k]), headers[k][0], k) for k in shapes if k in headers]
+    stored = [(Region.whole(k, shapes[k]), headers[k].file, k) for k in shapes if k in headers]
     for key in quantised:
         shapes[key + SCALES] = tuple(-(-n // b) for n, b in zip(shapes[key], block, strict=False))
     if missing := [key for key in shapes if key not in headers and key not in optional]:
@@ -105,8 +106,68 @@ def model_files(folder: Path, model: Architecture, optional: Iterable[str] = ())
     for key, (name, shape, _) in headers.items():
         if shapes.get(key, shape) != shape:
             raise InputError(f"{folder / name}: {key} has shape {shape}, not {shapes[key]}")
+    if unused := [key for key in _needed(folder, model, headers) if key not in shapes]:
+        raise InputError(
+            f"{folder / headers[unused[0]].file}: {unused[0]} has no place in the model that "
+            f"config.json describes, and would be ignored ({len(unused)} such tensors in all)"
+        )
     if not quantised:
         return TensorFiles(folder, stored)
     files = BlockFp8Files(folder, stored)
-    files.block, files.scales = block, {key: headers[key + SCALES][0] for key in quantised}
+    files.block, files.scales = block, {key: headers[key + SCALES].file for key in quantised}
     return files
+
+
+def _read_headers(folder: Path) -> dict[str, Header]:
+    weight_map = {}
+    if (index := folder / "model.safetensors.index.json").exists():
+        weight_map = read_json(index).get("weight_map", {})
+        names = sorted(set(weight_map.values()))
+        if (single := "model.safetensors") not in names and (folder / single).exists():
+            raise InputError(f"{folder}: {index.name} does not list {single}; remove the stale one")
+    else:
+        found = (path.name for path in folder.glob("*.safetensors"))
+        names = sorted(name for name in found if not name.startswith(OTHER_FILES))
+    if not names:
+        raise InputError(f"{folder}: no .safetensors files (pickled weights are never loaded)")
+    headers: dict[str, Header] = {}
+    for name in names:
+        file = open_file(folder / name, "numpy")
+        for key in file.keys():  # noqa: SIM118 (it is no dict)
+            if key in headers and key not in weight_map:
+                raise InputError(f"{folder}: {key} is in both {headers[key].file} and {name}")
+            if key not in headers or weight_map[key] == name:
+                tensor = file.get_slice(key)
+                fp8 = tensor.get_dtype().startswith("F8")
+                headers[key] = Header(name, tuple(tensor.get_shape()), fp8)
+    return headers
+
+
+def _needed(folder: Path, model: Architecture, headers: dict[str, Header]) -> Iterator[str]:
+    """Yield the files' tensors, except those that the model computes the same without."""
+    # Users set num_nextn_predict_layers to 0 and keep the files, so eh_proj marks such a layer too.
+    mtp_layers = {*range(model.layers, model.layers + model.prediction_layers)}
+    marked = (re.fullmatch(r"model\.layers\.(\d+)\.eh_proj\.weight", key) for key in headers)
+    mtp_layers |= {int(match[1]) for match in marked if match}
+    prefixes = OTHER_HEAD[model.head], *(f"model.layers.{index}." for index in mtp_layers)
+    for key in headers:
+        if key == HEAD and model.tied:
+            _check_tied(folder, headers)
+        elif not (key.startswith(prefixes) or key.endswith(ROPE_BUFFERS)):
+            yield key
+
+
+def _check_tied(folder: Path, headers: dict[str, Header]) -> None:
+    """Refuse a stored head that is no copy of the embedding, which would be used in its place."""
+    head, embedding = (
+        open_file(folder / headers[key].file, "pt").get_slice(key) for key in (HEAD, EMBEDDING)
+    )
+    shape = headers[EMBEDDING].shape
+    chunks = (slice(top, top + COMPARED_ROWS) for top in range(0, shape[0], COMPARED_ROWS))
+    if headers[HEAD].shape != shape or not all(
+        head[rows].equal(embedding[rows]) for rows in chunks
+    ):
+        raise InputError(
+            f"{folder}: config.json has tie_word_embeddings=true, but {HEAD} differs from "
+            f"{EMBEDDING}; set it to false to use that head"
+        )

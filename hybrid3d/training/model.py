@@ -86,10 +86,14 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
 
 
 def _rope(folder: Path, head_dim: int) -> tuple[Tensor, float]:
-    """The frequencies, and the factor on cos and sin."""
+    """Return RoPE's inverse frequencies, and the factor on cos and sin."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.head_dim = head_dim  # vLLM rotates this many, whatever the config says
     if (kind := config.rope_parameters["rope_type"]) != "default":
-        return ROPE_INIT_FUNCTIONS[kind](config)
+        frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
+        if kind == "yarn":  # vLLM applies attn_factor, and transformers ignores it
+            factor *= config.rope_parameters.get("attn_factor", 1)
+        return frequencies, factor
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
     return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
 
