@@ -8,6 +8,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import IO
 
 from hybrid3d.config import Config
@@ -46,11 +47,13 @@ def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | 
     before = {n: signal.signal(n, lambda number, _: heard.append(number)) for n in wanted}
     shared = {JOB: uuid.uuid4().hex} | os.environ
     shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
+    # Files in the current folder must not hide libraries, unless it is the checkout that runs.
+    safe_path = [] if Path.cwd() == Path(__file__).parents[1] else ["-P"]
     try:
         for attempt in range(1 + MOST_RESTARTS):
             if attempt:
                 print_error("hybrid3d: restarting")
-            command = [sys.executable, "-m", module, *arguments]
+            command = [sys.executable, *safe_path, "-m", module, *arguments]
             status = _run_once(command, ranks, shared, stdout, heard)
             if status != Restart.exit_status or heard:
                 break

@@ -35,6 +35,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
     from hybrid3d.models.files import model_files
     from hybrid3d.ppo.algorithm import choose_algorithm
+    from hybrid3d.rewards.model import prompt_check
     from hybrid3d.training.checkpoint import read_summary
 
     config = job.config
@@ -70,6 +71,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     log.info(f"{'data':<14}{sizes}; {feed.order.total_steps} steps")
     if judge := job.roles.get("reward_model"):
         judge_tokenizer = load_tokenizer(judge.folder, config.reward.reward_model.trust_remote_code)
+        feed.check_each(prompt_check(judge_tokenizer))
     for name, role in job.roles.items():
         path, timeout = attrgetter(PATH_KEYS[name])(config), config.actor_rollout_ref.nccl_timeout
         with world.watchdog.waiting():

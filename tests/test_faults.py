@@ -307,7 +307,7 @@ def test_the_launcher_restarts_on_request_and_passes_signals_on(
     plan, status, starts, tmp_path, monkeypatch
 ):
     (tmp_path / "one_rank.py").write_text(RANK)
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert launch("one_rank", [str(tmp_path / "log"), plan], 2) == status
     jobs = (tmp_path / "log").read_text().split()
     assert (len(jobs), len(set(jobs))) == (starts, 1)

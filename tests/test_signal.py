@@ -1,9 +1,12 @@
 """A run says so when its rewards teach it nothing, and users' keys steer nothing."""
 
+import shutil
+
 import pytest
 
 import ranks
 import tiny
+from hybrid3d.cli import main
 
 pytestmark = pytest.mark.ranks
 
@@ -43,3 +46,18 @@ def test_a_run_that_trained_nothing_does_not_end_well(job, models, tmp_path):
     assert run.statuses() == [1] and "nothing has been trained" in run.output()
     (row,) = tiny.read_lines(tmp_path / "run/metrics.jsonl")
     assert row["training/rollout_probs_diff_valid"] == 0
+
+
+def test_a_template_file_is_exported_and_the_reward_models_template_is_checked(
+    job, models, tmp_path
+):
+    (template := tmp_path / "mine.jinja").write_text(f"mine {tiny.TEMPLATE}")
+    settings = {"model__custom_chat_template": template, "trainer__save_freq": 1, "steps": 1}
+    train(job, models, tmp_path, "1", **settings).succeeds()
+    assert main(["export", str(tmp_path / "run/global_step_1"), str(tmp_path / "out")]) == 0
+    assert (tmp_path / "out/chat_template.jinja").read_text() == template.read_text()
+
+    judge = shutil.copytree(models("llama", classifier=True, seed=1), tmp_path / "judge")
+    tiny.write_tokenizer(judge, "{{ messages[-1].content }}")
+    run = train(job, models, tmp_path, "1", reward_model=f"{{enable:true,model_path:{judge}}}")
+    assert run.statuses() == [2] and "line 1, for the reward model: the chat" in run.output()

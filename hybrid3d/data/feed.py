@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hybrid3d.config import Config
@@ -41,6 +41,15 @@ class PromptFeed:
             text = json.dumps(prompt.messages, sort_keys=True, default=str)
             crc32 = zlib.crc32(text.encode(), crc32)
         return len(self._train), crc32, len(self._validation)
+
+    def check_each(self, check: Callable[[Prompt], object]) -> None:
+        """Call a function that may raise an InputError on every prompt. A collective."""
+
+        def check_all() -> None:
+            for prompt in self._train + self._validation:
+                check(prompt)
+
+        self._world.from_first(check_all)
 
     def draw(self) -> list[Prompt]:
         """Return the next batch of training prompts, which is empty after the last epoch."""

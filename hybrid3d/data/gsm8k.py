@@ -8,6 +8,7 @@ import pyarrow.parquet
 
 from hybrid3d.data.rows import read_rows
 from hybrid3d.errors import InputError
+from hybrid3d.models.hub import download
 
 SOURCE = "openai/gsm8k"
 INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
@@ -29,15 +30,12 @@ def write_gsm8k(out: Path, source: Path | None) -> dict[Path, int]:
 
 
 def _download() -> Path:
-    from huggingface_hub import snapshot_download
-
     try:
         return (
-            Path(snapshot_download(SOURCE, repo_type="dataset", allow_patterns="main/*")) / "main"
+            download(SOURCE, progress=True, repo_type="dataset", allow_patterns="main/*") / "main"
         )
-    except Exception as error:  # the hub client raises many kinds
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"cannot download {SOURCE} ({cause}); use --source FOLDER") from error
+    except InputError as error:
+        raise InputError(f"cannot download {SOURCE} ({error}); use --source FOLDER") from error
 
 
 def _convert(folder: Path, split: str) -> list[dict[str, Any]]:

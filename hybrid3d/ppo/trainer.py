@@ -8,6 +8,7 @@ import torch
 
 from hybrid3d.config import Config
 from hybrid3d.data.feed import PromptFeed
+from hybrid3d.data.tokenizer import read_chat_template
 from hybrid3d.errors import RunError, StepError
 from hybrid3d.monitor.performance import Stopwatch
 from hybrid3d.monitor.report import Report, dump_samples
@@ -57,7 +58,10 @@ class Trainer:
         self.time, self._stop = Stopwatch(world), StopRequest(root(config.trainer))
         keep = config.trainer.max_actor_ckpt_to_keep or 0
         self.saver = Saver(
-            world, config.actor.checkpoint.async_save, keep, config.model.custom_chat_template
+            world,
+            config.actor.checkpoint.async_save,
+            keep,
+            read_chat_template(config.model.custom_chat_template),
         )
 
     def fit(self) -> int:

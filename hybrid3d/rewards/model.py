@@ -1,10 +1,13 @@
 """A learned reward model, which reads each chat through its own template and tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hybrid3d.data.messages import join_parts
+from hybrid3d.data.prompts import Prompt
+from hybrid3d.data.template import ChatTemplate
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.families import read_json
 
@@ -12,6 +15,14 @@ if TYPE_CHECKING:
     from hybrid3d.training.engine import MegatronEngine
 
 Chat = list[dict[str, Any]]
+
+
+def prompt_check(tokenizer: Any) -> Callable[[Prompt], object]:
+    """Return a function that refuses a prompt which the reward model would not read in full."""
+    template, answer = ChatTemplate(tokenizer, {}), {"role": "assistant", "content": "an answer"}
+    return lambda prompt: template.render(
+        f"{prompt.where}, for the reward model", join_parts([*prompt.messages, answer])
+    )
 
 
 class RewardModel:
@@ -33,7 +44,7 @@ class RewardModel:
         return self._engine.forward(episodes)[0].tolist()
 
     def _encode(self, chat: Chat) -> np.ndarray:
-        text = self._tokenizer.apply_chat_template(chat, tokenize=False)
+        text = self._tokenizer.apply_chat_template(join_parts(chat), tokenize=False)
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         while len(ids) > 1 and ids[-1] == self._pad_id:  # transformers reads the last other token
             ids.pop()

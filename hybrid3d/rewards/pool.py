@@ -253,7 +253,7 @@ class _Worker:
             self._takes_calls &= status != TIMED_OUT
             self._changed.notify()
         if status == FAILED:
-            call.fail(f"\n{answer}")
+            call.fail(answer)
         elif status != AWAITING:
             call.succeed(answer)
         return True

@@ -123,6 +123,7 @@ class Scorer:
         policy = self._config.on_timeout
         if late := [answer for index, answer in enumerate(answers) if results[index] is None]:
             problem = f"the reward took over reward.timeout={self._config.timeout} s"
+            problem += " a response" * self._pool.batch_form
             if policy == "stop":
                 raise StepError(f"{problem} on {_some_rows(late)}")
             log.warning(

@@ -87,6 +87,14 @@ def _load(setup: Setup) -> Callable[[tuple[Any, ...]], Any]:
     return by_keyword
 
 
+def _describe(error: BaseException) -> str:
+    """Name an exception, and the last lines outside hybrid3d that led to it."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = traceback.format_list([f for f in frames if not f.filename.startswith(package)][-12:])
+    return valid_text("".join([*traceback.format_exception_only(error), *lines]).rstrip())
+
+
 def _run_until_readable(loop: asyncio.AbstractEventLoop, connection: Connection) -> None:
     loop.add_reader(connection.fileno(), loop.stop)
     loop.run_forever()
@@ -118,8 +126,8 @@ def serve(connection: Connection) -> None:
                 while inspect.isawaitable(result):
                     result = await result
             reply = outcome(request, result)
-        except (Exception, asyncio.CancelledError):
-            reply = FAILED, valid_text(traceback.format_exc())
+        except (Exception, asyncio.CancelledError) as error:
+            reply = FAILED, _describe(error)
         connection.send((request.number, *((TIMED_OUT, None) if limit.expired() else reply)))
 
     def report_if_awaiting(request: Request, task: "asyncio.Task[None]") -> None:
@@ -133,8 +141,8 @@ def serve(connection: Connection) -> None:
         try:  # outside the loop, so that a plain function may run a loop of its own
             result = call(request.values)
             reply = None if inspect.isawaitable(result) else outcome(request, result)
-        except Exception:
-            reply = FAILED, valid_text(traceback.format_exc())
+        except Exception as error:
+            reply = FAILED, _describe(error)
         if reply:
             connection.send((request.number, *reply))
             continue

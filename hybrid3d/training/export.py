@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from hybrid3d.data.tokenizer import correct_tokenizer_class
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_architecture, read_json
 from hybrid3d.models.pieces import Region
@@ -49,6 +50,7 @@ def _write(checkpoint: Path, folder: Path, dtype_name: str) -> None:
     config |= dict.fromkeys(config.keys() & {"num_nextn_predict_layers"}, 0)
     config.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    correct_tokenizer_class(folder)
 
     sizes = {name: prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     groups: list[list[str]] = []
