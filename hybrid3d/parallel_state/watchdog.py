@@ -70,6 +70,7 @@ class Watchdog:
         A process that is frozen as a whole cannot report itself, so its neighbour does.
         """
         tick, neighbour = min(1, seconds / 20), (rank + 1) % size
+        store = store.clone()  # a connection of its own, as a long wait blocks the one it is on
 
         def exchange_heartbeats() -> None:
             with suppress(RuntimeError):  # the store has gone with its rank, which `watch` reports
