@@ -6,6 +6,9 @@ data:
   max_prompt_length: 512
   max_response_length: 1024
   filter_overlong_prompts: true
+  # Qwen3 thinks by default, for thousands of tokens. To train that, set this to true and raise
+  # max_response_length to 8192 or more.
+  apply_chat_template_kwargs: {enable_thinking: false}
 
 actor_rollout_ref:
   model:
