@@ -12,6 +12,24 @@ OTHER_SECTIONS = "ray_kwargs", "transfer_queue", "global_profiler", "hydra", "mo
 LOGGERS = "console", "tensorboard", "wandb", "file"  # the last is metrics.jsonl
 OTHER_LOGGERS = "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb"
 
+# vLLM's and transformers' sampling parameters that hybrid3d lacks, and the values that are neutral.
+NEUTRAL_SAMPLING: dict[str, tuple[Any, ...]] = {
+    "repetition_penalty length_penalty typical_p best_of num_beams": (1,),
+    "presence_penalty frequency_penalty min_p min_tokens min_new_tokens no_repeat_ngram_size "
+    "over_sample_rate logit_bias logit_bias.*": (0,),
+    "use_beam_search early_stopping include_stop_str_in_output": (False,),
+    "stop stop_token_ids bad_words allowed_token_ids": ([], ""),
+    "skip_special_tokens spaces_between_special_tokens": (True,),
+    "thinking_token_budget structured_outputs structured_outputs.* repetition_detection "
+    "repetition_detection.*": (),
+}
+SAMPLING_KEYS = {
+    " ".join(
+        f"@rollout.{under}{name}" for name in names.split() for under in ("", "val_kwargs.")
+    ): neutral
+    for names, neutral in NEUTRAL_SAMPLING.items()
+}
+
 # Keys outside the schema that ask for what hybrid3d does anyway, with one of these values.
 ALWAYS: dict[str, tuple[Any, ...]] = {
     "*.use_remove_padding": (True,),
@@ -233,7 +251,7 @@ IDLE: list[tuple[str, Rule, str]] = [
     ),
     (
         "@rollout.gpu_memory_utilization",
-        lambda c: "kv_cache_memory_bytes" in c.rollout.engine_kwargs.vllm,
+        lambda c: bool(c.rollout.engine_kwargs.vllm.get("kv_cache_memory_bytes")),
         "kv_cache_memory_bytes sets the cache's size",
     ),
     (
@@ -313,6 +331,14 @@ def _idle_by_section(patterns: str, path: str, rule: Callable[[Any], bool], reas
     IDLE.append((keys, lambda config: rule(attrgetter(full(path))(config)), reason))
 
 
+def _overridden_in_vllm(name: str) -> tuple[str, Rule, str]:
+    reason = f"engine_kwargs.vllm.{name} wins"
+    return f"@rollout.{name}", lambda c: name in c.rollout.engine_kwargs.vllm, reason
+
+
+IDLE += map(
+    _overridden_in_vllm, ["enforce_eager", "enable_prefix_caching", "enable_chunked_prefill"]
+)
 BY_TOKENS, BY_SEQUENCES = "micro-batches are sized by tokens", "use_dynamic_bsz is off"
 for role in "@actor", "critic", "reward.reward_model":
     _idle_by_section("*micro_batch_size*", role, lambda s: s.use_dynamic_bsz, BY_TOKENS)

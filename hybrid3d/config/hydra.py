@@ -1,9 +1,12 @@
 """What verl's launch scripts take from Hydra: --config-name, and a file's `defaults` list."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hybrid3d.config.sources import Setting, read_yaml
+from hybrid3d.config.limits import MAX_FILES, shorten
+from hybrid3d.config.sources import Setting, flatten
+from hybrid3d.config.yaml_file import read_yaml
 from hybrid3d.errors import InputError
 
 FLAGS = {
@@ -29,36 +32,53 @@ def take_flags(arguments: Sequence[str]) -> tuple[list[Setting], list[str]]:
         if flag in FLAGS:
             given[FLAGS[flag]] = value if equals else next(words, "")
         elif word.startswith("-"):
-            raise InputError(f"unknown option {flag}")
+            raise InputError(f"unknown option {shorten(flag)}")
         else:
             rest.append(word)
     if not given.get("name"):
         if "name" in given or given.get("folder", "config") != "config":  # that is verl's own
             raise InputError("--config-name needs the name of a file in --config-path")
         return [], rest
-    return list(_named(Path(given.get("folder", "")).expanduser(), given["name"], ())), rest
+    folder = Path(os.path.expanduser(given.get("folder", "")))
+    return list(_named(folder, given["name"], (), [])), rest
 
 
-def _named(folder: Path, name: str, through: tuple[Path, ...]) -> Iterator[Setting]:
+def read_config(path: Path) -> Iterator[Setting]:
+    """Yield a file's settings, with those of the files that its `defaults` list names."""
+    return _read(path, (), [])
+
+
+def _named(
+    folder: Path, name: str, including: tuple[str, ...], files_read: list[Path]
+) -> Iterator[Setting]:
+    """Yield the settings of the config of this name, which is one of verl's or a file."""
+    if "\0" in name:
+        raise InputError(f"defaults: {shorten(repr(name))} is not the name of a file")
     path = folder / (name if name.endswith((".yaml", ".yml")) else f"{name}.yaml")
     if path.stem in BASES:
         yield "actor_rollout_ref.strategy", BASES[path.stem]
-    if path.stem not in BASES or (path.exists() and path.resolve() not in through):
-        yield from read_config(path, through)
+    if path.stem not in BASES or (os.path.exists(path) and os.path.realpath(path) not in including):
+        yield from _read(path, including, files_read)
 
 
-def read_config(path: Path, through: tuple[Path, ...] = ()) -> Iterator[Setting]:
-    """A file's settings, with those of the files that it builds on."""
-    if path.resolve() in through:
+def _read(path: Path, including: tuple[str, ...], files_read: list[Path]) -> Iterator[Setting]:
+    """Yield one file's settings. `including` has the files whose `defaults` have led to it."""
+    if os.path.realpath(path) in including:
         raise InputError(f"{path}: its defaults lead back to itself")
-    settings = [(key, value) for key, value in read_yaml(path) if key != "hydra.searchpath"]
+    files_read.append(path)
+    if len(files_read) > MAX_FILES:
+        raise InputError(f"{files_read[0]}: its defaults may name at most {MAX_FILES} files in all")
+    settings = [each for each in flatten("", read_yaml(path)) if each[0] != "hydra.searchpath"]
     defaults = dict(settings).get("defaults") or []
     if not isinstance(defaults, list) or not all(isinstance(name, str) for name in defaults):
         raise InputError(f"{path}: defaults must list names of files; Hydra's groups are not read")
+    if defaults.count("_self_") > 1:
+        raise InputError(f"{path}: defaults lists _self_ twice")
+    including = (*including, os.path.realpath(path))
     # Of two spellings in one file, a null yields; and verl lets a reward key's older one win.
     settings.sort(key=lambda each: (each[1] is not None, each[0].startswith(OLD_REWARD_KEYS)))
     for name in defaults if "_self_" in defaults else [*defaults, "_self_"]:
         if name == "_self_":
             yield from (setting for setting in settings if setting[0] != "defaults")
         else:
-            yield from _named(path.parent, name.lstrip("/"), (*through, path.resolve()))
+            yield from _named(path.parent, name.lstrip("/"), including, files_read)

@@ -16,31 +16,46 @@ from pydantic import ValidationError
 
 from hybrid3d.config import effects, spellings
 from hybrid3d.config.hydra import read_config, take_flags
+from hybrid3d.config.interpolation import escape, interpolate
+from hybrid3d.config.limits import MAX_MESSAGE_LENGTH, MAX_UNKNOWN_KEYS, shorten
+from hybrid3d.config.overrides import MalformedValue, parse_scalar
 from hybrid3d.config.schema import Config
-from hybrid3d.config.sources import Setting, parse_override, parse_value
-from hybrid3d.config.spellings import KEYS, OPEN_SECTIONS, canonical, full, matches
+from hybrid3d.config.sources import Setting, parse_override
+from hybrid3d.config.spellings import (
+    KEYS,
+    OPEN_SECTIONS,
+    SECTIONS,
+    canonical,
+    full,
+    matches,
+    parents,
+)
+from hybrid3d.config.vllm_arguments import check_vllm_arguments
 from hybrid3d.errors import InputError
-
-REFERENCE = re.compile(r"\$\{([^${}]+)\}")
 
 
 def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> Config:
     """Read `[CONFIG.yaml] [key=value ...]`. Keys that have no effect are added to `notices`."""
     given, spelt, overruled = _merge(_read(arguments))
+    given = {k: v for k, v in interpolate(given, spelt).items() if not _asks_for_default(k, v)}
     removed = [key for key in spelt if key not in given]
-    given = {key: _interpolate(value, given, (key,)) for key, value in given.items()}
 
     known = {k: v for k, v in given.items() if k in KEYS or k.startswith(OPEN_SECTIONS)}
-    reasons = {key: _why_unused(key, value) for key, value in given.items() if key not in known}
+    others = {key: _typed(value) for key, value in given.items() if key not in known}
+    reasons = {key: _why_unused(key, value) for key, value in others.items()}
     reasons |= {key: None for key in removed if not _exists(key)}
     if unknown := [key for key, reason in reasons.items() if reason is None]:
-        raise InputError("\n".join(_unknown(key, spelt[key]) for key in unknown))
+        lines = [_unknown(key, spelt[key]) for key in unknown[:MAX_UNKNOWN_KEYS]]
+        if len(unknown) > len(lines):
+            lines.append(f"and {len(unknown) - len(lines)} more unknown keys")
+        raise InputError("\n".join(lines))
     with as_written(spelt):
         config = _build(known)
     config.spelt.update(spelt)
     for key in sorted(spelt.keys() - known.keys()):
-        _check_value(key, given.get(key), config)
+        _check_value(key, others.get(key), config)
     reasons |= {key: _why_idle(key, config) for key in known}
+    reasons |= check_vllm_arguments(config.rollout.engine_kwargs.vllm)
     reasons |= _check_loggers(config)
     if notices is not None:
         for reason in dict.fromkeys(filter(None, reasons.values())):
@@ -54,6 +69,7 @@ def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> C
 def _merge(settings: Iterable[Setting]) -> tuple[dict[str, Any], dict[str, str], list[str]]:
     """The last value of each key, and its spelling; notices of other spellings that have lost."""
     given, spelt, overruled = dict[str, Any](), dict[str, str](), []
+    sections = set[str]()
     for written, value in settings:
         key = canonical(written)
         if value == "auto" and matches(key, spellings.AUTO):
@@ -62,13 +78,32 @@ def _merge(settings: Iterable[Setting]) -> tuple[dict[str, Any], dict[str, str],
             overruled.append(f"no effect ({written} is the same key, and wins): {spelt[key]}")
         deleted = value is None and key in given
         if value is None:  # back to the default, for a whole section too
-            gone = [k for k in spelt if f"{k}.".startswith(f"{key}.")]
-            given, spelt = ({k: v for k, v in d.items() if k not in gone} for d in (given, spelt))
+            inside = [k for k in spelt if k.startswith(f"{key}.")] if key in sections else []
+            sections.discard(key)
+            for gone in key, *inside:
+                given.pop(gone, None)
+                spelt.pop(gone, None)
+        sections.update(parents(key))
         if value is not None or key.startswith(OPEN_SECTIONS):
             given[key] = value
         if key in given or not deleted:
             spelt[key] = written
     return given, spelt, overruled
+
+
+def _asks_for_default(key: str, value: Any) -> bool:
+    """Return whether the value, which may have come from a `${}`, is null or `auto`."""
+    if key.startswith(OPEN_SECTIONS):
+        return False
+    return value is None or (value == "auto" and matches(key, spellings.AUTO))
+
+
+def _typed(value: Any) -> Any:
+    """Read text such as "0" or "false", as from an environment variable, as the schema would."""
+    try:
+        return parse_scalar(value) if isinstance(value, str) else value
+    except MalformedValue:
+        return value
 
 
 @contextmanager
@@ -77,13 +112,14 @@ def as_written(spelt: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        message = re.sub(r"\w+(\.\w+)+", lambda key: spelt.get(key[0], key[0]), str(error))
+        message = shorten(error, MAX_MESSAGE_LENGTH)
+        message = re.sub(r"\w+(\.\w+)+", lambda key: spelt.get(key[0], key[0]), message)
         raise InputError(message) from None
 
 
 def dump_config(config: Config) -> str:
     """YAML that loads as this config. Derived values are comments, so they can still follow."""
-    tree, comments = config.model_dump(mode="json"), ["\n# Left out, and so derived:"]
+    tree, comments = escape(config.model_dump(mode="json")), ["\n# Left out, and so derived:"]
     for key in map(full, [*spellings.FOLLOWS, "@model.dtype"]):
         section, _, name = key.rpartition(".")
         if name not in attrgetter(section)(config).model_fields_set:
@@ -97,55 +133,34 @@ def _read(arguments: Sequence[str]) -> Iterator[Setting]:
     yield from named
     for position, argument in enumerate(arguments):
         if position == 0 and "=" not in argument and not re.match(r"~\w", argument):
-            yield from read_config(Path(argument).expanduser())
-            continue
-        written, _, text = argument.lstrip("+").partition("=")
-        for key, value in parse_override(argument):
-            is_text = getattr(KEYS.get(canonical(key)), "annotation", None) in (str, str | None)
-            number = key == written and isinstance(value, int | float)
-            yield key, text if is_text and number else value  # a name such as 1.10 stays as it is
-
-
-def _interpolate(value: Any, given: dict[str, Any], path: tuple[str, ...]) -> Any:
-    """Fill in `${other.key}` and `${oc.env:NAME,default}`. `path`: the keys that led here."""
-
-    def look_up(name: str) -> Any:
-        if name.startswith("oc.env:"):
-            variable, comma, default = name.removeprefix("oc.env:").partition(",")
-            if variable not in os.environ and not comma:
-                raise InputError(f"{path[-1]}: the environment variable {variable} is not set")
-            return os.environ.get(variable, parse_value(default))
-        key = canonical(name)
-        if key in path:
-            raise InputError(f"{path[0]}: ${{{name}}} refers to itself")
-        if key in given:
-            return _interpolate(given[key], given, (*path, key))
-        if key not in KEYS or KEYS[key].default is None:
-            raise InputError(f"{path[-1]}: ${{{name}}} is not set")
-        return KEYS[key].default
-
-    if isinstance(value, list):
-        return [_interpolate(item, given, path) for item in value]
-    if isinstance(value, dict):
-        return {name: _interpolate(item, given, path) for name, item in value.items()}
-    if not isinstance(value, str) or path[-1].endswith("chat_template"):
-        return value
-    if whole := REFERENCE.fullmatch(value):
-        return look_up(whole[1])
-    return REFERENCE.sub(lambda found: str(look_up(found[1])), value)
+            yield from read_config(Path(os.path.expanduser(argument)))
+        else:
+            yield from parse_override(argument)
 
 
 def _why_unused(key: str, value: Any) -> str | None:
     """For a key outside the schema: why it has no effect; "" if it is met, None if unknown."""
     if key.partition(".")[0] not in (*Config.model_fields, *effects.OTHER_SECTIONS):
         return None
+    for keys, neutral in effects.SAMPLING_KEYS.items():
+        if matches(key, keys):
+            if value is None or value in neutral:
+                return ""
+            raise InputError(
+                f"{shorten(key)}={shorten(value)}: hybrid3d does not support "
+                "sampling parameters other than temperature, top_p and top_k"
+            )
     if any(matches(key, keys) and value in usual for keys, usual in effects.ALWAYS.items()):
         return ""
     for keys, feature in effects.REFUSED.items():
         if matches(key, keys) and value:
-            raise InputError(f"{key}={value}: hybrid3d does not support {feature}")
-    if value is not None and any(name.startswith(f"{key}.") for name in KEYS):
-        raise InputError(f"{key} is a section and takes no value of its own (got {value!r})")
+            raise InputError(
+                f"{shorten(key)}={shorten(value)}: hybrid3d does not support {feature}"
+            )
+    if value is not None and key in SECTIONS:
+        raise InputError(
+            f"{key} is a section and takes no value of its own (got {shorten(repr(value))})"
+        )
     return next((why for keys, why in effects.NO_EFFECT.items() if matches(key, keys)), None)
 
 
@@ -154,7 +169,9 @@ def _check_value(key: str, value: Any, config: Config) -> None:
         if matches(key, keys):
             if passes(config, value):
                 return
-            raise InputError(f"{key}={value}: hybrid3d does not support {feature}")
+            raise InputError(
+                f"{shorten(key)}={shorten(value)}: hybrid3d does not support {feature}"
+            )
 
 
 def _why_idle(key: str, config: Config) -> str:
@@ -165,27 +182,29 @@ def _why_idle(key: str, config: Config) -> str:
 
 
 def _exists(key: str) -> bool:
-    ours = key.startswith(OPEN_SECTIONS) or any(f"{name}.".startswith(f"{key}.") for name in KEYS)
+    ours = key.startswith(OPEN_SECTIONS) or key in KEYS or key in SECTIONS
     return ours or any(_why_unused(name, None) is not None for name in (key, f"{key}.any"))
 
 
 def _unknown(key: str, written: str) -> str:
     def likeness(name: str) -> float:
         """Of the last words mostly, since long keys share most of the rest."""
-        short = [each.removeprefix(full("@")) for each in (key, name)]
+        short = [each.removeprefix(full("@")) for each in (shorten(key), name)]
         pairs = [each.rpartition(".")[2] for each in short], short
         return sum(difflib.SequenceMatcher(None, a, b).ratio() for a, b in pairs)
 
     others = (full(name) for name in spellings.ALIASES if canonical(full(name)) in KEYS)
     nearest = max([*KEYS, *others], key=likeness)
     hint = f"did you mean {nearest}?" if likeness(nearest) > 1.6 else f"the nearest is {nearest}"
-    return f"unknown key {written}; {hint}"
+    return f"unknown key {shorten(written)}; {hint}"
 
 
 def _check_loggers(config: Config) -> dict[str, str]:
     others = [name for name in config.trainer.logger if name not in effects.LOGGERS]
     if unknown := [name for name in others if name not in effects.OTHER_LOGGERS]:
-        raise InputError(f"trainer.logger: {unknown[0]!r} is not console, tensorboard or wandb")
+        raise InputError(
+            f"trainer.logger: {shorten(repr(unknown[0]))} is not console, tensorboard or wandb"
+        )
     return {f"{name} in trainer.logger": "metrics are in metrics.jsonl" for name in others}
 
 
@@ -205,7 +224,7 @@ def _build(settings: dict[str, Any]) -> Config:
         first = error.errors()[0]
         key = ".".join(part for part in first["loc"] if isinstance(part, str))
         problem = first["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
-        raise InputError(f"{key}: {problem} (got {first['input']!r})") from None
+        raise InputError(f"{key}: {problem} (got {shorten(repr(first['input']))})") from None
     fill_in(config, {})
     return config
 

@@ -21,6 +21,11 @@ def _choices(kind: Any) -> list[str]:
     return [choice for inner in get_args(kind) for choice in _choices(inner)]
 
 
+def _limit(key: str) -> str:
+    limits = [each.le for each in KEYS[key].metadata if hasattr(each, "le")]
+    return f"{limits[0]:,}" if limits else ""
+
+
 def _section(key: str) -> str:
     parts = key.split(".")
     return ".".join(parts[: 2 if parts[0] == "actor_rollout_ref" and len(parts) > 2 else 1])
@@ -29,11 +34,17 @@ def _section(key: str) -> str:
 def reference() -> str:
     lines = []
     for section, keys in groupby(KEYS, _section):
-        lines += [f"### `{section}`", "", "| key | default | meaning |", "|---|---|---|"]
+        lines += [
+            f"### `{section}`",
+            "",
+            "| key | default | at most | meaning |",
+            "|---|---|---|---|",
+        ]
         for key in keys:
             choices = _choices(KEYS[key].annotation)
             meaning = KEYS[key].description + f" One of {', '.join(choices)}." * (len(choices) > 1)
-            lines.append(f"| `{key.removeprefix(section + '.')}` | {_default(key)} | {meaning} |")
+            name = key.removeprefix(f"{section}.")
+            lines.append(f"| `{name}` | {_default(key)} | {_limit(key)} | {meaning} |")
         lines.append("")
     return "\n".join(lines)
 

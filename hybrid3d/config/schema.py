@@ -6,7 +6,28 @@ A default of None that stands for another key's value is filled in by `spellings
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
+
+from hybrid3d.config.limits import (
+    MAX_COUNT,
+    MAX_GROUP_SIZE,
+    MAX_PROCESSES,
+    MAX_PROMPTS,
+    MAX_RANKS,
+    MAX_RESPONSES,
+    MAX_SEED,
+    MAX_TEXT_LENGTH,
+    MAX_TOKENS,
+)
+from hybrid3d.config.vllm_arguments import with_whole_cache_bytes
 
 
 def key(default: Any, meaning: str, **limits: Any) -> Any:
@@ -21,6 +42,13 @@ def _long_name(dtype: Any) -> Any:
     return {"bf16": "bfloat16", "fp32": "float32"}.get(str(dtype), dtype)
 
 
+def _check_path_parts(path: str) -> str:
+    if any(len(part.encode(errors="replace")) > 255 for part in path.split("/")):
+        raise ValueError("each part of a path may have at most 255 bytes")
+    return path
+
+
+ModelPath = Annotated[str, AfterValidator(_check_path_parts)]
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Aggregation = Literal[
@@ -47,6 +75,15 @@ class Section(BaseModel):
             raise ValueError("Input should be a number")
         return value
 
+    @field_validator("*")
+    @classmethod
+    def _limit_text_length(cls, value: Any, info: ValidationInfo) -> Any:
+        for text in value if isinstance(value, list) else [value]:
+            is_name = isinstance(text, str) and info.field_name != "custom_chat_template"
+            if is_name and len(text) > MAX_TEXT_LENGTH:
+                raise ValueError(f"a name or path may have at most {MAX_TEXT_LENGTH} characters")
+        return value
+
     def fill(self, name: str, value: Any) -> None:
         """Give a key that was left out its derived value. It still counts as left out."""
         self.__dict__[name] = value
@@ -55,11 +92,13 @@ class Section(BaseModel):
 class Data(Section):
     train_files: Names = key([], "Parquet, JSON Lines or JSON files of prompts. Required.")
     val_files: Names = key([], "Held-out prompts. Without them there is no validation.")
-    train_batch_size: int = key(1024, "Prompts per step, over all ranks.", ge=1)
-    gen_batch_size: int = key(None, "Prompts per round of group filtering.", ge=1)
-    val_batch_size: int | None = key(None, "Validation prompts at a time; null is all.", ge=1)
-    max_prompt_length: int = key(512, "Tokens, after the chat template.", ge=1)
-    max_response_length: int = key(512, "Tokens.", ge=1)
+    train_batch_size: int = key(1024, "Prompts per step, over all ranks.", ge=1, le=MAX_PROMPTS)
+    gen_batch_size: int = key(None, "Prompts per round of group filtering.", ge=1, le=MAX_PROMPTS)
+    val_batch_size: int | None = key(
+        None, "Validation prompts at a time; null is all.", ge=1, le=MAX_COUNT
+    )
+    max_prompt_length: int = key(512, "Tokens, after the chat template.", ge=1, le=MAX_TOKENS)
+    max_response_length: int = key(512, "Tokens.", ge=1, le=MAX_TOKENS)
     filter_overlong_prompts: bool = key(False, "Drop prompts over the limit, and count them.")
     truncation: Literal["error", "left", "right", "middle"] = key(
         "error", "The part of an overlong prompt to cut off, if it is not filtered."
@@ -67,9 +106,13 @@ class Data(Section):
     prompt_key: str = key("prompt", "The column that holds the chat messages.")
     reward_fn_key: str = key("data_source", "The column that picks the scorer.")
     shuffle: bool = key(True, "Draw the prompts in a new order each epoch.")
-    seed: int = key(1, "Seeds the order of prompts and of mini-batches.", ge=0)
-    train_max_samples: int = key(-1, "Use only this many training rows; -1 is all.", ge=-1)
-    val_max_samples: int = key(-1, "Use only this many validation rows; -1 is all.", ge=-1)
+    seed: int = key(1, "Seeds the order of prompts and of mini-batches.", ge=0, le=MAX_SEED)
+    train_max_samples: int = key(
+        -1, "Use only this many training rows; -1 is all.", ge=-1, le=MAX_COUNT
+    )
+    val_max_samples: int = key(
+        -1, "Use only this many validation rows; -1 is all.", ge=-1, le=MAX_COUNT
+    )
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed to the chat template.")
 
 
@@ -85,32 +128,48 @@ class Optim(Section):
     eps: float = key(1e-8, "AdamW's epsilon.", gt=0)
     weight_decay: float = key(0.01, "Applied to matrices, not to norms or biases.", ge=0)
     clip_grad: float = key(1.0, "Limit on the gradient's global norm; 0 is none.", ge=0)
-    lr_warmup_steps: int = key(-1, "Training steps of linear warm-up; -1 uses the ratio.", ge=-1)
+    lr_warmup_steps: int = key(
+        -1, "Training steps of linear warm-up; -1 uses the ratio.", ge=-1, le=MAX_COUNT
+    )
     lr_warmup_steps_ratio: float = key(0.0, "Warm-up as a share of the decay steps.", ge=0, le=1)
     lr_warmup_init: float = key(0.0, "The rate that warm-up starts from.", ge=0)
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = key(
         "constant", "The schedule after warm-up."
     )
-    lr_decay_steps: int | None = key(None, "Steps until `min_lr`; null is the whole run.", ge=1)
+    lr_decay_steps: int | None = key(
+        None, "Steps until `min_lr`; null is the whole run.", ge=1, le=MAX_COUNT
+    )
     min_lr: float = key(0.0, "The rate that decay ends at.", ge=0)
     min_lr_ratio: float | None = key(None, "`min_lr` as a share of `lr`.", ge=0, le=1)
     override_optimizer_config: OptimizerOverrides = section(OptimizerOverrides)
 
 
 class TransformerOverrides(Section):
-    num_layers_in_first_pipeline_stage: int | None = key(None, "Null spreads them evenly.", ge=1)
-    num_layers_in_last_pipeline_stage: int | None = key(None, "Null spreads them evenly.", ge=1)
+    num_layers_in_first_pipeline_stage: int | None = key(
+        None, "Null spreads them evenly.", ge=1, le=MAX_RANKS
+    )
+    num_layers_in_last_pipeline_stage: int | None = key(
+        None, "Null spreads them evenly.", ge=1, le=MAX_RANKS
+    )
     recompute_granularity: Literal["full", "selective"] | None = key(
         None, "`full` turns on that model's `enable_gradient_checkpointing`."
     )
 
 
 class Parallel(Section):
-    tensor_model_parallel_size: int = key(1, "Ranks that split each tensor (TP).", ge=1)
-    pipeline_model_parallel_size: int = key(1, "Pipeline stages (PP).", ge=1)
-    virtual_pipeline_model_parallel_size: int = key(1, "Interleaved stages per rank.", ge=1)
-    expert_model_parallel_size: int = key(1, "Ranks that share out the experts (EP).", ge=1)
-    expert_tensor_parallel_size: int | None = key(None, "Ranks that split each; null is TP.", ge=1)
+    tensor_model_parallel_size: int = key(
+        1, "Ranks that split each tensor (TP).", ge=1, le=MAX_RANKS
+    )
+    pipeline_model_parallel_size: int = key(1, "Pipeline stages (PP).", ge=1, le=MAX_RANKS)
+    virtual_pipeline_model_parallel_size: int = key(
+        1, "Interleaved stages per rank.", ge=1, le=MAX_RANKS
+    )
+    expert_model_parallel_size: int = key(
+        1, "Ranks that share out the experts (EP).", ge=1, le=MAX_RANKS
+    )
+    expert_tensor_parallel_size: int | None = key(
+        None, "Ranks that split each; null is TP.", ge=1, le=MAX_RANKS
+    )
     sequence_parallel: bool = key(True, "Also split activations by token, where TP > 1.")
     override_transformer_config: TransformerOverrides = section(TransformerOverrides)
     param_offload: bool = key(False, "Keep the weights in host memory between their uses.")
@@ -124,7 +183,10 @@ class TrainedParallel(Parallel):
 
 class Fsdp(Section):
     fsdp_size: int = key(
-        -1, "DP ranks that split one copy; -1, 0 or more than DP is all of them.", ge=-1
+        -1,
+        "DP ranks that split one copy; -1, 0 or more than DP is all of them.",
+        ge=-1,
+        le=MAX_COUNT,
     )
     reshard_after_forward: bool = key(True, "Drop a layer's gathered weights after each use.")
     forward_prefetch: bool = key(False, "Gather the next layer before this one computes.")
@@ -135,7 +197,7 @@ class Fsdp(Section):
 
 
 class Model(Section):
-    path: str = key("", "A Hugging Face folder or id. Required.")
+    path: ModelPath = key("", "A Hugging Face folder or id. Required.")
     dtype: Annotated[Literal["bfloat16", "float32"] | None, BeforeValidator(_long_name)] = key(
         None, "For all models; null is bfloat16 on a GPU and float32 on a CPU."
     )
@@ -153,13 +215,19 @@ class Model(Section):
 class Trained(Section):
     """What the actor and the critic have in common."""
 
-    ppo_mini_batch_size: int = key(None, "Prompts per update, over all ranks.", ge=1)
-    ppo_epochs: int = key(1, "Passes over a step's responses.", ge=1)
+    ppo_mini_batch_size: int = key(
+        None, "Prompts per update, over all ranks.", ge=1, le=MAX_PROMPTS
+    )
+    ppo_epochs: int = key(1, "Passes over a step's responses.", ge=1, le=10_000)
     shuffle: bool = key(False, "Draw new mini-batches in each pass.")
     use_dynamic_bsz: bool = key(None, "Size micro-batches by tokens, not by sequences.")
-    ppo_max_token_len_per_gpu: int = key(16384, "Tokens per micro-batch.", ge=1)
-    ppo_micro_batch_size_per_gpu: int | None = key(None, "Sequences per micro-batch.", ge=1)
-    ppo_micro_batch_size: int | None = key(None, "The same, summed over DP ranks.", ge=1)
+    ppo_max_token_len_per_gpu: int = key(16384, "Tokens per micro-batch.", ge=1, le=MAX_COUNT)
+    ppo_micro_batch_size_per_gpu: int | None = key(
+        None, "Sequences per micro-batch.", ge=1, le=MAX_RESPONSES
+    )
+    ppo_micro_batch_size: int | None = key(
+        None, "The same, summed over DP ranks.", ge=1, le=MAX_RESPONSES
+    )
     loss_agg_mode: Aggregation = key("token-mean", "How tokens' losses become one.")
     loss_scale_factor: float | None = key(
         None, "The divisor of `seq-mean-token-sum-norm`; null is the response limit.", gt=0
@@ -204,9 +272,15 @@ class Actor(Trained):
 
 class LogProbPass(Section):
     log_prob_use_dynamic_bsz: bool = key(None, "Size log-prob micro-batches by tokens.")
-    log_prob_max_token_len_per_gpu: int = key(None, "Tokens per log-prob micro-batch.", ge=1)
-    log_prob_micro_batch_size_per_gpu: int | None = key(None, "Or sequences per one.", ge=1)
-    log_prob_micro_batch_size: int | None = key(None, "The same, summed over DP ranks.", ge=1)
+    log_prob_max_token_len_per_gpu: int = key(
+        None, "Tokens per log-prob micro-batch.", ge=1, le=MAX_COUNT
+    )
+    log_prob_micro_batch_size_per_gpu: int | None = key(
+        None, "Or sequences per one.", ge=1, le=MAX_RESPONSES
+    )
+    log_prob_micro_batch_size: int | None = key(
+        None, "The same, summed over DP ranks.", ge=1, le=MAX_RESPONSES
+    )
 
 
 class Ref(LogProbPass):
@@ -217,10 +291,10 @@ class Ref(LogProbPass):
 
 
 class Sampling(Section):
-    n: int = key(1, "Responses per prompt.", ge=1)
+    n: int = key(1, "Responses per prompt.", ge=1, le=MAX_GROUP_SIZE)
     temperature: float = key(1.0, "Divides the logits.", ge=0)
     top_p: float = key(1.0, "Nucleus sampling; 1 is off.", gt=0, le=1)
-    top_k: int = key(-1, "Top-k sampling; -1 is off.", ge=-1)
+    top_k: int = key(-1, "Top-k sampling; -1 is off.", ge=-1, le=2**31 - 1)
 
 
 class ValidationSampling(Sampling):
@@ -229,27 +303,35 @@ class ValidationSampling(Sampling):
 
 
 class EngineKwargs(Section):
-    vllm: dict[str, Any] = key({}, "Passed to vLLM's `EngineArgs`.")
+    vllm: Annotated[dict[str, Any], AfterValidator(with_whole_cache_bytes)] = key(
+        {}, "Passed to vLLM's `EngineArgs`."
+    )
 
 
 class Rollout(Sampling, LogProbPass):
     name: Literal["vllm"] = key("vllm", "The generation engine.")
     temperature: float = key(1.0, "Divides the logits, in generation and in training.", gt=0)
-    seed: int = key(None, "Seeds the sampling.", ge=0)
+    seed: int = key(None, "Seeds the sampling.", ge=0, le=MAX_SEED)
     ignore_eos: bool = key(False, "Always generate up to the response limit.")
     val_kwargs: ValidationSampling = section(ValidationSampling)
-    tensor_model_parallel_size: int = key(1, "Ranks per generation replica.", ge=1)
+    tensor_model_parallel_size: int = key(1, "Ranks per generation replica.", ge=1, le=MAX_RANKS)
     expert_parallel_size: int = key(
-        1, "1 splits each expert over a replica; its size shares them out whole.", ge=1
+        1,
+        "1 splits each expert over a replica; its size shares them out whole.",
+        ge=1,
+        le=MAX_RANKS,
     )
     gpu_memory_utilization: float = key(
         0.5, "The most of a GPU that generation's weights and KV cache take.", gt=0, le=1
     )
-    max_num_batched_tokens: int = key(8192, "Tokens per vLLM step.", ge=1)
+    max_num_batched_tokens: int = key(8192, "Tokens per vLLM step.", ge=1, le=MAX_TOKENS)
     max_num_seqs: int | None = key(
-        None, "Sequences at once per replica; null is its share of the batch, up to 1,024.", ge=1
+        None,
+        "Sequences at once per replica; null is its share of the batch, up to 1,024.",
+        ge=1,
+        le=MAX_PROMPTS,
     )
-    max_model_len: int = key(None, "The longest sequence that vLLM accepts.", ge=2)
+    max_model_len: int = key(None, "The longest sequence that vLLM accepts.", ge=2, le=MAX_TOKENS)
     enable_chunked_prefill: bool = key(True, "Split long prompts over several vLLM steps.")
     enable_prefix_caching: bool = key(True, "Share the KV cache of equal prefixes.")
     decode_steps: int = key(
@@ -272,11 +354,13 @@ class ActorRolloutRef(Section):
     actor: Actor = section(Actor)
     ref: Ref = section(Ref)
     rollout: Rollout = section(Rollout)
-    nccl_timeout: int = key(1800, "Seconds without progress after which a rank gives up.", ge=1)
+    nccl_timeout: int = key(
+        1800, "Seconds without progress after which a rank gives up.", ge=1, le=10**8
+    )
 
 
 class CriticModel(Section):
-    path: str = key(None, "A causal or classification model with the actor's vocabulary.")
+    path: ModelPath = key(None, "A causal or classification model with the actor's vocabulary.")
     enable_gradient_checkpointing: bool = key(None, "Recompute each layer in the backward pass.")
     enable_activation_offload: bool = key(None, "Under FSDP, keep activations in host memory.")
 
@@ -289,9 +373,15 @@ class Critic(Trained):
     enable: bool = key(None, "Train a critic.")
     model: CriticModel = section(CriticModel)
     optim: CriticOptim = section(CriticOptim)
-    forward_max_token_len_per_gpu: int = key(None, "Tokens per value micro-batch.", ge=1)
-    forward_micro_batch_size_per_gpu: int | None = key(None, "Or sequences per one.", ge=1)
-    forward_micro_batch_size: int | None = key(None, "The same, summed over DP ranks.", ge=1)
+    forward_max_token_len_per_gpu: int = key(
+        None, "Tokens per value micro-batch.", ge=1, le=MAX_COUNT
+    )
+    forward_micro_batch_size_per_gpu: int | None = key(
+        None, "Or sequences per one.", ge=1, le=MAX_RESPONSES
+    )
+    forward_micro_batch_size: int | None = key(
+        None, "The same, summed over DP ranks.", ge=1, le=MAX_RESPONSES
+    )
     cliprange_value: float = key(0.5, "How far an update may move a value unclipped.", ge=0)
 
 
@@ -299,13 +389,15 @@ class KlControl(Section):
     type: Literal["fixed", "adaptive"] = key("fixed", "Whether the coefficient follows a target.")
     kl_coef: float = key(0.001, "Weight of the KL in the reward, at the start.", ge=0)
     target_kl: float = key(0.1, "The adaptive controller's target.", gt=0)
-    horizon: int = key(10000, "Its time constant, in sequences.", ge=1)
+    horizon: int = key(10000, "Its time constant, in sequences.", ge=1, le=MAX_COUNT)
 
 
 class FilterGroups(Section):
     enable: bool = key(False, "Replace groups whose responses all score the same (DAPO).")
     metric: str = key("acc", "A key that the scorer returns, or `seq_reward`.")
-    max_num_gen_batches: int = key(0, "Fail after this many rounds in a step; 0 is no limit.")
+    max_num_gen_batches: int = key(
+        0, "Fail after this many rounds in a step; 0 is no limit.", le=MAX_COUNT
+    )
 
 
 class RolloutCorrection(Section):
@@ -346,27 +438,36 @@ class RewardManager(Section):
 
 class OverlongBuffer(Section):
     enable: bool = key(False, "Penalise responses that come close to the limit (DAPO).")
-    len: int = key(0, "The penalty starts this many tokens before the limit.", ge=0)
+    len: int = key(0, "The penalty starts this many tokens before the limit.", ge=0, le=MAX_TOKENS)
     penalty_factor: float = key(1.0, "The penalty at the limit.", ge=0)
     log: bool = key(False, "Record it with each sample.")
 
 
 class RewardKwargs(Section):
     overlong_buffer_cfg: OverlongBuffer = section(OverlongBuffer)
-    max_resp_len: int = key(None, "The limit for the overlong penalty, in tokens.", ge=1)
+    max_resp_len: int = key(
+        None, "The limit for the overlong penalty, in tokens.", ge=1, le=MAX_TOKENS
+    )
 
 
 class RewardModel(Section):
     enable: bool = key(False, "Score responses with a learned model.")
-    model_path: str = key("", "A sequence-classification folder or id, with one label.")
+    model_path: ModelPath = key("", "A sequence-classification folder or id, with one label.")
     trust_remote_code: bool = key(False, "Let its tokenizer run code from its folder.")
     rule_weight: float = key(None, "Weight of the rule reward that is added; 0 skips the rule.")
     max_length: int | None = key(
-        None, "Longer chats lose their start; null is the model's position limit.", ge=1
+        None,
+        "Longer chats lose their start; null is the model's position limit.",
+        ge=1,
+        le=MAX_TOKENS,
     )
-    forward_max_token_len_per_gpu: int = key(None, "Tokens per micro-batch.", ge=1)
-    micro_batch_size_per_gpu: int | None = key(None, "Or sequences per one.", ge=1)
-    micro_batch_size: int | None = key(None, "The same, summed over DP ranks.", ge=1)
+    forward_max_token_len_per_gpu: int = key(None, "Tokens per micro-batch.", ge=1, le=MAX_COUNT)
+    micro_batch_size_per_gpu: int | None = key(
+        None, "Or sequences per one.", ge=1, le=MAX_RESPONSES
+    )
+    micro_batch_size: int | None = key(
+        None, "The same, summed over DP ranks.", ge=1, le=MAX_RESPONSES
+    )
     use_dynamic_bsz: bool = key(None, "Size micro-batches by tokens, not by sequences.")
     megatron: Parallel = section(Parallel)
     strategy: Strategy = key(None, STRATEGY)
@@ -379,31 +480,45 @@ class Reward(Section):
     reward_kwargs: RewardKwargs = section(RewardKwargs)
     reward_model: RewardModel = section(RewardModel)
     num_workers: int | None = key(
-        None, "Scoring processes per rank; null is its share of the cores, from 2 to 8.", ge=1
+        None,
+        "Scoring processes per rank; null is its share of the cores, from 2 to 8.",
+        ge=1,
+        le=MAX_PROCESSES,
     )
-    timeout: float = key(300.0, "Seconds that one call of the reward function may take.", gt=0)
+    timeout: float = key(
+        300.0, "Seconds that one call of the reward function may take.", gt=0, le=2_000_000
+    )
     on_timeout: Literal["skip", "zero", "stop"] = key(
         "skip", "Leave that response out of training, score it 0, or end the run."
     )
 
 
 class Trainer(Section):
-    nnodes: int | None = key(None, "Checked against the launcher's.", ge=1)
+    nnodes: int | None = key(None, "Checked against the launcher's.", ge=1, le=MAX_RANKS)
     n_gpus_per_node: int | None = key(
-        None, "Ranks per node; null is one per GPU, or one without GPUs.", ge=1
+        None, "Ranks per node; null is one per GPU, or one without GPUs.", ge=1, le=MAX_PROCESSES
     )
     device: str | None = key(
         None, "`cuda` refuses to run without GPUs, and `cpu` uses none; null uses any there are."
     )
-    total_epochs: int = key(30, "Passes over the prompts.", ge=1)
-    total_training_steps: int | None = key(None, "Stop after this many steps at most.", ge=1)
-    critic_warmup: int = key(0, "The actor is updated from this step on.", ge=0)
+    total_epochs: int = key(30, "Passes over the prompts.", ge=1, le=MAX_COUNT)
+    total_training_steps: int | None = key(
+        None, "Stop after this many steps at most.", ge=1, le=MAX_COUNT
+    )
+    critic_warmup: int = key(0, "The actor is updated from this step on.", ge=0, le=MAX_COUNT)
     val_before_train: bool = key(True, "Validate before the first step.")
     val_only: bool = key(False, "Stop after that.")
-    test_freq: int = key(-1, "Validate every so many steps and at the end; -1 is never.", ge=-1)
-    save_freq: int = key(-1, "Save every so many steps and at the end; -1 is never.", ge=-1)
+    test_freq: int = key(
+        -1, "Validate every so many steps and at the end; -1 is never.", ge=-1, le=MAX_COUNT
+    )
+    save_freq: int = key(
+        -1, "Save every so many steps and at the end; -1 is never.", ge=-1, le=MAX_COUNT
+    )
     max_actor_ckpt_to_keep: int | None = key(
-        None, "Keep this many of the latest checkpoints, and the best; null is all.", ge=0
+        None,
+        "Keep this many of the latest checkpoints, and the best; null is all.",
+        ge=0,
+        le=MAX_COUNT,
     )
     resume_mode: Literal["auto", "resume_path", "disable"] = key(
         "auto", "Go on from the folder's latest checkpoint, from the next key's, or from none."
@@ -415,7 +530,9 @@ class Trainer(Section):
     logger: Names = key(
         ["console", "tensorboard"], "Any of these and `wandb`; `metrics.jsonl` is always written."
     )
-    log_val_generations: int = key(0, "Show this many answers before and after training.", ge=0)
+    log_val_generations: int = key(
+        0, "Show this many answers before and after training.", ge=0, le=MAX_COUNT
+    )
     rollout_data_dir: str | None = key(None, "Write each step's samples here.")
     validation_data_dir: str | None = key(None, "Write each validation's samples here.")
 

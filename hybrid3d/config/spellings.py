@@ -3,8 +3,10 @@
 In patterns, `*` matches any text, and a leading `@` stands for `actor_rollout_ref.`.
 """
 
+import re
 from collections.abc import Callable
-from fnmatch import fnmatchcase
+from fnmatch import translate
+from functools import cache, lru_cache
 from typing import Any
 
 from hybrid3d.config.schema import Config, leaves
@@ -24,7 +26,17 @@ def full(key: str) -> str:
 
 
 def matches(key: str, patterns: str) -> bool:
-    return any(fnmatchcase(key, full(pattern)) for pattern in patterns.split())
+    return bool(_compiled(patterns).match(key))
+
+
+@cache
+def _compiled(patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(translate(full(pattern)) for pattern in patterns.split()))
+
+
+def parents(key: str) -> list[str]:
+    """Return the sections that hold a key, outermost first: `a` and `a.b` for `a.b.c`."""
+    return [key[: dot.start()] for dot in re.finditer(r"\.", key)]
 
 
 # Another spelling of a key, or of a whole section, and the schema's own. Each that matches is
@@ -75,9 +87,11 @@ for role in "@actor", "critic":
     }
 
 KEYS = leaves()
+SECTIONS = {section for key in KEYS for section in parents(key)}
 OPEN_SECTIONS = tuple(f"{key}." for key, field in KEYS.items() if field.default == {})
 
 
+@lru_cache(maxsize=4096)
 def canonical(key: str) -> str:
     for other, own in ALIASES.items():
         if f"{key}.".startswith(f"{full(other)}."):

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from hybrid3d.config import Config
 from hybrid3d.config.effects import BUILT_IN
+from hybrid3d.config.limits import MAX_RESPONSES, shorten
 from hybrid3d.config.load import as_written, is_left_out
 from hybrid3d.config.spellings import ROLE_KEYS, ROLLOUT, full
 from hybrid3d.errors import InputError
@@ -16,16 +17,6 @@ from hybrid3d.planner.roles import Reader, read_model, resolve_roles
 from hybrid3d.runs.fallbacks import Fallbacks
 
 MAX_SEQUENCES = 1024  # by default; past this, more at once no longer pays
-
-# vLLM's arguments that the switch or the log-prob check depends on.
-RESERVED_VLLM_ARGUMENTS = {
-    "model", "dtype", "load_format", "quantization", "hf_overrides", "worker_cls", "logprobs_mode",
-    "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_sleep_mode",
-    "distributed_executor_backend", "gpu_memory_utilization", "skip_tokenizer_init", "enable_lora",
-    "generation_config", "speculative_config", "cpu_offload_gb", "scheduler_cls",
-    "enable_expert_parallel", "moe_backend", "enable_eplb", "enable_return_routed_experts",
-    "max_num_seqs", "max_model_len", "max_num_batched_tokens",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -64,6 +55,7 @@ def resolve(
     fallbacks.apply(config)
     tp, ep = config.rollout.tensor_model_parallel_size, config.rollout.expert_parallel_size
     with as_written(config.spelt):
+        _check_batch_sizes(config)
         roles = resolve_roles(config, ranks, read)
         if problem := _why_not_generating(roles["actor"], tp, ep):
             raise InputError(problem)
@@ -102,6 +94,16 @@ def _sequences(config: Config, generation: GenerationLayout) -> int:
     return rollout.max_num_seqs or min(default, rollout.max_num_batched_tokens)
 
 
+def _check_batch_sizes(config: Config) -> None:
+    for name in "train_batch_size", "gen_batch_size":
+        prompts, n = getattr(config.data, name), config.rollout.n
+        if prompts * n > MAX_RESPONSES:
+            raise InputError(
+                f"data.{name} x {ROLLOUT}.n = {prompts} x {n}: "
+                f"a batch may have at most {MAX_RESPONSES} responses"
+            )
+
+
 def _check_lengths(job: Job) -> None:
     data, rollout = job.config.data, job.config.rollout
     longest = data.max_prompt_length + data.max_response_length
@@ -124,10 +126,6 @@ def _check_lengths(job: Job) -> None:
             f"without chunked prefill, {ROLLOUT}.max_num_batched_tokens must be at least "
             f"{rollout.max_model_len}, the longest sequence"
         )
-    if reserved := sorted(RESERVED_VLLM_ARGUMENTS & rollout.engine_kwargs.vllm.keys()):
-        raise InputError(
-            f"{ROLLOUT}.engine_kwargs.vllm.{reserved[0]} is set by hybrid3d, from its own keys"
-        )
 
 
 def _check_algorithm(config: Config) -> None:
@@ -136,7 +134,7 @@ def _check_algorithm(config: Config) -> None:
         name = attrgetter(full(key))(config)
         if name not in names and not re.fullmatch(r".+[.:]\w+", name):
             raise InputError(
-                f"{full(key)}={name} is none of {', '.join(names)}, nor file.py:function"
+                f"{full(key)}={shorten(name)} is none of {', '.join(names)}, nor file.py:function"
             )
     if algorithm.adv_estimator == "gae" and not config.critic.enable:
         raise InputError("algorithm.adv_estimator=gae needs critic.enable=true")

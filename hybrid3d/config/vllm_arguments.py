@@ -1,0 +1,112 @@
+"""Checks `rollout.engine_kwargs.vllm`, without importing vLLM.
+
+An argument that is in none of these tables goes to vLLM's `EngineArgs`, and acts there.
+"""
+
+from typing import Any
+
+from hybrid3d.config.limits import shorten
+from hybrid3d.errors import InputError
+
+SECTION = "actor_rollout_ref.rollout.engine_kwargs.vllm"
+MAX_CACHE_BYTES = 2**44
+
+# The switch between training and generation, or the log-prob check, depends on these.
+RESERVED = (
+    "model dtype load_format quantization hf_overrides worker_cls logprobs_mode "
+    "tensor_parallel_size pipeline_parallel_size data_parallel_size enable_sleep_mode "
+    "distributed_executor_backend gpu_memory_utilization skip_tokenizer_init enable_lora "
+    "generation_config speculative_config cpu_offload_gb scheduler_cls enable_expert_parallel "
+    "moe_backend enable_eplb enable_return_routed_experts max_num_seqs max_model_len "
+    "max_num_batched_tokens"
+)
+
+# Unless they are off, these would make vLLM sample from another distribution than the trainer's.
+UNSUPPORTED = {
+    "logits_processors": "logits processors, which the trainer's log-probs would leave out",
+    "spec_method spec_model spec_tokens diffusion_config": "speculative or diffusion decoding",
+    "quantization_config": "quantized weights in vLLM, which generates from the trainer's",
+    "hf_config_path model_class_overrides model_impl runner convert": (
+        "another model in vLLM than the one that is trained"
+    ),
+    "kv_transfer_config kv_offloading_size": "a KV cache that outlives the weights that made it",
+    "offload_group_size": "offloading the weights that vLLM shares with the trainer",
+}
+OFF = {"model_impl": ("auto", "vllm"), "runner": ("auto", "generate"), "convert": ("auto", "none")}
+
+NO_EFFECT = {
+    "override_generation_config": (
+        "each request has its own sampling parameters, from actor_rollout_ref.rollout"
+    ),
+    "seed": "each request has its own seed, from actor_rollout_ref.rollout.seed",
+    "max_logprobs": "only the sampled token's log-prob is asked for",
+    "stream_interval": "responses are not streamed",
+    "tokenizer tokenizer_mode tokenizer_revision tokens_only renderer_num_workers "
+    "enable_prompt_embeds io_processor_plugin": "vLLM takes and returns token ids",
+    "structured_outputs_config reasoning_parser reasoning_parser_plugin reasoning_config": (
+        "no request asks for structured output or a thinking budget"
+    ),
+    "model_weights revision code_revision hf_token download_dir ignore_patterns "
+    "safetensors_load_strategy safetensors_prefetch_num_threads safetensors_prefetch_block_size "
+    "model_loader_extra_config pt_load_map_location max_parallel_loading_workers use_tqdm_on_load "
+    "enable_ep_weight_filter allow_deprecated_quantization weight_transfer_config offload_backend "
+    "cpu_offload_params offload_num_in_group offload_prefetch_step offload_params": (
+        "vLLM loads no weights, but generates from the trainer's"
+    ),
+    "allowed_local_media_path allowed_media_domains language_model_only limit_mm_per_prompt "
+    "enable_mm_embeds interleave_mm_strings media_io_kwargs mm_processor_kwargs "
+    "mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb "
+    "mm_encoder_only mm_encoder_tp_mode mm_encoder_attn_backend mm_encoder_attn_dtype "
+    "mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin "
+    "skip_mm_profiling video_pruning_rate mm_tensor_ipc mm_ipc_gpu_memory_gb "
+    "disable_chunked_mm_input enable_mm_processor_stats ec_transfer_config": "prompts are text",
+    "max_loras max_lora_rank default_mm_loras fully_sharded_loras max_cpu_loras lora_dtype "
+    "lora_target_modules enable_tower_connector_lora specialize_active_lora "
+    "enable_mixed_moe_lora_format enable_moe_shared_loras": "LoRA is off",
+    "mamba_config mamba_cache_dtype mamba_ssm_cache_dtype mamba_block_size mamba_cache_mode "
+    "mamba_backend enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds "
+    "gdn_prefill_backend kv_sharing_fast_prefill pooler_config disable_sliding_window": (
+        "no supported model has such layers"
+    ),
+    "served_model_name shutdown_timeout aggregate_engine_logging show_hidden_metrics_for_version "
+    "ray_workers_use_nsight worker_extension_cls master_addr master_port data_parallel_address "
+    "data_parallel_rpc_port numa_bind numa_bind_nodes numa_bind_cpus profiler_config": (
+        "vLLM runs inside each rank, with no server and no workers of its own"
+    ),
+    "disable_nccl_for_dp_synchronization prefill_schedule_interval eplb_config": (
+        "vLLM's data parallelism and expert load balancing are off"
+    ),
+    "kv_offloading_backend": "the KV cache is not offloaded",
+    "override_attention_dtype": "vLLM reads it only on ROCm",
+}
+
+
+def check_vllm_arguments(arguments: dict[str, Any]) -> dict[str, str]:
+    """Refuse what must not reach vLLM, and return why each argument without effect has none."""
+    reasons = {}
+    for name, value in arguments.items():
+        if name in RESERVED.split():
+            raise InputError(f"{SECTION}.{name} is set by hybrid3d, from its own keys")
+        if feature := _row(UNSUPPORTED, name):
+            if value and value not in OFF.get(name, ()):
+                raise InputError(
+                    f"{SECTION}.{name}={shorten(value)}: hybrid3d does not support {feature}"
+                )
+            reasons[f"{SECTION}.{name}"] = "that is what vLLM does anyway"
+        elif reason := _row(NO_EFFECT, name):
+            reasons[f"{SECTION}.{name}"] = reason
+    return reasons
+
+
+def with_whole_cache_bytes(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments with `kv_cache_memory_bytes`, which hybrid3d reads too, as an int."""
+    size = arguments.get("kv_cache_memory_bytes")
+    if size is None:
+        return arguments
+    if type(size) not in (int, float) or not 0 <= size <= MAX_CACHE_BYTES:
+        raise ValueError(f"kv_cache_memory_bytes should be a number up to {MAX_CACHE_BYTES}")
+    return arguments | {"kv_cache_memory_bytes": int(size)}
+
+
+def _row(table: dict[str, str], name: str) -> str | None:
+    return next((text for names, text in table.items() if name in names.split()), None)
