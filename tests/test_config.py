@@ -570,6 +570,11 @@ def test_a_recipes_model_thinks_only_if_it_has_room_to(path):
         assert data["max_response_length"] >= 8192
 
 
+def test_a_key_of_verls_is_known_whatever_its_value():
+    load_config(["critic.optim.optimizer=null", f"{ROLLOUT}.agent.default_agent_loop=null"])
+    assert "does not support a cosine" in refusal(["critic.optim.num_cycles=0"])
+
+
 def test_the_tables_name_real_keys():
     for own in [*spellings.ALIASES.values(), *spellings.FOLLOWS]:
         assert any(f"{key}.".startswith(f"{spellings.full(own)}.") for key in KEYS), own

@@ -104,7 +104,7 @@ NO_EFFECT = {
     "*.fsdp_config.full_determinism": "kernels are not made deterministic",
     "*.mixed_precision.buffer_dtype": "buffers are fp32",
     "*.fsdp_config.optimizer_offload": "that model has no optimizer",
-    "*.override_transformer_config.moe_router_dtype *.moe_grouped_gemm *.moe_enable_deepep "
+    "*.moe_router_dtype *.moe_grouped_gemm *.moe_enable_deepep "
     "*.moe_token_dispatcher_type *.moe_shared_expert_overlap": "experts run one way",
     "@rollout.do_sample": "training always samples",
     "*.load_weight": "weights are always loaded",
@@ -117,7 +117,7 @@ NO_EFFECT = {
     "*.optim.zero_indexed_step": "the schedule counts from 0",
     "*.optim.optimizer_impl *.override_optimizer_config.fused "
     "*.override_optimizer_config.foreach": "Adam is always a fused kernel",
-    "@ref.model.path *.model.tokenizer_path data.tokenizer": "the model's own is used",
+    "@ref.model.path *.model.tokenizer_path reward.*.tokenizer_path data.tokenizer": "the model's own is used",
     "model_engine": "actor_rollout_ref.strategy chooses",
     "@rollout.skip_* *.model.external_lib *.sandbox_fusion.* @actor.tis_imp_ratio_cap "
     "*.freeze_vision_tower data.return_multi_modal_inputs": "it is off",

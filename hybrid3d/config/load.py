@@ -152,8 +152,11 @@ def _why_unused(key: str, value: Any) -> str | None:
             )
     if any(matches(key, keys) and value in usual for keys, usual in effects.ALWAYS.items()):
         return ""
+    reason = next((why for keys, why in effects.NO_EFFECT.items() if matches(key, keys)), None)
     for keys, feature in effects.REFUSED.items():
-        if matches(key, keys) and value:
+        if matches(key, keys) and value is None:
+            return reason or ""
+        if matches(key, keys) and (value or not reason):
             raise InputError(
                 f"{shorten(key)}={shorten(value)}: hybrid3d does not support {feature}"
             )
@@ -161,7 +164,7 @@ def _why_unused(key: str, value: Any) -> str | None:
         raise InputError(
             f"{key} is a section and takes no value of its own (got {shorten(repr(value))})"
         )
-    return next((why for keys, why in effects.NO_EFFECT.items() if matches(key, keys)), None)
+    return reason
 
 
 def _check_value(key: str, value: Any, config: Config) -> None:
