@@ -12,10 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hybrid3d.cli import main
-from hybrid3d.config import effects, load_config, spellings, vllm_arguments
-from hybrid3d.config.load import dump_config
+from hybrid3d.config import load_config, vllm_arguments
+from hybrid3d.config.defaults import DERIVED_DEFAULTS
+from hybrid3d.config.dump import dump_config
+from hybrid3d.config.inactive import INACTIVE
+from hybrid3d.config.keys import KEYS, full, matches
 from hybrid3d.config.overrides import parse_value
-from hybrid3d.config.spellings import KEYS
+from hybrid3d.config.verl.aliases import ALIASES
+from hybrid3d.config.verl.other_keys import ROWS, find_row
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.environment import Place, find_place, prepare_environment, rendezvous
 from hybrid3d.parallel_state.world import World
@@ -575,12 +579,19 @@ def test_a_key_of_verls_is_known_whatever_its_value():
     assert "does not support a cosine" in refusal(["critic.optim.num_cycles=0"])
 
 
+def test_no_pattern_of_verls_keys_is_hidden_by_an_earlier_row():
+    for row in ROWS:
+        for pattern in row.patterns.split():
+            key = full(pattern).replace("*", "critic")
+            assert find_row(key) is row, pattern
+
+
 def test_the_tables_name_real_keys():
-    for own in [*spellings.ALIASES.values(), *spellings.FOLLOWS]:
-        assert any(f"{key}.".startswith(f"{spellings.full(own)}.") for key in KEYS), own
-    for patterns, *_ in effects.IDLE:
+    for own in [*ALIASES.values(), *DERIVED_DEFAULTS]:
+        assert any(f"{key}.".startswith(f"{full(own)}.") for key in KEYS), own
+    for patterns, *_ in INACTIVE:
         for pattern in patterns.split():
-            assert any(spellings.matches(key, pattern) for key in KEYS), pattern
+            assert any(matches(key, pattern) for key in KEYS), pattern
 
 
 def test_a_saved_config_loads_as_itself_and_its_derived_keys_still_follow(tmp_path):

@@ -1,4 +1,4 @@
-"""The typed config, and how YAML files and overrides become one."""
+"""Defines the typed config, and loads it from YAML files and overrides."""
 
 from hybrid3d.config.load import load_config
 from hybrid3d.config.schema import Config

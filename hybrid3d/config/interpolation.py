@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hybrid3d.config.defaults import DERIVED_DEFAULTS
+from hybrid3d.config.keys import KEYS, SECTIONS, full, parents
 from hybrid3d.config.limits import (
     MAX_DEPTH,
     MAX_EXPANDED_CHARACTERS,
@@ -19,12 +21,11 @@ from hybrid3d.config.overrides import (
     parse_value,
     split_interpolations,
 )
-from hybrid3d.config.spellings import FOLLOWS, KEYS, SECTIONS, canonical, full, parents
+from hybrid3d.config.verl.aliases import canonical
 from hybrid3d.errors import InputError
 
 MISSING = "???"  # OmegaConf's mark for a value that must be given
 _NOT_SET = object()
-_DERIVED = {full(key): rule for key, rule in FOLLOWS.items()}
 
 
 def interpolate(given: Mapping[str, Any], spelt: Mapping[str, str]) -> dict[str, Any]:
@@ -177,9 +178,9 @@ class _Resolver:
     def _value_of(self, key: str, place: _Place) -> Any:
         if key in self._given:
             return self.setting(key, place)
-        if key not in _DERIVED:
+        if key not in DERIVED_DEFAULTS:
             return KEYS[key].get_default(call_default_factory=True)
-        rule = _DERIVED[key]  # a rule that is a function needs the finished config
+        rule = DERIVED_DEFAULTS[key]  # a rule that is a function needs the finished config
         return self._value_of(full(rule), place) if isinstance(rule, str) else _NOT_SET
 
 

@@ -1,17 +1,16 @@
-"""docs/config.md's table of keys, made from the schema: `python -m hybrid3d.config.reference`."""
+"""Prints the table of keys for docs/config.md: `python -m hybrid3d.config.reference`."""
 
 import json
 from itertools import groupby
 from typing import Any, Literal, get_args, get_origin
 
-from hybrid3d.config.spellings import AUTO, FOLLOWS, KEYS, full, matches
-
-RULES = {full(key): rule for key, rule in FOLLOWS.items()}
+from hybrid3d.config.defaults import DERIVED_DEFAULTS, is_auto
+from hybrid3d.config.keys import KEYS
 
 
 def _default(key: str) -> str:
-    if (rule := RULES.get(key)) is None:
-        return f"`{json.dumps(KEYS[key].default)}`" + ", or auto" * matches(key, AUTO)
+    if (rule := DERIVED_DEFAULTS.get(key)) is None:
+        return f"`{json.dumps(KEYS[key].default)}`" + ", or auto" * is_auto(key)
     return f"as `{rule.removeprefix('@')}`" if isinstance(rule, str) else rule[0]
 
 
@@ -32,6 +31,7 @@ def _section(key: str) -> str:
 
 
 def reference() -> str:
+    """Return a Markdown table of the keys of each section of the schema."""
     lines = []
     for section, keys in groupby(KEYS, _section):
         lines += [

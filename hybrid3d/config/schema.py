@@ -1,6 +1,6 @@
 """Every config key, under verl's name, with its type, default and meaning.
 
-A default of None that stands for another key's value is filled in by `spellings.FOLLOWS`.
+A default of None that stands for another key's value is filled in by `defaults.fill_in`.
 """
 
 from functools import cached_property

@@ -1,52 +1,72 @@
-"""Turns nested values and overrides into settings, which are pairs of a dotted key and a value."""
+"""Merges a command line's config files and overrides into one value per key."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from hybrid3d.config.limits import MAX_DEPTH, MAX_KEY_LENGTH, shorten
-from hybrid3d.config.overrides import MalformedValue, parse_template, parse_text, parse_value
-from hybrid3d.config.spellings import KEYS, OPEN_SECTIONS, canonical
-from hybrid3d.errors import InputError
-
-Setting = tuple[str, Any]
-
-
-def flatten(key: str, value: Any) -> Iterator[Setting]:
-    """Yield a setting for each leaf of a nested mapping that stands under `key`."""
-    if len(key) > MAX_KEY_LENGTH or key.count(".") >= MAX_DEPTH:
-        raise InputError(
-            f"{shorten(key)}: a key may have at most {MAX_DEPTH} parts "
-            f"and {MAX_KEY_LENGTH} characters"
-        )
-    if isinstance(value, Mapping) and not _must_stay_whole(key, value):
-        for name, inner in value.items():
-            yield from flatten(f"{key}.{name}" if key else str(name), inner)
-    else:
-        yield key, value
+from hybrid3d.config.defaults import is_auto
+from hybrid3d.config.interpolation import interpolate
+from hybrid3d.config.keys import OPEN_SECTIONS, parents
+from hybrid3d.config.settings import Setting, parse_override
+from hybrid3d.config.verl.aliases import canonical
+from hybrid3d.config.verl.hydra import read_config, take_flags
 
 
-def _must_stay_whole(key: str, value: Mapping[Any, Any]) -> bool:
-    """Return whether dotted keys would lose something: an empty dict, or names with dots."""
-    if value and all(isinstance(name, str) and "." not in name for name in value):
-        return False
-    key = canonical(key)
-    return key.startswith(OPEN_SECTIONS) or (key in KEYS and f"{key}." not in OPEN_SECTIONS)
+class Merged(NamedTuple):
+    """What the user has set, by the schema's names for the keys."""
+
+    given: dict[str, Any]  # each key's last value
+    spelt: dict[str, str]  # each key as it was written; it also has those that were set to null
+    notices: list[str]  # about values that another spelling of the same key has replaced
 
 
-def parse_override(argument: str) -> list[Setting]:
-    """Parse `a.b=v`, with or without Hydra's `+` or `++`. `~a.b` stands for `a.b=null`."""
-    key, equals, text = argument.partition("=")
-    if key.startswith("~"):
-        return list(flatten(key[1:], None))
-    key = key.lstrip("+")
-    if not equals or not all(key.split(".")):
-        raise InputError(f"{shorten(repr(argument))} is not of the form key=value")
-    takes_text = getattr(KEYS.get(canonical(key)), "annotation", 0) in (str, str | None, list[str])
-    try:
-        if key.endswith("chat_template") and (takes_text or "{" in text):
-            value = parse_template(text)
+def read_settings(arguments: Sequence[str]) -> Merged:
+    """Read `[CONFIG.yaml] [key=value ...]`, and resolve every `${...}`."""
+    merged = _merge(_read(arguments))
+    resolved = interpolate(merged.given, merged.spelt)
+    given = {key: value for key, value in resolved.items() if not _asks_for_default(key, value)}
+    return merged._replace(given=given)
+
+
+def _read(arguments: Sequence[str]) -> Iterator[Setting]:
+    named, arguments = take_flags(arguments)
+    yield from named
+    for position, argument in enumerate(arguments):
+        if position == 0 and "=" not in argument and not re.match(r"~\w", argument):
+            yield from read_config(Path(os.path.expanduser(argument)))
         else:
-            value = parse_text(text) if takes_text else parse_value(text)
-    except MalformedValue as error:
-        raise InputError(f"{shorten(key)}: {error} (got {shorten(text)})") from None
-    return list(flatten(key, value))
+            yield from parse_override(argument)
+
+
+def _merge(settings: Iterable[Setting]) -> Merged:
+    """Keep the last value of each key. A null removes a key, or all keys of a section."""
+    given, spelt, overruled = dict[str, Any](), dict[str, str](), []
+    sections = set[str]()
+    for written, value in settings:
+        key = canonical(written)
+        if value == "auto" and is_auto(key):
+            value = None
+        if key in given and spelt[key] != written and given[key] != value:
+            overruled.append(f"no effect ({written} is the same key, and wins): {spelt[key]}")
+        deleted = value is None and key in given
+        if value is None:
+            inside = [k for k in spelt if k.startswith(f"{key}.")] if key in sections else []
+            sections.discard(key)
+            for gone in key, *inside:
+                given.pop(gone, None)
+                spelt.pop(gone, None)
+        sections.update(parents(key))
+        if value is not None or key.startswith(OPEN_SECTIONS):
+            given[key] = value
+        if key in given or not deleted:
+            spelt[key] = written
+    return Merged(given, spelt, overruled)
+
+
+def _asks_for_default(key: str, value: Any) -> bool:
+    """Return whether the value, which may have come from a `${}`, is null or `auto`."""
+    if key.startswith(OPEN_SECTIONS):
+        return False
+    return value is None or (value == "auto" and is_auto(key))

@@ -1,14 +1,15 @@
-"""A config, resolved against the models and the number of ranks, and checked as a whole."""
+"""Resolves a config against its models and the number of ranks, and checks it as a whole."""
 
 import re
 from dataclasses import dataclass
 from operator import attrgetter
 
 from hybrid3d.config import Config
-from hybrid3d.config.effects import BUILT_IN
+from hybrid3d.config.algorithms import BUILT_IN
+from hybrid3d.config.defaults import is_left_out
+from hybrid3d.config.keys import ROLE_KEYS, ROLLOUT, full
 from hybrid3d.config.limits import MAX_RESPONSES, shorten
-from hybrid3d.config.load import as_written, is_left_out
-from hybrid3d.config.spellings import ROLE_KEYS, ROLLOUT, full
+from hybrid3d.config.messages import as_written
 from hybrid3d.errors import InputError
 from hybrid3d.models.role import Role
 from hybrid3d.models.shards import why_not_divisible
@@ -33,12 +34,15 @@ class Job:
 
     @property
     def could_generate_at_training_tp(self) -> bool:
-        """And does not already. A lower TP than the user's might not fit."""
+        """Return whether generation could use training's TP, where that is higher than its own.
+
+        A lower TP than the user's is never offered, as it might not fit in memory.
+        """
         tp = self.actor.layout.tp
         return tp > self.generation.tp and not _why_not_generating(self.actor, tp, 1)
 
     def notices(self) -> list[str]:
-        """Those that the config alone does not give."""
+        """Return the notices that depend on the layouts or on recorded fallbacks."""
         found = []
         for name, role in self.roles.items():
             key, dp = f"{ROLE_KEYS[name]}.fsdp_config.fsdp_size", role.layout.dp
@@ -50,7 +54,7 @@ class Job:
 def resolve(
     config: Config, ranks: int, read: Reader = read_model, fallbacks: Fallbacks | None = None
 ) -> Job:
-    """Needs each model's config.json, and no weights."""
+    """Return the job for this many ranks. It reads each model's config.json, and no weights."""
     fallbacks = fallbacks or Fallbacks(config)
     fallbacks.apply(config)
     tp, ep = config.rollout.tensor_model_parallel_size, config.rollout.expert_parallel_size
@@ -67,6 +71,7 @@ def resolve(
 
 
 def _why_not_generating(actor: Role, tp: int, ep: int) -> str | None:
+    """Return why vLLM cannot generate with this TP and EP, or None if it can."""
     setting, mixture = f"{ROLLOUT}.tensor_model_parallel_size={tp}", actor.model.mixture
     if actor.layout.size % tp:
         return f"{setting} does not divide the number of ranks ({actor.layout.size})"
@@ -83,6 +88,7 @@ def _why_not_generating(actor: Role, tp: int, ep: int) -> str | None:
 
 
 def _sequences(config: Config, generation: GenerationLayout) -> int:
+    """Return how many sequences one generation replica runs at once."""
     rollout = config.rollout
     per_prompt = rollout.n + (config.algorithm.adv_estimator == "remax")
     filtering = config.algorithm.filter_groups.enable

@@ -1,11 +1,11 @@
-"""What verl's launch scripts take from Hydra: --config-name, and a file's `defaults` list."""
+"""Reads the config files that Hydra's `--config-name` and `defaults` lists name."""
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hybrid3d.config.limits import MAX_FILES, shorten
-from hybrid3d.config.sources import Setting, flatten
+from hybrid3d.config.settings import Setting, flatten
 from hybrid3d.config.yaml_file import read_yaml
 from hybrid3d.errors import InputError
 
@@ -18,14 +18,15 @@ FLAGS = {
     "-cd": "folder",
 }
 OLD_REWARD_KEYS = "custom_reward_function.", "reward_model.", "reward_manager."
-BASES = {  # verl's, and their strategies
+# The configs that verl ships, and the strategy that each stands for.
+VERL_CONFIGS = {
     **dict.fromkeys(["ppo_trainer", "dapo_trainer"], "fsdp2"),
     **dict.fromkeys(["ppo_megatron_trainer", "dapo_megatron_trainer"], "megatron"),
 }
 
 
 def take_flags(arguments: Sequence[str]) -> tuple[list[Setting], list[str]]:
-    """The settings of the config that the flags name, and the other arguments."""
+    """Return the settings of the config that Hydra's flags name, and the other arguments."""
     given, rest, words = {}, [], iter(arguments)
     for word in words:
         flag, equals, value = word.partition("=")
@@ -36,7 +37,7 @@ def take_flags(arguments: Sequence[str]) -> tuple[list[Setting], list[str]]:
         else:
             rest.append(word)
     if not given.get("name"):
-        if "name" in given or given.get("folder", "config") != "config":  # that is verl's own
+        if "name" in given or given.get("folder", "config") != "config":  # verl's own folder
             raise InputError("--config-name needs the name of a file in --config-path")
         return [], rest
     folder = Path(os.path.expanduser(given.get("folder", "")))
@@ -55,9 +56,11 @@ def _named(
     if "\0" in name:
         raise InputError(f"defaults: {shorten(repr(name))} is not the name of a file")
     path = folder / (name if name.endswith((".yaml", ".yml")) else f"{name}.yaml")
-    if path.stem in BASES:
-        yield "actor_rollout_ref.strategy", BASES[path.stem]
-    if path.stem not in BASES or (os.path.exists(path) and os.path.realpath(path) not in including):
+    if path.stem in VERL_CONFIGS:
+        yield "actor_rollout_ref.strategy", VERL_CONFIGS[path.stem]
+    if path.stem not in VERL_CONFIGS or (
+        os.path.exists(path) and os.path.realpath(path) not in including
+    ):
         yield from _read(path, including, files_read)
 
 
@@ -75,7 +78,8 @@ def _read(path: Path, including: tuple[str, ...], files_read: list[Path]) -> Ite
     if defaults.count("_self_") > 1:
         raise InputError(f"{path}: defaults lists _self_ twice")
     including = (*including, os.path.realpath(path))
-    # Of two spellings in one file, a null yields; and verl lets a reward key's older one win.
+    # If a file has two spellings of a key, a value wins over a null, and a reward key's older
+    # spelling wins over its newer one, as in verl.
     settings.sort(key=lambda each: (each[1] is not None, each[0].startswith(OLD_REWARD_KEYS)))
     for name in defaults if "_self_" in defaults else [*defaults, "_self_"]:
         if name == "_self_":

@@ -1,0 +1,149 @@
+"""Defaults that depend on other keys or on the planner, and how they are filled in."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from hybrid3d.config.keys import KEYS, full, matches
+from hybrid3d.config.schema import Config
+
+# Keys that the planner chooses, on GPUs, when they are left out or given as `auto`.
+AUTO_PATTERNS = (
+    "*.megatron.tensor_* *.megatron.pipeline_* *.megatron.expert_* @rollout.*_parallel_size "
+    "*.megatron.*_offload *_max_token_len_per_gpu"
+)
+
+Rule = Callable[[Config], Any]
+
+# The default of each key: the name of another key, or a description and a function of the config.
+# They are filled in this order.
+_DERIVED: dict[str, str | tuple[str, Rule]] = {
+    "@actor.strategy": "@strategy",
+    "@ref.strategy": "@actor.strategy",
+    "critic.strategy": "@actor.strategy",
+    "reward.reward_model.strategy": "@actor.strategy",
+    "@ref.fsdp_config.fsdp_size": "@actor.fsdp_config.fsdp_size",
+    "@ref.fsdp_config.forward_prefetch": "@actor.fsdp_config.forward_prefetch",
+    "critic.model.enable_activation_offload": "@model.enable_activation_offload",
+    "data.gen_batch_size": "data.train_batch_size",
+    "@actor.ppo_mini_batch_size": (
+        "256 if that divides the batch, else the batch",
+        lambda c: c.data.train_batch_size if c.data.train_batch_size % 256 else 256,
+    ),
+    "@actor.use_dynamic_bsz": (
+        "true unless a micro-batch size is set",
+        lambda c: not any(micro_batch_sizes(c.actor, "ppo_")),
+    ),
+    "@actor.clip_ratio_low": "@actor.clip_ratio",
+    "@actor.clip_ratio_high": "@actor.clip_ratio",
+    "@actor.megatron.overlap_grad_reduce": "@actor.megatron.overlap_param_gather",
+    "@rollout.seed": "data.seed",
+    "@rollout.max_model_len": (
+        "the prompt and response limits together",
+        lambda c: c.data.max_prompt_length + c.data.max_response_length,
+    ),
+    "@rollout.val_kwargs.do_sample": (
+        "true if the temperature is above 0",
+        lambda c: c.rollout.val_kwargs.temperature > 0,
+    ),
+    "@rollout.log_prob_use_dynamic_bsz": (
+        "true, unless a micro-batch size is set and the actor's `use_dynamic_bsz` is false",
+        lambda c: _sizes_by_tokens(c, c.rollout, "log_prob_"),
+    ),
+    "@ref.log_prob_use_dynamic_bsz": (
+        "true, unless a micro-batch size is set and the actor's `use_dynamic_bsz` is false",
+        lambda c: _sizes_by_tokens(c, c.actor_rollout_ref.ref, "log_prob_"),
+    ),
+    "@rollout.log_prob_max_token_len_per_gpu": "@actor.ppo_max_token_len_per_gpu",
+    "@ref.log_prob_max_token_len_per_gpu": "@rollout.log_prob_max_token_len_per_gpu",
+    "@ref.megatron.tensor_model_parallel_size": "@actor.megatron.tensor_model_parallel_size",
+    "@ref.megatron.pipeline_model_parallel_size": "@actor.megatron.pipeline_model_parallel_size",
+    "@ref.megatron.expert_model_parallel_size": "@actor.megatron.expert_model_parallel_size",
+    "@ref.megatron.expert_tensor_parallel_size": "@actor.megatron.expert_tensor_parallel_size",
+    "critic.enable": ("true for `gae`", lambda c: c.algorithm.adv_estimator == "gae"),
+    "critic.model.path": "@model.path",
+    "@model.enable_gradient_checkpointing": (
+        "false, unless the actor's `recompute_granularity` is `full`",
+        lambda c: recomputes(c.actor),
+    ),
+    "critic.model.enable_gradient_checkpointing": (
+        "the actor's, unless its own `recompute_granularity` is `full`",
+        lambda c: c.model.enable_gradient_checkpointing or recomputes(c.critic),
+    ),
+    "critic.ppo_mini_batch_size": "@actor.ppo_mini_batch_size",
+    "critic.ppo_epochs": "@actor.ppo_epochs",
+    "critic.shuffle": "@actor.shuffle",
+    "critic.loss_agg_mode": "@actor.loss_agg_mode",
+    "critic.use_dynamic_bsz": (
+        "true, unless a micro-batch size is set and the actor's `use_dynamic_bsz` is false",
+        lambda c: _sizes_by_tokens(c, c.critic, "ppo_"),
+    ),
+    "critic.ppo_max_token_len_per_gpu": (
+        "twice the actor's",
+        lambda c: 2 * c.actor.ppo_max_token_len_per_gpu,
+    ),
+    "critic.forward_max_token_len_per_gpu": "critic.ppo_max_token_len_per_gpu",
+    "critic.megatron.overlap_grad_reduce": "critic.megatron.overlap_param_gather",
+    "reward.reward_kwargs.max_resp_len": "data.max_response_length",
+    "reward.reward_model.rule_weight": (
+        "1 with a custom reward function, else 0",
+        lambda c: float(c.reward.custom_reward_function.path is not None),
+    ),
+    "reward.reward_model.forward_max_token_len_per_gpu": "critic.forward_max_token_len_per_gpu",
+    "reward.reward_model.use_dynamic_bsz": (
+        "true unless a micro-batch size is set",
+        lambda c: not any(micro_batch_sizes(c.reward.reward_model, "")),
+    ),
+    "trainer.default_local_dir": (
+        "`checkpoints/PROJECT/EXPERIMENT`",
+        lambda c: f"checkpoints/{c.trainer.project_name}/{c.trainer.experiment_name}",
+    ),
+}
+DERIVED_DEFAULTS = {full(key): rule for key, rule in _DERIVED.items()}
+
+
+def recomputes(section: Any) -> bool:
+    """Return whether a role's section asks for activation recomputation by Megatron's key."""
+    return section.megatron.override_transformer_config.recompute_granularity == "full"
+
+
+def micro_batch_sizes(section: Any, prefix: str) -> tuple[Any, Any]:
+    """Return `{prefix}micro_batch_size_per_gpu` and `{prefix}micro_batch_size`, None if unset."""
+    name = f"{prefix}micro_batch_size"
+    return getattr(section, f"{name}_per_gpu"), getattr(section, name)
+
+
+def _sizes_by_tokens(config: Config, section: Any, prefix: str) -> bool:
+    return config.actor.use_dynamic_bsz or not any(micro_batch_sizes(section, prefix))
+
+
+def is_auto(key: str) -> bool:
+    """Return whether the planner may choose this key's value."""
+    return matches(key, AUTO_PATTERNS)
+
+
+def is_left_out(config: Config, key: str) -> bool:
+    """Return whether the user has left the key to its default or to the planner."""
+    section, _, name = key.rpartition(".")
+    return name not in attrgetter(section)(config).model_fields_set
+
+
+def fill_in(config: Config, chosen: dict[str, Any]) -> None:
+    """Give each key that was left out the value in `chosen`, or else its default."""
+    for key, section_of, name, default in _FILLED_KEYS:
+        if name not in (section := section_of(config)).model_fields_set:
+            section.fill(name, chosen[key] if key in chosen else default(config))
+
+
+def _how_to_fill(key: str) -> tuple[str, Rule, str, Rule]:
+    """Return the key, a getter of its section, its name there, and a function for its default."""
+    section, _, name = key.rpartition(".")
+    if (rule := DERIVED_DEFAULTS.get(key)) is None:
+        return key, attrgetter(section), name, lambda _: KEYS[key].default
+    default = attrgetter(full(rule)) if isinstance(rule, str) else rule[1]
+    return key, attrgetter(section), name, default
+
+
+# These are worked out once, as the planner's search fills a config in for each candidate.
+_PLAIN_AUTO_KEYS = [key for key in KEYS if is_auto(key) and key not in DERIVED_DEFAULTS]
+_FILLED_KEYS = [_how_to_fill(key) for key in [*_PLAIN_AUTO_KEYS, *DERIVED_DEFAULTS]]

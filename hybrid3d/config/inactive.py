@@ -1,0 +1,249 @@
+"""Keys of the schema that have no effect under some settings, and settings worth a warning."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from hybrid3d.config.algorithms import GROUP_ESTIMATORS
+from hybrid3d.config.defaults import Rule, recomputes
+from hybrid3d.config.keys import KEYS, ROLE_KEYS, full, matches
+from hybrid3d.config.schema import Config
+
+MEGATRON = "the strategy is megatron"
+RECOMPUTING = "only `full` acts, unless enable_gradient_checkpointing is false"
+
+# Patterns of keys, the condition under which they have no effect, and the reason to report.
+INACTIVE: list[tuple[str, Rule, str]] = [
+    ("@ref.*", lambda c: not c.needs_reference, "no KL term needs a reference model"),
+    ("@actor.kl_loss_*", lambda c: not c.actor.use_kl_loss, "use_kl_loss is off"),
+    (
+        "algorithm.kl_ctrl.* algorithm.kl_penalty",
+        lambda c: not c.algorithm.use_kl_in_reward,
+        "use_kl_in_reward is off",
+    ),
+    (
+        "algorithm.kl_ctrl.target_kl algorithm.kl_ctrl.horizon",
+        lambda c: c.algorithm.kl_ctrl.type == "fixed",
+        "the KL controller is fixed",
+    ),
+    ("critic.* trainer.critic_warmup", lambda c: not c.critic.enable, "there is no critic"),
+    ("reward.reward_model.*", lambda c: not c.reward.reward_model.enable, "it is not enabled"),
+    (
+        "reward.custom_reward_function.*",
+        lambda c: not (c.reward.custom_reward_function.path and c.needs_rule_reward),
+        "no custom reward function is called",
+    ),
+    (
+        "reward.reward_kwargs.*",
+        lambda c: not c.reward.reward_kwargs.overlong_buffer_cfg.enable,
+        "the overlong penalty is off",
+    ),
+    (
+        "algorithm.filter_groups.* data.gen_batch_size",
+        lambda c: not c.algorithm.filter_groups.enable,
+        "group filtering is off",
+    ),
+    (
+        "algorithm.rollout_correction.*",
+        lambda c: not c.algorithm.rollout_correction.rollout_is,
+        "rollout_is is not set",
+    ),
+    (
+        "algorithm.lam",
+        lambda c: _estimator_is_not(c, "gae"),
+        "the advantage estimator does not use it",
+    ),
+    (
+        "algorithm.gamma",
+        lambda c: _estimator_is_not(c, "gae", "reinforce_plus_plus"),
+        "the advantage estimator does not use it",
+    ),
+    (
+        "algorithm.norm_adv_by_std_in_grpo",
+        lambda c: _estimator_is_not(c, "grpo"),
+        "the advantage estimator does not use it",
+    ),
+    (
+        "@actor.clip_ratio_c",
+        lambda c: c.actor.policy_loss.loss_mode in ("gspo", "cispo"),
+        "this loss has no dual clip",
+    ),
+    (
+        "@actor.loss_agg_mode @actor.loss_scale_factor",
+        lambda c: (
+            c.actor.policy_loss.loss_mode == "gspo"
+            and not (c.actor.use_kl_loss or c.actor.entropy_coeff or c.critic.enable)
+        ),
+        "gspo has its own aggregation, and the loss has no other term",
+    ),
+    (
+        "@actor.*.recompute_granularity",
+        lambda c: not (recomputes(c.actor) and c.model.enable_gradient_checkpointing),
+        RECOMPUTING,
+    ),
+    (
+        "critic.*.recompute_granularity",
+        lambda c: not (recomputes(c.critic) and c.critic.model.enable_gradient_checkpointing),
+        RECOMPUTING,
+    ),
+    (
+        "@ref.*.recompute_* reward.*.recompute_* @ref.*.reduce_dtype reward.*.reduce_dtype",
+        lambda _: True,
+        "that model is not trained",
+    ),
+    (
+        "@actor.megatron.param_offload",
+        lambda c: c.actor.strategy == "megatron",
+        "vLLM generates from the actor's only copy of the weights",
+    ),
+    (
+        "@rollout.gpu_memory_utilization",
+        lambda c: bool(c.rollout.engine_kwargs.vllm.get("kv_cache_memory_bytes")),
+        "kv_cache_memory_bytes sets the cache's size",
+    ),
+    (
+        "@actor.clip_ratio",
+        lambda c: {"clip_ratio_low", "clip_ratio_high"} <= c.actor.model_fields_set,
+        "clip_ratio_low and clip_ratio_high are set",
+    ),
+    (
+        "@rollout.val_kwargs.do_sample @rollout.val_kwargs.top_*",
+        lambda c: c.rollout.val_kwargs.do_sample and not c.rollout.val_kwargs.temperature,
+        "val_kwargs.temperature is 0, which is greedy",
+    ),
+    (
+        "@model.enable_activation_offload",
+        lambda c: c.actor.strategy == "megatron",
+        MEGATRON,
+    ),
+    ("critic.model.enable_activation_offload", lambda c: c.critic.strategy == "megatron", MEGATRON),
+    (
+        "trainer.resume_from_path",
+        lambda c: c.trainer.resume_mode != "resume_path",
+        "trainer.resume_mode is not resume_path",
+    ),
+    (
+        "trainer.device",
+        lambda c: c.trainer.device not in ("cuda", "cpu"),
+        "it is neither cuda nor cpu, so GPUs are used if there are any",
+    ),
+    ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
+    (
+        "@rollout.val_kwargs.* data.val_* trainer.test_freq trainer.log_val_generations "
+        "trainer.validation_data_dir",
+        lambda c: not c.data.val_files,
+        "data.val_files is empty",
+    ),
+    (
+        "@rollout.val_kwargs.t*",
+        lambda c: not c.rollout.val_kwargs.do_sample,
+        "validation is greedy",
+    ),
+]
+
+
+# Settings that work but are rarely what was meant, and the notice for each.
+WARNINGS: list[tuple[Rule, str]] = [
+    (
+        lambda c: any(
+            attrgetter(full(role))(c).strategy in ("fsdp", "fsdp1") for role in ROLE_KEYS.values()
+        ),
+        "the strategies fsdp and fsdp1 run FSDP2",
+    ),
+    (
+        lambda c: c.rollout.n == 1 and c.algorithm.adv_estimator in GROUP_ESTIMATORS,
+        "actor_rollout_ref.rollout.n is 1, so no response has a group to be compared with",
+    ),
+    (
+        lambda c: c.critic.enable and _estimator_is_not(c, "gae"),
+        "critic.enable is on, but the advantage estimator does not use the critic's values",
+    ),
+]
+
+
+def _estimator_is_not(config: Config, *names: str) -> bool:
+    """Return whether the advantage estimator is a built-in one other than those named."""
+    name = config.algorithm.adv_estimator
+    return name.isidentifier() and name not in names
+
+
+def _inactive_in(patterns: str, path: str, rule: Callable[[Any], bool], reason: str) -> None:
+    """Add a row whose patterns and condition are relative to the section at `path`."""
+    keys = " ".join(f"{path}.{pattern}" for pattern in patterns.split())
+    INACTIVE.append((keys, lambda config: rule(attrgetter(full(path))(config)), reason))
+
+
+def _overridden_in_vllm(name: str) -> tuple[str, Rule, str]:
+    reason = f"engine_kwargs.vllm.{name} wins"
+    return f"@rollout.{name}", lambda c: name in c.rollout.engine_kwargs.vllm, reason
+
+
+INACTIVE += map(
+    _overridden_in_vllm, ["enforce_eager", "enable_prefix_caching", "enable_chunked_prefill"]
+)
+BY_TOKENS, BY_SEQUENCES = "micro-batches are sized by tokens", "use_dynamic_bsz is off"
+for role in "@actor", "critic", "reward.reward_model":
+    _inactive_in("*micro_batch_size*", role, lambda s: s.use_dynamic_bsz, BY_TOKENS)
+    _inactive_in("*max_token_len*", role, lambda s: not s.use_dynamic_bsz, BY_SEQUENCES)
+for role in ROLE_KEYS.values():
+    _inactive_in("fsdp_config.*", role, lambda s: s.strategy == "megatron", MEGATRON)
+    _inactive_in(
+        "megatron.virtual_*",
+        role,
+        lambda s: s.megatron.pipeline_model_parallel_size == 1,
+        "there is no pipeline",
+    )
+for role in "@rollout", "@ref":
+    _inactive_in("*micro_batch_size*", role, lambda s: s.log_prob_use_dynamic_bsz, BY_TOKENS)
+    _inactive_in("*max_token_len*", role, lambda s: not s.log_prob_use_dynamic_bsz, BY_SEQUENCES)
+for role in "@actor", "critic":
+    _inactive_in(
+        "megatron.overlap_*", role, lambda s: s.strategy != "megatron", "FSDP always overlaps"
+    )
+    _inactive_in(
+        "optim.override_optimizer_config.exp_*",
+        role,
+        lambda s: not s.optim.override_optimizer_config.use_precision_aware_optimizer,
+        "use_precision_aware_optimizer is off",
+    )
+    _inactive_in(
+        "optim.min_lr*", role, lambda s: s.optim.lr_decay_style == "constant", "nothing decays"
+    )
+    _inactive_in(
+        "optim.min_lr", role, lambda s: s.optim.min_lr_ratio is not None, "min_lr_ratio is set"
+    )
+    _inactive_in(
+        "optim.lr_warmup_init",
+        role,
+        lambda s: s.optim.lr_warmup_steps <= 0 and not s.optim.lr_warmup_steps_ratio,
+        "there is no warm-up",
+    )
+    _inactive_in(
+        "optim.lr_decay_steps",
+        role,
+        lambda s: (
+            s.optim.lr_decay_style == "constant"
+            and (s.optim.lr_warmup_steps > 0 or not s.optim.lr_warmup_steps_ratio)
+        ),
+        "nothing decays",
+    )
+    _inactive_in(
+        "optim.lr_warmup_steps_ratio",
+        role,
+        lambda s: s.optim.lr_warmup_steps > 0,
+        "lr_warmup_steps is set",
+    )
+    _inactive_in(
+        "loss_scale_factor",
+        role,
+        lambda s: s.loss_agg_mode != "seq-mean-token-sum-norm",
+        "loss_agg_mode does not use it",
+    )
+
+
+def why_inactive(key: str, config: Config) -> str:
+    """Return why a key of the schema has no effect, or "" if it acts or has its default."""
+    if key in KEYS and attrgetter(key)(config) == KEYS[key].default:
+        return ""
+    reasons = (why for patterns, rule, why in INACTIVE if matches(key, patterns) and rule(config))
+    return next(reasons, "")

@@ -1,0 +1,1 @@
+"""All that is only verl's spelling: its aliases, its use of Hydra, and its keys that we lack."""

@@ -1,0 +1,295 @@
+"""verl's keys that are not in the schema: each is met anyway, has no effect, or is refused."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from hybrid3d.config.keys import SECTIONS, matches
+from hybrid3d.config.limits import shorten
+from hybrid3d.config.schema import Config
+from hybrid3d.errors import InputError
+
+OTHER_SECTIONS = "ray_kwargs", "transfer_queue", "global_profiler", "hydra", "model_engine"
+OTHER_LOGGERS = "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb"
+
+
+class Row(NamedTuple):
+    """How the keys that match some patterns are treated. The first row that matches decides.
+
+    A value in `met` is accepted silently. Any other is refused if the row names an `unsupported`
+    feature and the value turns it on. Otherwise it is reported with the reason in `no_effect`.
+    A row that has no such reason refuses every value but null and those in `met`.
+    """
+
+    patterns: str  # as for `keys.matches`
+    no_effect: str = ""
+    met: tuple[Any, ...] = ()  # the values that ask for what hybrid3d does anyway
+    unsupported: str = ""
+    # Whether a value, null included, leaves the feature off. By default any false value does.
+    is_off: Callable[[Config, Any], bool] | None = None
+
+
+def _is_the_actors_path(config: Config, path: Any) -> bool:
+    return not path or path == config.model.path
+
+
+def _loads_everything(_: Config, contents: Any) -> bool:
+    return not contents or all(part in str(contents) for part in ("model", "optimizer", "extra"))
+
+
+def _sampling(names: str, *neutral: Any) -> Row:
+    """Return the row of sampling parameters that are accepted only at their neutral values."""
+    patterns = (f"@rollout.{name} @rollout.val_kwargs.{name}" for name in names.split())
+    feature = "sampling parameters other than temperature, top_p and top_k"
+    return Row(" ".join(patterns), met=neutral, unsupported=feature)
+
+
+def _in_model_config(names: str) -> str:
+    return " ".join(f"*.model.override_config{name}" for name in names.split())
+
+
+OFF = "it is off"
+MACHINERY = "it belongs to verl's own machinery"
+OWN_ATTENTION = "hybrid3d has its own attention"
+OWN_FILES = "the model's own is used"
+DATA_LIMITS = "the limits are those under data"
+FUSED_ADAM = "Adam is always a fused kernel"
+ONE_MOE = "experts run one way"
+ONE_CHECKPOINT = "a checkpoint has all of every model"
+NOT_ADAMW = "optimizers other than AdamW"
+SANDBOX = "tools or a sandbox"
+
+ROWS = [
+    # Sampling.
+    _sampling("repetition_penalty length_penalty typical_p best_of num_beams", 1),
+    _sampling("presence_penalty frequency_penalty min_p logit_bias logit_bias.*", 0),
+    _sampling("min_tokens min_new_tokens no_repeat_ngram_size over_sample_rate", 0),
+    _sampling("use_beam_search early_stopping include_stop_str_in_output", False),
+    _sampling("stop stop_token_ids bad_words allowed_token_ids", [], ""),
+    _sampling("skip_special_tokens spaces_between_special_tokens", True),
+    _sampling("thinking_token_budget structured_outputs structured_outputs.*"),
+    _sampling("repetition_detection repetition_detection.*"),
+    Row(
+        "@rollout.do_sample",
+        "training always samples",
+        met=(True,),
+        unsupported="training on greedy responses",
+        is_off=lambda _, value: value is not False,
+    ),
+    # The model and its tokenizer.
+    Row("*.attn_implementation", OWN_ATTENTION),
+    Row(_in_model_config("*.model_config *.moe_config .use_cache .output_*"), OFF),
+    Row(
+        _in_model_config(".*dropout .*pdrop .*.freeze_moe_router"),
+        OFF,
+        unsupported="dropout or a frozen router",
+        is_off=lambda _, value: not value,
+    ),
+    Row(
+        _in_model_config(".*"),
+        OFF,
+        unsupported="overriding the model's config.json",
+        is_off=lambda *_: False,
+    ),
+    Row("*.attention_backend", OWN_ATTENTION),
+    Row(
+        "@ref.model.path",
+        OWN_FILES,
+        unsupported="a reference other than the actor as loaded",
+        is_off=_is_the_actors_path,
+    ),
+    Row("reward.*.tokenizer_path", OWN_FILES, unsupported="a tokenizer other than the model's"),
+    Row(
+        "*.model.tokenizer_path data.tokenizer",
+        OWN_FILES,
+        unsupported="a tokenizer other than the actor's",
+        is_off=_is_the_actors_path,
+    ),
+    Row("*.input_tokenizer", "the reward model always uses its own chat template"),
+    Row("*.load_weight", "weights are always loaded", met=(True,)),
+    Row("*.moe_router_dtype", ONE_MOE, met=("fp32",)),
+    Row("*.moe_grouped_gemm", ONE_MOE, met=(True,)),
+    Row("*.moe_enable_deepep *.moe_token_dispatcher_type *.moe_shared_expert_overlap", ONE_MOE),
+    # Features that hybrid3d lacks, each before the keys that tune it.
+    Row("*.lora_rank *.lora.rank *.lora_adapter_path", OFF, unsupported="LoRA"),
+    Row("*.lora_* *.lora.* *.target_modules", OFF),
+    Row("data.image_key data.video_key", OFF, unsupported="images and video"),
+    Row("*.freeze_vision_tower data.return_multi_modal_inputs", OFF),
+    Row("data.custom_cls.* data.sampler.*", OFF, unsupported="custom data set and sampler classes"),
+    Row("algorithm.use_pf_ppo", OFF, unsupported="PF-PPO"),
+    Row("algorithm.pf_ppo.*", OFF),
+    Row("algorithm.rollout_correction.rollout_rs", OFF, unsupported="rejection sampling"),
+    Row("*.rollout_correction.rollout_rs*", OFF),
+    Row("algorithm.rollout_correction.bypass_mode", OFF, unsupported="bypass mode"),
+    Row(
+        "@actor.tis_imp_ratio_cap",
+        OFF,
+        met=(-1,),
+        unsupported="this spelling of algorithm.rollout_correction.rollout_is=token",
+    ),
+    Row("*.use_dist_checkpointing", OFF, unsupported="Megatron checkpoints as initial weights"),
+    Row("*.dist_checkpointing_path", OFF),
+    Row(
+        "@rollout.multi_turn.enable @rollout.multi_turn.tool_config_path", OFF, unsupported="tools"
+    ),
+    Row("@rollout.multi_turn.*", OFF),
+    Row("@rollout.agent.default_agent_loop", met=("single_turn_agent",), unsupported=SANDBOX),
+    Row("*.sandbox_fusion.url", OFF, unsupported=SANDBOX),
+    Row("*.sandbox_fusion.*", OFF),
+    Row(
+        "@rollout.skip_rollout *.model.external_lib",
+        OFF,
+        unsupported="replaying dumps, or plug-ins",
+    ),
+    Row("@rollout.skip_*", OFF),
+    Row("*.qat.enable", OFF, unsupported="quantization-aware training"),
+    Row("*.qat.*", OFF),
+    # The optimizer and its schedule.
+    Row("*.optim.optimizer", met=("adam", "AdamW"), unsupported=NOT_ADAMW),
+    Row("*.optim.optimizer_impl", FUSED_ADAM, met=("torch.optim",), unsupported=NOT_ADAMW),
+    Row("*.override_optimizer_config.fused", FUSED_ADAM, met=(True,)),
+    Row("*.override_optimizer_config.foreach", FUSED_ADAM),
+    Row(
+        "*.override_optimizer_config.*offload* *.overlap_cpu_optimizer_d2h_h2d",
+        "Adam runs on the GPU",
+    ),
+    Row("*.optim.num_cycles", met=(0.5,), unsupported="a cosine of several cycles"),
+    Row(
+        "*.optim.zero_indexed_step",
+        "the schedule counts from 0",
+        met=(True,),
+        unsupported="a schedule from step 1",
+        is_off=lambda _, value: value is not False,
+    ),
+    Row("*.optim.total_training_steps", "the schedule's length is optim.lr_decay_steps"),
+    Row(
+        "*.use_distributed_optimizer",
+        "the optimizer's state is always split over DP ranks",
+        met=(True,),
+    ),
+    Row("*.grad_offload", "gradients exist only during an update", met=(True,)),
+    # FSDP and Megatron.
+    Row("model_engine", "actor_rollout_ref.strategy chooses"),
+    Row(
+        "*.fsdp_config.model_dtype",
+        "trained shards are fp32, and frozen ones have the model's dtype",
+    ),
+    Row(
+        "*.fsdp_config.wrap_policy.* *.fsdp_config.use_orig_params",
+        "FSDP2 wraps each layer, one way",
+    ),
+    Row(
+        "*.fsdp_config.strategy *.fsdp_config.entropy_from_logits_with_chunking",
+        "the key of that name outside fsdp_config decides",
+    ),
+    Row("*.fsdp_config.full_determinism", "kernels are not made deterministic"),
+    Row("*.fsdp_config.optimizer_offload", "that model has no optimizer"),
+    Row("*.mixed_precision.buffer_dtype", "buffers are fp32"),
+    Row(
+        "*.fsdp_config.dtype *.mixed_precision.param_dtype *.megatron.dtype",
+        "model.dtype is for all",
+    ),
+    Row("*.ulysses_sequence_parallel_size *.context_parallel_size", "sequences are not split"),
+    Row("*.override_transformer_config.recompute_*", "whole layers are recomputed, one at a time"),
+    # Batches.
+    Row("*.use_remove_padding", "sequences are always packed", met=(True,)),
+    Row("trainer.balance_batch", "DP ranks are always balanced", met=(True,)),
+    Row("@actor.calculate_entropy", "the entropy is always computed", met=(True,)),
+    Row("@actor.use_prefix_grouper", "model.share_prompts does this"),
+    Row("*.data_loader_seed", "data.seed orders the mini-batches"),
+    Row("*.megatron.seed *.fsdp_config.seed data.validation_shuffle", "nothing there is random"),
+    # Generation.
+    Row(
+        "@rollout.calculate_log_probs", "vLLM's log-probs are always kept and checked", met=(True,)
+    ),
+    Row("@rollout.free_cache_engine", "training always reuses the KV cache's memory", met=(True,)),
+    Row(
+        "@rollout.logprobs_mode",
+        "log-probs are taken after the temperature, before top-k and top-p",
+    ),
+    Row("@rollout.cudagraph_capture_sizes", "graphs are captured up to max_num_seqs"),
+    Row(
+        "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size",
+        "a TP group is a replica",
+    ),
+    Row("@rollout.prompt_length", DATA_LIMITS),
+    Row(
+        "@rollout.response_length",
+        DATA_LIMITS,
+        unsupported="a limit other than data.max_response_length",
+        is_off=lambda config, value: value in (None, config.data.max_response_length),
+    ),
+    Row("@rollout.enable_rollout_routing_replay", "actor.router_replay.mode alone decides"),
+    # Checkpoints.
+    Row(
+        "*.checkpoint.save_contents", "all is saved; `hybrid3d export` makes a Hugging Face folder"
+    ),
+    Row(
+        "*.checkpoint.load_contents",
+        ONE_CHECKPOINT,
+        unsupported=(
+            "resuming from a part of a checkpoint; export it, and name that folder as the model"
+        ),
+        is_off=_loads_everything,
+    ),
+    Row("trainer.max_critic_ckpt_to_keep *.checkpoint.*", ONE_CHECKPOINT),
+    # Ray, Hydra, and code of verl's that has no counterpart here.
+    Row("@hybrid_engine", MACHINERY, met=(True,)),
+    Row(
+        "ray_kwargs.* transfer_queue.* trainer.ray_* trainer.use_legacy_worker_impl hydra.* "
+        "@rollout.update_weights_bucket_megabytes *.launch_reward_fn_async "
+        "reward.reward_model.rollout.* trainer.del_local_ckpt_after_load trainer.default_hdfs_dir "
+        "@rollout.mode @rollout.agent.num_workers @rollout.load_format "
+        "data.return_raw_chat data.dataloader_num_workers data.filter_overlong_prompts_workers "
+        "@rollout.checkpoint_engine.* data.return_full_prompt trainer.esi_redundant_time "
+        "trainer.remove_previous_ckpt_in_save *.enable_resource_pool "
+        "*.use_shm *.use_reward_loop *.use_mbridge *.vanilla_mbridge *._target_ "
+        "*.fsdp_config.forward_only critic.model.trust_remote_code",
+        MACHINERY,
+    ),
+    Row(
+        "*.entropy_checkpointing *.layered_summon *.use_liger *.use_torch_compile "
+        "*.use_fused_kernels *.override_transformer_config.*_fusion @rollout.multi_stage_wake_up "
+        "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* "
+        "*.deallocate_pipeline_outputs *.persist_layer_norm *.override_ddp_config.* "
+        "*.fused_kernel_options.* *.entropy_from_logits_chunk_size *.pad_to_length* *.tiled_mlp.* "
+        "*.fsdp_config.use_no_sync_* *.fsdp_config.turbo_config.* *.fsdp_config.entropy_* "
+        "global_profiler.* *.profiler.*",
+        "it tunes code that hybrid3d does not run",
+    ),
+]
+
+
+def find_row(key: str) -> Row | None:
+    """Return the row that decides about a key, or None if the key is not one of verl's."""
+    if key.partition(".")[0] not in (*Config.model_fields, *OTHER_SECTIONS):
+        return None
+    return next((row for row in ROWS if matches(key, row.patterns)), None)
+
+
+def why_no_effect(key: str, value: Any) -> str | None:
+    """Return why a key outside the schema has no effect: "" if it is met, None if it is unknown.
+
+    A value that is unsupported whatever the other keys are is refused here.
+    """
+    if key in SECTIONS:
+        got = shorten(repr(value))
+        raise InputError(f"{key} is a section and takes no value of its own (got {got})")
+    if not (row := find_row(key)):
+        return None
+    if value in row.met:
+        return ""
+    turns_on = bool(value) if row.no_effect else value is not None
+    if row.unsupported and not row.is_off and turns_on:
+        raise _unsupported(key, value, row)
+    return row.no_effect
+
+
+def check_against_config(key: str, value: Any, config: Config) -> None:
+    """Refuse a key outside the schema whose row's `is_off` rejects its value."""
+    if (row := find_row(key)) and row.is_off and not row.is_off(config, value):
+        raise _unsupported(key, value, row)
+
+
+def _unsupported(key: str, value: Any, row: Row) -> InputError:
+    setting = f"{shorten(key)}={shorten(value)}"
+    return InputError(f"{setting}: hybrid3d does not support {row.unsupported}")
