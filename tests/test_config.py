@@ -193,6 +193,7 @@ def test_keys_without_effect_are_reported_and_others_are_not():
         "actor_rollout_ref.model.lora_rank=0",
         "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=99",
         "ray_kwargs.ray_init.num_cpus=4",
+        "actor_rollout_ref.rollout.skip_special_tokens=false",
         "actor_rollout_ref.ref.fsdp_config.dtype=float32",
         "actor_rollout_ref.model.override_config.attention_dropout=0.",
         "actor_rollout_ref.model.override_config.use_cache=False",

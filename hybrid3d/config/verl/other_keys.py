@@ -65,7 +65,11 @@ ROWS = [
     _sampling("min_tokens min_new_tokens no_repeat_ngram_size over_sample_rate", 0),
     _sampling("use_beam_search early_stopping include_stop_str_in_output", False),
     _sampling("stop stop_token_ids bad_words allowed_token_ids", [], ""),
-    _sampling("skip_special_tokens spaces_between_special_tokens", True),
+    Row(
+        "@rollout*.skip_special_tokens @rollout*.spaces_between_special_tokens",
+        "vLLM returns token ids, not text",
+        met=(True,),
+    ),
     _sampling("thinking_token_budget structured_outputs structured_outputs.*"),
     _sampling("repetition_detection repetition_detection.*"),
     Row(
