@@ -1,4 +1,4 @@
-"""Every config key, under verl's name, with its type, default and meaning.
+"""Declares every config key, under verl's name, with its type, default and meaning.
 
 A default of None that stands for another key's value is filled in by `defaults.fill_in`.
 """
@@ -38,7 +38,7 @@ def section(kind: type[BaseModel], **defaults: Any) -> Any:
     return Field(default_factory=lambda: kind(**defaults))
 
 
-def _long_name(dtype: Any) -> Any:
+def _expand_dtype_name(dtype: Any) -> Any:
     return {"bf16": "bfloat16", "fp32": "float32"}.get(str(dtype), dtype)
 
 
@@ -59,7 +59,7 @@ KlKind = Literal[
     "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+",
 ]  # fmt: skip
 Strategy = Literal["megatron", "fsdp2", "fsdp", "fsdp1"]
-STRATEGY = "How the model is spread over DP ranks."
+STRATEGY = "Whether Megatron's DDP or FSDP spreads the model over DP ranks."
 
 
 class Section(BaseModel):
@@ -69,7 +69,7 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _a_boolean_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_boolean_as_number(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and kind in (int, float, int | None, float | None):
             raise ValueError("Input should be a number")
@@ -91,15 +91,21 @@ class Section(BaseModel):
 
 class Data(Section):
     train_files: Names = key([], "Parquet, JSON Lines or JSON files of prompts. Required.")
-    val_files: Names = key([], "Held-out prompts. Without them there is no validation.")
+    val_files: Names = key([], "Files of held-out prompts. Without them there is no validation.")
     train_batch_size: int = key(1024, "Prompts per step, over all ranks.", ge=1, le=MAX_PROMPTS)
-    gen_batch_size: int = key(None, "Prompts per round of group filtering.", ge=1, le=MAX_PROMPTS)
+    gen_batch_size: int = key(
+        None, "Prompts to generate for in each round of group filtering.", ge=1, le=MAX_PROMPTS
+    )
     val_batch_size: int | None = key(
         None, "Validation prompts at a time; null is all.", ge=1, le=MAX_COUNT
     )
-    max_prompt_length: int = key(512, "Tokens, after the chat template.", ge=1, le=MAX_TOKENS)
-    max_response_length: int = key(512, "Tokens.", ge=1, le=MAX_TOKENS)
-    filter_overlong_prompts: bool = key(False, "Drop prompts over the limit, and count them.")
+    max_prompt_length: int = key(
+        512, "The most tokens in a prompt, after the chat template.", ge=1, le=MAX_TOKENS
+    )
+    max_response_length: int = key(512, "The most tokens in a response.", ge=1, le=MAX_TOKENS)
+    filter_overlong_prompts: bool = key(
+        False, "Drop prompts over `max_prompt_length`, and count them."
+    )
     truncation: Literal["error", "left", "right", "middle"] = key(
         "error", "The part of an overlong prompt to cut off, if it is not filtered."
     )
@@ -113,43 +119,52 @@ class Data(Section):
     val_max_samples: int = key(
         -1, "Use only this many validation rows; -1 is all.", ge=-1, le=MAX_COUNT
     )
-    apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed to the chat template.")
+    apply_chat_template_kwargs: dict[str, Any] = key({}, "Keyword arguments for the chat template.")
 
 
 class OptimizerOverrides(Section):
-    use_precision_aware_optimizer: bool = key(False, "Let the next two keys act.")
-    exp_avg_dtype: Literal["fp32", "bf16"] = key("fp32", "Of AdamW's first moment.")
-    exp_avg_sq_dtype: Literal["fp32", "bf16"] = key("fp32", "Of its second moment.")
+    use_precision_aware_optimizer: bool = key(
+        False, "Keep AdamW's moments in `exp_avg_dtype` and `exp_avg_sq_dtype`."
+    )
+    exp_avg_dtype: Literal["fp32", "bf16"] = key("fp32", "The precision of AdamW's first moment.")
+    exp_avg_sq_dtype: Literal["fp32", "bf16"] = key(
+        "fp32", "The precision of AdamW's second moment."
+    )
 
 
 class Optim(Section):
     lr: float = key(1e-6, "AdamW's peak learning rate.", ge=0)
     betas: tuple[Beta, Beta] = key((0.9, 0.999), "AdamW's decay rates.")
     eps: float = key(1e-8, "AdamW's epsilon.", gt=0)
-    weight_decay: float = key(0.01, "Applied to matrices, not to norms or biases.", ge=0)
+    weight_decay: float = key(
+        0.01, "AdamW's weight decay, for matrices but not norms or biases.", ge=0
+    )
     clip_grad: float = key(1.0, "Limit on the gradient's global norm; 0 is none.", ge=0)
     lr_warmup_steps: int = key(
-        -1, "Training steps of linear warm-up; -1 uses the ratio.", ge=-1, le=MAX_COUNT
+        -1,
+        "Training steps of linear warm-up; -1 uses `lr_warmup_steps_ratio`.",
+        ge=-1,
+        le=MAX_COUNT,
     )
-    lr_warmup_steps_ratio: float = key(0.0, "Warm-up as a share of the decay steps.", ge=0, le=1)
-    lr_warmup_init: float = key(0.0, "The rate that warm-up starts from.", ge=0)
+    lr_warmup_steps_ratio: float = key(0.0, "Warm-up as a share of `lr_decay_steps`.", ge=0, le=1)
+    lr_warmup_init: float = key(0.0, "The learning rate that warm-up starts from.", ge=0)
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = key(
-        "constant", "The schedule after warm-up."
+        "constant", "The learning rate's schedule after warm-up."
     )
     lr_decay_steps: int | None = key(
         None, "Steps until `min_lr`; null is the whole run.", ge=1, le=MAX_COUNT
     )
-    min_lr: float = key(0.0, "The rate that decay ends at.", ge=0)
+    min_lr: float = key(0.0, "The learning rate that decay ends at.", ge=0)
     min_lr_ratio: float | None = key(None, "`min_lr` as a share of `lr`.", ge=0, le=1)
     override_optimizer_config: OptimizerOverrides = section(OptimizerOverrides)
 
 
 class TransformerOverrides(Section):
     num_layers_in_first_pipeline_stage: int | None = key(
-        None, "Null spreads them evenly.", ge=1, le=MAX_RANKS
+        None, "Layers in the first pipeline stage; null is an even share.", ge=1, le=MAX_RANKS
     )
     num_layers_in_last_pipeline_stage: int | None = key(
-        None, "Null spreads them evenly.", ge=1, le=MAX_RANKS
+        None, "Layers in the last pipeline stage; null is an even share.", ge=1, le=MAX_RANKS
     )
     recompute_granularity: Literal["full", "selective"] | None = key(
         None, "`full` turns on that model's `enable_gradient_checkpointing`."
@@ -168,7 +183,7 @@ class Parallel(Section):
         1, "Ranks that share out the experts (EP).", ge=1, le=MAX_RANKS
     )
     expert_tensor_parallel_size: int | None = key(
-        None, "Ranks that split each; null is TP.", ge=1, le=MAX_RANKS
+        None, "Ranks that split each expert's tensors; null is TP.", ge=1, le=MAX_RANKS
     )
     sequence_parallel: bool = key(True, "Also split activations by token, where TP > 1.")
     override_transformer_config: TransformerOverrides = section(TransformerOverrides)
@@ -184,51 +199,62 @@ class TrainedParallel(Parallel):
 class Fsdp(Section):
     fsdp_size: int = key(
         -1,
-        "DP ranks that split one copy; -1, 0 or more than DP is all of them.",
+        "DP ranks that shard one copy of the model; -1, 0 or more than DP is all of them.",
         ge=-1,
         le=MAX_COUNT,
     )
     reshard_after_forward: bool = key(True, "Drop a layer's gathered weights after each use.")
     forward_prefetch: bool = key(False, "Gather the next layer before this one computes.")
-    offload_policy: bool = key(False, "Both `param_offload` and `optimizer_offload`.")
+    offload_policy: bool = key(False, "Turn on both `param_offload` and `optimizer_offload`.")
     reduce_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = key(
         "fp32", "Gradients are summed over the ranks in this precision."
     )
 
 
 class Model(Section):
-    path: ModelPath = key("", "A Hugging Face folder or id. Required.")
-    dtype: Annotated[Literal["bfloat16", "float32"] | None, BeforeValidator(_long_name)] = key(
-        None, "For all models; null is bfloat16 on a GPU and float32 on a CPU."
+    path: ModelPath = key("", "The actor's Hugging Face folder or id. Required.")
+    dtype: Annotated[Literal["bfloat16", "float32"] | None, BeforeValidator(_expand_dtype_name)] = (
+        key(None, "The precision of all models; null is bfloat16 on a GPU and float32 on a CPU.")
     )
     trust_remote_code: bool = key(False, "Let the tokenizer run code from the model's folder.")
     custom_chat_template: str | None = key(None, "Replaces the tokenizer's chat template.")
     enable_gradient_checkpointing: bool = key(None, "Recompute each layer in the backward pass.")
     enable_activation_offload: bool = key(False, "Under FSDP, keep activations in host memory.")
     transformer_engine: bool | None = key(
-        None, "Use its linear layers; null is wherever it is installed, but under FSDP."
+        None,
+        "Use Transformer Engine's linear layers; null uses them under Megatron if it is installed.",
     )
-    fp8: bool = key(False, "The actor's and the reference's matrix products, through it, in FP8.")
+    fp8: bool = key(
+        False,
+        "Run the actor's and the reference's matrix products in FP8, with Transformer Engine.",
+    )
     share_prompts: bool = key(True, "Compute a group's prompt once, not once per response.")
 
 
 class Trained(Section):
-    """What the actor and the critic have in common."""
+    """The keys that the actor and the critic have in common."""
 
     ppo_mini_batch_size: int = key(
         None, "Prompts per update, over all ranks.", ge=1, le=MAX_PROMPTS
     )
     ppo_epochs: int = key(1, "Passes over a step's responses.", ge=1, le=10_000)
-    shuffle: bool = key(False, "Draw new mini-batches in each pass.")
+    shuffle: bool = key(False, "Draw new mini-batches in each PPO epoch.")
     use_dynamic_bsz: bool = key(None, "Size micro-batches by tokens, not by sequences.")
-    ppo_max_token_len_per_gpu: int = key(16384, "Tokens per micro-batch.", ge=1, le=MAX_COUNT)
+    ppo_max_token_len_per_gpu: int = key(
+        16384, "Tokens per training micro-batch.", ge=1, le=MAX_COUNT
+    )
     ppo_micro_batch_size_per_gpu: int | None = key(
-        None, "Sequences per micro-batch.", ge=1, le=MAX_RESPONSES
+        None,
+        "Sequences per training micro-batch, without `use_dynamic_bsz`.",
+        ge=1,
+        le=MAX_RESPONSES,
     )
     ppo_micro_batch_size: int | None = key(
-        None, "The same, summed over DP ranks.", ge=1, le=MAX_RESPONSES
+        None, "Sequences per training micro-batch, summed over DP ranks.", ge=1, le=MAX_RESPONSES
     )
-    loss_agg_mode: Aggregation = key("token-mean", "How tokens' losses become one.")
+    loss_agg_mode: Aggregation = key(
+        "token-mean", "How per-token losses are reduced to one number."
+    )
     loss_scale_factor: float | None = key(
         None, "The divisor of `seq-mean-token-sum-norm`; null is the response limit.", gt=0
     )
@@ -239,7 +265,9 @@ class Trained(Section):
 
 
 class PolicyLoss(Section):
-    loss_mode: str = key("vanilla", "`vanilla`, `gspo`, `cispo`, or an import path.")
+    loss_mode: str = key(
+        "vanilla", "The policy loss: `vanilla`, `gspo`, `cispo`, or an import path."
+    )
 
 
 class RouterReplay(Section):
@@ -249,25 +277,33 @@ class RouterReplay(Section):
 
 
 class Checkpoint(Section):
-    async_save: bool = key(False, "Copy all models' state to host memory, and write it meanwhile.")
+    async_save: bool = key(
+        False, "Copy a checkpoint to host memory, and write it while training goes on."
+    )
 
 
 class Actor(Trained):
     checkpoint: Checkpoint = section(Checkpoint)
     router_replay: RouterReplay = section(RouterReplay)
     policy_loss: PolicyLoss = section(PolicyLoss)
-    clip_ratio: float = key(0.2, "Sets both of the next two.", ge=0)
-    clip_ratio_low: float = key(None, "The ratio is clipped at 1 minus this.", ge=0)
-    clip_ratio_high: float = key(None, "The ratio is clipped at 1 plus this.", ge=0)
+    clip_ratio: float = key(0.2, "The default of `clip_ratio_low` and `clip_ratio_high`.", ge=0)
+    clip_ratio_low: float = key(
+        None, "The importance ratio is clipped below at 1 minus this.", ge=0
+    )
+    clip_ratio_high: float = key(
+        None, "The importance ratio is clipped above at 1 plus this.", ge=0
+    )
     clip_ratio_c: float = key(3.0, "The dual clip's bound, for negative advantages.", gt=1)
     entropy_coeff: float = key(0.0, "Weight of the entropy bonus.")
-    entropy_from_logits_with_chunking: bool = key(True, "Hold up to 8,192 tokens' logits.")
+    entropy_from_logits_with_chunking: bool = key(
+        True, "Compute logits for at most 8,192 tokens at a time."
+    )
     skip_zero_advantages: bool = key(
-        True, "Leave out responses without advantage, if no KL or entropy term needs them."
+        True, "Skip responses whose advantage is 0, if no KL or entropy term needs them."
     )
     use_kl_loss: bool = key(False, "Add the KL from the reference model to the loss.")
-    kl_loss_coef: float = key(0.001, "Its weight.", ge=0)
-    kl_loss_type: KlKind = key("low_var_kl", "Its estimator.")
+    kl_loss_coef: float = key(0.001, "Weight of the KL term in the loss.", ge=0)
+    kl_loss_type: KlKind = key("low_var_kl", "The estimator of the KL term in the loss.")
 
 
 class LogProbPass(Section):
@@ -276,15 +312,20 @@ class LogProbPass(Section):
         None, "Tokens per log-prob micro-batch.", ge=1, le=MAX_COUNT
     )
     log_prob_micro_batch_size_per_gpu: int | None = key(
-        None, "Or sequences per one.", ge=1, le=MAX_RESPONSES
+        None,
+        "Sequences per log-prob micro-batch, without `log_prob_use_dynamic_bsz`.",
+        ge=1,
+        le=MAX_RESPONSES,
     )
     log_prob_micro_batch_size: int | None = key(
-        None, "The same, summed over DP ranks.", ge=1, le=MAX_RESPONSES
+        None, "Sequences per log-prob micro-batch, summed over DP ranks.", ge=1, le=MAX_RESPONSES
     )
 
 
 class Ref(LogProbPass):
-    entropy_from_logits_with_chunking: bool = key(True, "Hold up to 8,192 tokens' logits.")
+    entropy_from_logits_with_chunking: bool = key(
+        True, "Compute logits for at most 8,192 tokens at a time."
+    )
     megatron: Parallel = section(Parallel)
     strategy: Strategy = key(None, STRATEGY)
     fsdp_config: Fsdp = section(Fsdp)
@@ -298,13 +339,13 @@ class Sampling(Section):
 
 
 class ValidationSampling(Sampling):
-    temperature: float = key(0.0, "Divides the logits; 0 is greedy.", ge=0)
-    do_sample: bool = key(None, "False is greedy, whatever the temperature.")
+    temperature: float = key(0.0, "The sampling temperature in validation; 0 is greedy.", ge=0)
+    do_sample: bool = key(None, "Sample in validation; false is greedy, whatever the temperature.")
 
 
 class EngineKwargs(Section):
     vllm: Annotated[dict[str, Any], AfterValidator(with_whole_cache_bytes)] = key(
-        {}, "Passed to vLLM's `EngineArgs`."
+        {}, "Further arguments for vLLM's `EngineArgs`."
     )
 
 
@@ -317,12 +358,12 @@ class Rollout(Sampling, LogProbPass):
     tensor_model_parallel_size: int = key(1, "Ranks per generation replica.", ge=1, le=MAX_RANKS)
     expert_parallel_size: int = key(
         1,
-        "1 splits each expert over a replica; its size shares them out whole.",
+        "1 splits each expert by TP; the replica's size gives each rank whole experts.",
         ge=1,
         le=MAX_RANKS,
     )
     gpu_memory_utilization: float = key(
-        0.5, "The most of a GPU that generation's weights and KV cache take.", gt=0, le=1
+        0.5, "The largest share of a GPU for generation's weights and KV cache.", gt=0, le=1
     )
     max_num_batched_tokens: int = key(8192, "Tokens per vLLM step.", ge=1, le=MAX_TOKENS)
     max_num_seqs: int | None = key(
@@ -335,7 +376,10 @@ class Rollout(Sampling, LogProbPass):
     enable_chunked_prefill: bool = key(True, "Split long prompts over several vLLM steps.")
     enable_prefix_caching: bool = key(True, "Share the KV cache of equal prefixes.")
     decode_steps: int = key(
-        16, "Per pass of vLLM's scheduler. Fewer waste less on short responses.", ge=1, le=16
+        16,
+        "Decode steps per pass of vLLM's scheduler. Fewer waste less on short responses.",
+        ge=1,
+        le=16,
     )
     disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
@@ -349,7 +393,7 @@ class Rollout(Sampling, LogProbPass):
 
 
 class ActorRolloutRef(Section):
-    strategy: Strategy = key("megatron", "The default for every model.")
+    strategy: Strategy = key("megatron", "The default training strategy of every model.")
     model: Model = section(Model)
     actor: Actor = section(Actor)
     ref: Ref = section(Ref)
@@ -374,73 +418,94 @@ class Critic(Trained):
     model: CriticModel = section(CriticModel)
     optim: CriticOptim = section(CriticOptim)
     forward_max_token_len_per_gpu: int = key(
-        None, "Tokens per value micro-batch.", ge=1, le=MAX_COUNT
+        None, "Tokens per micro-batch when computing values.", ge=1, le=MAX_COUNT
     )
     forward_micro_batch_size_per_gpu: int | None = key(
-        None, "Or sequences per one.", ge=1, le=MAX_RESPONSES
+        None,
+        "Sequences per micro-batch when computing values, without `use_dynamic_bsz`.",
+        ge=1,
+        le=MAX_RESPONSES,
     )
     forward_micro_batch_size: int | None = key(
-        None, "The same, summed over DP ranks.", ge=1, le=MAX_RESPONSES
+        None,
+        "Sequences per micro-batch when computing values, summed over DP ranks.",
+        ge=1,
+        le=MAX_RESPONSES,
     )
     cliprange_value: float = key(0.5, "How far an update may move a value unclipped.", ge=0)
 
 
 class KlControl(Section):
-    type: Literal["fixed", "adaptive"] = key("fixed", "Whether the coefficient follows a target.")
+    type: Literal["fixed", "adaptive"] = key(
+        "fixed", "Whether `kl_coef` stays fixed or adapts to `target_kl`."
+    )
     kl_coef: float = key(0.001, "Weight of the KL in the reward, at the start.", ge=0)
-    target_kl: float = key(0.1, "The adaptive controller's target.", gt=0)
-    horizon: int = key(10000, "Its time constant, in sequences.", ge=1, le=MAX_COUNT)
+    target_kl: float = key(0.1, "The KL that the adaptive controller aims for.", gt=0)
+    horizon: int = key(
+        10000, "The adaptive KL controller's time constant, in sequences.", ge=1, le=MAX_COUNT
+    )
 
 
 class FilterGroups(Section):
     enable: bool = key(False, "Replace groups whose responses all score the same (DAPO).")
-    metric: str = key("acc", "A key that the scorer returns, or `seq_reward`.")
+    metric: str = key(
+        "acc", "What groups are filtered by: a key that the scorer returns, or `seq_reward`."
+    )
     max_num_gen_batches: int = key(
-        0, "Fail after this many rounds in a step; 0 is no limit.", le=MAX_COUNT
+        0, "Fail after this many rounds of generation in a step; 0 is no limit.", le=MAX_COUNT
     )
 
 
 class RolloutCorrection(Section):
     rollout_is: Literal["token", "sequence"] | None = key(
-        None, "Weight the loss by trainer probability over vLLM probability."
+        None, "Weight the loss by the ratio of the trainer's probability to vLLM's."
     )
-    rollout_is_threshold: float = key(2.0, "The largest weight.", gt=0)
-    rollout_is_batch_normalize: bool = key(False, "Scale the weights to a mean of 1.")
+    rollout_is_threshold: float = key(2.0, "The largest importance weight.", gt=0)
+    rollout_is_batch_normalize: bool = key(False, "Scale the importance weights to a mean of 1.")
 
 
 class Algorithm(Section):
     adv_estimator: str = key(
         "gae",
-        "`gae`, `grpo`, `rloo`, `reinforce_plus_plus`, `reinforce_plus_plus_baseline`, `remax`, "
-        "or an import path.",
+        "The advantage estimator: `gae`, `grpo`, `rloo`, `reinforce_plus_plus`, "
+        "`reinforce_plus_plus_baseline`, `remax`, or an import path.",
     )
     gamma: float = key(1.0, "The discount per token.", ge=0, le=1)
     lam: float = key(1.0, "GAE's lambda.", ge=0, le=1)
-    norm_adv_by_std_in_grpo: bool = key(True, "False gives Dr.GRPO's advantage.")
-    use_kl_in_reward: bool = key(False, "Subtract the KL from the reference from the reward.")
-    kl_penalty: KlKind = key("kl", "Its estimator.")
+    norm_adv_by_std_in_grpo: bool = key(
+        True, "Divide GRPO's advantage by its group's standard deviation; false is Dr.GRPO."
+    )
+    use_kl_in_reward: bool = key(False, "Penalise the reward by the KL from the reference model.")
+    kl_penalty: KlKind = key("kl", "The estimator of the KL penalty in the reward.")
     kl_ctrl: KlControl = section(KlControl)
     filter_groups: FilterGroups = section(FilterGroups)
     rollout_correction: RolloutCorrection = section(RolloutCorrection)
 
 
 class RewardFunction(Section):
-    path: str | None = key(None, "A Python file or `pkg://module`; null is the built-in scorers.")
-    name: str = key("compute_score", "The function in it.")
-    reward_kwargs: dict[str, Any] = key({}, "Further arguments for it.")
+    path: str | None = key(
+        None, "The reward function's Python file or `pkg://module`; null is the built-in scorers."
+    )
+    name: str = key("compute_score", "The name of the reward function in its file or module.")
+    reward_kwargs: dict[str, Any] = key({}, "Further keyword arguments for the reward function.")
 
 
 class RewardManager(Section):
     name: Literal["naive", "dapo", "prime", "batch"] = key(
-        "naive", "`batch` calls the function once with lists; the others once per response."
+        "naive", "`batch` calls the reward function once with lists; the others once per response."
     )
 
 
 class OverlongBuffer(Section):
     enable: bool = key(False, "Penalise responses that come close to the limit (DAPO).")
-    len: int = key(0, "The penalty starts this many tokens before the limit.", ge=0, le=MAX_TOKENS)
-    penalty_factor: float = key(1.0, "The penalty at the limit.", ge=0)
-    log: bool = key(False, "Record it with each sample.")
+    len: int = key(
+        0,
+        "The overlong penalty starts this many tokens before the response limit.",
+        ge=0,
+        le=MAX_TOKENS,
+    )
+    penalty_factor: float = key(1.0, "The overlong penalty at the response limit.", ge=0)
+    log: bool = key(False, "Record the overlong penalty with each sample.")
 
 
 class RewardKwargs(Section):
@@ -453,20 +518,32 @@ class RewardKwargs(Section):
 class RewardModel(Section):
     enable: bool = key(False, "Score responses with a learned model.")
     model_path: ModelPath = key("", "A sequence-classification folder or id, with one label.")
-    trust_remote_code: bool = key(False, "Let its tokenizer run code from its folder.")
-    rule_weight: float = key(None, "Weight of the rule reward that is added; 0 skips the rule.")
+    trust_remote_code: bool = key(
+        False, "Let the reward model's tokenizer run code from its folder."
+    )
+    rule_weight: float = key(
+        None, "Weight of the reward function's score, which is added to the model's; 0 skips it."
+    )
     max_length: int | None = key(
         None,
-        "Longer chats lose their start; null is the model's position limit.",
+        "The reward model reads a chat's last so many tokens; null is its position limit.",
         ge=1,
         le=MAX_TOKENS,
     )
-    forward_max_token_len_per_gpu: int = key(None, "Tokens per micro-batch.", ge=1, le=MAX_COUNT)
+    forward_max_token_len_per_gpu: int = key(
+        None, "Tokens per micro-batch of the reward model.", ge=1, le=MAX_COUNT
+    )
     micro_batch_size_per_gpu: int | None = key(
-        None, "Or sequences per one.", ge=1, le=MAX_RESPONSES
+        None,
+        "Sequences per micro-batch of the reward model, without `use_dynamic_bsz`.",
+        ge=1,
+        le=MAX_RESPONSES,
     )
     micro_batch_size: int | None = key(
-        None, "The same, summed over DP ranks.", ge=1, le=MAX_RESPONSES
+        None,
+        "Sequences per micro-batch of the reward model, summed over DP ranks.",
+        ge=1,
+        le=MAX_RESPONSES,
     )
     use_dynamic_bsz: bool = key(None, "Size micro-batches by tokens, not by sequences.")
     megatron: Parallel = section(Parallel)
@@ -489,12 +566,15 @@ class Reward(Section):
         300.0, "Seconds that one call of the reward function may take.", gt=0, le=2_000_000
     )
     on_timeout: Literal["skip", "zero", "stop"] = key(
-        "skip", "Leave that response out of training, score it 0, or end the run."
+        "skip",
+        "When a reward times out: leave the response out of training, score it 0, or end the run.",
     )
 
 
 class Trainer(Section):
-    nnodes: int | None = key(None, "Checked against the launcher's.", ge=1, le=MAX_RANKS)
+    nnodes: int | None = key(
+        None, "The number of nodes, which is checked against the launcher's.", ge=1, le=MAX_RANKS
+    )
     n_gpus_per_node: int | None = key(
         None, "Ranks per node; null is one per GPU, or one without GPUs.", ge=1, le=MAX_PROCESSES
     )
@@ -505,9 +585,9 @@ class Trainer(Section):
     total_training_steps: int | None = key(
         None, "Stop after this many steps at most.", ge=1, le=MAX_COUNT
     )
-    critic_warmup: int = key(0, "The actor is updated from this step on.", ge=0, le=MAX_COUNT)
+    critic_warmup: int = key(0, "Before this step, only the critic is updated.", ge=0, le=MAX_COUNT)
     val_before_train: bool = key(True, "Validate before the first step.")
-    val_only: bool = key(False, "Stop after that.")
+    val_only: bool = key(False, "Validate once and exit, without training.")
     test_freq: int = key(
         -1, "Validate every so many steps and at the end; -1 is never.", ge=-1, le=MAX_COUNT
     )
@@ -521,20 +601,25 @@ class Trainer(Section):
         le=MAX_COUNT,
     )
     resume_mode: Literal["auto", "resume_path", "disable"] = key(
-        "auto", "Go on from the folder's latest checkpoint, from the next key's, or from none."
+        "auto",
+        "Resume from the output folder's latest checkpoint, from `resume_from_path`, or "
+        "not at all.",
     )
-    resume_from_path: str | None = key(None, "A `global_step_N` folder.")
-    project_name: str = key("hybrid3d", "Part of the default output folder.")
-    experiment_name: str = key("run", "Part of the default output folder.")
+    resume_from_path: str | None = key(None, "The `global_step_N` folder to resume from.")
+    project_name: str = key(
+        "hybrid3d", "The project's name, which is part of the default output folder."
+    )
+    experiment_name: str = key("run", "The run's name, which is part of the default output folder.")
     default_local_dir: str = key(None, "The output folder.")
     logger: Names = key(
-        ["console", "tensorboard"], "Any of these and `wandb`; `metrics.jsonl` is always written."
+        ["console", "tensorboard"],
+        "Any of `console`, `tensorboard` and `wandb`; `metrics.jsonl` is always written.",
     )
     log_val_generations: int = key(
-        0, "Show this many answers before and after training.", ge=0, le=MAX_COUNT
+        0, "Show this many validation responses before and after training.", ge=0, le=MAX_COUNT
     )
-    rollout_data_dir: str | None = key(None, "Write each step's samples here.")
-    validation_data_dir: str | None = key(None, "Write each validation's samples here.")
+    rollout_data_dir: str | None = key(None, "A folder to write each step's samples to.")
+    validation_data_dir: str | None = key(None, "A folder to write each validation's samples to.")
 
 
 class Config(Section):
@@ -547,7 +632,7 @@ class Config(Section):
 
     @cached_property
     def spelt(self) -> dict[str, str]:
-        """How the user has written each key that is set."""
+        """Map each key that is set to the name under which the user has written it."""
         return {}
 
     @property
@@ -572,7 +657,7 @@ class Config(Section):
 
 
 def leaves(kind: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
-    """Each dotted key, with its pydantic field."""
+    """Return the pydantic field of each dotted key under a section."""
     found: dict[str, Any] = {}
     for name, field in kind.model_fields.items():
         inner = field.annotation
