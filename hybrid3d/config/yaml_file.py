@@ -112,4 +112,4 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver(f"{TAG}float", FLOAT, "-+.0123456789")
-_Loader.add_constructor(f"{TAG}timestamp", _Loader.construct_scalar)
+_Loader.add_constructor(f"{TAG}timestamp", lambda _, node: str(node.value))
