@@ -11,7 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hybrid3d.config.spellings import PATH_KEYS
+from hybrid3d.config.keys import PATH_KEYS
 from hybrid3d.errors import Disagreement, InputError, Restart, RunError
 from hybrid3d.models.families import read_architecture
 from hybrid3d.models.hub import shared_model_folder

@@ -13,7 +13,7 @@ from test_plan import jobs
 from hybrid3d.bench.workloads import WORKLOADS, write_config
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
-from hybrid3d.config.effects import BUILT_IN
+from hybrid3d.config.algorithms import BUILT_IN
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import describe
 from hybrid3d.models.known import KNOWN

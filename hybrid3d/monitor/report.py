@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hybrid3d.config import Config
-from hybrid3d.config.load import dump_config
+from hybrid3d.config.dump import dump_config
 from hybrid3d.monitor.advice import Advice
 from hybrid3d.monitor.boards import BOARDS, Span, extend_timeline
 from hybrid3d.parallel_state.world import World

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.config import Config
+from hybrid3d.config.defaults import micro_batch_sizes
+from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT
 from hybrid3d.config.schema import LogProbPass, Parallel, Trained
-from hybrid3d.config.spellings import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT, micro_batch_sizes
 from hybrid3d.errors import InputError
 from hybrid3d.models.decoder import Architecture, Head
 from hybrid3d.models.families import read_architecture, read_json

@@ -9,8 +9,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hybrid3d.config import Config
-from hybrid3d.config.load import fill_in, is_left_out
-from hybrid3d.config.spellings import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT
+from hybrid3d.config.defaults import fill_in, is_left_out
+from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner import memory, timing

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybrid3d.config.effects import GROUP_ESTIMATORS
+from hybrid3d.config.algorithms import GROUP_ESTIMATORS
 from hybrid3d.config.schema import Config, Trained
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.models.episode import Episode

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from hybrid3d.config import Config
-from hybrid3d.config.spellings import ROLE_KEYS
+from hybrid3d.config.keys import ROLE_KEYS
 from hybrid3d.errors import RunError
 from hybrid3d.runs.folder import is_restart, root, unused
 
