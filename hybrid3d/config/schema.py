@@ -90,7 +90,9 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    train_files: Names = key([], "Parquet, JSON Lines or JSON files of prompts. Required.")
+    train_files: Names = key(
+        [], "Parquet, JSON Lines or JSON files, or folders of parquet parts. Required."
+    )
     val_files: Names = key([], "Files of held-out prompts. Without them there is no validation.")
     train_batch_size: int = key(1024, "Prompts per step, over all ranks.", ge=1, le=MAX_PROMPTS)
     gen_batch_size: int = key(
@@ -217,7 +219,9 @@ class Model(Section):
         key(None, "The precision of all models; null is bfloat16 on a GPU and float32 on a CPU.")
     )
     trust_remote_code: bool = key(False, "Let the tokenizer run code from the model's folder.")
-    custom_chat_template: str | None = key(None, "Replaces the tokenizer's chat template.")
+    custom_chat_template: str | None = key(
+        None, "Jinja text, or a file of it, that replaces the tokenizer's chat template."
+    )
     enable_gradient_checkpointing: bool = key(None, "Recompute each layer in the backward pass.")
     enable_activation_offload: bool = key(False, "Under FSDP, keep activations in host memory.")
     transformer_engine: bool | None = key(
@@ -492,7 +496,7 @@ class RewardFunction(Section):
 
 class RewardManager(Section):
     name: Literal["naive", "dapo", "prime", "batch"] = key(
-        "naive", "`batch` calls the reward function once with lists; the others once per response."
+        "naive", "`batch` calls the reward function once, with lists; `prime` calls it by position."
     )
 
 
@@ -563,7 +567,7 @@ class Reward(Section):
         le=MAX_PROCESSES,
     )
     timeout: float = key(
-        300.0, "Seconds that one call of the reward function may take.", gt=0, le=2_000_000
+        300.0, "Seconds that the reward function may take per response.", gt=0, le=2_000_000
     )
     on_timeout: Literal["skip", "zero", "stop"] = key(
         "skip",
