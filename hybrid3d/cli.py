@@ -59,7 +59,7 @@ def _doctor(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> int:
-    from hybrid3d.training.export import export
+    from hybrid3d.checkpoint.export import export
 
     export(options.checkpoint.expanduser(), options.out.expanduser())
     print(printable(f"wrote {options.out}"))

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from hybrid3d.config.keys import PATH_KEYS
 from hybrid3d.errors import Disagreement, InputError, Restart, RunError
-from hybrid3d.models.families import read_architecture
+from hybrid3d.job.job import Job
+from hybrid3d.job.summary import summarize
+from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.hub import shared_model_folder
 from hybrid3d.monitor.boards import check_wandb
-from hybrid3d.planner.job import Job
-from hybrid3d.planner.summary import summarize
 from hybrid3d.rank import import_libraries, run_rank
 from hybrid3d.rewards.pool import RewardPool
 from hybrid3d.runs import folder
@@ -31,30 +31,30 @@ log = logging.getLogger("hybrid3d")
 
 def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     """Check all input, then load the models. A collective."""
+    from hybrid3d.checkpoint.format import read_summary
     from hybrid3d.data.feed import PromptFeed
     from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
     from hybrid3d.models.files import model_files
     from hybrid3d.ppo.algorithm import choose_algorithm
     from hybrid3d.rewards.model import prompt_check
-    from hybrid3d.training.checkpoint import read_summary
 
     config = job.config
     dtype = world.dtype(config.model.dtype)
     config.model.fill("dtype", str(dtype).removeprefix("torch."))
     for line in summarize(job, world.device_name, str(config.model.dtype)):
         log.info(line)
-    world.from_first(lambda: folder.check_writable(config.trainer))
+    world.broadcast_from_rank0(lambda: folder.check_writable(config.trainer))
     root = folder.root(config.trainer)
-    apart = config.trainer.val_only and world.from_first(lambda: folder.holds_a_run(root))
+    apart = config.trainer.val_only and world.broadcast_from_rank0(lambda: folder.holds_a_run(root))
     if not apart:
-        world.from_first(lambda: folder.lock(root.resolve()))
-    start = world.from_first(lambda: folder.starting_checkpoint(config.trainer))
+        world.broadcast_from_rank0(lambda: folder.lock(root.resolve()))
+    start = world.broadcast_from_rank0(lambda: folder.starting_checkpoint(config.trainer))
     if apart:
-        root = world.from_first(lambda: folder.new_validation_folder(root))
+        root = world.broadcast_from_rank0(lambda: folder.new_validation_folder(root))
         config.trainer.default_local_dir = str(root)
         job.fallbacks.write_to(root)
     if "wandb" in config.trainer.logger:
-        world.from_first(check_wandb)
+        world.broadcast_from_rank0(check_wandb)
     if start:
         _check_checkpoint(start, job, world)
     algorithm = choose_algorithm(config)
@@ -64,7 +64,7 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     tokenizer = load_tokenizer(
         job.actor.folder, model.trust_remote_code, model.custom_chat_template
     )
-    feed = PromptFeed(config, tokenizer, job.actor.model.vocabulary, world)
+    feed = PromptFeed(config, tokenizer, job.actor.model.vocab_size, world)
     if start and not config.trainer.val_only:
         feed.order.resume((run := read_summary(start)).data, run.step)
     sizes = f"{feed.training_size} training and {feed.validation_size} validation prompts"
@@ -82,11 +82,11 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
 
     log.info("loading the models and starting vLLM")
     import_libraries(world.device.type == "cuda")
-    from hybrid3d.ppo.sampler import Sampler
     from hybrid3d.ppo.trainer import Trainer
     from hybrid3d.reshard.manager import MANAGERS
     from hybrid3d.rewards.model import RewardModel
     from hybrid3d.rewards.scoring import Scorer
+    from hybrid3d.rollout.collector import Sampler
     from hybrid3d.rollout.engine import Settings, VllmRollout
     from hybrid3d.training.engine import MegatronEngine, TrainableEngine
 
@@ -123,15 +123,15 @@ def build(job: Job, world: "World", rewards: RewardPool) -> "Trainer":
     elif folder.is_restart(config.trainer):
         log.warning("there is no checkpoint, so the run starts over; see trainer.save_freq")
     where = config.trainer, start, trainer.step
-    world.from_first(job.fallbacks.tidy)
-    if aside := world.from_first(lambda: folder.make_way(*where)):
+    world.broadcast_from_rank0(job.fallbacks.tidy)
+    if aside := world.broadcast_from_rank0(lambda: folder.make_way(*where)):
         log.warning(f"output that does not lead up to this start has been moved to {aside}")
     return trainer
 
 
 def _check_checkpoint(start: Path, job: Job, world: "World") -> None:
     """A collective, in which each rank reads a share of the files."""
-    from hybrid3d.training.checkpoint import find_damage, read_summary
+    from hybrid3d.checkpoint.format import find_damage, read_summary
 
     run, trained = read_summary(start), {n: r for n, r in job.roles.items() if r.training}
     advice = "; to start afresh, set trainer.resume_mode=disable"
@@ -142,7 +142,7 @@ def _check_checkpoint(start: Path, job: Job, world: "World") -> None:
         own = find_damage(start, name, share=slice(world.rank, None, world.size))
         if damage := next(filter(None, world.gather(own)), None):
             raise InputError(f"{damage}; delete {start}, or name another in resume_from_path")
-        saved = read_architecture(start / name / "huggingface", role.model.head)
+        saved = read_model_spec(start / name / "huggingface", role.model.head)
         if replace(saved, max_positions=role.model.max_positions) != role.model:
             raise InputError(f"{start / name} is not of the model in {PATH_KEYS[name]}{advice}")
     if run.model_path not in (None, path := job.config.model.path):

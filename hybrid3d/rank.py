@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from hybrid3d.config import Config, load_config
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
+from hybrid3d.job.job import Job, resolve
+from hybrid3d.job.roles import Reader, read_model
 from hybrid3d.models.hub import shared_model_folder
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.parallel_state.cluster import Cluster, local_card
@@ -23,8 +25,6 @@ from hybrid3d.parallel_state.devices import choose_device, hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, find_place, prepare_environment
 from hybrid3d.parallel_state.store import connect
 from hybrid3d.parallel_state.watchdog import Watchdog
-from hybrid3d.planner.job import Job, resolve
-from hybrid3d.planner.roles import Reader, read_model
 from hybrid3d.planner.search import plan_for_training
 from hybrid3d.processes import die_with_parent
 from hybrid3d.runs.fallbacks import Fallbacks
@@ -112,7 +112,7 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
     if not world.agrees_on(job.fallbacks.counts):
         # A network file system may just be slow to show a new file.
         raise Restart("the ranks see different fallbacks/ in trainer.default_local_dir")
-    chosen = [(r.layout, r.forward_budget, r.update_budget, r.parked) for r in roles]
+    chosen = [(r.layout, r.forward_budget, r.update_budget, r.offloaded) for r in roles]
     if not world.agrees_on((chosen, job.generation)):
         raise InputError("the ranks have chosen different layouts or budgets, as their GPUs differ")
     if world.device.type == "cuda" and world.ranks_on_device > 1:

@@ -17,8 +17,8 @@ from unittest.mock import patch
 from hybrid3d.bench.run import prepare
 from hybrid3d.bench.workloads import WORKLOADS
 from hybrid3d.errors import exit_on_error
+from hybrid3d.job.job import Job
 from hybrid3d.main_ppo import build
-from hybrid3d.planner.job import Job
 from hybrid3d.rank import run_rank
 from hybrid3d.rewards.pool import RewardPool
 
@@ -51,8 +51,8 @@ def step(trainer: Any, generation: Switch, training: Switch) -> dict[str, Any]:
 
 def switches(trainer: Any) -> list[list[Switch]]:
     """Each step's, for generation and for training."""
+    from hybrid3d.kernels import attention
     from hybrid3d.rollout import vllm_private as vllm
-    from hybrid3d.training import attention
 
     scheduler, actor = trainer.sampler.rollout.internals.scheduler, trainer.actor
     sampler = [(vllm.OnePassSampler, "__call__", vllm.Sampler.__call__)]

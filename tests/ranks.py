@@ -149,8 +149,8 @@ class Launched:
 @contextmanager
 def trainer_for(world, overrides):
     """The ordinary trainer, as `hybrid3d train` builds it."""
+    from hybrid3d.job.job import resolve
     from hybrid3d.main_ppo import build
-    from hybrid3d.planner.job import resolve
     from hybrid3d.rewards.pool import RewardPool
 
     job = resolve(load_config(overrides), world.size)
@@ -160,7 +160,7 @@ def trainer_for(world, overrides):
 
 def engine_for(world, overrides, name="actor"):
     """One model's engine, without vLLM; and the config."""
-    from hybrid3d.planner.job import resolve
+    from hybrid3d.job.job import resolve
     from hybrid3d.training.engine import MegatronEngine, TrainableEngine
 
     job = resolve(load_config(overrides), world.size)
@@ -173,8 +173,8 @@ def engine_for(world, overrides, name="actor"):
 def weight_pieces(engine):
     return [
         (region, parameter.data.view(-1)[at : at + region.size].cpu().clone())
-        for parameter, slot in engine.slots.items()
-        for region, at in slot.pieces
+        for parameter, param_shard in engine.param_shards.items()
+        for region, at in param_shard.pieces
     ]
 
 
@@ -187,7 +187,7 @@ def record_gradients(engine):
             [
                 (region, parameter.main_grad.view(-1)[at : at + region.size].cpu().clone())
                 for parameter, part, _ in engine.optimizer.state()
-                for piece in engine.slots[parameter].pieces
+                for piece in engine.param_shards[parameter].pieces
                 for region, at in piece.clip(part.start, part.stop)
             ]
         )

@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hybrid3d.kernels.attention import TiledAttention
 from hybrid3d.models.episode import Episode
 from hybrid3d.training import packing
-from hybrid3d.training.attention import TiledAttention
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Triton's interpreter
 GPU = torch.cuda.is_available()

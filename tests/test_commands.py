@@ -14,15 +14,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import oracle
 import ranks
 import tiny
+from hybrid3d.checkpoint import export
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
 from hybrid3d.config.reference import reference
 from hybrid3d.errors import InputError
-from hybrid3d.models.families import read_architecture
+from hybrid3d.job.job import resolve
+from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.files import model_files
-from hybrid3d.planner.job import resolve
 from hybrid3d.terminal import printable
-from hybrid3d.training import export
 
 ROOT = Path(__file__).parent.parent
 
@@ -58,7 +58,7 @@ def test_responses_cannot_steer_the_terminal():
 
 def test_incomplete_model_files_are_named(models, tmp_path):
     folder = shutil.copytree(models("llama"), tmp_path / "model")
-    path, model = folder / "model.safetensors", read_architecture(folder)
+    path, model = folder / "model.safetensors", read_model_spec(folder)
     weights = load_file(path)
     for content, message in (
         (

@@ -21,10 +21,10 @@ from hybrid3d.config.overrides import parse_value
 from hybrid3d.config.verl.aliases import ALIASES
 from hybrid3d.config.verl.other_keys import ROWS, find_row
 from hybrid3d.errors import InputError
+from hybrid3d.job.job import resolve
+from hybrid3d.job.summary import summarize
 from hybrid3d.parallel_state.environment import Place, find_place, prepare_environment, rendezvous
 from hybrid3d.parallel_state.world import World
-from hybrid3d.planner.job import resolve
-from hybrid3d.planner.summary import summarize
 from hybrid3d.runs.folder import check_writable
 
 ROLLOUT = "actor_rollout_ref.rollout"

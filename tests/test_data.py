@@ -83,7 +83,7 @@ def test_a_bad_row_is_named(name, content, message, load, tmp_path):
         load(tmp_path / name)
 
 
-def test_f31_the_limit_applies_to_the_whole_templated_prompt(load, caplog):
+def test_the_limit_applies_to_the_whole_templated_prompt(load, caplog):
     options = {"tools": [{"name": "add"}]}
     rows = [tiny.row("x" * n) for n in (5, 6)]
     for row in rows:
@@ -125,7 +125,7 @@ def test_truncation_and_subsets(load):
     assert len({p.ground_truth for p in load(rows, samples=3)} - {0, 1, 2}) > 0
 
 
-def test_f32_one_bos_though_template_and_tokenizer_both_add_it(load):
+def test_one_bos_though_template_and_tokenizer_both_add_it(load):
     backend = tokenizers.Tokenizer.from_str(load.tokenizer.backend_tokenizer.to_str())
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         "<bos> $A", special_tokens=[("<bos>", 1)]
@@ -142,7 +142,7 @@ def test_f32_one_bos_though_template_and_tokenizer_both_add_it(load):
         assert want.count(1) == 1
 
 
-def test_f33_each_file_keeps_its_own_types(load, tmp_path):
+def test_each_file_keeps_its_own_types(load, tmp_path):
     cases = [("7", {"a": 1}), (7, {"b": "x"}), ([7, 8], None)]
     paths = [tmp_path / f"{index}.parquet" for index in range(3)]
     for path, (truth, extra) in zip(paths, cases, strict=True):
@@ -158,7 +158,7 @@ def test_epochs_draw_each_prompt_once_in_a_new_order(load, tmp_path):
             tmp_path / "p.jsonl", [tiny.row("q", n, "openai/gsm8k") for n in range(14)]
         )
         settings = [f"data.train_files={path}", "data.train_batch_size=4", "trainer.total_epochs=2"]
-        alone = SimpleNamespace(from_first=lambda make: make())
+        alone = SimpleNamespace(broadcast_from_rank0=lambda make: make())
         return PromptFeed(load_config([*settings, *more]), load.tokenizer, 101, alone)
 
     prompts = feed()

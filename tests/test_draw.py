@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hybrid3d.rollout import draw as module
+from hybrid3d.kernels import sampling as module
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on log(0) and NaN
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

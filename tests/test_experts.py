@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 import oracle
 import ranks
 import tiny
+from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
-from hybrid3d.models.families import describe, read_architecture
+from hybrid3d.job.job import resolve
+from hybrid3d.models.families import describe, read_model_spec
 from hybrid3d.models.files import model_files
 from hybrid3d.models.pieces import Region
-from hybrid3d.planner.job import resolve
-from hybrid3d.training.export import export
 
 
 def rewritten(source, folder, change, **config):
@@ -45,7 +45,7 @@ def experts_in_vllm(world, overrides):
 
 @pytest.mark.ranks
 @pytest.mark.parametrize("gen_ep", [1, 2])
-def test_f5_every_expert_is_in_its_own_slot(gen_ep, models, job, tmp_path):
+def test_every_expert_is_in_its_own_slot(gen_ep, models, job, tmp_path):
     def marked(tensors):
         return {k: v.fill_(mark(k)) if ".experts." in k else v for k, v in tensors.items()}
 
@@ -78,7 +78,7 @@ def test_the_recorded_routing_is_that_of_transformers(family, models, job):
     """With shared prefixes, chunked prefill, bursts, and requests that end while preempted."""
     settings = {"rollout__max_num_batched_tokens": 24, "rollout__max_num_seqs": 6}
     if family == "qwen3_moe":
-        block = 16 * 4 * read_architecture(models(family)).cached_per_token(1)
+        block = 16 * 4 * read_model_spec(models(family)).cached_per_token(1)
         settings |= {"rollout__n": 12, "data__max_response_length": 40}
         settings["rollout__engine_kwargs__vllm__kv_cache_memory_bytes"] = 9 * block
     overrides = job(models(family), actor__router_replay__mode="R3", **settings)
@@ -128,7 +128,7 @@ def test_block_fp8_files_are_dequantised_and_exported_plain(models, job, tmp_pat
 def test_fp8_without_its_scales_is_refused(models, tmp_path):
     folder = rewritten(models("deepseek_v3"), tmp_path / "model", quantised)
     with pytest.raises(InputError, match="is FP8, with no quantization_config"):
-        model_files(folder, read_architecture(folder))
+        model_files(folder, read_model_spec(folder))
     config = json.loads((folder / "config.json").read_text())
     other = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}}
     with pytest.raises(InputError, match="_scale_inv has shape"):
@@ -144,7 +144,7 @@ def test_the_routing_bias_stays_fp32_in_a_bf16_run(models, job, tmp_path):
     ranks.run(1, ranks.just_fit, job(source, **settings))
     export(tmp_path / "run/global_step_1", tmp_path / "export")
     bias = torch.empty(16)
-    model_files(tmp_path / "export", read_architecture(source)).read_into(
+    model_files(tmp_path / "export", read_model_spec(source)).read_into(
         Region.whole(name, [16]), bias
     )
     assert torch.equal(bias, load_file(source / "model.safetensors")[name])

@@ -14,9 +14,9 @@ import oracle
 import ranks
 import tiny
 from hybrid3d.config import load_config
+from hybrid3d.job.job import resolve
 from hybrid3d.launch import MOST_RESTARTS, launch
 from hybrid3d.parallel_state.environment import compile_caches, find_place, rendezvous
-from hybrid3d.planner.job import resolve
 
 slow = pytest.mark.ranks
 TIMEOUT = {"actor_rollout_ref__nccl_timeout": 8}
@@ -39,13 +39,13 @@ def last_metrics(tmp_path):
 
 def short_of_memory(rank, rows=96):
     """On rank 1, in the backward pass of a long row, after others have added their gradients."""
-    from hybrid3d.training.heads import _LogProbs
+    from hybrid3d.training.layers.heads import _LogProbs
 
     def check(context, _):
         if rank == 1 and len(context.saved_tensors[0]) and context.head.rows > rows:
             raise torch.OutOfMemoryError
 
-    from hybrid3d.training.heads import LogProbHead
+    from hybrid3d.training.layers.heads import LogProbHead
 
     before(LogProbHead, "forward", lambda head, _, batch: vars(head).update(rows=len(batch.ids)))
     before(_LogProbs, "backward", check)
@@ -145,7 +145,7 @@ def test_disagreeing_log_probs_fall_back_to_the_training_tp(models, job, tmp_pat
 
 
 def other_temperature(rank):
-    from hybrid3d.training.heads import LogProbHead
+    from hybrid3d.training.layers.heads import LogProbHead
 
     before(LogProbHead, "forward", lambda head, *_: vars(head).update(scale=3))
 
@@ -230,7 +230,8 @@ def test_ranks_that_would_cut_the_batch_differently_do_not_start(models, job):
 
 
 def failing_in(place, rank):
-    from hybrid3d.training import engine, saver
+    from hybrid3d.checkpoint import saver
+    from hybrid3d.training import engine
 
     def fail(*_):
         if rank == 1 and os.path.exists(os.environ["STARTED"]):
@@ -250,7 +251,7 @@ def compute_score(**_):
 
 @slow
 @pytest.mark.parametrize("place", ["the reward", "packing", "a save"])
-def test_f22_an_error_on_one_rank_ends_all_and_is_shown(place, models, job, tmp_path):
+def test_an_error_on_one_rank_ends_all_and_is_shown(place, models, job, tmp_path):
     (tmp_path / "reward.py").write_text(REWARD)
     reward = {"custom_reward_function__path": tmp_path / "reward.py"} if "reward" in place else {}
     fault = None if reward else partial(failing_in, place)
@@ -269,7 +270,7 @@ def dawdling(rank):
 
 
 @slow
-def test_f25_a_slow_replica_is_not_dead_and_the_wait_is_reported(models, job, tmp_path):
+def test_a_slow_replica_is_not_dead_and_the_wait_is_reported(models, job, tmp_path):
     settings = {"rollout__decode_steps": 1, "rollout__ignore_eos": True, "steps": 1}
     ranks.Launched(2, job(models("llama"), **settings, **TIMEOUT), dawdling).succeeds()
     assert last_metrics(tmp_path)["timing_s/wait_for_slowest_replica"] > 8
@@ -313,7 +314,7 @@ def test_the_launcher_restarts_on_request_and_passes_signals_on(
     assert (len(jobs), len(set(jobs))) == (starts, 1)
 
 
-def test_f36_two_slurm_jobs_share_no_port_and_no_cache():
+def test_two_slurm_jobs_share_no_port_and_no_cache():
     step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "1", "SLURM_PROCID": "3"}
     jobs = [step | {"SLURM_LOCALID": "3", "SLURM_JOB_ID": number} for number in ("41", "42")]
     assert {find_place(env) for env in jobs} == {(3, 4, 3, 4)}
@@ -322,7 +323,7 @@ def test_f36_two_slurm_jobs_share_no_port_and_no_cache():
 
 
 @slow
-def test_f36_two_runs_at_once_both_finish(models, job, tmp_path):
+def test_two_runs_at_once_both_finish(models, job, tmp_path):
     jobs = (job(models("llama"), trainer__default_local_dir=tmp_path / name) for name in "ab")
     for run in [ranks.Launched(2, overrides) for overrides in jobs]:
         assert "step 2/2" in run.succeeds()

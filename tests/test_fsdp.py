@@ -12,7 +12,7 @@ import oracle
 import ranks
 import tiny
 from hybrid3d.config import load_config
-from hybrid3d.planner.job import resolve
+from hybrid3d.job.job import resolve
 
 AS_USERS_KNOW_IT = """\
 actor_rollout_ref:
@@ -124,7 +124,7 @@ def held_bytes(world, overrides):
         backward(engine)
         engine.step(1e-3)
         parameters = [p for stage in engine._stages for p in stage.parameters()]
-        groups = [unit._get_fsdp_state()._fsdp_param_group for unit in engine._replicas._units]
+        groups = [unit._get_fsdp_state()._fsdp_param_group for unit in engine._strategy._units]
         gathered = [t for group in groups for p in group.fsdp_params for t in p.all_gather_outputs]
         moments = [t[m] for *_, t in engine.optimizer.state() for m in ("exp_avg", "exp_avg_sq")]
         return size(parameters + gathered), size(p.grad for p in parameters), size(moments)
@@ -195,7 +195,7 @@ def summed_gradients(world, jobs):
         engine, _ = ranks.engine_for(world, overrides)
         with engine.updating():
             backward(engine)
-            found.append(torch.cat([local.main_grad.flatten() for local in engine.slots]))
+            found.append(torch.cat([local.main_grad.flatten() for local in engine.param_shards]))
     return found
 
 
@@ -218,7 +218,7 @@ def test_a_pipelines_backward_passes_all_prefetch(models, job):
 
 
 def watch_copies():
-    from hybrid3d.training import activations
+    from hybrid3d.training import activation_offload as activations
 
     copies, make = [], activations._Saved.__init__
 
@@ -254,7 +254,7 @@ def test_activation_offload_moves_most_of_a_passs_memory(models, job):
 
 
 def kept_after_each_forward_pass(world, overrides):
-    from hybrid3d.training import activations
+    from hybrid3d.training import activation_offload as activations
 
     activations.WINDOWS["cpu"] = activations.WINDOWS["cuda"]
     (engine, _), copies, kept = ranks.engine_for(world, overrides), watch_copies(), []
@@ -275,7 +275,7 @@ def test_a_micro_batch_that_waits_in_the_pipeline_keeps_no_activation(models, jo
 
 
 def host_chunks_after_each_update(world, overrides):
-    from hybrid3d.training import activations
+    from hybrid3d.training import activation_offload as activations
 
     activations.CHUNK_BYTES = 10_000
     (engine, _), copies, found = ranks.engine_for(world, overrides), watch_copies(), []
@@ -300,7 +300,7 @@ def test_the_host_holds_one_micro_batchs_activations_and_no_more(recompute, mode
 
 @pytest.mark.parametrize("chunk_bytes", [1001, 2**20])
 def test_offloaded_views_and_shared_storages_come_back_whole(chunk_bytes, monkeypatch):
-    from hybrid3d.training import activations
+    from hybrid3d.training import activation_offload as activations
 
     monkeypatch.setattr(activations, "CHUNK_BYTES", chunk_bytes)
     monkeypatch.setattr(activations._HostMemory, "spare", [])

@@ -14,9 +14,9 @@ from test_training import by_hand, episodes
 import oracle
 import ranks
 import tiny
+from hybrid3d.batch.batch import Batch
 from hybrid3d.bench.workloads import write_model
 from hybrid3d.config import load_config
-from hybrid3d.ppo.batch import Batch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
 
@@ -269,7 +269,7 @@ def test_transformer_engine_gives_the_local_specs_gradients(split, models, job):
 
 def with_late_copies(world, *arguments):
     """Whatever does not wait for a copy then comes before it."""
-    from hybrid3d.training import activations
+    from hybrid3d.training import activation_offload as activations
 
     copy = activations._Saved._copy
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hybrid3d.training import ops
+from hybrid3d.kernels import ops
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -16,7 +16,7 @@ def implementation(request):
     torch.manual_seed(0)
     if request.param == "plain":
         return ops, "cpu"
-    return importlib.import_module("hybrid3d.training.kernels"), DEVICE
+    return importlib.import_module("hybrid3d.kernels.elementwise"), DEVICE
 
 
 def test_rope_is_a_complex_rotation(implementation):

@@ -8,13 +8,13 @@ from safetensors.torch import load_file
 import oracle
 import ranks
 import tiny
+from hybrid3d.checkpoint.export import export
+from hybrid3d.checkpoint.format import checkpoint_files
 from hybrid3d.config import load_config
+from hybrid3d.job.job import resolve
 from hybrid3d.models.pieces import Region
 from hybrid3d.planner import sizes
-from hybrid3d.planner.job import resolve
 from hybrid3d.reshard.plan import plan_switch, received
-from hybrid3d.training.checkpoint import checkpoint_files
-from hybrid3d.training.export import export
 
 pytestmark = pytest.mark.ranks
 

@@ -9,23 +9,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oracle
+from hybrid3d.batch.batch import Batch, Sample, worth_training
+from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config import load_config
 from hybrid3d.config.schema import KlControl, Optim, Trained
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
+from hybrid3d.job.job import resolve
 from hybrid3d.models.episode import Episode
 from hybrid3d.monitor.performance import count_flops
-from hybrid3d.planner.job import resolve
 from hybrid3d.ppo.advantages import ESTIMATORS, Outcomes
 from hybrid3d.ppo.algorithm import choose_algorithm
-from hybrid3d.ppo.batch import Batch, Sample, worth_training
 from hybrid3d.ppo.collect import is_informative
 from hybrid3d.ppo.kl import KL_ESTIMATORS, kl_estimate, next_kl_coefficient
 from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyInputs, aggregation_weights, value_loss
-from hybrid3d.ppo.ragged import Ragged
-from hybrid3d.ppo.schedule import learning_rate
 from hybrid3d.ppo.validation import validation_metrics
 from hybrid3d.rewards.scoring import Reward, overlong_penalty
+from hybrid3d.training.schedule import learning_rate
 
 MODES = "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
 shapes = st.lists(st.lists(st.integers(1, 19), min_size=1, max_size=4), min_size=1, max_size=4)
@@ -58,7 +58,7 @@ def test_an_estimator_equals_a_plain_loop(name, shape, seed, gamma):
 
 
 @pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_plus_plus_baseline"])
-def test_f20_degenerate_groups(name):
+def test_degenerate_groups(name):
     def advantages(scores, sizes):
         step = Outcomes(flat([scores]), ragged([[0]] * len(scores)), Ragged(torch.tensor(sizes)))
         return ESTIMATORS[name](step, load_config([]).algorithm)[0]
@@ -168,7 +168,7 @@ def samples(*groups, source="s"):
     return [Sample(prompt, g, one, one, one, "", reward(**each)) for g, each in numbered]
 
 
-def test_f23_validation_averages_each_key_over_the_samples_that_have_it():
+def test_validation_averages_each_key_over_the_samples_that_have_it():
     right, wrong = {"score": 1.0, "acc": 1, "pred": "a"}, {"score": 0.0, "acc": 0, "pred": "b"}
     metrics = validation_metrics(
         samples([right, wrong], [right | {"rare": 4, "note": "x"}, right]), 2
@@ -196,7 +196,7 @@ def test_a_held_out_answer_that_timed_out_is_not_right():
 @pytest.mark.parametrize(
     ("estimator", "n", "kept"), [("rloo", 2, [2, 3]), ("grpo", 1, [0, 2, 3]), ("gae", 2, [0, 2, 3])]
 )
-def test_f20_a_response_left_alone_in_its_group_is_left_out_too(estimator, n, kept):
+def test_a_response_left_alone_in_its_group_is_left_out_too(estimator, n, kept):
     config = load_config(
         [f"algorithm.adv_estimator={estimator}", f"actor_rollout_ref.rollout.n={n}"]
     )

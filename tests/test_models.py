@@ -13,7 +13,7 @@ import ranks
 import tiny
 from hybrid3d.data.tokenizer import correct_tokenizer_class, load_tokenizer, stop_ids
 from hybrid3d.errors import InputError
-from hybrid3d.models.families import describe, read_architecture, read_json
+from hybrid3d.models.families import describe, read_json, read_model_spec
 from hybrid3d.models.files import model_files
 
 TEXT = "What is 12345 + 3?\n  It's café."
@@ -82,12 +82,12 @@ def compare_ropes(world, folder):
     from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.rotary_embedding import get_rope
 
-    from hybrid3d.training.model import _rope
+    from hybrid3d.training.layers.model import _rope
 
     for changes in ROPES:
         settings = config(head_dim=16, architectures=["LlamaForCausalLM"], **changes)
         (folder / "config.json").write_text(json.dumps(settings))
-        model = read_architecture(folder)
+        model = read_model_spec(folder)
         theirs = ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32")
         with set_current_vllm_config(VllmConfig(model_config=theirs)):
             want = get_rope(16, 256, rope_parameters=theirs.hf_config.rope_parameters).cos_sin_cache
@@ -205,8 +205,8 @@ def test_two_copies_of_the_weights_are_refused(models, tmp_path):
     folder = shutil.copytree(models("llama"), tmp_path / "model")
     shutil.copy(folder / "model.safetensors", folder / "old.safetensors")
     with pytest.raises(InputError, match=r"in both model\.safetensors and old\.safetensors"):
-        model_files(folder, read_architecture(folder))
+        model_files(folder, read_model_spec(folder))
     index = {"weight_map": {"lm_head.weight": "old.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(InputError, match=r"does not list model\.safetensors"):
-        model_files(folder, read_architecture(folder))
+        model_files(folder, read_model_spec(folder))

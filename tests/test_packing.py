@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hybrid3d.job.role import Budget
 from hybrid3d.models.episode import Episode
-from hybrid3d.models.role import Budget
 from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.training import packing
-from hybrid3d.training.packing import bundle_tokens, pack, plan_micro_batches
+from hybrid3d.training.packing import count_tokens, pack, plan_micro_batches
 
 
 @st.composite
@@ -31,7 +31,7 @@ budgets = st.builds(Budget, st.integers(1, 80), st.none() | st.integers(1, 4))
 
 
 @given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), st.booleans())
-def test_f21_ranks_get_equally_many_micro_batches_within_the_budget(
+def test_ranks_get_equally_many_micro_batches_within_the_budget(
     episodes, budget, dp, pp, chunks, share
 ):
     ranks = plan_micro_batches(episodes, budget, Layout(1, dp, (1,) * pp * chunks, chunks), share)
@@ -40,14 +40,14 @@ def test_f21_ranks_get_equally_many_micro_batches_within_the_budget(
     assert len({len(plans) for plans in ranks}) == 1
     assert ranks[0]
     plans = [plan for own in ranks for plan in own]
-    placed = [index for plan in plans for bundle in plan for index in bundle]
+    placed = [index for plan in plans for prefix_group in plan for index in prefix_group]
     assert sorted(placed) == [i for i, episode in enumerate(episodes) if episode.mask.any()]
     for plan in plans:
         count = sum(map(len, plan))
         if budget.sequences:
             assert count <= budget.sequences
         else:
-            assert count == 1 or sum(bundle_tokens(episodes, b) for b in plan) <= budget.tokens
+            assert count == 1 or sum(count_tokens(episodes, b) for b in plan) <= budget.tokens
         assert share or count == len(plan)
 
 
@@ -61,7 +61,9 @@ def test_each_trained_token_is_predicted_from_exactly_its_past(episodes, budget,
     first_tokens = np.cumsum([0, *(episode.mask.sum() for episode in episodes)])
     seen = []
     for plan in plan_micro_batches(episodes, budget, Layout(1, 1, (1,)), share)[0]:
-        length = max(1, padding + sum(bundle_tokens(episodes, bundle) for bundle in plan))
+        length = max(
+            1, padding + sum(count_tokens(episodes, prefix_group) for prefix_group in plan)
+        )
         batch = pack(episodes, first_tokens, plan, length, torch.device("cpu"))
         runs, visible = batch.attention, {}
         assert len(batch.ids) == length
@@ -70,8 +72,8 @@ def test_each_trained_token_is_predicted_from_exactly_its_past(episodes, budget,
         for (start, stop), (low, high) in zip(
             pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True
         ):
-            assert 0 < stop - start <= runs.longest_query
-            assert high - low <= runs.longest_key
+            assert 0 < stop - start <= runs.max_seqlen_q
+            assert high - low <= runs.max_seqlen_k
             visible |= {row: keys[low : high - (stop - 1 - row)] for row in range(start, stop)}
         assert len(visible) == len(batch.ids)
         for token, row, label in zip(batch.tokens, batch.label_rows, batch.labels, strict=True):
@@ -88,7 +90,7 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
         Episode(i // 5, np.ones(128), np.ones(n), np.ones(n, bool)) for i, n in enumerate(lengths)
     ]
     ranks = plan_micro_batches(episodes, Budget(16384), Layout(1, 4, (1,)), True)
-    loads = [sum(bundle_tokens(episodes, b) for plan in own for b in plan) for own in ranks]
+    loads = [sum(count_tokens(episodes, b) for plan in own for b in plan) for own in ranks]
     assert max(loads) < 1.02 * min(loads)
     assert sum(loads) > 0.8 * 16384 * sum(map(len, ranks))
 
@@ -96,7 +98,7 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
 @given(batches(), st.sampled_from([0, 7]), st.integers(1, 5), st.integers(1, 3))
 def test_the_kernels_tiles_meet_each_query_and_visible_key_once(episodes, padding, tile, span):
     ((plan,),) = plan_micro_batches(episodes, Budget(10**6), Layout(1, 1, (1,)), True)
-    length = max(1, padding + sum(bundle_tokens(episodes, bundle) for bundle in plan))
+    length = max(1, padding + sum(count_tokens(episodes, prefix_group) for prefix_group in plan))
     with patch.multiple(packing, TILE_ROWS=tile, QUERY_SPAN=span * tile):
         runs = pack(episodes, np.zeros(len(episodes), int), plan, length, "cpu").attention
     keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import tiny
 from hybrid3d.bench.workloads import SHAPES
 from hybrid3d.models.families import describe
-from hybrid3d.models.pieces import Holdings, Piece, Region
-from hybrid3d.models.shards import generation_slots, training_slots, why_not_divisible
+from hybrid3d.models.pieces import Piece, PieceIndex, Region
+from hybrid3d.models.shards import generation_shards, training_shards, why_not_divisible
 from hybrid3d.parallel_state.layout import GenerationLayout, Layout, split_layers
 from hybrid3d.reshard.placement import after, align, place
 from hybrid3d.reshard.plan import into_rounds, plan_switch, received, traffic
@@ -51,7 +51,7 @@ def jobs(draw):
     first = draw(st.integers(1, model.layers - pp * chunks + 1)) if pp > 1 else None
     layout = Layout(tp, one_of(1, 2, 3), split_layers(model.layers, pp * chunks, first), chunks)
     assume(layout.size <= 12)
-    if model.mixture:
+    if model.moe:
         ep = one_of(*(n for n in (1, 2, 3, 4) if layout.tp * layout.dp % n == 0))
         expert_tp = one_of(*(n for n in (1, 2, 3) if layout.tp * layout.dp % (ep * n) == 0))
         layout = dataclasses.replace(layout, ep=ep, expert_tp=expert_tp)
@@ -59,7 +59,7 @@ def jobs(draw):
         n for n in range(1, 9) if layout.size % n == 0 and not why_not_divisible(model, n, True)
     )
     gen_tp = one_of(*legal)
-    whole_experts = bool(model.mixture) and 12 % gen_tp == 0 and draw(st.booleans())
+    whole_experts = bool(model.moe) and 12 % gen_tp == 0 and draw(st.booleans())
     return model, GenerationLayout(gen_tp, layout, whole_experts)
 
 
@@ -71,16 +71,21 @@ def numbered(model):
     return lambda r: tensors[r.name][r.top : r.bottom, r.left : r.right].ravel()
 
 
-def elements(numbers, slots):
-    return {n for slot in slots for piece in slot.pieces for n in numbers(piece.region).tolist()}
+def elements(numbers, param_shards):
+    return {
+        n
+        for param_shard in param_shards
+        for piece in param_shard.pieces
+        for n in numbers(piece.region).tolist()
+    }
 
 
-def located(slots):
+def located(param_shards):
     """As Megatron lays them out: in reverse, each start aligned."""
     places, end = [], 0
-    for slot in reversed(slots):
-        places.append((slot, align(end)))
-        end = align(end) + slot.size
+    for param_shard in reversed(param_shards):
+        places.append((param_shard, align(end)))
+        end = align(end) + param_shard.size
     return places, [range(align(end))]
 
 
@@ -89,15 +94,15 @@ def located(slots):
 def test_each_rank_receives_exactly_what_it_lacks(job, ranks_per_node, fsdp):
     model, generation = job
     numbers, layout = numbered(model), generation.training
-    if fsdp and layout.ep == 1 and layout.expert_tp == (layout.tp if model.mixture else 1):
+    if fsdp and layout.ep == 1 and layout.expert_tp == (layout.tp if model.moe else 1):
         layout = dataclasses.replace(layout, shards=layout.dp)
         generation = dataclasses.replace(generation, training=layout)
     held = [
-        elements(numbers, [s.shard(*layout.shard(r)) for s in training_slots(model, layout, r)])
+        elements(numbers, [s.shard(*layout.shard(r)) for s in training_shards(model, layout, r)])
         for r in range(layout.size)
     ]
     for rank in range(layout.size):
-        wanted = elements(numbers, generation_slots(model, generation.share(rank)))
+        wanted = elements(numbers, generation_shards(model, generation.share(rank)))
         arriving = []
         for (sender, receiver), regions in plan_switch(
             model, generation, rank, ranks_per_node
@@ -124,7 +129,7 @@ def move(memory, copies):
 
 @settings(max_examples=60)
 @given(jobs(), st.sampled_from([300, 2000, 10**6]), st.floats(0, 1))
-def test_f1_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket, stop_at):
+def test_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket, stop_at):
     model, generation = job
     numbers, layout = numbered(model), generation.training
     plans = {rank: plan_switch(model, generation, rank, 2) for rank in layout.replica(0)}
@@ -132,7 +137,7 @@ def test_f1_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket,
     assert all(plans[r][pair] == own[pair] for own in plans.values() for pair in own for r in pair)
 
     def holds(memory, places):
-        pieces = [piece for slot, address in places for piece in slot.at(address)]
+        pieces = [piece for param_shard, address in places for piece in param_shard.at(address)]
         return all((memory[at : at + r.size] == numbers(r)).all() for r, at in pieces)
 
     def undo(memory, copies):
@@ -140,21 +145,23 @@ def test_f1_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket,
 
     ranks = {}
     for rank in layout.replica(0):
-        places, kept = located(training_slots(model, layout, rank))
-        slots = generation_slots(model, generation.share(rank))
-        placement = place(places, slots, kept, bucket)
+        places, kept = located(training_shards(model, layout, rank))
+        param_shards = generation_shards(model, generation.share(rank))
+        placement = place(places, param_shards, kept, bucket)
         end = after(kept[0]) + placement.lent_weights
-        image = Holdings(placement.pieces)
+        image = PieceIndex(placement.pieces)
         rounds, staging = lay_out_rounds(into_rounds(plans[rank], count), rank, image, image, end)
         memory = np.full(end + max(staging, placement.staging), -1)
-        for region, at in (piece for slot, address in places for piece in slot.at(address)):
+        for region, at in (
+            piece for param_shard, address in places for piece in param_shard.at(address)
+        ):
             memory[at : at + region.size] = numbers(region)
         interrupted = placement.copies[: int(stop_at * len(placement.copies))]
         move(memory, interrupted)
         undo(memory, interrupted)
         assert holds(memory, places)
         move(memory, placement.copies)
-        ranks[rank] = memory, rounds, placement, places, slots, end
+        ranks[rank] = memory, rounds, placement, places, param_shards, end
 
     for index in range(count):
         wire = {}
@@ -169,10 +176,16 @@ def test_f1_the_switch_builds_vllms_tensors_in_place_and_comes_back(job, bucket,
             move(memory, rounds[index].unpack)
         assert not wire
 
-    for memory, _, placement, places, slots, end in ranks.values():
+    for memory, _, placement, places, param_shards, end in ranks.values():
         memory[end:] = -1  # the KV cache
-        assert holds(memory, [(slot, placement.addresses[slot.name]) for slot in slots])
-        spans = sorted((placement.addresses[slot.name], slot.size) for slot in slots)
+        assert holds(
+            memory,
+            [(param_shard, placement.addresses[param_shard.name]) for param_shard in param_shards],
+        )
+        spans = sorted(
+            (placement.addresses[param_shard.name], param_shard.size)
+            for param_shard in param_shards
+        )
         assert all(
             a + size <= b for (a, size), (b, _) in zip(spans, [*spans[1:], (end, 0)], strict=True)
         )
@@ -219,11 +232,11 @@ def test_a_rank_generates_with_the_experts_that_it_trains(ep, expert_tp, whole):
     model = describe(SHAPES["tiny"] | sizes | {"model_type": "qwen3_moe"})
     generation = GenerationLayout(2, Layout(1, 8, (2, 2), ep=ep, expert_tp=expert_tp), whole)
     for rank in range(16):
-        wanted = Holdings(
-            p for s in generation_slots(model, generation.share(rank)) for p in s.pieces
+        wanted = PieceIndex(
+            p for s in generation_shards(model, generation.share(rank)) for p in s.pieces
         )
         trained = [
-            p.region for s in training_slots(model, generation.training, rank) for p in s.pieces
+            p.region for s in training_shards(model, generation.training, rank) for p in s.pieces
         ]
         assert not any(wanted.lacking(region) for region in trained if ".experts." in region.name)
 
@@ -244,10 +257,10 @@ def test_real_shapes_fill_the_kept_memory_and_need_little_staging(shape, tp, pp,
     model = describe(SHAPES[shape])
     generation = GenerationLayout(gen_tp, Layout(tp, 1, split_layers(model.layers, pp)))
     for rank in 0, tp * pp - 1:
-        places, kept = located(training_slots(model, generation.training, rank))
-        slots = generation_slots(model, generation.share(rank))
-        shard = sum(slot.size for slot in slots)
-        placement = place(places, slots, kept, bucket=shard * 7 // 100)
+        places, kept = located(training_shards(model, generation.training, rank))
+        param_shards = generation_shards(model, generation.share(rank))
+        shard = sum(param_shard.size for param_shard in param_shards)
+        placement = place(places, param_shards, kept, bucket=shard * 7 // 100)
         assert len(kept[0]) + placement.lent_weights <= 1.01 * shard
         assert placement.staging <= 0.07 * shard
     if (shape, tp, pp) == ("7b", 4, 2):

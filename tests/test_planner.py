@@ -15,13 +15,13 @@ from hybrid3d.cli import main
 from hybrid3d.config import load_config
 from hybrid3d.config.algorithms import BUILT_IN
 from hybrid3d.errors import InputError
+from hybrid3d.job.job import resolve
 from hybrid3d.models.families import describe
 from hybrid3d.models.known import KNOWN
-from hybrid3d.models.shards import training_slots
+from hybrid3d.models.shards import training_shards
 from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.environment import Place
 from hybrid3d.planner import sizes
-from hybrid3d.planner.job import resolve
 from hybrid3d.ppo.advantages import ESTIMATORS
 from hybrid3d.ppo.losses import POLICY_LOSSES
 from hybrid3d.rank import plan_job
@@ -47,8 +47,10 @@ def plan(capsys):
 def test_the_planners_counts_are_those_of_the_real_slots_and_transfers(job):
     model, generation = job
     for rank in range(generation.training.size):
-        slots = training_slots(model, generation.training, rank)
-        assert sizes.held(model, generation.training, rank).total == sum(s.size for s in slots)
+        param_shards = training_shards(model, generation.training, rank)
+        assert sizes.held(model, generation.training, rank).total == sum(
+            s.size for s in param_shards
+        )
         transfers = plan_switch(model, generation, rank, 8)
         assert sizes.lacking(model, generation, rank) == received(transfers, rank)
 

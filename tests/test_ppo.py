@@ -7,10 +7,10 @@ import oracle
 import ranks
 import tiny
 from hybrid3d.bench.workloads import compute_score
+from hybrid3d.checkpoint.format import checkpoint_files, read_summary
 from hybrid3d.config import load_config
 from hybrid3d.errors import RunError
 from hybrid3d.models.pieces import Region
-from hybrid3d.training.checkpoint import checkpoint_files, read_summary
 
 pytestmark = pytest.mark.ranks
 

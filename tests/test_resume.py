@@ -13,12 +13,12 @@ import torch
 
 import ranks
 import tiny
+from hybrid3d.checkpoint.export import export
+from hybrid3d.checkpoint.format import KINDS, checkpoint_files
 from hybrid3d.config import load_config
-from hybrid3d.models.families import read_architecture
+from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.pieces import Region
 from hybrid3d.runs.folder import checkpoints, prune, starting_checkpoint
-from hybrid3d.training.checkpoint import KINDS, checkpoint_files
-from hybrid3d.training.export import export
 
 slow = pytest.mark.ranks
 KILLS = int(os.environ.get("KILLS", 2))
@@ -43,7 +43,7 @@ def stored(checkpoint):
     tensors = {}
     for role in (path.name for path in checkpoint.iterdir() if path.is_dir()):
         head = "tokens" if role == "actor" else "scalar"
-        shapes = read_architecture(checkpoint / role / "huggingface", head).shapes()
+        shapes = read_model_spec(checkpoint / role / "huggingface", head).shapes()
         for kind in KINDS:
             files = checkpoint_files(checkpoint, role, kind)
             for name, shape in shapes.items():
@@ -75,7 +75,7 @@ def assert_same_end(folder, unbroken, step=6):
     ],
     ids=["GRPO", "PPO", "FSDP"],
 )
-def test_f26_f27_six_steps_equal_three_and_three(settings, models, job, tmp_path):
+def test_six_steps_equal_three_and_three(settings, models, job, tmp_path):
     def run(name, **more):
         folders = {"trainer__default_local_dir": tmp_path / name}
         folders["trainer__rollout_data_dir"] = tmp_path / name / "samples"
@@ -106,7 +106,7 @@ def resume_and_save(world, overrides):
         ("deepseek_v3", (2, {"ep": 2}), [(1, {})]),
     ],
 )
-def test_f29_a_checkpoint_resumes_in_any_layout(family, written, read, models, job, tmp_path):
+def test_a_checkpoint_resumes_in_any_layout(family, written, read, models, job, tmp_path):
     model = models(family, tie_word_embeddings=family == "qwen2")
     ranks.Launched(written[0], job(model, trainer__save_freq=1, **written[1])).succeeds()
     source = tmp_path / "run/global_step_1"
@@ -125,7 +125,7 @@ def test_f29_a_checkpoint_resumes_in_any_layout(family, written, read, models, j
 
 
 def slow_disk(rank):
-    from hybrid3d.training import checkpoint
+    from hybrid3d.checkpoint import format as checkpoint
 
     checksum = checkpoint.checksum
     checkpoint.checksum = lambda path: time.sleep(0.1) or checksum(path)
@@ -133,7 +133,7 @@ def slow_disk(rank):
 
 @slow
 @pytest.mark.timeout(100 * KILLS + 200)
-def test_f28_runs_that_are_killed_at_any_moment_end_as_the_unbroken_one(models, job, tmp_path):
+def test_runs_that_are_killed_at_any_moment_end_as_the_unbroken_one(models, job, tmp_path):
     """KILLS=20 is the long version. Every other kill is during a save; one checkpoint is kept."""
 
     def run(folder, **more):
@@ -170,7 +170,7 @@ def fill_the_disk(rank):
 
 @slow
 @pytest.mark.parametrize("settings", [{}, BACKGROUND], ids=["at once", "in the background"])
-def test_f22_a_full_disk_on_one_rank_leaves_the_last_checkpoint(settings, models, job, tmp_path):
+def test_a_full_disk_on_one_rank_leaves_the_last_checkpoint(settings, models, job, tmp_path):
     settings = settings | {"trainer__save_freq": 1, "trainer__max_actor_ckpt_to_keep": 1}
     ranks.Launched(2, job(models("llama"), steps=1, **settings)).succeeds()
     before = stored(tmp_path / "run/global_step_1")

@@ -34,14 +34,14 @@ def word_ranks(folder, samples):
 
 
 @pytest.mark.parametrize("truncation", [{}, {"rollout__top_p": 0.8, "rollout__top_k": 5}])
-def test_f10_both_sides_agree_under_temperature_and_truncation(truncation, models, job, tmp_path):
+def test_both_sides_agree_under_temperature_and_truncation(truncation, models, job, tmp_path):
     folder = models("llama")
     samples, metrics = run(1, job(folder, rollout__temperature=0.6, **truncation), tmp_path)
     assert max(row["rollout/logprob_diff_max"] for row in metrics) < 1e-4
     assert (max(word_ranks(folder, samples[0])) < 5) == bool(truncation)
 
 
-def test_f11_sampling_ignores_the_models_generation_config(models, job, tmp_path):
+def test_sampling_ignores_the_models_generation_config(models, job, tmp_path):
     opinionated = {"repetition_penalty": 1.3, "top_k": 2, "temperature": 0.1, "max_new_tokens": 2}
     folders = models("llama"), models("llama", generation=opinionated)
     plain, other = (run(1, job(folder), tmp_path)[0] for folder in folders)
@@ -49,7 +49,7 @@ def test_f11_sampling_ignores_the_models_generation_config(models, job, tmp_path
     assert max(word_ranks(folders[1], other[0])) > 10
 
 
-def test_f12_each_response_has_a_random_stream_of_its_own(models, job, tmp_path):
+def test_each_response_has_a_random_stream_of_its_own(models, job, tmp_path):
     prompts = tiny.write_rows(tmp_path / "one.jsonl", [tiny.row("a")])
 
     def responses(size, seed):
@@ -65,7 +65,7 @@ def test_f12_each_response_has_a_random_stream_of_its_own(models, job, tmp_path)
     assert not set(responses(2, seed=2)) & set(first)
 
 
-def test_f13_an_id_that_the_tokenizer_lacks(models, job, tmp_path):
+def test_an_id_that_the_tokenizer_lacks(models, job, tmp_path):
     folder = shutil.copytree(models("llama", vocab_size=128), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     weights["lm_head.weight"][120] *= 20
@@ -75,7 +75,7 @@ def test_f13_an_id_that_the_tokenizer_lacks(models, job, tmp_path):
     assert max(row["rollout/logprob_diff_max"] for row in metrics) < 1e-4
 
 
-def test_f18_responses_end_at_their_first_stop_token_or_at_the_limit(models, job, tmp_path):
+def test_responses_end_at_their_first_stop_token_or_at_the_limit(models, job, tmp_path):
     """The pad id is an EOS, and stands inside every prompt."""
     prompts = tiny.write_rows(tmp_path / "pads.jsonl", [tiny.row(f"a<eos>{i}") for i in range(16)])
     overrides = job(models("llama"), data__train_files=prompts, data__train_batch_size=16, steps=1)

@@ -172,8 +172,8 @@ def test_tensorboard_has_each_step_once_after_a_resume(models, job, tmp_path):
 def freezing(phase, how, rank):
     from vllm import LLMEngine
 
+    from hybrid3d.checkpoint import format as checkpoint
     from hybrid3d.rollout.engine import VllmRollout
-    from hybrid3d.training import checkpoint
 
     places = {
         "start": (VllmRollout, "start"),

@@ -13,7 +13,7 @@ import ranks
 import tiny
 from hybrid3d.bench.workloads import write_config
 from hybrid3d.config import load_config
-from hybrid3d.planner.job import resolve
+from hybrid3d.job.job import resolve
 from hybrid3d.rollout.requests import Request
 
 pytestmark = pytest.mark.ranks
@@ -112,7 +112,7 @@ def round_trips(world, overrides):
 @pytest.mark.parametrize(
     "layout", [{}, {"tp": 2}, {"pp": 2, "gen_tp": 2}], ids=["1", "TP2-1", "PP2-2"]
 )
-def test_f9_round_trips_over_poisoned_memory_change_nothing(layout, gpu, models, job):
+def test_round_trips_over_poisoned_memory_change_nothing(layout, gpu, models, job):
     model = models("qwen2", **tiny.GPU_SHAPE if gpu else {})
     ranks.run(2 if layout else 1, round_trips, job(model, **layout), gpu=gpu)
 
@@ -152,25 +152,29 @@ def test_a_block_that_does_not_come_back_is_replaced_on_all_ranks(gpu, models, j
 def watch_memory(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
         rollout, actor = trainer.sampler.rollout, trainer.actor.engine
-        parked = [
+        offloaded = [
             m
             for state in actor.optimizer._adams[0].state.values()
             for k, m in state.items()
             if k != "step"
         ]
-        parked += [
-            *trainer.reference.slots,
-            *(p.main_grad for p in actor.slots),
+        offloaded += [
+            *trainer.reference.param_shards,
+            *(p.main_grad for p in actor.param_shards),
         ]
-        hosts, wakes, wake = [t.data_ptr() for t in actor.optimizer._offload.host], [], rollout.wake
+        hosts, wakes, wake_up = (
+            [t.data_ptr() for t in actor.optimizer._offload.host],
+            [],
+            rollout.wake_up,
+        )
 
         def watching_wake():
-            assert not any(tensor.untyped_storage().nbytes() for tensor in parked)
+            assert not any(tensor.untyped_storage().nbytes() for tensor in offloaded)
             if trainer.step % 10 == 3:
                 wakes.append((resident(world), psutil.Process().memory_info().rss))
-            wake()
+            wake_up()
 
-        rollout.wake = watching_wake
+        rollout.wake_up = watching_wake
         trainer.fit()
         assert hosts == [t.data_ptr() for t in actor.optimizer._offload.host]
         if world.device.type == "cuda":
@@ -179,7 +183,7 @@ def watch_memory(world, overrides):
 
 
 @on_both
-def test_f14_offloaded_state_is_away_at_every_wake_and_memory_is_flat(gpu, models, job, tmp_path):
+def test_offloaded_state_is_away_at_every_wake_and_memory_is_flat(gpu, models, job, tmp_path):
     overrides = job(
         models("llama", **tiny.GPU_SHAPE if gpu else {}),
         steps=50,
@@ -212,7 +216,7 @@ def train_then_generate(world, overrides):
         return before, after, ranks.weight_pieces(trainer.actor.engine)
 
 
-def test_f8_generation_sees_new_weights_and_no_old_prefix(models, job):
+def test_generation_sees_new_weights_and_no_old_prefix(models, job):
     """With overlap_param_gather, the update is still ungathered when the switch begins."""
     folder = models("qwen2")
     overrides = job(folder, actor__optim__lr=0.05, actor__megatron__overlap_param_gather=True)
@@ -272,7 +276,7 @@ def block_and_gradients(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
         manager, engine = trainer.sampler.switch, trainer.critic.engine
         with engine.updating():
-            (buffer,) = {p.main_grad.untyped_storage().nbytes() for p in engine.slots}
+            (buffer,) = {p.main_grad.untyped_storage().nbytes() for p in engine.param_shards}
         return len(manager.cache), buffer, len(manager.block.memory)
 
 

@@ -13,18 +13,18 @@ from safetensors.torch import load_file
 
 import oracle
 import ranks
+from hybrid3d.batch.batch import Batch, Sample
+from hybrid3d.checkpoint.format import checkpoint_files
+from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.config import load_config
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import Disagreement
+from hybrid3d.job.role import Budget
 from hybrid3d.models.episode import Episode
-from hybrid3d.models.role import Budget
 from hybrid3d.ppo.actor import Actor
-from hybrid3d.ppo.batch import Batch, Sample
 from hybrid3d.ppo.losses import vanilla
 from hybrid3d.rewards.scoring import Reward
-from hybrid3d.training.checkpoint import checkpoint_files
-from hybrid3d.training.optimizer import MOMENTS
-from hybrid3d.training.saver import Saver
+from hybrid3d.training.strategies.optimizer import MOMENTS
 
 pytestmark = pytest.mark.ranks
 
@@ -78,7 +78,7 @@ def update_in_every_way(world, overrides, samples, advantages):
         (3, 1, "fsdp2"),
     ],
 )
-def test_f15_f21_gradients_do_not_depend_on_the_cut(dp, pp, kind, models, job):
+def test_gradients_do_not_depend_on_the_cut(dp, pp, kind, models, job):
     """At DP3, two-sequence micro-batches leave one rank with nothing at all."""
     overrides = job(
         models("qwen3_moe" if kind == "ep" else "llama"),
@@ -100,7 +100,7 @@ def test_f15_f21_gradients_do_not_depend_on_the_cut(dp, pp, kind, models, job):
 
 
 def learn(world, overrides, samples):
-    from hybrid3d.ppo.sampler import Generated
+    from hybrid3d.rollout.collector import Generated
 
     with ranks.trainer_for(world, overrides) as trainer:
         recorded = ranks.record_gradients(trainer.actor.engine)
@@ -116,7 +116,7 @@ def learn(world, overrides, samples):
         {"rollout_is": "token", "rollout_is_threshold": 1.1, "rollout_is_batch_normalize": True},
     ],
 )
-def test_f17_f19_f20_masked_empty_and_unscored_responses_carry_nothing(correction, models, job):
+def test_masked_empty_and_unscored_responses_carry_nothing(correction, models, job):
     """Also truncated importance sampling, which is what reads vLLM's log-probs."""
     overrides = job(
         models("qwen3"),
@@ -192,7 +192,7 @@ def overflow(world, overrides):
     assert engine.optimizer.updates == 1
 
 
-def test_f17_a_gradient_that_overflows_on_one_rank_updates_none(models, job):
+def test_a_gradient_that_overflows_on_one_rank_updates_none(models, job):
     ranks.run(4, overflow, job(models("llama"), pp=2))
 
 
@@ -220,7 +220,7 @@ ROPES = [
 ]
 
 
-def test_f2_f4_f6_log_probs_and_entropy_with_each_rope_past_its_original_limit(models, job):
+def test_log_probs_and_entropy_with_each_rope_past_its_original_limit(models, job):
     """Hidden 32, 4 heads of size 16, TP2. With 30 words, one rank has nothing but padding."""
     shapes = [{"rope_parameters": rope, "num_attention_heads": 4} for rope in ROPES]
     folders = [models("llama", **shape) for shape in [*shapes, {"vocab_size": 30}]]
@@ -242,7 +242,7 @@ def test_f2_f4_f6_log_probs_and_entropy_with_each_rope_past_its_original_limit(m
 
 
 @pytest.mark.parametrize("rope", ROPES[1:], ids=lambda rope: rope["rope_type"])
-def test_f6_vllm_uses_the_same_rope(rope, models, job):
+def test_vllm_uses_the_same_rope(rope, models, job):
     overrides = job(models("llama", rope_parameters=rope, num_attention_heads=4))
     assert ranks.run(1, one_step, overrides)[0]["rollout/logprob_diff_max"] < 1e-4
 
@@ -253,12 +253,12 @@ def one_step(world, overrides):
 
 
 def chunked(world, overrides, samples):
-    from hybrid3d.training import heads
+    from hybrid3d.training.layers import heads
 
     heads.LOGIT_ROWS = 20
     engine, _ = ranks.engine_for(world, overrides)
     recorded = ranks.record_gradients(engine)
-    for parameter in engine.slots:  # as running out of memory in Megatron's hook leaves it
+    for parameter in engine.param_shards:  # as running out of memory in Megatron's hook leaves it
         parameter.grad = torch.ones_like(parameter)
     with engine.updating():
         engine.backward(episodes(samples), lambda out, _: (out[0] + 0.1 * out[1] ** 2).sum())
@@ -267,7 +267,7 @@ def chunked(world, overrides, samples):
 
 
 @pytest.mark.parametrize("chunking", [True, False])
-def test_f16_entropy_and_log_probs_have_autograds_gradient_at_tp2(chunking, models, job):
+def test_entropy_and_log_probs_have_autograds_gradient_at_tp2(chunking, models, job):
     folder, samples = models("llama", tie_word_embeddings=True), by_hand([9, 1, 8, 4])
     overrides = job(folder, tp=2, actor__entropy_from_logits_with_chunking=chunking)
     model = oracle.load(folder)
@@ -295,9 +295,7 @@ def step_at_rate_zero(world, overrides, checkpoint):
 
 
 @pytest.mark.parametrize("offload", [False, True])
-def test_f7_f35_the_optimizer_starts_from_the_loaded_weights_and_settings(
-    offload, models, job, tmp_path
-):
+def test_the_optimizer_starts_from_the_loaded_weights_and_settings(offload, models, job, tmp_path):
     folder = models("qwen2")
     overrides = job(
         folder,

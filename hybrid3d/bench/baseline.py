@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from vllm import EngineArgs, LLMEngine
 
-from hybrid3d.models.pieces import Region, Slot
-from hybrid3d.models.shards import training_slots
+from hybrid3d.models.pieces import ParamShard, Region
+from hybrid3d.models.shards import training_shards
 from hybrid3d.rollout.vllm_private import Internals
 from hybrid3d.training.engine import MegatronEngine
 
@@ -24,8 +24,11 @@ class FullGather:
         stock |= {"worker_cls": "auto"} if self._on_gpu else {}
         self.engine = LLMEngine.from_engine_args(EngineArgs(**arguments | stock))
         self._model, self._shapes = Internals(self.engine).model, model.shapes()
-        self._own = {slot.name: parameter.data for parameter, slot in trainer.slots.items()}
-        self._dtype = next(iter(trainer.slots)).dtype
+        self._own = {
+            param_shard.name: parameter.data
+            for parameter, param_shard in trainer.param_shards.items()
+        }
+        self._dtype = next(iter(trainer.param_shards)).dtype
 
         def group_by(key: Any) -> Any:
             members: dict[Any, list[int]] = {}
@@ -37,10 +40,10 @@ class FullGather:
         self._plan = []  # each parameter's stage, and its slot on each TP rank
         for stage in range(layout.pp):
             first = stage * layout.tp * layout.dp
-            shards = [training_slots(model, layout, first + rank) for rank in range(layout.tp)]
-            for slots in zip(*shards, strict=True):
-                if not (model.tied and slots[0].name == "output_layer.weight"):
-                    self._plan.append((stage, slots))
+            shards = [training_shards(model, layout, first + rank) for rank in range(layout.tp)]
+            for param_shards in zip(*shards, strict=True):
+                if not (model.tied and param_shards[0].name == "output_layer.weight"):
+                    self._plan.append((stage, param_shards))
         self.bytes_received = 0
         self.__exit__()
 
@@ -65,25 +68,29 @@ class FullGather:
             self.engine.sleep(level=2)  # the quicker level, which keeps no copy on the host
 
     def _full_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for stage, slots in self._plan:
+        for stage, param_shards in self._plan:
             if stage == self._pp.rank():
-                shard = self._own[slots[0].name].view(-1)
+                shard = self._own[param_shards[0].name].view(-1)
             else:
-                shard = torch.empty(slots[0].size, dtype=self._dtype, device=self._world.device)
+                shard = torch.empty(
+                    param_shards[0].size, dtype=self._dtype, device=self._world.device
+                )
                 self.bytes_received += shard.nbytes
             if self._pp.size() > 1:
                 dist.broadcast(shard, group=self._pp, group_src=stage)
             shards = shard
-            if self._tp.size() > 1 and not slots[0].replicated:
-                shards = shard.new_empty(len(slots) * len(shard))
+            if self._tp.size() > 1 and not param_shards[0].replicated:
+                shards = shard.new_empty(len(param_shards) * len(shard))
                 dist.all_gather_into_tensor(shards, shard, group=self._tp)
                 self.bytes_received += shards.nbytes - shard.nbytes
-            yield from self._assemble(slots, shards.view(-1, len(shard)))
+            yield from self._assemble(param_shards, shards.view(-1, len(shard)))
 
-    def _assemble(self, slots: tuple[Slot, ...], shards: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def _assemble(
+        self, param_shards: tuple[ParamShard, ...], shards: Tensor
+    ) -> Iterator[tuple[str, Tensor]]:
         parts: dict[str, list[tuple[Region, Tensor]]] = {}
-        for slot, shard in zip(slots, shards, strict=False):
-            for region, at in slot.pieces:
+        for param_shard, shard in zip(param_shards, shards, strict=False):
+            for region, at in param_shard.pieces:
                 part = shard[at : at + region.size].view(region.rows, region.columns)
                 parts.setdefault(region.name, []).append((region, part))
         for name, found in parts.items():

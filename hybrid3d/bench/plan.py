@@ -5,10 +5,10 @@ import time
 from itertools import accumulate
 from typing import Any
 
-from hybrid3d.models.pieces import Holdings
-from hybrid3d.models.shards import generation_slots, training_slots
+from hybrid3d.job.job import Job
+from hybrid3d.models.pieces import PieceIndex
+from hybrid3d.models.shards import generation_shards, training_shards
 from hybrid3d.parallel_state.cluster import CARDS, Cluster
-from hybrid3d.planner.job import Job
 from hybrid3d.reshard.manager import bucket_elements
 from hybrid3d.reshard.placement import after, align, place
 from hybrid3d.reshard.plan import into_rounds, least_seconds, plan_switch, received, traffic
@@ -19,14 +19,14 @@ ITEM = 2  # bytes, in bf16
 
 def time_plan(job: Job, ranks_per_node: int, rank: int = 0) -> dict[str, Any]:
     start, model, generation = time.perf_counter(), job.actor.model, job.generation
-    trained = training_slots(model, generation.training, rank)[::-1]  # as Megatron orders them
-    starts = list(accumulate((align(slot.size) for slot in trained), initial=0))
-    slots, kept = generation_slots(model, generation.share(rank)), range(starts[-1])
-    bucket = bucket_elements(shard := sum(slot.size for slot in slots), ITEM)
-    placement = place(list(zip(trained, starts, strict=False)), slots, [kept], bucket)
+    trained = training_shards(model, generation.training, rank)[::-1]  # as Megatron orders them
+    starts = list(accumulate((align(param_shard.size) for param_shard in trained), initial=0))
+    param_shards, kept = generation_shards(model, generation.share(rank)), range(starts[-1])
+    bucket = bucket_elements(shard := sum(param_shard.size for param_shard in param_shards), ITEM)
+    placement = place(list(zip(trained, starts, strict=False)), param_shards, [kept], bucket)
     transfers, image = (
         plan_switch(model, generation, rank, ranks_per_node),
-        Holdings(placement.pieces),
+        PieceIndex(placement.pieces),
     )
     rounds = into_rounds(transfers, -(-traffic(transfers) // bucket))
     laid_out, _ = lay_out_rounds(rounds, rank, image, image, after(kept) + placement.lent_weights)
@@ -43,7 +43,8 @@ def time_plan(job: Job, ranks_per_node: int, rank: int = 0) -> dict[str, Any]:
         "generation_shard_bytes": ITEM * shard,
         "bytes_received": ITEM * received(transfers, rank),
         "bytes_received_within_node": ITEM * received(near, rank),
-        "bytes_received_full_gather": ITEM * (whole - sum(slot.size for slot in trained)),
+        "bytes_received_full_gather": ITEM
+        * (whole - sum(param_shard.size for param_shard in trained)),
         "least_seconds": round(least_seconds(transfers, rank, cluster, ITEM), 3),
         "rounds": len(rounds),
         "copies": len(placement.copies) + sum(len(r.pack) + len(r.unpack) for r in laid_out),

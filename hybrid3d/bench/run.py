@@ -11,8 +11,8 @@ from typing import Any
 from hybrid3d.bench.workloads import SHAPES, WORKLOADS, Workload, write_config, write_model
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
+from hybrid3d.job.job import Job, resolve
 from hybrid3d.launch import launch, local_ranks
-from hybrid3d.planner.job import Job, resolve
 
 WARM_UP_STEPS = 1
 

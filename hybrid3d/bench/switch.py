@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from hybrid3d.planner.job import Job
+from hybrid3d.job.job import Job
 from hybrid3d.rank import import_libraries, run_rank
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ def random_trainer(job: Job, world: "World") -> "TrainableEngine":
         """Megatron's real buffers, without Adam's state, which no switch touches."""
 
         def _load_initial_weights(self) -> None:
-            for parameter, slot in self.slots.items():
-                for region, at in slot.pieces:
+            for parameter, param_shard in self.param_shards.items():
+                for region, at in param_shard.pieces:
                     seed = zlib.crc32(str(region).encode())  # the same for every copy of it
                     mean = float(region.name.endswith("norm.weight"))
                     generator = torch.Generator(world.device).manual_seed(seed)

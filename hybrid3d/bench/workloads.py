@@ -134,7 +134,7 @@ def write_model(folder: Path, shape: str) -> None:
     model = describe(SHAPES[shape])
     # Without merges, a letter is a token. The other words only give each id a text.
     words = ["<eos>", *sorted(ByteLevel.alphabet())]
-    words += [f"w{index}" for index in range(len(words), model.vocabulary)]
+    words += [f"w{index}" for index in range(len(words), model.vocab_size)]
     special = dict.fromkeys(["eos_token", "pad_token", "unk_token"], "<eos>")
     tokenizer = Qwen2Tokenizer({word: index for index, word in enumerate(words)}, [], **special)
     tokenizer.chat_template = "{{ messages[0].content }}"

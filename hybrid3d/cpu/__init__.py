@@ -15,7 +15,7 @@ def install() -> None:
     torch_shim.install()
     vllm_platform.install()
 
-    from hybrid3d.cpu import experts, latent  # they import parts of vLLM that ask for the platform
+    from hybrid3d.cpu import mla, moe  # they import parts of vLLM that ask for the platform
 
-    experts.install()
-    latent.install()
+    moe.install()
+    mla.install()

@@ -16,20 +16,20 @@ from hybrid3d.rewards.builtin import why_unscorable
 class PromptFeed:
     """Creating it, `draw` and `validation_batches` are collectives."""
 
-    def __init__(self, config: Config, tokenizer: Any, vocabulary: int, world: World) -> None:
+    def __init__(self, config: Config, tokenizer: Any, vocab_size: int, world: World) -> None:
         self._data, self._world = config.data, world
         self._train: list[Prompt] = []
         self._validation: list[Prompt] = []
-        self.training_size, crc32, self.validation_size = world.from_first(
-            lambda: self._load(config, tokenizer, vocabulary)
+        self.training_size, crc32, self.validation_size = world.broadcast_from_rank0(
+            lambda: self._load(config, tokenizer, vocab_size)
         )
         self.order = Order(config, self.training_size, crc32)
 
-    def _load(self, config: Config, tokenizer: Any, vocabulary: int) -> tuple[int, int, int]:
+    def _load(self, config: Config, tokenizer: Any, vocab_size: int) -> tuple[int, int, int]:
         data = self._data
         if not data.train_files:
             raise InputError("data.train_files is required: one or more files of prompts")
-        common = data, tokenizer, vocabulary
+        common = data, tokenizer, vocab_size
         self._train = load_prompts(data.train_files, data.train_max_samples, *common)
         self._validation = load_prompts(data.val_files, data.val_max_samples, *common)
         if config.needs_rule_reward and not config.reward.custom_reward_function.path:
@@ -49,15 +49,15 @@ class PromptFeed:
             for prompt in self._train + self._validation:
                 check(prompt)
 
-        self._world.from_first(check_all)
+        self._world.broadcast_from_rank0(check_all)
 
     def draw(self) -> list[Prompt]:
         """Return the next batch of training prompts, which is empty after the last epoch."""
         chosen = self.order.draw()
-        return self._world.from_first(lambda: [self._train[index] for index in chosen])
+        return self._world.broadcast_from_rank0(lambda: [self._train[index] for index in chosen])
 
     def validation_batches(self) -> Iterator[list[Prompt]]:
         size = self._data.val_batch_size or max(1, self.validation_size)
         for start in range(0, self.validation_size, size):
             batch = self._validation[start : start + size]
-            yield self._world.from_first(batch.copy)
+            yield self._world.broadcast_from_rank0(batch.copy)

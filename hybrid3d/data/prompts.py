@@ -85,7 +85,7 @@ def _ends(text: str, length: int) -> str:
 
 
 def load_prompts(
-    files: list[str], max_samples: int, config: Data, tokenizer: Any, vocabulary: int
+    files: list[str], max_samples: int, config: Data, tokenizer: Any, vocab_size: int
 ) -> list[Prompt]:
     """Read, template and tokenize the files' rows, or `max_samples` of them."""
     prompts: list[Prompt] = []
@@ -121,7 +121,7 @@ def load_prompts(
                     f"data.max_prompt_length={limit}; raise that, or set "
                     "data.filter_overlong_prompts=true or data.truncation"
                 )
-            if not ids or max(ids) >= vocabulary:
+            if not ids or max(ids) >= vocab_size:
                 raise InputError(
                     f"{prompt.where}: the prompt is empty, or has ids that the model lacks"
                 )

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.errors import InputError
-from hybrid3d.models.decoder import Architecture, Family, Groups, Head, Latent, Mixture
 from hybrid3d.models.rope import read_rope, refuse_other_values
+from hybrid3d.models.spec import Family, Groups, Head, MLAConfig, ModelSpec, MoEConfig
 
 # transformers clears a Qwen's sliding_window for both engines, unless use_sliding_window is set.
 QWEN_TYPES = "qwen2", "qwen3", "qwen3_moe"
@@ -81,11 +81,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_architecture(folder: Path, head: Head = "tokens") -> Architecture:
+def read_model_spec(folder: Path, head: Head = "tokens") -> ModelSpec:
     return describe(read_json(folder / "config.json"), head, str(folder / "config.json"))
 
 
-def describe(config: dict[str, Any], head: Head = "tokens", source: str = "config") -> Architecture:
+def describe(config: dict[str, Any], head: Head = "tokens", source: str = "config") -> ModelSpec:
     """The architecture that a Hugging Face config stands for; `source` names it in errors."""
     if (family := FAMILIES.get(kind := config.get("model_type", ""))) is None:
         supported = ", ".join(FAMILIES)
@@ -101,34 +101,34 @@ def describe(config: dict[str, Any], head: Head = "tokens", source: str = "confi
         return value
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
-    head_dim, mixture, latent = size("head_dim", hidden // heads), None, None
+    head_dim, moe, latent = size("head_dim", hidden // heads), None, None
     if deepseek:
         head_dim = size("qk_nope_head_dim") + size("qk_rope_head_dim")
-        mixture = _deepseek_mixture(config, size)
+        moe = _deepseek_mixture(config, size)
         latent = _latent(config, size, head_dim, rope)
     elif kind == "qwen3_moe":  # transformers 5 writes the count under another name
-        mixture = _mixture(config, size, size("num_experts", config.get("num_local_experts")))
+        moe = _mixture(config, size, size("num_experts", config.get("num_local_experts")))
     if head_dim != hidden // heads and not family.own_head_dim:
         raise InputError(f"{source}: vLLM cannot run this family with head_dim={head_dim}")
     positions = size("max_position_embeddings")
     if rope["rope_type"] in ("yarn", "linear"):
         positions = int(rope.get("original_max_position_embeddings", positions) * rope["factor"])
     _check_full_attention(config, positions, source)
-    return Architecture(
+    return ModelSpec(
         family=family,
         layers=size("num_hidden_layers"),
         hidden=hidden,
-        ffn=size("intermediate_size", mixture and mixture.width),
+        ffn=size("intermediate_size", moe and moe.width),
         heads=heads,
         kv_heads=heads if latent else size("num_key_value_heads", heads),
         head_dim=head_dim,
-        vocabulary=size("vocab_size"),
+        vocab_size=size("vocab_size"),
         tied=head == "tokens" and bool(config.get("tie_word_embeddings")),
         norm_eps=config.get("rms_norm_eps", 1e-6),
         max_positions=positions,
         rope=tuple(sorted(rope.items())),
         head=head,
-        mixture=mixture,
+        moe=moe,
         latent=latent,
         fp8_block=_fp8_block(config.get("quantization_config"), source),
         prediction_layers=config.get("num_nextn_predict_layers") or 0,
@@ -148,12 +148,12 @@ def _check_full_attention(config: dict[str, Any], positions: int, source: str) -
         )
 
 
-def _mixture(config: dict[str, Any], size: Size, experts: int) -> Mixture:
+def _mixture(config: dict[str, Any], size: Size, experts: int) -> MoEConfig:
     sizes = size("num_experts_per_tok"), size("moe_intermediate_size")
-    return Mixture(experts, *sizes, normalise=bool(config.get("norm_topk_prob")))
+    return MoEConfig(experts, *sizes, normalise=bool(config.get("norm_topk_prob")))
 
 
-def _deepseek_mixture(config: dict[str, Any], size: Size) -> Mixture | None:
+def _deepseek_mixture(config: dict[str, Any], size: Size) -> MoEConfig | None:
     if (dense := config["first_k_dense_replace"] or 0) >= size("num_hidden_layers"):
         return None
     return _mixture(config, size, size("n_routed_experts"))._replace(
@@ -163,10 +163,10 @@ def _deepseek_mixture(config: dict[str, Any], size: Size) -> Mixture | None:
     )
 
 
-def _latent(config: dict[str, Any], size: Size, head_dim: int, rope: dict[str, Any]) -> Latent:
+def _latent(config: dict[str, Any], size: Size, head_dim: int, rope: dict[str, Any]) -> MLAConfig:
     stretch = 1 + 0.1 * rope.get("mscale_all_dim", 0) * log(max(1, rope.get("factor", 1)))
     sizes = size("kv_lora_rank"), size("qk_rope_head_dim"), size("v_head_dim")
-    return Latent(config["q_lora_rank"], *sizes, scale=stretch**2 * head_dim**-0.5)
+    return MLAConfig(config["q_lora_rank"], *sizes, scale=stretch**2 * head_dim**-0.5)
 
 
 def _fp8_block(settings: Any, source: str) -> tuple[int, int] | None:

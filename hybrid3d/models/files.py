@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from hybrid3d.errors import InputError
-from hybrid3d.models.decoder import Architecture, Shape
 from hybrid3d.models.families import read_json
-from hybrid3d.models.pieces import Holdings, Piece, Region
+from hybrid3d.models.pieces import Piece, PieceIndex, Region
+from hybrid3d.models.spec import ModelSpec, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +36,7 @@ class TensorFiles:
         self.folder = folder
         entries = list(stored)
         self._places = [(file, key) for _, file, key in entries]
-        self._holdings = Holdings(Piece(entry[0], index) for index, entry in enumerate(entries))
+        self._holdings = PieceIndex(Piece(entry[0], index) for index, entry in enumerate(entries))
         self._open: dict[str, Any] = {}
 
     def has(self, region: Region) -> bool:
@@ -90,7 +90,7 @@ def open_file(path: Path, framework: str) -> Any:
         raise InputError(f"{path}: not a readable safetensors file: {error}") from error
 
 
-def model_files(folder: Path, model: Architecture, optional: Iterable[str] = ()) -> TensorFiles:
+def model_files(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -> TensorFiles:
     """A Hugging Face folder's weights, checked by their headers against the architecture."""
     headers = _read_headers(folder)
     shapes = model.shapes()
@@ -143,7 +143,7 @@ def _read_headers(folder: Path) -> dict[str, Header]:
     return headers
 
 
-def _needed(folder: Path, model: Architecture, headers: dict[str, Header]) -> Iterator[str]:
+def _needed(folder: Path, model: ModelSpec, headers: dict[str, Header]) -> Iterator[str]:
     """Yield the files' tensors, except those that the model computes the same without."""
     # Users set num_nextn_predict_layers to 0 and keep the files, so eh_proj marks such a layer too.
     mtp_layers = {*range(model.layers, model.layers + model.prediction_layers)}

@@ -63,7 +63,7 @@ class Region(NamedTuple):
         return [side for side in sides if side.size]
 
 
-class Window(NamedTuple):
+class StridedView(NamedTuple):
     """A matrix in memory, whose rows start `pitch` elements apart."""
 
     offset: int
@@ -78,10 +78,10 @@ class Piece(NamedTuple):
     region: Region
     offset: int
 
-    def window(self, part: Region) -> Window:
+    def window(self, part: Region) -> StridedView:
         pitch = self.region.columns
         start = self.offset + (part.top - self.region.top) * pitch + part.left - self.region.left
-        return Window(start, part.rows, part.columns, pitch)
+        return StridedView(start, part.rows, part.columns, pitch)
 
     def clip(self, start: int, stop: int) -> list["Piece"]:
         """The parts that lie in memory [start, stop), which may begin and end inside a row."""
@@ -99,7 +99,7 @@ class Piece(NamedTuple):
         return parts
 
 
-class Slot(NamedTuple):
+class ParamShard(NamedTuple):
     """One parameter of an engine. Its pieces' offsets count from its start; the rest is padding."""
 
     name: str
@@ -111,7 +111,7 @@ class Slot(NamedTuple):
     def size(self) -> int:
         return prod(self.shape)
 
-    def shard(self, index: int, count: int) -> "Slot":
+    def shard(self, index: int, count: int) -> "ParamShard":
         """FSDP's part of it: an equal run of its first dimension, or what is left of that."""
         if count == 1:
             return self
@@ -135,7 +135,7 @@ def in_a_row(regions: Iterable[Region], offset: int = 0) -> list[Piece]:
     return pieces
 
 
-class Holdings:
+class PieceIndex:
     """Pieces, indexed by tensor name."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 import torch
 
+from hybrid3d.job.role import Role
 from hybrid3d.models.episode import Episode
-from hybrid3d.models.role import Role
 from hybrid3d.monitor.boards import Span
 from hybrid3d.parallel_state.cluster import GIB, card_named
 from hybrid3d.parallel_state.world import World

@@ -5,19 +5,19 @@ from math import lcm
 from typing import NamedTuple
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     """One of several equal parts."""
 
     part: int
     parts: int
 
 
-class Share(NamedTuple):
+class Sharding(NamedTuple):
     """A rank's part of each dense tensor, of the experts, and of each of those experts."""
 
-    dense: Cut
-    experts: Cut
-    within_experts: Cut
+    dense: Split
+    experts: Split
+    within_experts: Split
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,16 @@ class Layout:
     def pp_rank(self, rank: int) -> int:
         return rank // (self.tp * self.dp)
 
-    def share(self, rank: int) -> "Share":
+    def share(self, rank: int) -> "Sharding":
         expert_rank = rank // self.expert_tp % self.ep
-        return Share(
-            Cut(self.tp_rank(rank), self.tp),
-            Cut(expert_rank, self.ep),
-            Cut(rank % self.expert_tp, self.expert_tp),
+        return Sharding(
+            Split(self.tp_rank(rank), self.tp),
+            Split(expert_rank, self.ep),
+            Split(rank % self.expert_tp, self.expert_tp),
         )
 
-    def shard(self, rank: int) -> Cut:
-        return Cut(self.dp_rank(rank) % self.shards, self.shards)
+    def shard(self, rank: int) -> Split:
+        return Split(self.dp_rank(rank) % self.shards, self.shards)
 
     def own_stages(self, rank: int) -> range:
         return range(self.pp_rank(rank), len(self.stages), self.pp)
@@ -100,9 +100,9 @@ class GenerationLayout:
         cuts = [training.expert_tp] * (not self.whole_experts and self.tp > 1) + [training.tp]
         return next((cut // self.tp for cut in cuts if cut % self.tp == 0), 1)
 
-    def share(self, rank: int) -> Share:
-        own, whole = Cut(self.tp_rank(rank), self.tp), Cut(0, 1)
-        return Share(own, own, whole) if self.whole_experts else Share(own, whole, own)
+    def share(self, rank: int) -> Sharding:
+        own, whole = Split(self.tp_rank(rank), self.tp), Split(0, 1)
+        return Sharding(own, own, whole) if self.whole_experts else Sharding(own, whole, own)
 
     @property
     def replicas(self) -> int:

@@ -61,7 +61,7 @@ class World:
     def agrees_on(self, value: object) -> bool:
         return all(other == value for other in self.gather(value))
 
-    def from_first(self, make: Callable[[], T]) -> T:
+    def broadcast_from_rank0(self, make: Callable[[], T]) -> T:
         """Call `make` on rank 0 alone. All ranks get its result, or its InputError."""
         box: list[Any] = [None]
         if self.rank == 0:

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from hybrid3d.models.decoder import Architecture
-from hybrid3d.models.role import LOGIT_ROWS, OFFLOAD_WINDOW, Budget, Role
+from hybrid3d.job.job import Job
+from hybrid3d.job.role import LOGIT_ROWS, OFFLOAD_WINDOW, Budget, Role
+from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.cluster import GIB, Card
 from hybrid3d.planner import sizes
-from hybrid3d.planner.job import Job
+from hybrid3d.planner.kv_cache import cache_bytes_for, working_bytes
 from hybrid3d.planner.sizes import Load
-from hybrid3d.rollout.sizing import cache_bytes_for, working_bytes
 
 Bytes = Counter[str]  # by what they hold
 CONTEXT = 2.7 * GIB  # CUDA's, the libraries' workspaces, and vLLM's buffers and graphs
@@ -20,15 +20,15 @@ def item_bytes(job: Job) -> int:
     return 4 if job.config.model.dtype == "float32" else 2
 
 
-def saved_per_token(model: Architecture, part: sizes.Part) -> float:
+def saved_per_token(model: ModelSpec, part: sizes.Part) -> float:
     """The elements that one layer keeps for its backward pass, over all TP ranks."""
     q, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
     attention = 5 * q if model.latent else 2 * q + 3 * kv + (q + 2 * kv) * model.family.qk_norm
     mlp = 3 * model.ffn
-    if part == "experts" and (mixture := model.mixture):
-        router = 2 * model.hidden + 6 * mixture.experts  # in fp32
-        routed = mixture.per_token * (model.hidden + 4 * mixture.width)
-        mlp = router + routed + 3 * mixture.shared_width
+    if part == "experts" and (moe := model.moe):
+        router = 2 * model.hidden + 6 * moe.experts  # in fp32
+        routed = moe.per_token * (model.hidden + 4 * moe.width)
+        mlp = router + routed + 3 * moe.shared_width
     return 4 * model.hidden + attention + mlp
 
 
@@ -44,7 +44,7 @@ def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> 
     if own["output"] and model.head == "tokens":
         logits = min(rows, LOGIT_ROWS) if role.chunk_logits else rows
         own_gradient = training and role.strategy == "fsdp2"
-        total += (logits + own_gradient * model.hidden) * model.vocabulary * item / layout.tp
+        total += (logits + own_gradient * model.hidden) * model.vocab_size * item / layout.tp
     if not training:
         return total
     kept = sum(n * saved_per_token(model, part) for part, n in layers.items())
@@ -64,7 +64,7 @@ def state(job: Job, role: Role, rank: int) -> tuple[Bytes, Bytes, Bytes]:
     always, in_passes, in_updates = Bytes(), Bytes(), Bytes()
     label = {"actor": "weights", "ref": "reference"}.get(role.name, role.name)
     weight_bytes = 4 if fsdp and role.training else item
-    (in_passes if role.parked else always)[label] = weight_bytes * held.total // layout.shards
+    (in_passes if role.offloaded else always)[label] = weight_bytes * held.total // layout.shards
     if fsdp:  # the embedding and head, and two layers, or else all of them
         gathered = 3 * held.largest_part if role.fsdp.reshard_after_forward else held.total
         in_passes[label] += item * min(gathered, held.total)
@@ -81,7 +81,7 @@ def state(job: Job, role: Role, rank: int) -> tuple[Bytes, Bytes, Bytes]:
     else:
         expert_dp = layout.tp * layout.dp // (layout.ep * layout.expert_tp)
         optimizer = (each + 4 * (item < 4)) * (held.dense // layout.dp + held.experts // expert_dp)
-    where = in_updates if role.optimizer_parked else always
+    where = in_updates if role.optimizer_offloaded else always
     where["optimizer" if role.name == "actor" else label] += optimizer
     return always, in_passes, in_updates
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
-from hybrid3d.models.decoder import Architecture, Head
+from hybrid3d.job.job import Job
+from hybrid3d.job.roles import read_model
+from hybrid3d.job.summary import summarize
 from hybrid3d.models.families import describe
 from hybrid3d.models.known import known_config
+from hybrid3d.models.spec import Head, ModelSpec
 from hybrid3d.parallel_state.cluster import CARDS, GIB, Cluster
 from hybrid3d.planner import sizes
-from hybrid3d.planner.job import Job
 from hybrid3d.planner.memory import item_bytes
-from hybrid3d.planner.roles import read_model
 from hybrid3d.planner.search import Estimate, Search, as_overrides, cures, estimate, load_of
-from hybrid3d.planner.summary import summarize
 from hybrid3d.planner.timing import switch_seconds
 from hybrid3d.terminal import print_error
 
@@ -24,7 +24,7 @@ COLUMNS = "weights gradients optimizer activations kv_cache reference critic rew
 SHOWN, MOST_RANKS = 10, 16384
 
 
-def read_offline(name: str, path: str, head: Head) -> tuple[Path, Architecture]:
+def read_offline(name: str, path: str, head: Head) -> tuple[Path, ModelSpec]:
     if not Path(path).expanduser().is_dir() and (config := known_config(path)):
         return Path(path), describe(config, head)
     return read_model(name, path, head)

@@ -12,10 +12,10 @@ from hybrid3d.config import Config
 from hybrid3d.config.defaults import fill_in, is_left_out
 from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT
 from hybrid3d.errors import InputError
+from hybrid3d.job.job import Job, resolve
+from hybrid3d.job.roles import Reader, read_model
 from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner import memory, timing
-from hybrid3d.planner.job import Job, resolve
-from hybrid3d.planner.roles import Reader, read_model
 from hybrid3d.planner.sizes import Load, generation_shard
 from hybrid3d.runs.fallbacks import Fallbacks
 
@@ -111,12 +111,12 @@ class Search:
         ranks, config = self.cluster.ranks, self.config
         model = self._read("actor", config.model.path, "tokens")[1]
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-        experts = model.mixture.experts if model.mixture else 1
+        experts = model.moe.experts if model.moe else 1
         keys = {ACTOR: SIZES}
         for name, on in ("critic", config.critic), ("reward_model", config.reward.reward_model):
             if on.enable:
                 its = self._read(name, attrgetter(PATH_KEYS[name])(config), "scalar")[1]
-                keys[ROLE_KEYS[name]] = SIZES if its.mixture else SIZES[:2]
+                keys[ROLE_KEYS[name]] = SIZES if its.moe else SIZES[:2]
         seen = []
         for tp, pp, ep, generating in product(
             [n for n in divisors if n <= self.cluster.ranks_per_node and model.heads % n == 0],

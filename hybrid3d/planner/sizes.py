@@ -6,11 +6,11 @@ from functools import cache
 from math import ceil
 from typing import NamedTuple
 
-from hybrid3d.models.decoder import Architecture, Weight
-from hybrid3d.models.pieces import Holdings
-from hybrid3d.models.role import Budget, Role
-from hybrid3d.models.shards import cut_for_training, generation_slots
-from hybrid3d.parallel_state.layout import Cut, GenerationLayout, Layout, Share
+from hybrid3d.job.role import Budget, Role
+from hybrid3d.models.pieces import PieceIndex
+from hybrid3d.models.shards import cut_for_training, generation_shards
+from hybrid3d.models.spec import ModelSpec, Weight
+from hybrid3d.parallel_state.layout import GenerationLayout, Layout, Sharding, Split
 
 Part = str  # of a model: "embedding", "dense" or "experts" (one layer of that kind), or "output"
 
@@ -27,13 +27,13 @@ class Held(NamedTuple):
 
 
 @cache
-def _weights(model: Architecture, part: Part) -> list[Weight]:
+def _weights(model: ModelSpec, part: Part) -> list[Weight]:
     if part in ("dense", "experts"):
         return list(model.layer(0 if part == "dense" else model.layers - 1))
     return [model.embedding()] if part == "embedding" else list(model.output())
 
 
-def parts(model: Architecture, layout: Layout, stages: Sequence[int]) -> Counter[Part]:
+def parts(model: ModelSpec, layout: Layout, stages: Sequence[int]) -> Counter[Part]:
     first, last = 0 in stages, len(layout.stages) - 1 in stages
     layers = [index for stage in stages for index in layout.layers(stage)]
     experts = sum(index in model.expert_layers for index in layers)
@@ -42,12 +42,15 @@ def parts(model: Architecture, layout: Layout, stages: Sequence[int]) -> Counter
 
 
 @cache
-def _trained(model: Architecture, part: Part, share: Share) -> list[tuple[int, bool]]:
-    slots = cut_for_training(model, weights := _weights(model, part), share)
-    return [(slot.size, bool(weight.experts)) for slot, weight in zip(slots, weights, strict=True)]
+def _trained(model: ModelSpec, part: Part, share: Sharding) -> list[tuple[int, bool]]:
+    param_shards = cut_for_training(model, weights := _weights(model, part), share)
+    return [
+        (param_shard.size, bool(weight.experts))
+        for param_shard, weight in zip(param_shards, weights, strict=True)
+    ]
 
 
-def held(model: Architecture, layout: Layout, rank: int) -> Held:
+def held(model: ModelSpec, layout: Layout, rank: int) -> Held:
     """Before FSDP splits it."""
     dense = experts = largest = largest_part = 0
     for part, count in parts(model, layout, layout.own_stages(rank)).items():
@@ -60,24 +63,30 @@ def held(model: Architecture, layout: Layout, rank: int) -> Held:
 
 
 @cache
-def _wanted(model: Architecture, part: Part, share: Share) -> tuple[Holdings, int]:
-    pieces = [p for s in generation_slots(model, share, _weights(model, part)) for p in s.pieces]
-    return Holdings(pieces), sum(piece.region.size for piece in pieces)
+def _wanted(model: ModelSpec, part: Part, share: Sharding) -> tuple[PieceIndex, int]:
+    pieces = [p for s in generation_shards(model, share, _weights(model, part)) for p in s.pieces]
+    return PieceIndex(pieces), sum(piece.region.size for piece in pieces)
 
 
 @cache
-def _reused(model: Architecture, part: Part, training: Share, shard: Cut, generating: Share) -> int:
-    slots = (s.shard(*shard) for s in cut_for_training(model, _weights(model, part), training))
+def _reused(
+    model: ModelSpec, part: Part, training: Sharding, shard: Split, generating: Sharding
+) -> int:
+    param_shards = (
+        s.shard(*shard) for s in cut_for_training(model, _weights(model, part), training)
+    )
     wanted, _ = _wanted(model, part, generating)
-    return sum(found.size for s in slots for p in s.pieces for found, _ in wanted.find(p.region))
+    return sum(
+        found.size for s in param_shards for p in s.pieces for found, _ in wanted.find(p.region)
+    )
 
 
-def generation_shard(model: Architecture, layout: GenerationLayout, rank: int) -> int:
+def generation_shard(model: ModelSpec, layout: GenerationLayout, rank: int) -> int:
     whole = parts(model, layout.training, range(len(layout.training.stages)))
     return sum(n * _wanted(model, part, layout.share(rank))[1] for part, n in whole.items())
 
 
-def lacking(model: Architecture, layout: GenerationLayout, rank: int) -> int:
+def lacking(model: ModelSpec, layout: GenerationLayout, rank: int) -> int:
     """What the switch's plan has the rank receive, from one layer of each kind."""
     training = layout.training
     shares = training.share(rank), training.shard(rank), layout.share(rank)
@@ -86,7 +95,7 @@ def lacking(model: Architecture, layout: GenerationLayout, rank: int) -> int:
     return generation_shard(model, layout, rank) - reused
 
 
-def whole_model(model: Architecture) -> int:
+def whole_model(model: ModelSpec) -> int:
     return held(model, Layout(1, 1, (model.layers,)), 0).total
 
 

@@ -2,13 +2,13 @@
 
 from math import ceil
 
-from hybrid3d.models.role import Role
+from hybrid3d.job.job import Job
+from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import Cluster
 from hybrid3d.planner import sizes
-from hybrid3d.planner.job import Job
+from hybrid3d.planner.kv_cache import cache_bytes_for
 from hybrid3d.planner.memory import item_bytes, saved_per_token, state
 from hybrid3d.planner.sizes import Load
-from hybrid3d.rollout.sizing import cache_bytes_for
 
 # Fitted on one H100.
 MATMUL_SHARE, BANDWIDTH_SHARE = 0.74, 0.8  # of the peaks
@@ -32,9 +32,9 @@ def _forward(job: Job, role: Role, cluster: Cluster, load: Load, rows: float) ->
     hidden_bytes, experts = rows * model.hidden * item, len(model.expert_layers)
     by_tp = (4 * model.layers - 2 * experts) * hidden_bytes * (1 - 1 / layout.tp)
     seconds = busy / layout.tp + by_tp / cluster.link(layout.tp) / LINK_SHARE
-    if model.mixture:
+    if model.moe:
         span = layout.ep * layout.expert_tp
-        routed = hidden_bytes / layout.tp * model.mixture.per_token * layout.expert_tp
+        routed = hidden_bytes / layout.tp * model.moe.per_token * layout.expert_tp
         seconds += 2 * experts * routed * (1 - 1 / span) / cluster.link(span) / LINK_SHARE
     return max(seconds, HOST_S_PER_LAYER * model.layers)
 
@@ -93,7 +93,7 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
     weights = item * sizes.generation_shard(model, job.generation, 0) / bandwidth
     products = at_once * model.training_flops(1, 1, 0) / 3 / rate
     context = load.prompt_tokens + load.response_tokens / 2
-    read = at_once * (context * model.cached_per_token(tp) * item + 12 * model.vocabulary)
+    read = at_once * (context * model.cached_per_token(tp) * item + 12 * model.vocab_size)
     step = max(weights, products) + read / bandwidth + KERNELS_S_PER_LAYER * model.layers
     reduced = 4 * model.layers * model.hidden * item * (1 - 1 / tp) / cluster.link(tp) / LINK_SHARE
     near = tp * job.generation.stride <= cluster.ranks_per_node
@@ -119,7 +119,7 @@ def step(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> dict[str
     }
     for name, role in job.roles.items():
         _, in_passes, in_updates = state(job, role, 0)
-        fetch = in_passes.total() * role.parked / cluster.card.host
+        fetch = in_passes.total() * role.offloaded / cluster.card.host
         whole = _pass(job, role, cluster, load, load.prompts, update=False) + fetch
         if not (trained := role.training):
             seconds[f"{name} pass"] = whole
@@ -128,7 +128,7 @@ def step(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> dict[str
         measured_free = name == "actor" and not job.config.algorithm.use_kl_in_reward
         seconds[f"{name} pass"] = whole * (1 - mini / load.prompts * measured_free)
         updates = load.prompts // mini * trained.ppo_epochs
-        parked = in_updates.total() - in_updates["gradients"]
-        seconds[f"{name} update"] = 2 * (fetch + parked / cluster.card.host)
+        offloaded = in_updates.total() - in_updates["gradients"]
+        seconds[f"{name} update"] = 2 * (fetch + offloaded / cluster.card.host)
         seconds[f"{name} update"] += updates * _pass(job, role, cluster, load, mini, update=True)
     return seconds

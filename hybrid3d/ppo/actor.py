@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hybrid3d.batch.batch import Batch, PerToken, known
+from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config import Config
 from hybrid3d.errors import Disagreement
-from hybrid3d.ppo.batch import Batch, PerToken, known
 from hybrid3d.ppo.kl import kl_estimate
-from hybrid3d.ppo.learner import Learner, Metrics, Trainable
 from hybrid3d.ppo.losses import (
     FIXED_AGGREGATION,
     POLICY_LOSSES,
@@ -17,7 +17,7 @@ from hybrid3d.ppo.losses import (
     PolicyLoss,
     importance_weights,
 )
-from hybrid3d.ppo.ragged import Ragged
+from hybrid3d.training.learner import Learner, Metrics, Trainable
 
 TOLERANCES = {"float32": 0.01, "bfloat16": 0.25, "fp8": 1.0}
 

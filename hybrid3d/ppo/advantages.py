@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config.schema import Algorithm
-from hybrid3d.ppo.ragged import Ragged
 
 
 class Outcomes(NamedTuple):

@@ -2,11 +2,11 @@
 
 from itertools import count, groupby
 
+from hybrid3d.batch.batch import Sample
 from hybrid3d.config import Config
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.errors import StepError
-from hybrid3d.ppo.batch import Sample
-from hybrid3d.ppo.sampler import Generated, Sampler
+from hybrid3d.rollout.collector import Generated, Sampler
 
 TRAINING = 0  # the random stream; validation has another
 

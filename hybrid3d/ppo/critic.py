@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from hybrid3d.ppo.batch import Batch, PerToken, known
-from hybrid3d.ppo.learner import Learner, Metrics
+from hybrid3d.batch.batch import Batch, PerToken, known
+from hybrid3d.batch.ragged import Ragged
 from hybrid3d.ppo.losses import value_loss
-from hybrid3d.ppo.ragged import Ragged
+from hybrid3d.training.learner import Learner, Metrics
 
 
 class Critic(Learner):

@@ -8,11 +8,11 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from hybrid3d.batch.batch import Batch, Sample, known
 from hybrid3d.config import Config
-from hybrid3d.ppo.batch import Batch, Sample, known
-from hybrid3d.ppo.learner import Metrics
 from hybrid3d.ppo.losses import importance_weights
 from hybrid3d.ppo.validation import numbers
+from hybrid3d.training.learner import Metrics
 
 
 def _spread(name: str, values: Tensor) -> Metrics:

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import torch
 
+from hybrid3d.batch.batch import Batch, Sample, known, worth_training
+from hybrid3d.checkpoint.format import KINDS, checkpoint_files, read_summary
+from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.config import Config
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.tokenizer import read_chat_template
@@ -16,18 +19,15 @@ from hybrid3d.parallel_state.world import World
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.advantages import Outcomes
 from hybrid3d.ppo.algorithm import Functions
-from hybrid3d.ppo.batch import Batch, Sample, known, worth_training
 from hybrid3d.ppo.collect import collect
 from hybrid3d.ppo.critic import Critic
 from hybrid3d.ppo.kl import kl_estimate, next_kl_coefficient
-from hybrid3d.ppo.learner import Frozen, Metrics, Trainable
 from hybrid3d.ppo.metrics import agreement_metrics, reward_metrics, sample_metrics
-from hybrid3d.ppo.sampler import Generated, Sampler
 from hybrid3d.ppo.validation import validation_metrics, validation_samples
+from hybrid3d.rollout.collector import Generated, Sampler
 from hybrid3d.runs.folder import root
 from hybrid3d.runs.stopping import StopRequest
-from hybrid3d.training.checkpoint import KINDS, checkpoint_files, read_summary
-from hybrid3d.training.saver import Saver
+from hybrid3d.training.learner import Frozen, Metrics, Trainable
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class Trainer:
         return 0
 
     def _check_report(self) -> None:
-        if problem := self.world.from_first(lambda: self.report.problem):
+        if problem := self.world.broadcast_from_rank0(lambda: self.report.problem):
             raise StepError(problem)
 
     def train_step(self) -> Metrics | None:
@@ -255,7 +255,7 @@ class Trainer:
             return None
         self.save()
         self.saver.finish()
-        self.world.from_first(lambda: self._stop.file.unlink(missing_ok=True))
+        self.world.broadcast_from_rank0(lambda: self._stop.file.unlink(missing_ok=True))
         hint = "; trainer.resume_mode=auto goes on" * (self.config.trainer.resume_mode != "auto")
         log.info(f"stopped after step {self.step}, as asked{hint}")
         return max(asked)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from hybrid3d.batch.batch import Sample
 from hybrid3d.config import Config
 from hybrid3d.data.feed import PromptFeed
-from hybrid3d.ppo.batch import Sample
-from hybrid3d.ppo.sampler import Sampler
+from hybrid3d.rollout.collector import Sampler
 
 VALIDATION = 1  # the random stream
 BOOTSTRAP_DRAWS, BOOTSTRAP_SEED = 1000, 42

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from hybrid3d.errors import RunError
-from hybrid3d.models.decoder import Architecture
-from hybrid3d.models.pieces import Holdings, Region
-from hybrid3d.models.shards import generation_slots
+from hybrid3d.models.pieces import PieceIndex, Region
+from hybrid3d.models.shards import generation_shards
+from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.cluster import GIB, Cluster, timed_as
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
@@ -35,15 +35,15 @@ class TrainingSide(Protocol):
     dtype: torch.dtype
 
     def buffers(self) -> list[tuple[Tensor, list[Located]]]: ...
-    def settle(self) -> None: ...
+    def finish_param_sync(self) -> None: ...
 
 
 class GenerationSide(Protocol):
     def connect(self) -> None: ...
     def cache_bytes(self, weight_bytes: int, spoken_for: int) -> int: ...
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None: ...
-    def wake(self) -> None: ...
-    def rest(self) -> None: ...
+    def wake_up(self) -> None: ...
+    def sleep(self) -> None: ...
     def stop(self) -> None: ...
 
 
@@ -58,7 +58,7 @@ class MegatronVLLMShardingManager:
         self,
         trainer: TrainingSide,
         rollout: GenerationSide,
-        model: Architecture,
+        model: ModelSpec,
         layout: GenerationLayout,
         world: World,
         least_block_bytes: int = 0,
@@ -71,15 +71,18 @@ class MegatronVLLMShardingManager:
         self._least_block_bytes = least_block_bytes
         buffers = trainer.buffers()
         self._kept = [buffer for buffer, _ in buffers]
-        self._slots = generation_slots(model, layout.share(world.rank))
+        self._param_shards = generation_shards(model, layout.share(world.rank))
         item = trainer.dtype.itemsize
-        kept, shard = address_ranges(self._kept), sum(slot.size for slot in self._slots)
+        kept, shard = (
+            address_ranges(self._kept),
+            sum(param_shard.size for param_shard in self._param_shards),
+        )
 
         bucket = bucket_elements(shard, item)
         located = [
-            (slot, span.start + offset)
-            for span, (_, slots) in zip(kept, buffers, strict=True)
-            for slot, offset in slots
+            (param_shard, span.start + offset)
+            for span, (_, param_shards) in zip(kept, buffers, strict=True)
+            for param_shard, offset in param_shards
         ]
         self._placement, source = self._place(located, kept, bucket)
         transfers = plan_switch(model, layout, world.rank, world.local_size)
@@ -87,7 +90,7 @@ class MegatronVLLMShardingManager:
             into_rounds(transfers, max(world.gather(-(-traffic(transfers) // bucket)))),
             world.rank,
             source,
-            Holdings(self._placement.pieces),
+            PieceIndex(self._placement.pieces),
             staging=after(kept[-1]) + self._placement.lent_weights,
         )
         self.kept_bytes = sum(b.nbytes for b in self._kept if b.device == world.device)
@@ -102,7 +105,7 @@ class MegatronVLLMShardingManager:
             ["to_generation_ms", "to_training_ms", "bytes_received_max"], 0.0
         )
 
-        trainer.settle()
+        trainer.finish_param_sync()
         connect_peers(transfers, world.rank, world.device)
         rollout.connect()
         spoken_for = self.lent_weight_bytes + bytes_outside_the_block
@@ -115,14 +118,14 @@ class MegatronVLLMShardingManager:
     def __enter__(self) -> None:
         self._world.synchronize()
         start = time.perf_counter()
-        self._trainer.settle()
+        self._trainer.finish_param_sync()
         owned = self._world.minimum(self.block.reclaim())
         try:
             if owned:
                 self._to_generation()
             else:
                 self._recover()
-            self._rollout.wake()
+            self._rollout.wake_up()
         except BaseException:
             self._to_training()
             raise
@@ -132,7 +135,7 @@ class MegatronVLLMShardingManager:
     def __exit__(self, *exception: object) -> None:
         start = time.perf_counter()
         try:
-            self._rollout.rest()
+            self._rollout.sleep()
         finally:
             self._to_training()
         self._totals["to_training_ms"] += 1e3 * (time.perf_counter() - start)
@@ -153,16 +156,16 @@ class MegatronVLLMShardingManager:
 
     def generation_pieces(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[Region, Tensor]]:
         """Of vLLM's parameters, inside the manager."""
-        for slot in self._slots:
-            for region, at in slot.pieces:
-                yield region, weights[slot.name].view(-1)[at : at + region.size]
+        for param_shard in self._param_shards:
+            for region, at in param_shard.pieces:
+                yield region, weights[param_shard.name].view(-1)[at : at + region.size]
 
     def _place(
         self, located: list[Located], kept: list[range], bucket: int
-    ) -> tuple[Placement, Holdings]:
+    ) -> tuple[Placement, PieceIndex]:
         """Where the generation weights go, and where the rank's own pieces are sent from."""
-        placement = place(located, self._slots, kept, bucket)
-        return placement, Holdings(placement.pieces)
+        placement = place(located, self._param_shards, kept, bucket)
+        return placement, PieceIndex(placement.pieces)
 
     def _restore(self) -> None:
         self._converter.to_training()
@@ -182,7 +185,9 @@ class MegatronVLLMShardingManager:
         self.cache = self.block.memory[self.lent_weight_bytes :][:cache_bytes]
         space = AddressSpace([*self._kept, self.block.memory.view(self._trainer.dtype)])
         addresses = self._placement.addresses
-        self.weights = {s.name: space.tensor(addresses[s.name], s.shape) for s in self._slots}
+        self.weights = {
+            s.name: space.tensor(addresses[s.name], s.shape) for s in self._param_shards
+        }
         self._converter = Converter(self._placement.copies, space)
         self._exchange = Exchange(self._rounds, space, self._world.device.type == "cuda")
 
@@ -218,9 +223,11 @@ class FsdpVLLMShardingManager(MegatronVLLMShardingManager):
 
     def _place(
         self, located: list[Located], kept: list[range], bucket: int
-    ) -> tuple[Placement, Holdings]:
-        source = Holdings(piece for slot, address in located for piece in slot.at(address))
-        return place_apart(source, self._slots, after(kept[-1])), source
+    ) -> tuple[Placement, PieceIndex]:
+        source = PieceIndex(
+            piece for param_shard, address in located for piece in param_shard.at(address)
+        )
+        return place_apart(source, self._param_shards, after(kept[-1])), source
 
     def _restore(self) -> None:
         self._converter.forget()

@@ -9,7 +9,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from hybrid3d.models.pieces import Window
+from hybrid3d.models.pieces import StridedView
 from hybrid3d.reshard.placement import after, align
 
 MIB = 2**20
@@ -37,7 +37,7 @@ class AddressSpace:
             self._buffers[index].narrow(0, address - self._starts[index], prod(shape)).view(shape)
         )
 
-    def view(self, window: Window) -> Tensor:
+    def view(self, window: StridedView) -> Tensor:
         extent = (window.rows - 1) * window.pitch + window.columns
         flat = self.tensor(window.offset, [extent])
         return flat.as_strided((window.rows, window.columns), (window.pitch, 1))

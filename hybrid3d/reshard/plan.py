@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from hybrid3d.models.decoder import Architecture
-from hybrid3d.models.pieces import Region, Slot
-from hybrid3d.models.shards import cut_for_training, generation_slots, stage_weights
+from hybrid3d.models.pieces import ParamShard, Region
+from hybrid3d.models.shards import cut_for_training, generation_shards, stage_weights
+from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.cluster import Cluster
-from hybrid3d.parallel_state.layout import GenerationLayout, Share
+from hybrid3d.parallel_state.layout import GenerationLayout, Sharding
 
 Regions = Mapping[int, Sequence[Region]]  # by rank
 Transfers = dict[tuple[int, int], list[Region]]  # by (sender, receiver), in the order sent
@@ -63,7 +63,7 @@ def plan_transfers(held: Regions, wanted: Regions, rank: int, distance: Distance
 
 
 def plan_switch(
-    model: Architecture, layout: GenerationLayout, rank: int, ranks_per_node: int
+    model: ModelSpec, layout: GenerationLayout, rank: int, ranks_per_node: int
 ) -> Transfers:
     """`rank`'s transfers, all within its training replica, which holds everything it can want."""
     training, ranks = layout.training, layout.training.replica(rank)
@@ -72,17 +72,19 @@ def plan_switch(
     own_weights = [weight for weight in model.weights() if weight.vllm in trained]
     cut_stage = cache(lambda stage, share: cut_for_training(model, stages[stage], share))
 
-    def regions(slots: list[Slot]) -> list[Region]:
-        return [piece.region for slot in slots for piece in slot.pieces]
+    def regions(param_shards: list[ParamShard]) -> list[Region]:
+        return [piece.region for param_shard in param_shards for piece in param_shard.pieces]
 
     def held(other: int) -> Iterator[Region]:
         for stage in training.own_stages(other):
-            for slot in cut_stage(stage, training.share(other)):
-                yield from (piece.region for piece in slot.shard(*training.shard(other)).pieces)
+            for param_shard in cut_stage(stage, training.share(other)):
+                yield from (
+                    piece.region for piece in param_shard.shard(*training.shard(other)).pieces
+                )
 
     @cache
-    def wanted_of_own(share: Share) -> list[Region]:
-        return regions(generation_slots(model, share, own_weights))
+    def wanted_of_own(share: Sharding) -> list[Region]:
+        return regions(generation_shards(model, share, own_weights))
 
     def distance(sender: int, receiver: int) -> tuple[bool, int, int]:
         """The same node first; then the same place in its stage, which spreads the sending."""
@@ -90,7 +92,7 @@ def plan_switch(
         return away, (sender - receiver) % (training.tp * training.dp), sender
 
     wanted = {other: wanted_of_own(layout.share(other)) for other in ranks}
-    wanted[rank] = regions(generation_slots(model, layout.share(rank)))
+    wanted[rank] = regions(generation_shards(model, layout.share(rank)))
     return plan_transfers({other: list(held(other)) for other in ranks}, wanted, rank, distance)
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hybrid3d.models.pieces import Holdings, Region, in_a_row
+from hybrid3d.models.pieces import PieceIndex, Region, in_a_row
 from hybrid3d.reshard.memory import AddressSpace
 from hybrid3d.reshard.placement import Copy, align, copies_between
 from hybrid3d.reshard.plan import Transfers
@@ -32,7 +32,7 @@ class Round(NamedTuple):
 
 
 def lay_out_rounds(
-    rounds: Sequence[Transfers], rank: int, source: Holdings, image: Holdings, staging: int
+    rounds: Sequence[Transfers], rank: int, source: PieceIndex, image: PieceIndex, staging: int
 ) -> tuple[list[Round], int]:
     """This rank's rounds, and the elements of staging, from address `staging` on, that they use.
 

@@ -17,14 +17,14 @@ from vllm.sampling_params import RequestOutputKind
 
 from hybrid3d.config.schema import Rollout
 from hybrid3d.errors import InputError
-from hybrid3d.models.role import Role
+from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
+from hybrid3d.planner.kv_cache import cache_bytes_for, working_bytes
 from hybrid3d.rollout import vllm_private
 from hybrid3d.rollout.requests import Request, Response
 from hybrid3d.rollout.routing import RoutingLog
-from hybrid3d.rollout.sizing import cache_bytes_for, working_bytes
 
 log = logging.getLogger(__name__)
 
@@ -238,13 +238,13 @@ class VllmRollout:
             }
         )
 
-    def wake(self) -> None:
+    def wake_up(self) -> None:
         """The weights are new, and training has written all over the cache."""
         if not self.engine.reset_prefix_cache():
             raise RuntimeError("vLLM could not reset its prefix cache")
         self._cache_to_zero.zero_()
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Drop unfinished requests, and let vLLM finish all that it has begun."""
         self.engine.abort_request(list(self._active))
         self._active.clear()

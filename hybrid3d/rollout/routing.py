@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.layer import MoERunner
 
-from hybrid3d.models.decoder import Architecture
+from hybrid3d.models.spec import ModelSpec
 
 
 class RoutingLog:
-    def __init__(self, model: Architecture, device: torch.device) -> None:
-        assert model.mixture
-        self._layers, self._per_token = model.expert_layers, model.mixture.per_token
+    def __init__(self, model: ModelSpec, device: torch.device) -> None:
+        assert model.moe
+        self._layers, self._per_token = model.expert_layers, model.moe.per_token
         self._device = device
         self.bytes_per_token = 2 * len(self._layers) * self._per_token
         self.kept: dict[str, Tensor] = {}

@@ -22,8 +22,8 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
+from hybrid3d.kernels.sampling import draw
 from hybrid3d.rollout.bursts import BurstWorker
-from hybrid3d.rollout.draw import draw
 from hybrid3d.rollout.routing import RoutingLog
 
 LOAD_FORMAT = "hybrid3d"

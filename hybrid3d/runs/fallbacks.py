@@ -88,7 +88,7 @@ class Fallbacks:
         for kind in TRANSIENT:
             self._earlier[kind] += self.counts[kind]
             self.counts[kind] = 0
-        world.from_first(self.tidy)
+        world.broadcast_from_rank0(self.tidy)
         if self._abort_file:
             self._open_abort_file()
 

@@ -14,21 +14,21 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
 from hybrid3d.errors import Restart
-from hybrid3d.models.decoder import routing_bias
+from hybrid3d.job.role import Budget, Role
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.files import TensorFiles, model_files
-from hybrid3d.models.pieces import Region, Slot
-from hybrid3d.models.role import Budget, Role
+from hybrid3d.models.pieces import ParamShard, Region
+from hybrid3d.models.spec import routing_bias
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.fallbacks import Fallbacks
-from hybrid3d.training.experts import Router
-from hybrid3d.training.fsdp import FullySharded
+from hybrid3d.training.layers.model import transformer_config
+from hybrid3d.training.layers.moe import Router
 from hybrid3d.training.megatron_private import process_groups
-from hybrid3d.training.model import transformer_config
-from hybrid3d.training.offload import Offload
-from hybrid3d.training.optimizer import MOMENTS, Optimizer
 from hybrid3d.training.packing import MicroBatch, pack, padded_rows, plan_micro_batches
-from hybrid3d.training.replicas import MegatronReplicas, Replicas
+from hybrid3d.training.strategies.ddp import DataParallelStrategy, DDPStrategy
+from hybrid3d.training.strategies.fsdp import FSDPStrategy
+from hybrid3d.training.strategies.offload import Offload
+from hybrid3d.training.strategies.optimizer import MOMENTS, Optimizer
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 # ranks are summed, and divided by nothing.
 LossFunction = Callable[[Tensor, MicroBatch], Tensor]
 
-STRATEGIES: dict[str, type[Replicas]] = {"megatron": MegatronReplicas, "fsdp2": FullySharded}
+STRATEGIES: dict[str, type[DataParallelStrategy]] = {"megatron": DDPStrategy, "fsdp2": FSDPStrategy}
 ONE_TOKEN = Episode(0, np.zeros(1, np.int64), np.zeros(1, np.int64), np.ones(1, bool))
 
 
@@ -52,9 +52,9 @@ class MegatronEngine:
         self._config = transformer_config(role, dtype)
         with self._groups():
             model_parallel_cuda_manual_seed(0)  # Megatron needs it; nothing here is random
-            self._replicas = STRATEGIES[role.strategy](role, self._config, world)
-        self._stages, self.slots = self._replicas.stages, self._replicas.slots
-        for tensor in self.slots:
+            self._strategy = STRATEGIES[role.strategy](role, self._config, world)
+        self._stages, self.param_shards = self._strategy.stages, self._strategy.param_shards
+        for tensor in self.param_shards:
             tensor.data.zero_()  # padding, and tensors that the files may lack
         self._routers = [m for s in self._stages for m in s.modules() if isinstance(m, Router)]
         shapes = role.model.constants()
@@ -63,7 +63,7 @@ class MegatronEngine:
             router.bias = self.constants[routing_bias(router.layer_number - 1)]
         self._load_initial_weights()
         self._prepare()
-        self._offload = Offload(self._replicas.owners if role.parked else [], world.device)
+        self._offload = Offload(self._strategy.owners if role.offloaded else [], world.device)
         self.warm_up()
         torch.cuda.empty_cache()  # else the next model may settle in, and pin, our freed gradients
 
@@ -72,7 +72,7 @@ class MegatronEngine:
             return self._run(episodes, self.role.forward_budget, None)
 
     def bytes_outside_the_block(self) -> int:
-        return self._replicas.side_stream_bytes()
+        return self._strategy.side_stream_bytes()
 
     def _load_initial_weights(self) -> None:
         self._read(model_files(self.role.folder, self.role.model, self.role.optional_tensors))
@@ -100,9 +100,9 @@ class MegatronEngine:
             yield
 
     def _read(self, files: TensorFiles) -> None:
-        for parameter, slot in self.slots.items():
+        for parameter, param_shard in self.param_shards.items():
             self.world.watchdog.beat()
-            for region, offset in slot.pieces:
+            for region, offset in param_shard.pieces:
                 if files.has(region) or region.name not in self.role.optional_tensors:
                     files.read_into(region, parameter.data.view(-1)[offset : offset + region.size])
         for name, constant in self.constants.items():
@@ -122,7 +122,7 @@ class MegatronEngine:
                     f"rank {world.rank} ran out of memory in phase {world.watchdog.phase}, "
                     f"on the {self.role.name}'s micro-batches of {scaled}"
                 )
-            if self._replicas.can_repeat_a_pass():
+            if self._strategy.can_repeat_a_pass():
                 fault = max(world.gather(fault))
             elif fault:
                 raise Restart(fallbacks.record("out_of_memory", fault), on_all_ranks=False)
@@ -132,7 +132,7 @@ class MegatronEngine:
             gc.collect()
 
     def _finish_pass(self, outputs: Tensor, backward: bool) -> Tensor:
-        self._replicas.finish_pass(backward)
+        self._strategy.finish_pass(backward)
         if self.world.size > 1 and outputs.numel():
             dist.all_reduce(outputs)  # each token was written by one rank
         return outputs.cpu()
@@ -142,7 +142,7 @@ class MegatronEngine:
     ) -> Tensor:
         layout, rank, device = self.role.layout, self.world.rank, self.world.device
         if loss:
-            self._replicas.zero_gradients()
+            self._strategy.zero_gradients()
         first_tokens = np.cumsum([0, *(np.count_nonzero(episode.mask) for episode in episodes)])
         all_plans = plan_micro_batches(episodes, budget, layout, self.role.share_prompts)
         plans = all_plans[layout.dp_rank(rank)]
@@ -173,7 +173,7 @@ class MegatronEngine:
             get_forward_backward_func()(
                 forward_step_func=forward_step,
                 data_iterator=queues,
-                model=self._replicas.wrapped,
+                model=self._strategy.wrapped,
                 num_microbatches=len(batches),
                 seq_length=rows[0],
                 micro_batch_size=1,
@@ -192,22 +192,22 @@ class TrainableEngine(MegatronEngine):
 
     def _prepare(self) -> None:
         with self._groups():
-            self.optimizer = self._replicas.make_optimizer()
+            self.optimizer = self._strategy.make_optimizer()
 
     def warm_up(self) -> None:
         assert self.role.update_budget is not None
-        with self._weights_on_device(changed=False), self._replicas.gradients():
+        with self._weights_on_device(changed=False), self._strategy.gradients():
             self._smallest_pass(self.role.update_budget, lambda output, _: output.sum())
         self.take_metrics()
 
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Gradient buffers exist, and offloaded state is on the device, only in here."""
-        gradients = self._replicas.gradients()  # first, while the lent block is in one piece
+        gradients = self._strategy.gradients()  # first, while the lent block is in one piece
         with gradients, self._weights_on_device(changed=True), self.optimizer.on_device():
             yield
             if self._offload.host:  # what a later forward pass gathered would not be parked
-                self.settle()
+                self.finish_param_sync()
 
     def backward(self, episodes: Sequence[Episode], loss: LossFunction) -> Tensor:
         """Replace the gradient by that of the summed loss. Returns the outputs."""
@@ -220,14 +220,14 @@ class TrainableEngine(MegatronEngine):
 
     def take_metrics(self) -> dict[str, float]:
         """How evenly the updates since the last call have used the experts, if there are any."""
-        if not (mixture := self.role.model.mixture):
+        if not (moe := self.role.model.moe):
             return {}
-        load = torch.zeros(self.role.model.layers, mixture.experts, device=self.world.device)
+        load = torch.zeros(self.role.model.layers, moe.experts, device=self.world.device)
         for router in self._routers:
             load[router.layer_number - 1] = router.load
             router.load.zero_()
         dist.all_reduce(load)
-        load = load[mixture.first_layer :]
+        load = load[moe.first_layer :]
         busiest = load.amax(dim=1) / load.mean(dim=1)
         figures = {"max": busiest.max(), "mean": busiest.mean()}
         metrics = {f"expert_load_{name}": value.item() for name, value in figures.items()}
@@ -235,7 +235,7 @@ class TrainableEngine(MegatronEngine):
 
     def load_state(self, files: Mapping[str, TensorFiles], updates: int) -> None:
         """The inverse of `state`, from any layout: `files` has each kind of tensor."""
-        self.settle()
+        self.finish_param_sync()
         with self._weights_on_device(changed=True), self.optimizer.on_device():
             self._read(files["weight"])
             for _, region, tensors in self._optimizer_pieces():
@@ -246,29 +246,33 @@ class TrainableEngine(MegatronEngine):
     def state(self) -> Iterator[tuple[Region, dict[str, Tensor]]]:
         """This rank's pieces of the master weights and moments; each stands on one rank only."""
         with self._weights_on_device(changed=False), self.optimizer.on_device(changed=False):
-            for slot, region, tensors in self._optimizer_pieces():
-                if self._replicas.is_first_copy(slot):
+            for param_shard, region, tensors in self._optimizer_pieces():
+                if self._strategy.is_first_copy(param_shard):
                     yield region, tensors
         for name, constant in self.constants.items() if self.world.rank == 0 else []:
             moments = dict.fromkeys(MOMENTS, torch.zeros_like(constant))
             yield Region.whole(name, constant.shape), {"weight": constant, **moments}
 
-    def _optimizer_pieces(self) -> Iterator[tuple[Slot, Region, dict[str, Tensor]]]:
+    def _optimizer_pieces(self) -> Iterator[tuple[ParamShard, Region, dict[str, Tensor]]]:
         for parameter, part, tensors in self.optimizer.state():
-            slot = self.slots[parameter]
-            for piece in slot.at(-part.start):
+            param_shard = self.param_shards[parameter]
+            for piece in param_shard.at(-part.start):
                 for region, at in piece.clip(0, len(part)):
-                    yield slot, region, {k: t[at : at + region.size] for k, t in tensors.items()}
+                    yield (
+                        param_shard,
+                        region,
+                        {k: t[at : at + region.size] for k, t in tensors.items()},
+                    )
 
     # What the sharding manager uses.
 
-    def buffers(self) -> list[tuple[Tensor, list[tuple[Slot, int]]]]:
+    def buffers(self) -> list[tuple[Tensor, list[tuple[ParamShard, int]]]]:
         """The flat memory of the weights, with each slot's offset in it."""
-        owners = self._offload.host or self._replicas.owners
-        return list(zip(owners, self._replicas.offsets(), strict=True))
+        owners = self._offload.host or self._strategy.owners
+        return list(zip(owners, self._strategy.offsets(), strict=True))
 
     def contiguous_bytes(self) -> int:
-        return self._replicas.contiguous_bytes()
+        return self._strategy.contiguous_bytes()
 
-    def settle(self) -> None:
-        self._replicas.settle()
+    def finish_param_sync(self) -> None:
+        self._strategy.finish_param_sync()

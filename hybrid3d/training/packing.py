@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hybrid3d.job.role import Budget
 from hybrid3d.models.episode import Episode
-from hybrid3d.models.role import Budget
 from hybrid3d.parallel_state.layout import Layout
 
 PADDING_RUN = 128  # padding attends to itself, so it is cut into runs that cost little
 TOLERATED_PADDING = 0.03
 TILE_ROWS, QUERY_SPAN = 64, 1024  # for the attention kernels; the fastest on an H200
 
-Bundle = list[int]  # episodes that share one pass over their prompt
-MicroBatchPlan = list[Bundle]
+PrefixGroup = list[int]  # episodes that share one pass over their prompt
+MicroBatchPlan = list[PrefixGroup]
 
 
 def _fed(episode: Episode) -> np.ndarray:
@@ -26,23 +26,25 @@ def _fed(episode: Episode) -> np.ndarray:
     return episode.response[:-1]
 
 
-def bundle_tokens(episodes: Sequence[Episode], bundle: Bundle) -> int:
-    return len(episodes[bundle[0]].prompt) + sum(len(_fed(episodes[i])) for i in bundle)
+def count_tokens(episodes: Sequence[Episode], prefix_group: PrefixGroup) -> int:
+    return len(episodes[prefix_group[0]].prompt) + sum(len(_fed(episodes[i])) for i in prefix_group)
 
 
-def _bundles(episodes: Sequence[Episode], indices: Sequence[int], limit: float) -> list[Bundle]:
+def _prefix_groups(
+    episodes: Sequence[Episode], indices: Sequence[int], limit: float
+) -> list[PrefixGroup]:
     """Runs of one group, of at most `limit` tokens or one episode."""
-    bundles = []
+    prefix_groups = []
     for _, group in groupby(indices, key=lambda index: episodes[index].group):
         tokens = None
         for index in group:
             more = len(_fed(episodes[index]))
             if tokens is None or tokens + more > limit:
-                bundles.append(Bundle())
+                prefix_groups.append(PrefixGroup())
                 tokens = len(episodes[index].prompt)
-            bundles[-1].append(index)
+            prefix_groups[-1].append(index)
             tokens += more
-    return bundles
+    return prefix_groups
 
 
 def _spread(sizes: Sequence[int], bins: int, most: float = np.inf) -> list[list[int]]:
@@ -69,11 +71,11 @@ def plan_micro_batches(
     live = [index for index, episode in enumerate(episodes) if episode.mask.any()]
     if budget.sequences:
         runs = [live[i : i + budget.sequences] for i in range(0, len(live), budget.sequences)]
-        plans = [_bundles(episodes, run, np.inf if share_prompts else -1) for run in runs]
+        plans = [_prefix_groups(episodes, run, np.inf if share_prompts else -1) for run in runs]
         plans += [[] for _ in range(-len(plans) % multiple if plans else multiple)]
     else:
         plans = _fill_by_tokens(episodes, live, budget.tokens, layout, multiple, share_prompts)
-    loads = [sum(bundle_tokens(episodes, bundle) for bundle in plan) for plan in plans]
+    loads = [sum(count_tokens(episodes, prefix_group) for prefix_group in plan) for plan in plans]
     return [[plans[i] for i in own] for own in _spread(loads, dp, most=len(plans) // dp)]
 
 
@@ -85,17 +87,19 @@ def _fill_by_tokens(
     multiple: int,
     share: bool,
 ) -> list[MicroBatchPlan]:
-    whole_groups = _bundles(episodes, live, np.inf)
-    fair_share = sum(bundle_tokens(episodes, group) for group in whole_groups) / multiple
-    bundles = _bundles(episodes, live, min(budget, fair_share) if share else -1)
-    sizes = [bundle_tokens(episodes, bundle) for bundle in bundles]
+    whole_groups = _prefix_groups(episodes, live, np.inf)
+    fair_share = sum(count_tokens(episodes, group) for group in whole_groups) / multiple
+    prefix_groups = _prefix_groups(episodes, live, min(budget, fair_share) if share else -1)
+    sizes = [count_tokens(episodes, prefix_group) for prefix_group in prefix_groups]
     needed = -(-sum(min(size, budget) for size in sizes) // budget)
-    count = max(1, needed, min(layout.pp, len(bundles) // layout.dp) * layout.dp)  # a full pipeline
+    count = max(
+        1, needed, min(layout.pp, len(prefix_groups) // layout.dp) * layout.dp
+    )  # a full pipeline
     while True:
         count += -count % multiple
         bins = _spread(sizes, count)
         if all(len(items) == 1 or sum(sizes[i] for i in items) <= budget for items in bins):
-            return [[bundles[i] for i in sorted(items)] for items in bins]
+            return [[prefix_groups[i] for i in sorted(items)] for items in bins]
         count += 1 + count // 32
 
 
@@ -108,7 +112,7 @@ def padded_rows(
     equal where that is cheap, and when interleaving, which works with nothing else.
     """
     multiple = 16 * layout.tp  # sequence parallelism splits a row evenly, and FP8 needs the 16
-    tokens = [sum(bundle_tokens(episodes, bundle) for bundle in plan) for plan in plans]
+    tokens = [sum(count_tokens(episodes, prefix_group) for prefix_group in plan) for plan in plans]
     rows = [max(1, -(-count // multiple)) * multiple for count in tokens]
     cheap = max(rows) * len(rows) <= (1 + TOLERATED_PADDING) * sum(rows)
     return [max(rows)] * len(rows) if layout.chunks > 1 or (layout.pp > 1 and cheap) else rows
@@ -120,10 +124,10 @@ class Attention:
 
     query_ends: list[int]  # both start with 0
     key_ends: list[int]
-    cu_queries: Tensor  # the same two on the device
-    cu_keys: Tensor
-    longest_query: int
-    longest_key: int
+    cu_seqlens_q: Tensor  # the same two on the device
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
     key_rows: Tensor | None  # the row of each key, if a prompt's keys serve several runs
     query_tiles: Tensor  # the same runs, cut up as `tiles` says
     key_tiles: Tensor
@@ -184,9 +188,9 @@ def pack(
         return np.arange(rows - len(new_ids), rows)
 
     routed = []  # rows, and their experts
-    for bundle in plan:
-        prompt_rows = append(episodes[bundle[0]].prompt, 0)
-        for index in bundle:
+    for prefix_group in plan:
+        prompt_rows = append(episodes[prefix_group[0]].prompt, 0)
+        for index in prefix_group:
             episode = episodes[index]
             own_rows = append(_fed(episode), len(prompt_rows))
             if replay and episode.routing is not None:

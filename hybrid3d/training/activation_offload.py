@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from hybrid3d.models.role import OFFLOAD_WINDOW
+from hybrid3d.job.role import OFFLOAD_WINDOW
 
 SMALLEST = 2**12  # bytes; smaller tensors stay where they are
 CHUNK_BYTES = 2**26  # of host memory

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from hybrid3d.batch.batch import Sample
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Sampling
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
-from hybrid3d.ppo.batch import Sample
 from hybrid3d.rewards.scoring import Answer, Scorer
 from hybrid3d.rollout.requests import Request, Response
 

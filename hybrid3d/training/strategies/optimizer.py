@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hybrid3d.config.schema import Optim
-from hybrid3d.training.offload import Offload
-from hybrid3d.training.ops import AdamStep, adamw
+from hybrid3d.kernels.ops import AdamStep, adamw
+from hybrid3d.training.strategies.offload import Offload
 
 MOMENTS = "exp_avg", "exp_avg_sq"
 
@@ -54,7 +54,7 @@ class Optimizer:
             adam.step = lambda adam=adam: self._step_compactly(adam)
 
         # Made now, so that none of it lands in the lent block at the first step.
-        parked: list[Tensor] = []
+        offloaded: list[Tensor] = []
         for parameter, _, master, adam in shards:
             moments = {
                 name: torch.zeros_like(master, dtype=torch.bfloat16 if name in compact else None)
@@ -63,10 +63,10 @@ class Optimizer:
             counts_itself = isinstance(adam, torch.optim.AdamW)  # FusedAdam counts by group
             step = {"step": torch.zeros((), device=device)} if counts_itself else {}
             adam.state[master] = moments | step
-            parked += moments.values()
+            offloaded += moments.values()
             if parameter.dtype != master.dtype:  # in fp32 the master is the parameter itself
-                parked.append(master)
-        self._offload = Offload(parked if offload else [], device)
+                offloaded.append(master)
+        self._offload = Offload(offloaded if offload else [], device)
 
     def on_device(self, changed: bool = True) -> AbstractContextManager[None]:
         """The other methods work only inside this."""

@@ -10,7 +10,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from hybrid3d.training.ops import Rope, SwiGlu
+from hybrid3d.kernels.ops import Rope, SwiGlu
 from hybrid3d.training.packing import Attention
 
 
@@ -58,14 +58,14 @@ class PackedAttention(nn.Module):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, runs: Attention, scale: float | None = None) -> Any:
     if q.is_cuda:
-        from hybrid3d.training import attention  # only a GPU needs Triton
+        from hybrid3d.kernels import attention  # only a GPU needs Triton
 
         if attention.suits(q):
             return attention.TiledAttention.apply(q, k, v, runs, scale or q.shape[2] ** -0.5)
     if runs.key_rows is not None:
         k, v = k.index_select(0, runs.key_rows), v.index_select(0, runs.key_rows)
     if q.is_cuda and q.dtype != torch.float32:
-        sizes = runs.cu_queries, runs.cu_keys, runs.longest_query, runs.longest_key
+        sizes = runs.cu_seqlens_q, runs.cu_seqlens_k, runs.max_seqlen_q, runs.max_seqlen_k
         return varlen_attn(q, k, v, *sizes, scale=scale, window_size=(-1, 0))
     queries, keys = ([b - a for a, b in pairwise(e)] for e in (runs.query_ends, runs.key_ends))
     each = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)

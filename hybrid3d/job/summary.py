@@ -1,6 +1,6 @@
 """The layout and the batch arithmetic, in words and units."""
 
-from hybrid3d.planner.job import Job
+from hybrid3d.job.job import Job
 
 
 def summarize(job: Job, device: str, dtype: str) -> list[str]:

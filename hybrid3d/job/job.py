@@ -11,10 +11,10 @@ from hybrid3d.config.keys import ROLE_KEYS, ROLLOUT, full
 from hybrid3d.config.limits import MAX_RESPONSES, shorten
 from hybrid3d.config.messages import as_written
 from hybrid3d.errors import InputError
-from hybrid3d.models.role import Role
+from hybrid3d.job.role import Role
+from hybrid3d.job.roles import Reader, read_model, resolve_roles
 from hybrid3d.models.shards import why_not_divisible
 from hybrid3d.parallel_state.layout import GenerationLayout
-from hybrid3d.planner.roles import Reader, read_model, resolve_roles
 from hybrid3d.runs.fallbacks import Fallbacks
 
 MAX_SEQUENCES = 1024  # by default; past this, more at once no longer pays
@@ -72,17 +72,17 @@ def resolve(
 
 def _why_not_generating(actor: Role, tp: int, ep: int) -> str | None:
     """Return why vLLM cannot generate with this TP and EP, or None if it can."""
-    setting, mixture = f"{ROLLOUT}.tensor_model_parallel_size={tp}", actor.model.mixture
+    setting, moe = f"{ROLLOUT}.tensor_model_parallel_size={tp}", actor.model.moe
     if actor.layout.size % tp:
         return f"{setting} does not divide the number of ranks ({actor.layout.size})"
     if problem := why_not_divisible(actor.model, tp, generation=True):
         return f"{setting} {problem}"
-    if ep > 1 and (ep != tp or not mixture or mixture.experts % ep):
+    if ep > 1 and (ep != tp or not moe or moe.experts % ep):
         return (
             f"{ROLLOUT}.expert_parallel_size={ep} must be 1, or equal the generation TP ({tp}) and "
             "divide the model's experts"
         )
-    if ep == 1 and mixture and (mixture.width % tp or tp > mixture.experts):
+    if ep == 1 and moe and (moe.width % tp or tp > moe.experts):
         return f"{setting} cannot split these experts"
     return None
 

@@ -14,7 +14,7 @@ def fused_on_gpu(plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def dispatch(first: Tensor, *rest: Any) -> Tensor:
         if not first.is_cuda:
             return plain(first, *rest)
-        from hybrid3d.training import kernels  # only a GPU needs Triton
+        from hybrid3d.kernels import elementwise as kernels  # only a GPU needs Triton
 
         return getattr(kernels, plain.__name__)(first, *rest)
 

@@ -10,19 +10,19 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from hybrid3d.batch.batch import Batch, PerToken
+from hybrid3d.batch.ragged import Ragged
+from hybrid3d.checkpoint.saver import Saveable
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Trained
 from hybrid3d.errors import RunError
 from hybrid3d.models.episode import Episode
 from hybrid3d.models.files import TensorFiles
 from hybrid3d.monitor.performance import count_flops
-from hybrid3d.ppo.batch import Batch, PerToken
 from hybrid3d.ppo.losses import aggregation_weights
-from hybrid3d.ppo.ragged import Ragged
-from hybrid3d.ppo.schedule import learning_rate
 from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.training.packing import MicroBatch
-from hybrid3d.training.saver import Saveable
+from hybrid3d.training.schedule import learning_rate
 
 log = logging.getLogger(__name__)
 

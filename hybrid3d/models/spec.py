@@ -35,7 +35,7 @@ class Groups(NamedTuple):
     scale: float  # multiplies the chosen experts' weights
 
 
-class Mixture(NamedTuple):
+class MoEConfig(NamedTuple):
     """Experts in the place of the MLP."""
 
     experts: int
@@ -47,7 +47,7 @@ class Mixture(NamedTuple):
     groups: Groups | None = None  # None: the top of a softmax
 
 
-class Latent(NamedTuple):
+class MLAConfig(NamedTuple):
     """Multi-head latent attention. A head's last `rope` columns alone are rotated."""
 
     query_rank: int | None
@@ -69,7 +69,7 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ModelSpec:
     family: Family
     layers: int
     hidden: int
@@ -77,25 +77,25 @@ class Architecture:
     heads: int
     kv_heads: int
     head_dim: int
-    vocabulary: int
+    vocab_size: int
     tied: bool
     norm_eps: float
     max_positions: int
     rope: tuple[Any, ...] = ()  # (name, value) of all that determines the RoPE function
     head: Head = "tokens"
-    mixture: Mixture | None = None
-    latent: Latent | None = None
+    moe: MoEConfig | None = None
+    latent: MLAConfig | None = None
     fp8_block: tuple[int, int] | None = None  # the files' weights that share one scale
     prediction_layers: int = 0  # in the files, for multi-token prediction; left out
 
     @property
     def expert_layers(self) -> range:
-        return range(self.mixture.first_layer if self.mixture else self.layers, self.layers)
+        return range(self.moe.first_layer if self.moe else self.layers, self.layers)
 
     @property
     def mlp_widths(self) -> list[int]:
         """Of the MLPs that TP splits: the dense layers', and the shared experts'."""
-        shared = self.mixture.shared_width if self.mixture else 0
+        shared = self.moe.shared_width if self.moe else 0
         return [self.ffn] * (len(self.expert_layers) < self.layers) + [shared] * (shared > 0)
 
     def cached_per_token(self, tp: int) -> int:
@@ -115,13 +115,13 @@ class Architecture:
         yield from self._latent(inside, self.latent) if self.latent else self._attention(inside)
         yield at.single("pre_mlp_layernorm", "post_attention_layernorm", "none", hidden)
         at = at.within("mlp")
-        if not (mixture := self.mixture) or index < mixture.first_layer:
+        if not (moe := self.moe) or index < moe.first_layer:
             yield from self._mlp(at, self.ffn)
             return
-        yield at.single("router", "gate", "none", mixture.experts, hidden)
-        yield from self._experts(at.within("experts"), mixture)
-        if mixture.shared_width:
-            yield from self._mlp(at.within("shared_experts"), mixture.shared_width)
+        yield at.single("router", "gate", "none", moe.experts, hidden)
+        yield from self._experts(at.within("experts"), moe)
+        if moe.shared_width:
+            yield from self._mlp(at.within("shared_experts"), moe.shared_width)
 
     def _attention(self, at: "_Place") -> Iterator[Weight]:
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -134,7 +134,7 @@ class Architecture:
             yield at.single("k_layernorm", "k_norm", "none", self.head_dim)
         yield at.single("linear_proj", "o_proj", "columns", self.hidden, q)
 
-    def _latent(self, at: "_Place", latent: Latent) -> Iterator[Weight]:
+    def _latent(self, at: "_Place", latent: MLAConfig) -> Iterator[Weight]:
         hidden, queries = self.hidden, self.heads * self.head_dim
         cached = latent.kv_rank + latent.rope
         if rank := latent.query_rank:
@@ -155,8 +155,8 @@ class Architecture:
         yield at.fused("linear_fc1", "gate_up_proj", "rows", parts)
         yield at.single("linear_fc2", "down_proj", "columns", self.hidden, width)
 
-    def _experts(self, at: "_Place", mixture: Mixture) -> Iterator[Weight]:
-        count, shape = mixture.experts, (mixture.width, self.hidden)
+    def _experts(self, at: "_Place", moe: MoEConfig) -> Iterator[Weight]:
+        count, shape = moe.experts, (moe.width, self.hidden)
         each = [f"{at.hf}.{expert}" for expert in range(count)]
         first = {f"{e}.{x}_proj.weight": shape for e in each for x in ("gate", "up")}
         second = {f"{e}.down_proj.weight": shape[::-1] for e in each}
@@ -181,9 +181,9 @@ class Architecture:
 
     def constants(self) -> dict[str, Shape]:
         """Small fp32 tensors that are never trained, and that every rank holds all of."""
-        if not (self.mixture and self.mixture.groups):
+        if not (self.moe and self.moe.groups):
             return {}
-        return {routing_bias(index): (self.mixture.experts,) for index in self.expert_layers}
+        return {routing_bias(index): (self.moe.experts,) for index in self.expert_layers}
 
     def shapes(self) -> dict[str, Shape]:
         """Every Hugging Face tensor of the model."""
@@ -193,7 +193,7 @@ class Architecture:
     @cached_property
     def active_weights(self) -> int:
         """The elements of all layers' matrices that one token is multiplied by."""
-        chosen = self.mixture.per_token if self.mixture else 1
+        chosen = self.moe.per_token if self.moe else 1
         return sum(
             weight.size // weight.experts * chosen if weight.experts else weight.size
             for index in range(self.layers)
@@ -210,7 +210,7 @@ class Architecture:
 
     @property
     def _table(self) -> tuple[int, int]:
-        return self.vocabulary, self.hidden
+        return self.vocab_size, self.hidden
 
 
 def routing_bias(layer: int) -> str:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config.algorithms import GROUP_ESTIMATORS
 from hybrid3d.config.schema import Config, Trained
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.models.episode import Episode
-from hybrid3d.ppo.ragged import Ragged
 from hybrid3d.rewards.scoring import Reward
 
 UNSCORED = Reward(math.nan)

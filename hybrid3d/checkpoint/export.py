@@ -7,17 +7,17 @@ from pathlib import Path
 
 import torch
 
-from hybrid3d.data.tokenizer import correct_tokenizer_class
-from hybrid3d.errors import InputError
-from hybrid3d.models.families import read_architecture, read_json
-from hybrid3d.models.pieces import Region
-from hybrid3d.training.checkpoint import (
+from hybrid3d.checkpoint.format import (
     checkpoint_files,
     copy_side_files,
     find_damage,
     read_summary,
     write_tensors,
 )
+from hybrid3d.data.tokenizer import correct_tokenizer_class
+from hybrid3d.errors import InputError
+from hybrid3d.models.families import read_json, read_model_spec
+from hybrid3d.models.pieces import Region
 
 FILE_BYTES = 4 * 2**30  # and so the most that is in memory, unless one tensor is larger
 
@@ -42,7 +42,7 @@ def export(checkpoint: Path, target: Path) -> None:
 
 def _write(checkpoint: Path, folder: Path, dtype_name: str) -> None:
     side_files, dtype = checkpoint / "actor/huggingface", getattr(torch, dtype_name)
-    files, model = checkpoint_files(checkpoint), read_architecture(side_files)
+    files, model = checkpoint_files(checkpoint), read_model_spec(side_files)
     shapes, in_fp32 = model.shapes(), dict.fromkeys(model.constants(), torch.float32)
     copy_side_files(side_files, folder)
     config = read_json(folder / "config.json")

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from hybrid3d.models.pieces import Slot
-from hybrid3d.models.role import Role
+from hybrid3d.job.role import Role
+from hybrid3d.models.pieces import ParamShard
 from hybrid3d.parallel_state.world import World
-from hybrid3d.training.model import PackedModel
-from hybrid3d.training.optimizer import Optimizer, Shard
-from hybrid3d.training.replicas import Replicas
+from hybrid3d.training.layers.model import PackedModel
+from hybrid3d.training.strategies.ddp import DataParallelStrategy
+from hybrid3d.training.strategies.optimizer import Optimizer, Shard
 
 
 @cache
@@ -33,7 +33,7 @@ def _mesh(
     return mesh
 
 
-class FullySharded(Replicas):
+class FSDPStrategy(DataParallelStrategy):
     """Each DP rank has a part of the weights, the gradients and the optimizer's state.
 
     A trained model's shards are the fp32 master weights, and are cast as they are gathered. Each
@@ -63,12 +63,19 @@ class FullySharded(Replicas):
                 following.set_modules_to_backward_prefetch([layer])
 
         self._whole: dict[Tensor, Any] = {}  # each local tensor's distributed parameter
-        self.slots = {}
-        for parameter, slot in (pair for stage in self.stages for pair in stage.slots().items()):
+        self.param_shards = {}
+        for parameter, param_shard in (
+            pair for stage in self.stages for pair in stage.param_shards().items()
+        ):
             local = parameter.to_local().detach()  # type: ignore[attr-defined]
-            self._whole[local], self.slots[local] = parameter, slot.shard(*layout.shard(world.rank))
+            self._whole[local], self.param_shards[local] = (
+                parameter,
+                param_shard.shard(*layout.shard(world.rank)),
+            )
         # With FSDP's padding, which a shard at the end of an uneven split has.
-        self.owners = [local.new_empty(0).set_(local.untyped_storage()) for local in self.slots]
+        self.owners = [
+            local.new_empty(0).set_(local.untyped_storage()) for local in self.param_shards
+        ]
 
     def _shard(self, module: nn.Module) -> None:
         settings, dtype = self.role.fsdp, self._config.params_dtype
@@ -92,7 +99,7 @@ class FullySharded(Replicas):
     def make_optimizer(self) -> Optimizer:
         trained = self.role.training
         assert trained
-        masters = {local: local.view(-1) for local in self.slots if local.numel()}
+        masters = {local: local.view(-1) for local in self.param_shards if local.numel()}
         groups = [
             {
                 "params": [m for p, m in masters.items() if (p.dim() > 1) == decays],
@@ -105,13 +112,13 @@ class FullySharded(Replicas):
         def norm() -> float:
             for local, master in masters.items():
                 master.grad = _gradient(local).view(-1)
-            counted = [_gradient(p) for p in masters if self.is_first_copy(self.slots[p])]
+            counted = [_gradient(p) for p in masters if self.is_first_copy(self.param_shards[p])]
             squares = torch.nn.utils.get_total_norm(counted).square().to(self.world.device)
             dist.all_reduce(squares)
             return squares.sqrt().item()
 
         shards = [Shard(p, range(p.numel()), master, adam) for p, master in masters.items()]
-        offload = self.role.optimizer_parked
+        offload = self.role.optimizer_offloaded
         return Optimizer(
             shards, trained.optim, offload, self.world.device, norm, lambda: adam.step()
         )
@@ -129,7 +136,7 @@ class FullySharded(Replicas):
                 parameter.grad = vars(local)["main_grad"] = None
 
     def zero_gradients(self) -> None:
-        torch._foreach_zero_([_gradient(local) for local in self.slots])
+        torch._foreach_zero_([_gradient(local) for local in self.param_shards])
 
     def finish_pass(self, backward: bool) -> None:
         for unit in self._units:
@@ -140,7 +147,7 @@ class FullySharded(Replicas):
 
     def _sum_copies(self) -> None:
         if (copies := self._mesh.get_group("copies")).size() > 1:
-            for gradient in (_gradient(local) for local in self.slots if local.numel()):
+            for gradient in (_gradient(local) for local in self.param_shards if local.numel()):
                 dist.all_reduce(total := gradient.to(self._summed_as), group=copies)
                 gradient.copy_(total)
 
@@ -148,32 +155,40 @@ class FullySharded(Replicas):
         """As Megatron does: of what TP ranks apply to different rows or heads; of tied weights."""
         layout, tied = self.role.layout, self.role.model.tied
         by_tp = []
-        for local, slot in self.slots.items():
-            by_heads = slot.name.endswith(("q_layernorm.weight", "k_layernorm.weight"))
-            by_rows = self._config.sequence_parallel and not slot.name.startswith("output_layer")
-            if layout.tp > 1 and slot.replicated and (by_heads or by_rows):
+        for local, param_shard in self.param_shards.items():
+            by_heads = param_shard.name.endswith(("q_layernorm.weight", "k_layernorm.weight"))
+            by_rows = self._config.sequence_parallel and not param_shard.name.startswith(
+                "output_layer"
+            )
+            if layout.tp > 1 and param_shard.replicated and (by_heads or by_rows):
                 by_tp.append(_gradient(local).view(-1))
-            if layout.pp > 1 and tied and slot.name.startswith(("embedding", "output_layer")):
+            if (
+                layout.pp > 1
+                and tied
+                and param_shard.name.startswith(("embedding", "output_layer"))
+            ):
                 dist.all_reduce(_gradient(local), group=parallel_state.get_embedding_group())
         if by_tp:
             flat = torch.cat(by_tp)
             dist.all_reduce(flat, group=parallel_state.get_tensor_model_parallel_group())
             torch._foreach_copy_(by_tp, flat.split([len(each) for each in by_tp]))
 
-    def settle(self) -> None:
+    def finish_param_sync(self) -> None:
         """An update changes the shards alone."""
 
-    def offsets(self) -> list[list[tuple[Slot, int]]]:
-        return [[(slot, 0)] for slot in self.slots.values()]
+    def offsets(self) -> list[list[tuple[ParamShard, int]]]:
+        return [[(param_shard, 0)] for param_shard in self.param_shards.values()]
 
     def side_stream_bytes(self) -> int:
         """Two units being gathered, and one being reduced."""
         gathered = 2 * self._config.params_dtype.itemsize
         return self._largest_unit * gathered + self._largest_unit * 4 // self.role.layout.shards
 
-    def is_first_copy(self, slot: Slot) -> bool:
+    def is_first_copy(self, param_shard: ParamShard) -> bool:
         layout = self.role.layout
-        return super().is_first_copy(slot) and layout.dp_rank(self.world.rank) < layout.shards
+        return (
+            super().is_first_copy(param_shard) and layout.dp_rank(self.world.rank) < layout.shards
+        )
 
 
 def _gradient(local: Tensor) -> Tensor:

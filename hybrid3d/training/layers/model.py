@@ -16,14 +16,14 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from hybrid3d.models.pieces import Slot
-from hybrid3d.models.role import Role
-from hybrid3d.models.shards import padded_vocabulary, stage_slots
-from hybrid3d.training.activations import offloaded_activations
-from hybrid3d.training.heads import LogProbHead, ScalarHead
-from hybrid3d.training.layers import PackedRow, RMSNorm
+from hybrid3d.job.role import Role
+from hybrid3d.models.pieces import ParamShard
+from hybrid3d.models.shards import padded_vocab_size, stage_shards
+from hybrid3d.training.activation_offload import offloaded_activations
+from hybrid3d.training.layers.heads import LogProbHead, ScalarHead
+from hybrid3d.training.layers.spec import layer_spec
+from hybrid3d.training.layers.transformer import PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch
-from hybrid3d.training.spec import layer_spec
 
 
 def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
@@ -36,11 +36,11 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         "recompute_method": "uniform",
         "recompute_num_layers": 1,
     }
-    mixture = model.mixture and {
-        "num_moe_experts": model.mixture.experts,
-        "moe_ffn_hidden_size": model.mixture.width,
-        "moe_shared_expert_intermediate_size": model.mixture.shared_width or None,
-        "moe_router_topk": model.mixture.per_token,
+    moe = model.moe and {
+        "num_moe_experts": model.moe.experts,
+        "moe_ffn_hidden_size": model.moe.width,
+        "moe_shared_expert_intermediate_size": model.moe.shared_width or None,
+        "moe_router_topk": model.moe.per_token,
         "moe_router_pre_softmax": True,  # or a top k of 1 is refused; our router ignores it
         "moe_token_dispatcher_type": "alltoall",
         "expert_model_parallel_size": layout.ep,
@@ -76,7 +76,7 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         batch_p2p_comm=layout.chunks == 1,
         # Losses come already divided, so neither the schedule nor DDP may divide again.
         calculate_per_token_loss=True,
-        **(mixture or {}),
+        **(moe or {}),
         fp8="hybrid" if role.fp8 else None,
         fp8_recipe="tensorwise",  # keeps no history, so a checkpoint needs none
         # Also has TE add to the gradient in every micro-batch, and keep nothing in the lent block.
@@ -125,7 +125,7 @@ class PackedModel(GPTModel):
         super().__init__(
             config,
             TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
-            vocab_size=padded_vocabulary(model, layout.tp),
+            vocab_size=padded_vocab_size(model, layout.tp),
             max_sequence_length=model.max_positions,
             pre_process=stage == 0,
             post_process=stage == len(layout.stages) - 1,
@@ -147,20 +147,27 @@ class PackedModel(GPTModel):
             weight = self.output_layer.weight
             weight = self.shared_embedding_or_output_weight() if weight is None else weight
             self.output_layer = LogProbHead(
-                weight, model.vocabulary, role.temperature, role.chunk_logits, config, self.tp_group
+                weight, model.vocab_size, role.temperature, role.chunk_logits, config, self.tp_group
             )
-        self._slots = stage_slots(model, layout, stage, torch.distributed.get_rank())
+        self._param_shards = stage_shards(model, layout, stage, torch.distributed.get_rank())
         self._first_layer, self._offloads = layout.layers(stage).start, role.offload_activations
 
-    def slots(self) -> dict[Tensor, Slot]:
+    def param_shards(self) -> dict[Tensor, ParamShard]:
         """Pair each parameter with its slot; one without a slot would never be loaded."""
-        by_name, first_layer = {slot.name: slot for slot in self._slots}, self._first_layer
+        by_name, first_layer = (
+            {param_shard.name: param_shard for param_shard in self._param_shards},
+            self._first_layer,
+        )
         matched = {}
         for name, parameter in self.named_parameters():
             name = re.sub(r"(?<=layers\.)\d+", lambda n: str(int(n[0]) + first_layer), name)
-            if (slot := by_name.pop(name, None)) is None or slot.shape != parameter.shape:
-                raise RuntimeError(f"Megatron's {name} {tuple(parameter.shape)} is not {slot}")
-            matched[parameter] = slot
+            if (
+                param_shard := by_name.pop(name, None)
+            ) is None or param_shard.shape != parameter.shape:
+                raise RuntimeError(
+                    f"Megatron's {name} {tuple(parameter.shape)} is not {param_shard}"
+                )
+            matched[parameter] = param_shard
         if by_name:
             raise RuntimeError(f"Megatron lacks {', '.join(by_name)}")
         return matched

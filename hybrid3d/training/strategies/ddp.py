@@ -15,20 +15,22 @@ from megatron.core.distributed import (
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from hybrid3d.models.pieces import Slot
-from hybrid3d.models.role import Role
+from hybrid3d.job.role import Role
+from hybrid3d.models.pieces import ParamShard
 from hybrid3d.parallel_state.world import World
+from hybrid3d.training.layers.model import PackedModel
 from hybrid3d.training.megatron_private import optimizer_shards
-from hybrid3d.training.model import PackedModel
-from hybrid3d.training.optimizer import Optimizer, Shard
+from hybrid3d.training.strategies.optimizer import Optimizer, Shard
 
 
-class Replicas(ABC):
+class DataParallelStrategy(ABC):
     """Creating one builds the rank's stages, with weights still to be loaded."""
 
     stages: list[PackedModel]
     wrapped: list[Any]  # the stages, as the pipeline's schedule gets them
-    slots: dict[Tensor, Slot]  # the rank's weights; a gradient is the tensor's `main_grad`
+    param_shards: dict[
+        Tensor, ParamShard
+    ]  # the rank's weights; a gradient is the tensor's `main_grad`
     owners: list[Tensor]  # the tensors that own the weights' memory
 
     def __init__(self, role: Role, config: Any, world: World) -> None:
@@ -49,11 +51,11 @@ class Replicas(ABC):
     def finish_pass(self, backward: bool) -> None: ...
 
     @abstractmethod
-    def settle(self) -> None:
+    def finish_param_sync(self) -> None:
         """Leave no update of the weights unfinished."""
 
     @abstractmethod
-    def offsets(self) -> list[list[tuple[Slot, int]]]:
+    def offsets(self) -> list[list[tuple[ParamShard, int]]]:
         """For each of `owners`, the slots in it and where."""
 
     def can_repeat_a_pass(self) -> bool:
@@ -68,26 +70,30 @@ class Replicas(ABC):
         """Memory that an update needs in one piece."""
         return 0
 
-    def is_first_copy(self, slot: Slot) -> bool:
+    def is_first_copy(self, param_shard: ParamShard) -> bool:
         """Whether no earlier rank updates the same elements."""
-        tied = self.role.model.tied and slot.name == "output_layer.weight"
-        return not (tied or (slot.replicated and self.role.layout.tp_rank(self.world.rank)))
+        tied = self.role.model.tied and param_shard.name == "output_layer.weight"
+        return not (tied or (param_shard.replicated and self.role.layout.tp_rank(self.world.rank)))
 
 
-class MegatronReplicas(Replicas):
+class DDPStrategy(DataParallelStrategy):
     """Each DP rank has all of the weights and gradients, and a part of the optimizer's state."""
 
     def __init__(self, role: Role, config: Any, world: World) -> None:
         super().__init__(role, config, world)
         own = role.layout.own_stages(world.rank)
         self.stages = self.wrapped = [PackedModel(role, config, s, world.device) for s in own]
-        self.slots = {p: slot for stage in self.stages for p, slot in stage.slots().items()}
+        self.param_shards = {
+            p: param_shard
+            for stage in self.stages
+            for p, param_shard in stage.param_shards().items()
+        }
         self._config, self._ungathered = config, False
-        for parameter, slot in self.slots.items():
+        for parameter, param_shard in self.param_shards.items():
             # Megatron sets this only while it draws random weights; its gradient norm relies on it.
-            parameter.tensor_model_parallel = not slot.replicated  # type: ignore[attr-defined]
+            parameter.tensor_model_parallel = not param_shard.replicated  # type: ignore[attr-defined]
         if not role.training:
-            self.owners = [parameter.requires_grad_(False) for parameter in self.slots]
+            self.owners = [parameter.requires_grad_(False) for parameter in self.param_shards]
             return
         settings = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -131,7 +137,7 @@ class MegatronReplicas(Replicas):
             self._ungathered = overlap
 
         shards = [Shard(*shard) for shard in optimizer_shards(chain)]
-        offload = self.role.optimizer_parked
+        offload = self.role.optimizer_offloaded
         return Optimizer(shards, trained.optim, offload, self.world.device, norm, apply)
 
     @contextmanager
@@ -153,7 +159,9 @@ class MegatronReplicas(Replicas):
     def zero_gradients(self) -> None:
         for stage in self.wrapped:
             stage.zero_grad_buffer()
-        for parameter in self.slots:  # a pass that broke off may have left one that was not added
+        for (
+            parameter
+        ) in self.param_shards:  # a pass that broke off may have left one that was not added
             parameter.grad = None
 
     def finish_pass(self, backward: bool) -> None:
@@ -166,15 +174,18 @@ class MegatronReplicas(Replicas):
         overlaps = trained and trained.megatron.overlap_grad_reduce
         return layout.tp * layout.pp * layout.ep * layout.expert_tp == 1 and not overlaps
 
-    def settle(self) -> None:
+    def finish_param_sync(self) -> None:
         """Finish the gather of updated weights that overlap_param_gather has put off."""
         if self._ungathered:
             for stage in self.wrapped:
                 stage.start_param_sync(force_sync=True)
             self._ungathered = False
 
-    def offsets(self) -> list[list[tuple[Slot, int]]]:
+    def offsets(self) -> list[list[tuple[ParamShard, int]]]:
         return [
-            [(self.slots[parameter], place[0]) for parameter, place in b.param_index_map.items()]
+            [
+                (self.param_shards[parameter], place[0])
+                for parameter, place in b.param_index_map.items()
+            ]
             for b in self._buffers
         ]

@@ -13,21 +13,21 @@ from hybrid3d.config.defaults import micro_batch_sizes
 from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT
 from hybrid3d.config.schema import LogProbPass, Parallel, Trained
 from hybrid3d.errors import InputError
-from hybrid3d.models.decoder import Architecture, Head
-from hybrid3d.models.families import read_architecture, read_json
+from hybrid3d.job.role import Budget, Role
+from hybrid3d.models.families import read_json, read_model_spec
 from hybrid3d.models.hub import model_folder
-from hybrid3d.models.role import Budget, Role
 from hybrid3d.models.shards import why_not_divisible
+from hybrid3d.models.spec import Head, ModelSpec
 from hybrid3d.parallel_state.layout import Layout, split_layers
 
-Reader = Callable[[str, str, Head], tuple[Path, Architecture]]
+Reader = Callable[[str, str, Head], tuple[Path, ModelSpec]]
 
 
 def read_model(
     name: str, path: str, head: Head, find: Callable[..., Path] = model_folder
-) -> tuple[Path, Architecture]:
+) -> tuple[Path, ModelSpec]:
     folder = find(path, PATH_KEYS[name], weights=False)
-    return folder, read_architecture(folder, head)
+    return folder, read_model_spec(folder, head)
 
 
 def resolve_roles(config: Config, ranks: int, read: Reader) -> dict[str, Role]:
@@ -45,7 +45,7 @@ def _with_strategy(role: Role, config: Config) -> Role:
     if config.model.transformer_engine or config.model.fp8:
         wish = f"actor_rollout_ref.model.{'fp8' if config.model.fp8 else 'transformer_engine'}"
         raise InputError(f"{wish}=true needs {key}.strategy=megatron")
-    if role.model.mixture and (layout.ep, layout.expert_tp) != (1, layout.tp):
+    if role.model.moe and (layout.ep, layout.expert_tp) != (1, layout.tp):
         name, size = ("model", 1) if layout.ep > 1 else ("tensor", layout.tp)
         raise InputError(
             f"under FSDP, {key}.megatron.expert_{name}_parallel_size must be {size}; "
@@ -79,7 +79,7 @@ def _uses_transformer_engine(config: Config) -> bool:
     return installed and wanted is not False
 
 
-def _layout(parallel: Parallel, key: str, model: Architecture, ranks: int) -> Layout:
+def _layout(parallel: Parallel, key: str, model: ModelSpec, ranks: int) -> Layout:
     tp, pp = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
     tp_key, pp_key = (f"{key}.megatron.{x}_model_parallel_size" for x in ("tensor", "pipeline"))
     if ranks % (tp * pp):
@@ -107,20 +107,20 @@ def _layout(parallel: Parallel, key: str, model: Architecture, ranks: int) -> La
         raise InputError(f"{pp_key}={pp}{uneven}: {error}") from None
 
 
-def _expert_sizes(parallel: Parallel, key: str, model: Architecture, ranks: int) -> tuple[int, int]:
+def _expert_sizes(parallel: Parallel, key: str, model: ModelSpec, ranks: int) -> tuple[int, int]:
     """EP and expert TP, for a pipeline stage of `ranks` ranks."""
     tp, ep = parallel.tensor_model_parallel_size, parallel.expert_model_parallel_size
     ep_key, tp_key = (f"{key}.megatron.expert_{x}_parallel_size" for x in ("model", "tensor"))
-    if tp > 1 and (model.mixture or model.latent) and not parallel.sequence_parallel:
+    if tp > 1 and (model.moe or model.latent) and not parallel.sequence_parallel:
         raise InputError(f"{key}.megatron.sequence_parallel must be on for this model under TP")
-    if not model.mixture:
+    if not model.moe:
         if ep > 1 or parallel.expert_tensor_parallel_size not in (None, 1, tp):
             raise InputError(f"{ep_key if ep > 1 else tp_key} is set, but the model has no experts")
         return 1, 1
     expert_tp = parallel.expert_tensor_parallel_size or tp
     for name, size, what, whole in (
-        (ep_key, ep, "the model's experts", model.mixture.experts),
-        (tp_key, expert_tp, "an expert's width", model.mixture.width),
+        (ep_key, ep, "the model's experts", model.moe.experts),
+        (tp_key, expert_tp, "an expert's width", model.moe.width),
         (f"{ep_key} x {tp_key}", ep * expert_tp, "the ranks of a pipeline stage", ranks),
     ):
         if whole % size:
@@ -164,7 +164,7 @@ def _trained(section: Trained, key: str, layout: Layout, config: Config) -> dict
 
 def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role, Role | None]:
     folder, model = read("actor", config.model.path, "tokens")
-    if (replay := config.actor.router_replay.mode == "R3") and not model.mixture:
+    if (replay := config.actor.router_replay.mode == "R3") and not model.moe:
         raise InputError(f"{ACTOR}.router_replay.mode is set, but the model has no experts")
 
     def role(name: str, key: str, section: Any, passes: LogProbPass, passes_key: str) -> Role:
@@ -194,10 +194,10 @@ def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | Non
         return None
     folder, model = read("critic", critic.model.path, "scalar")
     layout = _layout(critic.megatron, "critic", model, ranks)
-    if model.vocabulary < actor.model.vocabulary:
+    if model.vocab_size < actor.model.vocab_size:
         raise InputError(
-            f"critic.model.path: its {model.vocabulary} words do not cover the actor's "
-            f"{actor.model.vocabulary}, and the critic reads the actor's token ids"
+            f"critic.model.path: its {model.vocab_size} words do not cover the actor's "
+            f"{actor.model.vocab_size}, and the critic reads the actor's token ids"
         )
     trained = _trained(critic, "critic", layout, config)
     sequences = trained["update_budget"].sequences

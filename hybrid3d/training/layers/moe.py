@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hybrid3d.models.decoder import Groups, Mixture
-from hybrid3d.training.layers import new_weight
-from hybrid3d.training.ops import SwiGlu
+from hybrid3d.kernels.ops import SwiGlu
+from hybrid3d.models.spec import Groups, MoEConfig
+from hybrid3d.training.layers.transformer import new_weight
 
 
 class Router(nn.Module):
@@ -16,12 +16,12 @@ class Router(nn.Module):
 
     bias: Tensor  # with groups: one of the model's constants
 
-    def __init__(self, mixture: Mixture, config: Any, **_: Any) -> None:
+    def __init__(self, moe: MoEConfig, config: Any, **_: Any) -> None:
         super().__init__()
-        self.mixture = mixture
-        self.weight = new_weight(config, mixture.experts, config.hidden_size)
+        self.moe = moe
+        self.weight = new_weight(config, moe.experts, config.hidden_size)
         self.weight.sequence_parallel = config.sequence_parallel
-        self.load = torch.zeros(mixture.experts, device=torch.cuda.current_device())  # rows routed
+        self.load = torch.zeros(moe.experts, device=torch.cuda.current_device())  # rows routed
         self.replayed: Tensor | None = None  # for the next call: each row's experts, or -1
 
     def set_layer_number(self, number: int) -> None:
@@ -29,18 +29,18 @@ class Router(nn.Module):
 
     def forward(self, hidden: Tensor, _: None = None) -> tuple[Tensor, Tensor]:
         """Each row's weight for each expert, and whether it goes there."""
-        mixture, groups = self.mixture, self.mixture.groups
+        moe, groups = self.moe, self.moe.groups
         logits = F.linear(hidden.flatten(0, 1).float(), self.weight.float())
         scores = logits.sigmoid() if groups else logits.softmax(dim=-1)
         ranked = _in_best_groups(scores.detach() + self.bias, groups) if groups else scores
-        chosen = ranked.topk(mixture.per_token, dim=-1).indices
+        chosen = ranked.topk(moe.per_token, dim=-1).indices
         if self.replayed is not None:
             chosen, self.replayed = torch.where(self.replayed < 0, chosen, self.replayed), None
         routed = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, chosen, True)
         if torch.is_grad_enabled():  # so once per update, with recomputation too
             self.load += routed.sum(dim=0)
         weights = scores * routed
-        if mixture.normalise:
+        if moe.normalise:
             weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
         return weights * groups.scale if groups else weights, routed
 

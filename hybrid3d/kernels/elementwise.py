@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hybrid3d.training.ops import AdamStep
+from hybrid3d.kernels.ops import AdamStep
 
 
 @triton.jit

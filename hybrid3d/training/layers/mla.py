@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from hybrid3d.models.decoder import Latent
-from hybrid3d.training.layers import PackedRow, RMSNorm, attend, new_weight
-from hybrid3d.training.ops import Rope
+from hybrid3d.kernels.ops import Rope
+from hybrid3d.models.spec import MLAConfig
+from hybrid3d.training.layers.transformer import PackedRow, RMSNorm, attend, new_weight
 
 NORM_EPS = 1e-6  # transformers uses this for the latents, whatever the config says
 
@@ -18,7 +18,7 @@ NORM_EPS = 1e-6  # transformers uses this for the latents, whatever the config s
 class LatentAttention(nn.Module):
     """Each TP rank compresses its own rows, and expands all rows for its own heads."""
 
-    def __init__(self, config: Any, latent: Latent, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, config: Any, latent: MLAConfig, pg_collection: Any, **_: Any) -> None:
         super().__init__()
         self.latent, self.tp, self.head_dim = latent, pg_collection.tp, config.kv_channels
         hidden, heads, rank = config.hidden_size, config.num_attention_heads, latent.query_rank

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from hybrid3d.models.role import LOGIT_ROWS
-from hybrid3d.training.ops import logit_gradient, softmax_sums
+from hybrid3d.job.role import LOGIT_ROWS
+from hybrid3d.kernels.ops import logit_gradient, softmax_sums
 from hybrid3d.training.packing import MicroBatch
 
 
@@ -18,7 +18,7 @@ class LogProbHead(nn.Module):
     def __init__(
         self,
         weight: Tensor,
-        vocabulary: int,
+        vocab_size: int,
         temperature: float,
         chunked: bool,
         config: Any,
@@ -29,7 +29,7 @@ class LogProbHead(nn.Module):
         rows = LOGIT_ROWS if weight.is_cuda else LOGIT_ROWS // 4  # plain torch makes copies
         self.scale, self.chunk = 1 / temperature, rows if chunked else 2**31
         self.first_word = tp.rank() * len(weight)
-        self.words = max(0, min(len(weight), vocabulary - self.first_word))  # the rest is padding
+        self.words = max(0, min(len(weight), vocab_size - self.first_word))  # the rest is padding
 
     def forward(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         # Each rank's words give a part of the hidden states' gradient; both of these sum the parts.

@@ -13,12 +13,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from hybrid3d.checkpoint import format as checkpoint
 from hybrid3d.errors import RunError
+from hybrid3d.job.role import Role
 from hybrid3d.models.pieces import Region
-from hybrid3d.models.role import Role
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.folder import prune
-from hybrid3d.training import checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Saver:
         self._roles = [engine.role for engine in engines]
         models = {engine.role.name: {"updates": engine.optimizer.updates} for engine in engines}
         self._summary = {"format": checkpoint.FORMAT, **run, "models": models}
-        self._world.from_first(lambda: shutil.rmtree(self._partial, ignore_errors=True))
+        self._world.broadcast_from_rank0(lambda: shutil.rmtree(self._partial, ignore_errors=True))
         copies = (
             (engine.role.name, kind, _host_copy(engine, kind))
             for engine in engines
@@ -106,7 +106,7 @@ class Saver:
                     log.warning(f"cannot remove an old checkpoint: {error}")
             return problem
 
-        if problem := self._world.from_first(complete):
+        if problem := self._world.broadcast_from_rank0(complete):
             raise RunError(f"cannot save {self._folder} ({problem}); earlier checkpoints are whole")
         log.info(f"saved {self._folder}")
 

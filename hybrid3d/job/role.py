@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hybrid3d.config.schema import Fsdp, Parallel, Trained
-from hybrid3d.models.decoder import Architecture
+from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.layout import Layout
 
 LOGIT_ROWS = 8192  # whose logits are held at once, under `chunk_logits`
@@ -30,7 +30,7 @@ class Budget(NamedTuple):
 class Role:
     name: str  # actor, ref, critic or reward_model
     folder: Path
-    model: Architecture
+    model: ModelSpec
     layout: Layout
     parallel: Parallel
     forward_budget: Budget
@@ -49,14 +49,14 @@ class Role:
     offload_activations: bool = False
 
     @property
-    def parked(self) -> bool:
+    def offloaded(self) -> bool:
         """Whether the weights wait in host memory. Megatron's actor cannot: vLLM runs on them."""
         if self.strategy == "fsdp2":
             return self.parallel.param_offload or self.fsdp.offload_policy
         return self.parallel.param_offload and self.name != "actor"
 
     @property
-    def optimizer_parked(self) -> bool:
+    def optimizer_offloaded(self) -> bool:
         """Whether the optimizer's state waits in host memory between updates."""
         by_policy = self.strategy == "fsdp2" and self.fsdp.offload_policy
         return bool(self.training and (self.training.megatron.optimizer_offload or by_policy))

@@ -14,10 +14,10 @@ from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hybrid3d.models.role import Role
-from hybrid3d.training.experts import Experts, Router
-from hybrid3d.training.latent import LatentAttention
-from hybrid3d.training.layers import GatedActivation, PackedAttention, RMSNorm
+from hybrid3d.job.role import Role
+from hybrid3d.training.layers.mla import LatentAttention
+from hybrid3d.training.layers.moe import Experts, Router
+from hybrid3d.training.layers.transformer import GatedActivation, PackedAttention, RMSNorm
 
 
 class Layer(TransformerLayer):
@@ -38,7 +38,7 @@ class Layer(TransformerLayer):
         routing = options["packed_seq_params"].routing
         if routing is not None and self.is_moe_layer:
             router = self.mlp.router
-            router.replayed = routing[:, self.layer_number - 1 - router.mixture.first_layer]
+            router.replayed = routing[:, self.layer_number - 1 - router.moe.first_layer]
         return super().forward(hidden_states, **options)
 
 
@@ -56,14 +56,14 @@ def layer_spec(role: Role, index: int, built: Callable[[nn.Module], None]) -> Mo
         attention.q_layernorm = attention.k_layernorm = RMSNorm
     if model.latent:
         parts.self_attention = ModuleSpec(LatentAttention, params={"latent": model.latent})
-    if model.mixture and index in model.expert_layers:
+    if model.moe and index in model.expert_layers:
         shared = MLPSubmodules(
             ColumnParallelLinear, activation_func=GatedActivation, linear_fc2=RowParallelLinear
         )
         experts = MoESubmodules(
             experts=Experts,
             shared_experts=ModuleSpec(SharedExpertMLP, submodules=shared),
-            router=partial(Router, model.mixture),
+            router=partial(Router, model.moe),
         )
         parts.mlp = ModuleSpec(MoELayer, submodules=experts)
     # Megatron recomputes around a layer, where FSDP would take it for another forward pass.

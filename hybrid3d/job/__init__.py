@@ -1,0 +1,1 @@
+"""A config resolved into layouts and budgets, and checked, without torch."""

@@ -1,0 +1,1 @@
+"""The modules that hybrid3d puts into megatron-core's transformer."""

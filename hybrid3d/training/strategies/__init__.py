@@ -1,0 +1,1 @@
+"""How data-parallel ranks share a model: DDP, FSDP, the optimizer and offloading."""
