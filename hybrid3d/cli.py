@@ -18,16 +18,31 @@ TEMPLATES = Path(__file__).parent / "templates"
 def _train(options: argparse.Namespace) -> int:
     from hybrid3d.config import load_config
     from hybrid3d.launch import launch, local_ranks
-    from hybrid3d.main_ppo import train
+    from hybrid3d.main_ppo import main
     from hybrid3d.parallel_state.environment import Place, under_launcher
-    from hybrid3d.rank import plan_job, run_rank
+    from hybrid3d.startup.rank import plan_job
 
     if under_launcher():
-        run_rank(train, options.settings)
+        main(options.settings)
     config = load_config(options.settings)
     ranks = local_ranks(config)
     plan_job(config, Place(0, ranks, 0, ranks), [])  # refuse a bad config before any rank starts
     return launch("hybrid3d.main_ppo", options.settings, ranks)
+
+
+def _eval(options: argparse.Namespace) -> int:
+    from hybrid3d import evaluate
+    from hybrid3d.launch import launch, local_ranks
+    from hybrid3d.parallel_state.environment import Place, under_launcher
+
+    checkpoint = options.checkpoint and evaluate.find_checkpoint(options.checkpoint)
+    if under_launcher():
+        evaluate.main(options.settings, checkpoint, options.json)
+    config = evaluate.load(options.settings, checkpoint, [])
+    ranks = local_ranks(config)
+    evaluate.plan(config, Place(0, ranks, 0, ranks), [])  # refuse before any rank starts
+    flags = [f"--checkpoint={checkpoint}"] * bool(checkpoint) + ["--json"] * options.json
+    return launch("hybrid3d", ["eval", *flags, *options.settings], ranks)
 
 
 def _plan(options: argparse.Namespace) -> int:
@@ -107,6 +122,12 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     with_settings("train", _train, "train a model")
+
+    evaluate = with_settings("eval", _eval, "score a model or a checkpoint on data.val_files")
+    evaluate.add_argument(
+        "--checkpoint", type=Path, help="a global_step_N folder, or a run's folder for its latest"
+    )
+    evaluate.add_argument("--json", action="store_true")
 
     plan = with_settings("plan", _plan, "estimate a job's memory and time, without GPUs or data")
     plan.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100")

@@ -1,6 +1,8 @@
 """The failures that end a run with a message, and no traceback."""
 
+import os
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +10,8 @@ from hybrid3d.terminal import print_error
 
 
 class Failure(Exception):
+    """An error whose message is all that the user needs to see."""
+
     exit_status = 1
 
     def __init__(self, message: str, on_all_ranks: bool = True) -> None:
@@ -16,7 +20,7 @@ class Failure(Exception):
 
 
 class InputError(Failure):
-    """Bad config, data or model files. The message names the key, file or row."""
+    """The config, the data or a model's files are bad. The message names the key, file or row."""
 
     exit_status = 2
 
@@ -30,13 +34,20 @@ class StepError(RunError):
 
 
 class Disagreement(RunError):
-    """vLLM's log-probs are not the trainer's."""
+    """vLLM and the trainer give different log-probs for the same tokens."""
 
 
 class Restart(RunError):
     """A fallback has been recorded, which takes effect when the ranks are started again."""
 
     exit_status = 75
+
+
+def describe_exception(error: BaseException) -> str:
+    """Name an exception in a user's code, and the last lines outside hybrid3d that led to it."""
+    package, frames = os.path.dirname(__file__) + os.sep, traceback.extract_tb(error.__traceback__)
+    lines = traceback.format_list([f for f in frames if not f.filename.startswith(package)][-12:])
+    return "".join([*traceback.format_exception_only(error), *lines]).rstrip()
 
 
 @contextmanager

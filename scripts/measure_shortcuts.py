@@ -8,19 +8,19 @@ prints their phases' seconds.
 
 import json
 import sys
-from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from hybrid3d.bench.run import prepare
 from hybrid3d.bench.workloads import WORKLOADS
+from hybrid3d.config import load_config
 from hybrid3d.errors import exit_on_error
 from hybrid3d.job.job import Job
-from hybrid3d.main_ppo import build
-from hybrid3d.rank import run_rank
-from hybrid3d.rewards.pool import RewardPool
+from hybrid3d.main_ppo import open_trainer
+from hybrid3d.startup.rank import run_rank
 
 Switch = tuple[str, list[tuple[Any, str, Any]]]  # a name, and the attributes that it changes
 
@@ -29,8 +29,7 @@ TRAINING = "timing_s/ref", "timing_s/old_log_prob", "timing_s/update_actor"
 
 
 def measure(job: Job, world: Any) -> None:
-    with closing(RewardPool(job.config, 1)) as rewards:
-        trainer = build(job, world, rewards)
+    with open_trainer(job, world) as trainer:
         for generation, training in zip(*switches(trainer), strict=True):
             print(json.dumps(step(trainer, generation, training)))
 
@@ -38,7 +37,8 @@ def measure(job: Job, world: Any) -> None:
 def step(trainer: Any, generation: Switch, training: Switch) -> dict[str, Any]:
     for owner, name, value in generation[1] + training[1]:
         patch.object(owner, name, value).start()
-    metrics = trainer.train_step()
+    batch, _ = trainer.step()
+    metrics = trainer.session.timer.metrics(batch.trajectories, {})
     patch.stopall()
     return {
         "generation": generation[0],
@@ -54,9 +54,10 @@ def switches(trainer: Any) -> list[list[Switch]]:
     from hybrid3d.kernels import attention
     from hybrid3d.rollout import vllm_private as vllm
 
-    scheduler, actor = trainer.sampler.rollout.internals.scheduler, trainer.actor
+    trained, frozen, replicas, _ = trainer.session.engines
+    scheduler, actor = replicas.engine.internals.scheduler, trainer.actor
     sampler = [(vllm.OnePassSampler, "__call__", vllm.Sampler.__call__)]
-    engines, head = (actor.engine, trainer.reference), actor.engine._stages[0].output_layer
+    engines, head = (trained["actor"], frozen["ref"]), trained["actor"]._stages[0].output_layer
 
     def burst(steps: int) -> list[tuple[Any, str, Any]]:
         return [(scheduler, "num_lookahead_tokens", steps - 1)]
@@ -86,4 +87,4 @@ if __name__ == "__main__":
         sys.exit(0 if {"-h", "--help"} & set(sys.argv) else 2)
     with exit_on_error():
         settings = prepare(WORKLOADS["grpo-1.5b"], Path(sys.argv[1]).resolve(), STEPS, sys.argv[2:])
-    run_rank(measure, settings)
+    run_rank(measure, partial(load_config, settings))

@@ -264,7 +264,7 @@ class Run:
     def _importance(self, samples):
         correction = self.config.algorithm.rollout_correction
         for s in samples:
-            gap = s["old"] - s.get("rollout_log_probs", s["old"])
+            gap = s["old"] - torch.as_tensor(s.get("rollout_log_probs", s["old"]))
             gap = gap.sum()[None] if correction.rollout_is == "sequence" else gap
             s["weight"] = gap.exp().clamp(max=correction.rollout_is_threshold)
         mean = torch.cat([s["weight"] for s in samples]).mean()

@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 
 from hybrid3d.parallel_state.environment import Place, prepare_environment
-from hybrid3d.rank import import_libraries
+from hybrid3d.startup.rank import import_libraries
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 prepare_environment(Place(0, 1, 0, 1))
@@ -12,7 +12,8 @@ import_libraries(on_gpu=False)
 for name in (
     "hybrid3d.training.engine",
     "hybrid3d.rollout.engine",
-    "hybrid3d.ppo.trainer",
+    "hybrid3d.fit",
+    "hybrid3d.startup.engines",
     "hybrid3d.cpu.vllm_worker",
     "hybrid3d.cpu.vllm_attention",
     "vllm.model_executor.models.llama",

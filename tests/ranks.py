@@ -10,7 +10,8 @@ import signal
 import tempfile
 import time
 import traceback
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -20,12 +21,15 @@ from hybrid3d.config import load_config
 from hybrid3d.parallel_state.devices import choose_device
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, prepare_environment
 from hybrid3d.parallel_state.store import connect
+from hybrid3d.parallel_state.world import World, join
 
 multiprocessing.set_forkserver_preload(["preload"])
 # Python 3.11's fork server does not inherit sys.path.
 paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
 os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
+
+ALONE = World(0, 1, 1, torch.device("cpu"), 1, timedelta(0), None)  # needs no process group
 
 # What a checkpoint says of its run, for a test that saves an engine alone.
 A_RUN = {
@@ -39,8 +43,7 @@ A_RUN = {
 
 def _main(rank, size, folder, gpu, function, arguments):
     from hybrid3d.monitor.console import send_logs_to_console
-    from hybrid3d.parallel_state.world import join
-    from hybrid3d.rank import import_libraries
+    from hybrid3d.startup.rank import import_libraries
 
     status = 1
     faulthandler.dump_traceback_later(int(os.environ.get("RANK_TIME_LIMIT", 600)), exit=True)
@@ -91,8 +94,7 @@ def run(size, function, *arguments, gpu=False):
 
 
 def _as_launched(rank, size, folder, overrides, fault, env):
-    from hybrid3d.main_ppo import train
-    from hybrid3d.rank import run_rank
+    from hybrid3d.main_ppo import main
 
     output = os.open(f"{folder}/{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1), os.dup2(output, 2)
@@ -100,7 +102,7 @@ def _as_launched(rank, size, folder, overrides, fault, env):
     os.environ[RENDEZVOUS] = f"file://{folder}/meeting"
     if fault:
         fault(rank)
-    run_rank(train, overrides)
+    main(overrides)
 
 
 class Launched:
@@ -150,12 +152,34 @@ class Launched:
 def trainer_for(world, overrides):
     """The ordinary trainer, as `hybrid3d train` builds it."""
     from hybrid3d.job.job import resolve
-    from hybrid3d.main_ppo import build
-    from hybrid3d.rewards.pool import RewardPool
+    from hybrid3d.main_ppo import open_trainer
 
-    job = resolve(load_config(overrides), world.size)
-    with closing(RewardPool(job.config, world.local_size)) as rewards:
-        yield build(job, world, rewards)
+    with open_trainer(resolve(load_config(overrides), world.size), world) as trainer:
+        yield trainer
+
+
+def loop(trainer):
+    from hybrid3d.fit import TrainingLoop
+
+    return TrainingLoop(trainer)
+
+
+def generate(engine, trajectories):
+    """Run them to their ends on an engine that is awake, and return them."""
+    with engine.generating(1.0, 0):
+        for trajectory in trajectories:
+            engine.submit(trajectory)
+        while engine.unfinished:
+            engine.step()
+    return trajectories
+
+
+def whole(batch, values):
+    """A per-token tensor, as [..., tokens], from all ranks' parts of it."""
+    runs = values.split(batch.responses.lengths.tolist(), -1)
+    everyone = batch.world.gather({index: runs[index] for index in batch.own})
+    found = {index: run for share in everyone for index, run in share.items()}
+    return torch.cat([found[index] for index in range(len(batch))], -1)
 
 
 def engine_for(world, overrides, name="actor"):
@@ -214,7 +238,7 @@ def just_fit(world, overrides):
     logged = io.StringIO()
     logging.getLogger("hybrid3d").addHandler(logging.StreamHandler(logged))
     with trainer_for(world, overrides) as trainer:
-        trainer.fit()
+        loop(trainer).fit()
     return logged.getvalue()
 
 
@@ -222,17 +246,19 @@ def fit(world, overrides):
     """Train. Returns each model's gradients and final weights, and the bytes that arrived."""
     import torch.distributed as dist
 
+    from hybrid3d.ppo import trainer as step
+
+    advantages, add_advantages = [], step.add_advantages
+
+    def recording(batch, *arguments):
+        add_advantages(batch, *arguments)
+        advantages.append(whole(batch, batch.tokens.advantages))
+
+    step.add_advantages = recording
     with trainer_for(world, overrides) as trainer:
-        engines = {x.engine.role.name: x.engine for x in (trainer.actor, trainer.critic) if x}
+        engines, _, _, manager = trainer.session.engines
         gradients = {name: record_gradients(engine) for name, engine in engines.items()}
-        advantages, estimator = [], trainer._estimator
-
-        def recording_estimator(*arguments):
-            advantages.append(estimator(*arguments))
-            return advantages[-1]
-
-        trainer._estimator = recording_estimator
-        trainer.fit()
+        loop(trainer).fit()
 
         arrived, receive = [], dist.ProcessGroup.recv
 
@@ -241,13 +267,13 @@ def fit(world, overrides):
             return receive(group, tensors, *rest)
 
         dist.ProcessGroup.recv = counting_receive
-        with trainer.sampler.switch:
+        with manager:
             pass
-        with trainer.actor.engine._weights_on_device(changed=False):
-            weights = weight_pieces(trainer.actor.engine)
+        with engines["actor"]._weights_on_device(changed=False):
+            weights = weight_pieces(engines["actor"])
         return {
             "gradients": gradients,
             "weights": weights,
-            "advantages": [pair[0] for pair in advantages],
+            "advantages": advantages,
             "bytes_received": sum(arrived),
         }

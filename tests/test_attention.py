@@ -1,12 +1,12 @@
-"""The attention kernels, against each episode alone. Without a GPU, Triton interprets in fp32."""
+"""The attention kernels, against each response alone. Without a GPU, Triton interprets in fp32."""
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+import tiny
 from hybrid3d.kernels.attention import TiledAttention
-from hybrid3d.models.episode import Episode
 from hybrid3d.training import packing
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Triton's interpreter
@@ -22,15 +22,17 @@ GROUPS = [(130, [1, 129, 2, 1100 if GPU else 70]), (1, [65]), (64, [3, 66]), (7,
 def test_each_response_sees_its_prompt_and_its_own_past(heads, kv_heads, size, monkeypatch):
     if not GPU:  # so that short runs span several
         monkeypatch.setattr(packing, "QUERY_SPAN", packing.TILE_ROWS)
-    episodes, plan, sequences, rows = [], [], [], 0
+    trajectories, plan, sequences, rows = [], [], [], 0
     for group, (prompt, lengths) in enumerate(GROUPS):
-        plan.append([len(episodes) + i for i in range(len(lengths))])
+        plan.append([len(trajectories) + i for i in range(len(lengths))])
         prompt_rows, rows = torch.arange(rows, rows + prompt), rows + prompt
         for n in lengths:
-            episodes.append(Episode(group, np.zeros(prompt), np.zeros(n), np.ones(n, bool)))
+            trajectories.append(tiny.trajectory(group, np.zeros(prompt), np.zeros(n)))
             sequences.append(torch.cat([prompt_rows, torch.arange(rows, rows := rows + n - 1)]))
     sequences.append(torch.arange(rows, rows := rows + 5))  # the padding
-    runs = packing.pack(episodes, np.zeros(len(episodes), int), plan, rows, DEVICE).attention
+    runs = packing.pack(
+        trajectories, np.zeros(len(trajectories), int), plan, rows, DEVICE
+    ).attention
 
     torch.manual_seed(0)
     q, k, v, outer = (torch.randn(rows, n, size).to(DTYPE) for n in (heads, *[kv_heads] * 2, heads))

@@ -37,9 +37,9 @@ def mark(name):
 
 def experts_in_vllm(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        trainer.fit()
-        with trainer.sampler.switch:
-            found = trainer.sampler.rollout.internals.model.named_parameters()
+        ranks.loop(trainer).fit()
+        with trainer.session.engines.manager:
+            found = trainer.session.engines.replicas.engine.internals.model.named_parameters()
             return {name: p.data.clone() for name, p in found if "routed_experts" in name}
 
 
@@ -67,9 +67,9 @@ def test_every_expert_is_in_its_own_slot(gen_ep, models, job, tmp_path):
 
 def generate_twice(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        prompts = trainer.feed.draw()
-        trainer.sampler.generate(prompts[::-1], trainer.config.rollout, [1])  # leaves stale slots
-        return trainer.sampler.generate(prompts, trainer.config.rollout, [0]).samples
+        prompts = trainer.session.feed.draw()
+        trainer.session.generate(prompts[::-1])  # leaves stale slots
+        return trainer.session.generate(prompts).trajectories
 
 
 @pytest.mark.ranks
@@ -85,7 +85,7 @@ def test_the_recorded_routing_is_that_of_transformers(family, models, job):
     (samples,), model = ranks.run(1, generate_twice, overrides), oracle.load(models(family))
     for sample in samples:
         with oracle.routing(model, chosen := {}):
-            model(torch.tensor([[*sample.prompt.ids, *sample.ids[:-1]]]))
+            model(torch.tensor([[*sample.prompt.ids, *sample.tokens.ids[:-1]]]))
         expected = torch.stack([*chosen.values()], dim=1)
         assert (
             torch.tensor(sample.routing).sort().values.tolist() == expected.sort().values.tolist()

@@ -94,8 +94,9 @@ def overflowing(steps, rank):
     objective = Actor.objective
 
     def spoilt(actor, *arguments):
-        loss, logged = objective(actor, *arguments)
-        return loss * (torch.inf if actor.steps_done + 1 in steps else 1), logged
+        terms = objective(actor, *arguments)
+        factor = torch.inf if actor.learner.steps_done + 1 in steps else 1
+        return terms._replace(loss=terms.loss * factor)
 
     Actor.objective = spoilt
 

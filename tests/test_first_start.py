@@ -89,11 +89,11 @@ def test_control_characters_in_a_key_or_option_do_not_reach_the_terminal(capsys)
 def connections_before_the_cache_is_sized(world, overrides):
     import torch.distributed as dist
 
-    from hybrid3d.rollout.engine import VllmRollout
+    from hybrid3d.rollout.engine import Engine
 
-    links, early, exchange, size = set(), set(), dist.batch_isend_irecv, VllmRollout.cache_bytes
+    links, early, exchange, size = set(), set(), dist.batch_isend_irecv, Engine.cache_bytes
     dist.batch_isend_irecv = lambda ops: links.update((o.op, o.peer) for o in ops) or exchange(ops)
-    VllmRollout.cache_bytes = lambda *given: early.update(links) or size(*given)
+    Engine.cache_bytes = lambda *given: early.update(links) or size(*given)
     with ranks.trainer_for(world, overrides):
         return len(early), len(links)
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from test_training import by_hand, episodes
+from test_training import batch_of, by_hand
 from torch.profiler import profile
 
 import oracle
@@ -94,12 +94,12 @@ def test_the_rest_of_a_verl_line_acts_or_is_reported(models, job):
 
 
 def reserve_outside_the_block(world, overrides):
-    from hybrid3d.rollout.engine import VllmRollout
+    from hybrid3d.rollout.engine import Engine
 
-    asked, size = [], VllmRollout.cache_bytes
-    VllmRollout.cache_bytes = lambda *given: asked.append(given[-1]) or size(*given)
+    asked, size = [], Engine.cache_bytes
+    Engine.cache_bytes = lambda *given: asked.append(given[-1]) or size(*given)
     with ranks.trainer_for(world, overrides) as trainer:
-        return asked[0] - trainer.sampler.switch.lent_weight_bytes
+        return asked[0] - trainer.session.engines.manager.lent_weight_bytes
 
 
 @pytest.mark.ranks
@@ -109,7 +109,9 @@ def test_the_cache_leaves_room_for_an_fsdp_critic_beside_a_megatron_actor(models
 
 
 def backward(engine, samples=((9, 30),)):
-    return engine.backward(episodes(by_hand(*samples)), lambda output, _: output.sum())
+    return engine.backward(
+        batch_of(engine.world, by_hand(*samples)), lambda output, *_: output.sum()
+    )
 
 
 def held_bytes(world, overrides):
@@ -145,7 +147,7 @@ def products_before_each_gather(world, jobs):
     for overrides in jobs:
         engine, _ = ranks.engine_for(world, overrides)
         with profile() as trace:
-            engine.forward(episodes(by_hand([9, 30])))
+            engine.forward(batch_of(engine.world, by_hand([9, 30])))
         events = sorted(trace.events(), key=lambda event: event.time_range.start)
         names = [e.name for e in events if e.name in ("aten::mm", "c10d::_allgather_base_")]
         counts.append([names[:i].count("aten::mm") for i, n in enumerate(names) if "gather" in n])

@@ -4,12 +4,13 @@ import json
 import random
 import string
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
 from test_resume import resume_and_save, stored
-from test_training import by_hand, episodes
+from test_training import batch_of, by_hand
 
 import oracle
 import ranks
@@ -114,20 +115,23 @@ def gaps_with_and_without_replay(world, overrides):
     """Also the first step's gradients, and the experts that its samples were generated with."""
     gaps = {"replayed": [], "chosen anew": []}
     with ranks.trainer_for(world, overrides) as trainer:
-        engine, learn, routing = trainer.actor.engine, trainer.learn, []
+        engine, generate, routing = trainer.actor.learner.engine, trainer.session.generate, []
         gradients = ranks.record_gradients(engine)
 
-        def measuring(generated):
-            batch = Batch.of(generated.samples)
-            routing.append([sample.routing for sample in batch.samples])
-            anew = [episode._replace(routing=None) for episode in batch.episodes]
-            for kind, each in zip(gaps, (batch.episodes, anew), strict=True):
-                gap = (engine.forward(each)[0] - batch.tokens.rollout_log_probs).abs()
-                gaps[kind].append([round(gap.mean().item(), 4), round(gap.max().item(), 3)])
-            return learn(generated)
+        def measuring():
+            batch = generate()
+            owned = world.gather({index: batch.trajectories[index].routing for index in batch.own})
+            routing.append([owned[each.owner][i] for i, each in enumerate(batch.trajectories)])
+            anew = Batch([replace(each, routing=None) for each in batch.trajectories], world)
+            for kind, each in zip(gaps, (batch, anew), strict=True):
+                gap = ranks.whole(batch, engine.forward(each)[0] - batch.tokens.rollout_log_probs)
+                gaps[kind].append(
+                    [round(gap.abs().mean().item(), 4), round(gap.abs().max().item(), 3)]
+                )
+            return batch
 
-        trainer.learn = measuring
-        trainer.fit()
+        trainer.session.generate = measuring
+        ranks.loop(trainer).fit()
     return gaps, gradients[:1], routing[0]
 
 
@@ -239,12 +243,13 @@ def test_the_cache_and_training_together_need_more_than_the_card(job, tmp_path):
 
 
 def gradients_with_and_without(world, key, overrides, samples):
-    found = []
+    found, batch = [], batch_of(world, samples)
+    batch.tokens.weights = torch.arange(len(batch.responses.run)).cos()
     for value in "true", "false":
         engine, _ = ranks.engine_for(world, [*overrides, f"{key}={value}"])
         recorded = ranks.record_gradients(engine)
         with engine.updating():
-            engine.backward(episodes(samples), lambda out, micro: (out * micro.tokens.cos()).sum())
+            engine.backward(batch, lambda out, tokens, _: (out * tokens.weights).sum())
             engine.step(0.0)
         found += recorded
     return found

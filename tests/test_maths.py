@@ -9,22 +9,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oracle
-from hybrid3d.batch.batch import Batch, Sample, worth_training
+import tiny
+from hybrid3d.batch.aggregation import aggregation_weights
+from hybrid3d.batch.batch import Batch
 from hybrid3d.batch.ragged import Ragged
+from hybrid3d.batch.trajectory import Reward
 from hybrid3d.config import load_config
 from hybrid3d.config.schema import KlControl, Optim, Trained
-from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
-from hybrid3d.models.episode import Episode
 from hybrid3d.monitor.performance import count_flops
+from hybrid3d.monitor.validation import validation_metrics
 from hybrid3d.ppo.advantages import ESTIMATORS, Outcomes
 from hybrid3d.ppo.algorithm import choose_algorithm
-from hybrid3d.ppo.collect import is_informative
 from hybrid3d.ppo.kl import KL_ESTIMATORS, kl_estimate, next_kl_coefficient
-from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyInputs, aggregation_weights, value_loss
-from hybrid3d.ppo.validation import validation_metrics
-from hybrid3d.rewards.scoring import Reward, overlong_penalty
+from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyInputs, value_loss
+from hybrid3d.ppo.trainer import worth_training
+from hybrid3d.rewards.scoring import overlong_penalty
+from hybrid3d.rollout.filtering import is_informative
+from hybrid3d.training.learner import split_into_mini_batches
 from hybrid3d.training.schedule import learning_rate
 
 MODES = "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
@@ -89,7 +92,8 @@ def test_a_loss_and_its_gradient_equal_a_plain_loop_however_the_batch_is_cut(nam
         zip(*(x.split(lengths) for x in (new.requires_grad_(), old, advantages)), strict=True)
     )
     want = oracle.aggregate(mode, [oracle.policy_terms(actor, *row) for row in rows], 32)
-    weights = aggregation_weights(mode, Ragged(torch.tensor(lengths)), 32).split(lengths)
+    weights = aggregation_weights(mode, torch.tensor(lengths), 32)
+    weights = Ragged(torch.tensor(lengths)).spread(weights).split(lengths)
     for cut in [range(6)], [[3], [5, 0], [1, 4, 2]]:
         got = 0
         for part in cut:
@@ -159,13 +163,14 @@ def test_schedules(settings, rates):
 
 
 def samples(*groups, source="s"):
-    prompt, one = Prompt("row", [], source, None, {}), np.ones(1, bool)
-
     def reward(score=0.0, rule_score=None, late=False, **details):
         return Reward(score, details, rule_score, late)
 
     numbered = ((g, each) for g, group in enumerate(groups) for each in group)
-    return [Sample(prompt, g, one, one, one, "", reward(**each)) for g, each in numbered]
+    made = [tiny.trajectory(g, [1], [1], reward=reward(**each)) for g, each in numbered]
+    for each in made:
+        each.prompt = each.prompt._replace(data_source=source)
+    return made
 
 
 def test_validation_averages_each_key_over_the_samples_that_have_it():
@@ -207,7 +212,9 @@ def test_a_response_left_alone_in_its_group_is_left_out_too(estimator, n, kept):
 def test_shuffled_mini_batches_keep_groups_whole_and_differ_by_epoch_and_step():
     batch = Batch(samples(*[[{}, {}]] * 12), None)
     config = Trained(ppo_mini_batch_size=4, ppo_epochs=2, shuffle=True)
-    drawn = [tuple(each) for step in (1, 2) for each in batch.mini_batches(config, 12, [0, step])]
+    drawn = [
+        tuple(each) for step in (1, 2) for each in split_into_mini_batches(batch, config, [0, step])
+    ]
     assert len(set(drawn)) == 12
     for first in 0, 3, 6, 9:
         assert sorted(sum(drawn[first : first + 3], ())) == list(range(24))
@@ -238,9 +245,9 @@ def test_users_name_their_own_functions(tmp_path):
 
 def test_flops_as_verl_counts_them_and_without_credit(models, job):
     role = resolve(load_config(job(models("llama"))), 1).actor
-    episode = Episode(0, np.ones(10), np.ones(4), np.ones(4, bool))
+    trajectory = tiny.trajectory(0, np.ones(10), np.ones(4))
     layers, table = 3 * 32 * (3 * 48 + 2 * 128 + 2 * 32), 101 * 32
-    assert count_flops(role, [episode, episode]) == {
+    assert count_flops(role, [trajectory] * 2) == {
         "mfu": 6 * (layers + 2 * table) * 28 + 6 * 3 * 128 * 2 * 14**2,
         "mfu_computed": 6 * (layers * (10 + 3 + 3) + table * 8 + 3 * 128 * (2 * 14**2 - 10**2)),
     }

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
 from hybrid3d.job.role import Budget
-from hybrid3d.models.episode import Episode
 from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.training import packing
 from hybrid3d.training.packing import count_tokens, pack, plan_micro_batches
@@ -18,13 +18,13 @@ from hybrid3d.training.packing import count_tokens, pack, plan_micro_batches
 @st.composite
 def batches(draw):
     """Every token has an id of its own."""
-    episodes, ids = [], iter(range(1, 10**6))
+    trajectories, ids = [], iter(range(1, 10**6))
     for group in range(draw(st.integers(1, 5))):
         prompt = np.array([next(ids) for _ in range(draw(st.integers(1, 12)))])
         for mask in draw(st.lists(st.lists(st.booleans(), max_size=12), min_size=1, max_size=4)):
             response = np.array([next(ids) for _ in mask], int)
-            episodes.append(Episode(group, prompt, response, np.array(mask, bool)))
-    return episodes
+            trajectories.append(tiny.trajectory(group, prompt, response, mask))
+    return trajectories
 
 
 budgets = st.builds(Budget, st.integers(1, 80), st.none() | st.integers(1, 4))
@@ -32,39 +32,45 @@ budgets = st.builds(Budget, st.integers(1, 80), st.none() | st.integers(1, 4))
 
 @given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), st.booleans())
 def test_ranks_get_equally_many_micro_batches_within_the_budget(
-    episodes, budget, dp, pp, chunks, share
+    trajectories, budget, dp, pp, chunks, share
 ):
-    ranks = plan_micro_batches(episodes, budget, Layout(1, dp, (1,) * pp * chunks, chunks), share)
+    ranks = plan_micro_batches(
+        trajectories, budget, Layout(1, dp, (1,) * pp * chunks, chunks), share
+    )
     assert chunks == 1 or len(ranks[0]) % pp == 0
     assert len(ranks) == dp
     assert len({len(plans) for plans in ranks}) == 1
     assert ranks[0]
     plans = [plan for own in ranks for plan in own]
     placed = [index for plan in plans for prefix_group in plan for index in prefix_group]
-    assert sorted(placed) == [i for i, episode in enumerate(episodes) if episode.mask.any()]
+    assert sorted(placed) == [
+        i for i, trajectory in enumerate(trajectories) if trajectory.tokens.mask.any()
+    ]
     for plan in plans:
         count = sum(map(len, plan))
         if budget.sequences:
             assert count <= budget.sequences
         else:
-            assert count == 1 or sum(count_tokens(episodes, b) for b in plan) <= budget.tokens
+            assert count == 1 or sum(count_tokens(trajectories, b) for b in plan) <= budget.tokens
         assert share or count == len(plan)
 
 
 @given(batches(), budgets, st.booleans(), st.sampled_from([0, 7, 300]))
-def test_each_trained_token_is_predicted_from_exactly_its_past(episodes, budget, share, padding):
+def test_each_trained_token_is_predicted_from_exactly_its_past(
+    trajectories, budget, share, padding
+):
     pasts = [
-        ([*e.prompt, *e.response[:t]], e.response[t])
-        for e in episodes
-        for t in np.flatnonzero(e.mask)
+        ([*e.prompt.ids, *e.tokens.ids[:t]], e.tokens.ids[t])
+        for e in trajectories
+        for t in np.flatnonzero(e.tokens.mask)
     ]
-    first_tokens = np.cumsum([0, *(episode.mask.sum() for episode in episodes)])
+    first_tokens = np.cumsum([0, *(trajectory.tokens.mask.sum() for trajectory in trajectories)])
     seen = []
-    for plan in plan_micro_batches(episodes, budget, Layout(1, 1, (1,)), share)[0]:
+    for plan in plan_micro_batches(trajectories, budget, Layout(1, 1, (1,)), share)[0]:
         length = max(
-            1, padding + sum(count_tokens(episodes, prefix_group) for prefix_group in plan)
+            1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan)
         )
-        batch = pack(episodes, first_tokens, plan, length, torch.device("cpu"))
+        batch = pack(trajectories, first_tokens, plan, length, torch.device("cpu"))
         runs, visible = batch.attention, {}
         assert len(batch.ids) == length
         assert batch.lengths.sum() == len(batch.tokens)
@@ -86,21 +92,23 @@ def test_each_trained_token_is_predicted_from_exactly_its_past(episodes, budget,
 
 def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
     lengths = np.random.default_rng(0).lognormal(6, 1, 640).clip(1, 8000).astype(int)
-    episodes = [
-        Episode(i // 5, np.ones(128), np.ones(n), np.ones(n, bool)) for i, n in enumerate(lengths)
+    trajectories = [
+        tiny.trajectory(i // 5, np.ones(128), np.ones(n)) for i, n in enumerate(lengths)
     ]
-    ranks = plan_micro_batches(episodes, Budget(16384), Layout(1, 4, (1,)), True)
-    loads = [sum(count_tokens(episodes, b) for plan in own for b in plan) for own in ranks]
+    ranks = plan_micro_batches(trajectories, Budget(16384), Layout(1, 4, (1,)), True)
+    loads = [sum(count_tokens(trajectories, b) for plan in own for b in plan) for own in ranks]
     assert max(loads) < 1.02 * min(loads)
     assert sum(loads) > 0.8 * 16384 * sum(map(len, ranks))
 
 
 @given(batches(), st.sampled_from([0, 7]), st.integers(1, 5), st.integers(1, 3))
-def test_the_kernels_tiles_meet_each_query_and_visible_key_once(episodes, padding, tile, span):
-    ((plan,),) = plan_micro_batches(episodes, Budget(10**6), Layout(1, 1, (1,)), True)
-    length = max(1, padding + sum(count_tokens(episodes, prefix_group) for prefix_group in plan))
+def test_the_kernels_tiles_meet_each_query_and_visible_key_once(trajectories, padding, tile, span):
+    ((plan,),) = plan_micro_batches(trajectories, Budget(10**6), Layout(1, 1, (1,)), True)
+    length = max(
+        1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan)
+    )
     with patch.multiple(packing, TILE_ROWS=tile, QUERY_SPAN=span * tile):
-        runs = pack(episodes, np.zeros(len(episodes), int), plan, length, "cpu").attention
+        runs = pack(trajectories, np.zeros(len(trajectories), int), plan, length, "cpu").attention
     keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()
     ends = zip(pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True)
     want = sorted(

@@ -24,8 +24,8 @@ from hybrid3d.parallel_state.environment import Place
 from hybrid3d.planner import sizes
 from hybrid3d.ppo.advantages import ESTIMATORS
 from hybrid3d.ppo.losses import POLICY_LOSSES
-from hybrid3d.rank import plan_job
 from hybrid3d.reshard.plan import plan_switch, received
+from hybrid3d.startup.rank import plan_job
 
 ROOT = Path(__file__).parent.parent
 RECIPES = sorted(p.stem for p in ROOT.glob("scripts/*.sh") if "#SBATCH" in p.read_text())

@@ -93,9 +93,9 @@ def test_six_steps_equal_three_and_three(settings, models, job, tmp_path):
 
 def resume_and_save(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        trainer._saved_step = 0
-        trainer.save()
-        trainer.fit()
+        trainer.session._saved_step = None
+        trainer.session.save()
+        ranks.loop(trainer).fit()
 
 
 @slow

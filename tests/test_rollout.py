@@ -11,7 +11,6 @@ import oracle
 import ranks
 import tiny
 from hybrid3d.errors import RunError
-from hybrid3d.rollout.requests import Request
 
 pytestmark = pytest.mark.ranks
 
@@ -95,12 +94,12 @@ def test_responses_end_at_their_first_stop_token_or_at_the_limit(models, job, tm
 
 def misplace_a_weight(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        before = ranks.weight_pieces(trainer.actor.engine)
-        model = trainer.sampler.rollout.internals.model.model
+        before = ranks.weight_pieces(trainer.actor.learner.engine)
+        model = trainer.session.engines.replicas.engine.internals.model.model
         model.layers[1].mlp.down_proj.weight.data = model.layers[2].mlp.down_proj.weight.data
         with pytest.raises(RunError, match="logprob_tolerance"):
-            trainer.fit()
-        after = ranks.weight_pieces(trainer.actor.engine)
+            ranks.loop(trainer).fit()
+        after = ranks.weight_pieces(trainer.actor.learner.engine)
         assert all(torch.equal(a, b) for (_, a), (_, b) in zip(before, after, strict=True))
 
 
@@ -126,25 +125,32 @@ def test_bursts_and_preemption_change_no_sample(gpu, models, job):
     assert burst_passes < 0.6 * plain_passes < tight_passes
     reference = oracle.load(model)
     for samples, _ in runs:
-        same = [s.ids.tolist() == p.ids.tolist() for s, p in zip(samples, plain, strict=True)]
+        same = [
+            s.tokens.ids.tolist() == p.tokens.ids.tolist()
+            for s, p in zip(samples, plain, strict=True)
+        ]
         assert sum(same) >= (16 if gpu else 32)  # bf16 rounds differently in other batches
         for s in samples:
-            want = oracle.log_probs_and_entropy(reference, s.prompt.ids.tolist(), s.ids.tolist())[0]
-            assert (torch.tensor(s.log_probs) - want).abs().max() < (0.15 if gpu else 1e-4)
+            want = oracle.log_probs_and_entropy(
+                reference, s.prompt.ids.tolist(), s.tokens.ids.tolist()
+            )[0]
+            assert (torch.tensor(s.tokens.log_probs) - want).abs().max() < (0.15 if gpu else 1e-4)
 
 
 def sample_with_each_burst(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
         scheduler, prompts, runs = (
-            trainer.sampler.rollout.internals.scheduler,
-            trainer.feed.draw(),
+            trainer.session.engines.replicas.engine.internals.scheduler,
+            trainer.session.feed.draw(),
             [],
         )
         for steps in 1, 8:
             scheduler.set_burst(steps)
             before = scheduler.current_step
-            generated = trainer.sampler.generate(prompts, trainer.config.rollout, [0])
-            runs.append((generated.samples, scheduler.current_step - before))
+            trainer.session.collector.rounds = 0  # for the same seeds
+            runs.append(
+                (trainer.session.generate(prompts).trajectories, scheduler.current_step - before)
+            )
         return runs
 
 
@@ -152,9 +158,8 @@ def sample_from_a_queue(world, overrides, limits):
     """Plainly, and then in bursts and batches: the responses, and each pass's new requests."""
     from hybrid3d.rollout import bursts
 
-    requests = [Request(np.arange(8, 11 + i % 5), limit, i) for i, limit in enumerate(limits)]
-    with ranks.trainer_for(world, overrides) as trainer, trainer.sampler.switch:
-        rollout, runs = trainer.sampler.rollout, []
+    with ranks.trainer_for(world, overrides) as trainer, trainer.session.engines.manager:
+        rollout, runs = trainer.session.engines.replicas.engine, []
         scheduler, schedule = rollout.internals.scheduler, rollout.internals.scheduler.schedule
 
         def counting(*arguments):
@@ -165,8 +170,8 @@ def sample_from_a_queue(world, overrides, limits):
         for steps, share in (1, 0), (8, bursts.REFILL_SHARE):
             scheduler.set_burst(steps)
             bursts.REFILL_SHARE, started = share, []
-            responses = dict(rollout.generate(requests))
-            runs.append(([responses[i] for i in range(len(limits))], started))
+            requests = [tiny.request(range(8, 11 + i % 5), n, i) for i, n in enumerate(limits)]
+            runs.append(([each.tokens for each in ranks.generate(rollout, requests)], started))
         return runs
 
 
@@ -191,7 +196,7 @@ def test_queued_requests_of_unequal_limits_start_in_batches_and_keep_their_burst
 def passes_left_to_the_switch(world, overrides):
     """For lone requests: the response's length, and the tokens of each pass that ends after it."""
     with ranks.trainer_for(world, overrides) as trainer:
-        rollout, found = trainer.sampler.rollout, []
+        rollout, found = trainer.session.engines.replicas.engine, []
         scheduler = rollout.internals.scheduler
         update = scheduler.update_from_output
 
@@ -201,11 +206,11 @@ def passes_left_to_the_switch(world, overrides):
 
         scheduler.update_from_output = noting
         for seed in range(4):
-            with trainer.sampler.switch:
+            with trainer.session.engines.manager:
                 ended = []
-                ((_, response),) = rollout.generate([Request(np.arange(8, 12), 200, seed)])
+                (response,) = ranks.generate(rollout, [tiny.request(range(8, 12), 200, seed)])
                 ended = []
-            found.append((len(response.ids), ended))
+            found.append((response.length, ended))
         return found
 
 

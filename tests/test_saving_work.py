@@ -173,10 +173,10 @@ def freezing(phase, how, rank):
     from vllm import LLMEngine
 
     from hybrid3d.checkpoint import format as checkpoint
-    from hybrid3d.rollout.engine import VllmRollout
+    from hybrid3d.rollout.engine import Engine
 
     places = {
-        "start": (VllmRollout, "start"),
+        "start": (Engine, "start"),
         "save_checkpoint": (checkpoint, "flush"),
         "testing": (LLMEngine, "step"),
     }

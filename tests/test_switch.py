@@ -14,7 +14,6 @@ import tiny
 from hybrid3d.bench.workloads import write_config
 from hybrid3d.config import load_config
 from hybrid3d.job.job import resolve
-from hybrid3d.rollout.requests import Request
 
 pytestmark = pytest.mark.ranks
 on_both = pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -23,8 +22,9 @@ PROMPTS = [np.arange(8, 48), np.arange(8, 30), np.arange(60, 63)]  # two share a
 
 
 def greedy(trainer):
-    responses = dict(trainer.sampler.rollout.generate([Request(p, 12, 0, 0.0) for p in PROMPTS]))
-    return [(responses[i].ids.tolist(), responses[i].log_probs.tolist()) for i in range(3)]
+    requests = [tiny.request(prompt, 12, temperature=0.0) for prompt in PROMPTS]
+    responses = ranks.generate(trainer.session.engines.replicas.engine, requests)
+    return [(each.tokens.ids.tolist(), each.tokens.log_probs.tolist()) for each in responses]
 
 
 def bits(engine):
@@ -56,7 +56,7 @@ def poison(manager):
 
 def round_trips(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        manager, engine = trainer.sampler.switch, trainer.actor.engine
+        manager, engine = trainer.session.engines.manager, trainer.actor.learner.engine
         weights, outputs, memory = bits(engine), [], []
         for trip in range(100):
             if trip:
@@ -75,7 +75,7 @@ def round_trips(world, overrides):
         # vLLM holds no weights of its own.
         ours = [*(buffer for buffer, _ in engine.buffers()), manager.block.memory]
         spans = [range(b.data_ptr(), b.data_ptr() + b.nbytes) for b in ours]
-        internals = trainer.sampler.rollout.internals
+        internals = trainer.session.engines.replicas.engine.internals
         for name, parameter in internals.model.named_parameters():
             assert any(parameter.data_ptr() in span for span in spans), name
         if world.device.type == "cuda":
@@ -91,11 +91,11 @@ def round_trips(world, overrides):
 
         # An exception inside, with requests in flight; and one in the middle of the exchange.
         with pytest.raises(KeyError), manager:
-            next(
-                trainer.sampler.rollout.generate(
-                    [Request(p, 1 + 5 * i, 0) for i, p in enumerate(PROMPTS)]
-                )
-            )
+            rollout = trainer.session.engines.replicas.engine
+            for index, prompt in enumerate(PROMPTS):
+                rollout.submit(tiny.request(prompt, 1 + 5 * index))
+            while not rollout.step():
+                pass
             raise KeyError
         assert bits(engine) == weights
         rounds = manager._exchange._rounds
@@ -119,7 +119,7 @@ def test_round_trips_over_poisoned_memory_change_nothing(layout, gpu, models, jo
 
 def lose_the_block(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        manager = trainer.sampler.switch
+        manager = trainer.session.engines.manager
         with manager:
             before = greedy(trainer)
         old, start = manager.block, manager.block.memory.data_ptr()
@@ -137,8 +137,8 @@ def lose_the_block(world, overrides):
         if world.rank == world.size - 1:
             assert (intruder == 7).all()
         assert manager.block is not old
-        assert trainer.train_step()["switch/recoveries"] == 1
-        return trainer.train_step()
+        assert ranks.loop(trainer).step()["switch/recoveries"] == 1
+        return ranks.loop(trainer).step()
 
 
 @on_both
@@ -151,7 +151,7 @@ def test_a_block_that_does_not_come_back_is_replaced_on_all_ranks(gpu, models, j
 
 def watch_memory(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        rollout, actor = trainer.sampler.rollout, trainer.actor.engine
+        rollout, actor = trainer.session.engines.replicas.engine, trainer.actor.learner.engine
         offloaded = [
             m
             for state in actor.optimizer._adams[0].state.values()
@@ -159,7 +159,7 @@ def watch_memory(world, overrides):
             if k != "step"
         ]
         offloaded += [
-            *trainer.reference.param_shards,
+            *trainer.session.engines.frozen["ref"].param_shards,
             *(p.main_grad for p in actor.param_shards),
         ]
         hosts, wakes, wake_up = (
@@ -170,12 +170,12 @@ def watch_memory(world, overrides):
 
         def watching_wake():
             assert not any(tensor.untyped_storage().nbytes() for tensor in offloaded)
-            if trainer.step % 10 == 3:
+            if trainer.session.step % 10 == 3:
                 wakes.append((resident(world), psutil.Process().memory_info().rss))
             wake_up()
 
         rollout.wake_up = watching_wake
-        trainer.fit()
+        ranks.loop(trainer).fit()
         assert hosts == [t.data_ptr() for t in actor.optimizer._offload.host]
         if world.device.type == "cuda":
             assert all(t.is_pinned() for t in actor.optimizer._offload.host)
@@ -208,12 +208,12 @@ def test_offloaded_state_is_away_at_every_wake_and_memory_is_flat(gpu, models, j
 
 def train_then_generate(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        with trainer.sampler.switch:
+        with trainer.session.engines.manager:
             before = greedy(trainer)
-        trainer.train_step()
-        with trainer.sampler.switch:
+        ranks.loop(trainer).step()
+        with trainer.session.engines.manager:
             after = greedy(trainer)
-        return before, after, ranks.weight_pieces(trainer.actor.engine)
+        return before, after, ranks.weight_pieces(trainer.actor.learner.engine)
 
 
 def test_generation_sees_new_weights_and_no_old_prefix(models, job):
@@ -239,12 +239,11 @@ def measure(world, overrides):
     from hybrid3d.bench.memory import weight_memory
     from hybrid3d.bench.switch import random_trainer
     from hybrid3d.reshard.manager import MegatronVLLMShardingManager
-    from hybrid3d.rollout.engine import Settings, VllmRollout
+    from hybrid3d.startup.engines import generation_engine
 
     job = resolve(load_config(overrides), world.size)
     trainer = random_trainer(job, world)
-    settings = Settings(job.config.rollout, job.generation, job.max_sequences, [])
-    rollout = VllmRollout(job.actor, settings, torch.float32, world)
+    rollout = generation_engine(job, world, [])
     manager = MegatronVLLMShardingManager(trainer, rollout, job.actor.model, job.generation, world)
     weights, figures = bits(trainer), weight_memory(manager, world.device)
     assert bits(trainer) == weights
@@ -274,7 +273,7 @@ def test_weights_are_held_once(tp, pp, gen_tp, job, tmp_path):
 
 def block_and_gradients(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        manager, engine = trainer.sampler.switch, trainer.critic.engine
+        manager, engine = trainer.session.engines.manager, trainer.critic.engine
         with engine.updating():
             (buffer,) = {p.main_grad.untyped_storage().nbytes() for p in engine.param_shards}
         return len(manager.cache), buffer, len(manager.block.memory)

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,17 +12,18 @@ from safetensors.torch import load_file
 
 import oracle
 import ranks
-from hybrid3d.batch.batch import Batch, Sample
+import tiny
+from hybrid3d.batch.batch import Batch
+from hybrid3d.batch.trajectory import Reward
 from hybrid3d.checkpoint.format import checkpoint_files
 from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.config import load_config
-from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import Disagreement
 from hybrid3d.job.role import Budget
-from hybrid3d.models.episode import Episode
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.losses import vanilla
-from hybrid3d.rewards.scoring import Reward
+from hybrid3d.training.agreement import check_log_probs
+from hybrid3d.training.learner import Learner
 from hybrid3d.training.strategies.optimizer import MOMENTS
 
 pytestmark = pytest.mark.ranks
@@ -50,11 +50,16 @@ def by_hand(lengths, per_group=2, prompt_length=5):
     return samples
 
 
-def to_sample(s, log_probs=None):
-    prompt = Prompt(f"row {s['uid']}", [], "", None, {}, np.array(s["prompt_ids"]))
-    log_probs = np.zeros(len(s["mask"]), np.float32) if log_probs is None else log_probs
-    ids = np.array(s["response_ids"], int)
-    return Sample(prompt, s["uid"], ids, log_probs, s["mask"].numpy(), "", Reward(s["score"]))
+def batch_of(world, samples):
+    """The ranks own the samples in turn, backwards, and each keeps only its own tokens."""
+    trajectories = []
+    for index, s in enumerate(samples):
+        tokens = s["response_ids"], s["mask"].numpy(), s.get("sampled_with")
+        fields = {"owner": ~index % world.size, "reward": Reward(s["score"])}
+        trajectories.append(tiny.trajectory(s["uid"], s["prompt_ids"], *tokens, **fields))
+        if fields["owner"] != world.rank:
+            trajectories[-1].drop_tokens()
+    return Batch.of(trajectories, world)
 
 
 def update_in_every_way(world, overrides, samples, advantages):
@@ -62,9 +67,11 @@ def update_in_every_way(world, overrides, samples, advantages):
     recorded = ranks.record_gradients(engine)
     for config.actor.loss_agg_mode, budget in itertools.product(MODES, BUDGETS):
         engine.role = dataclasses.replace(engine.role, update_budget=budget)
-        actor, batch = Actor(engine, vanilla, config, 1), Batch.of([*map(to_sample, samples)])
-        batch.tokens.advantages = advantages
-        actor.add_later_log_probs(batch, 1)
+        actor = Actor(Learner(engine, config.actor, config, 1), vanilla, config)
+        batch = batch_of(world, samples)
+        runs = advantages.split(batch.lengths.tolist())
+        batch.tokens.advantages = torch.cat([advantages[:0], *(runs[i] for i in batch.own)])
+        actor.add_missing_log_probs(batch, 1)
         actor.update(batch, 1)
     return recorded
 
@@ -100,12 +107,10 @@ def test_gradients_do_not_depend_on_the_cut(dp, pp, kind, models, job):
 
 
 def learn(world, overrides, samples):
-    from hybrid3d.rollout.collector import Generated
-
     with ranks.trainer_for(world, overrides) as trainer:
-        recorded = ranks.record_gradients(trainer.actor.engine)
-        metrics = trainer.learn(Generated(samples, lambda: None))
-        return recorded, metrics
+        recorded = ranks.record_gradients(trainer.actor.learner.engine)
+        trainer.session.generate = lambda: batch_of(world, samples)
+        return recorded, trainer.step()[1]
 
 
 @pytest.mark.parametrize(
@@ -131,16 +136,15 @@ def test_masked_empty_and_unscored_responses_carry_nothing(correction, models, j
     samples[4]["mask"][:] = False
     for index in 7, 9, 10:  # which leaves the last without a group
         samples[index]["score"] = math.nan
-    given = [to_sample(samples[0])]
     torch.manual_seed(0)
     for s in samples[1:]:
         near = plain.forward(plain.reference, s)[0].detach()
         s["rollout_log_probs"] = near + 0.3 * torch.randn(len(near))
         dirty = np.resize(np.array([np.nan, -200], np.float32), len(s["mask"]))
         dirty[s["mask"].numpy()] = s["rollout_log_probs"].numpy()
-        given.append(to_sample(s, dirty))
+        s["sampled_with"] = dirty
 
-    results = ranks.run(2, learn, overrides, given)
+    results = ranks.run(2, learn, overrides, samples)
     plain.step([s for index, s in enumerate(samples) if index in (1, 2, 3, 5, 6, 8)])
     oracle.assert_same_gradients([recorded for recorded, _ in results], plain.gradients["actor"])
     metrics = results[0][1]
@@ -160,7 +164,7 @@ def test_skipping_groups_without_advantage_keeps_the_gradient(skip, models, job)
     samples = by_hand([3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8])
     for index in 0, 1, 6, 7:
         samples[index]["score"] = 0.1
-    ((recorded, metrics),) = ranks.run(1, learn, overrides, [*map(to_sample, samples)])
+    ((recorded, metrics),) = ranks.run(1, learn, overrides, samples)
     plain = oracle.Run(load_config(overrides))
     plain.step(samples)
     oracle.assert_same_gradients([recorded], plain.gradients["actor"])
@@ -168,25 +172,18 @@ def test_skipping_groups_without_advantage_keeps_the_gradient(skip, models, job)
     assert (metrics["actor/entropy"] == pytest.approx(everything, rel=1e-5)) != skip
 
 
-def episodes(samples):
-    return [
-        Episode(s["uid"], np.array(s["prompt_ids"]), np.array(s["response_ids"]), s["mask"].numpy())
-        for s in samples
-    ]
-
-
 def overflow(world, overrides):
     engine, _ = ranks.engine_for(world, overrides)
-    before, batch = ranks.weight_pieces(engine), episodes(by_hand([3, 4, 5, 6]))
+    before, batch = ranks.weight_pieces(engine), batch_of(world, by_hand([3, 4, 5, 6]))
     with engine.updating():
         factor = math.inf if world.rank == world.size - 1 else 1.0
-        engine.backward(batch, lambda outputs, _: factor * outputs[0].sum())
+        engine.backward(batch, lambda outputs, *_: factor * outputs[0].sum())
         assert not math.isfinite(engine.step(0.1))
         assert all(
             torch.equal(a, b)
             for (_, a), (_, b) in zip(before, ranks.weight_pieces(engine), strict=True)
         )
-        engine.backward(batch, lambda outputs, _: outputs[0].sum())
+        engine.backward(batch, lambda outputs, *_: outputs[0].sum())
         assert math.isfinite(engine.step(0.1))
     assert all(values.isfinite().all() for _, values in ranks.weight_pieces(engine))
     assert engine.optimizer.updates == 1
@@ -197,7 +194,8 @@ def test_a_gradient_that_overflows_on_one_rank_updates_none(models, job):
 
 
 def forward_each(world, jobs, samples):
-    return [ranks.engine_for(world, overrides)[0].forward(episodes(samples)) for overrides in jobs]
+    batch = batch_of(world, samples)
+    return [ranks.whole(batch, ranks.engine_for(world, each)[0].forward(batch)) for each in jobs]
 
 
 ROPES = [
@@ -249,7 +247,7 @@ def test_vllm_uses_the_same_rope(rope, models, job):
 
 def one_step(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        return trainer.train_step()
+        return ranks.loop(trainer).step()
 
 
 def chunked(world, overrides, samples):
@@ -261,7 +259,9 @@ def chunked(world, overrides, samples):
     for parameter in engine.param_shards:  # as running out of memory in Megatron's hook leaves it
         parameter.grad = torch.ones_like(parameter)
     with engine.updating():
-        engine.backward(episodes(samples), lambda out, _: (out[0] + 0.1 * out[1] ** 2).sum())
+        engine.backward(
+            batch_of(world, samples), lambda out, *_: (out[0] + 0.1 * out[1] ** 2).sum()
+        )
         engine.step(0)
     return recorded
 
@@ -281,7 +281,7 @@ def test_entropy_and_log_probs_have_autograds_gradient_at_tp2(chunking, models, 
 def step_at_rate_zero(world, overrides, checkpoint):
     def step(lr):
         with engine.updating():
-            engine.backward(episodes(by_hand([3, 4])), lambda outputs, _: outputs[0].sum())
+            engine.backward(batch_of(world, by_hand([3, 4])), lambda outputs, *_: outputs[0].sum())
             engine.step(lr)
         return ranks.weight_pieces(engine)
 
@@ -350,7 +350,7 @@ def steps_on_one_batch(world, overrides):
     engine, _ = ranks.engine_for(world, overrides)
     with engine.updating():
         for _ in range(4):
-            engine.backward(episodes(by_hand([9, 30])), lambda output, _: output[0].sum())
+            engine.backward(batch_of(world, by_hand([9, 30])), lambda output, *_: output[0].sum())
             engine.step(1e-3)
         dtypes = {t[m].dtype for *_, t in engine.optimizer.state() for m in MOMENTS}
     return ranks.weight_pieces(engine), dtypes
@@ -380,7 +380,6 @@ def test_bf16_moments_take_nearly_the_steps_of_adamw(strategy, models, job):
 def test_the_log_prob_check_allows_for_fp8(fp8, gap, stops):
     """0.55 is what FP8 gives at Qwen2-7B's shape."""
     config = load_config([f"actor_rollout_ref.model={{path:m,dtype:bfloat16,fp8:{bool(fp8)}}}"])
-    engine = SimpleNamespace(forward=lambda episodes: torch.full([2, 7], -gap))
-    batch = Batch.of([*map(to_sample, by_hand([3, 4]))])
+    batch = batch_of(ranks.ALONE, by_hand([3, 4]))
     with pytest.raises(Disagreement) if stops else nullcontext():
-        Actor(engine, vanilla, config, 1).add_old_log_probs(batch)
+        check_log_probs(batch, torch.full([7], -gap), config)

@@ -5,8 +5,12 @@ import json
 import random
 import string
 
+import numpy as np
 import torch
 import transformers
+
+from hybrid3d.batch.trajectory import SamplingParams, Tokens, Trajectory
+from hybrid3d.data.prompts import Prompt
 
 SHAPE = {
     "hidden_size": 32,
@@ -170,3 +174,18 @@ def overrides(model, prompts, out, **changes):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def trajectory(group, prompt_ids, ids=(), mask=None, log_probs=None, **fields):
+    """With these tokens after its prompt, all of them sampled unless `mask` says otherwise."""
+    prompt = Prompt(f"row {group}", [], "", None, {}, np.array(prompt_ids, np.int32))
+    made, zeros = Trajectory(prompt, group, **fields), np.zeros(len(ids), np.int32)
+    mask = np.ones(len(ids), bool) if mask is None else np.array(mask, bool)
+    log_probs = zeros.astype(np.float32) if log_probs is None else log_probs
+    made.extend(Tokens(np.array(ids, np.int32), mask, log_probs, zeros))
+    return made
+
+
+def request(prompt_ids, max_tokens, seed=0, temperature=1.0):
+    """A trajectory that has yet to be generated."""
+    return trajectory(0, prompt_ids, sampling=SamplingParams(max_tokens, seed, temperature))

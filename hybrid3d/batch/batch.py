@@ -1,123 +1,150 @@
-"""A step's samples, and what is known about each of their trained tokens."""
+"""A step's trajectories. Their facts are on every rank, and their tokens only on the owners."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hybrid3d.batch.ragged import Ragged
-from hybrid3d.config.algorithms import GROUP_ESTIMATORS
-from hybrid3d.config.schema import Config, Trained
-from hybrid3d.data.prompts import Prompt
-from hybrid3d.models.episode import Episode
-from hybrid3d.rewards.scoring import Reward
-
-UNSCORED = Reward(math.nan)
+from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
+from hybrid3d.parallel_state.world import World
 
 
-@dataclass
-class Sample:
-    prompt: Prompt
-    group: int  # shared by the responses to one drawn prompt; counts from 0 in a step
-    ids: np.ndarray
-    log_probs: np.ndarray  # vLLM's
-    mask: np.ndarray  # which of the response's tokens are trained on
-    text: str = ""
-    reward: Reward = UNSCORED
-    baseline: float = 0.0  # the greedy response's score, for remax
-    routing: np.ndarray | None = None
-    truncated: bool = False
+class PerToken(SimpleNamespace):
+    """Flat tensors with one item per trained token, response after response.
 
-    @property
-    def score(self) -> float:
-        return self.reward.score
-
-    @property
-    def trainable(self) -> bool:
-        return math.isfinite(self.score + self.baseline) and bool(self.mask.any())
-
-
-@dataclass
-class PerToken:
-    """Flat tensors over the trained tokens, filled in as the step goes on."""
+    A step adds these columns as it goes on. A user's own loop may add others.
+    """
 
     rollout_log_probs: Tensor
-    old_log_probs: Tensor | None = None
-    entropy: Tensor | None = None
-    ref_log_probs: Tensor | None = None
-    values: Tensor | None = None
-    rewards: Tensor | None = None
-    advantages: Tensor | None = None
-    returns: Tensor | None = None
-    weights: Tensor | None = None  # within a mini-batch: see `aggregation_weights`
-    policy_weights: Tensor | None = None
+    old_log_probs: Tensor
+    entropy: Tensor
+    ref_log_probs: Tensor
+    values: Tensor
+    rewards: Tensor
+    advantages: Tensor
+    returns: Tensor
+    weights: Tensor  # of each token in its mini-batch's loss; see `aggregation_weights`
+    policy_weights: Tensor  # the same for the policy term, which may be aggregated differently
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "PerToken":
-        return PerToken(**{k: function(v) for k, v in vars(self).items() if v is not None})
+        """Return the columns that `function` makes of these."""
+        return PerToken(**{name: function(column) for name, column in vars(self).items()})
 
 
-@dataclass
+class Summary(NamedTuple):
+    """Statistics of a per-token value, over the tokens of all ranks."""
+
+    sum: float
+    mean: float
+    min: float
+    max: float
+
+
 class Batch:
-    """The same on every rank, on the CPU."""
+    """All ranks have the same list of trajectories, and each has the tokens of those it owns.
 
-    samples: list[Sample]
-    tokens: PerToken
+    Per-response tensors cover the whole batch. Per-token tensors cover this rank's trained tokens,
+    and are on the CPU. No result depends on which rank owns a trajectory.
+    """
+
+    def __init__(
+        self, trajectories: list[Trajectory], world: World, tokens: PerToken | None = None
+    ) -> None:
+        self.trajectories, self.world, self.tokens = trajectories, world, tokens or PerToken()
+        # Groups are numbered from 0. A part of a batch keeps the count of the whole.
+        self.num_prompts = max((each.group + 1 for each in trajectories), default=0)
 
     @classmethod
-    def of(cls, samples: list[Sample]) -> "Batch":
-        log_probs = np.concatenate([sample.log_probs[sample.mask] for sample in samples])
-        return cls(samples, PerToken(torch.from_numpy(log_probs)))
+    def of(cls, trajectories: list[Trajectory], world: World) -> "Batch":
+        """Make a batch whose first column holds the log-probs that its tokens were sampled with."""
+        batch = cls(trajectories, world)
+        own = [NO_TOKENS, *(trajectories[index].tokens for index in batch.own)]
+        log_probs = np.concatenate([tokens.log_probs[tokens.mask] for tokens in own])
+        batch.tokens.rollout_log_probs = torch.from_numpy(log_probs)
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.trajectories)
 
     @cached_property
-    def episodes(self) -> list[Episode]:
-        return [Episode(s.group, s.prompt.ids, s.ids, s.mask, s.routing) for s in self.samples]
+    def own(self) -> list[int]:
+        """The indices of the trajectories whose tokens are on this rank."""
+        return [i for i, each in enumerate(self.trajectories) if each.owner == self.world.rank]
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """The number of trained tokens in each response, whichever rank owns it."""
+        return torch.tensor([each.trained_length for each in self.trajectories], dtype=torch.int64)
 
     @cached_property
     def responses(self) -> Ragged:
-        lengths = [np.count_nonzero(sample.mask) for sample in self.samples]
-        return Ragged(torch.tensor(lengths, dtype=torch.int64))
+        """Runs of this rank's tokens, one per response. Other ranks' responses are empty runs."""
+        lengths = torch.zeros_like(self.lengths)
+        lengths[self.own] = self.lengths[self.own]
+        return Ragged(lengths)
 
     @cached_property
     def groups(self) -> Ragged:
-        sizes = [len(list(members)) for _, members in groupby(s.group for s in self.samples)]
-        return Ragged(torch.tensor(sizes, dtype=torch.int64))
+        """Runs of responses, one per prompt."""
+        runs = groupby(each.group for each in self.trajectories)
+        return Ragged(torch.tensor([len(list(members)) for _, members in runs], dtype=torch.int64))
+
+    @property
+    def scores(self) -> Tensor:
+        return torch.tensor([each.score for each in self.trajectories], dtype=torch.float64)
 
     def tokens_of(self, indices: Sequence[int]) -> Tensor:
-        return self.responses.items_of(torch.tensor(indices, dtype=torch.int64))
+        """Return where the tokens of these responses lie in this rank's per-token tensors."""
+        return self.responses.items_of(torch.as_tensor(indices, dtype=torch.int64))
 
     def select(self, indices: Sequence[int]) -> "Batch":
+        """Return a batch of these responses, with their part of every column."""
         tokens = self.tokens_of(indices)
-        return Batch([self.samples[i] for i in indices], self.tokens.map(lambda x: x[tokens]))
+        trajectories = [self.trajectories[index] for index in indices]
+        part = Batch(trajectories, self.world, self.tokens.map(lambda column: column[tokens]))
+        part.num_prompts = self.num_prompts
+        return part
 
-    def mini_batches(
-        self, config: Trained, prompts: int, seed: Sequence[int]
-    ) -> Iterator[list[int]]:
-        """The samples of each update, over all epochs. Groups stay whole."""
-        order = np.arange(prompts)
-        for epoch in range(config.ppo_epochs):
-            if config.shuffle:
-                order = np.random.default_rng([*seed, epoch]).permutation(prompts)
-            for start in range(0, prompts, config.ppo_mini_batch_size):
-                groups = set(order[start : start + config.ppo_mini_batch_size].tolist())
-                if chosen := [i for i, sample in enumerate(self.samples) if sample.group in groups]:
-                    yield chosen
+    def with_columns(self, columns: Mapping[str, Tensor]) -> "Batch":
+        """Return the same responses with more per-token tensors, which carry no gradient."""
+        tokens, expected = PerToken(**vars(self.tokens)), (len(self.responses.run),)
+        for name, column in columns.items():
+            if column.shape != expected:
+                raise ValueError(
+                    f"`{name}` has the shape {tuple(column.shape)}, not {expected} as this rank's "
+                    "tokens do; `batch.responses.spread` turns values per response into that"
+                )
+            setattr(tokens, name, column.detach().cpu())
+        batch = Batch(self.trajectories, self.world, tokens)
+        batch.num_prompts = self.num_prompts
+        return batch
 
+    def sum_per_response(self, values: Tensor) -> Tensor:
+        """Add up a per-token tensor for each response of the whole batch. A collective."""
+        return self.world.sum(self.responses.sum(values.double()))
 
-def worth_training(samples: Sequence[Sample], config: Config) -> list[int]:
-    """One that is left alone in its group has no baseline: its score would be its advantage."""
-    left = Counter(sample.group for sample in samples if sample.trainable)
-    compared = config.rollout.n > 1 and config.algorithm.adv_estimator in GROUP_ESTIMATORS
-    least = 2 if compared else 1
-    return [i for i, s in enumerate(samples) if s.trainable and left[s.group] >= least]
-
-
-def known(tensor: Tensor | None) -> Tensor:
-    """A field that an earlier phase of the step has filled in."""
-    assert tensor is not None
-    return tensor
+    def summarize(self, columns: Mapping[str, Tensor]) -> dict[str, Summary]:
+        """Compute statistics of per-token tensors over all ranks. A collective."""
+        own = {
+            name: (
+                self.responses.sum(x.double())[self.own].tolist(),
+                x.min().item(),
+                x.max().item(),
+            )
+            for name, x in columns.items()
+            if len(x)
+        }
+        everyone, summaries = self.world.gather(own), {}
+        for name in dict.fromkeys(name for each in everyone for name in each):
+            sums, least, most = zip(*(each[name] for each in everyone if name in each), strict=True)
+            total = float(np.sort(np.concatenate(sums)).sum())  # in an order that owners do not set
+            extremes = (math.nan,) * 2 if math.isnan(total) else (min(least), max(most))
+            summaries[name] = Summary(total, total / int(self.lengths.sum()), *map(float, extremes))
+        return summaries

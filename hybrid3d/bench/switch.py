@@ -7,13 +7,18 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from math import prod
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from hybrid3d.job.job import Job
-from hybrid3d.rank import import_libraries, run_rank
+from hybrid3d.config import Config, load_config
+from hybrid3d.job.job import Job, resolve
+from hybrid3d.job.roles import Reader
+from hybrid3d.parallel_state.devices import hide_gpus_if_asked
+from hybrid3d.parallel_state.environment import Place
+from hybrid3d.startup.rank import import_libraries, run_rank
 
 if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
@@ -53,7 +58,7 @@ def _time(
     trips: int,
     untimed: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Medians of the slowest rank's times, after one warm-up. A backward pass precedes each."""
+    """Return the medians of the slowest rank's times, with a backward pass before each trip."""
     world = trainer.world
 
     def timed(action: Any, *arguments: Any) -> float:
@@ -99,17 +104,16 @@ def measure(job: Job, world: "World") -> None:
     from hybrid3d.bench.baseline import FullGather
     from hybrid3d.bench.memory import allocation_peak, weight_memory
     from hybrid3d.reshard.manager import MANAGERS
-    from hybrid3d.rollout.engine import Settings, VllmRollout
+    from hybrid3d.startup.engines import generation_engine
 
     config, dtype = job.config, world.dtype(job.config.model.dtype)
     trips = config.trainer.total_training_steps or 1
     trainer = random_trainer(job, world)
-    settings = Settings(config.rollout, job.generation, job.max_sequences, stop_ids=[])
-    rollout = VllmRollout(job.actor, settings, dtype, world)
+    rollout = generation_engine(job, world, stop_ids=[])
     manager = MANAGERS[job.actor.strategy](trainer, rollout, job.actor.model, job.generation, world)
     ours = _time(manager, trainer, trips) | weight_memory(manager, world.device)
     with manager:
-        our_text = _greedy(rollout.engine)
+        our_text = _greedy(rollout.vllm)
     metrics = manager.take_metrics()
     ours |= {name: metrics[f"switch/{name}"] for name in ("bytes_received_max", "recoveries")}
 
@@ -118,7 +122,7 @@ def measure(job: Job, world: "World") -> None:
     rollout.stop()
     manager.block.release()
     torch.cuda.empty_cache()
-    baseline = FullGather(trainer, rollout.arguments(cache_bytes))
+    baseline = FullGather(trainer, rollout.settings.arguments(cache_bytes))
     # vLLM can only wake once training has returned its memory to the driver; that is not counted.
     theirs = _time(baseline, trainer, trips, untimed=torch.cuda.empty_cache)
     with baseline:
@@ -152,5 +156,11 @@ def measure(job: Job, world: "World") -> None:
     world.barrier()
 
 
+def _resolve(config: Config, place: Place, _: list[str], read: Reader) -> Job:
+    """Resolve the job as it is given: without an optimizer, it needs no fitting to the GPUs."""
+    hide_gpus_if_asked(config.trainer.device)
+    return resolve(config, place.size, read)
+
+
 if __name__ == "__main__":
-    run_rank(measure, sys.argv[1:], trains=False)
+    run_rank(measure, partial(load_config, sys.argv[1:]), _resolve)

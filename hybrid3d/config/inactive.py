@@ -7,6 +7,7 @@ from typing import Any
 from hybrid3d.config.algorithms import GROUP_ESTIMATORS
 from hybrid3d.config.defaults import Rule, recomputes
 from hybrid3d.config.keys import KEYS, ROLE_KEYS, full, matches
+from hybrid3d.config.programs import Program
 from hybrid3d.config.schema import Config
 
 MEGATRON = "the strategy is megatron"
@@ -241,9 +242,9 @@ for role in "@actor", "critic":
     )
 
 
-def why_inactive(key: str, config: Config) -> str:
+def why_inactive(key: str, config: Config, program: Program) -> str:
     """Return why a key of the schema has no effect, or "" if it acts or has its default."""
     if key in KEYS and attrgetter(key)(config) == KEYS[key].default:
         return ""
     reasons = (why for patterns, rule, why in INACTIVE if matches(key, patterns) and rule(config))
-    return next(reasons, "")
+    return program.why_unused(key) or next(reasons, "")

@@ -11,6 +11,7 @@ from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS
 from hybrid3d.config.limits import shorten
 from hybrid3d.config.messages import as_written, unknown_keys_error
 from hybrid3d.config.overrides import MalformedValue, parse_scalar
+from hybrid3d.config.programs import TRAINING, Program
 from hybrid3d.config.schema import Config
 from hybrid3d.config.sources import read_settings
 from hybrid3d.config.verl import other_keys
@@ -20,7 +21,9 @@ from hybrid3d.errors import InputError
 LOGGERS = "console", "tensorboard", "wandb", "file"  # the last is metrics.jsonl
 
 
-def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> Config:
+def load_config(
+    arguments: Sequence[str], notices: list[str] | None = None, program: Program = TRAINING
+) -> Config:
     """Read `[CONFIG.yaml] [key=value ...]`. Keys that have no effect are added to `notices`."""
     given, spelt, overruled = read_settings(arguments)
     known = {k: v for k, v in given.items() if k in KEYS or k.startswith(OPEN_SECTIONS)}
@@ -31,17 +34,20 @@ def load_config(arguments: Sequence[str], notices: list[str] | None = None) -> C
     if unknown := [key for key, reason in reasons.items() if reason is None]:
         raise unknown_keys_error(unknown, spelt)
     with as_written(spelt):
-        config = _build(known)
-    config.spelt.update(spelt)
+        config = _build({**known, **program.settings})
     for key in sorted(spelt.keys() - known.keys()):
         other_keys.check_against_config(key, others.get(key), config)
 
-    reasons |= {key: why_inactive(key, config) for key in known}
+    reasons |= {key: why_inactive(key, config, program) for key in known}
+    if not program.keeps_unused:
+        used = {key: value for key, value in known.items() if not program.why_unused(key)}
+        config = _build({**used, **program.settings})
+    config.spelt.update(spelt)
     reasons |= check_vllm_arguments(config.rollout.engine_kwargs.vllm)
     reasons |= _check_loggers(config)
     if notices is not None:
         notices += _no_effect_notices(reasons, spelt) + overruled
-        notices += [text for rule, text in WARNINGS if rule(config)]
+        notices += [text for rule, text in WARNINGS if program is TRAINING and rule(config)]
     return config
 
 

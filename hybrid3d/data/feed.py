@@ -10,32 +10,31 @@ from hybrid3d.data.order import Order
 from hybrid3d.data.prompts import Prompt, load_prompts
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.world import World
-from hybrid3d.rewards.builtin import why_unscorable
 
 
 class PromptFeed:
-    """Creating it, `draw` and `validation_batches` are collectives."""
+    """Holds the prompts on rank 0. Creating it and calling any of its methods are collectives."""
 
-    def __init__(self, config: Config, tokenizer: Any, vocab_size: int, world: World) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Any, vocab_size: int, world: World, trains: bool = True
+    ) -> None:
+        """Unless the job `trains`, only the validation files are read."""
         self._data, self._world = config.data, world
         self._train: list[Prompt] = []
         self._validation: list[Prompt] = []
         self.training_size, crc32, self.validation_size = world.broadcast_from_rank0(
-            lambda: self._load(config, tokenizer, vocab_size)
+            lambda: self._load(tokenizer, vocab_size, trains)
         )
-        self.order = Order(config, self.training_size, crc32)
+        if trains:
+            self.order = Order(config, self.training_size, crc32)
 
-    def _load(self, config: Config, tokenizer: Any, vocab_size: int) -> tuple[int, int, int]:
+    def _load(self, tokenizer: Any, vocab_size: int, trains: bool) -> tuple[int, int, int]:
         data = self._data
-        if not data.train_files:
+        if trains and not data.train_files:
             raise InputError("data.train_files is required: one or more files of prompts")
         common = data, tokenizer, vocab_size
-        self._train = load_prompts(data.train_files, data.train_max_samples, *common)
+        self._train = load_prompts(data.train_files * trains, data.train_max_samples, *common)
         self._validation = load_prompts(data.val_files, data.val_max_samples, *common)
-        if config.needs_rule_reward and not config.reward.custom_reward_function.path:
-            for prompt in self._train + self._validation:
-                if problem := why_unscorable(prompt.data_source, prompt.ground_truth):
-                    raise InputError(f"{prompt.where}: {problem}")
         crc32 = 0
         for prompt in self._train:
             text = json.dumps(prompt.messages, sort_keys=True, default=str)

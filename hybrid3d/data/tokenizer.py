@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template, and the ids that end a response."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -94,3 +95,9 @@ def stop_ids(folder: Path, tokenizer: Any) -> list[int]:
     listed = read_json(path if path.exists() else folder / "config.json").get("eos_token_id")
     ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
     return sorted(ids - {None})
+
+
+def decoder(tokenizer: Any) -> Callable[[Any], str]:
+    """Return a function from an array of ids to their text, without special tokens."""
+    known = len(tokenizer)  # an embedding may have more rows than this, and those have no text
+    return lambda ids: tokenizer.decode(ids[ids < known], skip_special_tokens=True)

@@ -158,3 +158,7 @@ def _check_algorithm(config: Config) -> None:
         )
     if config.trainer.val_only and not config.data.val_files:
         raise InputError("trainer.val_only needs data.val_files")
+
+
+def sequences_at_once(config: Config, generation: GenerationLayout, responses: int) -> int:
+    return min(max(-(-responses // generation.replicas), 32), MAX_SEQUENCES)

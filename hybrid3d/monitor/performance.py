@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
 
 import psutil
 import torch
 
+from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.job.role import Role
-from hybrid3d.models.episode import Episode
 from hybrid3d.monitor.boards import Span
 from hybrid3d.parallel_state.cluster import GIB, card_named
 from hybrid3d.parallel_state.world import World
@@ -19,20 +18,20 @@ from hybrid3d.parallel_state.world import World
 PER_TOKEN_PHASES = "ref", "values", "adv", "update_critic", "update_actor"
 
 
-def count_flops(role: Role, episodes: Sequence[Episode]) -> dict[str, int]:
-    """An update's work: as verl counts it, and as little as really had to be computed."""
-    lengths = [len(episode.prompt) + len(episode.response) for episode in episodes]
-    rows, squares = sum(lengths), sum(length**2 for length in lengths)
-    nominal = role.model.training_flops(rows, 2 * rows, squares)  # the embedding counts as a matrix
-    pairs = pairwise(episodes) if role.share_prompts else []
-    shared = [len(b.prompt) for a, b in pairs if a.group == b.group]
-    outputs = sum(int(episode.mask.sum()) for episode in episodes) * (role.model.head == "tokens")
-    rows, squares = rows - sum(shared) - len(episodes), squares - sum(n**2 for n in shared)
-    return {"mfu": nominal, "mfu_computed": role.model.training_flops(rows, outputs, squares)}
+def count_flops(role: Role, trajectories: Sequence[Trajectory]) -> dict[str, int]:
+    """Count an update's FLOPs twice: by verl's formula, and without work that was shared."""
+    lengths = [len(each.prompt.ids) + each.length for each in trajectories]
+    tokens, squares = sum(lengths), sum(length**2 for length in lengths)
+    nominal = role.model.training_flops(tokens, 2 * tokens, squares)  # verl counts the embedding
+    pairs = pairwise(trajectories) if role.share_prompts else []
+    shared = [len(b.prompt.ids) for a, b in pairs if a.group == b.group]
+    outputs = sum(each.trained_length for each in trajectories) * (role.model.head == "tokens")
+    tokens, squares = tokens - sum(shared) - len(lengths), squares - sum(n**2 for n in shared)
+    return {"mfu": nominal, "mfu_computed": role.model.training_flops(tokens, outputs, squares)}
 
 
-class Stopwatch:
-    """A step runs from the start of its first phase until `metrics` is called."""
+class Timer:
+    """Times a step's phases. The step lasts from its first phase until `metrics` is called."""
 
     def __init__(self, world: World) -> None:
         self._world, self._on_gpu = world, world.device.type == "cuda"
@@ -57,23 +56,27 @@ class Stopwatch:
             self._peaks[phase] = max(self._peaks.get(phase, 0), torch.cuda.max_memory_allocated())
 
     def take_spans(self) -> list[list[Span]]:
-        """Each rank's phases since the last call. A collective."""
+        """Return each rank's phases since the last call, on rank 0. A collective."""
         spans, self._spans = self._spans, []
-        return self._world.gather(spans)
+        return self._world.gather_on_rank0(spans)
 
     def take_phases(self) -> dict[str, float]:
         seconds, self._seconds = self._seconds, defaultdict(float)
         return {f"timing_s/{phase}": value for phase, value in seconds.items()}
 
     def metrics(
-        self, samples: Sequence[Any], flops: Mapping[str, Mapping[str, int]]
+        self, trajectories: Sequence[Trajectory], flops: Mapping[str, Mapping[str, int]]
     ) -> dict[str, float]:
-        """A collective. `flops`: of each trained model's updates."""
-        memory = self._world.gather(self._memory())
+        """End the step, and return its times, throughput, MFU and memory. A collective.
+
+        `flops` has the counts of each trained model's updates.
+        """
+        with self("metrics"):
+            memory = self._world.gather(self._memory())
         seconds, ranks = self._seconds, self._world.size
         seconds["step"] = time.perf_counter() - self._start
-        response_tokens = sum(len(sample.ids) for sample in samples)
-        tokens = response_tokens + sum(len(sample.prompt.ids) for sample in samples)
+        response_tokens = sum(each.length for each in trajectories)
+        tokens = response_tokens + sum(len(each.prompt.ids) for each in trajectories)
         metrics = {
             "perf/total_num_tokens": tokens,
             "perf/time_per_step": seconds["step"],

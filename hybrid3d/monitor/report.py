@@ -1,24 +1,25 @@
-"""What a run writes: the progress line, metrics.jsonl, the boards and sample dumps."""
+"""Reporting a run's metrics: on the console, in metrics.jsonl and to the boards."""
 
 import json
 import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.dump import dump_config
 from hybrid3d.monitor.advice import Advice
 from hybrid3d.monitor.boards import BOARDS, Span, extend_timeline
+from hybrid3d.monitor.dumps import without_nan
 from hybrid3d.parallel_state.world import World
-from hybrid3d.runs.folder import METRICS, read_metrics, root, unused
+from hybrid3d.runs.folder import METRICS, read_metrics, root
 
 log = logging.getLogger(__name__)
 
@@ -36,44 +37,21 @@ LINE = {
 }
 
 
-def _json_line(record: dict[str, Any]) -> str:
-    def finite(value: Any) -> Any:  # JSON has no NaN
-        if isinstance(value, dict):
-            return {key: finite(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [finite(inner) for inner in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
+class Answer(NamedTuple):
+    """A held-out response, as the console shows it."""
 
-    return json.dumps(finite(record), default=str) + "\n"
-
-
-def dump_samples(
-    folder: Path, step: int, samples: Sequence[Any], decode: Callable[[Any], str], replace: bool
-) -> None:
-    if (path := folder / f"{step}.jsonl").exists() and replace:
-        path.rename(unused(path))
-    path = unused(path) if path.exists() else path
-    with path.open("w") as file:
-        for sample in samples:
-            record = sample.reward.logged | {
-                "score": sample.score,
-                "input": decode(sample.prompt.ids),
-                "output": sample.text,
-                "gts": sample.prompt.ground_truth,
-                "step": step,
-                "uid": f"{step}-{sample.group}",
-                "prompt_ids": sample.prompt.ids.tolist(),
-                "response_ids": sample.ids.tolist(),
-            }
-            file.write(_json_line(record))
+    question: Any
+    score: float
+    text: str | None
 
 
 class Report:
-    """Acts on the first rank alone. `step` is the one that the run starts after."""
+    """Writes a run's logs on rank 0. `step` is the number of steps finished at its start."""
 
     def __init__(self, config: Config, step: int, total_steps: int, world: World) -> None:
         self._trainer, self._total, self._active = config.trainer, total_steps, world.rank == 0
-        self._answers: list[tuple[int, Sequence[Any]]] = []  # the first validation and the latest
+        self._answers: list[tuple[int, list[Answer]]] = []  # of the first validation and the latest
+        self._world = world
         self._advice = Advice(config, world.device.type == "cuda")
         self.problem: str | None = None  # the first failure to write
         self._console = self._active and "console" in config.trainer.logger
@@ -102,7 +80,7 @@ class Report:
             self.problem = self.problem or f"cannot write {what}: {error}"
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
-        """Add to the step's line in metrics.jsonl, and show nothing yet."""
+        """Add metrics to the step's line in metrics.jsonl, without showing them yet."""
         if not self._active:
             return
         path = self._folder / METRICS
@@ -111,13 +89,14 @@ class Report:
                 self._row, self._row_start = {"step": step}, file.seek(0, os.SEEK_END)
             self._row |= metrics
             file.seek(self._row_start)  # written over, so that no moment is without the line
-            file.write(_json_line(self._row).encode())
+            file.write(json.dumps(without_nan(self._row)).encode() + b"\n")
             file.truncate()
         if "timing_s/step" in metrics:
             for text in self._advice.after_step(metrics):
                 log.warning(text)
 
     def step(self, step: int, more: dict[str, float]) -> None:
+        """Add the last metrics of a step, and show all of them on the console and the boards."""
         self.record(step, more)
         metrics = {name: value for name, value in self._row.items() if name != "step"}
         for board in self._boards:
@@ -139,20 +118,27 @@ class Report:
             with self.writing(path := self._folder / "timeline.json"):
                 extend_timeline(path, spans_by_rank)
 
-    def remember_answers(self, step: int, samples: Sequence[Any]) -> None:
+    def remember_answers(self, step: int, trajectories: Sequence[Trajectory]) -> None:
+        """Keep a validation's answers on rank 0, if some are to be shown. A collective."""
         if self._trainer.log_val_generations:
-            self._answers = [*self._answers[:1], (step, samples)]
+            own = {
+                index: Answer(each.prompt.messages[-1].get("content"), each.score, each.text)
+                for index, each in enumerate(trajectories)
+                if each.owner == self._world.rank
+            }
+            found = {i: a for share in self._world.gather_on_rank0(own) for i, a in share.items()}
+            self._answers = [*self._answers[:1], (step, [found[index] for index in sorted(found)])]
 
     def show_answers(self) -> None:
-        """The held-out answers that gained the most between the first validation and the last."""
+        """Print the held-out answers that gained most between the first validation and the last."""
         steps = [step for step, _ in self._answers]
-        versions = list(zip(*(samples for _, samples in self._answers), strict=True))
-        versions.sort(key=lambda samples: samples[0].score - samples[-1].score)
-        for samples in versions[: self._trainer.log_val_generations]:
-            log.info(f"\nheld-out prompt: {samples[0].prompt.messages[-1].get('content')!r}")
-            labels = ["before", "after"] if len(samples) > 1 else ["answer"]
-            for label, step, sample in zip(labels, steps, samples, strict=True):
-                log.info(f"  {label} (step {step}, reward {sample.score:g}): {sample.text!r}")
+        pairs = list(zip(*(answers for _, answers in self._answers), strict=True))
+        pairs.sort(key=lambda answers: answers[0].score - answers[-1].score)
+        for answers in pairs[: self._trainer.log_val_generations]:
+            log.info(f"\nheld-out prompt: {answers[0].question!r}")
+            labels = ["before", "after"] if len(answers) > 1 else ["answer"]
+            for label, step, answer in zip(labels, steps, answers, strict=True):
+                log.info(f"  {label} (step {step}, reward {answer.score:g}): {answer.text!r}")
 
     def close(self) -> None:
         self._bar.close()

@@ -1,16 +1,18 @@
 """The running job: this rank's device, and the few collectives that all ranks make."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from hybrid3d.errors import InputError
+from hybrid3d.errors import InputError, StepError
 from hybrid3d.parallel_state.environment import Place
+from hybrid3d.parallel_state.exchange import exchange_objects
 from hybrid3d.parallel_state.store import HOST_TIMEOUT
 from hybrid3d.parallel_state.watchdog import Watchdog
 
@@ -19,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass
 class World:
-    """`gather`, `agrees_on`, `from_first`, `minimum` and `barrier` are collectives."""
+    """The ranks of a job. Each method from `gather` to `barrier` must be called by all of them."""
 
     rank: int
     size: int
@@ -41,16 +43,17 @@ class World:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
     def dtype(self, name: str | None) -> torch.dtype:
-        """The named precision, or the default for this kind of device."""
+        """Return the named precision, or the default for this kind of device."""
         return getattr(torch, name or ("bfloat16" if self.device.type == "cuda" else "float32"))
 
     def has_peer_access(self, groups: list[list[int]]) -> bool:
-        """Whether each group's ranks have a GPU each, on one node, and see each other's."""
+        """Tell whether each group's ranks are on one node, with a GPU each that the others see."""
         size = self.local_size
         near = all(len({rank // size for rank in group}) == 1 for group in groups)
         return near and self.ranks_on_device == 1 and self.visible_devices >= size
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -58,30 +61,50 @@ class World:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def gather_on_rank0(self, value: T) -> list[T]:
+        """Return every rank's value on rank 0, and an empty list on the others."""
+        sources = range(self.size) if self.rank == 0 else ()
+        return [each for _, each in sorted(self.exchange([0], sources, lambda _: value).items())]
+
+    def exchange(
+        self, destinations: Collection[int], sources: Collection[int], make: Callable[[int], T]
+    ) -> dict[int, T]:
+        """Send `make(rank)` to each destination, and return what each source has sent."""
+        with self.watchdog.waiting():
+            return exchange_objects(
+                self.host_group, self.rank, self.size, destinations, sources, make
+            )
+
     def agrees_on(self, value: object) -> bool:
         return all(other == value for other in self.gather(value))
 
     def broadcast_from_rank0(self, make: Callable[[], T]) -> T:
-        """Call `make` on rank 0 alone. All ranks get its result, or its InputError."""
+        """Call `make` on rank 0 alone. All ranks get its result, or its InputError or StepError."""
         box: list[Any] = [None]
         if self.rank == 0:
             try:
                 box[0] = make()
-            except InputError as error:
+            except (InputError, StepError) as error:
                 box[0] = error
         if self.size > 1:
             with self.watchdog.waiting():
                 dist.broadcast_object_list(box, src=0, group=self.host_group)
-        if isinstance(box[0], InputError):
+        if isinstance(box[0], InputError | StepError):
             raise box[0]
         return box[0]
 
+    def sum(self, values: Tensor) -> Tensor:
+        """Add up a tensor on the CPU over all ranks, in place."""
+        return self._all_reduce(values, dist.ReduceOp.SUM)
+
     def minimum(self, value: int) -> int:
-        least = torch.tensor(value, dtype=torch.int64)
-        if self.size > 1:
+        return int(self._all_reduce(torch.tensor(value, dtype=torch.int64), dist.ReduceOp.MIN))
+
+    def _all_reduce(self, values: Tensor, operation: Any) -> Tensor:
+        if self.size > 1 and values.numel():
             with self.watchdog.waiting():
-                dist.all_reduce(least, dist.ReduceOp.MIN, group=self.host_group)
-        return int(least)
+                dist.all_reduce(values, operation, group=self.host_group)
+        return values
 
     def barrier(self) -> None:
         self.minimum(0)

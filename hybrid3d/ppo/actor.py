@@ -1,14 +1,13 @@
-"""The actor's old log-probs, their check against vLLM's, and its update."""
+"""The actor's part in a PPO step: its old log-probs and its update."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from hybrid3d.batch.batch import Batch, PerToken, known
+from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config import Config
-from hybrid3d.errors import Disagreement
 from hybrid3d.ppo.kl import kl_estimate
 from hybrid3d.ppo.losses import (
     FIXED_AGGREGATION,
@@ -17,136 +16,129 @@ from hybrid3d.ppo.losses import (
     PolicyLoss,
     importance_weights,
 )
-from hybrid3d.training.learner import Learner, Metrics, Trainable
+from hybrid3d.training.agreement import check_log_probs
+from hybrid3d.training.learner import Learner, Metrics, Terms
 
-TOLERANCES = {"float32": 0.01, "bfloat16": 0.25, "fp8": 1.0}
 
+class Actor:
+    """Updates the policy. Every method but `objective` is a collective.
 
-class Actor(Learner):
-    """The first update of a step runs on the weights that generated. Its own forward pass
-    therefore gives its old log-probs, and only the other responses need a pass for theirs."""
+    A step's first update runs on the weights that generated, so its own forward pass gives its old
+    log-probs. Only the other responses need a separate pass for theirs.
+    """
 
-    def __init__(
-        self, engine: Trainable, loss: PolicyLoss, config: Config, total_steps: int
-    ) -> None:
-        super().__init__(engine, config.actor, config, total_steps)
-        self._policy_loss, self._correction = loss, config.algorithm.rollout_correction
+    def __init__(self, learner: Learner, loss: PolicyLoss, config: Config) -> None:
+        self.learner, self._policy_loss, self._config = learner, loss, config
+        self._correction = config.algorithm.rollout_correction
+        self._normalises = bool(
+            self._correction.rollout_is and self._correction.rollout_is_batch_normalize
+        )
         self._importance_scale = 1.0
-        self._measured: set[int] = set()  # the samples that have old log-probs
+        self._computed: set[int] = set()  # the responses that have old log-probs
 
     @property
     def needs_all_log_probs_first(self) -> bool:
-        normalised = (
-            bool(self._correction.rollout_is) and self._correction.rollout_is_batch_normalize
-        )
-        return self.config.algorithm.use_kl_in_reward or normalised
+        """Whether a KL penalty or normalised importance weights need them before any update."""
+        return self._config.algorithm.use_kl_in_reward or self._normalises
 
     def add_old_log_probs(self, batch: Batch) -> None:
-        self._measure(batch, list(range(len(batch.samples))))
+        """Compute the old log-probs of all responses, and check them against vLLM's."""
+        self._compute(batch, list(range(len(batch))))
         self._check(batch)
 
-    def add_later_log_probs(self, batch: Batch, step: int) -> None:
-        """Those of the responses that the step's first update does not see. Needs advantages."""
-        if batch.tokens.old_log_probs is None:
-            first, needed = set(self.mini_batches(batch, step)[0]), self._needed(batch, step)
-            self._measure(batch, [i for i in range(len(needed)) if needed[i] and i not in first])
+    def add_missing_log_probs(self, batch: Batch, step: int) -> None:
+        """Compute the old log-probs that the step's first update will not give."""
+        if not hasattr(batch.tokens, "old_log_probs"):
+            first, needed = (
+                set(self.learner.mini_batches(batch, step)[0]),
+                self._needed(batch, step),
+            )
+            self._compute(batch, [i for i in range(len(batch)) if needed[i] and i not in first])
 
     def update(self, batch: Batch, step: int) -> Metrics:
-        needed = self._needed(batch, step)
-        unmeasured: list[int] = []  # of the current mini-batch: all of the first, or none
-        if self._correction.rollout_is and self._correction.rollout_is_batch_normalize:
+        """Update the actor on each mini-batch of the step."""
+        needed, mode = self._needed(batch, step), self._config.actor.policy_loss.loss_mode
+        missing: list[int] = []  # the current mini-batch's, if it has no old log-probs yet
+        if self._normalises:
             self._importance_scale = 1 / self._mean_importance(batch)
 
-        def weighted() -> Iterator[Batch]:
-            for indices in self.mini_batches(batch, step):
-                mini = batch.select(indices)
-                mini.tokens.weights = self.weights(mini)
-                mode = FIXED_AGGREGATION.get(self.config.actor.policy_loss.loss_mode)
-                mini.tokens.policy_weights = self.weights(mini, mode)
+        def mini_batches() -> Iterator[Batch]:
+            for indices in self.learner.mini_batches(batch, step):
+                mini = self.learner.weighted(batch, indices)
+                mini.tokens.policy_weights = self.learner.weights(mini, FIXED_AGGREGATION.get(mode))
                 mini = mini.select([place for place, i in enumerate(indices) if needed[i]])
-                unmeasured[:] = [i for i in indices if needed[i] and i not in self._measured]
-                if unmeasured:
-                    mini.tokens.old_log_probs = None
+                missing[:] = [i for i in indices if needed[i] and i not in self._computed]
+                if missing:
+                    del mini.tokens.old_log_probs
                 yield mini
 
-        def record_and_check(outputs: Tensor) -> None:
-            if unmeasured:
-                self._record(batch, unmeasured, outputs)
+        def record_and_check(_: Batch, outputs: Tensor) -> None:
+            if missing:
+                self._record(batch, missing, outputs)
                 self._check(batch)
 
-        return self.train(weighted(), record_and_check)
+        return self.learner.train(mini_batches(), self.objective, record_and_check)
 
-    def measured(self, batch: Batch) -> Batch:
-        """The part of the batch that went through the trainer."""
-        return batch.select(sorted(self._measured))
+    def with_log_probs(self, batch: Batch) -> Batch:
+        """Return the part of the batch whose old log-probs have been computed."""
+        return batch if len(self._computed) == len(batch) else batch.select(sorted(self._computed))
 
-    def objective(
-        self, outputs: Tensor, tokens: PerToken, responses: Ragged
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        config, weights = self.config.actor, known(tokens.weights)
-        log_probs, entropy = outputs
-        old = log_probs.detach() if tokens.old_log_probs is None else tokens.old_log_probs
-        inputs = PolicyInputs(log_probs, old, known(tokens.advantages), responses)
-        terms, logged = self._policy_loss(inputs, config)
+    def objective(self, outputs: Tensor, tokens: PerToken, responses: Ragged) -> Terms:
+        """Combine the policy loss, the entropy bonus and the KL loss for each token."""
+        config, (log_probs, entropy) = self._config.actor, outputs
+        old = getattr(tokens, "old_log_probs", log_probs.detach())
+        terms, means = self._policy_loss(
+            PolicyInputs(log_probs, old, tokens.advantages, responses), config
+        )
         if self._correction.rollout_is:
             terms = terms * self._importance(old, tokens, responses) * self._importance_scale
-        loss = (known(tokens.policy_weights) * terms).sum()
-        logged = logged | {"pg_loss": loss, "ppo_kl": old - log_probs}
+        loss = tokens.policy_weights * terms
+        sums, means = {"pg_loss": loss}, means | {"ppo_kl": old - log_probs}
         if config.entropy_coeff:
-            loss = loss - config.entropy_coeff * (weights * entropy).sum()
+            loss = loss - config.entropy_coeff * tokens.weights * entropy
         if config.use_kl_loss:
-            kl = kl_estimate(log_probs, known(tokens.ref_log_probs), config.kl_loss_type)
-            logged |= {
-                "kl_loss": (weights * kl).sum(),
-                "kl_coef": torch.tensor(config.kl_loss_coef),
-            }
-            loss = loss + config.kl_loss_coef * logged["kl_loss"]
-        return loss, logged
+            kl = kl_estimate(log_probs, tokens.ref_log_probs, config.kl_loss_type)
+            sums["kl_loss"], means["kl_coef"] = (
+                tokens.weights * kl,
+                torch.tensor(config.kl_loss_coef),
+            )
+            loss = loss + config.kl_loss_coef * sums["kl_loss"]
+        return Terms(loss, sums, means)
 
     def _importance(self, old: Tensor, tokens: PerToken, responses: Ragged) -> Tensor:
         weights = importance_weights(old, tokens.rollout_log_probs, responses, self._correction)
         return weights.clamp(max=self._correction.rollout_is_threshold)
 
     def _mean_importance(self, batch: Batch) -> float:
-        weights = self._importance(known(batch.tokens.old_log_probs), batch.tokens, batch.responses)
+        weights = self._importance(batch.tokens.old_log_probs, batch.tokens, batch.responses)
+        sums = batch.sum_per_response(weights)
         if self._correction.rollout_is == "sequence":
-            weights = batch.responses.mean(weights)
-        return weights.mean().item()
+            return (sums / batch.lengths).mean().item()
+        return (sums.sum() / batch.lengths.sum()).item()
 
     def _needed(self, batch: Batch, step: int) -> list[bool]:
-        """Which responses can have a gradient, and one per mini-batch for the check and logs."""
-        config = self.config.actor
-        built_in = config.policy_loss.loss_mode in POLICY_LOSSES
-        if (
-            not (config.skip_zero_advantages and built_in)
-            or config.use_kl_loss
-            or config.entropy_coeff
-        ):
-            return [True] * len(batch.samples)
-        needed = batch.responses.sum(known(batch.tokens.advantages).abs()) != 0
-        needed[[indices[0] for indices in self.mini_batches(batch, step)]] = True
+        """Mark the responses that can have a gradient, and one per mini-batch for the check."""
+        config = self._config.actor
+        skips = config.skip_zero_advantages and config.policy_loss.loss_mode in POLICY_LOSSES
+        if not skips or config.use_kl_loss or config.entropy_coeff:
+            return [True] * len(batch)
+        needed = batch.sum_per_response(batch.tokens.advantages.abs()) != 0
+        needed[[indices[0] for indices in self.learner.mini_batches(batch, step)]] = True
         return needed.tolist()
 
-    def _measure(self, batch: Batch, indices: list[int]) -> None:
+    def _compute(self, batch: Batch, indices: list[int]) -> None:
         tokens = batch.tokens
         tokens.old_log_probs, tokens.entropy = torch.zeros(2, len(tokens.rollout_log_probs))
-        self._measured = set()
+        self._computed = set()
         if indices:
-            self._record(batch, indices, self.engine.forward([batch.episodes[i] for i in indices]))
+            part = Batch([batch.trajectories[index] for index in indices], batch.world)
+            self._record(batch, indices, self.learner.engine.forward(part))
 
     def _record(self, batch: Batch, indices: list[int], outputs: Tensor) -> None:
         tokens = batch.tokens_of(indices)
-        known(batch.tokens.old_log_probs)[tokens], known(batch.tokens.entropy)[tokens] = outputs
-        self._measured.update(indices)
+        batch.tokens.old_log_probs[tokens], batch.tokens.entropy[tokens] = outputs
+        self._computed.update(indices)
 
     def _check(self, batch: Batch) -> None:
-        tokens = self.measured(batch).tokens
-        gap = (known(tokens.old_log_probs) - tokens.rollout_log_probs).abs().mean().item()
-        precision = "fp8" if self.config.model.fp8 else str(self.config.model.dtype)
-        tolerance = self.config.rollout.logprob_tolerance or TOLERANCES[precision]
-        if not gap <= tolerance:
-            raise Disagreement(
-                f"vLLM's and the trainer's log-probs differ by {gap:.3g} on average, more than "
-                f"actor_rollout_ref.rollout.logprob_tolerance={tolerance}: they are not running "
-                "the same model"
-            )
+        part = self.with_log_probs(batch)
+        check_log_probs(part, part.tokens.old_log_probs, self._config)

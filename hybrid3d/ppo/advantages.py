@@ -11,26 +11,41 @@ from hybrid3d.config.schema import Algorithm
 
 
 class Outcomes(NamedTuple):
-    """A whole step, in float64 on the CPU. It has trained tokens only, and no empty response."""
+    """What a step's responses earned, in float64 on the CPU. It has trained tokens only.
+
+    A user's estimator gets the whole step. The built-in ones get one rank's tokens, in which the
+    other ranks' responses are empty runs, and add up over the ranks with `all_reduce`.
+    """
 
     rewards: Tensor  # [tokens]: the score on each response's last, less any KL penalty
     responses: Ragged  # tokens per response
     groups: Ragged  # responses per prompt
     values: Tensor | None = None  # [tokens], if there is a critic
     baselines: Tensor | None = None  # [responses]: the greedy response's score, for remax
+    all_reduce: Callable[[Tensor], Tensor] = lambda per_response: per_response
+
+    def totals(self, per_token: Tensor) -> Tensor:
+        """Add up a per-token value for each response of the whole step."""
+        return self.all_reduce(self.responses.sum(per_token))
 
 
 Estimator = Callable[[Outcomes, Algorithm], tuple[Tensor, Tensor]]
 
 
-def whiten(x: Tensor) -> Tensor:
-    variance = x.var() if len(x) > 1 else x.new_zeros(())
-    return (x - x.mean()) / (variance + 1e-8).sqrt()
+def whiten(x: Tensor, step: Outcomes) -> Tensor:
+    """Shift and scale a per-token value to a mean of 0 and a variance of 1 over the whole step."""
+    count = step.totals(torch.ones_like(x)).sum()
+    centred = x - step.totals(x).sum() / count
+    variance = step.totals(centred**2).sum() / (count - 1).clamp(min=1)
+    return centred / (variance + 1e-8).sqrt()
 
 
 def _centred(step: Outcomes) -> tuple[Tensor, Tensor]:
-    """Each response's total reward less its group's mean (0 in a group of one), and group sizes."""
-    totals, groups = step.responses.sum(step.rewards), step.groups
+    """Return each response's total reward less its group's mean, and the size of its group.
+
+    The mean of a group of one counts as 0.
+    """
+    totals, groups = step.totals(step.rewards), step.groups
     shifted = totals - totals[groups.first()]  # so that a constant group gives exactly 0
     sizes = groups.spread(groups.lengths)
     return torch.where(sizes > 1, shifted - groups.spread(groups.mean(shifted)), totals), sizes
@@ -41,7 +56,7 @@ def gae(step: Outcomes, config: Algorithm) -> tuple[Tensor, Tensor]:
     following = torch.where(step.responses.is_last(), 0, step.values.roll(-1))
     deltas = step.rewards + config.gamma * following - step.values
     advantages = step.responses.discounted_sums(deltas, config.gamma * config.lam)
-    return whiten(advantages), advantages + step.values
+    return whiten(advantages, step), advantages + step.values
 
 
 def grpo(step: Outcomes, config: Algorithm) -> tuple[Tensor, Tensor]:
@@ -61,11 +76,11 @@ def rloo(step: Outcomes, config: Algorithm) -> tuple[Tensor, Tensor]:
 
 def reinforce_plus_plus(step: Outcomes, config: Algorithm) -> tuple[Tensor, Tensor]:
     returns = step.responses.discounted_sums(step.rewards, config.gamma)
-    return whiten(returns), returns
+    return whiten(returns, step), returns
 
 
 def reinforce_plus_plus_baseline(step: Outcomes, config: Algorithm) -> tuple[Tensor, Tensor]:
-    advantages = whiten(step.responses.spread(_centred(step)[0]))
+    advantages = whiten(step.responses.spread(_centred(step)[0]), step)
     return advantages, advantages
 
 

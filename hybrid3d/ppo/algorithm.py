@@ -9,11 +9,14 @@ from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyLoss
 
 
 class Functions(NamedTuple):
+    """The two functions that make an algorithm."""
+
     estimator: Estimator
     policy_loss: PolicyLoss
 
 
 def choose_algorithm(config: Config) -> Functions:
+    """Look up the built-in functions that the config names, or import the user's own."""
     loss_key = "actor_rollout_ref.actor.policy_loss.loss_mode"
     return Functions(
         choose(ESTIMATORS, config.algorithm.adv_estimator, "algorithm.adv_estimator"),

@@ -1,32 +1,20 @@
-"""The critic's values and its update."""
-
-from collections.abc import Iterator
+"""The critic's part in a PPO step."""
 
 from torch import Tensor
 
-from hybrid3d.batch.batch import Batch, PerToken, known
+from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.ppo.losses import value_loss
-from hybrid3d.training.learner import Learner, Metrics
+from hybrid3d.training.learner import Learner, Metrics, Terms
 
 
-class Critic(Learner):
-    def add_values(self, batch: Batch) -> None:
-        batch.tokens.values = self.engine.forward(batch.episodes)[0]
+def update_critic(learner: Learner, batch: Batch, step: int, clip: float) -> Metrics:
+    """Fit the critic's values to the batch's returns, with PPO's clipped loss. A collective."""
 
-    def update(self, batch: Batch, step: int) -> Metrics:
-        def weighted() -> Iterator[Batch]:
-            for indices in self.mini_batches(batch, step):
-                mini = batch.select(indices)
-                mini.tokens.weights = self.weights(mini)
-                yield mini
+    def objective(outputs: Tensor, tokens: PerToken, _: Ragged) -> Terms:
+        terms, means = value_loss(outputs[0], tokens.values, tokens.returns, clip)
+        loss = tokens.weights * terms
+        return Terms(loss, {"vf_loss": loss}, means | {"vpred_mean": outputs[0]})
 
-        return self.train(weighted())
-
-    def objective(
-        self, outputs: Tensor, tokens: PerToken, responses: Ragged
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        values, clip = outputs[0], self.config.critic.cliprange_value
-        terms, logged = value_loss(values, known(tokens.values), known(tokens.returns), clip)
-        loss = (known(tokens.weights) * terms).sum()
-        return loss, logged | {"vf_loss": loss, "vpred_mean": values}
+    mini_batches = (learner.weighted(batch, each) for each in learner.mini_batches(batch, step))
+    return learner.train(mini_batches, objective)

@@ -22,7 +22,7 @@ KL_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
-    """Per token. A kind that ends in `+` keeps its value and has k2's unbiased gradient."""
+    """Estimate the KL at each token. A kind that ends in `+` takes k2's unbiased gradient."""
     x = log_probs - ref_log_probs
     value = KL_ESTIMATORS[kind.removesuffix("+")](x)
     if kind.endswith("+"):
@@ -32,6 +32,7 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
 
 
 def next_kl_coefficient(current: float, mean_kl: float, sequences: int, config: KlControl) -> float:
+    """Move an adaptive KL coefficient towards the one that would meet the target KL."""
     if config.type == "fixed":
         return current
     error = min(max(mean_kl / config.target_kl - 1, -0.2), 0.2)

@@ -1,90 +1,103 @@
-"""A step's figures about its samples, under verl's names."""
+"""A step's figures about its responses, under verl's names."""
 
+import math
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import groupby
 from statistics import fmean
 
-import torch
-from torch import Tensor
-
-from hybrid3d.batch.batch import Batch, Sample, known
+from hybrid3d.batch.batch import Batch, Summary
+from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
+from hybrid3d.monitor.validation import numbers
 from hybrid3d.ppo.losses import importance_weights
-from hybrid3d.ppo.validation import numbers
 from hybrid3d.training.learner import Metrics
 
 
-def _spread(name: str, values: Tensor) -> Metrics:
-    figures = {"mean": values.double().mean(), "max": values.max(), "min": values.min()}
-    return {f"{name}/{key}": float(value) for key, value in figures.items()}
+def _range(name: str, values: Summary | Sequence[float]) -> Metrics:
+    if not isinstance(values, Summary):
+        values = Summary(math.fsum(values), fmean(values), min(values), max(values))
+    return {f"{name}/{key}": float(getattr(values, key)) for key in ("mean", "max", "min")}
 
 
-def sample_metrics(samples: list[Sample], kept: int, config: Config) -> Metrics:
-    """Of all that were generated; `kept` of them are trained on."""
-    metrics: Metrics = {}
+def _variance(mean: float, mean_square: float, count: int) -> float:
+    return max(0.0, mean_square - mean**2) * count / (count - 1)
+
+
+def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) -> Metrics:
+    """Describe all of a step's responses, of which `kept` are trained on."""
+    metrics, data = Metrics(), config.data
     for name, lengths, limit in (
-        ("prompt_length", [len(s.prompt.ids) for s in samples], config.data.max_prompt_length),
-        ("response_length", [len(s.ids) for s in samples], config.data.max_response_length),
+        ("prompt_length", [len(t.prompt.ids) for t in trajectories], data.max_prompt_length),
+        ("response_length", [t.length for t in trajectories], data.max_response_length),
     ):
-        metrics |= _spread(name, torch.tensor(lengths))
+        metrics |= _range(name, lengths)
         metrics[f"{name}/clip_ratio"] = lengths.count(limit) / len(lengths)
     details = defaultdict(list)
-    for sample in samples:
-        for key, value in numbers(
-            replace(sample, reward=sample.reward._replace(timed_out=False))
-        ).items():
+    for reward in (each.reward for each in trajectories):
+        for key, value in numbers({**reward.details, **reward.parts}).items():
             details[key].append(value)
     metrics |= {f"reward/{k}/mean": fmean(v) for k, v in details.items() if k != "reward"}
-    groups = ([s.score for s in g if s.trainable] for _, g in groupby(samples, lambda s: s.group))
-    if compared := [min(scores) == max(scores) for scores in groups if len(scores) > 1]:
-        metrics["reward/zero_variance_groups"] = fmean(compared)
+    runs = groupby(trajectories, lambda each: each.group)
+    groups = ([each.score for each in members if each.trainable] for _, members in runs)
+    if equal := [min(scores) == max(scores) for scores in groups if len(scores) > 1]:
+        metrics["reward/zero_variance_groups"] = fmean(equal)
     return metrics | {
-        "response/aborted_ratio": fmean(len(sample.ids) == 0 for sample in samples),
-        "reward/timeouts": sum(sample.reward.timed_out for sample in samples),
-        "response/truncated_ratio": fmean(sample.truncated for sample in samples),
-        "reward/left_out": len(samples) - kept,
+        "response/aborted_ratio": fmean(each.length == 0 for each in trajectories),
+        "response/truncated_ratio": fmean(each.finish_reason == "length" for each in trajectories),
+        "reward/timeouts": sum(each.reward.timed_out for each in trajectories),
+        "reward/left_out": len(trajectories) - kept,
+        "training/rollout_probs_diff_valid": float(kept > 0),
     }
 
 
 def reward_metrics(batch: Batch) -> Metrics:
-    tokens, returns = batch.tokens, known(batch.tokens.returns)
-    scores = torch.tensor([sample.score for sample in batch.samples], dtype=torch.float64)
-    metrics = (
-        _spread("critic/score", scores)
-        | _spread("critic/rewards", batch.responses.sum(known(tokens.rewards)))
-        | _spread("critic/advantages", known(tokens.advantages))
-        | _spread("critic/returns", returns)
-    )
-    if tokens.values is not None:
-        metrics |= _spread("critic/values", tokens.values)
-        if len(returns) > 1:
-            unexplained = (returns - tokens.values).var() / (returns.var() + 1e-5)
-            metrics["critic/vf_explained_var"] = 1 - unexplained.item()
+    """Describe the scores, advantages, returns and values that are trained on. A collective."""
+    tokens = batch.tokens
+    columns = {"advantages": tokens.advantages, "returns": tokens.returns}
+    if has_values := hasattr(tokens, "values"):
+        returns, error = tokens.returns.double(), (tokens.returns - tokens.values).double()
+        columns |= {"values": tokens.values, "error": error}
+        columns |= {"error²": error**2, "returns²": returns**2}
+    found, count = batch.summarize(columns), int(batch.lengths.sum())
+    metrics = _range("critic/score", batch.scores.tolist())
+    metrics |= _range("critic/rewards", batch.sum_per_response(tokens.rewards).tolist())
+    for name in ["advantages", "returns", "values"][: 2 + has_values]:
+        metrics |= _range(f"critic/{name}", found[name])
+    if has_values and count > 1:
+        unexplained, whole = (
+            _variance(found[name].mean, found[f"{name}²"].mean, count)
+            for name in ("error", "returns")
+        )
+        metrics["critic/vf_explained_var"] = 1 - unexplained / (whole + 1e-5)
     return metrics
 
 
-def agreement_metrics(measured: Batch, config: Config) -> Metrics:
-    """vLLM against the trainer, on the responses that went through both."""
-    old, rollout = known(measured.tokens.old_log_probs), measured.tokens.rollout_log_probs
-    gap, probabilities = old - rollout, torch.stack([old.exp(), rollout.exp()])
-    difference = probabilities.diff(dim=0).abs()
-    figures = {
-        "rollout/logprob_diff_max": gap.abs().max(),
-        "rollout/logprob_diff_mean": gap.abs().mean(),
-        "training/rollout_probs_diff_max": difference.max(),
-        "training/rollout_probs_diff_mean": difference.mean(),
-        "rollout_corr/kl": -gap.mean(),
-        "rollout_corr/k3_kl": (gap.expm1() - gap).mean(),
-        "rollout_corr/chi2_token": (2 * gap).expm1().mean(),
-    }
-    if len(gap) > 1:
-        figures["training/rollout_probs_diff_std"] = difference.std()
-        figures["training/rollout_actor_probs_pearson_corr"] = probabilities.double().corrcoef()[
-            0, 1
-        ]
+def agreement_metrics(batch: Batch, config: Config) -> Metrics:
+    """Compare vLLM's log-probs with the trainer's, on responses that have both. A collective."""
+    old, rollout = batch.tokens.old_log_probs, batch.tokens.rollout_log_probs
+    gap, p, q = old - rollout, old.exp().double(), rollout.exp().double()
+    columns = {"gap": gap, "|gap|": gap.abs(), "k3": gap.expm1() - gap, "chi2": (2 * gap).expm1()}
+    columns |= {"p": p, "q": q, "p²": p**2, "q²": q**2, "d": (p - q).abs(), "d²": (p - q) ** 2}
     if (correction := config.algorithm.rollout_correction).rollout_is:
-        weights = importance_weights(old, rollout, measured.responses, correction)
-        for name, value in ("mean", weights.mean()), ("max", weights.max()), ("min", weights.min()):
-            figures[f"rollout_corr/rollout_is_{name}"] = value
-    return {name: value.item() for name, value in figures.items()}
+        columns["is"] = importance_weights(old, rollout, batch.responses, correction)
+    found, count = batch.summarize(columns), int(batch.lengths.sum())
+    mean = {name: summary.mean for name, summary in found.items()}
+    metrics = {
+        "rollout/logprob_diff_max": found["|gap|"].max,
+        "rollout/logprob_diff_mean": mean["|gap|"],
+        "training/rollout_probs_diff_max": found["d"].max,
+        "training/rollout_probs_diff_mean": mean["d"],
+        "rollout_corr/kl": -mean["gap"],
+        "rollout_corr/k3_kl": mean["k3"],
+        "rollout_corr/chi2_token": mean["chi2"],
+    }
+    if count > 1:
+        of_p, of_q, of_d = (_variance(mean[x], mean[f"{x}²"], count) for x in "pqd")
+        covariance = (of_p + of_q - _variance(mean["p"] - mean["q"], mean["d²"], count)) / 2
+        pearson = covariance / math.sqrt(of_p * of_q) if of_p * of_q else math.nan
+        metrics["training/rollout_probs_diff_std"] = math.sqrt(of_d)
+        metrics["training/rollout_actor_probs_pearson_corr"] = pearson
+    for key in ("mean", "max", "min") if "is" in found else ():
+        metrics[f"rollout_corr/rollout_is_{key}"] = getattr(found["is"], key)
+    return metrics

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hybrid3d.batch.batch import Batch
+from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
 from hybrid3d.data.messages import join_parts
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.data.template import ChatTemplate
-from hybrid3d.models.episode import Episode
 from hybrid3d.models.families import read_json
 
 if TYPE_CHECKING:
@@ -26,22 +27,39 @@ def prompt_check(tokenizer: Any) -> Callable[[Prompt], object]:
 
 
 class RewardModel:
+    """Scores responses with a sequence-classification model."""
+
     def __init__(self, engine: "MegatronEngine", tokenizer: Any, max_length: int | None) -> None:
         self._engine, self._tokenizer = engine, tokenizer
         self._max_length = max_length or engine.role.model.max_positions
         self._pad_id = read_json(engine.role.folder / "config.json").get("pad_token_id")
 
-    def score(self, chats: Sequence[Chat]) -> list[float]:
-        """A collective, with the same chats on all ranks, which share the tokenizing."""
+    def score(self, trajectories: Sequence[Trajectory]) -> list[float]:
+        """Return the model's score for each response. A collective."""
         world = self._engine.world
-        shares = world.gather([self._encode(chat) for chat in chats[world.rank :: world.size]])
-        # With the chat as a prompt, the output for one more token comes from its last position.
-        after = np.zeros(1, np.int32), np.ones(1, bool)
-        episodes = [
-            Episode(index, shares[index % world.size][index // world.size], *after)
-            for index in range(len(chats))
-        ]
-        return self._engine.forward(episodes)[0].tolist()
+        chats = {
+            index: self._encode(
+                [*each.prompt.messages, {"role": "assistant", "content": each.text}]
+            )
+            for index, each in enumerate(trajectories)
+            if each.owner == world.rank
+        }
+        shares = world.gather({index: (int(ids[0]), len(ids)) for index, ids in chats.items()})
+        facts = {index: pair for share in shares for index, pair in share.items()}
+        inputs = []
+        for index, each in enumerate(trajectories):
+            # A chat's first token stands as the prompt. The rest is followed by one more token,
+            # whose output comes from the chat's last position, and is the only one computed.
+            first, length = facts[index]
+            prompt = each.prompt._replace(ids=np.array([first], np.int32))
+            inputs.append(
+                Trajectory(prompt, index, owner=each.owner, length=length, trained_length=1)
+            )
+            if index in chats:
+                ids, mask = np.append(chats[index][1:], 0), np.arange(length) == length - 1
+                inputs[-1].tokens = NO_TOKENS._replace(ids=ids, mask=mask)
+        batch = Batch(inputs, world)
+        return batch.sum_per_response(self._engine.forward(batch)[0]).tolist()
 
     def _encode(self, chat: Chat) -> np.ndarray:
         text = self._tokenizer.apply_chat_template(join_parts(chat), tokenize=False)

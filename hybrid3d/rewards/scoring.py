@@ -2,10 +2,16 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from hybrid3d.batch.trajectory import UNSCORED, Reward, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import RunError, StepError
@@ -16,79 +22,65 @@ from hybrid3d.rewards.worker import Details
 
 log = logging.getLogger(__name__)
 
-NOTHING: Mapping[str, Any] = {}
 POLICIES = {"skip": "left out of training", "zero": "scored 0"}
 
 
-class Reward(NamedTuple):
-    """A response's score. The reward function's own keys never steer what hybrid3d does."""
-
-    score: float  # the rule's, the reward model's and the overlong penalty together
-    details: Mapping[str, Any] = NOTHING  # what the reward function returned beside its score
-    rule_score: float | None = None  # the reward function's score alone
-    timed_out: bool = False
-    parts: Mapping[str, float] = NOTHING  # what the score is made of, if it has several parts
-
-    @property
-    def logged(self) -> dict[str, Any]:
-        """Everything beside the score that metrics and dumps show."""
-        return {**self.details, **self.parts} | ({"timed_out": True} if self.timed_out else {})
-
-
-class Answer(NamedTuple):
-    prompt: Prompt
-    text: str
-    tokens: int
-
-
-def _arguments(prompt: Prompt, text: str) -> tuple[Any, ...]:
+def _arguments(prompt: Prompt, text: str | None) -> tuple[Any, ...]:
     extra = {"num_turns": 2, "rollout_reward_scores": {}} | prompt.extra_info  # as verl adds them
     return prompt.data_source, text, prompt.ground_truth, extra
 
 
-def _some_rows(answers: Sequence[Answer]) -> str:
-    rows = list(dict.fromkeys(answer.prompt.where for answer in answers))
+def _some_rows(trajectories: Sequence[Trajectory]) -> str:
+    rows = list(dict.fromkeys(each.prompt.where for each in trajectories))
     return "; ".join(rows[:5]) + f" and {len(rows) - 5} more rows" * (len(rows) > 5)
 
 
 def overlong_penalty(tokens: int, limit: int, buffer: int, factor: float) -> float:
+    """Return DAPO's penalty, which grows linearly over the last `buffer` tokens to the limit."""
     return min(0.0, -factor * (tokens - (limit - buffer)) / buffer)
 
 
 class Scorer:
+    """Gives trajectories their rewards. The reward function runs on the rank that owns each."""
+
     def __init__(
-        self, config: Config, pool: RewardPool, model: RewardModel | None, world: World
+        self,
+        config: Config,
+        pool: RewardPool,
+        model: RewardModel | None,
+        decode: Callable[[np.ndarray], str],
+        world: World,
     ) -> None:
         self._config, self._has_rule = config.reward, config.needs_rule_reward
-        self._pool, self._model, self._world = pool, model, world
+        self._pool, self._model, self._decode, self._world = pool, model, decode, world
+        self._calls: WeakKeyDictionary[Trajectory, Future[Any]] = WeakKeyDictionary()
 
-    def begin(self, prompt: Prompt, text: str) -> "Future[Any] | None":
-        """Start on one response, on the one rank that answers for it, if the reward allows that."""
-        if not self._has_rule or self._pool.batch_form:
-            return None
-        return self._pool.submit(prompt.where, *_arguments(prompt, text))
+    def begin(self, trajectory: Trajectory) -> None:
+        """Decode a finished trajectory, and start the reward function on it in the background."""
+        prompt, trajectory.text = trajectory.prompt, self._decode(trajectory.tokens.ids)
+        if self._has_rule and not self._pool.batch_form:
+            arguments = _arguments(prompt, trajectory.text)
+            self._calls[trajectory] = self._pool.submit(prompt.where, *arguments)
 
-    def finish(self, answers: Sequence[Answer], begun: Mapping[int, "Future[Any]"]) -> list[Reward]:
-        """A collective. `begun` has this rank's calls, by the answer's index."""
-        learned: Sequence[float | None] = [None] * len(answers)
-        if self._model:  # first, so that the rule is scored meanwhile
-            chats = [
-                [*a.prompt.messages, {"role": "assistant", "content": a.text}] for a in answers
-            ]
-            learned = self._model.score(chats)
-        rules = self._rule(answers, begun) if self._has_rule else [Reward(0.0)] * len(answers)
-        rewards = [*map(self._combine, rules, learned, answers)]
-        if broken := [
-            answer
-            for answer, reward in zip(answers, rewards, strict=True)
-            if not (math.isfinite(reward.score) or reward.timed_out)
-        ]:
+    def finish(self, trajectories: Sequence[Trajectory]) -> None:
+        """Wait for the rewards that are missing, and set them on all ranks. A collective."""
+        unscored = []
+        for greedy, members in groupby(trajectories, lambda each: each.greedy):
+            unscored += [t for t in [*members, greedy] if t and t.reward is UNSCORED]
+        if not unscored:
+            return
+        # The reward model goes first, so that the reward function's calls run meanwhile.
+        learned = self._model.score(unscored) if self._model else [None] * len(unscored)
+        with self._world.watchdog.waiting():
+            rules = self._rule(unscored) if self._has_rule else [Reward(0.0)] * len(unscored)
+        for trajectory, rule, score in zip(unscored, rules, learned, strict=True):
+            trajectory.reward = self._combine(rule, score, trajectory.length)
+        if broken := [t for t in unscored if not (math.isfinite(t.score) or t.reward.timed_out)]:
             log.warning(
                 f"{len(broken)} scores are not finite, and are left out: {_some_rows(broken)}"
             )
-        return rewards
 
-    def _combine(self, rule: Reward, learned: float | None, answer: Answer) -> Reward:
+    def _combine(self, rule: Reward, learned: float | None, length: int) -> Reward:
         score, parts, extras = rule.score, {}, self._config.reward_kwargs
         overlong = extras.overlong_buffer_cfg
         if self._has_rule and (learned is not None or overlong.enable):
@@ -98,20 +90,16 @@ class Scorer:
             score = learned + self._config.reward_model.rule_weight * rule.score
         if overlong.enable:
             limits = extras.max_resp_len, overlong.len, overlong.penalty_factor
-            score += (penalty := overlong_penalty(answer.tokens, *limits))
+            score += (penalty := overlong_penalty(length, *limits))
             if overlong.log:
                 parts |= {"overlong_reward": penalty, "overlong": penalty < 0}
-        return rule._replace(score=score, parts=parts)
+        return replace(rule, score=score, parts=parts)
 
-    def _rule(self, answers: Sequence[Answer], begun: Mapping[int, "Future[Any]"]) -> list[Reward]:
-        own: dict[int, Details | None] | str = {}
+    def _rule(self, trajectories: Sequence[Trajectory]) -> list[Reward]:
+        """Share the reward function's results, or its first failure, with all ranks."""
+        own: dict[int, Details | None] | str
         try:
-            if not self._pool.batch_form:
-                own = {index: future.result() for index, future in begun.items()}
-            elif self._world.rank == 0:  # the function may compare responses, so it gets them all
-                columns = zip(*(_arguments(a.prompt, a.text) for a in answers), strict=True)
-                whole = self._pool.submit("a batch", *map(list, columns)).result()
-                own = dict(enumerate(whole or [None] * len(answers)))
+            own = self._own_results(trajectories)
         except RunError as error:
             own = str(error)
         results: dict[int, Details | None] = {}
@@ -121,7 +109,7 @@ class Scorer:
             results |= share
 
         policy = self._config.on_timeout
-        if late := [answer for index, answer in enumerate(answers) if results[index] is None]:
+        if late := [each for index, each in enumerate(trajectories) if results[index] is None]:
             problem = f"the reward took over reward.timeout={self._config.timeout} s"
             problem += " a response" * self._pool.batch_form
             if policy == "stop":
@@ -134,5 +122,17 @@ class Scorer:
             Reward(found["score"], {k: v for k, v in found.items() if k != "score"}, found["score"])
             if (found := results[index])
             else Reward(stand_in, rule_score=stand_in, timed_out=True)
-            for index in range(len(answers))
+            for index in range(len(trajectories))
         ]
+
+    def _own_results(self, trajectories: Sequence[Trajectory]) -> dict[int, Details | None]:
+        own = {i: each for i, each in enumerate(trajectories) if each.owner == self._world.rank}
+        if not self._pool.batch_form:
+            return {index: self._calls[each].result() for index, each in own.items()}
+        # A function of the batch form may compare responses, so one call on rank 0 gets them all.
+        shares = self._world.gather_on_rank0({index: each.text for index, each in own.items()})
+        if not (texts := {index: text for share in shares for index, text in share.items()}):
+            return {}
+        rows = (_arguments(each.prompt, texts[index]) for index, each in enumerate(trajectories))
+        whole = self._pool.submit("a batch", *map(list, zip(*rows, strict=True))).result()
+        return dict(enumerate(whole or [None] * len(trajectories)))

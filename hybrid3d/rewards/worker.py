@@ -8,13 +8,12 @@ answered that call, or has said that the call is awaiting something.
 import asyncio
 import inspect
 import os
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from hybrid3d.errors import InputError
+from hybrid3d.errors import InputError, describe_exception
 from hybrid3d.imports import load_function
 from hybrid3d.processes import outlast_sigterm, supervise
 from hybrid3d.rewards.results import Details, to_batch_details, to_details, valid_text
@@ -87,14 +86,6 @@ def _load(setup: Setup) -> Callable[[tuple[Any, ...]], Any]:
     return by_keyword
 
 
-def _describe(error: BaseException) -> str:
-    """Name an exception, and the last lines outside hybrid3d that led to it."""
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = traceback.format_list([f for f in frames if not f.filename.startswith(package)][-12:])
-    return valid_text("".join([*traceback.format_exception_only(error), *lines]).rstrip())
-
-
 def _run_until_readable(loop: asyncio.AbstractEventLoop, connection: Connection) -> None:
     loop.add_reader(connection.fileno(), loop.stop)
     loop.run_forever()
@@ -127,7 +118,7 @@ def serve(connection: Connection) -> None:
                     result = await result
             reply = outcome(request, result)
         except (Exception, asyncio.CancelledError) as error:
-            reply = FAILED, _describe(error)
+            reply = FAILED, valid_text(describe_exception(error))
         connection.send((request.number, *((TIMED_OUT, None) if limit.expired() else reply)))
 
     def report_if_awaiting(request: Request, task: "asyncio.Task[None]") -> None:
@@ -142,7 +133,7 @@ def serve(connection: Connection) -> None:
             result = call(request.values)
             reply = None if inspect.isawaitable(result) else outcome(request, result)
         except Exception as error:
-            reply = FAILED, _describe(error)
+            reply = FAILED, valid_text(describe_exception(error))
         if reply:
             connection.send((request.number, *reply))
             continue

@@ -1,122 +1,110 @@
-"""From prompts to scored samples: the switch, generation on all replicas, and the rewards."""
+"""Deciding which prompts to start, and when a step or a validation has enough responses."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import cycle
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count, cycle, groupby
 
 import numpy as np
 
-from hybrid3d.batch.batch import Sample
+from hybrid3d.batch.trajectory import SamplingParams, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Sampling
 from hybrid3d.data.prompts import Prompt
-from hybrid3d.parallel_state.layout import GenerationLayout
-from hybrid3d.parallel_state.world import World
-from hybrid3d.rewards.scoring import Answer, Scorer
-from hybrid3d.rollout.requests import Request, Response
+from hybrid3d.errors import StepError
+from hybrid3d.rewards.scoring import Scorer
+from hybrid3d.rollout.filtering import is_informative
+from hybrid3d.rollout.replicas import Replicas
+
+TRAINING, VALIDATION = 0, 1  # the two streams of random numbers
 
 
-class Switch(Protocol):
-    def __enter__(self) -> None: ...
-    def __exit__(self, *exception: object) -> None: ...
-    def take_metrics(self) -> dict[str, float]: ...
+class Collector:
+    """Turns prompts into finished trajectories. Every method is a collective.
 
+    `version` is the number of finished steps, which names the weights that sample.
+    """
 
-class Rollout(Protocol):
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]: ...
-    def take_metrics(self) -> dict[str, float]: ...
+    def __init__(self, config: Config, replicas: Replicas, scorer: Scorer) -> None:
+        self._config, self.replicas, self._scorer = config, replicas, scorer
+        self._version, self.rounds = -1, 0  # of generation for training, under that version
 
+    def collect(self, draw: Callable[[], list[Prompt]], version: int) -> list[Trajectory] | None:
+        """Return a training step's trajectories, or None if the prompts run out first.
 
-class Generated(NamedTuple):
-    """Samples whose scores may still be on their way."""
+        A step has enough after one batch of prompts. Under DAPO's filter, it has enough when
+        `train_batch_size` groups are informative.
+        """
+        filtering, wanted = self._config.algorithm.filter_groups, self._config.data.train_batch_size
+        kept: list[list[Trajectory]] = []
+        for rounds in count(1):
+            if not (prompts := draw()):
+                return None
+            trajectories = self.generate(prompts, version)
+            if not filtering.enable:
+                return trajectories
+            self._scorer.finish(trajectories)
+            kept += [g for g in _groups(trajectories) if is_informative(g, filtering.metric)]
+            if len(kept) >= wanted:
+                break
+            if rounds == filtering.max_num_gen_batches:
+                raise StepError(
+                    f"after algorithm.filter_groups.max_num_gen_batches={rounds} rounds, only "
+                    f"{len(kept)} of {wanted} groups have differing scores: the task is too easy "
+                    "or too hard"
+                )
+        return _renumbered(kept[:wanted])
 
-    samples: list[Sample]
-    wait_for_scores: Callable[[], None]
+    def generate(self, prompts: Sequence[Prompt], version: int) -> list[Trajectory]:
+        """Sample `rollout.n` responses to each prompt, with new random numbers in each call."""
+        self._version, self.rounds = version, self.rounds * (version == self._version) + 1
+        stream = [TRAINING, version + 1, self.rounds]
+        greedy_too = self._config.algorithm.adv_estimator == "remax"
+        return self._sample(prompts, self._config.rollout, stream, version, greedy_too)
 
+    def validate(self, batches: Iterable[list[Prompt]], version: int) -> list[Trajectory]:
+        """Sample and score held-out prompts, with the same random numbers in every validation."""
+        sampling, groups = self._config.rollout.val_kwargs, []
+        if not sampling.do_sample:
+            sampling = sampling.model_copy(update={"temperature": 0.0})
+        for number, prompts in enumerate(batches):
+            trajectories = self._sample(prompts, sampling, [VALIDATION, number], version)
+            self._scorer.finish(trajectories)
+            for trajectory in trajectories:
+                trajectory.routing = None  # nothing trains on it
+            groups += _groups(trajectories)
+        return _renumbered(groups)
 
-class Sampler:
-    """Every method is a collective, and gives all ranks the same samples."""
-
-    def __init__(
+    def _sample(
         self,
-        config: Config,
-        switch: Switch,
-        rollout: Rollout,
-        layout: GenerationLayout,
-        tokenizer: Any,
-        scorer: Scorer,
-        world: World,
-    ) -> None:
-        self.switch, self.rollout = switch, rollout
-        self._config, self._layout, self._world = config, layout, world
-        self._tokenizer, self._scorer = tokenizer, scorer
-        self._known_ids, self._waited = len(tokenizer), 0.0
-
-    def generate(
-        self,
-        prompts: list[Prompt],
+        prompts: Sequence[Prompt],
         sampling: Sampling,
-        stream: Sequence[int],
+        stream: list[int],
+        version: int,
         greedy_too: bool = False,
-    ) -> Generated:
-        """`stream` and the run's seed pick each response's random numbers, whatever the layout."""
-        each = [sampling.temperature] * sampling.n + [0.0] * greedy_too
-        owners = [group for group in range(len(prompts)) for _ in each]
+    ) -> list[Trajectory]:
+        """Sample responses, each seeded by the run's seed, `stream` and its place in the batch."""
+        temperatures = [sampling.temperature] * sampling.n + [0.0] * greedy_too
         entropy = np.random.SeedSequence([self._config.rollout.seed, *stream])
-        seeds = (entropy.generate_state(len(owners), np.uint64) >> np.uint64(1)).tolist()
-        most = self._config.data.max_response_length
-        requests: list[Request] = []
-        for prompt in prompts:
-            for temperature, limit in zip(each, cycle(prompt.limits or [most])):
-                options = seeds[len(requests)], temperature, sampling.top_p, sampling.top_k
-                requests.append(Request(prompt.ids, min(limit, most), *options))
+        states = entropy.generate_state(len(prompts) * len(temperatures), np.uint64)
+        seeds, most = iter((states >> np.uint64(1)).tolist()), self._config.data.max_response_length
+        trajectories = []
+        for group, prompt in enumerate(prompts):
+            for temperature, limit in zip(temperatures, cycle(prompt.limits or [most])):
+                options = next(seeds), temperature, sampling.top_p, sampling.top_k
+                params = SamplingParams(min(limit, most), *options)
+                trajectories.append(Trajectory(prompt, group, params))
+        self.replicas.run(trajectories, sampling.temperature, version, self._scorer.begin)
+        for *sampled, greedy in _groups(trajectories) if greedy_too else ():
+            for trajectory in sampled:
+                trajectory.greedy = greedy
+        return [each for group in _groups(trajectories) for each in group[: sampling.n]]
 
-        # Neighbours go to one replica, so that a group shares its prompt's KV cache.
-        layout, rank = self._layout, self._world.rank
-        start, stop = (
-            len(requests) * (layout.replica_index(rank) + end) // layout.replicas for end in (0, 1)
-        )
-        own, pending = {}, {}
-        with self.switch:
-            for place, response in self.rollout.generate(requests[start:stop]):
-                if place % layout.tp == layout.tp_rank(rank):  # its other ranks have it too
-                    index, text = start + place, self.decode(response.ids)
-                    trained_on = sampling is self._config.rollout
-                    own[index] = response if trained_on else response._replace(routing=None), text
-                    if future := self._scorer.begin(prompts[owners[index]], text):
-                        pending[index] = future
 
-        finished = time.perf_counter()
-        self._world.barrier()
-        self._waited += time.perf_counter() - finished
-        everything = {k: v for share in self._world.gather(own) for k, v in share.items()}
-        samples = []
-        for index, group in enumerate(owners):
-            (ids, log_probs, routing, truncated), text = everything[index]
-            fields = prompts[group], group, ids, log_probs, np.ones(len(ids), bool), text
-            samples.append(Sample(*fields, routing=routing, truncated=truncated))
-        drawn = [sample for index, sample in enumerate(samples) if index % len(each) < sampling.n]
+def _groups(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
+    return [list(members) for _, members in groupby(trajectories, lambda each: each.group)]
 
-        def wait_for_scores() -> None:
-            answers = [Answer(sample.prompt, sample.text, len(sample.ids)) for sample in samples]
-            with self._world.watchdog.waiting():
-                scored = self._scorer.finish(answers, pending)
-            for sample, reward in zip(samples, scored, strict=True):
-                sample.reward = reward
-            if greedy_too:
-                for sample in drawn:
-                    sample.baseline = samples[(sample.group + 1) * len(each) - 1].score
 
-        return Generated(drawn, wait_for_scores)
-
-    def take_metrics(self) -> dict[str, float]:
-        """The switch's and the rollout's figures since the last call: the worst rank's."""
-        own = self.switch.take_metrics() | self.rollout.take_metrics()
-        own["timing_s/wait_for_slowest_replica"], self._waited = self._waited, 0.0
-        everyone = self._world.gather(own)
-        return {name: max(metrics[name] for metrics in everyone) for name in own}
-
-    def decode(self, ids: np.ndarray) -> str:
-        """An embedding may have more rows than the tokenizer has entries; those have no text."""
-        return self._tokenizer.decode(ids[ids < self._known_ids], skip_special_tokens=True)
+def _renumbered(groups: list[list[Trajectory]]) -> list[Trajectory]:
+    for number, group in enumerate(groups):
+        for trajectory in group:
+            trajectory.group = number
+    return [trajectory for group in groups for trajectory in group]

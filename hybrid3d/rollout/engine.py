@@ -1,126 +1,140 @@
 """Generation: the official vLLM in this rank's process, on weights and a cache that it is lent."""
 
 import gc
-import logging
-import os
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import fields
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
-from hybrid3d.config.schema import Rollout
-from hybrid3d.errors import InputError
-from hybrid3d.job.role import Role
-from hybrid3d.parallel_state.cluster import GIB
-from hybrid3d.parallel_state.layout import GenerationLayout
-from hybrid3d.parallel_state.world import World
-from hybrid3d.planner.kv_cache import cache_bytes_for, working_bytes
-from hybrid3d.rollout import vllm_private
-from hybrid3d.rollout.requests import Request, Response
+from hybrid3d.batch.trajectory import NO_TOKENS, Tokens, Trajectory
+from hybrid3d.rollout import bursts, vllm_private
 from hybrid3d.rollout.routing import RoutingLog
+from hybrid3d.rollout.settings import Settings
 
-log = logging.getLogger(__name__)
-
-WORKERS = {
-    "cuda": "hybrid3d.rollout.vllm_private.GpuWorker",
-    "cpu": "hybrid3d.cpu.vllm_worker.PlainCpuWorker",
-}
 VLLM_COUNTERS = [
     f"vllm:{name}"
     for name in ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
 ]
-TAIL = 0.05  # the last responses of a batch, whose share of the time is reported
-UTILIZATION = "actor_rollout_ref.rollout.gpu_memory_utilization"
 
 
-class Settings(NamedTuple):
-    config: Rollout
-    layout: GenerationLayout
-    max_sequences: int
-    stop_ids: list[int]
+class Engine:
+    """Extends trajectories by sampling. It knows nothing of groups or rewards.
 
+    `submit`, `abort` and `step` work inside `generating`, in any order. All ranks of a generation
+    replica must make the same calls.
+    """
 
-def graph_sizes(sequences: int) -> list[int]:
-    """Batch sizes to capture: dense where padding would cost most, and up to the largest."""
-    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, sequences, 32)]
-    return [size for size in sizes if size < sequences] + [sequences]
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self._config, self._world = settings, settings.config, settings.world
+        actor = settings.actor
+        self._routing = (
+            RoutingLog(actor.model, self._world.device) if actor.replay_routing else None
+        )
+        self._names = map(str, count())
+        self._active: dict[str, tuple[Trajectory, str]] = {}  # by our name, with vLLM's name
+        self._temperature, self._version, self._peak_usage = 1.0, 0, 0.0
 
+    @contextmanager
+    def generating(self, temperature: float, version: int) -> Iterator[None]:
+        """Sample at this temperature, or greedily, from the weights of step `version`.
 
-class VllmRollout:
-    def __init__(self, actor: Role, settings: Settings, dtype: torch.dtype, world: World) -> None:
-        self._actor, self._settings, self._dtype, self._world = actor, settings, dtype, world
-        self._config = settings.config
-        accepted = {field.name for field in fields(EngineArgs)}
-        if unknown := sorted(self._config.engine_kwargs.vllm.keys() - accepted):
-            key = f"actor_rollout_ref.rollout.engine_kwargs.vllm.{unknown[0]}"
-            raise InputError(f"{key}: this version of vLLM has no such argument")
-        refused = self._config.engine_kwargs.vllm.get("disable_custom_all_reduce")
-        self._peer_access = world.has_peer_access(settings.layout.groups()) and not refused
-        self._active: dict[str, str] = {}  # our names of unfinished requests, and vLLM's
-        self._routing = RoutingLog(actor.model, world.device) if actor.replay_routing else None
-        self._peak_usage = self._tail_share = 0.0
-
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
-        """Each request's index and response, as it finishes. A collective over the replica."""
+        The model divides its logits by the temperature, not the sampler. So vLLM's raw log-probs
+        are the trainer's: after the temperature, and before top-k and top-p.
+        """
+        self._temperature, self._version = temperature or 1.0, version
+        self.internals.model.logits_processor.scale = 1 / self._temperature
         # vLLM makes millions of objects, and looking for cycles among them leaves the GPU idle.
         usual = gc.get_threshold()
         gc.set_threshold(100_000)
         try:
-            yield from self._generate(requests)
+            yield
+            self._abort_all()
         finally:
             gc.set_threshold(*usual)
 
-    def _generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
-        start = time.perf_counter()
-        # The model divides its logits by the temperature, not the sampler. So vLLM's raw log-probs
-        # are the trainer's: after the temperature, and before top-k and top-p.
-        temperature = max((request.temperature for request in requests), default=0) or 1.0
-        self.internals.model.logits_processor.scale = 1 / temperature
-        for index, request in enumerate(requests):
-            prompt = tokens_input(request.prompt.tolist())
-            sampling = self._sampling(request, temperature)
-            self._active[str(index)] = self.engine.add_request(str(index), prompt, sampling)
-        log_probs = self.internals.scheduler.log_probs
-        tail_start = time.perf_counter()
-        while self._active:
-            in_tail = len(self._active) <= TAIL * len(requests)
-            finished = self.engine.step()
-            self._world.watchdog.beat()
-            self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
-            for output in finished:
-                ids = np.array(output.outputs[0].token_ids, np.int32)
-                name = self._active.pop(output.request_id)
-                values = np.concatenate(log_probs.pop(name))[: len(ids)]
-                routing = self._routing.take(name) if self._routing else None
-                yield (
-                    int(output.request_id),
-                    Response(ids, values, routing, output.outputs[0].finish_reason == "length"),
-                )
-            tail_start = tail_start if in_tail else time.perf_counter()
-        self._finish_passes()  # a whole burst may be under way, past the last stop token
-        end = time.perf_counter()
-        self._tail_share = (end - tail_start) / (end - start)
+    @property
+    def unfinished(self) -> int:
+        return len(self._active)
 
-    def _finish_passes(self) -> None:
-        while self.internals.busy():
-            self.engine.step()
+    def room(self) -> int:
+        """Return how many more trajectories are worth starting now.
 
-    def _sampling(self, request: Request, applied_temperature: float) -> SamplingParams:
+        They start in batches, as a pass that starts one is slow, and only if none is waiting.
+        """
+        places = self.settings.max_sequences
+        batch = max(1, int(places * bursts.REFILL_SHARE))
+        return batch * (places - self.unfinished >= batch and not self.internals.scheduler.waiting)
+
+    def submit(self, trajectory: Trajectory) -> None:
+        """Start on a trajectory, or go on with one that was aborted."""
+        ids, name = (
+            np.concatenate([trajectory.prompt.ids, trajectory.tokens.ids]),
+            next(self._names),
+        )
+        vllm_name = self.vllm.add_request(
+            name, tokens_input(ids.tolist()), self._params(trajectory)
+        )
+        self._active[name] = trajectory, vllm_name
+
+    def abort(self, trajectories: Iterable[Trajectory]) -> None:
+        """Stop work on these trajectories. Each stays unfinished, and keeps its tokens so far."""
+        chosen, requests = set(trajectories), self.internals.scheduler.requests
+        sampled = {
+            name: list(requests[vllm_name].output_token_ids)
+            for name, (trajectory, vllm_name) in self._active.items()
+            if trajectory in chosen
+        }
+        self.vllm.abort_request(list(sampled))
+        for name, ids in sampled.items():
+            self._record(name, ids)
+
+    def step(self) -> list[Trajectory]:
+        """Make one pass of vLLM's scheduler, and return the trajectories that ended in it."""
+        outputs, ended = self.vllm.step(), []
+        self._world.watchdog.beat()
+        self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
+        for output in outputs:
+            ended.append(self._record(output.request_id, output.outputs[0].token_ids))
+            ended[-1].finish_reason = output.outputs[0].finish_reason
+        return ended
+
+    def _record(self, name: str, ids: list[int]) -> Trajectory:
+        """Append what a request has sampled to its trajectory, and forget the request."""
+        trajectory, vllm_name = self._active.pop(name)
+        bursts_of_log_probs = self.internals.scheduler.log_probs.pop(vllm_name, [])
+        log_probs = np.concatenate([NO_TOKENS.log_probs, *bursts_of_log_probs])[: len(ids)]
+        mask, versions = np.ones(len(ids), bool), np.full(len(ids), self._version, np.int32)
+        trajectory.extend(Tokens(np.array(ids, np.int32), mask, log_probs, versions))
+        if self._routing:
+            trajectory.routing = _merged_routing(trajectory, self._routing.take(vllm_name))
+        return trajectory
+
+    def _abort_all(self) -> None:
+        self.abort([trajectory for trajectory, _ in self._active.values()])
+        while self.internals.busy():  # a whole burst may be under way, past the last stop token
+            self.vllm.step()
+
+    def _params(self, trajectory: Trajectory) -> Any:
+        sampling, ignore_eos = trajectory.sampling, self._config.ignore_eos
+        if sampling.temperature not in (0, self._temperature):
+            raise ValueError(f"the engine samples at temperature {self._temperature}, or greedily")
+        seed = sampling.seed
+        if trajectory.length:  # else a sampler with a stream of its own would repeat its numbers
+            seed = int(np.random.default_rng([seed, trajectory.length]).integers(2**63))
         return SamplingParams(
-            temperature=request.temperature / applied_temperature,
-            top_p=request.top_p,
-            top_k=request.top_k,
-            seed=request.seed,
-            max_tokens=request.max_tokens,
-            ignore_eos=self._config.ignore_eos,
-            stop_token_ids=[] if self._config.ignore_eos else list(self._settings.stop_ids),
+            temperature=sampling.temperature / self._temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=seed,
+            max_tokens=sampling.max_tokens - trajectory.length,
+            ignore_eos=ignore_eos,
+            stop_token_ids=[] if ignore_eos else list(self.settings.stop_ids),
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
@@ -128,12 +142,13 @@ class VllmRollout:
         )
 
     def take_metrics(self) -> dict[str, float]:
+        """Return this rank's figures since the last call."""
         usage, self._peak_usage = self._peak_usage, 0.0
         scheduler = self.internals.scheduler
-        metrics = {"kv_cache_usage_max": usage, "tail_share": self._tail_share}
+        metrics = {"kv_cache_usage_max": usage}
         metrics["preemptions"], scheduler.preemptions = scheduler.preemptions, 0
         if not self._config.disable_log_stats:
-            counters = (m for m in self.engine.get_metrics() if m.name in VLLM_COUNTERS)
+            counters = (m for m in self.vllm.get_metrics() if m.name in VLLM_COUNTERS)
             metrics |= {m.name.replace(":", "/"): m.value for m in counters}
         return {f"rollout/{name}": value for name, value in metrics.items()}
 
@@ -143,50 +158,22 @@ class VllmRollout:
         """Make vLLM's process groups, which take memory of their own. A collective."""
         if self._world.device.type == "cuda":
             vllm_private.stay_on_this_stream()
-        groups = self._settings.layout.groups()
-        vllm_private.make_groups(groups, self._world.device, self._peer_access)
+        groups = self.settings.layout.groups()
+        vllm_private.make_groups(groups, self._world.device, self.settings.peer_access)
 
-    def cache_bytes(self, weight_bytes: int, spoken_for: int) -> int:
-        """The KV cache's size, the same on all ranks, which leaves `spoken_for` bytes free."""
-        config, world = self._config, self._world
-        sizes = self._actor.model, self._settings.layout.tp, self._dtype.itemsize
-        sequences = self._settings.max_sequences
-        if world.device.type == "cuda":
-            torch.cuda.empty_cache()
-            world.barrier()  # ranks that share a card have all made their resident state
-            free, total = (n // world.ranks_on_device for n in torch.cuda.mem_get_info())
-            room = free - working_bytes(*sizes, config.max_num_batched_tokens, sequences)
-        else:
-            room = total = (
-                os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.local_size
-            )
-        useful = cache_bytes_for(*sizes, sequences, config.max_model_len)
-        allowed = int(config.gpu_memory_utilization * total) - weight_bytes
-        wish = config.engine_kwargs.vllm.get("kv_cache_memory_bytes") or min(useful, allowed)
-        room -= spoken_for
-        if self._routing:  # its table has a row for each slot of the cache
-            per_token = self._actor.model.cached_per_token(sizes[1]) * sizes[2]
-            room = room * per_token // (per_token + self._routing.bytes_per_token)
-        wish, size = world.minimum(wish), world.minimum(min(wish, room))
-        if size < (least := cache_bytes_for(*sizes, 1, config.max_model_len)):
-            cure = "offload the optimizer or the reference, or use more GPUs"
-            raise InputError(
-                f"one sequence needs {least / GIB:.2f} GiB of KV cache, and {size / GIB:.2f} GiB "
-                f"are left beside {weight_bytes / GIB:.2f} GiB of weights: "
-                + (f"raise {UTILIZATION}" if size == wish else cure)
-            )
-        if size < wish:
-            log.warning(
-                f"{UTILIZATION} is cut down to what the resident state leaves: "
-                f"a KV cache of {size / GIB:.1f} GiB, not {wish / GIB:.1f}"
-            )
-        return size
+    def cache_bytes(self, weight_bytes: int, reserved: int) -> int:
+        """Choose a size for the KV cache that leaves `reserved` bytes free. A collective."""
+        routing_bytes = self._routing.bytes_per_token if self._routing else 0
+        return self.settings.cache_bytes(weight_bytes, reserved, routing_bytes)
 
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None:
-        vllm_private.import_model_class(self._actor.model.family.causal_class)
+        """Start vLLM with these tensors as its parameters, and these bytes as its KV cache."""
+        vllm_private.import_model_class(self.settings.actor.model.family.causal_class)
         with vllm_private.starting_on(vllm_private.Memory(weights, cache, self._routing)):
-            self.engine = LLMEngine.from_engine_args(EngineArgs(**self.arguments(len(cache))))
-        self.internals = vllm_private.Internals(self.engine)
+            self.vllm = LLMEngine.from_engine_args(
+                EngineArgs(**self.settings.arguments(len(cache)))
+            )
+        self.internals = vllm_private.Internals(self.vllm)
         self.internals.scheduler.set_burst(self._config.decode_steps)
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
@@ -194,67 +181,31 @@ class VllmRollout:
             raise RuntimeError("vLLM put its KV cache outside the lent block")
         self._cache_to_zero = cache[:0] if self.internals.ignores_stale_cache() else cache
 
-    def arguments(self, cache_bytes: int) -> dict[str, Any]:
-        config, sequences = self._config, self._settings.max_sequences
-        on_gpu, family = self._world.device.type == "cuda", self._actor.model.family
-        arguments = {
-            "model": str(self._actor.folder),
-            "dtype": self._dtype,
-            "max_model_len": config.max_model_len,
-            "max_num_seqs": sequences,
-            "max_num_batched_tokens": config.max_num_batched_tokens,
-            "enable_chunked_prefill": config.enable_chunked_prefill,
-            "enable_prefix_caching": config.enable_prefix_caching,
-            "enforce_eager": config.enforce_eager or not on_gpu,
-            # Graphs of whole decode steps, without torch.compile, which slows every start.
-            "compilation_config": {
-                "mode": 0,
-                "cudagraph_mode": "FULL_DECODE_ONLY",
-                "cudagraph_capture_sizes": graph_sizes(sequences),
-            },
-            "disable_custom_all_reduce": not self._peer_access,
-            "disable_log_stats": config.disable_log_stats,
-            "use_tqdm_on_load": False,
-            "distributed_timeout_seconds": int(self._world.timeout.total_seconds()),
-        }
-        return (
-            arguments
-            | config.engine_kwargs.vllm
-            | {
-                "hf_overrides": family.for_vllm
-                | {"architectures": [family.causal_class], "quantization_config": None},
-                "tensor_parallel_size": self._settings.layout.tp,
-                "distributed_executor_backend": "external_launcher",
-                "worker_cls": WORKERS[self._world.device.type],
-                "scheduler_cls": "hybrid3d.rollout.bursts.BurstScheduler",
-                "enable_expert_parallel": self._settings.layout.whole_experts,
-                "moe_backend": "triton",  # others reorder the experts' weights
-                "load_format": vllm_private.LOAD_FORMAT,
-                "kv_cache_memory_bytes": cache_bytes,
-                "gpu_memory_utilization": 1e-4,  # vLLM wants this much free, though it takes none
-                "skip_tokenizer_init": True,
-                "generation_config": "vllm",
-                "logprobs_mode": "raw_logprobs",
-            }
-        )
-
     def wake_up(self) -> None:
-        """The weights are new, and training has written all over the cache."""
-        if not self.engine.reset_prefix_cache():
+        """Forget the cached prefixes, as the weights are new and training has used the cache."""
+        if not self.vllm.reset_prefix_cache():
             raise RuntimeError("vLLM could not reset its prefix cache")
         self._cache_to_zero.zero_()
 
     def sleep(self) -> None:
-        """Drop unfinished requests, and let vLLM finish all that it has begun."""
-        self.engine.abort_request(list(self._active))
-        self._active.clear()
-        self._finish_passes()
-        self.internals.scheduler.log_probs.clear()
-        if self._routing:
-            self._routing.kept.clear()
+        """Abort what is unfinished, and wait until vLLM no longer uses the lent memory."""
+        self._abort_all()
 
     def stop(self) -> None:
+        """Shut vLLM down, so that it can be started again on other memory."""
         self.internals.shut_down()
-        del self.engine, self.internals
+        del self.vllm, self.internals
         gc.unfreeze()  # vLLM froze the heap, its own objects included
         gc.collect()
+
+
+def _merged_routing(trajectory: Trajectory, recorded: np.ndarray) -> np.ndarray:
+    """Keep the experts that earlier tokens were sampled with, and add those of the new tokens."""
+    positions = (len(trajectory.prompt.ids) + trajectory.length - 1) * (trajectory.length > 0)
+    if trajectory.routing is None and len(recorded) == positions:
+        return recorded
+    merged = np.full((positions, *recorded.shape[1:]), -1, recorded.dtype)
+    for part in recorded, trajectory.routing:
+        if part is not None:
+            merged[: len(part)] = part[:positions]
+    return merged

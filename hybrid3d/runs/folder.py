@@ -61,15 +61,20 @@ def starting_checkpoint(trainer: Trainer) -> Path | None:
     return Path(trainer.resume_from_path).expanduser()
 
 
+def make_writable(key: str, name: str) -> None:
+    """Make the folder that `trainer.KEY` names, and refuse one that cannot be written to."""
+    try:
+        Path(name).expanduser().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"trainer.{key}: cannot make {name}: {error.strerror}") from error
+    if not os.access(Path(name).expanduser(), os.W_OK):
+        raise InputError(f"trainer.{key}: {name} is not writable")
+
+
 def check_writable(trainer: Trainer) -> None:
     for key in "default_local_dir", "rollout_data_dir", "validation_data_dir":
         if (name := getattr(trainer, key)) is not None:
-            try:
-                Path(name).expanduser().mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"trainer.{key}: cannot make {name}: {error.strerror}") from error
-            if not os.access(Path(name).expanduser(), os.W_OK):
-                raise InputError(f"trainer.{key}: {name} is not writable")
+            make_writable(key, name)
     dumps = trainer.rollout_data_dir, trainer.validation_data_dir
     if all(dumps) and len({Path(str(name)).expanduser().resolve() for name in dumps}) == 1:
         raise InputError("trainer.rollout_data_dir and validation_data_dir must be two folders")

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,9 +13,12 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
+from hybrid3d.batch.batch import Batch, PerToken
+from hybrid3d.batch.ragged import Ragged
+from hybrid3d.batch.trajectory import Tokens, Trajectory
+from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import Restart
 from hybrid3d.job.role import Budget, Role
-from hybrid3d.models.episode import Episode
 from hybrid3d.models.files import TensorFiles, model_files
 from hybrid3d.models.pieces import ParamShard, Region
 from hybrid3d.models.spec import routing_bias
@@ -24,7 +27,8 @@ from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.training.layers.model import transformer_config
 from hybrid3d.training.layers.moe import Router
 from hybrid3d.training.megatron_private import process_groups
-from hybrid3d.training.packing import MicroBatch, pack, padded_rows, plan_micro_batches
+from hybrid3d.training.packing import MicroBatch
+from hybrid3d.training.passes import Pass
 from hybrid3d.training.strategies.ddp import DataParallelStrategy, DDPStrategy
 from hybrid3d.training.strategies.fsdp import FSDPStrategy
 from hybrid3d.training.strategies.offload import Offload
@@ -32,19 +36,27 @@ from hybrid3d.training.strategies.optimizer import MOMENTS, Optimizer
 
 log = logging.getLogger(__name__)
 
-# From a micro-batch's outputs to its share of the loss. The shares of all micro-batches on all DP
-# ranks are summed, and divided by nothing.
-LossFunction = Callable[[Tensor, MicroBatch], Tensor]
+# From a micro-batch's outputs, columns and responses to its share of the loss. The shares of all
+# micro-batches on all DP ranks are summed, and divided by nothing.
+LossFunction = Callable[[Tensor, PerToken, Ragged], Tensor]
 
 STRATEGIES: dict[str, type[DataParallelStrategy]] = {"megatron": DDPStrategy, "fsdp2": FSDPStrategy}
-ONE_TOKEN = Episode(0, np.zeros(1, np.int64), np.zeros(1, np.int64), np.ones(1, bool))
+
+
+def _one_token_each(count: int, world: World) -> Batch:
+    """Make the smallest batch that gives `count` DP ranks something to compute."""
+    zero = np.zeros(1, np.int32)
+    trajectories = [Trajectory(Prompt("", [], "", None, {}, zero), group) for group in range(count)]
+    for trajectory in trajectories:
+        trajectory.extend(Tokens(zero, np.ones(1, bool), np.zeros(1, np.float32), zero))
+    return Batch(trajectories, world)
 
 
 class MegatronEngine:
-    """A frozen model. Every method is a collective, called with the same batch on all ranks.
+    """Runs a frozen model. Every method is a collective, called with the same batch on all ranks.
 
-    Outputs are [channels, trained tokens] on the CPU of every rank: log-prob and entropy for a
-    language model, and one channel for a critic or reward model.
+    Outputs are [channels, this rank's trained tokens], on the CPU. A language model has log-probs
+    and entropy as its channels, and a critic or reward model has one.
     """
 
     def __init__(self, role: Role, dtype: torch.dtype, world: World, fallbacks: Fallbacks) -> None:
@@ -67,9 +79,9 @@ class MegatronEngine:
         self.warm_up()
         torch.cuda.empty_cache()  # else the next model may settle in, and pin, our freed gradients
 
-    def forward(self, episodes: Sequence[Episode]) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         with self._weights_on_device(changed=False), torch.no_grad():
-            return self._run(episodes, self.role.forward_budget, None)
+            return self._run(batch, self.role.forward_budget, None)
 
     def bytes_outside_the_block(self) -> int:
         return self._strategy.side_stream_bytes()
@@ -78,7 +90,7 @@ class MegatronEngine:
         self._read(model_files(self.role.folder, self.role.model, self.role.optional_tensors))
 
     def _prepare(self) -> None:
-        """A frozen model needs nothing more."""
+        """Make whatever the model needs once its weights are loaded, which is nothing if frozen."""
 
     def warm_up(self) -> None:
         """Have cuBLAS and NCCL make their long-lived buffers before the lent block is taken."""
@@ -86,9 +98,10 @@ class MegatronEngine:
             self._smallest_pass(self.role.forward_budget, None)
 
     def _smallest_pass(self, budget: Budget, loss: LossFunction | None) -> None:
-        """Out of memory, no fallback could help."""
-        outputs = self._micro_batches([ONE_TOKEN] * self.role.layout.dp, budget, loss)
-        self._finish_pass(outputs, backward=loss is not None)
+        """Run one token per DP rank, without the fallback, which could not make that smaller."""
+        batch = _one_token_each(self.role.layout.dp, self.world)
+        self._run_schedule(Pass.over(batch, self.role, budget, PerToken()), loss)
+        self._strategy.finish_pass(backward=loss is not None)
 
     def _groups(self) -> AbstractContextManager[None]:
         return process_groups(self.role.layout, self.world)
@@ -108,15 +121,17 @@ class MegatronEngine:
         for name, constant in self.constants.items():
             files.read_into(Region.whole(name, constant.shape), constant)
 
-    def _run(
-        self, episodes: Sequence[Episode], budget: Budget, loss: LossFunction | None
-    ) -> Tensor:
-        """A pass. Out of memory, it is repeated in smaller micro-batches: now, or on a restart."""
+    def _run(self, batch: Batch, budget: Budget, loss: LossFunction | None) -> Tensor:
+        """Make one pass over the batch, with a backward pass if there is a loss.
+
+        Out of memory, it is repeated in smaller micro-batches: at once, or else after a restart.
+        """
         fallbacks, world = self.fallbacks, self.world
         while True:
             outputs, fault, scaled = None, "", budget.scaled(fallbacks.budget_scale)
+            planned = Pass.over(batch, self.role, scaled, batch.tokens if loss else PerToken())
             try:
-                outputs = self._micro_batches(episodes, scaled, loss)
+                outputs = self._run_schedule(planned, loss)
             except torch.OutOfMemoryError:
                 fault = (
                     f"rank {world.rank} ran out of memory in phase {world.watchdog.phase}, "
@@ -127,47 +142,37 @@ class MegatronEngine:
             elif fault:
                 raise Restart(fallbacks.record("out_of_memory", fault), on_all_ranks=False)
             if outputs is not None and not fault:
-                return self._finish_pass(outputs, backward=loss is not None)
+                self._strategy.finish_pass(backward=loss is not None)
+                return planned.dispatch.return_outputs(outputs.cpu())
             log.warning(fallbacks.record("out_of_memory", fault))
             gc.collect()
 
-    def _finish_pass(self, outputs: Tensor, backward: bool) -> Tensor:
-        self._strategy.finish_pass(backward)
-        if self.world.size > 1 and outputs.numel():
-            dist.all_reduce(outputs)  # each token was written by one rank
-        return outputs.cpu()
-
-    def _micro_batches(
-        self, episodes: Sequence[Episode], budget: Budget, loss: LossFunction | None
-    ) -> Tensor:
-        layout, rank, device = self.role.layout, self.world.rank, self.world.device
+    def _run_schedule(self, planned: Pass, loss: LossFunction | None) -> Tensor:
+        """Run Megatron's pipeline schedule. The outputs are filled in on the last stage alone."""
+        device = self.world.device
         if loss:
             self._strategy.zero_gradients()
-        first_tokens = np.cumsum([0, *(np.count_nonzero(episode.mask) for episode in episodes)])
-        all_plans = plan_micro_batches(episodes, budget, layout, self.role.share_prompts)
-        plans = all_plans[layout.dp_rank(rank)]
-        rows = padded_rows(episodes, plans, layout)
-        batches = [
-            pack(episodes, first_tokens, *each, device, self.role.replay_routing)
-            for each in zip(plans, rows, strict=True)
-        ]
+        batches = planned.micro_batches(self.world.rank, device)
+        columns = planned.dispatch.columns.map(lambda column: column.to(device))
         channels = 2 if self.role.model.head == "tokens" else 1
-        outputs = torch.zeros(channels, int(first_tokens[-1]), device=device)
+        outputs = torch.zeros(channels, planned.dispatch.num_tokens, device=device)
 
         def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
             batch = next(queue)
             self.world.watchdog.beat()
 
             def finish(output: Tensor) -> tuple[Tensor, int, None]:
-                if layout.tp_rank(rank) == 0:
-                    outputs.index_copy_(1, batch.tokens, output.detach())
-                return loss(output, batch) if loss else output, 0, None
+                outputs.index_copy_(1, batch.tokens, output.detach())
+                if not loss:
+                    return output, 0, None
+                responses = Ragged(batch.lengths, total=len(batch.tokens))
+                return loss(output, columns.map(lambda x: x[batch.tokens]), responses), 0, None
 
             return model(batch), finish
 
         for stage in self._stages:
             stage.train(loss is not None)
-        self._config.variable_seq_lengths = len(set(rows)) > 1
+        self._config.variable_seq_lengths = len(set(planned.lengths)) > 1
         queues = [iter(batches) for _ in self._stages]
         try:
             get_forward_backward_func()(
@@ -175,7 +180,7 @@ class MegatronEngine:
                 data_iterator=queues,
                 model=self._strategy.wrapped,
                 num_microbatches=len(batches),
-                seq_length=rows[0],
+                seq_length=planned.lengths[0],
                 micro_batch_size=1,
                 forward_only=loss is None,
             )
@@ -186,7 +191,7 @@ class MegatronEngine:
 
 
 class TrainableEngine(MegatronEngine):
-    """A model that is trained. `backward` and `step` work inside `with engine.updating():`."""
+    """Runs a model that is trained. `backward` and `step` work inside `with engine.updating():`."""
 
     optimizer: Optimizer
 
@@ -197,29 +202,29 @@ class TrainableEngine(MegatronEngine):
     def warm_up(self) -> None:
         assert self.role.update_budget is not None
         with self._weights_on_device(changed=False), self._strategy.gradients():
-            self._smallest_pass(self.role.update_budget, lambda output, _: output.sum())
+            self._smallest_pass(self.role.update_budget, lambda output, *_: output.sum())
         self.take_metrics()
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Gradient buffers exist, and offloaded state is on the device, only in here."""
+        """Allocate the gradient buffers, and bring offloaded state to the device, for a while."""
         gradients = self._strategy.gradients()  # first, while the lent block is in one piece
         with gradients, self._weights_on_device(changed=True), self.optimizer.on_device():
             yield
-            if self._offload.host:  # what a later forward pass gathered would not be parked
+            if self._offload.host:  # what a later forward pass gathered would not be offloaded
                 self.finish_param_sync()
 
-    def backward(self, episodes: Sequence[Episode], loss: LossFunction) -> Tensor:
-        """Replace the gradient by that of the summed loss. Returns the outputs."""
+    def backward(self, batch: Batch, loss: LossFunction) -> Tensor:
+        """Compute the gradient of the loss over the batch, and return the model's outputs."""
         assert self.role.update_budget is not None
-        return self._run(episodes, self.role.update_budget, loss)
+        return self._run(batch, self.role.update_budget, loss)
 
     def step(self, lr: float) -> float:
         """Apply the gradient if it is finite, and return its norm before clipping."""
         return self.optimizer.step(lr)
 
     def take_metrics(self) -> dict[str, float]:
-        """How evenly the updates since the last call have used the experts, if there are any."""
+        """Measure how evenly the updates since the last call have used the experts, if any."""
         if not (moe := self.role.model.moe):
             return {}
         load = torch.zeros(self.role.model.layers, moe.experts, device=self.world.device)
@@ -234,7 +239,7 @@ class TrainableEngine(MegatronEngine):
         return metrics | {"experts_unused": (load == 0).float().mean().item()}
 
     def load_state(self, files: Mapping[str, TensorFiles], updates: int) -> None:
-        """The inverse of `state`, from any layout: `files` has each kind of tensor."""
+        """Load weights and Adam's moments, by kind, from a checkpoint of any layout."""
         self.finish_param_sync()
         with self._weights_on_device(changed=True), self.optimizer.on_device():
             self._read(files["weight"])
@@ -244,7 +249,7 @@ class TrainableEngine(MegatronEngine):
             self.optimizer.set_updates(updates)
 
     def state(self) -> Iterator[tuple[Region, dict[str, Tensor]]]:
-        """This rank's pieces of the master weights and moments; each stands on one rank only."""
+        """Yield this rank's pieces of the master weights and moments. No other rank yields them."""
         with self._weights_on_device(changed=False), self.optimizer.on_device(changed=False):
             for param_shard, region, tensors in self._optimizer_pieces():
                 if self._strategy.is_first_copy(param_shard):
@@ -267,7 +272,7 @@ class TrainableEngine(MegatronEngine):
     # What the sharding manager uses.
 
     def buffers(self) -> list[tuple[Tensor, list[tuple[ParamShard, int]]]]:
-        """The flat memory of the weights, with each slot's offset in it."""
+        """Return the flat buffers that hold the weights, with each parameter's offset in them."""
         owners = self._offload.host or self._strategy.owners
         return list(zip(owners, self._strategy.offsets(), strict=True))
 

@@ -1,28 +1,26 @@
-"""What updating the actor and the critic have in common."""
+"""Updating a model on a batch: mini-batches, loss weights, the learning rate and the logs."""
 
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
 from statistics import fmean
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
+from hybrid3d.batch.aggregation import aggregation_weights
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
-from hybrid3d.checkpoint.saver import Saveable
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Trained
 from hybrid3d.errors import RunError
-from hybrid3d.models.episode import Episode
-from hybrid3d.models.files import TensorFiles
 from hybrid3d.monitor.performance import count_flops
-from hybrid3d.ppo.losses import aggregation_weights
-from hybrid3d.runs.fallbacks import Fallbacks
-from hybrid3d.training.packing import MicroBatch
 from hybrid3d.training.schedule import learning_rate
+
+if TYPE_CHECKING:
+    from hybrid3d.training.engine import TrainableEngine
 
 log = logging.getLogger(__name__)
 
@@ -31,66 +29,83 @@ MAX_SKIPPED_UPDATES = 3
 Metrics = dict[str, float]
 
 
-class Frozen(Protocol):
-    def forward(self, episodes: Sequence[Episode]) -> Tensor: ...
+class Terms(NamedTuple):
+    """What an objective computes for each token of some whole responses."""
+
+    loss: Tensor  # already weighted, so that its sum over a mini-batch is the loss
+    sums: dict[str, Tensor]  # logged as their sums over a mini-batch
+    means: dict[str, Tensor]  # logged as their means
 
 
-class Trainable(Frozen, Saveable, Protocol):
-    world: Any
-    fallbacks: Fallbacks
+# From a model's outputs, the batch's columns and the responses' lengths to the terms. It is called
+# on the device for the gradient, and once more on the CPU for the logs.
+Objective = Callable[[Tensor, PerToken, Ragged], Terms]
 
-    def updating(self) -> AbstractContextManager[None]: ...
-    def backward(
-        self, episodes: Sequence[Episode], loss: Callable[[Tensor, MicroBatch], Tensor]
-    ) -> Tensor: ...
-    def step(self, lr: float) -> float: ...
-    def take_metrics(self) -> dict[str, float]: ...
-    def load_state(self, files: Mapping[str, TensorFiles], updates: int) -> None: ...
+
+def split_into_mini_batches(batch: Batch, settings: Trained, seed: list[int]) -> list[list[int]]:
+    """List the responses of each update, over all PPO epochs. A prompt's group stays whole."""
+    members = defaultdict(list)
+    for index, trajectory in enumerate(batch.trajectories):
+        members[trajectory.group].append(index)
+    order, size, mini_batches = np.arange(batch.num_prompts), settings.ppo_mini_batch_size, []
+    for epoch in range(settings.ppo_epochs):
+        if settings.shuffle:
+            order = np.random.default_rng([*seed, epoch]).permutation(len(order))
+        for groups in (order[start : start + size] for start in range(0, len(order), size)):
+            mini_batches.append(sorted(i for group in groups.tolist() for i in members[group]))
+    return [indices for indices in mini_batches if indices]
 
 
 class Learner:
+    """Trains the actor or the critic. `train` is a collective."""
+
     def __init__(
-        self, engine: Trainable, settings: Trained, config: Config, total_steps: int
+        self, engine: "TrainableEngine", settings: Trained, config: Config, total_steps: int
     ) -> None:
-        self.engine, self.settings, self.config = engine, settings, config
+        self.engine, self.settings, self._data = engine, settings, config.data
         self._total_steps = total_steps
         self.steps_done = 0  # moves the learning rate's schedule
         self._skipped = 0  # updates in a row
         self.flops: Counter[str] = Counter()  # of the last step's updates, by way of counting
 
-    def objective(
-        self, outputs: Tensor, tokens: PerToken, responses: Ragged
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Some responses' share of their mini-batch's loss, and values whose means are logged."""
-        raise NotImplementedError
-
     def mini_batches(self, batch: Batch, step: int) -> list[list[int]]:
-        data = self.config.data
-        return list(batch.mini_batches(self.settings, data.train_batch_size, [data.seed, step]))
+        return split_into_mini_batches(batch, self.settings, [self._data.seed, step])
 
     def weights(self, batch: Batch, mode: str | None = None) -> Tensor:
-        scale = self.settings.loss_scale_factor or self.config.data.max_response_length
-        return aggregation_weights(mode or self.settings.loss_agg_mode, batch.responses, scale)
+        """Return each token's weight in the batch's loss, under `mode` or else `loss_agg_mode`."""
+        scale = self.settings.loss_scale_factor or self._data.max_response_length
+        mode = mode or self.settings.loss_agg_mode
+        return batch.responses.spread(aggregation_weights(mode, batch.lengths, scale))
+
+    def weighted(self, batch: Batch, indices: list[int]) -> Batch:
+        """Return these responses as a mini-batch that has the column `weights`."""
+        mini = batch.select(indices)
+        mini.tokens.weights = self.weights(mini)
+        return mini
 
     def train(
-        self, mini_batches: Iterable[Batch], before_step: Callable[[Tensor], None] | None = None
+        self,
+        mini_batches: Iterable[Batch],
+        objective: Objective,
+        before_step: Callable[[Batch, Tensor], None] | None = None,
     ) -> Metrics:
-        """One update per mini-batch. `before_step` sees its outputs, and may raise to stop it."""
+        """Make one optimizer step per mini-batch, and return the means of what they logged.
+
+        `before_step` sees each mini-batch with the model's outputs, and may raise to stop the step.
+        """
         name, logged = self.engine.role.name, defaultdict(list)
         lr = learning_rate(self.settings.optim, self.steps_done, self._total_steps)
         self.flops.clear()
         with self.engine.updating():
             for mini in mini_batches:
-                outputs = self._backward(mini)
+                outputs = self.engine.backward(mini, lambda *inputs: objective(*inputs).loss.sum())
                 if before_step:
-                    before_step(outputs)
+                    before_step(mini, outputs)
                 norm = self.engine.step(lr)
                 self._count_skipped(not math.isfinite(norm))
-                _, values = self.objective(outputs, mini.tokens, mini.responses)
-                for key, value in values.items():
-                    logged[key].append(value.float().mean().item())
-                logged["grad_norm"].append(norm)
-                self.flops.update(count_flops(self.engine.role, mini.episodes))
+                for key, value in (_logged(mini, outputs, objective) | {"grad_norm": norm}).items():
+                    logged[key].append(value)
+                self.flops.update(count_flops(self.engine.role, mini.trajectories))
         self.steps_done += 1
         metrics = {key: fmean(values) for key, values in logged.items()} | {"lr": lr}
         return {f"{name}/{key}": v for key, v in (metrics | self.engine.take_metrics()).items()}
@@ -104,11 +119,18 @@ class Learner:
         if self._skipped == MAX_SKIPPED_UPDATES:
             raise RunError(f"{fault}, {self._skipped} times in a row; no weight has been harmed")
 
-    def _backward(self, mini: Batch) -> Tensor:
-        tokens = mini.tokens.map(lambda x: x.to(self.engine.world.device))
 
-        def loss(outputs: Tensor, micro: MicroBatch) -> Tensor:
-            responses = Ragged(micro.lengths, total=len(micro.tokens))
-            return self.objective(outputs, tokens.map(lambda x: x[micro.tokens]), responses)[0]
-
-        return self.engine.backward(mini.episodes, loss)
+def _logged(mini: Batch, outputs: Tensor, objective: Objective) -> Metrics:
+    """Evaluate the objective on each rank's own tokens, and reduce the values that it logs."""
+    columns = {}
+    if count := outputs.shape[1]:
+        terms = objective(outputs, mini.tokens, Ragged(mini.lengths[mini.own]))
+        for kind, values in ("mean", terms.means), ("sum", terms.sums):
+            for name, x in values.items():
+                per_token = x if x.shape == (count,) else x.float().mean().expand(count)
+                columns[f"{kind} {name}"] = per_token
+    metrics = {}
+    for key, summary in mini.summarize(columns).items():
+        kind, _, name = key.partition(" ")
+        metrics[name] = getattr(summary, kind)
+    return metrics

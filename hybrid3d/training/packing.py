@@ -1,7 +1,7 @@
-"""Cutting a batch into micro-batches, and packing each into one row of tokens."""
+"""Cutting a batch into micro-batches, and packing each into one sequence of tokens."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
@@ -9,46 +9,49 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.job.role import Budget
-from hybrid3d.models.episode import Episode
 from hybrid3d.parallel_state.layout import Layout
 
 PADDING_RUN = 128  # padding attends to itself, so it is cut into runs that cost little
 TOLERATED_PADDING = 0.03
 TILE_ROWS, QUERY_SPAN = 64, 1024  # for the attention kernels; the fastest on an H200
 
-PrefixGroup = list[int]  # episodes that share one pass over their prompt
+PrefixGroup = list[int]  # the indices of trajectories that share one pass over their prompt
 MicroBatchPlan = list[PrefixGroup]
+Trajectories = Sequence[Trajectory] | Mapping[int, Trajectory]
 
 
-def _fed(episode: Episode) -> np.ndarray:
-    """The response tokens that go into the model: nothing is predicted from the last."""
-    return episode.response[:-1]
+def _input_length(trajectory: Trajectory) -> int:
+    """Count the response tokens that go into the model; nothing is predicted from the last."""
+    return max(0, trajectory.length - 1)
 
 
-def count_tokens(episodes: Sequence[Episode], prefix_group: PrefixGroup) -> int:
-    return len(episodes[prefix_group[0]].prompt) + sum(len(_fed(episodes[i])) for i in prefix_group)
+def count_tokens(trajectories: Trajectories, prefix_group: PrefixGroup) -> int:
+    """Count the positions that a prefix group takes in a packed sequence."""
+    prompt = trajectories[prefix_group[0]].prompt
+    return len(prompt.ids) + sum(_input_length(trajectories[i]) for i in prefix_group)
 
 
 def _prefix_groups(
-    episodes: Sequence[Episode], indices: Sequence[int], limit: float
+    trajectories: Trajectories, indices: Sequence[int], limit: float
 ) -> list[PrefixGroup]:
-    """Runs of one group, of at most `limit` tokens or one episode."""
+    """Cut each prompt's responses into prefix groups of at most `limit` tokens, or one response."""
     prefix_groups = []
-    for _, group in groupby(indices, key=lambda index: episodes[index].group):
+    for _, group in groupby(indices, key=lambda index: trajectories[index].group):
         tokens = None
         for index in group:
-            more = len(_fed(episodes[index]))
+            more = _input_length(trajectories[index])
             if tokens is None or tokens + more > limit:
                 prefix_groups.append(PrefixGroup())
-                tokens = len(episodes[index].prompt)
+                tokens = len(trajectories[index].prompt.ids)
             prefix_groups[-1].append(index)
             tokens += more
     return prefix_groups
 
 
 def _spread(sizes: Sequence[int], bins: int, most: float = np.inf) -> list[list[int]]:
-    """Indices of `sizes`, largest first into the lightest bin that has under `most` items."""
+    """Put each index of `sizes`, largest first, into the lightest bin with under `most` items."""
     contents: list[list[int]] = [[] for _ in range(bins)]
     loads = [(0, index) for index in range(bins)]
     for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
@@ -60,37 +63,39 @@ def _spread(sizes: Sequence[int], bins: int, most: float = np.inf) -> list[list[
 
 
 def plan_micro_batches(
-    episodes: Sequence[Episode], budget: Budget, layout: Layout, share_prompts: bool
+    trajectories: Sequence[Trajectory], budget: Budget, layout: Layout, share_prompts: bool
 ) -> list[list[MicroBatchPlan]]:
-    """Each DP rank's micro-batches: equally many, with about equal tokens. Some may be empty.
+    """Give each DP rank equally many micro-batches, with about equal tokens. Some may be empty.
 
-    A token budget is a hard limit, but for an episode that is longer than it by itself.
+    A token budget is a hard limit, but for a trajectory that is longer than it by itself.
     """
     dp, pp = layout.dp, layout.pp
     multiple = dp * (pp if layout.chunks > 1 else 1)  # the interleaved schedule needs whole rounds
-    live = [index for index, episode in enumerate(episodes) if episode.mask.any()]
+    live = [index for index, trajectory in enumerate(trajectories) if trajectory.trained_length]
     if budget.sequences:
         runs = [live[i : i + budget.sequences] for i in range(0, len(live), budget.sequences)]
-        plans = [_prefix_groups(episodes, run, np.inf if share_prompts else -1) for run in runs]
+        plans = [_prefix_groups(trajectories, run, np.inf if share_prompts else -1) for run in runs]
         plans += [[] for _ in range(-len(plans) % multiple if plans else multiple)]
     else:
-        plans = _fill_by_tokens(episodes, live, budget.tokens, layout, multiple, share_prompts)
-    loads = [sum(count_tokens(episodes, prefix_group) for prefix_group in plan) for plan in plans]
+        plans = _fill_by_tokens(trajectories, live, budget.tokens, layout, multiple, share_prompts)
+    loads = [
+        sum(count_tokens(trajectories, prefix_group) for prefix_group in plan) for plan in plans
+    ]
     return [[plans[i] for i in own] for own in _spread(loads, dp, most=len(plans) // dp)]
 
 
 def _fill_by_tokens(
-    episodes: Sequence[Episode],
+    trajectories: Sequence[Trajectory],
     live: list[int],
     budget: int,
     layout: Layout,
     multiple: int,
     share: bool,
 ) -> list[MicroBatchPlan]:
-    whole_groups = _prefix_groups(episodes, live, np.inf)
-    fair_share = sum(count_tokens(episodes, group) for group in whole_groups) / multiple
-    prefix_groups = _prefix_groups(episodes, live, min(budget, fair_share) if share else -1)
-    sizes = [count_tokens(episodes, prefix_group) for prefix_group in prefix_groups]
+    whole_groups = _prefix_groups(trajectories, live, np.inf)
+    fair_share = sum(count_tokens(trajectories, group) for group in whole_groups) / multiple
+    prefix_groups = _prefix_groups(trajectories, live, min(budget, fair_share) if share else -1)
+    sizes = [count_tokens(trajectories, prefix_group) for prefix_group in prefix_groups]
     needed = -(-sum(min(size, budget) for size in sizes) // budget)
     count = max(
         1, needed, min(layout.pp, len(prefix_groups) // layout.dp) * layout.dp
@@ -103,16 +108,18 @@ def _fill_by_tokens(
         count += 1 + count // 32
 
 
-def padded_rows(
-    episodes: Sequence[Episode], plans: Sequence[MicroBatchPlan], layout: Layout
+def padded_lengths(
+    trajectories: Sequence[Trajectory], plans: Sequence[MicroBatchPlan], layout: Layout
 ) -> list[int]:
-    """The length of each of a rank's packed rows.
+    """Return the padded length of each of a rank's micro-batches.
 
-    Pipeline stages must tell each other unequal lengths, and wait for the answer. So rows are made
+    Pipeline stages must tell each other unequal lengths, and wait for the answer. So they are made
     equal where that is cheap, and when interleaving, which works with nothing else.
     """
     multiple = 16 * layout.tp  # sequence parallelism splits a row evenly, and FP8 needs the 16
-    tokens = [sum(count_tokens(episodes, prefix_group) for prefix_group in plan) for plan in plans]
+    tokens = [
+        sum(count_tokens(trajectories, prefix_group) for prefix_group in plan) for plan in plans
+    ]
     rows = [max(1, -(-count // multiple)) * multiple for count in tokens]
     cheap = max(rows) * len(rows) <= (1 + TOLERATED_PADDING) * sum(rows)
     return [max(rows)] * len(rows) if layout.chunks > 1 or (layout.pp > 1 and cheap) else rows
@@ -155,27 +162,31 @@ def tiles(query_ends: list[int], keys: list[np.ndarray]) -> tuple[list[list[int]
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """One packed sequence on the device. A row is a position in it."""
+
     ids: Tensor  # [rows]
     positions: Tensor  # [rows]
     attention: Attention
     label_rows: Tensor  # [trained tokens]: the row that predicts each
     labels: Tensor  # [trained tokens]
-    tokens: Tensor  # [trained tokens]: the place of each among the whole batch's
-    lengths: Tensor  # [episodes]: trained tokens in each
+    tokens: Tensor  # [trained tokens]: the place of each in this rank's columns
+    lengths: Tensor  # [trajectories]: trained tokens in each
     routing: Tensor | None  # [rows, expert layers, experts per token], to be replayed
 
 
 def pack(
-    episodes: Sequence[Episode],
-    first_tokens: np.ndarray,
+    trajectories: Trajectories,
+    first_tokens: Mapping[int, int],
     plan: MicroBatchPlan,
     length: int,
     device: torch.device,
-    replay: bool = False,
+    routed_layers: Sequence[int] = (),
+    expert_layers: int = 0,
 ) -> MicroBatch:
-    """One row: each bundle's prompt, then its responses; padded to `length`.
+    """Pack each prefix group's prompt and then its responses into one sequence of `length`.
 
-    `first_tokens[i]` is the place of episode i's first trained token among the batch's.
+    `first_tokens[i]` is the place of trajectory i's first trained token in this rank's columns.
+    The trajectories' routing covers `routed_layers`, out of the model's `expert_layers`.
     """
     ids, positions, keys, label_rows, labels, tokens = (list[np.ndarray]() for _ in range(6))
     query_ends, rows = [0], 0
@@ -189,17 +200,17 @@ def pack(
 
     routed = []  # rows, and their experts
     for prefix_group in plan:
-        prompt_rows = append(episodes[prefix_group[0]].prompt, 0)
+        prompt_rows = append(trajectories[prefix_group[0]].prompt.ids, 0)
         for index in prefix_group:
-            episode = episodes[index]
-            own_rows = append(_fed(episode), len(prompt_rows))
-            if replay and episode.routing is not None:
-                routed.append((np.concatenate([prompt_rows, own_rows]), episode.routing))
-            if rows > query_ends[-1]:  # the bundle's first run has the prompt's queries too
+            trajectory = trajectories[index]
+            own_rows = append(trajectory.tokens.ids[:-1], len(prompt_rows))
+            if trajectory.routing is not None:
+                routed.append((np.concatenate([prompt_rows, own_rows]), trajectory.routing))
+            if rows > query_ends[-1]:  # the prefix group's first run has the prompt's queries too
                 query_ends.append(rows)
                 keys.append(np.concatenate([prompt_rows, own_rows]))
-            label_rows.append(np.concatenate([prompt_rows[-1:], own_rows])[episode.mask])
-            labels.append(episode.response[episode.mask])
+            label_rows.append(np.concatenate([prompt_rows[-1:], own_rows])[trajectory.tokens.mask])
+            labels.append(trajectory.tokens.ids[trajectory.tokens.mask])
             tokens.append(first_tokens[index] + np.arange(len(labels[-1])))
     while padding := min(length - rows, PADDING_RUN):
         keys.append(append(np.zeros(padding, np.int64), 0))
@@ -230,12 +241,20 @@ def pack(
         joined(labels),
         joined(tokens),
         joined([[len(own) for own in labels]]),
-        _routing(routed, length).to(device, non_blocking=True) if routed else None,
+        _routing(routed, length, routed_layers, expert_layers).to(device, non_blocking=True)
+        if routed
+        else None,
     )
 
 
-def _routing(routed: list[tuple[np.ndarray, np.ndarray]], length: int) -> Tensor:
-    table = np.full((length, *routed[0][1].shape[1:]), -1, np.int16)
+def _routing(
+    routed: list[tuple[np.ndarray, np.ndarray]], length: int, layers: Sequence[int], total: int
+) -> Tensor:
+    own = np.full((length, *routed[0][1].shape[1:]), -1, np.int16)
     for rows, experts in routed:
-        table[rows] = experts
+        own[rows] = experts
+    if len(layers) == total:
+        return torch.from_numpy(own)
+    table = np.full((length, total, own.shape[2]), -1, np.int16)
+    table[:, layers] = own
     return torch.from_numpy(table)

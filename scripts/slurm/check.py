@@ -6,8 +6,8 @@ import sys
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError, exit_on_error
 from hybrid3d.parallel_state.environment import Place
-from hybrid3d.rank import plan_job
 from hybrid3d.runs import folder
+from hybrid3d.startup.rank import plan_job
 
 RANKS = "HYBRID3D_RANKS_PER_NODE"
 

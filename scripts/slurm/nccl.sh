@@ -18,7 +18,7 @@ export NCCL_DEBUG=${NCCL_DEBUG-WARN}
 
 # With a single queue to the GPU, kernels start in the order of their launch, so Megatron's
 # tensor-parallel collectives start before the products that they overlap. FSDP needs several queues
-# to prefetch. So this is not CUDA_DEVICE_MAX_CONNECTIONS itself: hybrid3d/rank.py copies it there
+# to prefetch. So this is not CUDA_DEVICE_MAX_CONNECTIONS itself: hybrid3d/startup/rank.py copies it there
 # only if all models use the megatron strategy and the actor's TP is above 1. Empty turns that off.
 export HYBRID3D_TP_CONNECTIONS=${HYBRID3D_TP_CONNECTIONS-1}
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from hybrid3d.config import Config, load_config
+from hybrid3d.config.programs import OWN_LOOP
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
 from hybrid3d.job.job import Job, resolve
 from hybrid3d.job.roles import Reader, read_model
@@ -41,20 +42,29 @@ REFUSED = "HYBRID3D_REFUSED"  # a file that tells the Slurm script not to try ag
 PEER_PATIENCE_S = 2  # if another rank died first, the launcher ends this one meanwhile
 
 
-def plan_job(
-    config: Config, place: Place, notices: list[str], trains: bool = True, read: Reader = read_model
-) -> Job:
-    """On GPUs, a job that trains is fitted to their memory."""
+_joined: list["World"] = []
+
+Loader = Callable[[list[str]], Config]
+Planner = Callable[[Config, Place, list[str], Reader], Job]
+
+
+def plan_job(config: Config, place: Place, notices: list[str], read: Reader = read_model) -> Job:
+    """Resolve a job that trains. On GPUs, the keys that are left out are chosen to fit them."""
     hide_gpus_if_asked(config.trainer.device)
-    if not (trains and (card := local_card(place.local_size))):
+    if not (card := local_card(place.local_size)):
         return resolve(config, place.size, read)
     return plan_for_training(config, Cluster(card, place.size, place.local_size), notices, read)
 
 
 def run_rank(
-    work: Callable[[Job, "World"], int | None], arguments: Sequence[str], trains: bool = True
+    work: Callable[[Job, "World"], int | None],
+    load: Loader,
+    plan: Planner = plan_job,
 ) -> NoReturn:
-    """`work` may return an exit status."""
+    """Be one rank of a command: load and plan the job, join the others, do `work`, and exit.
+
+    `load` and `plan` add their notices to the list that they get. `work` may return an exit status.
+    """
     with exit_on_error():
         place = find_place()
     if RENDEZVOUS in os.environ:
@@ -64,7 +74,7 @@ def run_rank(
     status = 1
     try:
         with exit_on_error(patience_s=10 * (place.rank > 0)):
-            job, world = _start(place, arguments, trains)
+            job, world = _start(place, load, plan)
             with _restarting_after_failed_collectives(job.fallbacks, world):
                 status = work(job, world) or 0
     except SystemExit as exit:
@@ -77,21 +87,28 @@ def run_rank(
         _exit(status)
 
 
+def start_in_users_process(arguments: Sequence[str]) -> tuple[Job, "World"]:
+    """Make the calling process a rank, for a program of the user's that ends by itself."""
+    place = find_place()
+    send_logs_to_console(place.rank)
+    return _start(place, partial(load_config, arguments, program=OWN_LOOP), plan_job)
+
+
 def _exit(status: int) -> NoReturn:
-    """Tearing down NCCL would wait for other ranks, which may be gone."""
+    """End the process at once, as tearing down NCCL would wait for ranks that may be gone."""
     for stream in sys.stdout, sys.stderr:
         with suppress(OSError):
             stream.flush()
     os._exit(status)
 
 
-def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "World"]:
+def _start(place: Place, load: Loader, plan: Planner) -> tuple[Job, "World"]:
     notices = prepare_environment(place)
-    config = load_config(arguments, notices)
+    config = load(notices)
     _check_place(config, place)
     timeout = config.actor_rollout_ref.nccl_timeout
     read = partial(read_model, find=partial(shared_model_folder, place, timeout))
-    job = plan_job(config, place, notices, trains, read)
+    job = plan(config, place, notices, read)
     for notice in notices + job.notices():
         log.warning(notice)
     if job.fallbacks.counts["failed_collective"]:
@@ -101,14 +118,9 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
     if connections and job.actor.layout.tp > 1 and all(r.strategy == "megatron" for r in roles):
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", connections)
 
-    from hybrid3d.parallel_state.world import join  # torch reads the environment on import
-
-    device, store = choose_device(config.trainer.device, place.local_rank), connect(place, timeout)
-    watchdog = Watchdog()
-    stuck = partial(_exit_stuck, job.fallbacks, place.rank, watchdog)
-    watchdog.start(0.9 * timeout, store, place.rank, place.size, stuck)  # ahead of NCCL's own limit
-    with watchdog.watching_activity("start"):
-        world = join(place, device, store, timeout, watchdog)
+    if not _joined:  # a user's process may try again after bad input
+        _joined.append(_join(job, place))
+    world = _joined[0]
     if not world.agrees_on(job.fallbacks.counts):
         # A network file system may just be slow to show a new file.
         raise Restart("the ranks see different fallbacks/ in trainer.default_local_dir")
@@ -118,6 +130,20 @@ def _start(place: Place, arguments: Sequence[str], trains: bool) -> tuple[Job, "
     if world.device.type == "cuda" and world.ranks_on_device > 1:
         log.warning(f"{world.ranks_on_device} ranks share a GPU, which works but is slow")
     return job, world
+
+
+def _join(job: Job, place: Place) -> "World":
+    from hybrid3d.parallel_state.world import join  # torch reads the environment on import
+
+    timeout, watchdog = job.config.actor_rollout_ref.nccl_timeout, Watchdog()
+    device = choose_device(job.config.trainer.device, place.local_rank)
+    store, stuck = (
+        connect(place, timeout),
+        partial(_exit_stuck, job.fallbacks, place.rank, watchdog),
+    )
+    watchdog.start(0.9 * timeout, store, place.rank, place.size, stuck)  # ahead of NCCL's own limit
+    with watchdog.watching_activity("start"):
+        return join(place, device, store, timeout, watchdog)
 
 
 def _ask_for_restart(fallbacks: Fallbacks, rank: int, phase: str, fault: str) -> NoReturn:
@@ -179,7 +205,7 @@ def _check_place(config: Config, place: Place) -> None:
 
 
 def import_libraries(on_gpu: bool) -> None:
-    """Call before megatron-core or vLLM is imported anywhere else."""
+    """Prepare for megatron-core and vLLM, before either is imported anywhere else."""
     warnings.filterwarnings("ignore", module=r"megatron\.")  # mostly about optional libraries
     if not on_gpu:
         from hybrid3d import cpu

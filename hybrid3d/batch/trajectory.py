@@ -1,0 +1,101 @@
+"""The one record of a response, from generation to the loss and the dumps."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hybrid3d.data.prompts import Prompt
+
+
+class SamplingParams(NamedTuple):
+    """How one response is sampled."""
+
+    max_tokens: int
+    seed: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = -1
+
+
+class Tokens(NamedTuple):
+    """The arrays of a trajectory that have one item for each token after the prompt."""
+
+    ids: np.ndarray  # ends with the stop token, if one was sampled
+    mask: np.ndarray  # true for the tokens that were sampled, which alone are trained on
+    log_probs: np.ndarray  # vLLM's, after the temperature and before top-k and top-p
+    versions: np.ndarray  # how many steps were finished when the token was sampled
+
+
+NO_TOKENS = Tokens(*(np.empty(0, kind) for kind in (np.int32, bool, np.float32, np.int32)))
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A response's score. The reward function's own keys never steer what hybrid3d does."""
+
+    score: float  # the rule's, the reward model's and the overlong penalty together
+    details: Mapping[str, Any] = field(default_factory=dict)  # the reward function's other keys
+    rule_score: float | None = None  # the reward function's score alone
+    timed_out: bool = False
+    parts: Mapping[str, float] = field(default_factory=dict)  # if the score has several
+
+    @property
+    def logged(self) -> dict[str, Any]:
+        """The values beside the score that validation metrics and dumps show."""
+        return {**self.details, **self.parts} | ({"timed_out": True} if self.timed_out else {})
+
+
+UNSCORED = Reward(math.nan)
+
+
+@dataclass(eq=False)
+class Trajectory:
+    """A prompt and all that followed it.
+
+    Every rank has the fields down to `advantage`, which do not grow with the response. Only the
+    `owner` rank keeps the rest.
+    """
+
+    prompt: Prompt
+    group: int  # shared by the responses to one drawn prompt, which are neighbours in a batch
+    sampling: SamplingParams = field(default=SamplingParams(0, 0))
+    owner: int = 0
+    length: int = 0  # tokens after the prompt
+    trained_length: int = 0  # those among them that the mask keeps
+    version: int = 0  # of the weights that sampled the first token
+    finish_reason: Literal["stop", "length"] | None = None  # None while it is unfinished
+    reward: Reward = UNSCORED
+    greedy: "Trajectory | None" = None  # the greedy response to the prompt: ReMax's baseline
+    advantage: float | None = None  # the mean over its trained tokens
+
+    tokens: Tokens = NO_TOKENS
+    # The experts that generation chose, as [positions, expert layers, top k], for the prompt and
+    # all but the last token. -1 stands for a choice that is not known.
+    routing: np.ndarray | None = None
+    text: str | None = None
+
+    @property
+    def score(self) -> float:
+        return self.reward.score
+
+    @property
+    def baseline(self) -> float:
+        return self.greedy.score if self.greedy else 0.0
+
+    @property
+    def trainable(self) -> bool:
+        """Whether the trajectory has a finite score and a token to train on."""
+        return math.isfinite(self.score + self.baseline) and self.trained_length > 0
+
+    def extend(self, tokens: Tokens) -> None:
+        """Append tokens, and update the lengths and the version that describe them."""
+        self.tokens = Tokens(*map(np.concatenate, zip(self.tokens, tokens, strict=True)))
+        self.length, self.trained_length = len(self.tokens.ids), int(self.tokens.mask.sum())
+        self.version = int(self.tokens.versions[0]) if self.length else self.version
+
+    def drop_tokens(self) -> None:
+        """Free all that only the owner keeps."""
+        self.tokens, self.routing, self.text = NO_TOKENS, None, None

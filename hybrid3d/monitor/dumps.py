@@ -1,0 +1,108 @@
+"""Writing a step's or a validation's responses as JSON Lines."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.errors import StepError
+from hybrid3d.parallel_state.world import World
+from hybrid3d.runs.folder import unused
+
+CHUNK_TOKENS = 2**20  # rank 0 holds the lines of about this many tokens at a time
+
+
+def without_nan(value: Any) -> Any:
+    """Replace numbers that are not finite by None in nested data, as JSON has none of them."""
+    if isinstance(value, dict):
+        return {key: without_nan(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [without_nan(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _line(trajectory: Trajectory, step: int, decode: Callable[[np.ndarray], str]) -> str:
+    prompt, tokens = trajectory.prompt, trajectory.tokens
+    log_probs = tokens.log_probs.tolist()
+    record = without_nan(
+        {
+            "score": trajectory.score,
+            "input": decode(prompt.ids),
+            "output": trajectory.text,
+            "gts": prompt.ground_truth,
+            "step": step,
+            "uid": f"{step}-{trajectory.group}",
+            "data_source": prompt.data_source,
+            "row": prompt.row,
+            "advantage": trajectory.advantage,
+            "finish_reason": trajectory.finish_reason,
+            "num_turns": 2,  # as verl counts a prompt and one answer
+        }
+    ) | {
+        "prompt_ids": prompt.ids.tolist(),
+        "response_ids": tokens.ids.tolist(),
+        "response_mask": tokens.mask.astype(int).tolist(),
+        "rollout_log_probs": log_probs
+        if np.isfinite(tokens.log_probs).all()
+        else without_nan(log_probs),
+        "versions": tokens.versions.tolist(),
+    }
+    logged = without_nan(trajectory.reward.logged)
+    theirs = {f"reward/{key}" if key in record else key: value for key, value in logged.items()}
+    return json.dumps(theirs | record, default=str) + "\n"
+
+
+def _chunks(trajectories: Sequence[Trajectory]) -> Iterator[range]:
+    start = tokens = 0
+    for end, each in enumerate(trajectories, 1):
+        tokens += len(each.prompt.ids) + each.length
+        if tokens >= CHUNK_TOKENS or end == len(trajectories):
+            yield range(start, end)
+            start, tokens = end, 0
+
+
+def dump(
+    folder: str,
+    step: int,
+    trajectories: Sequence[Trajectory],
+    decode: Callable[[np.ndarray], str],
+    world: World,
+    displace: bool = True,
+) -> None:
+    """Write `STEP.jsonl`, or raise a StepError on all ranks. A collective.
+
+    Each rank makes the lines of the trajectories that it owns. Rank 0 alone writes them, since
+    network file systems may mix up several writers' bytes. If the name is taken, the older file
+    becomes `STEP.N.jsonl`; or the new one does, without `displace`.
+    """
+    path = Path(folder).expanduser() / f"{step}.jsonl"
+
+    def on_rank0(action: Callable[..., object], *arguments: Any) -> None:
+        def attempt() -> None:
+            try:
+                action(*arguments)
+            except OSError as error:
+                raise StepError(f"cannot write {path}: {error.strerror}") from error
+
+        world.broadcast_from_rank0(attempt)
+
+    def make_way() -> None:
+        nonlocal path
+        if path.exists() and displace:
+            path.rename(unused(path))
+        path = unused(path) if path.exists() else path
+
+    def append(shares: list[dict[int, str]]) -> None:
+        with path.open("a") as file:
+            file.writelines(line for _, line in sorted(x for s in shares for x in s.items()))
+
+    on_rank0(make_way)
+    for chunk in _chunks(trajectories):
+        own = (index for index in chunk if trajectories[index].owner == world.rank)
+        lines = {index: _line(trajectories[index], step, decode) for index in own}
+        on_rank0(append, world.gather_on_rank0(lines))
+        world.watchdog.beat()

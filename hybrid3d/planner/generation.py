@@ -1,0 +1,35 @@
+"""Chooses the generation TP for a job that only generates."""
+
+from contextlib import suppress
+from math import prod
+
+from hybrid3d.config import Config
+from hybrid3d.config.defaults import fill_in, is_left_out
+from hybrid3d.config.keys import ROLLOUT
+from hybrid3d.errors import InputError
+from hybrid3d.job.job import Job, resolve
+from hybrid3d.job.roles import Reader
+from hybrid3d.parallel_state.cluster import Cluster
+from hybrid3d.planner.kv_cache import cache_bytes_for
+
+GENERATION_TP = f"{ROLLOUT}.tensor_model_parallel_size"
+SEQUENCES = 16  # of the full length, for which the KV cache should have room at least
+
+
+def plan_for_generation(config: Config, cluster: Cluster, notices: list[str], read: Reader) -> Job:
+    """Return the job with the smallest TP that leaves room for a KV cache, or else the largest."""
+    job = resolve(config, cluster.ranks, read)
+    model, rollout = job.actor.model, config.rollout
+    item_bytes = 4 if config.model.dtype == "float32" else 2
+    weights = item_bytes * sum(map(prod, model.shapes().values()))
+    for tp in range(2, cluster.ranks + 1) if is_left_out(config, GENERATION_TP) else ():
+        size = job.generation.tp
+        cache = cache_bytes_for(model, size, item_bytes, SEQUENCES, rollout.max_model_len)
+        if weights / size + cache <= rollout.gpu_memory_utilization * cluster.card.memory:
+            break
+        fill_in(candidate := config.model_copy(deep=True), {GENERATION_TP: tp})
+        with suppress(InputError):  # the ranks or the model cannot be split this way
+            job = resolve(candidate, cluster.ranks, read)
+    if is_left_out(config, GENERATION_TP) and job.generation.tp > 1:
+        notices.append(f"chosen to fit the GPUs: {GENERATION_TP}={job.generation.tp}")
+    return job

@@ -1,0 +1,141 @@
+"""What vLLM is started with: its arguments, and the size of its KV cache."""
+
+import logging
+import os
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from vllm import EngineArgs
+
+from hybrid3d.config.schema import Rollout
+from hybrid3d.errors import InputError
+from hybrid3d.job.role import Role
+from hybrid3d.parallel_state.cluster import GIB
+from hybrid3d.parallel_state.layout import GenerationLayout
+from hybrid3d.parallel_state.world import World
+from hybrid3d.planner.kv_cache import cache_bytes_for, working_bytes
+from hybrid3d.rollout.vllm_private import LOAD_FORMAT
+
+log = logging.getLogger(__name__)
+
+WORKERS = {
+    "cuda": "hybrid3d.rollout.vllm_private.GpuWorker",
+    "cpu": "hybrid3d.cpu.vllm_worker.PlainCpuWorker",
+}
+UTILIZATION = "actor_rollout_ref.rollout.gpu_memory_utilization"
+
+
+def graph_sizes(sequences: int) -> list[int]:
+    """List the batch sizes that get a CUDA graph. They are dense where padding would cost most."""
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, sequences, 32)]
+    return [size for size in sizes if size < sequences] + [sequences]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that is fixed about a rank's generation engine."""
+
+    config: Rollout
+    actor: Role
+    layout: GenerationLayout
+    max_sequences: int
+    stop_ids: list[int]
+    dtype: torch.dtype
+    world: World
+
+    def __post_init__(self) -> None:
+        accepted = {field.name for field in fields(EngineArgs)}
+        if unknown := sorted(self.config.engine_kwargs.vllm.keys() - accepted):
+            key = f"actor_rollout_ref.rollout.engine_kwargs.vllm.{unknown[0]}"
+            raise InputError(f"{key}: this version of vLLM has no such argument")
+
+    @property
+    def peer_access(self) -> bool:
+        """Whether vLLM may all-reduce through its ranks' memory, instead of through NCCL."""
+        refused = self.config.engine_kwargs.vllm.get("disable_custom_all_reduce")
+        return self.world.has_peer_access(self.layout.groups()) and not refused
+
+    def cache_bytes(self, weight_bytes: int, reserved: int, routing_bytes: int) -> int:
+        """Choose a size for the KV cache that leaves `reserved` bytes free. A collective.
+
+        `routing_bytes` more are needed for each cached token, if the routing is recorded.
+        """
+        config, world = self.config, self.world
+        sizes = self.actor.model, self.layout.tp, self.dtype.itemsize
+        sequences = self.max_sequences
+        if world.device.type == "cuda":
+            torch.cuda.empty_cache()
+            world.barrier()  # ranks that share a card have all made their resident state
+            free, total = (n // world.ranks_on_device for n in torch.cuda.mem_get_info())
+            room = free - working_bytes(*sizes, config.max_num_batched_tokens, sequences)
+        else:
+            room = total = (
+                os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.local_size
+            )
+        useful = cache_bytes_for(*sizes, sequences, config.max_model_len)
+        allowed = int(config.gpu_memory_utilization * total) - weight_bytes
+        wish = config.engine_kwargs.vllm.get("kv_cache_memory_bytes") or min(useful, allowed)
+        room -= reserved
+        if routing_bytes:  # its table has a row for each slot of the cache
+            per_token = self.actor.model.cached_per_token(sizes[1]) * sizes[2]
+            room = room * per_token // (per_token + routing_bytes)
+        wish, size = world.minimum(wish), world.minimum(min(wish, room))
+        if size < (least := cache_bytes_for(*sizes, 1, config.max_model_len)):
+            cure = "offload the optimizer or the reference, or use more GPUs"
+            raise InputError(
+                f"one sequence needs {least / GIB:.2f} GiB of KV cache, and {size / GIB:.2f} GiB "
+                f"are left beside {weight_bytes / GIB:.2f} GiB of weights: "
+                + (f"raise {UTILIZATION}" if size == wish else cure)
+            )
+        if size < wish:
+            log.warning(
+                f"{UTILIZATION} is cut down to what the resident state leaves: "
+                f"a KV cache of {size / GIB:.1f} GiB, not {wish / GIB:.1f}"
+            )
+        return size
+
+    def arguments(self, cache_bytes: int) -> dict[str, Any]:
+        """Return the keywords for vLLM's `EngineArgs`."""
+        config, sequences = self.config, self.max_sequences
+        on_gpu, family = self.world.device.type == "cuda", self.actor.model.family
+        arguments = {
+            "model": str(self.actor.folder),
+            "dtype": self.dtype,
+            "max_model_len": config.max_model_len,
+            "max_num_seqs": sequences,
+            "max_num_batched_tokens": config.max_num_batched_tokens,
+            "enable_chunked_prefill": config.enable_chunked_prefill,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "enforce_eager": config.enforce_eager or not on_gpu,
+            # Graphs of whole decode steps, without torch.compile, which slows every start.
+            "compilation_config": {
+                "mode": 0,
+                "cudagraph_mode": "FULL_DECODE_ONLY",
+                "cudagraph_capture_sizes": graph_sizes(sequences),
+            },
+            "disable_custom_all_reduce": not self.peer_access,
+            "disable_log_stats": config.disable_log_stats,
+            "use_tqdm_on_load": False,
+            "distributed_timeout_seconds": int(self.world.timeout.total_seconds()),
+        }
+        return (
+            arguments
+            | config.engine_kwargs.vllm
+            | {
+                "hf_overrides": family.for_vllm
+                | {"architectures": [family.causal_class], "quantization_config": None},
+                "tensor_parallel_size": self.layout.tp,
+                "distributed_executor_backend": "external_launcher",
+                "worker_cls": WORKERS[self.world.device.type],
+                "scheduler_cls": "hybrid3d.rollout.bursts.BurstScheduler",
+                "enable_expert_parallel": self.layout.whole_experts,
+                "moe_backend": "triton",  # others reorder the experts' weights
+                "load_format": LOAD_FORMAT,
+                "kv_cache_memory_bytes": cache_bytes,
+                "gpu_memory_utilization": 1e-4,  # vLLM wants this much free, though it takes none
+                "skip_tokenizer_init": True,
+                "generation_config": "vllm",
+                "logprobs_mode": "raw_logprobs",
+            }
+        )

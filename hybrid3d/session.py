@@ -1,0 +1,237 @@
+"""`hybrid3d.Session`: the models, data and rewards of a job, for any program over them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from hybrid3d.batch.batch import Batch, PerToken
+from hybrid3d.batch.ragged import Ragged
+from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.checkpoint.export import export
+from hybrid3d.checkpoint.saver import Saver
+from hybrid3d.data.prompts import Prompt
+from hybrid3d.data.tokenizer import decoder, read_chat_template
+from hybrid3d.errors import InputError
+from hybrid3d.job.job import Job
+from hybrid3d.monitor.dumps import dump
+from hybrid3d.monitor.performance import Timer
+from hybrid3d.monitor.validation import validation_metrics
+from hybrid3d.parallel_state.world import World
+from hybrid3d.rollout.collector import Collector
+from hybrid3d.runs.folder import root
+from hybrid3d.startup.parts import Parts, open_for_generation, open_for_training
+from hybrid3d.startup.rank import start_in_users_process
+from hybrid3d.training.agreement import check_log_probs
+from hybrid3d.training.learner import Metrics, Terms
+
+# From some whole responses' tokens to a loss for each, and optionally values to log by name.
+Loss = Callable[[Any], Tensor | tuple[Tensor, dict[str, Tensor]]]
+
+OUTPUTS = {"actor": ("log_probs", "entropy"), "critic": ("values",)}  # what a loss gets from each
+ENABLED_BY = {"ref": "actor_rollout_ref.actor.use_kl_loss", "critic": "critic.enable"}
+
+
+class Session:
+    """Generates, scores and trains, from one copy of the weights. docs/api.md describes it.
+
+    Every rank runs the same program, and must call the same methods in the same order.
+    """
+
+    _opened_by_user = False
+
+    def __init__(self, *settings: str | Path) -> None:
+        """Start from the arguments of `hybrid3d train`: a YAML file, then overrides."""
+        if Session._opened_by_user:
+            raise RuntimeError("a process can open only one Session, as vLLM keeps its memory")
+        job, world = start_in_users_process([str(each) for each in settings])
+        self._open(job, world, open_for_training)
+        self._resources.callback(world.watchdog.stop)
+        Session._opened_by_user = True
+
+    @classmethod
+    def for_training(cls, job: Job, world: World) -> Self:
+        """Open a session on a rank that has already joined its job."""
+        (session := cls.__new__(cls))._open(job, world, open_for_training)
+        return session
+
+    @classmethod
+    def for_generation(cls, job: Job, world: World, checkpoint: Path | None) -> Self:
+        """Open a session that can only validate, and that leaves the output folder untouched."""
+        opener = partial(open_for_generation, checkpoint=checkpoint)
+        (session := cls.__new__(cls))._open(job, world, opener)
+        return session
+
+    def _open(
+        self, job: Job, world: World, opener: Callable[[Job, World, ExitStack], Parts]
+    ) -> None:
+        config = job.config
+        self.job, self.world, self.config, self.timer = job, world, config, Timer(world)
+        with ExitStack() as resources, world.watchdog.watching_activity("start"):
+            parts = opener(job, world, resources)
+            self._resources = resources.pop_all()
+        self.tokenizer, self.feed, self.engines, self.learners, self._scorer, loaded = parts
+        self.decode = decoder(self.tokenizer)
+        self.collector = Collector(config, self.engines.replicas, self._scorer)
+        keep = config.trainer.max_actor_ckpt_to_keep or 0
+        template = read_chat_template(config.model.custom_chat_template)
+        self.saver = Saver(world, config.actor.checkpoint.async_save, keep, template)
+
+        self.step = loaded.step if loaded else 0  # the number of finished steps
+        self._saved_step = loaded.step if loaded else None
+        self._position = self.feed.order.position if self.learners else None  # after those steps
+        control = config.algorithm.kl_ctrl
+        adapted = loaded and control.type == "adaptive"
+        self.kl_coefficient = loaded.kl_coefficient if loaded and adapted else control.kl_coef
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        with self._resources:
+            if failure is None:  # else the other ranks may be anywhere, so no collective is safe
+                self.saver.finish()
+                self.world.barrier()
+
+    def close(self) -> None:
+        """Finish any save, and stop the reward function's processes."""
+        self.__exit__(None)
+
+    @property
+    def rank(self) -> int:
+        return self.world.rank
+
+    @property
+    def total_steps(self) -> int:
+        """The number of steps that `trainer.total_epochs` and `total_training_steps` allow."""
+        return self.feed.order.total_steps
+
+    def generate(self, prompts: Sequence[Prompt] | None = None) -> Batch | None:
+        """Sample `rollout.n` responses to each prompt, and start scoring them in the background.
+
+        Without `prompts` it takes the next ones of the data, and returns None after the last epoch.
+        """
+        with self.timer("gen"):
+            if prompts is None:
+                trajectories = self.collector.collect(self.feed.draw, self.step)
+            else:
+                trajectories = self.collector.generate(prompts, self.step)
+            self.saver.finish(wait=False)
+            return None if trajectories is None else Batch.of(trajectories, self.world)
+
+    def score(self, batch: Batch) -> Tensor:
+        """Wait for the rewards, and return the score of every response of the batch."""
+        with self.timer("reward"):
+            self._scorer.finish(batch.trajectories)
+            return batch.scores
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        """Return the actor's log-prob of each of this rank's tokens, under its current weights."""
+        return self._forward("actor", "old_log_prob", batch)
+
+    def reference_log_probs(self, batch: Batch) -> Tensor:
+        """Return the reference model's log-prob of each of this rank's tokens."""
+        return self._forward("ref", "ref", batch)
+
+    def values(self, batch: Batch) -> Tensor:
+        """Return the critic's value before each of this rank's tokens."""
+        return self._forward("critic", "values", batch)
+
+    def update(self, batch: Batch, loss: Loss, **columns: Tensor) -> Metrics:
+        """Update the actor on each of the batch's mini-batches, which finishes a step."""
+        metrics = self._update("actor", batch, loss, columns)
+        self.finish_step()
+        self.timer.take_spans()
+        return metrics | self.timer.take_phases()
+
+    def update_critic(self, batch: Batch, loss: Loss, **columns: Tensor) -> Metrics:
+        """Update the critic on each of the batch's mini-batches."""
+        return self._update("critic", batch, loss, columns)
+
+    def finish_step(self) -> None:
+        """Count a step as finished, so that a checkpoint resumes after its prompts."""
+        self.step, self._position = self.step + 1, self.feed.order.position
+
+    def validate(self) -> Metrics:
+        """Generate and score responses to `data.val_files`, and return the metrics."""
+        return validation_metrics(self.held_out_responses(), self.config.rollout.val_kwargs.n)
+
+    def held_out_responses(self) -> list[Trajectory]:
+        """Generate and score responses to `data.val_files`, and dump them if that is asked for."""
+        if not self.feed.validation_size:
+            raise InputError("validation needs data.val_files")
+        trainer = self.config.trainer
+        with self.world.watchdog.watching("testing"):
+            trajectories = self.collector.validate(self.feed.validation_batches(), self.step)
+            self.collector.replicas.take_metrics()  # a step's figures are about its own generation
+            if folder := trainer.validation_data_dir:
+                dump(folder, self.step, trajectories, self.decode, self.world, not trainer.val_only)
+        return trajectories
+
+    def save(self, wait: bool = True) -> Path:
+        """Save a checkpoint of the finished steps, unless there is one, and return its folder."""
+        folder = root(self.config.trainer) / f"global_step_{self.step}"
+        if self.step != self._saved_step:
+            assert self._position, "this session does not train"
+            run = {
+                "step": self.step,
+                "dtype": self.config.model.dtype,
+                "model_path": self.config.model.path,
+                "data": self._position.model_dump(),
+                "kl_coefficient": self.kl_coefficient,
+                "schedule_steps": {name: each.steps_done for name, each in self.learners.items()},
+            }
+            self.saver.save(folder, [each.engine for each in self.learners.values()], run)
+            self._saved_step = self.step
+            self.job.fallbacks.note_saved(self.world)
+        if wait:
+            self.saver.finish()
+        return folder
+
+    def export(self, folder: str | Path) -> None:
+        """Save a checkpoint, and write the actor from it as a Hugging Face folder."""
+        checkpoint = self.save()
+        self.world.broadcast_from_rank0(lambda: export(checkpoint, Path(folder).expanduser()))
+
+    def _engine(self, role: str) -> Any:
+        if engine := (self.engines.trained | self.engines.frozen).get(role):
+            return engine
+        raise InputError(f"this session has no {role} model; set {ENABLED_BY[role]}=true")
+
+    def _forward(self, role: str, phase: str, batch: Batch) -> Tensor:
+        with self.timer(phase):
+            return self._engine(role).forward(batch)[0]
+
+    def _update(
+        self, role: str, batch: Batch, loss: Loss, columns: Mapping[str, Tensor]
+    ) -> Metrics:
+        self._engine(role)
+        learner, outputs_named = self.learners[role], OUTPUTS[role]
+        if not len(batch):
+            raise ValueError("the batch has no response to train on")
+        if taken := sorted(columns.keys() & {*outputs_named, "responses", "weights"}):
+            raise ValueError(f"the loss already gets `{taken[0]}`; give your column another name")
+        batch = batch.with_columns(columns)
+        unchecked = role == "actor" and all(t.version == self.step for t in batch.trajectories)
+
+        def objective(outputs: Tensor, tokens: PerToken, responses: Ragged) -> Terms:
+            named = dict(zip(outputs_named, outputs, strict=True))
+            result = loss(PerToken(**vars(tokens) | named, responses=responses))
+            terms, means = result if isinstance(result, tuple) else (result, {})
+            if terms.shape != tokens.weights.shape:
+                raise ValueError("the loss must have one item per token; hybrid3d aggregates them")
+            return Terms(tokens.weights * terms, {"loss": tokens.weights * terms}, means)
+
+        def check_the_first(mini: Batch, outputs: Tensor) -> None:
+            nonlocal unchecked
+            if unchecked:
+                check_log_probs(mini, outputs[0], self.config)
+            unchecked = False
+
+        with self.timer(f"update_{role}"):
+            each = learner.mini_batches(batch, self.step + 1)
+            mini_batches = (learner.weighted(batch, indices) for indices in each)
+            return learner.train(mini_batches, objective, check_the_first)

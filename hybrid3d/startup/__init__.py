@@ -1,0 +1,1 @@
+"""Starting a rank: its process, the checks of its input, and its engines."""

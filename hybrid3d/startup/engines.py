@@ -1,0 +1,85 @@
+"""Loading a job's models, and starting vLLM beside them.
+
+Import this only after `import_libraries`, as it imports megatron-core and vLLM.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from hybrid3d.job.job import Job
+from hybrid3d.models.files import TensorFiles
+from hybrid3d.models.pieces import Region
+from hybrid3d.models.shards import generation_shards
+from hybrid3d.parallel_state.world import World
+from hybrid3d.reshard.manager import MANAGERS, MegatronVLLMShardingManager
+from hybrid3d.rollout.engine import Engine
+from hybrid3d.rollout.replicas import Replicas
+from hybrid3d.rollout.settings import Settings
+from hybrid3d.training.engine import MegatronEngine, TrainableEngine
+
+
+class Engines(NamedTuple):
+    """The models of a job, by role, and the replicas that generate."""
+
+    trained: dict[str, TrainableEngine]
+    frozen: dict[str, MegatronEngine]
+    replicas: Replicas
+    manager: MegatronVLLMShardingManager | None = None  # None where nothing trains
+
+
+def generation_engine(job: Job, world: World, stop_ids: list[int]) -> Engine:
+    """Check vLLM's settings, and return an engine that has yet to be started."""
+    dtype = world.dtype(job.config.model.dtype)
+    sizes = job.generation, job.max_sequences
+    return Engine(Settings(job.config.rollout, job.actor, *sizes, stop_ids, dtype, world))
+
+
+def load_for_training(job: Job, world: World, stop_ids: list[int]) -> Engines:
+    """Load every model, and start vLLM on the actor's own weights. A collective."""
+    engine = generation_engine(job, world, stop_ids)
+    common = engine.settings.dtype, world, job.fallbacks
+    trained = {n: TrainableEngine(r, *common) for n, r in job.roles.items() if r.training}
+    frozen = {n: MegatronEngine(r, *common) for n, r in job.roles.items() if not r.training}
+    gradient_bytes = max(each.contiguous_bytes() for each in trained.values())
+    outside = max(each.bytes_outside_the_block() for each in (trained | frozen).values())
+    # This comes last, because it sizes the KV cache by the memory that all else has left.
+    manager = MANAGERS[job.actor.strategy](
+        trained["actor"], engine, job.actor.model, job.generation, world, gradient_bytes, outside
+    )
+    return Engines(trained, frozen, Replicas(engine, manager), manager)
+
+
+def load_for_generation(job: Job, world: World, stop_ids: list[int], files: TensorFiles) -> Engines:
+    """Read the actor straight into vLLM's layout, beside any reward model. A collective."""
+    engine = generation_engine(job, world, stop_ids)
+    dtype, model, frozen = engine.settings.dtype, job.actor.model, {}
+    if role := job.roles.get("reward_model"):
+        frozen[role.name] = MegatronEngine(role, dtype, world, job.fallbacks)
+    weights = {}
+    for shard in generation_shards(model, job.generation.share(world.rank)):
+        weights[shard.name] = torch.zeros(shard.shape, dtype=dtype, device=world.device)
+        for region, at in shard.pieces:
+            files.read_into(region, weights[shard.name].view(-1)[at : at + region.size])
+        world.watchdog.beat()
+    for name, shape in model.constants().items():
+        weights[name] = torch.empty(shape, device=world.device)
+        files.read_into(Region.whole(name, shape), weights[name])
+    engine.connect()
+    reserved = sum(each.bytes_outside_the_block() for each in frozen.values())
+    size = engine.cache_bytes(sum(weight.nbytes for weight in weights.values()), reserved)
+    engine.start(weights, torch.empty(size, dtype=torch.uint8, device=world.device))
+    return Engines({}, frozen, Replicas(engine, _NoSwitch()))
+
+
+class _NoSwitch:
+    """Stands in for the sharding manager where nothing trains, and vLLM keeps its memory."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def take_metrics(self) -> dict[str, float]:
+        return {}

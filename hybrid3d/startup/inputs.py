@@ -1,0 +1,69 @@
+"""Reading and checking all of a job's input, before any model is loaded."""
+
+import logging
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hybrid3d.checkpoint.format import checkpoint_files
+from hybrid3d.config.keys import PATH_KEYS
+from hybrid3d.data.feed import PromptFeed
+from hybrid3d.data.prompts import Prompt
+from hybrid3d.data.tokenizer import load_tokenizer
+from hybrid3d.errors import InputError
+from hybrid3d.job.job import Job
+from hybrid3d.models.files import TensorFiles, model_files
+from hybrid3d.models.hub import shared_model_folder
+from hybrid3d.parallel_state.world import World
+from hybrid3d.rewards.builtin import why_unscorable
+from hybrid3d.rewards.model import prompt_check
+from hybrid3d.startup.output import first_damage
+
+log = logging.getLogger(__name__)
+
+
+class Inputs(NamedTuple):
+    """The tokenizers and the prompts of a job."""
+
+    tokenizer: Any
+    reward_tokenizer: Any  # None without a reward model
+    feed: PromptFeed
+
+
+def read_inputs(job: Job, world: World, trains: bool) -> Inputs:
+    """Load the tokenizers and prompts, and refuse rows that could not be scored. A collective."""
+    config, model = job.config, job.config.model
+    tokenizer = load_tokenizer(
+        job.actor.folder, model.trust_remote_code, model.custom_chat_template
+    )
+    feed = PromptFeed(config, tokenizer, job.actor.model.vocab_size, world, trains)
+    if config.needs_rule_reward and not config.reward.custom_reward_function.path:
+        feed.check_each(_check_scorable)
+    reward_tokenizer = None
+    if judge := job.roles.get("reward_model"):
+        trusted = config.reward.reward_model.trust_remote_code
+        feed.check_each(prompt_check(reward_tokenizer := load_tokenizer(judge.folder, trusted)))
+    return Inputs(tokenizer, reward_tokenizer, feed)
+
+
+def _check_scorable(prompt: Prompt) -> None:
+    if problem := why_unscorable(prompt.data_source, prompt.ground_truth):
+        raise InputError(f"{prompt.where}: {problem}")
+
+
+def find_weights(job: Job, world: World, actor_checkpoint: Path | None = None) -> TensorFiles:
+    """Download and check every model's weights, and return the actor's. A collective."""
+    found, timeout = {}, job.config.actor_rollout_ref.nccl_timeout
+    for name, role in job.roles.items():
+        if name == "actor" and actor_checkpoint:
+            if damage := first_damage(actor_checkpoint, name, world, ["weight"]):
+                raise InputError(damage)
+            found[name] = checkpoint_files(actor_checkpoint)
+            continue
+        key = PATH_KEYS[name]
+        with world.watchdog.waiting():
+            shared_model_folder(world.place, timeout, attrgetter(key)(job.config), key)
+        found[name] = model_files(role.folder, role.model, role.optional_tensors)
+    if job.actor.model.prediction_layers:
+        log.warning("the model's multi-token-prediction layer is left out, of exports too")
+    return found["actor"]

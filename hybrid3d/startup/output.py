@@ -1,0 +1,73 @@
+"""Claiming the output folder, and finding the checkpoint that a run starts from."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from hybrid3d.checkpoint.format import KINDS, find_damage, read_summary
+from hybrid3d.config.keys import PATH_KEYS
+from hybrid3d.errors import InputError
+from hybrid3d.job.job import Job
+from hybrid3d.models.families import read_model_spec
+from hybrid3d.parallel_state.world import World
+from hybrid3d.runs import folder
+
+log = logging.getLogger(__name__)
+
+START_AFRESH = "; to start afresh, set trainer.resume_mode=disable"
+
+
+def claim_output(job: Job, world: World) -> Path | None:
+    """Lock the output folder, and return the checked checkpoint to start from. A collective.
+
+    A run that only validates gets a new folder inside one that training has written to.
+    """
+    trainer, on_rank0 = job.config.trainer, world.broadcast_from_rank0
+    on_rank0(lambda: folder.check_writable(trainer))
+    root = folder.root(trainer)
+    apart = trainer.val_only and on_rank0(lambda: folder.holds_a_run(root))
+    if not apart:
+        on_rank0(lambda: folder.lock(root.resolve()))
+    if start := on_rank0(lambda: folder.starting_checkpoint(trainer)):
+        _check_checkpoint(start, job, world)
+    if apart:
+        trainer.default_local_dir = str(on_rank0(lambda: folder.new_validation_folder(root)))
+        job.fallbacks.write_to(folder.root(trainer))
+    return start
+
+
+def clear_output(job: Job, world: World, start: Path | None, step: int) -> None:
+    """Move aside the output that does not lead up to the run's start. A collective."""
+    trainer = job.config.trainer
+    if not start and world.broadcast_from_rank0(lambda: folder.is_restart(trainer)):
+        log.warning("there is no checkpoint, so the run starts over; see trainer.save_freq")
+    world.broadcast_from_rank0(job.fallbacks.tidy)
+    if aside := world.broadcast_from_rank0(lambda: folder.make_way(trainer, start, step)):
+        log.warning(f"output that does not lead up to this start has been moved to {aside}")
+
+
+def first_damage(
+    checkpoint: Path, role: str, world: World, kinds: Sequence[str] = KINDS
+) -> str | None:
+    """Check a model's files against their checksums. All ranks share the reading."""
+    share = slice(world.rank, None, world.size)
+    own = find_damage(checkpoint, role, kinds, share)
+    return next(filter(None, world.gather(own)), None)
+
+
+def _check_checkpoint(start: Path, job: Job, world: World) -> None:
+    run, trained = read_summary(start), {n: r for n, r in job.roles.items() if r.training}
+    if not trained.keys() == run.models.keys() == run.schedule_steps.keys():
+        have, want = (" and ".join(names) for names in (run.models, trained))
+        raise InputError(f"{start} holds the {have}, and this run trains the {want}{START_AFRESH}")
+    for name, role in trained.items():
+        if damage := first_damage(start, name, world):
+            raise InputError(f"{damage}; delete {start}, or name another in resume_from_path")
+        saved = read_model_spec(start / name / "huggingface", role.model.head)
+        if replace(saved, max_positions=role.model.max_positions) != role.model:
+            raise InputError(
+                f"{start / name} is not of the model in {PATH_KEYS[name]}{START_AFRESH}"
+            )
+    if run.model_path not in (None, path := job.config.model.path):
+        log.warning(f"{start} was trained from {run.model_path}, not from {path}{START_AFRESH}")

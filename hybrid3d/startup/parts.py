@@ -1,0 +1,118 @@
+"""Opening all the parts of a session, in an order that refuses bad input before the slow work."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hybrid3d.checkpoint.format import KINDS, Summary, checkpoint_files, read_summary
+from hybrid3d.data.feed import PromptFeed
+from hybrid3d.data.tokenizer import decoder, stop_ids
+from hybrid3d.job.job import Job, sequences_at_once
+from hybrid3d.job.summary import summarize
+from hybrid3d.parallel_state.world import World
+from hybrid3d.rewards.model import RewardModel
+from hybrid3d.rewards.pool import RewardPool
+from hybrid3d.rewards.scoring import Scorer
+from hybrid3d.startup.inputs import Inputs, find_weights, read_inputs
+from hybrid3d.startup.output import claim_output, clear_output
+from hybrid3d.startup.rank import import_libraries
+from hybrid3d.training.learner import Learner
+
+if TYPE_CHECKING:
+    from hybrid3d.startup.engines import Engines
+
+log = logging.getLogger(__name__)
+
+
+class Parts(NamedTuple):
+    """What a session is made of."""
+
+    tokenizer: Any
+    feed: PromptFeed
+    engines: "Engines"
+    learners: dict[str, Learner]  # by role
+    scorer: Scorer
+    loaded: Summary | None  # of the checkpoint that the weights came from
+
+
+def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
+    """Claim the output folder, load every model, and resume if that is due. A collective."""
+    config, pool = job.config, _begin(job, world, resources)
+    for line in summarize(job, world.device_name, str(config.model.dtype)):
+        log.info(line)
+    start = claim_output(job, world)
+    loaded, inputs = read_summary(start) if start else None, _inputs(job, world, pool, trains=True)
+    feed = inputs.feed
+    if loaded and not config.trainer.val_only:
+        feed.order.resume(loaded.data, loaded.step)
+    sizes = f"{feed.training_size} training and {feed.validation_size} validation prompts"
+    log.info(f"{'data':<14}{sizes}; {feed.order.total_steps} steps")
+    find_weights(job, world)
+    stops = stop_ids(job.actor.folder, inputs.tokenizer)
+
+    engines = _engines_module(world).load_for_training(job, world, stops)
+    learners = {
+        name: Learner(engine, engine.role.training, config, feed.order.total_steps)
+        for name, engine in engines.trained.items()
+    }
+    if start and loaded:  # the reference stays the model as it was loaded
+        for name, learner in learners.items():
+            files = {kind: checkpoint_files(start, name, kind) for kind in KINDS}
+            learner.engine.load_state(files, loaded.models[name]["updates"])
+            learner.steps_done = loaded.schedule_steps[name]
+        log.info(f"resumed from {start}")
+    clear_output(job, world, start, loaded.step if loaded else 0)
+    scorer = _scorer(job, world, pool, inputs, engines)
+    return Parts(inputs.tokenizer, feed, engines, learners, scorer, loaded)
+
+
+def open_for_generation(
+    job: Job, world: World, resources: ExitStack, checkpoint: Path | None
+) -> Parts:
+    """Load the actor for vLLM alone, from `checkpoint` if there is one. A collective."""
+    pool = _begin(job, world, resources)
+    inputs = _inputs(job, world, pool, trains=False)
+    files, stops = (
+        find_weights(job, world, checkpoint),
+        stop_ids(job.actor.folder, inputs.tokenizer),
+    )
+    responses = inputs.feed.validation_size * job.config.rollout.val_kwargs.n
+    job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
+    engines = _engines_module(world).load_for_generation(job, world, stops, files)
+    scorer, loaded = (
+        _scorer(job, world, pool, inputs, engines),
+        checkpoint and read_summary(checkpoint),
+    )
+    return Parts(inputs.tokenizer, inputs.feed, engines, {}, scorer, loaded or None)
+
+
+def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool:
+    """Settle the precision, and start the reward's processes, which import it meanwhile."""
+    model = job.config.model
+    model.fill("dtype", str(world.dtype(model.dtype)).removeprefix("torch."))
+    return resources.enter_context(closing(RewardPool(job.config, world.local_size)))
+
+
+def _inputs(job: Job, world: World, pool: RewardPool, trains: bool) -> Inputs:
+    with world.watchdog.waiting():
+        pool.wait_until_ready()
+    return read_inputs(job, world, trains)
+
+
+def _engines_module(world: World) -> Any:
+    """Import the code that needs megatron-core and vLLM, which takes a while."""
+    log.info("loading the models and starting vLLM")
+    import_libraries(world.device.type == "cuda")
+    from hybrid3d.startup import engines
+
+    return engines
+
+
+def _scorer(job: Job, world: World, pool: RewardPool, inputs: Inputs, engines: "Engines") -> Scorer:
+    model = None
+    if engine := engines.frozen.get("reward_model"):
+        limit = job.config.reward.reward_model.max_length
+        model = RewardModel(engine, inputs.reward_tokenizer, limit)
+    return Scorer(job.config, pool, model, decoder(inputs.tokenizer), world)

@@ -1,0 +1,94 @@
+"""Moving a pass's tokens from their owners to the ranks that compute on them, and back."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybrid3d.batch.batch import Batch, PerToken
+from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
+from hybrid3d.job.role import Role
+
+
+class Dispatch:
+    """The part of a batch that this rank's DP replica computes on. Creating it is a collective.
+
+    Every rank of the replica gets the token ids, and the routing of its own layers. Only the last
+    pipeline stage, which computes the loss, gets the per-token columns.
+    """
+
+    def __init__(
+        self, batch: Batch, by_dp_rank: Sequence[Sequence[int]], role: Role, columns: PerToken
+    ) -> None:
+        """`by_dp_rank` lists the indices of the trajectories that each DP rank computes on."""
+        self._batch, self._role, self._layout = batch, role, role.layout
+        rank, dp_rank = batch.world.rank, role.layout.dp_rank(batch.world.rank)
+        self._outgoing: dict[int, list[int]] = defaultdict(list)  # own indices, by DP rank
+        self._incoming: dict[int, list[int]] = defaultdict(list)  # this DP rank's, by owner
+        for other, indices in enumerate(by_dp_rank):
+            for index in indices:
+                if (owner := batch.trajectories[index].owner) == rank:
+                    self._outgoing[other].append(index)
+                if other == dp_rank:
+                    self._incoming[owner].append(index)
+
+        ranks = range(self._layout.size)
+        destinations = {r for r in ranks if self._layout.dp_rank(r) in self._outgoing}
+        received = batch.world.exchange(
+            destinations, self._incoming, lambda to: self._message(to, columns)
+        )
+        self.trajectories: dict[int, Trajectory] = {}
+        self.first_tokens: dict[int, int] = {}  # where each starts in this rank's columns
+        self.num_tokens = 0
+        for owner, indices in self._incoming.items():
+            for index, (ids, mask, routing) in zip(indices, received[owner][0], strict=True):
+                tokens, facts = NO_TOKENS._replace(ids=ids, mask=mask), batch.trajectories[index]
+                self.trajectories[index] = replace(facts, tokens=tokens, routing=routing)
+                self.first_tokens[index] = self.num_tokens
+                self.num_tokens += facts.trained_length
+        self.columns = PerToken()
+        for name, own in vars(columns).items() if self._is_last_stage(rank) else ():
+            parts = (torch.from_numpy(received[owner][1].pop(name)) for owner in self._incoming)
+            setattr(self.columns, name, torch.cat([own[:0], *parts]))
+
+    def _is_last_stage(self, rank: int) -> bool:
+        return self._layout.pp_rank(rank) == self._layout.pp - 1
+
+    def routed_layers(self, rank: int) -> list[int]:
+        """List the places, among the model's expert layers, of those that a rank runs."""
+        layout, expert_layers = self._layout, self._role.model.expert_layers
+        own = {layer for stage in layout.own_stages(rank) for layer in layout.layers(stage)}
+        return [place for place, layer in enumerate(expert_layers) if layer in own]
+
+    def _message(self, to: int, columns: PerToken) -> tuple[list[Any], dict[str, np.ndarray]]:
+        indices, layers = self._outgoing[self._layout.dp_rank(to)], self.routed_layers(to)
+        arrays = []
+        for each in (self._batch.trajectories[index] for index in indices):
+            routing = each.routing if self._role.replay_routing else None
+            if routing is not None and len(layers) < routing.shape[1]:
+                routing = routing[:, layers]
+            arrays.append((each.tokens.ids, each.tokens.mask, routing))
+        if not (vars(columns) and self._is_last_stage(to)):
+            return arrays, {}
+        tokens = self._batch.tokens_of(indices)
+        return arrays, {name: column[tokens].numpy() for name, column in vars(columns).items()}
+
+    def return_outputs(self, outputs: Tensor) -> Tensor:
+        """Send outputs, as [channels, tokens], back to the tokens' owners. A collective."""
+        batch, layout = self._batch, self._layout
+        first_of_last_stage = (layout.pp - 1) * layout.tp * layout.dp
+        sources = {first_of_last_stage + dp * layout.tp: dp for dp in self._outgoing}
+        sends = self._is_last_stage(batch.world.rank) and layout.tp_rank(batch.world.rank) == 0
+        sizes = [int(batch.lengths[indices].sum()) for indices in self._incoming.values()]
+        parts = dict(zip(self._incoming, outputs.split(sizes, 1), strict=True)) if sizes else {}
+        received = batch.world.exchange(
+            parts if sends else (), sources, lambda to: parts[to].numpy()
+        )
+        own = outputs.new_empty(len(outputs), len(batch.responses.run))
+        for source, values in received.items():
+            own[:, batch.tokens_of(self._outgoing[sources[source]])] = torch.from_numpy(values)
+        return own
