@@ -1,6 +1,7 @@
 """Estimators, losses and schedules, against plain loops and values worked out in the comments."""
 
 import math
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from hybrid3d.config.schema import KlControl, Optim, Trained
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.monitor.performance import count_flops
-from hybrid3d.monitor.validation import validation_metrics
+from hybrid3d.monitor.validation import pass_at, validation_metrics
 from hybrid3d.ppo.advantages import ESTIMATORS, Outcomes
 from hybrid3d.ppo.algorithm import choose_algorithm
 from hybrid3d.ppo.kl import KL_ESTIMATORS, kl_estimate, next_kl_coefficient
@@ -250,4 +251,21 @@ def test_flops_as_verl_counts_them_and_without_credit(models, job):
     assert count_flops(role, [trajectory] * 2) == {
         "mfu": 6 * (layers + 2 * table) * 28 + 6 * 3 * 128 * 2 * 14**2,
         "mfu_computed": 6 * (layers * (10 + 3 + 3) + table * 8 + 3 * 128 * (2 * 14**2 - 10**2)),
+    }
+
+
+@given(st.lists(st.sampled_from([0, 0.25, 1]), min_size=1, max_size=7), st.integers(1, 7))
+def test_pass_at_k_is_the_mean_best_of_all_subsets(values, k):
+    subsets = list(combinations(values, min(k, len(values))))
+    assert pass_at(k, values) == pytest.approx(sum(map(max, subsets)) / len(subsets))
+
+
+def test_validation_reports_pass_at_k_of_the_accuracy():
+    right, wrong = {"score": 1.0, "acc": 1}, {"score": -1.0, "acc": 0}
+    metrics = validation_metrics(samples([right, wrong, wrong, wrong], [wrong] * 4), 4)
+    found = {name: value for name, value in metrics.items() if "pass@" in name}
+    assert found == {
+        "val-aux/s/acc/pass@1": 1 / 8,
+        "val-aux/s/acc/pass@2": 1 / 4,
+        "val-core/s/acc/pass@4": 1 / 2,
     }
