@@ -13,8 +13,10 @@ import ranks
 import tiny
 from hybrid3d.data.tokenizer import correct_tokenizer_class, load_tokenizer, stop_ids
 from hybrid3d.errors import InputError
-from hybrid3d.models.families import describe, read_json, read_model_spec
+from hybrid3d.models.families import FAMILIES, describe, read_model_spec
 from hybrid3d.models.files import model_files
+from hybrid3d.models.hf_config import read_json
+from hybrid3d.models.layer import Sublayer
 
 TEXT = "What is 12345 + 3?\n  It's café."
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -140,6 +142,21 @@ def test_settings_without_effect_are_accepted():
         ("llama", {"rope_scaling": {"rope_type": "default"}, "rope_parameters": {"factor": 1}}),
     ):
         assert describe(config(family, **changes)) == describe(config(family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_spec_is_hashable_and_compares_by_its_layers(family):
+    model, again = describe(config(family)), describe(config(family))
+    assert model == again and len({model, again}) == 1
+    assert model != describe(config(family, num_hidden_layers=4))
+    assert model != describe(config(family, intermediate_size=64, moe_intermediate_size=64))
+
+
+def test_a_token_is_multiplied_by_only_its_own_experts():
+    moe = describe(config("deepseek_v3")).moe
+    every_expert = Sublayer.flops_per_token(moe, 32)
+    unused = (moe.num_experts - moe.top_k) * 3 * moe.intermediate_size * 32
+    assert moe.flops_per_token(32) == every_expert - 2 * unused
 
 
 def test_two_ropes_are_equal_only_if_their_functions_are():

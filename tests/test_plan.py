@@ -46,10 +46,10 @@ def jobs(draw):
         config = tiny.DEEPSEEK | config | {"n_routed_experts": 12, "n_shared_experts": 1}
     model = describe(config)
     tp = one_of(*(n for n in (1, 2, 3, 4, 6, 8) if not why_not_divisible(model, n)))
-    pp = draw(st.integers(1, min(3, model.layers)))
-    chunks = draw(st.integers(1, model.layers // pp)) if pp > 1 else 1
-    first = draw(st.integers(1, model.layers - pp * chunks + 1)) if pp > 1 else None
-    layout = Layout(tp, one_of(1, 2, 3), split_layers(model.layers, pp * chunks, first), chunks)
+    pp = draw(st.integers(1, min(3, model.num_layers)))
+    chunks = draw(st.integers(1, model.num_layers // pp)) if pp > 1 else 1
+    first = draw(st.integers(1, model.num_layers - pp * chunks + 1)) if pp > 1 else None
+    layout = Layout(tp, one_of(1, 2, 3), split_layers(model.num_layers, pp * chunks, first), chunks)
     assume(layout.size <= 12)
     if model.moe:
         ep = one_of(*(n for n in (1, 2, 3, 4) if layout.tp * layout.dp % n == 0))
@@ -255,7 +255,7 @@ def test_stages_may_be_uneven():
 )
 def test_real_shapes_fill_the_kept_memory_and_need_little_staging(shape, tp, pp, gen_tp):
     model = describe(SHAPES[shape])
-    generation = GenerationLayout(gen_tp, Layout(tp, 1, split_layers(model.layers, pp)))
+    generation = GenerationLayout(gen_tp, Layout(tp, 1, split_layers(model.num_layers, pp)))
     for rank in 0, tp * pp - 1:
         places, kept = located(training_shards(model, generation.training, rank))
         param_shards = generation_shards(model, generation.share(rank))

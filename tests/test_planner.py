@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from test_layouts import LAYOUTS
 from test_plan import jobs
 
+import tiny
 from hybrid3d.bench.workloads import WORKLOADS, write_config
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
@@ -19,13 +21,18 @@ from hybrid3d.job.job import resolve
 from hybrid3d.models.families import describe
 from hybrid3d.models.known import KNOWN
 from hybrid3d.models.shards import training_shards
-from hybrid3d.parallel_state.cluster import GIB
+from hybrid3d.parallel_state.cluster import CARDS, GIB, Cluster
 from hybrid3d.parallel_state.environment import Place
+from hybrid3d.parallel_state.layout import GenerationLayout, Layout
 from hybrid3d.planner import sizes
+from hybrid3d.planner.load import load_of
+from hybrid3d.planner.report import read_offline
+from hybrid3d.planner.search import Search
 from hybrid3d.ppo.advantages import ESTIMATORS
 from hybrid3d.ppo.losses import POLICY_LOSSES
 from hybrid3d.rank import plan_job
 from hybrid3d.reshard.plan import plan_switch, received
+from hybrid3d.runs.fallbacks import Fallbacks
 
 ROOT = Path(__file__).parent.parent
 RECIPES = sorted(p.stem for p in ROOT.glob("scripts/*.sh") if "#SBATCH" in p.read_text())
@@ -44,13 +51,27 @@ def plan(capsys):
 
 @settings(max_examples=60)
 @given(jobs())
-def test_the_planners_counts_are_those_of_the_real_slots_and_transfers(job):
+def test_the_planners_counts_are_those_of_the_real_shards_and_transfers(job):
     model, generation = job
     for rank in range(generation.training.size):
         param_shards = training_shards(model, generation.training, rank)
-        assert sizes.held(model, generation.training, rank).total == sum(
+        assert sizes.training_parameters(model, generation.training, rank).total == sum(
             s.size for s in param_shards
         )
+        transfers = plan_switch(model, generation, rank, 8)
+        assert sizes.lacking(model, generation, rank) == received(transfers, rank)
+
+
+def test_the_planner_counts_distinct_layers_in_any_order():
+    deepseek = describe({"model_type": "deepseek_v3"} | tiny.SHAPE | tiny.DEEPSEEK)
+    dense, sparse = deepseek.layers[:2]
+    attention = describe({"model_type": "qwen3"} | tiny.SHAPE).layers[0]
+    model = replace(deepseek, layers=(sparse, dense, attention, sparse, dense))
+    assert model.expert_layers == (0, 3)
+    generation = GenerationLayout(2, layout := Layout(2, 1, (2, 3), ep=2))
+    for rank in range(layout.size):
+        shards = training_shards(model, layout, rank)
+        assert sizes.training_parameters(model, layout, rank).total == sum(s.size for s in shards)
         transfers = plan_switch(model, generation, rank, 8)
         assert sizes.lacking(model, generation, rank) == received(transfers, rank)
 
@@ -135,6 +156,27 @@ def test_what_is_left_out_is_chosen_and_what_is_set_stays(plan):
     ranked = plan(*SEVEN_B, "--search", "--gpus-per-node=4", "--gpu=H200")["search"]
     fitting = [each["step_seconds"] for each in ranked if each["fits"]]
     assert len(fitting) > 3 and fitting == sorted(fitting)
+
+
+def test_the_search_changes_neither_its_config_nor_the_jobs_that_it_has_returned():
+    config = load_config(SEVEN_B)
+    search = Search(config, Cluster(CARDS["h100"], 8, 8), load_of(config), read_offline)
+    job, chosen = search.choose()
+    as_chosen = job.config.model_dump()
+    assert chosen and as_chosen != config.model_dump()
+    search.ranked()
+    assert config.model_dump() == load_config(SEVEN_B).model_dump()
+    assert job.config.model_dump() == as_chosen
+    assert job.actor.training is job.config.actor and job.config.spelt == config.spelt
+
+
+def test_fallbacks_change_only_the_jobs_own_config(tmp_path):
+    sizes = f"{ACTOR}.megatron.tensor_model_parallel_size=2", f"{ROLLOUT}.tp_size=1"
+    config = load_config([*SEVEN_B, *sizes, f"trainer.default_local_dir={tmp_path}"])
+    Fallbacks(config).record("logprob_mismatch", "a fault")
+    before = config.model_dump()
+    assert resolve(config, 2, read_offline).config.rollout.tensor_model_parallel_size == 2
+    assert config.model_dump() == before
 
 
 def test_a_dense_reward_model_does_not_rule_out_expert_parallelism(plan):

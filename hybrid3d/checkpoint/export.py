@@ -16,7 +16,8 @@ from hybrid3d.checkpoint.format import (
 )
 from hybrid3d.data.tokenizer import correct_tokenizer_class
 from hybrid3d.errors import InputError
-from hybrid3d.models.families import read_json, read_model_spec
+from hybrid3d.models.families import read_model_spec
+from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.pieces import Region
 
 FILE_BYTES = 4 * 2**30  # and so the most that is in memory, unless one tensor is larger

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from hybrid3d.data.order import Position
 from hybrid3d.errors import InputError
-from hybrid3d.models.families import read_json
 from hybrid3d.models.files import TensorFiles
+from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import SIDE_FILES
 from hybrid3d.models.pieces import Region
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.errors import InputError
-from hybrid3d.models.families import read_json
+from hybrid3d.models.hf_config import read_json
 
 TEMPLATE_KEY = "actor_rollout_ref.model.custom_chat_template"
 MAX_TEMPLATE_BYTES = 16 * 2**20  # a tokenizer_config.json, too, is far smaller

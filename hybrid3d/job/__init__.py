@@ -1,1 +1,1 @@
-"""A config resolved into layouts and budgets, and checked, without torch."""
+"""Resolves a config into each model's layout and budgets, and checks it, without torch."""

@@ -1,4 +1,4 @@
-"""Everything that one model's engine needs to know, resolved from the config."""
+"""Defines `Role`, which tells a training engine all that it needs to know about its model."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,17 +8,18 @@ from hybrid3d.config.schema import Fsdp, Parallel, Trained
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.layout import Layout
 
-LOGIT_ROWS = 8192  # whose logits are held at once, under `chunk_logits`
-OFFLOAD_WINDOW = 2**30  # bytes of activations on their way, in either direction
+LOGIT_ROWS = 8192  # the most tokens whose logits are held at once, under `chunk_logits`
+OFFLOAD_WINDOW = 2**30  # the most bytes of activations in flight to or from host memory
 
 
 class Budget(NamedTuple):
-    """The size of a micro-batch: `sequences` if that is set, else at most `tokens`."""
+    """Limits a micro-batch to a number of `sequences` if that is set, or else of `tokens`."""
 
     tokens: int
     sequences: int | None = None
 
     def scaled(self, factor: float) -> "Budget":
+        """Return this budget with both limits multiplied by `factor`, but no lower than 1."""
         sequences = self.sequences and max(1, int(self.sequences * factor))
         return Budget(max(1, int(self.tokens * factor)), sequences)
 
@@ -28,13 +29,15 @@ class Budget(NamedTuple):
 
 @dataclass(frozen=True)
 class Role:
+    """Describes one of a job's models, with its parallel layout and how it is run or trained."""
+
     name: str  # actor, ref, critic or reward_model
     folder: Path
     model: ModelSpec
     layout: Layout
     parallel: Parallel
-    forward_budget: Budget
-    share_prompts: bool = True
+    forward_budget: Budget  # for passes without gradients
+    share_prompts: bool = True  # a group's prompt is computed once for all of its responses
     temperature: float = 1.0
     chunk_logits: bool = True
     transformer_engine: bool = False
@@ -50,18 +53,21 @@ class Role:
 
     @property
     def offloaded(self) -> bool:
-        """Whether the weights wait in host memory. Megatron's actor cannot: vLLM runs on them."""
+        """Return whether the weights stay in host memory while the model is not running.
+
+        A Megatron actor's never do, since vLLM generates from those same weights.
+        """
         if self.strategy == "fsdp2":
             return self.parallel.param_offload or self.fsdp.offload_policy
         return self.parallel.param_offload and self.name != "actor"
 
     @property
     def optimizer_offloaded(self) -> bool:
-        """Whether the optimizer's state waits in host memory between updates."""
+        """Return whether the optimizer's state stays in host memory between updates."""
         by_policy = self.strategy == "fsdp2" and self.fsdp.offload_policy
         return bool(self.training and (self.training.megatron.optimizer_offload or by_policy))
 
     @property
     def optional_tensors(self) -> list[str]:
-        """Those that start at zero if the files lack them: a new critic's head, a head's bias."""
+        """List the tensors that start at zero if the files lack them, like a new critic's head."""
         return ["score.weight", "score.bias"] if self.training else ["score.bias"]

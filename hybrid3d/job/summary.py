@@ -1,14 +1,14 @@
-"""The layout and the batch arithmetic, in words and units."""
+"""Describes a job's parallel layouts and batch sizes for the user, with their units."""
 
 from hybrid3d.job.job import Job
 
 
 def summarize(job: Job, device: str, dtype: str) -> list[str]:
+    """Return the lines about ranks, layouts and batches that `train` and `plan` print first."""
     data, n, generation = job.config.data, job.config.rollout.n, job.generation
     groups = generation.groups()
-    shown = " ".join(str(group).replace(" ", "") for group in groups[:8]) + " ..." * (
-        len(groups) > 8
-    )
+    shown = " ".join(str(group).replace(" ", "") for group in groups[:8])
+    shown += " ..." if len(groups) > 8 else ""
     longest = data.max_prompt_length + data.max_response_length
     rows = {
         "ranks": f"{generation.training.size} on {device}, in {dtype}",

@@ -1,1 +1,1 @@
-"""Model families as tables of tensors, and the pieces that each rank holds of them."""
+"""Describes models layer by layer, and works out which part of each weight a rank holds."""

@@ -1,4 +1,4 @@
-"""What a model is run on."""
+"""Defines `Episode`, the token ids of one prompt and response that a model is run on."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Episode(NamedTuple):
-    """A prompt and a response. The model gives outputs for the response tokens where `mask` holds.
+    """Holds a prompt and a response, with a `mask` of the response tokens that need outputs.
 
     Those outputs, episode after episode, are a batch's *trained tokens*. Neighbours with the same
     `group` have the same prompt.

@@ -1,4 +1,4 @@
-"""Reading pieces of tensors from safetensors files, touching no other bytes."""
+"""Checks a model's safetensors files, and reads regions of tensors without loading the rest."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from hybrid3d.errors import InputError
-from hybrid3d.models.families import read_json
+from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.pieces import Piece, PieceIndex, Region
-from hybrid3d.models.spec import ModelSpec, Shape
+from hybrid3d.models.spec import ModelSpec
+from hybrid3d.models.weights import Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SCALES = "_scale_inv"
+SCALES = "_scale_inv"  # the suffix of the tensor that holds an FP8 matrix's scales
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 OTHER_FILES = "consolidated", "optimizer"  # Mistral's copy of the weights, and a trainer's state
 ROPE_BUFFERS = ".inv_freq", ".cos_cached", ".sin_cached"  # computed again from the config
@@ -24,31 +25,38 @@ COMPARED_ROWS = 4096  # at a time, to bound the memory
 
 
 class Header(NamedTuple):
+    """Says which file stores a tensor, in what shape, and whether it is in FP8."""
+
     file: str
     shape: Shape
     fp8: bool
 
 
 class TensorFiles:
-    """Regions of tensors, each stored under some key in some file."""
+    """Reads any region of a tensor from safetensors files, which may each store a part of it.
+
+    `stored` lists each stored region with the name of its file and its key in that file.
+    """
 
     def __init__(self, folder: Path, stored: Iterable[tuple[Region, str, str]]) -> None:
         self.folder = folder
         entries = list(stored)
-        self._places = [(file, key) for _, file, key in entries]
-        self._holdings = PieceIndex(Piece(entry[0], index) for index, entry in enumerate(entries))
+        self._locations = [(file, key) for _, file, key in entries]
+        # Each piece's offset is its position in `_locations`.
+        self._index = PieceIndex(Piece(entry[0], index) for index, entry in enumerate(entries))
         self._open: dict[str, Any] = {}
 
     def has(self, region: Region) -> bool:
-        return not self._holdings.lacking(region)
+        """Return whether the files store every element of a region."""
+        return not self._index.lacking(region)
 
     def read_into(self, region: Region, out: "Tensor") -> None:
-        """Fill `out`, which is contiguous and has the region's size."""
+        """Copy a region from the files into `out`, a contiguous tensor with as many elements."""
         if not self.has(region):
             raise InputError(f"{self.folder}: {region.name} is missing, in whole or in part")
         out = out.view(region.rows, region.columns)
-        for part, stored in self._holdings.find(region):
-            values = self._read(*self._places[stored.offset], _within(part, stored.region))
+        for part, stored in self._index.find(region):
+            values = self._read(*self._locations[stored.offset], _within(part, stored.region))
             out[_within(part, region)].copy_(values.reshape(part.rows, part.columns))
 
     def _read(self, file: str, key: str, index: tuple[slice, slice]) -> "Tensor":
@@ -59,7 +67,7 @@ class TensorFiles:
 
 
 class BlockFp8Files(TensorFiles):
-    """Some matrices are in FP8, beside a matrix with one scale for each block of them."""
+    """Reads files whose matrices are in FP8 with a scale per block, and dequantises them."""
 
     block: tuple[int, int]
     scales: dict[str, str]  # the file that has each such matrix's scales
@@ -84,6 +92,7 @@ def _within(part: Region, whole: Region) -> tuple[slice, slice]:
 
 
 def open_file(path: Path, framework: str) -> Any:
+    """Open a safetensors file, or raise an `InputError` that names it."""
     try:
         return safe_open(path, framework)
     except (OSError, SafetensorError) as error:
@@ -91,7 +100,10 @@ def open_file(path: Path, framework: str) -> Any:
 
 
 def model_files(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -> TensorFiles:
-    """A Hugging Face folder's weights, checked by their headers against the architecture."""
+    """Open a Hugging Face folder's weights, after checking their names and shapes against `model`.
+
+    Only the tensors named in `optional` may be missing.
+    """
     headers = _read_headers(folder)
     shapes = model.shapes()
     quantised = [key for key in shapes if key in headers and headers[key].fp8]
@@ -144,9 +156,9 @@ def _read_headers(folder: Path) -> dict[str, Header]:
 
 
 def _needed(folder: Path, model: ModelSpec, headers: dict[str, Header]) -> Iterator[str]:
-    """Yield the files' tensors, except those that the model computes the same without."""
+    """Yield the names of the stored tensors, except those that can safely be left unloaded."""
     # Users set num_nextn_predict_layers to 0 and keep the files, so eh_proj marks such a layer too.
-    mtp_layers = {*range(model.layers, model.layers + model.prediction_layers)}
+    mtp_layers = {*range(model.num_layers, model.num_layers + model.prediction_layers)}
     marked = (re.fullmatch(r"model\.layers\.(\d+)\.eh_proj\.weight", key) for key in headers)
     mtp_layers |= {int(match[1]) for match in marked if match}
     prefixes = OTHER_HEAD[model.head], *(f"model.layers.{index}." for index in mtp_layers)
@@ -158,7 +170,7 @@ def _needed(folder: Path, model: ModelSpec, headers: dict[str, Header]) -> Itera
 
 
 def _check_tied(folder: Path, headers: dict[str, Header]) -> None:
-    """Refuse a stored head that is no copy of the embedding, which would be used in its place."""
+    """Refuse a tied model whose stored head differs from the embedding that would replace it."""
     head, embedding = (
         open_file(folder / headers[key].file, "pt").get_slice(key) for key in (HEAD, EMBEDDING)
     )

@@ -1,4 +1,4 @@
-"""From a Hugging Face id or folder to a local folder."""
+"""Finds the local folder of a model, and downloads it from the Hugging Face Hub if need be."""
 
 import json
 import re
@@ -17,7 +17,7 @@ TIMEOUT_S = 30  # for an answer of the Hub; a download may take any time while b
 
 
 def download(name: str, progress: bool = False, **options: Any) -> Path:
-    """Call `snapshot_download` with a time limit. If the Hub is silent, the cache is used."""
+    """Download a repository from the Hub, or use the cached copy if the Hub does not answer."""
     from huggingface_hub import get_session, snapshot_download  # slow to import
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -36,7 +36,7 @@ def download(name: str, progress: bool = False, **options: Any) -> Path:
 
 
 def _local_folder(name: str, key: str) -> Path | None:
-    """Return the folder that `name` is, or None if it is an id on the Hub."""
+    """Return `name` as a path if it is a local folder, or None if it is an id on the Hub."""
     if not name:
         raise InputError(f"{key} is required: a Hugging Face folder or id")
     if (folder := Path(name).expanduser()).is_dir():
@@ -51,7 +51,10 @@ def _local_folder(name: str, key: str) -> Path | None:
 
 
 def model_folder(name: str, key: str, weights: bool = True, revision: str | None = None) -> Path:
-    """Return `name` if it is a folder, else its download. `key` is the config key that gave it."""
+    """Return the local folder of a model that is given as a path or as an id on the Hub.
+
+    Errors name the config key `key`. Without `weights`, only the config and tokenizer are fetched.
+    """
     if folder := _local_folder(name, key):
         return folder
     patterns = {"allow_patterns": SIDE_FILES + [WEIGHTS] * weights, "ignore_patterns": ["*/*"]}

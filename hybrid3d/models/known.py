@@ -1,4 +1,4 @@
-"""The sizes of well-known models, so that they can be planned and benchmarked offline."""
+"""Lists the sizes of well-known models, so that they can be planned and benchmarked offline."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ SIZES = (
 )
 
 
-def config(kind: str, *sizes: int, **more: Any) -> dict[str, Any]:
-    return {"model_type": kind, **dict(zip(SIZES.split(), sizes, strict=True)), **more}
+def config(model_type: str, *sizes: int, **more: Any) -> dict[str, Any]:
+    """Build a Hugging Face config from sizes in the order of `SIZES`, and any further keys."""
+    return {"model_type": model_type, **dict(zip(SIZES.split(), sizes, strict=True)), **more}
 
 
 TIED: dict[str, Any] = {"tie_word_embeddings": True}
@@ -54,4 +55,5 @@ KNOWN = {
 
 
 def known_config(hub_id: str) -> dict[str, Any] | None:
+    """Return the config of a well-known model or of its Instruct variant, or None for any other."""
     return KNOWN.get(hub_id.removesuffix("-Instruct"))

@@ -1,4 +1,4 @@
-"""Pieces: which part of which Hugging Face tensor lies where in a rank's memory.
+"""Records which part of which Hugging Face tensor lies where in a rank's memory.
 
 Every tensor is taken as a matrix (a vector is one column), and all sizes count elements.
 """
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class Region(NamedTuple):
-    """Rows [top, bottom) and columns [left, right) of the tensor `name`."""
+    """Names rows [top, bottom) and columns [left, right) of the Hugging Face tensor `name`."""
 
     name: str
     top: int
@@ -20,6 +20,7 @@ class Region(NamedTuple):
 
     @classmethod
     def whole(cls, name: str, shape: Iterable[int]) -> "Region":
+        """Return the region that covers all of a tensor of this shape."""
         rows, *rest = shape
         return cls(name, 0, rows, 0, prod(rest))
 
@@ -36,7 +37,8 @@ class Region(NamedTuple):
         return self.rows * self.columns
 
     def overlap(self, other: "Region") -> "Region | None":
-        if self == other:  # as most experts are
+        """Return the intersection of two regions, or None if they share no element."""
+        if self == other:  # a fast path, since most experts are compared whole
             return self if self.size else None
         top, bottom = max(self.top, other.top), min(self.bottom, other.bottom)
         left, right = max(self.left, other.left), min(self.right, other.right)
@@ -45,7 +47,7 @@ class Region(NamedTuple):
         return Region(self.name, top, bottom, left, right)
 
     def without(self, others: Iterable["Region"]) -> list["Region"]:
-        """What is left of this region, as disjoint regions."""
+        """Return the disjoint regions that remain of this one when `others` are removed."""
         left_over = [self]
         for other in others:
             left_over = [part for region in left_over for part in region._around(other)]
@@ -64,7 +66,7 @@ class Region(NamedTuple):
 
 
 class StridedView(NamedTuple):
-    """A matrix in memory, whose rows start `pitch` elements apart."""
+    """Locates a matrix in a flat buffer, where its rows start `pitch` elements apart."""
 
     offset: int
     rows: int
@@ -73,18 +75,19 @@ class StridedView(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A region, stored row after row from `offset` on."""
+    """Says that a region of a tensor is stored in a flat buffer, row by row, from `offset` on."""
 
     region: Region
     offset: int
 
-    def window(self, part: Region) -> StridedView:
+    def view(self, part: Region) -> StridedView:
+        """Return where in the buffer a sub-region of this piece lies."""
         pitch = self.region.columns
         start = self.offset + (part.top - self.region.top) * pitch + part.left - self.region.left
         return StridedView(start, part.rows, part.columns, pitch)
 
     def clip(self, start: int, stop: int) -> list["Piece"]:
-        """The parts that lie in memory [start, stop), which may begin and end inside a row."""
+        """Return the parts of this piece at buffer offsets [start, stop), which may split a row."""
         region, width = self.region, self.region.columns
         at, stop = max(start - self.offset, 0), min(stop - self.offset, region.size)
         parts = []
@@ -100,19 +103,22 @@ class Piece(NamedTuple):
 
 
 class ParamShard(NamedTuple):
-    """One parameter of an engine. Its pieces' offsets count from its start; the rest is padding."""
+    """Describes one rank's shard of a Megatron or vLLM parameter by the tensor regions in it.
+
+    The pieces' offsets count from the shard's start. Elements that no piece covers are padding.
+    """
 
     name: str
     shape: tuple[int, ...]
     pieces: tuple[Piece, ...]
-    replicated: bool = False  # every TP rank has the same
+    replicated: bool = False  # every TP rank holds the whole parameter
 
     @property
     def size(self) -> int:
         return prod(self.shape)
 
     def shard(self, index: int, count: int) -> "ParamShard":
-        """FSDP's part of it: an equal run of its first dimension, or what is left of that."""
+        """Return chunk `index` of `count` along the first dimension, as FSDP splits a parameter."""
         if count == 1:
             return self
         rows, *rest = self.shape
@@ -123,11 +129,12 @@ class ParamShard(NamedTuple):
         return self._replace(shape=(bottom - top, *rest), pieces=pieces)
 
     def at(self, offset: int) -> list[Piece]:
+        """Return the shard's pieces as they lie in a buffer in which it starts at `offset`."""
         return [Piece(piece.region, piece.offset + offset) for piece in self.pieces]
 
 
 def in_a_row(regions: Iterable[Region], offset: int = 0) -> list[Piece]:
-    """Regions stored one after another."""
+    """Lay regions out back to back in a flat buffer, starting at `offset`."""
     pieces = []
     for region in regions:
         pieces.append(Piece(region, offset))
@@ -136,7 +143,7 @@ def in_a_row(regions: Iterable[Region], offset: int = 0) -> list[Piece]:
 
 
 class PieceIndex:
-    """Pieces, indexed by tensor name."""
+    """Indexes pieces by tensor name, to find quickly where a region of a tensor is stored."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self._by_name: dict[str, list[Piece]] = defaultdict(list)
@@ -144,10 +151,11 @@ class PieceIndex:
             self._by_name[piece.region.name].append(piece)
 
     def find(self, wanted: Region) -> Iterator[tuple[Region, Piece]]:
-        """Each part of `wanted` that is held, and the piece that holds it."""
+        """Yield each part of `wanted` that the index covers, with the piece that contains it."""
         for piece in self._by_name.get(wanted.name, ()):
             if part := piece.region.overlap(wanted):
                 yield part, piece
 
     def lacking(self, wanted: Region) -> list[Region]:
+        """Return the parts of `wanted` that no piece in the index covers."""
         return wanted.without(part for part, _ in self.find(wanted))

@@ -1,53 +1,58 @@
-"""What each rank holds of a model, in Megatron's layout and in vLLM's."""
+"""Works out which part of each weight a rank holds, in Megatron's layout and in vLLM's."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from math import lcm
 
 from hybrid3d.models.pieces import ParamShard, Region, in_a_row
-from hybrid3d.models.spec import ModelSpec, Weight
+from hybrid3d.models.spec import ModelSpec
+from hybrid3d.models.weights import Weight
 from hybrid3d.parallel_state.layout import Layout, Sharding
 
-VOCABULARY_MULTIPLE = 64  # vLLM's padding; training uses it too, so that the two sides' cuts nest
+# vLLM pads the vocabulary to this. Training does too, so that its shards lie inside vLLM's.
+VOCABULARY_MULTIPLE = 64
 
-HeadCut = Callable[[ModelSpec, list[Region], int, int], list[Region]]
+# Takes the Q, K and V tensors, the number of KV heads, the TP rank and the TP size.
+QKVSplitter = Callable[[list[Region], int, int, int], list[Region]]
 
 
 def padded_vocab_size(model: ModelSpec, tp: int = 1) -> int:
+    """Round the vocabulary size up to a multiple of both vLLM's padding and the TP size."""
     multiple = lcm(VOCABULARY_MULTIPLE, tp)
     return -(-model.vocab_size // multiple) * multiple
 
 
+@cache  # the planner's search asks for each candidate
 def why_not_divisible(model: ModelSpec, tp: int, generation: bool = False) -> str | None:
-    """What stands against splitting the model over `tp` ranks, if anything."""
-    sizes = [("attention heads", model.heads), *(("MLP width", n) for n in model.mlp_widths)]
+    """Return why Megatron, or vLLM if `generation`, cannot run the model at this TP, or None."""
+    layers = model.layer_counts
+    sizes = [("attention heads", layer.mixer.num_attention_heads) for layer in layers]
+    sizes += [("MLP width", layer.mlp.dense_size) for layer in layers]
     if generation:
         sizes.append(("padded vocabulary", padded_vocab_size(model)))
-    else:
-        sizes.append(("QKV rows", (model.heads + 2 * model.kv_heads) * model.head_dim))
     for what, size in sizes:
         if size % tp:
             return f"does not divide the model's {what} ({size})"
-    if model.kv_heads % tp and tp % model.kv_heads:
-        return f"neither divides the model's KV heads ({model.kv_heads}) nor is a multiple of them"
-    return None
+    problems = (layer.mixer.why_not_divisible(tp, generation) for layer in layers)
+    return next(filter(None, problems), None)
 
 
 def training_shards(model: ModelSpec, layout: Layout, rank: int) -> list[ParamShard]:
-    """Megatron's parameters on a rank. Layers keep their global numbers in the names."""
+    """Return all of a rank's Megatron parameters, named by the layers' global indices."""
     stages = layout.own_stages(rank)
-    return [
-        param_shard for stage in stages for param_shard in stage_shards(model, layout, stage, rank)
-    ]
+    return [shard for stage in stages for shard in stage_shards(model, layout, stage, rank)]
 
 
 def stage_shards(model: ModelSpec, layout: Layout, stage: int, rank: int) -> list[ParamShard]:
-    return cut_for_training(model, stage_weights(model, layout, stage), layout.share(rank))
+    """Return the Megatron parameters that a rank holds for one pipeline stage."""
+    return split_for_training(model, stage_weights(model, layout, stage), layout.share(rank))
 
 
 def stage_weights(model: ModelSpec, layout: Layout, stage: int) -> list[Weight]:
+    """Return a pipeline stage's unsharded weights; the last has a copy of a tied embedding."""
     first, last = stage == 0, stage == len(layout.stages) - 1
     weights = [model.embedding()] if first else []
-    weights += [weight for index in layout.layers(stage) for weight in model.layer(index)]
+    weights += [weight for index in layout.layers(stage) for weight in model.layer_weights(index)]
     if last:
         weights += model.output()
     if last and model.tied and not first:
@@ -55,62 +60,64 @@ def stage_weights(model: ModelSpec, layout: Layout, stage: int) -> list[Weight]:
     return weights
 
 
-def cut_for_training(
-    model: ModelSpec, weights: Iterable[Weight], share: Sharding
+def split_for_training(
+    model: ModelSpec, weights: Iterable[Weight], sharding: Sharding
 ) -> list[ParamShard]:
-    return [_cut(model, w, w.megatron, share, _interleaved_heads) for w in weights]
+    """Return the shard of each weight that Megatron gives to a rank with this `sharding`."""
+    return [_split(model, w, w.megatron, sharding, _megatron_qkv) for w in weights]
 
 
 def generation_shards(
-    model: ModelSpec, share: Sharding, weights: Iterable[Weight] | None = None
+    model: ModelSpec, sharding: Sharding, weights: Iterable[Weight] | None = None
 ) -> list[ParamShard]:
-    """vLLM's parameters on a rank: all of them, or those for `weights`."""
-    return [_cut(model, w, w.vllm, share, _stacked_heads) for w in weights or model.weights()]
+    """Return the shards that vLLM gives to a rank, of the given weights or else of all."""
+    return [_split(model, w, w.vllm, sharding, _vllm_qkv) for w in weights or model.weights()]
 
 
-def _rows(region: Region, index: int, count: int) -> Region:
+def _row_chunk(region: Region, index: int, count: int) -> Region:
     rows = region.rows // count
     return Region(region.name, index * rows, (index + 1) * rows, region.left, region.right)
 
 
-def _interleaved_heads(model: ModelSpec, qkv: list[Region], rank: int, tp: int) -> list[Region]:
-    """Megatron orders rows by KV group (its queries, key, value), and cuts that into equal runs."""
-    groups = range(model.kv_heads)
-    pieces = in_a_row(_rows(part, group, model.kv_heads) for group in groups for part in qkv)
-    share = sum(part.size for part in qkv) // tp
-    return [p.region for piece in pieces for p in piece.clip(rank * share, (rank + 1) * share)]
+def _megatron_qkv(qkv: list[Region], kv_heads: int, rank: int, tp: int) -> list[Region]:
+    """Split QKV as Megatron does: order the rows by KV group, and give each rank an equal run."""
+    pieces = in_a_row(_row_chunk(part, i, kv_heads) for i in range(kv_heads) for part in qkv)
+    size = sum(part.size for part in qkv) // tp
+    return [p.region for piece in pieces for p in piece.clip(rank * size, (rank + 1) * size)]
 
 
-def _stacked_heads(model: ModelSpec, qkv: list[Region], rank: int, tp: int) -> list[Region]:
-    """vLLM stacks its queries, keys and values, and repeats KV heads if there are too few."""
+def _vllm_qkv(qkv: list[Region], kv_heads: int, rank: int, tp: int) -> list[Region]:
+    """Split QKV as vLLM does: shard Q, K and V each, and repeat KV heads if TP exceeds them."""
     query, *key_and_value = qkv
-    count = min(tp, model.kv_heads)
-    return [_rows(query, rank, tp), *(_rows(r, rank * count // tp, count) for r in key_and_value)]
+    count = min(tp, kv_heads)
+    own_kv = [_row_chunk(region, rank * count // tp, count) for region in key_and_value]
+    return [_row_chunk(query, rank, tp), *own_kv]
 
 
-def _cut(
-    model: ModelSpec, weight: Weight, name: str, share: Sharding, cut_heads: HeadCut
+def _split(
+    model: ModelSpec, weight: Weight, name: str, sharding: Sharding, split_qkv: QKVSplitter
 ) -> ParamShard:
-    parts, (rank, tp) = list(weight.parts.items()), share.dense
-    if weight.experts:
-        count = len(parts) // share.experts.parts
-        parts, (rank, tp) = parts[share.experts.part * count :][:count], share.within_experts
+    """Return one rank's shard of a weight: its experts under EP, and its slice of them under TP."""
+    parts, (rank, tp) = list(weight.parts.items()), sharding.dense
+    if weight.num_experts:
+        count = len(parts) // sharding.experts.parts
+        parts, (rank, tp) = parts[sharding.experts.part * count :][:count], sharding.within_experts
     regions = [Region.whole(*part) for part in parts]
     whole, padding = regions[0], 0
     if weight.split == "rows":
-        regions = [_rows(region, rank, tp) for region in regions]
+        regions = [_row_chunk(region, rank, tp) for region in regions]
     elif weight.split == "columns":
         columns = whole.columns // tp
         regions = [Region(*r[:3], rank * columns, (rank + 1) * columns) for r in regions]
     elif weight.split == "heads":
-        regions = cut_heads(model, regions, rank, tp)
+        regions = split_qkv(regions, weight.num_key_value_heads, rank, tp)
     elif weight.split == "vocabulary":
-        own = _rows(whole._replace(bottom=padded_vocab_size(model, tp)), rank, tp)
-        real = own.overlap(whole) or own._replace(bottom=own.top)
-        regions, padding = [real], own.rows - real.rows
+        padded = _row_chunk(whole._replace(bottom=padded_vocab_size(model, tp)), rank, tp)
+        real = padded.overlap(whole) or padded._replace(bottom=padded.top)
+        regions, padding = [real], padded.rows - real.rows
     rows = sum(region.rows for region in regions) + padding
     shape = (rows, regions[0].columns)[: len(weight.parts[whole.name])]
-    if experts := weight.experts // share.experts.parts:
-        shape = (experts, rows // experts, regions[0].columns)
+    if local_experts := weight.num_experts // sharding.experts.parts:
+        shape = (local_experts, rows // local_experts, regions[0].columns)
     pieces = in_a_row(region for region in regions if region.size)
     return ParamShard(name, shape, tuple(pieces), weight.split == "none")

@@ -1,1 +1,1 @@
-"""What a config amounts to, worked out without torch or a GPU."""
+"""Estimates a job's memory and time, and searches for its best layout, without torch or a GPU."""

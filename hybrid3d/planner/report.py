@@ -1,4 +1,4 @@
-"""`hybrid3d plan`: whether a job fits, and what it will cost, from the models' configs alone."""
+"""Implements `hybrid3d plan`, which prints whether a job fits and how long a step will take."""
 
 import json
 from argparse import Namespace
@@ -14,33 +14,38 @@ from hybrid3d.models.families import describe
 from hybrid3d.models.known import known_config
 from hybrid3d.models.spec import Head, ModelSpec
 from hybrid3d.parallel_state.cluster import CARDS, GIB, Cluster
-from hybrid3d.planner import sizes
-from hybrid3d.planner.memory import item_bytes
-from hybrid3d.planner.search import Estimate, Search, as_overrides, cures, estimate, load_of
-from hybrid3d.planner.timing import switch_seconds
+from hybrid3d.planner.estimate import estimate
+from hybrid3d.planner.figures import figures
+from hybrid3d.planner.load import Load, load_of
+from hybrid3d.planner.memory import CATEGORIES
+from hybrid3d.planner.search import Search, as_overrides
 from hybrid3d.terminal import print_error
 
-COLUMNS = "weights gradients optimizer activations kv_cache reference critic reward_model other"
-SHOWN, MOST_RANKS = 10, 16384
+LAYOUTS_SHOWN = 10
+MAX_PLANNED_RANKS = 16384
 
 
 def read_offline(name: str, path: str, head: Head) -> tuple[Path, ModelSpec]:
+    """Return a model's folder and architecture, and skip the Hub for a well-known model."""
     if not Path(path).expanduser().is_dir() and (config := known_config(path)):
         return Path(path), describe(config, head)
     return read_model(name, path, head)
 
 
 def plan(options: Namespace, settings: list[str]) -> int:
+    """Estimate the job that the command line describes, print the result, and return status 0."""
     config = load_config(settings, notices := list[str]())
     per_node = options.gpus_per_node or config.trainer.n_gpus_per_node or 8
     nodes = options.nodes or config.trainer.nnodes or 1
-    if nodes * per_node > MOST_RANKS:
-        raise InputError(f"{nodes} nodes of {per_node} GPUs: a plan may have {MOST_RANKS} at most")
+    if nodes * per_node > MAX_PLANNED_RANKS:
+        raise InputError(
+            f"{nodes} nodes of {per_node} GPUs: a plan may have {MAX_PLANNED_RANKS} at most"
+        )
     cluster = Cluster(CARDS[options.gpu], nodes * per_node, per_node)
     load = load_of(config, options.prompt_tokens, options.response_tokens)
     search = Search(config, cluster, load, read_offline)
     ranked = search.ranked() if options.search else []
-    job, chosen = (search.apply(ranked[0][0]), ranked[0][0]) if ranked else search.choose()
+    job, chosen = (search.job_with(ranked[0][0]), ranked[0][0]) if ranked else search.choose()
     found = estimate(job, cluster, load)
     result = figures(job, cluster, found) | {"chosen": as_overrides(job, chosen)}
     result["tokens_per_s_per_gpu"] = round(
@@ -50,11 +55,11 @@ def plan(options: Namespace, settings: list[str]) -> int:
         result["search"] = [
             {
                 "overrides": as_overrides(job, each),
-                "fits": its.fits,
-                "peak_bytes": its.peak,
-                "step_seconds": round(its.step_seconds, 2),
+                "fits": estimated.fits,
+                "peak_bytes": estimated.peak,
+                "step_seconds": round(estimated.step_seconds, 2),
             }
-            for each, its in ranked
+            for each, estimated in ranked
         ]
     for notice in notices + job.notices():
         print_error(f"notice: {notice}")
@@ -62,37 +67,11 @@ def plan(options: Namespace, settings: list[str]) -> int:
     return 0
 
 
-def figures(job: Job, cluster: Cluster, found: Estimate) -> dict[str, Any]:
-    model, layout, item = job.actor.model, job.actor.layout, item_bytes(job)
-    ranks = layout.replica(0)
-    received = item * max(sizes.lacking(model, job.generation, rank) for rank in ranks)
-    least_held = min(sizes.held(model, layout, rank).total for rank in ranks) // layout.shards
-    gathered = item * (sizes.whole_model(model) - least_held)
-    totals = {phase: parts.total() for phase, parts in found.memory.items()}
-    return {
-        "fits": found.fits,
-        "advice": [] if found.fits else cures(job, cluster, found),
-        "generation_groups": job.generation.groups(),
-        "memory": {
-            "card_bytes": int(cluster.card.memory),
-            "generation_bytes": totals.pop("generation"),
-            "training_bytes": max(totals.values()),
-            "phases": found.memory,
-        },
-        "switch": {
-            "bytes_received_max": received,
-            "bytes_received_full_gather": gathered,
-            "least_seconds": switch_seconds(job, cluster, received),
-            "least_seconds_full_gather": switch_seconds(job, cluster, gathered),
-        },
-        "seconds": found.seconds | {"step": found.step_seconds},
-    }
-
-
-def _lines(job: Job, cluster: Cluster, load: sizes.Load, result: dict[str, Any]) -> list[str]:
+def _lines(job: Job, cluster: Cluster, load: Load, result: dict[str, Any]) -> list[str]:
+    """Format a plan's figures as the lines of text that `hybrid3d plan` prints."""
     lines = summarize(job, cluster.card.name, job.config.model.dtype or "bfloat16")
     phases, switch, seconds = result["memory"]["phases"], result["switch"], result["seconds"]
-    columns = [name for name in COLUMNS.split() if any(parts[name] for parts in phases.values())]
+    columns = [name for name in CATEGORIES if any(parts[name] for parts in phases.values())]
     lines += [
         "",
         f"Estimates for the fullest rank, at {load.prompt_tokens} + {load.response_tokens} tokens",
@@ -114,11 +93,11 @@ def _lines(job: Job, cluster: Cluster, load: sizes.Load, result: dict[str, Any])
         lines.append(f"{'chosen':<14}" + f"\n{'':<14}".join(result["chosen"]))
     verdict = "fits" if result["fits"] else "DOES NOT FIT"
     lines.append(f"{verdict:<13} in {cluster.card.memory / GIB:.0f} GiB")
-    lines += [f"{'':<14}{cure}" for cure in result["advice"]]
+    lines += [f"{'':<14}{change}" for change in result["advice"]]
     if ranked := result.get("search"):
         fitting = sum(each["fits"] for each in ranked)
         lines += ["", f"{fitting} of {len(ranked)} legal layouts fit. The best:"]
-    for each in (ranked or [])[:SHOWN]:
+    for each in (ranked or [])[:LAYOUTS_SHOWN]:
         cost = f"{each['step_seconds']:8.1f} s {each['peak_bytes'] / GIB:6.1f} GiB"
         lines.append(
             f"{cost}{', does not fit' * (not each['fits'])}  {' '.join(each['overrides'])}"

@@ -1,101 +1,83 @@
-"""Choosing the sizes, offloads and token budgets that the user has left out."""
+"""Chooses the parallel sizes, offloads and token budgets that the user has left out."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import product
+from math import gcd
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.config.defaults import fill_in, is_left_out
-from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT
+from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS
 from hybrid3d.errors import InputError
-from hybrid3d.job.job import Job, resolve
+from hybrid3d.job.job import Job, resolve, resolve_in_place
+from hybrid3d.job.layouts import EP, EXPERT_TP, GENERATION_EP, GENERATION_TP, PP, TP
 from hybrid3d.job.roles import Reader, read_model
 from hybrid3d.parallel_state.cluster import GIB, Cluster
-from hybrid3d.planner import memory, timing
-from hybrid3d.planner.sizes import Load, generation_shard
+from hybrid3d.planner.estimate import (
+    OPTIMIZER_OFFLOAD,
+    PARAM_OFFLOAD,
+    Estimate,
+    advice_to_fit,
+    estimate,
+)
+from hybrid3d.planner.load import Load, load_of
 from hybrid3d.runs.fallbacks import Fallbacks
 
-Settings = dict[str, Any]
-SIZES = [
-    f"megatron.{kind}_parallel_size"
-    for kind in ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")
-]
+Settings = dict[str, Any]  # values by dotted config key
 BUDGET = "ppo_max_token_len_per_gpu"
-# Of the actor and the critic. The steps are small, as a short micro-batch waits for the host.
+# The actor's and the critic's token budgets, largest first. The steps between them are small, as
+# a micro-batch that is too short leaves the GPU waiting for the host.
 BUDGETS = [(16384, 32768), *((1024 * n, 1024 * n) for n in (16, 12, 10, 8, 6, 4, 3, 2))]
-FROZEN = [f"{key}.megatron.param_offload" for key in (REF, ROLE_KEYS["reward_model"])]
-OPTIMIZERS = [f"{key}.megatron.optimizer_offload" for key in ("critic", ACTOR)]
-OFFLOADS = [*FROZEN, "critic.megatron.param_offload", *OPTIMIZERS]  # in the order they are tried
-MARGIN = 0.97  # of the card, which a choice may fill
-
-
-class Estimate(NamedTuple):
-    memory: dict[str, memory.Bytes]
-    seconds: dict[str, float]
-    fits: bool
-
-    @property
-    def peak(self) -> int:
-        return max(phase.total() for phase in self.memory.values())
-
-    @property
-    def step_seconds(self) -> float:
-        return sum(self.seconds.values())
-
-
-def load_of(config: Config, prompt: int | None = None, response: int | None = None) -> Load:
-    """At the limits, unless typical lengths are given."""
-    data = config.data
-    for name, typical in ("prompt", prompt), ("response", response):
-        if (typical or 0) > (limit := getattr(data, f"max_{name}_length")):
-            raise InputError(f"--{name}-tokens {typical} is over data.max_{name}_length={limit}")
-    lengths = prompt or data.max_prompt_length, response or data.max_response_length
-    return Load(data.train_batch_size, config.rollout.n, *lengths)
-
-
-def estimate(job: Job, cluster: Cluster, load: Load, margin: float = 1) -> Estimate:
-    """At the budgets as set: if a fallback's cut counted, the search would raise them again."""
-    phases, card = memory.fullest(job, cluster.card, load), cluster.card
-    fits = all(
-        each.total() <= card.memory * (1 if name == "generation" else margin)
-        for name, each in phases.items()
-    )
-    fits &= not _weights_pass_the_utilization(job, cluster)
-    return Estimate(phases, timing.step(job, cluster, load, phases["generation"]["kv_cache"]), fits)
-
-
-def _weights_pass_the_utilization(job: Job, cluster: Cluster) -> bool:
-    rollout = job.config.rollout
-    shard = memory.item_bytes(job) * generation_shard(job.actor.model, job.generation, 0)
-    by_share = "kv_cache_memory_bytes" not in rollout.engine_kwargs.vllm
-    return by_share and shard >= rollout.gpu_memory_utilization * cluster.card.memory
+FROZEN_OFFLOADS = [f"{key}.{PARAM_OFFLOAD}" for key in (REF, ROLE_KEYS["reward_model"])]
+OFFLOADS = [  # in the order in which they are turned on
+    *FROZEN_OFFLOADS,
+    f"critic.{PARAM_OFFLOAD}",
+    f"critic.{OPTIMIZER_OFFLOAD}",
+    f"{ACTOR}.{OPTIMIZER_OFFLOAD}",
+]
+MARGIN = 0.97  # the fraction of a GPU's memory that the search may fill
 
 
 class Search:
-    """Tries settings on the config itself, which is left with the last that were tried."""
+    """Tries values for the keys that a config leaves out, without changing that config."""
 
     def __init__(self, config: Config, cluster: Cluster, load: Load, read: Reader = read_model):
-        self.config, self.cluster, self.load, self._read = config, cluster, load, cache(read)
+        self.cluster, self.load, self._read = cluster, load, cache(read)
         self._fallbacks = Fallbacks(config)
+        # Every candidate is filled into this one copy, since copying costs more than estimating.
+        self._scratch = config.model_copy(deep=True)
 
-    def apply(self, settings: Settings) -> Job:
-        fill_in(self.config, settings)
-        return resolve(self.config, self.cluster.ranks, self._read, self._fallbacks)
+    def job_with(self, settings: Settings) -> Job:
+        """Return the job that these settings give, with a config of its own."""
+        fill_in(self._scratch, settings)
+        return resolve(self._scratch, self.cluster.ranks, self._read, self._fallbacks)
+
+    def _estimate(self, settings: Settings) -> Estimate:
+        fill_in(self._scratch, settings)
+        job = resolve_in_place(self._scratch, self.cluster.ranks, self._read, self._fallbacks)
+        return estimate(job, self.cluster, self.load, MARGIN)
 
     def choose(self) -> tuple[Job, Settings]:
-        """The plain defaults if they fit; else the fastest that does, or the nearest to it."""
+        """Return the job to run, and the settings that were chosen for it.
+
+        The defaults win if they fit. Otherwise the fastest settings that fit do, or failing that,
+        those that need the least memory.
+        """
         with suppress(InputError):
-            if estimate(job := self.apply({}), self.cluster, self.load, MARGIN).fits:
-                return job, {}
+            if self._estimate({}).fits:
+                return self.job_with({}), {}
         settings = next((settings for settings, _ in self.ranked()), {})
-        return self.apply(settings), settings
+        return self.job_with(settings), settings
 
     def ranked(self) -> list[tuple[Settings, Estimate]]:
-        """Each legal layout with its best budget and offloads: those that fit, fastest first."""
+        """Return every legal layout with its best token budgets and offloads, and its estimate.
+
+        Those that fit come first, from the fastest; the others follow, from the smallest.
+        """
         found = []
         for layout in self._layouts():
             with suppress(InputError):
@@ -104,94 +86,77 @@ class Search:
             found, key=lambda f: (not f[1].fits, f[1].step_seconds if f[1].fits else f[1].peak)
         )
 
-    def _own(self, settings: Settings) -> Settings:
-        return {key: value for key, value in settings.items() if is_left_out(self.config, key)}
+    def _left_out(self, settings: Settings) -> Settings:
+        """Keep only the settings whose keys the user has not set."""
+        return {key: value for key, value in settings.items() if is_left_out(self._scratch, key)}
 
     def _layouts(self) -> Iterator[Settings]:
-        ranks, config = self.cluster.ranks, self.config
+        """Yield each distinct choice of the parallel sizes that the user has left out."""
+        ranks, config = self.cluster.ranks, self._scratch
         model = self._read("actor", config.model.path, "tokens")[1]
-        divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-        experts = model.moe.experts if model.moe else 1
-        keys = {ACTOR: SIZES}
-        for name, on in ("critic", config.critic), ("reward_model", config.reward.reward_model):
-            if on.enable:
-                its = self._read(name, attrgetter(PATH_KEYS[name])(config), "scalar")[1]
-                keys[ROLE_KEYS[name]] = SIZES if its.moe else SIZES[:2]
-        seen = []
-        for tp, pp, ep, generating in product(
-            [n for n in divisors if n <= self.cluster.ranks_per_node and model.heads % n == 0],
-            [n for n in divisors if n <= model.layers],
-            [n for n in divisors if experts % n == 0],
-            [n for n in divisors if n <= 64 and model.heads % n == 0],
+        num_experts = model.moe.num_experts if model.moe else 1
+        num_heads = gcd(*(layer.mixer.num_attention_heads for layer in model.layer_counts))
+        has_experts = {ACTOR: True}  # by role's section; a dense actor's EP is always 1
+        for name, section in (
+            ("critic", config.critic),
+            ("reward_model", config.reward.reward_model),
         ):
-            sizes = tp, pp, ep, 1 if ep > 1 else None
-            layout = {
-                f"{key}.{name}": size
-                for key, names in keys.items()
-                for name, size in zip(names, sizes, strict=False)
-            }
-            layout[f"{ROLLOUT}.tensor_model_parallel_size"] = generating
-            layout[f"{ROLLOUT}.expert_parallel_size"] = (
-                generating if experts % generating == 0 else 1
-            )
-            if ranks % (max(tp, ep) * pp) == 0 and (own := self._own(layout)) not in seen:
-                seen.append(own)
-                yield own
+            if section.enable:
+                spec = self._read(name, attrgetter(PATH_KEYS[name])(config), "scalar")[1]
+                has_experts[ROLE_KEYS[name]] = bool(spec.moe)
+        divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
+        seen = []
+        for tp, pp, ep, generation_tp in product(
+            [n for n in divisors if n <= self.cluster.ranks_per_node and num_heads % n == 0],
+            [n for n in divisors if n <= model.num_layers],
+            [n for n in divisors if num_experts % n == 0],
+            [n for n in divisors if n <= 64 and num_heads % n == 0],
+        ):
+            layout: Settings = {}
+            for key, with_experts in has_experts.items():
+                layout |= {f"{key}.{TP}": tp, f"{key}.{PP}": pp}
+                if with_experts:
+                    layout |= {f"{key}.{EP}": ep, f"{key}.{EXPERT_TP}": 1 if ep > 1 else None}
+            layout[GENERATION_TP] = generation_tp
+            layout[GENERATION_EP] = generation_tp if num_experts % generation_tp == 0 else 1
+            if ranks % (max(tp, ep) * pp) == 0 and (choice := self._left_out(layout)) not in seen:
+                seen.append(choice)
+                yield choice
 
     def _best_for(self, layout: Settings) -> tuple[Settings, Estimate]:
+        """Add the fastest token budgets and offloads that fit to a layout, or else the leanest."""
+
         @cache
         def tried(budgets: tuple[int, int], offloads: int) -> tuple[Settings, Estimate]:
             keys = f"{ACTOR}.{BUDGET}", f"critic.{BUDGET}"
             more = dict(zip(keys, budgets, strict=True)) | dict.fromkeys(OFFLOADS[:offloads], True)
-            settings = layout | self._own(more)
-            return settings, estimate(self.apply(settings), self.cluster, self.load, MARGIN)
+            settings = layout | self._left_out(more)
+            return settings, self._estimate(settings)
 
         def largest_fitting(offloads: int) -> tuple[Settings, Estimate]:
             place = bisect_left(BUDGETS, True, key=lambda budgets: tried(budgets, offloads)[1].fits)
             return tried(BUDGETS[place], offloads)
 
         fitting = [leanest := tried(BUDGETS[-1], len(OFFLOADS))]
-        for offloads in 0, len(FROZEN), len(OFFLOADS) - 1, len(OFFLOADS):
+        for offloads in 0, len(FROZEN_OFFLOADS), len(OFFLOADS) - 1, len(OFFLOADS):
             if leanest[1].fits and tried(BUDGETS[-1], offloads)[1].fits:
                 fitting.append(largest_fitting(offloads))
         return min(reversed(fitting), key=lambda f: (f[1].step_seconds, len(f[0])))
 
 
-def cures(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
-    """What to change in a job that does not fit, by what fills its fullest phase."""
-    phase, parts = max(found.memory.items(), key=lambda each: each[1].total())
-    if _weights_pass_the_utilization(job, cluster) and parts.total() <= cluster.card.memory:
-        return [f"raise {ROLLOUT}.tensor_model_parallel_size or {ROLLOUT}.gpu_memory_utilization"]
-    over, role = parts.total() - cluster.card.memory, job.roles.get(phase.split()[0], job.actor)
-    updating, key = phase.endswith("update"), ROLE_KEYS[role.name]
-    options = [
-        (parts["activations"] * (phase != "generation"), f"lower the token budget under {key}"),
-        (
-            parts["activations"] * (updating and not role.recompute),
-            "set actor_rollout_ref.model.enable_gradient_checkpointing=true",
-        ),
-        (parts["reference"] * (role.name != "ref"), f"set {REF}.megatron.param_offload=true"),
-        (parts["optimizer"] * (phase != "actor update"), f"set {OPTIMIZERS[1]}=true"),
-        (parts["critic"] * (role.name != "critic"), f"set {OPTIMIZERS[0]}=true"),
-        (parts["weights"] * (phase == "generation"), f"raise {ROLLOUT}.tensor_model_parallel_size"),
-    ]
-    useful = [text for size, text in sorted(options, reverse=True) if size > max(over / 2, GIB)]
-    sizes_open = all(is_left_out(job.config, f"{ACTOR}.{size}") for size in SIZES[:2])
-    last = (
-        f"use more than {cluster.ranks} GPUs" if sizes_open else "raise TP or PP, or use more GPUs"
-    )
-    return [*useful, last]
-
-
 def plan_for_training(config: Config, cluster: Cluster, notices: list[str], read: Reader) -> Job:
-    """Lengths are taken at their limits, so only what no micro-batch could save is refused."""
+    """Return the job that fits the cluster's GPUs best, and add what was chosen to `notices`.
+
+    The estimate assumes that every sample reaches the length limits, which few do. So a job is
+    refused only if it would not fit even without activations, and otherwise gets a warning.
+    """
     job, settings = Search(config, cluster, load := load_of(config), read).choose()
     if settings:
         notices.append(f"chosen to fit the GPUs: {' '.join(as_overrides(job, settings))}")
     if (found := estimate(job, cluster, load)).fits:
         return job
     needs = f"{found.peak / GIB:.0f} GiB of the GPU's {cluster.card.memory / GIB:.0f}"
-    advice = f"{'; or '.join(cures(job, cluster, found))} (see `hybrid3d plan`)"
+    advice = f"{'; or '.join(advice_to_fit(job, cluster, found))} (see `hybrid3d plan`)"
     fixed = max(p.total() - p["activations"] - p["other"] for p in found.memory.values())
     if fixed > cluster.card.memory:
         raise InputError(f"the job does not fit, as it needs about {needs}: {advice}")
@@ -200,7 +165,7 @@ def plan_for_training(config: Config, cluster: Cluster, notices: list[str], read
 
 
 def as_overrides(job: Job, settings: Settings) -> list[str]:
-    """Without those that change nothing."""
+    """Write settings as `key=value` overrides, leaving out those that have no effect on the job."""
     absent = tuple(key for name, key in ROLE_KEYS.items() if name not in job.roles)
     budgets = {ROLE_KEYS[name]: role.update_budget for name, role in job.roles.items()}
     idle = tuple(f"{key}.{BUDGET}" for key, each in budgets.items() if each and each.sequences)
@@ -209,5 +174,5 @@ def as_overrides(job: Job, settings: Settings) -> list[str]:
         for key, value in settings.items()
         if not key.startswith(absent + idle)
         and value is not None
-        and (value is True or value > 1 or key.endswith(SIZES[3]))
+        and (value is True or value > 1 or key.endswith(EXPERT_TP))
     ]

@@ -1,25 +1,29 @@
-"""How much of a model and of a batch a rank has. Counts are of elements and tokens."""
+"""Counts the elements of a model's weights that a rank trains, generates with and receives.
+
+Equal layers are split only once and then multiplied, which keeps a search over layouts fast.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
 from functools import cache
-from math import ceil
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from hybrid3d.job.role import Budget, Role
 from hybrid3d.models.pieces import PieceIndex
-from hybrid3d.models.shards import cut_for_training, generation_shards
-from hybrid3d.models.spec import ModelSpec, Weight
+from hybrid3d.models.shards import generation_shards, split_for_training
+from hybrid3d.models.spec import ModelSpec
+from hybrid3d.models.weights import Weight
 from hybrid3d.parallel_state.layout import GenerationLayout, Layout, Sharding, Split
 
-Part = str  # of a model: "embedding", "dense" or "experts" (one layer of that kind), or "output"
+# A part of a model. An index stands for that decoder layer and for all that are equal to it.
+Part = Literal["embedding", "output"] | int
 
 
-class Held(NamedTuple):
+class ParameterCounts(NamedTuple):
+    """Counts the elements of the parameters that one rank trains."""
+
     dense: int
     experts: int
-    largest: int  # parameter
-    largest_part: int
+    largest_parameter: int
+    largest_part: int  # a decoder layer, the embedding or the output
 
     @property
     def total(self) -> int:
@@ -28,101 +32,80 @@ class Held(NamedTuple):
 
 @cache
 def _weights(model: ModelSpec, part: Part) -> list[Weight]:
-    if part in ("dense", "experts"):
-        return list(model.layer(0 if part == "dense" else model.layers - 1))
+    if isinstance(part, int):
+        return list(model.layer_weights(part))
     return [model.embedding()] if part == "embedding" else list(model.output())
 
 
-def parts(model: ModelSpec, layout: Layout, stages: Sequence[int]) -> Counter[Part]:
+def count_parts(model: ModelSpec, layout: Layout, stages: range) -> Counter[Part]:
+    """Count the embedding, the output and each distinct layer in these pipeline stages."""
     first, last = 0 in stages, len(layout.stages) - 1 in stages
-    layers = [index for stage in stages for index in layout.layers(stage)]
-    experts = sum(index in model.expert_layers for index in layers)
-    ends = {"embedding": int(first or (last and model.tied)), "output": int(last)}
-    return +Counter(ends | {"dense": len(layers) - experts, "experts": experts})
+    counts: Counter[Part] = Counter()
+    for stage in stages:
+        layers = layout.layers(stage)
+        counts.update(model.first_equal_layer[layers.start : layers.stop])
+    if first or (last and model.tied):
+        counts["embedding"] = 1
+    if last:
+        counts["output"] = 1
+    return counts
 
 
 @cache
-def _trained(model: ModelSpec, part: Part, share: Sharding) -> list[tuple[int, bool]]:
-    param_shards = cut_for_training(model, weights := _weights(model, part), share)
-    return [
-        (param_shard.size, bool(weight.experts))
-        for param_shard, weight in zip(param_shards, weights, strict=True)
-    ]
+def _training_sizes(model: ModelSpec, part: Part, sharding: Sharding) -> ParameterCounts:
+    weights = _weights(model, part)
+    sizes = [shard.size for shard in split_for_training(model, weights, sharding)]
+    experts = sum(size for size, weight in zip(sizes, weights, strict=True) if weight.num_experts)
+    return ParameterCounts(sum(sizes) - experts, experts, max(sizes), sum(sizes))
 
 
-def held(model: ModelSpec, layout: Layout, rank: int) -> Held:
-    """Before FSDP splits it."""
-    dense = experts = largest = largest_part = 0
-    for part, count in parts(model, layout, layout.own_stages(rank)).items():
-        sizes = _trained(model, part, layout.share(rank))
-        dense += count * sum(size for size, is_expert in sizes if not is_expert)
-        experts += count * sum(size for size, is_expert in sizes if is_expert)
-        largest = max(largest, *(size for size, _ in sizes))
-        largest_part = max(largest_part, sum(size for size, _ in sizes))
-    return Held(dense, experts, largest, largest_part)
+def training_parameters(model: ModelSpec, layout: Layout, rank: int) -> ParameterCounts:
+    """Count the parameters that TP, PP and EP give to a rank, before FSDP splits them further."""
+    sharding = layout.share(rank)
+    dense = experts = largest_parameter = largest_part = 0
+    for part, count in count_parts(model, layout, layout.own_stages(rank)).items():
+        sizes = _training_sizes(model, part, sharding)
+        dense += count * sizes.dense
+        experts += count * sizes.experts
+        largest_parameter = max(largest_parameter, sizes.largest_parameter)
+        largest_part = max(largest_part, sizes.largest_part)
+    return ParameterCounts(dense, experts, largest_parameter, largest_part)
 
 
 @cache
-def _wanted(model: ModelSpec, part: Part, share: Sharding) -> tuple[PieceIndex, int]:
-    pieces = [p for s in generation_shards(model, share, _weights(model, part)) for p in s.pieces]
+def _generation_pieces(model: ModelSpec, part: Part, sharding: Sharding) -> tuple[PieceIndex, int]:
+    """Return the pieces of one part of a model that a vLLM rank needs, and their total size."""
+    shards = generation_shards(model, sharding, _weights(model, part))
+    pieces = [piece for shard in shards for piece in shard.pieces]
     return PieceIndex(pieces), sum(piece.region.size for piece in pieces)
 
 
 @cache
 def _reused(
-    model: ModelSpec, part: Part, training: Sharding, shard: Split, generating: Sharding
+    model: ModelSpec, part: Part, training: Sharding, fsdp: Split, generation: Sharding
 ) -> int:
-    param_shards = (
-        s.shard(*shard) for s in cut_for_training(model, _weights(model, part), training)
-    )
-    wanted, _ = _wanted(model, part, generating)
-    return sum(
-        found.size for s in param_shards for p in s.pieces for found, _ in wanted.find(p.region)
-    )
+    """Count the elements of one part of a model that a rank both trains and generates with."""
+    shards = (s.shard(*fsdp) for s in split_for_training(model, _weights(model, part), training))
+    wanted, _ = _generation_pieces(model, part, generation)
+    return sum(found.size for s in shards for p in s.pieces for found, _ in wanted.find(p.region))
 
 
-def generation_shard(model: ModelSpec, layout: GenerationLayout, rank: int) -> int:
-    whole = parts(model, layout.training, range(len(layout.training.stages)))
-    return sum(n * _wanted(model, part, layout.share(rank))[1] for part, n in whole.items())
+def generation_parameters(model: ModelSpec, layout: GenerationLayout, rank: int) -> int:
+    """Count the elements of the weights that vLLM needs on a rank, leaving out padding."""
+    parts = count_parts(model, layout.training, range(len(layout.training.stages)))
+    sharding = layout.share(rank)
+    return sum(n * _generation_pieces(model, part, sharding)[1] for part, n in parts.items())
 
 
 def lacking(model: ModelSpec, layout: GenerationLayout, rank: int) -> int:
-    """What the switch's plan has the rank receive, from one layer of each kind."""
+    """Count the elements that a rank must receive when it switches from training to generation."""
     training = layout.training
-    shares = training.share(rank), training.shard(rank), layout.share(rank)
-    own = parts(model, training, training.own_stages(rank))
-    reused = sum(count * _reused(model, part, *shares) for part, count in own.items())
-    return generation_shard(model, layout, rank) - reused
+    shardings = training.share(rank), training.shard(rank), layout.share(rank)
+    own = count_parts(model, training, training.own_stages(rank))
+    reused = sum(count * _reused(model, part, *shardings) for part, count in own.items())
+    return generation_parameters(model, layout, rank) - reused
 
 
 def whole_model(model: ModelSpec) -> int:
-    return held(model, Layout(1, 1, (model.layers,)), 0).total
-
-
-class Load(NamedTuple):
-    """A step's samples."""
-
-    prompts: int
-    samples: int  # per prompt
-    prompt_tokens: int
-    response_tokens: int
-
-    @property
-    def length(self) -> int:
-        return self.prompt_tokens + self.response_tokens
-
-    def rows(self, role: Role) -> int:
-        """The tokens of one group that go through the model."""
-        if role.share_prompts and role.name != "reward_model":
-            return self.prompt_tokens + self.samples * self.response_tokens
-        return self.samples * self.length
-
-    def micro_batches(self, role: Role, prompts: int, budget: Budget) -> tuple[int, float]:
-        """How many a DP rank runs for that many prompts, and the rows of each."""
-        sequences = prompts * self.samples / role.layout.dp
-        rows = prompts * self.rows(role) / role.layout.dp
-        if budget.sequences:
-            count = ceil(sequences / budget.sequences)
-        else:
-            count = min(max(ceil(rows / budget.tokens), role.layout.pp), ceil(sequences))
-        return count, max(rows / count, self.length)
+    """Count the parameters of the unsharded model, including the vocabulary's padding."""
+    return training_parameters(model, Layout(1, 1, (model.num_layers,)), 0).total

@@ -46,7 +46,7 @@ def copies_between(sources: PieceIndex, targets: Sequence[Piece]) -> list[Copy]:
     copies: list[Copy] = []
     for target in targets:
         for part, source in sources.find(target.region):
-            copy = Copy(source.window(part), target.window(part))
+            copy = Copy(source.view(part), target.view(part))
             if copies and all(map(_follows, copy, copies[-1])):
                 size = copies[-1].source.rows * copies[-1].source.columns + part.size
                 copy = Copy(*(StridedView(window.offset, 1, size, size) for window in copies.pop()))

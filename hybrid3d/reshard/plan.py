@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from hybrid3d.models.pieces import ParamShard, Region
-from hybrid3d.models.shards import cut_for_training, generation_shards, stage_weights
+from hybrid3d.models.shards import generation_shards, split_for_training, stage_weights
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.cluster import Cluster
 from hybrid3d.parallel_state.layout import GenerationLayout, Sharding
@@ -70,7 +70,7 @@ def plan_switch(
     stages = [stage_weights(model, training, stage) for stage in range(len(training.stages))]
     trained = {weight.vllm for stage in training.own_stages(rank) for weight in stages[stage]}
     own_weights = [weight for weight in model.weights() if weight.vllm in trained]
-    cut_stage = cache(lambda stage, share: cut_for_training(model, stages[stage], share))
+    cut_stage = cache(lambda stage, share: split_for_training(model, stages[stage], share))
 
     def regions(param_shards: list[ParamShard]) -> list[Region]:
         return [piece.region for param_shard in param_shards for piece in param_shard.pieces]

@@ -9,7 +9,7 @@ from hybrid3d.data.messages import join_parts
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.data.template import ChatTemplate
 from hybrid3d.models.episode import Episode
-from hybrid3d.models.families import read_json
+from hybrid3d.models.hf_config import read_json
 
 if TYPE_CHECKING:
     from hybrid3d.training.engine import MegatronEngine

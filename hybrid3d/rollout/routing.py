@@ -18,7 +18,7 @@ from hybrid3d.models.spec import ModelSpec
 class RoutingLog:
     def __init__(self, model: ModelSpec, device: torch.device) -> None:
         assert model.moe
-        self._layers, self._per_token = model.expert_layers, model.moe.per_token
+        self._layers, self._per_token = model.expert_layers, model.moe.top_k
         self._device = device
         self.bytes_per_token = 2 * len(self._layers) * self._per_token
         self.kept: dict[str, Tensor] = {}
@@ -29,7 +29,7 @@ class RoutingLog:
         self._table = torch.full(shape, -1, dtype=torch.int16, device=self._device)
         for module in model.modules():
             if isinstance(module, MoERunner):
-                column = self._table.flatten(0, 1)[:, module.layer_id - self._layers.start]
+                column = self._table.flatten(0, 1)[:, self._layers.index(module.layer_id)]
                 module.router.set_capture_fn(partial(_record, column))
 
     def keep(self, name: str, blocks: list[int], tokens: int) -> None:

@@ -222,12 +222,12 @@ class TrainableEngine(MegatronEngine):
         """How evenly the updates since the last call have used the experts, if there are any."""
         if not (moe := self.role.model.moe):
             return {}
-        load = torch.zeros(self.role.model.layers, moe.experts, device=self.world.device)
+        load = torch.zeros(self.role.model.num_layers, moe.num_experts, device=self.world.device)
         for router in self._routers:
             load[router.layer_number - 1] = router.load
             router.load.zero_()
         dist.all_reduce(load)
-        load = load[moe.first_layer :]
+        load = load[list(self.role.model.expert_layers)]
         busiest = load.amax(dim=1) / load.mean(dim=1)
         figures = {"max": busiest.max(), "mean": busiest.mean()}
         metrics = {f"expert_load_{name}": value.item() for name, value in figures.items()}

@@ -1,4 +1,4 @@
-"""One rank's part of a model, as a megatron-core GPTModel that takes packed micro-batches."""
+"""Builds a rank's part of a model as a megatron-core GPTModel that takes packed micro-batches."""
 
 import re
 from collections.abc import Callable
@@ -21,12 +21,13 @@ from hybrid3d.models.pieces import ParamShard
 from hybrid3d.models.shards import padded_vocab_size, stage_shards
 from hybrid3d.training.activation_offload import offloaded_activations
 from hybrid3d.training.layers.heads import LogProbHead, ScalarHead
-from hybrid3d.training.layers.spec import layer_spec
+from hybrid3d.training.layers.spec import layer_options, layer_spec
 from hybrid3d.training.layers.transformer import PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch
 
 
 def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
+    """Translate a role's model, parallel layout and precision into megatron-core's config."""
     model, layout = role.model, role.layout
     stages = [["decoder"] * layers for layers in layout.stages]
     stages[0].insert(0, "embedding")
@@ -36,31 +37,16 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         "recompute_method": "uniform",
         "recompute_num_layers": 1,
     }
-    moe = model.moe and {
-        "num_moe_experts": model.moe.experts,
-        "moe_ffn_hidden_size": model.moe.width,
-        "moe_shared_expert_intermediate_size": model.moe.shared_width or None,
-        "moe_router_topk": model.moe.per_token,
-        "moe_router_pre_softmax": True,  # or a top k of 1 is refused; our router ignores it
-        "moe_token_dispatcher_type": "alltoall",
-        "expert_model_parallel_size": layout.ep,
-        "expert_tensor_parallel_size": layout.expert_tp,
-    }
     return TransformerConfig(
-        num_layers=model.layers,
-        hidden_size=model.hidden,
-        ffn_hidden_size=model.ffn,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
+        num_layers=model.num_layers,
+        hidden_size=model.hidden_size,
+        **layer_options(role),
         normalization="RMSNorm",
-        layernorm_epsilon=model.norm_eps,
-        qk_layernorm=model.family.qk_norm,
+        layernorm_epsilon=model.final_norm.eps,
         gated_linear_unit=True,
         activation_func=F.silu,
         use_te_activation_func=True,  # that is, the one in the layer spec
         add_bias_linear=False,
-        add_qkv_bias=model.family.qkv_bias,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         bf16=dtype == torch.bfloat16,
@@ -76,30 +62,30 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         batch_p2p_comm=layout.chunks == 1,
         # Losses come already divided, so neither the schedule nor DDP may divide again.
         calculate_per_token_loss=True,
-        **(moe or {}),
         fp8="hybrid" if role.fp8 else None,
         fp8_recipe="tensorwise",  # keeps no history, so a checkpoint needs none
-        # Also has TE add to the gradient in every micro-batch, and keep nothing in the lent block.
+        # With this, Transformer Engine also accumulates the gradient in every micro-batch, and
+        # keeps nothing in the memory that is lent to vLLM.
         disable_parameter_transpose_cache=True,
         **(recompute if role.recompute and role.strategy == "megatron" else {}),
     )
 
 
-def _rope(folder: Path, head_dim: int) -> tuple[Tensor, float]:
-    """Return RoPE's inverse frequencies, and the factor on cos and sin."""
+def _rope(folder: Path, rotary_dim: int) -> tuple[Tensor, float]:
+    """Return a model's RoPE inverse frequencies, and the factor that scales its cos and sin."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    config.head_dim = head_dim  # vLLM rotates this many, whatever the config says
+    config.head_dim = rotary_dim  # vLLM rotates this many, whatever the config says
     if (kind := config.rope_parameters["rope_type"]) != "default":
         frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
         if kind == "yarn":  # vLLM applies attn_factor, and transformers ignores it
             factor *= config.rope_parameters.get("attn_factor", 1)
         return frequencies, factor
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
     return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
 
 
-class _SparseLookups(TorchFunctionMode):
-    """A dense gradient of the embedding would be written, and added, in every micro-batch."""
+class _SparseEmbeddingGradient(TorchFunctionMode):
+    """Makes the embedding's gradient sparse, so that no micro-batch writes a whole dense one."""
 
     def __torch_function__(
         self, function: Any, _: Any, arguments: Any = (), options: Any = None
@@ -110,7 +96,10 @@ class _SparseLookups(TorchFunctionMode):
 
 
 class PackedModel(GPTModel):
-    """One pipeline stage."""
+    """Runs one pipeline stage of a model on micro-batches of packed sequences.
+
+    `built` is called with each layer before the next is allocated, so that FSDP can shard it.
+    """
 
     def __init__(
         self,
@@ -137,8 +126,8 @@ class PackedModel(GPTModel):
         for module in self.decoder.modules():
             if hasattr(module, "fuse_wgrad_accumulation"):
                 module.fuse_wgrad_accumulation = role.training is not None
-        rotated = model.latent.rope if model.latent else model.head_dim
-        frequencies, self.rope_factor = _rope(role.folder, rotated)
+        (rotary_dim,) = {layer.mixer.rotary_dim for layer in model.layer_counts}  # one RoPE table
+        frequencies, self.rope_factor = _rope(role.folder, rotary_dim)
         self.frequencies = frequencies.to(device)
         self.output_layer: nn.Module
         if self.post_process and model.head == "scalar":
@@ -153,44 +142,41 @@ class PackedModel(GPTModel):
         self._first_layer, self._offloads = layout.layers(stage).start, role.offload_activations
 
     def param_shards(self) -> dict[Tensor, ParamShard]:
-        """Pair each parameter with its slot; one without a slot would never be loaded."""
-        by_name, first_layer = (
-            {param_shard.name: param_shard for param_shard in self._param_shards},
-            self._first_layer,
-        )
-        matched = {}
+        """Map each parameter to the shard that says which tensor regions it holds.
+
+        Any mismatch with the model's spec raises, as such a parameter would never be loaded.
+        """
+        by_name, matched = {shard.name: shard for shard in self._param_shards}, {}
         for name, parameter in self.named_parameters():
-            name = re.sub(r"(?<=layers\.)\d+", lambda n: str(int(n[0]) + first_layer), name)
-            if (
-                param_shard := by_name.pop(name, None)
-            ) is None or param_shard.shape != parameter.shape:
-                raise RuntimeError(
-                    f"Megatron's {name} {tuple(parameter.shape)} is not {param_shard}"
-                )
-            matched[parameter] = param_shard
+            # Megatron numbers a stage's layers from 0, and the shards number them globally.
+            name = re.sub(r"(?<=layers\.)\d+", lambda n: str(int(n[0]) + self._first_layer), name)
+            shard = by_name.pop(name, None)
+            if shard is None or shard.shape != parameter.shape:
+                raise RuntimeError(f"Megatron's {name} {tuple(parameter.shape)} is not {shard}")
+            matched[parameter] = shard
         if by_name:
             raise RuntimeError(f"Megatron lacks {', '.join(by_name)}")
         return matched
 
     def forget_batch(self) -> None:
-        """Drop what Megatron keeps of the last micro-batch, which would stay in the lent block."""
+        """Drop Megatron's references to the last micro-batch, whose memory is lent to vLLM next."""
         self.set_input_tensor(None)
         for layer in self.decoder.layers:
             if dispatcher := getattr(layer.mlp, "token_dispatcher", None):
                 vars(dispatcher).update(dict.fromkeys(["probs", *dispatcher.cudagraph_attrs]))
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        """The head's outputs on the last stage, else hidden states for the next."""
+        """Return the head's outputs on the last stage, and hidden states on any other."""
         angles = batch.positions[:, None].float() * self.frequencies
         cos, sin = angles.cos() * self.rope_factor, angles.sin() * self.rope_factor
-        if (routing := batch.routing) is not None:  # sequence parallelism splits the rows
+        if (routing := batch.routing) is not None:  # sequence parallelism splits the tokens
             routing = routing.chunk(self.tp_group.size())[self.tp_group.rank()]
-        row = PackedRow(runs=batch.attention, cos=cos, sin=sin, routing=routing)
-        with _SparseLookups():
+        packed = PackedRow(runs=batch.attention, cos=cos, sin=sin, routing=routing)
+        with _SparseEmbeddingGradient():
             hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
         offloading = self._offloads and torch.is_grad_enabled()
         with (
             offloaded_activations(angles.device, self.post_process) if offloading else nullcontext()
         ):
-            hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=row)
+            hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=packed)
         return self.output_layer(hidden, batch) if self.post_process else hidden

@@ -1,0 +1,28 @@
+"""Reads the size of each kind of micro-batch from the config keys that verl has for it."""
+
+from typing import Any
+
+from hybrid3d.config.defaults import micro_batch_sizes
+from hybrid3d.config.schema import LogProbPass
+from hybrid3d.errors import InputError
+from hybrid3d.job.role import Budget
+
+
+def read_budget(section: Any, key: str, prefix: str, dp: int) -> Budget:
+    """Return the micro-batch size that a section sets in its keys that begin with `prefix`."""
+    tokens = getattr(section, f"{prefix}max_token_len_per_gpu")
+    is_log_prob_pass = isinstance(section, LogProbPass)
+    if section.log_prob_use_dynamic_bsz if is_log_prob_pass else section.use_dynamic_bsz:
+        return Budget(tokens)
+    return Budget(tokens, sequences_per_rank(section, key, prefix, dp))
+
+
+def sequences_per_rank(section: Any, key: str, prefix: str, dp: int) -> int:
+    """Return a micro-batch's fixed number of sequences, which is set per GPU or over all of DP."""
+    per_gpu, total = micro_batch_sizes(section, prefix)
+    name = f"{key}.{prefix}micro_batch_size"
+    if bool(per_gpu) == bool(total):
+        raise InputError(f"without use_dynamic_bsz, set one of {name}_per_gpu and {name}")
+    if total and total % dp:
+        raise InputError(f"{name}={total} sequences cannot be split over {dp} DP ranks")
+    return per_gpu or total // dp

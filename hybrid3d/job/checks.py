@@ -1,0 +1,75 @@
+"""Refuses settings that are each valid alone but contradict one another or the models."""
+
+import re
+from operator import attrgetter
+
+from hybrid3d.config import Config
+from hybrid3d.config.algorithms import BUILT_IN
+from hybrid3d.config.keys import ROLLOUT, full
+from hybrid3d.config.limits import MAX_RESPONSES, shorten
+from hybrid3d.errors import InputError
+from hybrid3d.job.role import Role
+
+
+def check_batch_sizes(config: Config) -> None:
+    """Refuse a batch whose prompts and samples per prompt multiply to too many responses."""
+    for name in "train_batch_size", "gen_batch_size":
+        prompts, n = getattr(config.data, name), config.rollout.n
+        if prompts * n > MAX_RESPONSES:
+            raise InputError(
+                f"data.{name} x {ROLLOUT}.n = {prompts} x {n}: "
+                f"a batch may have at most {MAX_RESPONSES} responses"
+            )
+
+
+def check_lengths(config: Config, roles: dict[str, Role]) -> None:
+    """Refuse length limits that exceed a model's context or what vLLM is set to accept."""
+    data, rollout = config.data, config.rollout
+    positions = roles["actor"].model.max_positions
+    longest = data.max_prompt_length + data.max_response_length
+    limits = f"data.max_prompt_length + data.max_response_length = {longest}"
+    for name, role in roles.items():
+        if name != "reward_model" and longest > role.model.max_positions:
+            raise InputError(
+                f"{limits} is more than the {name}'s {role.model.max_positions} positions"
+            )
+    if not longest <= rollout.max_model_len <= positions:
+        raise InputError(
+            f"{ROLLOUT}.max_model_len={rollout.max_model_len} must lie between {limits} and the "
+            f"model's {positions} positions"
+        )
+    if (
+        not rollout.enable_chunked_prefill
+        and rollout.max_num_batched_tokens < rollout.max_model_len
+    ):
+        raise InputError(
+            f"without chunked prefill, {ROLLOUT}.max_num_batched_tokens must be at least "
+            f"{rollout.max_model_len}, the longest sequence"
+        )
+
+
+def check_algorithm(config: Config) -> None:
+    """Refuse an unknown estimator or loss, and algorithm settings that cannot work together."""
+    algorithm, extras = config.algorithm, config.reward.reward_kwargs
+    for key, names in BUILT_IN.items():
+        name = attrgetter(full(key))(config)
+        if name not in names and not re.fullmatch(r".+[.:]\w+", name):
+            raise InputError(
+                f"{full(key)}={shorten(name)} is none of {', '.join(names)}, nor file.py:function"
+            )
+    if algorithm.adv_estimator == "gae" and not config.critic.enable:
+        raise InputError("algorithm.adv_estimator=gae needs critic.enable=true")
+    filtering = algorithm.filter_groups
+    if filtering.enable and filtering.metric == "seq_final_reward" and algorithm.use_kl_in_reward:
+        raise InputError(
+            "algorithm.filter_groups.metric=seq_final_reward: the KL penalty makes nearly every "
+            "group differ, so nothing would be filtered; use seq_reward"
+        )
+    overlong = extras.overlong_buffer_cfg
+    if overlong.enable and not 0 < overlong.len <= extras.max_resp_len:
+        raise InputError(
+            f"reward.reward_kwargs.overlong_buffer_cfg.len={overlong.len} must lie between 1 and "
+            f"the response limit ({extras.max_resp_len})"
+        )
+    if config.trainer.val_only and not config.data.val_files:
+        raise InputError("trainer.val_only needs data.val_files")

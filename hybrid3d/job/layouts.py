@@ -1,0 +1,91 @@
+"""Builds parallel layouts from a config, and checks that the models can be split that way."""
+
+from hybrid3d.config.keys import ROLLOUT
+from hybrid3d.config.schema import Parallel
+from hybrid3d.errors import InputError
+from hybrid3d.job.role import Role
+from hybrid3d.models.shards import why_not_divisible
+from hybrid3d.models.spec import ModelSpec
+from hybrid3d.parallel_state.layout import Layout, split_layers
+
+# The keys of the parallel sizes, within a role's section of the config.
+TP = "megatron.tensor_model_parallel_size"
+PP = "megatron.pipeline_model_parallel_size"
+EP = "megatron.expert_model_parallel_size"
+EXPERT_TP = "megatron.expert_tensor_parallel_size"
+GENERATION_TP = f"{ROLLOUT}.tensor_model_parallel_size"
+GENERATION_EP = f"{ROLLOUT}.expert_parallel_size"
+
+
+def training_layout(parallel: Parallel, key: str, model: ModelSpec, ranks: int) -> Layout:
+    """Return the TP, PP, DP and EP layout that the role under the config key `key` asks for."""
+    tp, pp = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
+    tp_key, pp_key = f"{key}.{TP}", f"{key}.{PP}"
+    if ranks % (tp * pp):
+        raise InputError(
+            f"{tp_key} x {pp_key} = {tp} x {pp} does not divide the number of ranks ({ranks}); "
+            "see trainer.n_gpus_per_node"
+        )
+    if problem := why_not_divisible(model, tp):
+        raise InputError(f"{tp_key}={tp} {problem}")
+    ends = parallel.override_transformer_config
+    first, last = ends.num_layers_in_first_pipeline_stage, ends.num_layers_in_last_pipeline_stage
+    chunks = parallel.virtual_pipeline_model_parallel_size if pp > 1 else 1
+    try:
+        stages = split_layers(model.num_layers, pp * chunks, first, last)
+        return Layout(
+            tp,
+            ranks // (tp * pp),
+            stages,
+            chunks,
+            *_expert_sizes(parallel, key, model, ranks // pp),
+        )
+    except ValueError as error:
+        uneven = " and num_layers_in_{first,last}_pipeline_stage" * bool(first or last)
+        uneven += f" and virtual_pipeline_model_parallel_size={chunks}" * (chunks > 1)
+        raise InputError(f"{pp_key}={pp}{uneven}: {error}") from None
+
+
+def _needs_sequence_parallel(model: ModelSpec) -> bool:
+    return any(
+        layer.mixer.needs_sequence_parallel or layer.mlp.needs_sequence_parallel
+        for layer in model.layer_counts
+    )
+
+
+def _expert_sizes(parallel: Parallel, key: str, model: ModelSpec, ranks: int) -> tuple[int, int]:
+    """Return the checked EP and expert TP sizes for a pipeline stage of `ranks` ranks."""
+    tp, ep = parallel.tensor_model_parallel_size, parallel.expert_model_parallel_size
+    ep_key, tp_key = f"{key}.{EP}", f"{key}.{EXPERT_TP}"
+    if tp > 1 and not parallel.sequence_parallel and _needs_sequence_parallel(model):
+        raise InputError(f"{key}.megatron.sequence_parallel must be on for this model under TP")
+    if not model.moe:
+        if ep > 1 or parallel.expert_tensor_parallel_size not in (None, 1, tp):
+            raise InputError(f"{ep_key if ep > 1 else tp_key} is set, but the model has no experts")
+        return 1, 1
+    expert_tp = parallel.expert_tensor_parallel_size or tp
+    for name, size, what, whole in (
+        (ep_key, ep, "the model's experts", model.moe.num_experts),
+        (tp_key, expert_tp, "an expert's width", model.moe.intermediate_size),
+        (f"{ep_key} x {tp_key}", ep * expert_tp, "the ranks of a pipeline stage", ranks),
+    ):
+        if whole % size:
+            raise InputError(f"{name}={size} does not divide {what} ({whole})")
+    return ep, expert_tp
+
+
+def why_not_generating(actor: Role, tp: int, ep: int) -> str | None:
+    """Return why vLLM cannot generate with this TP and EP, or None if it can."""
+    setting, moe = f"{GENERATION_TP}={tp}", actor.model.moe
+    if actor.layout.size % tp:
+        return f"{setting} does not divide the number of ranks ({actor.layout.size})"
+    if problem := why_not_divisible(actor.model, tp, generation=True):
+        return f"{setting} {problem}"
+    if ep > 1 and (ep != tp or not moe or moe.num_experts % ep):
+        return (
+            f"{GENERATION_EP}={ep} must be 1, or equal the generation TP ({tp}) and "
+            "divide the model's experts"
+        )
+    if ep == 1 and moe and (moe.intermediate_size % tp or tp > moe.num_experts):
+        return f"{setting} cannot split these experts"
+    return None

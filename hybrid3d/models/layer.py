@@ -1,0 +1,130 @@
+"""Describes a decoder layer as a token mixer, an MLP and their norms.
+
+The rest of hybrid3d asks these parts for their weights, cache size and FLOPs, so a new kind of
+mixer or MLP is one more subclass. All sizes count elements, not bytes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hybrid3d.models.weights import ModulePath, Shape, Weight
+
+
+class Sublayer(ABC):
+    """Declares what a mixer, an MLP and a norm must each say about themselves."""
+
+    @abstractmethod
+    def weights(self, path: ModulePath, hidden_size: int) -> Iterator[Weight]:
+        """Yield the trained parameters of this sublayer, named as the module at `path`."""
+
+    @abstractmethod
+    def saved_per_token(self, hidden_size: int) -> int:
+        """Estimate the activations per token kept for the backward pass, over all TP ranks."""
+
+    def flops_per_token(self, hidden_size: int) -> int:
+        """Count the forward FLOPs of multiplying one token by this sublayer's weight matrices."""
+        weights = self.weights(ModulePath("", ""), hidden_size)
+        return 2 * sum(weight.size for weight in weights if weight.is_matrix)
+
+
+class Mixer(Sublayer):
+    """Describes the sublayer that passes information between tokens, such as attention."""
+
+    num_attention_heads: int
+    needs_sequence_parallel = False  # under TP
+
+    @property
+    @abstractmethod
+    def rotary_dim(self) -> int:
+        """Return how many of a head's dimensions RoPE rotates."""
+
+    @property
+    @abstractmethod
+    def flops_per_token_pair(self) -> int:
+        """Count the forward FLOPs of one token attending to one other, over all heads."""
+
+    @abstractmethod
+    def cached_per_token(self, tp: int) -> int:
+        """Count the elements that one token adds to the KV cache of each of `tp` ranks."""
+
+    def prefill_workspace(self, tp: int) -> int:
+        """Estimate the elements of scratch memory that vLLM's prefill needs on each rank."""
+        return 0
+
+    def why_not_divisible(self, tp: int, generation: bool) -> str | None:
+        """Return why a TP size that divides the attention heads still cannot be used, or None."""
+        return None
+
+
+class MLP(Sublayer):
+    """Describes the sublayer that transforms each token alone: a dense MLP, or experts."""
+
+    needs_sequence_parallel = False  # under TP
+
+    @property
+    @abstractmethod
+    def dense_size(self) -> int:
+        """Return the intermediate size of the part that every token goes through, or 0."""
+
+    def routed_per_token(self, hidden_size: int) -> int:
+        """Estimate the activations that vLLM allocates to send one token through its experts."""
+        return 0
+
+    def constants(self, path: ModulePath) -> dict[str, Shape]:
+        """Return the names and shapes of the tensors that are loaded but never trained."""
+        return {}
+
+
+@dataclass(frozen=True)
+class NormConfig(Sublayer):
+    """Describes an RMSNorm over the hidden states."""
+
+    eps: float
+
+    def weights(self, path: ModulePath, hidden_size: int) -> Iterator[Weight]:
+        name = f"{path.hf}.weight"
+        yield Weight(f"{path.megatron}.weight", name, "none", {name: (hidden_size,)})
+
+    def saved_per_token(self, hidden_size: int) -> int:
+        return 2 * hidden_size  # its input and its output
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Describes one decoder layer without its index, so that layers of one shape compare equal."""
+
+    input_norm: NormConfig
+    mixer: Mixer
+    pre_mlp_norm: NormConfig
+    mlp: MLP
+
+    def _sublayers(self, index: int = 0) -> Iterator[tuple[Sublayer, ModulePath]]:
+        path = layer_path(index)
+        yield self.input_norm, path.child("input_layernorm")
+        yield self.mixer, path.child("self_attention", "self_attn")
+        yield self.pre_mlp_norm, path.child("pre_mlp_layernorm", "post_attention_layernorm")
+        yield self.mlp, mlp_path(index)
+
+    def weights(self, index: int, hidden_size: int) -> Iterator[Weight]:
+        """Yield the layer's trained parameters, named as those of the model's layer `index`."""
+        for sublayer, path in self._sublayers(index):
+            yield from sublayer.weights(path, hidden_size)
+
+    def saved_per_token(self, hidden_size: int) -> int:
+        """Estimate the activations per token that the whole layer keeps for its backward pass."""
+        return sum(sublayer.saved_per_token(hidden_size) for sublayer, _ in self._sublayers())
+
+    def flops_per_token(self, hidden_size: int) -> int:
+        """Count the forward FLOPs of multiplying one token by the layer's weight matrices."""
+        return sum(sublayer.flops_per_token(hidden_size) for sublayer, _ in self._sublayers())
+
+
+def layer_path(index: int) -> ModulePath:
+    """Return the module names that Megatron and Hugging Face give to a decoder layer."""
+    return ModulePath(f"decoder.layers.{index}", f"model.layers.{index}")
+
+
+def mlp_path(index: int) -> ModulePath:
+    """Return the module names that Megatron and Hugging Face give to a decoder layer's MLP."""
+    return layer_path(index).child("mlp")

@@ -1,0 +1,79 @@
+"""Combines a job's memory and time estimates, and says what to change if it does not fit."""
+
+from typing import NamedTuple
+
+from hybrid3d.config.defaults import is_left_out
+from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS, ROLLOUT
+from hybrid3d.job.job import Job
+from hybrid3d.job.layouts import GENERATION_TP, PP, TP
+from hybrid3d.parallel_state.cluster import GIB, Cluster
+from hybrid3d.planner import memory, timing
+from hybrid3d.planner.load import Load
+from hybrid3d.planner.sizes import generation_parameters
+
+PARAM_OFFLOAD, OPTIMIZER_OFFLOAD = "megatron.param_offload", "megatron.optimizer_offload"
+
+
+class Estimate(NamedTuple):
+    """Holds a job's estimated GPU memory and seconds for each phase, and whether it fits."""
+
+    memory: dict[str, memory.Bytes]
+    seconds: dict[str, float]
+    fits: bool
+
+    @property
+    def peak(self) -> int:
+        return max(phase.total() for phase in self.memory.values())
+
+    @property
+    def step_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+
+def estimate(job: Job, cluster: Cluster, load: Load, margin: float = 1) -> Estimate:
+    """Estimate a job's memory and time, and whether it fits in the fraction `margin` of each GPU.
+
+    Token budgets count as configured. If their reduction after running out of memory counted too,
+    the search would raise them again on a restart.
+    """
+    phases, card = memory.fullest(job, cluster.card, load), cluster.card
+    fits = all(
+        each.total() <= card.memory * (1 if name == "generation" else margin)
+        for name, each in phases.items()
+    )
+    fits &= not _weights_exceed_utilization(job, cluster)
+    return Estimate(phases, timing.step(job, cluster, load, phases["generation"]["kv_cache"]), fits)
+
+
+def _weights_exceed_utilization(job: Job, cluster: Cluster) -> bool:
+    """Return whether vLLM's weights alone fill the memory that `gpu_memory_utilization` allows."""
+    rollout = job.config.rollout
+    shard = memory.item_bytes(job) * generation_parameters(job.actor.model, job.generation, 0)
+    by_utilization = "kv_cache_memory_bytes" not in rollout.engine_kwargs.vllm
+    return by_utilization and shard >= rollout.gpu_memory_utilization * cluster.card.memory
+
+
+def advice_to_fit(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
+    """Suggest changes to a job that does not fit, starting with the one that frees most memory."""
+    phase, parts = max(found.memory.items(), key=lambda each: each[1].total())
+    if _weights_exceed_utilization(job, cluster) and parts.total() <= cluster.card.memory:
+        return [f"raise {GENERATION_TP} or {ROLLOUT}.gpu_memory_utilization"]
+    over, role = parts.total() - cluster.card.memory, job.roles.get(phase.split()[0], job.actor)
+    updating, key = phase.endswith("update"), ROLE_KEYS[role.name]
+    options = [
+        (parts["activations"] * (phase != "generation"), f"lower the token budget under {key}"),
+        (
+            parts["activations"] * (updating and not role.recompute),
+            "set actor_rollout_ref.model.enable_gradient_checkpointing=true",
+        ),
+        (parts["reference"] * (role.name != "ref"), f"set {REF}.{PARAM_OFFLOAD}=true"),
+        (parts["optimizer"] * (phase != "actor update"), f"set {ACTOR}.{OPTIMIZER_OFFLOAD}=true"),
+        (parts["critic"] * (role.name != "critic"), f"set critic.{OPTIMIZER_OFFLOAD}=true"),
+        (parts["weights"] * (phase == "generation"), f"raise {GENERATION_TP}"),
+    ]
+    useful = [text for size, text in sorted(options, reverse=True) if size > max(over / 2, GIB)]
+    sizes_open = all(is_left_out(job.config, f"{ACTOR}.{size}") for size in (TP, PP))
+    last = (
+        f"use more than {cluster.ranks} GPUs" if sizes_open else "raise TP or PP, or use more GPUs"
+    )
+    return [*useful, last]

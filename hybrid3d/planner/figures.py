@@ -1,0 +1,38 @@
+"""Collects a job's estimates into the figures that `hybrid3d plan` prints as text or as JSON."""
+
+from typing import Any
+
+from hybrid3d.job.job import Job
+from hybrid3d.parallel_state.cluster import Cluster
+from hybrid3d.planner import sizes
+from hybrid3d.planner.estimate import Estimate, advice_to_fit
+from hybrid3d.planner.memory import item_bytes
+from hybrid3d.planner.timing import switch_seconds
+
+
+def figures(job: Job, cluster: Cluster, found: Estimate) -> dict[str, Any]:
+    """Return a job's memory, its seconds and the cost of its switch to generation, for JSON."""
+    model, layout, item = job.actor.model, job.actor.layout, item_bytes(job)
+    ranks = layout.replica(0)
+    received = item * max(sizes.lacking(model, job.generation, rank) for rank in ranks)
+    smallest = min(sizes.training_parameters(model, layout, rank).total for rank in ranks)
+    gathered = item * (sizes.whole_model(model) - smallest // layout.shards)
+    totals = {phase: parts.total() for phase, parts in found.memory.items()}
+    return {
+        "fits": found.fits,
+        "advice": [] if found.fits else advice_to_fit(job, cluster, found),
+        "generation_groups": job.generation.groups(),
+        "memory": {
+            "card_bytes": int(cluster.card.memory),
+            "generation_bytes": totals.pop("generation"),
+            "training_bytes": max(totals.values()),
+            "phases": found.memory,
+        },
+        "switch": {
+            "bytes_received_max": received,
+            "bytes_received_full_gather": gathered,
+            "least_seconds": switch_seconds(job, cluster, received),
+            "least_seconds_full_gather": switch_seconds(job, cluster, gathered),
+        },
+        "seconds": found.seconds | {"step": found.step_seconds},
+    }

@@ -1,0 +1,47 @@
+"""Describes the samples of one training step, and how they divide into micro-batches."""
+
+from math import ceil
+from typing import NamedTuple
+
+from hybrid3d.config import Config
+from hybrid3d.errors import InputError
+from hybrid3d.job.role import Budget, Role
+
+
+class Load(NamedTuple):
+    """Gives the number and the typical lengths of the samples in one training step."""
+
+    prompts: int
+    samples: int  # per prompt
+    prompt_tokens: int
+    response_tokens: int
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + self.response_tokens
+
+    def group_tokens(self, role: Role) -> int:
+        """Count the tokens that a model computes for one prompt and all of its responses."""
+        if role.share_prompts and role.name != "reward_model":
+            return self.prompt_tokens + self.samples * self.response_tokens
+        return self.samples * self.length
+
+    def micro_batches(self, role: Role, prompts: int, budget: Budget) -> tuple[int, float]:
+        """Return how many micro-batches a DP rank runs for `prompts`, and the tokens in each."""
+        sequences = prompts * self.samples / role.layout.dp
+        tokens = prompts * self.group_tokens(role) / role.layout.dp
+        if budget.sequences:
+            count = ceil(sequences / budget.sequences)
+        else:
+            count = min(max(ceil(tokens / budget.tokens), role.layout.pp), ceil(sequences))
+        return count, max(tokens / count, self.length)
+
+
+def load_of(config: Config, prompt: int | None = None, response: int | None = None) -> Load:
+    """Return a step's load at the given prompt and response lengths, or else at their limits."""
+    data = config.data
+    for name, typical in ("prompt", prompt), ("response", response):
+        if (typical or 0) > (limit := getattr(data, f"max_{name}_length")):
+            raise InputError(f"--{name}-tokens {typical} is over data.max_{name}_length={limit}")
+    lengths = prompt or data.max_prompt_length, response or data.max_response_length
+    return Load(data.train_batch_size, config.rollout.n, *lengths)
