@@ -5,14 +5,13 @@ from math import prod
 
 from hybrid3d.config import Config
 from hybrid3d.config.defaults import fill_in, is_left_out
-from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve
+from hybrid3d.job.layouts import GENERATION_TP
 from hybrid3d.job.roles import Reader
 from hybrid3d.parallel_state.cluster import Cluster
 from hybrid3d.planner.kv_cache import cache_bytes_for
 
-GENERATION_TP = f"{ROLLOUT}.tensor_model_parallel_size"
 SEQUENCES = 16  # of the full length, for which the KV cache should have room at least
 
 
