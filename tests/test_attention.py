@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hybrid3d.kernels.attention import TiledAttention
+from hybrid3d.kernels import attention
 from hybrid3d.models.episode import Episode
 from hybrid3d.training import packing
 
@@ -21,7 +21,7 @@ GROUPS = [(130, [1, 129, 2, 1100 if GPU else 70]), (1, [65]), (64, [3, 66]), (7,
 )
 def test_each_response_sees_its_prompt_and_its_own_past(heads, kv_heads, size, monkeypatch):
     if not GPU:  # so that short runs span several
-        monkeypatch.setattr(packing, "QUERY_SPAN", packing.TILE_ROWS)
+        monkeypatch.setattr(attention, "QUERY_SPAN", attention.TILE_TOKENS)
     episodes, plan, sequences, rows = [], [], [], 0
     for group, (prompt, lengths) in enumerate(GROUPS):
         plan.append([len(episodes) + i for i in range(len(lengths))])
@@ -41,12 +41,12 @@ def test_each_response_sees_its_prompt_and_its_own_past(heads, kv_heads, size, m
         found = F.scaled_dot_product_attention(*alone, is_causal=True, scale=0.2, enable_gqa=True)
         want[own] = found.transpose(0, 1)
     inputs = [x.to(DEVICE).requires_grad_() for x in (q, k, v)]
-    got = TiledAttention.apply(*inputs, runs, 0.2)
+    got = attention.TiledAttention.apply(*inputs, runs, 0.2)
     results = zip(
         (got, *torch.autograd.grad(got, inputs, outer.to(DEVICE))),
         (want, *torch.autograd.grad(want, exact, outer.double())),
         strict=True,
     )
-    for name, (found, right) in zip(["output", "by q", "by k", "by v"], results, strict=True):
+    for name, (found, right) in zip(["output", "dq", "dk", "dv"], results, strict=True):
         error, norms = ((x.flatten(1).norm(dim=1)) for x in (found.cpu() - right, right))
         assert (error < (0.02 if GPU else 1e-5) * (norms + norms.mean())).all(), name

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybrid3d.job.role import Budget
+from hybrid3d.kernels import attention
 from hybrid3d.models.episode import Episode
 from hybrid3d.parallel_state.layout import Layout
-from hybrid3d.training import packing
 from hybrid3d.training.packing import count_tokens, pack, plan_micro_batches
 
 
@@ -99,7 +99,7 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
 def test_the_kernels_tiles_meet_each_query_and_visible_key_once(episodes, padding, tile, span):
     ((plan,),) = plan_micro_batches(episodes, Budget(10**6), Layout(1, 1, (1,)), True)
     length = max(1, padding + sum(count_tokens(episodes, prefix_group) for prefix_group in plan))
-    with patch.multiple(packing, TILE_ROWS=tile, QUERY_SPAN=span * tile):
+    with patch.multiple(attention, TILE_TOKENS=tile, QUERY_SPAN=span * tile):
         runs = pack(episodes, np.zeros(len(episodes), int), plan, length, "cpu").attention
     keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()
     ends = zip(pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True)

@@ -1,1 +1,4 @@
-"""Triton kernels, each beside its plain torch twin."""
+"""Triton kernels, one operation to a file, each beside the plain torch version that a CPU runs.
+
+Importing Triton needs no GPU: a kernel is compiled at its first launch.
+"""

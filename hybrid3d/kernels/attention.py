@@ -1,54 +1,130 @@
-"""Attention on Hopper GPUs, which reads a shared prompt's keys where they lie.
+"""Causal attention over packed sequences, several of which may share one prompt's keys.
 
-torch's FlashAttention 2 uses none of Hopper's instructions, needs the prompt's keys copied for each
-response, and makes each key's gradient once for every query head. It takes twice as long.
+On Hopper GPUs, the Triton kernels here read a shared prompt's keys in place. Elsewhere `attend`
+uses torch's FlashAttention 2, or plain SDPA in fp32 and on a CPU. FlashAttention 2 takes twice as
+long on Hopper: it uses none of Hopper's instructions, needs a copy of the prompt's keys for each
+response, and computes each key's gradient once for every query head.
 
-A program holds one tile of rows, and meets the other side's tiles in turn. Those are copied in
-whole, so they may end with rows of the next run, which get a probability of zero.
+Each Triton program holds one tile of queries and loops over tiles of keys, or the reverse. Tiles
+are loaded whole, so one may end with tokens of the next sequence, which get a probability of zero.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
-# Triton reads a kernel's annotations as its own types, so pointers and sizes carry none.
+# Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
 
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from hybrid3d.training.packing import TILE_ROWS, Attention
+# A tile has TILE_TOKENS tokens, and a program that computes dk and dv covers at most QUERY_SPAN
+# queries. These values were the fastest on an H200.
+TILE_TOKENS, QUERY_SPAN = 64, 1024
+TILE, LOG2_E = tl.constexpr(TILE_TOKENS), tl.constexpr(1.4426950408889634)
 
-TILE, LOG2_E = tl.constexpr(TILE_ROWS), tl.constexpr(1.4426950408889634)
+
+@dataclass(frozen=True)
+class Attention:
+    """Describes which keys the queries of a packed micro-batch attend to.
+
+    Each sequence of queries attends causally to its own sequence of keys, and the two are aligned
+    at their ends. If sequences share a prompt's keys, `key_rows` gives the token index of each key.
+    """
+
+    query_ends: list[int]  # These two are the host's copies of cu_seqlens, and start with 0.
+    key_ends: list[int]
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    key_rows: Tensor | None
+    query_tiles: Tensor  # These two are the tables that `tiles` returns.
+    key_tiles: Tensor
+
+
+def tiles(query_ends: list[int], keys: list[np.ndarray]) -> tuple[list[list[int]], list[list[int]]]:
+    """List the query tiles and key tiles that the kernels' programs work on, the costliest first.
+
+    `keys` has the token indices of each sequence's keys. The results are token indices too.
+    A query tile is [its start, its sequence's start and end, its shared keys' start and end].
+    A key tile is [its start, its end, the start and end of a span of queries that attend to it].
+    """
+    query_tiles, key_tiles = [], []
+    for (start, end), own in zip(pairwise(query_ends), keys, strict=True):
+        shared = int(own[0]), int(own[0]) + len(own) - (end - start)
+        query_tiles += [[first, start, end, *shared] for first in range(start, end, TILE_TOKENS)]
+        for low, high in shared, (start, end):
+            key_tiles += [
+                [first, min(first + TILE_TOKENS, high), query, min(query + QUERY_SPAN, end)]
+                for first in range(low, high, TILE_TOKENS)
+                for query in range(max(first, start), end, QUERY_SPAN)
+            ]
+    query_tiles.sort(key=lambda tile: tile[1] - tile[0] + tile[3] - tile[4])
+    return query_tiles, sorted(key_tiles, key=lambda tile: tile[2] - tile[3])
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, seqs: Attention, scale: float | None = None) -> Any:
+    """Compute attention on [tokens, heads, head_dim] with the fastest kernel that supports it."""
+    if q.is_cuda and suits(q):
+        return TiledAttention.apply(q, k, v, seqs, scale or q.shape[2] ** -0.5)
+    if seqs.key_rows is not None:
+        k, v = k.index_select(0, seqs.key_rows), v.index_select(0, seqs.key_rows)
+    if q.is_cuda and q.dtype != torch.float32:
+        sizes = seqs.cu_seqlens_q, seqs.cu_seqlens_k, seqs.max_seqlen_q, seqs.max_seqlen_k
+        return varlen_attn(q, k, v, *sizes, scale=scale, window_size=(-1, 0))
+    queries, keys = ([b - a for a, b in pairwise(e)] for e in (seqs.query_ends, seqs.key_ends))
+    each = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
+    return torch.cat([_attend_torch(*sequence, scale) for sequence in each])
+
+
+def _attend_torch(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """Compute one sequence's attention with torch's SDPA."""
+    visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    output = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
 
 
 def suits(q: Tensor) -> bool:
+    """Say whether the Triton kernels support these queries and the GPU that they are on."""
     hopper = torch.cuda.get_device_capability(q.device)[0] == 9
     return hopper and q.dtype == torch.bfloat16 and q.shape[2] in (64, 128) and q.numel() < 2**31
 
 
-@triton.jit
-def _places(rows, head, HEADS: tl.constexpr, SIZE: tl.constexpr):
-    return (rows[:, None] * HEADS + head) * SIZE + tl.arange(0, SIZE)[None, :]
+# The kernels use FlashAttention's names. LSE is the log-sum-exp of each query's scores, in base 2,
+# and DELTA is the dot product of each query's output with that output's gradient.
 
 
 @triton.jit
-def _query_tile(Q, tiles, HEADS: tl.constexpr, SIZE: tl.constexpr):
-    """This program's queries, where they lie, and the steps that `_scores` takes over the run."""
-    head, tile = tl.program_id(0), tiles + 5 * tl.program_id(1)
+def _offsets(tokens, head, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
+    return (tokens[:, None] * HEADS + head) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+
+
+@triton.jit
+def _query_tile(Q, tile_table, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
+    """Load this program's queries. Also return their offsets, and the bounds of their keys."""
+    head, tile = tl.program_id(0), tile_table + 5 * tl.program_id(1)
     first, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     shared_start, shared_end = tl.load(tile + 3), tl.load(tile + 4)
     shared_steps = tl.cdiv(shared_end - shared_start, TILE)
-    run = first, shared_steps, shared_start, shared_end, start - shared_steps * TILE, end
-    rows, steps = first + tl.arange(0, TILE), shared_steps + (first - start) // TILE + 1
-    places, inside = _places(rows, head, HEADS, SIZE), rows[:, None] < end
-    return tl.load(Q + places, mask=inside, other=0), head, rows, end, places, inside, steps, run
+    bounds = first, shared_steps, shared_start, shared_end, start - shared_steps * TILE, end
+    tokens, steps = first + tl.arange(0, TILE), shared_steps + (first - start) // TILE + 1
+    offsets, mask = _offsets(tokens, head, HEADS, HEAD_DIM), tokens[:, None] < end
+    return tl.load(Q + offsets, mask=mask, other=0), head, tokens, end, offsets, mask, steps, bounds
 
 
 @triton.jit
-def _scores(q, K, V, column, run, step):
-    first, shared_steps, shared_start, shared_end, own_origin, own_end = run
+def _scores(q, K, V, column, bounds, step):
+    """Score the queries against key tile number `step`. The shared prompt's tiles come first."""
+    first, shared_steps, shared_start, shared_end, own_origin, own_end = bounds
     start = tl.where(step < shared_steps, shared_start, own_origin) + step * TILE
     end = tl.where(step < shared_steps, shared_end, own_end)
     k, v = K.load([start, column]), V.load([start, column])
@@ -61,102 +137,102 @@ def _scores(q, K, V, column, run, step):
 
 
 @triton.jit
-def _forward(
-    Q, K, V, OUT, NORMALISERS, tiles, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+def _fwd(
+    Q, K, V, OUT, LSE, tile_table, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
 ):  # fmt: skip
-    q, head, rows, end, places, inside, steps, run = _query_tile(Q, tiles, HEADS, SIZE)
-    peak, total = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
-    out = tl.zeros([TILE, SIZE], tl.float32)
+    q, head, tokens, end, offsets, mask, steps, bounds = _query_tile(Q, tile_table, HEADS, HEAD_DIM)
+    row_max, row_sum = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
+    out = tl.zeros([TILE, HEAD_DIM], tl.float32)
     for step in range(steps):
-        scores, _, v = _scores(q, K, V, head // (HEADS // KV_HEADS) * SIZE, run, step)
-        higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
-        shrink, p = tl.exp2(peak - higher), tl.exp2(scores * (scale * LOG2_E) - higher[:, None])
-        peak, total = higher, total * shrink + tl.sum(p, 1)
-        out = tl.dot(p.to(v.dtype), v, out * shrink[:, None])
-    tl.store(OUT + places, out * (1 / total)[:, None], mask=inside)
-    tl.store(NORMALISERS + rows * HEADS + head, peak + tl.log2(total), mask=rows < end)
+        scores, _, v = _scores(q, K, V, head // (HEADS // KV_HEADS) * HEAD_DIM, bounds, step)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * (scale * LOG2_E))
+        alpha, p = tl.exp2(row_max - new_max), tl.exp2(scores * (scale * LOG2_E) - new_max[:, None])
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
+        out = tl.dot(p.to(v.dtype), v, out * alpha[:, None])
+    tl.store(OUT + offsets, out * (1 / row_sum)[:, None], mask=mask)
+    tl.store(LSE + tokens * HEADS + head, row_max + tl.log2(row_sum), mask=tokens < end)
 
 
 @triton.jit
-def _by_queries(
-    Q, K, V, OUT, NORMALISERS, BY_OUT, MEANS, BY_Q, tiles, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+def _bwd_dq(
+    Q, K, V, OUT, LSE, DOUT, DELTA, DQ, tile_table, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
 ):  # fmt: skip
-    q, head, rows, end, places, inside, steps, run = _query_tile(Q, tiles, HEADS, SIZE)
-    by_out = tl.load(BY_OUT + places, mask=inside, other=0)
-    mean = tl.sum(by_out.to(tl.float32) * tl.load(OUT + places, mask=inside, other=0), 1)
-    tl.store(MEANS + rows * HEADS + head, mean, mask=rows < end)
-    normaliser = tl.load(NORMALISERS + rows * HEADS + head, mask=rows < end, other=0)
-    by_q = tl.zeros([TILE, SIZE], tl.float32)
+    q, head, tokens, end, offsets, mask, steps, bounds = _query_tile(Q, tile_table, HEADS, HEAD_DIM)
+    dout = tl.load(DOUT + offsets, mask=mask, other=0)
+    delta = tl.sum(dout.to(tl.float32) * tl.load(OUT + offsets, mask=mask, other=0), 1)
+    tl.store(DELTA + tokens * HEADS + head, delta, mask=tokens < end)
+    lse = tl.load(LSE + tokens * HEADS + head, mask=tokens < end, other=0)
+    dq = tl.zeros([TILE, HEAD_DIM], tl.float32)
     for step in range(steps):
-        scores, k, v = _scores(q, K, V, head // (HEADS // KV_HEADS) * SIZE, run, step)
-        p = tl.exp2(scores * (scale * LOG2_E) - normaliser[:, None])
-        by_scores = p * (tl.dot(by_out, tl.trans(v)) - mean[:, None])
-        by_q = tl.dot(by_scores.to(k.dtype), k, by_q)
-    tl.store(BY_Q + places, by_q * scale, mask=inside)
+        scores, k, v = _scores(q, K, V, head // (HEADS // KV_HEADS) * HEAD_DIM, bounds, step)
+        p = tl.exp2(scores * (scale * LOG2_E) - lse[:, None])
+        ds = p * (tl.dot(dout, tl.trans(v)) - delta[:, None])
+        dq = tl.dot(ds.to(k.dtype), k, dq)
+    tl.store(DQ + offsets, dq * scale, mask=mask)
 
 
 @triton.jit
-def _by_keys(
-    Q, K, V, NORMALISERS, BY_OUT, MEANS, BY_K, BY_V, tiles, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+def _bwd_dkdv(
+    Q, K, V, LSE, DOUT, DELTA, DK, DV, tile_table, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, tile = tl.program_id(0) % KV_HEADS, tiles + 4 * (tl.program_id(0) // KV_HEADS)
+    kv_head, tile = tl.program_id(0) % KV_HEADS, tile_table + 4 * (tl.program_id(0) // KV_HEADS)
     keys, keys_end = tl.load(tile) + tl.arange(0, TILE), tl.load(tile + 1)
     start, end = tl.load(tile + 2), tl.load(tile + 3)
-    places, inside = _places(keys, kv_head, KV_HEADS, SIZE), keys[:, None] < keys_end
-    k, v = tl.load(K + places, mask=inside, other=0), tl.load(V + places, mask=inside, other=0)
-    by_k, by_v = tl.zeros([TILE, SIZE], tl.float32), tl.zeros([TILE, SIZE], tl.float32)
+    offsets, mask = _offsets(keys, kv_head, KV_HEADS, HEAD_DIM), keys[:, None] < keys_end
+    k, v = tl.load(K + offsets, mask=mask, other=0), tl.load(V + offsets, mask=mask, other=0)
+    dk, dv = tl.zeros([TILE, HEAD_DIM], tl.float32), tl.zeros([TILE, HEAD_DIM], tl.float32)
     for step in range(tl.cdiv(end - start, TILE) * GROUP):
         head, first = kv_head * GROUP + step % GROUP, start + step // GROUP * TILE
-        rows = first + tl.arange(0, TILE)
-        q, by_out = Q.load([first, head * SIZE]), BY_OUT.load([first, head * SIZE])
-        normaliser = tl.load(NORMALISERS + rows * HEADS + head, mask=rows < end, other=0)
-        normaliser = tl.where(rows < end, normaliser, float("inf"))
-        mean = tl.load(MEANS + rows * HEADS + head, mask=rows < end, other=0)
-        p = tl.exp2(tl.dot(k, tl.trans(q)) * (scale * LOG2_E) - normaliser[None, :])
+        queries = first + tl.arange(0, TILE)
+        q, dout = Q.load([first, head * HEAD_DIM]), DOUT.load([first, head * HEAD_DIM])
+        lse = tl.load(LSE + queries * HEADS + head, mask=queries < end, other=0)
+        lse = tl.where(queries < end, lse, float("inf"))
+        delta = tl.load(DELTA + queries * HEADS + head, mask=queries < end, other=0)
+        p = tl.exp2(tl.dot(k, tl.trans(q)) * (scale * LOG2_E) - lse[None, :])
         if first < keys_end:
-            p = tl.where(keys[:, None] <= rows[None, :], p, 0)
-        by_v = tl.dot(p.to(q.dtype), by_out, by_v)
-        by_scores = p * (tl.dot(v, tl.trans(by_out)) - mean[None, :])
-        by_k = tl.dot(by_scores.to(q.dtype), q, by_k)
-    tl.atomic_add(BY_K + places, by_k * scale, mask=inside, sem="relaxed")
-    tl.atomic_add(BY_V + places, by_v, mask=inside, sem="relaxed")
+            p = tl.where(keys[:, None] <= queries[None, :], p, 0)
+        dv = tl.dot(p.to(q.dtype), dout, dv)
+        ds = p * (tl.dot(v, tl.trans(dout)) - delta[None, :])
+        dk = tl.dot(ds.to(q.dtype), q, dk)
+    tl.atomic_add(DK + offsets, dk * scale, mask=mask, sem="relaxed")
+    tl.atomic_add(DV + offsets, dv, mask=mask, sem="relaxed")
 
 
-def _in_tiles(x: Tensor) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x.flatten(1), [TILE_ROWS, x.shape[2]])
+def _descriptor(x: Tensor) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(x.flatten(1), [TILE_TOKENS, x.shape[2]])
 
 
 class TiledAttention(torch.autograd.Function):
-    """On [rows, heads, size]."""
+    """Run the Triton kernels on q, k and v of shape [tokens, heads, head_dim]."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, runs: Attention, scale: float) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, seqs: Attention, scale: float) -> Tensor:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        out, normalisers = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-        ctx.runs, ctx.sizes = runs, (scale, q.shape[1], *k.shape[1:])
-        _forward[q.shape[1], len(runs.query_tiles)](
-            q, _in_tiles(k), _in_tiles(v), out, normalisers,
-            runs.query_tiles, *ctx.sizes, num_stages=3,
+        out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+        ctx.seqs, ctx.sizes = seqs, (scale, q.shape[1], *k.shape[1:])
+        _fwd[q.shape[1], len(seqs.query_tiles)](
+            q, _descriptor(k), _descriptor(v), out, lse,
+            seqs.query_tiles, *ctx.sizes, num_stages=3,
         )  # fmt: skip
-        ctx.save_for_backward(q, k, v, out, normalisers)
+        ctx.save_for_backward(q, k, v, out, lse)
         return out
 
     @staticmethod
-    def backward(ctx: Any, by_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        (q, k, v, out, normalisers), runs = ctx.saved_tensors, ctx.runs
-        by_out, means = by_out.contiguous(), torch.empty_like(normalisers)
-        by_q, by_kv = torch.empty_like(q), k.new_zeros(2, *k.shape, dtype=torch.float32)
-        _by_queries[q.shape[1], len(runs.query_tiles)](
-            q, _in_tiles(k), _in_tiles(v), out, normalisers, by_out, means, by_q,
-            runs.query_tiles, *ctx.sizes, num_stages=2,
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        (q, k, v, out, lse), seqs = ctx.saved_tensors, ctx.seqs
+        dout, delta = dout.contiguous(), torch.empty_like(lse)
+        dq, dkv = torch.empty_like(q), k.new_zeros(2, *k.shape, dtype=torch.float32)
+        _bwd_dq[q.shape[1], len(seqs.query_tiles)](
+            q, _descriptor(k), _descriptor(v), out, lse, dout, delta, dq,
+            seqs.query_tiles, *ctx.sizes, num_stages=2,
         )  # fmt: skip
-        _by_keys[(k.shape[1] * len(runs.key_tiles),)](
-            _in_tiles(q), k, v, normalisers, _in_tiles(by_out), means, *by_kv,
-            runs.key_tiles, *ctx.sizes, num_stages=2,
+        _bwd_dkdv[(k.shape[1] * len(seqs.key_tiles),)](
+            _descriptor(q), k, v, lse, _descriptor(dout), delta, *dkv,
+            seqs.key_tiles, *ctx.sizes, num_stages=2,
         )  # fmt: skip
-        by_k, by_v = by_kv.to(k.dtype)
-        return by_q, by_k, by_v, None, None
+        dk, dv = dkv.to(k.dtype)
+        return dq, dk, dv, None, None

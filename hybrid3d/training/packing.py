@@ -3,19 +3,19 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hybrid3d.job.role import Budget
+from hybrid3d.kernels.attention import Attention, tiles
 from hybrid3d.models.episode import Episode
 from hybrid3d.parallel_state.layout import Layout
 
 PADDING_RUN = 128  # padding attends to itself, so it is cut into runs that cost little
 TOLERATED_PADDING = 0.03
-TILE_ROWS, QUERY_SPAN = 64, 1024  # for the attention kernels; the fastest on an H200
 
 PrefixGroup = list[int]  # episodes that share one pass over their prompt
 MicroBatchPlan = list[PrefixGroup]
@@ -116,41 +116,6 @@ def padded_rows(
     rows = [max(1, -(-count // multiple)) * multiple for count in tokens]
     cheap = max(rows) * len(rows) <= (1 + TOLERATED_PADDING) * sum(rows)
     return [max(rows)] * len(rows) if layout.chunks > 1 or (layout.pp > 1 and cheap) else rows
-
-
-@dataclass(frozen=True)
-class Attention:
-    """Runs of queries, each seeing its own run of keys causally, with their ends aligned."""
-
-    query_ends: list[int]  # both start with 0
-    key_ends: list[int]
-    cu_seqlens_q: Tensor  # the same two on the device
-    cu_seqlens_k: Tensor
-    max_seqlen_q: int
-    max_seqlen_k: int
-    key_rows: Tensor | None  # the row of each key, if a prompt's keys serve several runs
-    query_tiles: Tensor  # the same runs, cut up as `tiles` says
-    key_tiles: Tensor
-
-
-def tiles(query_ends: list[int], keys: list[np.ndarray]) -> tuple[list[list[int]], list[list[int]]]:
-    """The work of the attention kernels' programs, the largest first. All numbers are rows.
-
-    A tile of queries is [its start, its run's start and end, its shared keys' start and end].
-    A tile of keys is [its start, its end, the start and end of some queries that see it].
-    """
-    of_queries, of_keys = [], []
-    for (start, end), own in zip(pairwise(query_ends), keys, strict=True):
-        shared = int(own[0]), int(own[0]) + len(own) - (end - start)
-        of_queries += [[first, start, end, *shared] for first in range(start, end, TILE_ROWS)]
-        for low, high in shared, (start, end):
-            of_keys += [
-                [first, min(first + TILE_ROWS, high), row, min(row + QUERY_SPAN, end)]
-                for first in range(low, high, TILE_ROWS)
-                for row in range(max(first, start), end, QUERY_SPAN)
-            ]
-    of_queries.sort(key=lambda tile: tile[1] - tile[0] + tile[3] - tile[4])
-    return of_queries, sorted(of_keys, key=lambda tile: tile[2] - tile[3])
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from hybrid3d.job.role import LOGIT_ROWS
-from hybrid3d.kernels.ops import logit_gradient, softmax_sums
+from hybrid3d.kernels.log_probs import logit_gradient, softmax_sums
 from hybrid3d.training.packing import MicroBatch
 
 

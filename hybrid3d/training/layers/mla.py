@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from hybrid3d.kernels.ops import Rope
+from hybrid3d.kernels.attention import attend
+from hybrid3d.kernels.rope import Rope
 from hybrid3d.models.spec import MLAConfig
-from hybrid3d.training.layers.transformer import PackedRow, RMSNorm, attend, new_weight
+from hybrid3d.training.layers.transformer import PackedRow, RMSNorm, new_weight
 
 NORM_EPS = 1e-6  # transformers uses this for the latents, whatever the config says
 

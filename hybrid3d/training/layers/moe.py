@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hybrid3d.kernels.ops import SwiGlu
+from hybrid3d.kernels.swiglu import SwiGlu
 from hybrid3d.models.spec import Groups, MoEConfig
 from hybrid3d.training.layers.transformer import new_weight
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hybrid3d.config.schema import Optim
-from hybrid3d.kernels.ops import AdamStep, adamw
+from hybrid3d.kernels.adamw import AdamStep, adamw
 from hybrid3d.training.strategies.offload import Offload
 
 MOMENTS = "exp_avg", "exp_avg_sq"
