@@ -25,7 +25,8 @@ from hybrid3d.training.layers.model import transformer_config
 from hybrid3d.training.layers.moe import Router
 from hybrid3d.training.megatron_private import process_groups
 from hybrid3d.training.packing import MicroBatch, pack, padded_rows, plan_micro_batches
-from hybrid3d.training.strategies.ddp import DataParallelStrategy, DDPStrategy
+from hybrid3d.training.strategies.base import DataParallelStrategy
+from hybrid3d.training.strategies.ddp import DDPStrategy
 from hybrid3d.training.strategies.fsdp import FSDPStrategy
 from hybrid3d.training.strategies.offload import Offload
 from hybrid3d.training.strategies.optimizer import MOMENTS, Optimizer

@@ -1,1 +1,1 @@
-"""How data-parallel ranks share a model: DDP, FSDP, the optimizer and offloading."""
+"""Data-parallel strategies (DDP and FSDP), and the optimizer and offloading that both use."""

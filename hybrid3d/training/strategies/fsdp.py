@@ -1,4 +1,4 @@
-"""The second strategy: PyTorch's FSDP2 on the same megatron-core model."""
+"""The `fsdp2` strategy wraps the same megatron-core model in PyTorch's FSDP2."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,17 +18,17 @@ from hybrid3d.job.role import Role
 from hybrid3d.models.pieces import ParamShard
 from hybrid3d.parallel_state.world import World
 from hybrid3d.training.layers.model import PackedModel
-from hybrid3d.training.strategies.ddp import DataParallelStrategy
+from hybrid3d.training.strategies.base import DataParallelStrategy
 from hybrid3d.training.strategies.optimizer import Optimizer, Shard
 
 
 @cache
 def _mesh(
-    device: str, pp: int, copies: int, shards: int, tp: int, timeout: timedelta
+    device: str, pp: int, replicas: int, shards: int, tp: int, timeout: timedelta
 ) -> DeviceMesh:
     names = "pp", "copies", "shards", "tp"
-    mesh = init_device_mesh(device, (pp, copies, shards, tp), mesh_dim_names=names)
-    for name in "copies", "shards":  # a mesh has no argument for it
+    mesh = init_device_mesh(device, (pp, replicas, shards, tp), mesh_dim_names=names)
+    for name in "copies", "shards":  # init_device_mesh takes no timeout.
         dist.distributed_c10d._set_pg_timeout(timeout, mesh.get_group(name))
     return mesh
 
@@ -37,10 +37,12 @@ class FSDPStrategy(DataParallelStrategy):
     """Each DP rank has a part of the weights, the gradients and the optimizer's state.
 
     A trained model's shards are the fp32 master weights, and are cast as they are gathered. Each
-    layer is gathered by itself; the embedding, last norm and head together, for a whole pass.
+    layer is its own FSDP unit. The embedding, final norm and head form one more unit, which stays
+    gathered for a whole pass.
 
-    FSDP knows of one copy alone. Its own hybrid sharding would sum the copies' gradients in every
-    micro-batch, and hold a second gradient shard outside the lent block meanwhile.
+    With hybrid sharding, FSDP is given only one replica's ranks, and the replicas' gradients are
+    all-reduced here. FSDP's own hybrid sharding would all-reduce them in every micro-batch, and
+    meanwhile hold a second gradient shard outside the lent block.
     """
 
     def __init__(self, role: Role, config: Any, world: World) -> None:
@@ -48,7 +50,7 @@ class FSDPStrategy(DataParallelStrategy):
         layout, self._config = role.layout, config
         sizes = layout.pp, layout.dp // layout.shards, layout.shards, layout.tp
         self._mesh = _mesh(world.device.type, *sizes, world.timeout)
-        self._summed_as = torch.bfloat16 if role.fsdp.reduce_dtype[0] == "b" else torch.float32
+        self._reduce_dtype = torch.bfloat16 if role.fsdp.reduce_dtype[0] == "b" else torch.float32
         self._units: list[Any] = []
         self._largest_unit = 0
         self.stages = self.wrapped = []
@@ -58,30 +60,27 @@ class FSDPStrategy(DataParallelStrategy):
             self.stages.append(stage)
             for layer, following in pairwise(stage.decoder.layers):
                 layer.set_modules_to_forward_prefetch([following] * role.fsdp.forward_prefetch)
-            # FSDP's own record of the order is cleared by each backward pass of a pipeline.
+            # In a pipeline, each backward pass clears the order that FSDP would prefetch by.
             for layer, following in pairwise([*stage.decoder.layers, stage]):
                 following.set_modules_to_backward_prefetch([layer])
 
-        self._whole: dict[Tensor, Any] = {}  # each local tensor's distributed parameter
+        self._dtensors: dict[Tensor, Any] = {}  # This maps each local shard to its parameter.
         self.param_shards = {}
-        for parameter, param_shard in (
-            pair for stage in self.stages for pair in stage.param_shards().items()
-        ):
-            local = parameter.to_local().detach()  # type: ignore[attr-defined]
-            self._whole[local], self.param_shards[local] = (
-                parameter,
-                param_shard.shard(*layout.shard(world.rank)),
-            )
-        # With FSDP's padding, which a shard at the end of an uneven split has.
+        for stage in self.stages:
+            for parameter, param_shard in stage.param_shards().items():
+                local = parameter.to_local().detach()  # type: ignore[attr-defined]
+                self._dtensors[local] = parameter
+                self.param_shards[local] = param_shard.shard(*layout.shard(world.rank))
+        # The owners include the padding that FSDP adds to the last shards of an uneven split.
         self.owners = [
             local.new_empty(0).set_(local.untyped_storage()) for local in self.param_shards
         ]
 
     def _shard(self, module: nn.Module) -> None:
         settings, dtype = self.role.fsdp, self._config.params_dtype
-        own = [p for p in module.parameters() if type(p) is nn.Parameter]  # not yet sharded
-        self._largest_unit = max(self._largest_unit, sum(p.numel() for p in own))
-        for parameter in own:
+        unsharded = [p for p in module.parameters() if type(p) is nn.Parameter]
+        self._largest_unit = max(self._largest_unit, sum(p.numel() for p in unsharded))
+        for parameter in unsharded:
             parameter.requires_grad_(bool(self.role.training))
             parameter.data = parameter.data.float() if self.role.training else parameter.data
         reshards = settings.reshard_after_forward and not isinstance(module, PackedModel)
@@ -89,10 +88,10 @@ class FSDPStrategy(DataParallelStrategy):
             module,
             mesh=self._mesh["shards"],
             reshard_after_forward=reshards,
-            mp_policy=MixedPrecisionPolicy(dtype, self._summed_as, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(dtype, self._reduce_dtype, cast_forward_inputs=False),
         )
-        unit.set_reshard_after_backward(reshards, recurse=False)  # else `finish_pass` does it
-        unit.set_gradient_divide_factor(1)  # losses come already divided
+        unit.set_reshard_after_backward(reshards, recurse=False)  # `finish_pass` reshards the rest.
+        unit.set_gradient_divide_factor(1)  # The losses are already normalized.
         unit.set_force_sum_reduction_for_comms(True)
         self._units.append(unit)
 
@@ -125,14 +124,14 @@ class FSDPStrategy(DataParallelStrategy):
 
     @contextmanager
     def gradients(self) -> Iterator[None]:
-        """Left to FSDP, they would be made on its own stream, which cannot use the lent block."""
+        """Allocate the gradients in the lent block, which FSDP's own stream could not use."""
         try:
-            for local, parameter in self._whole.items():
+            for local, parameter in self._dtensors.items():
                 parameter.grad = torch.zeros_like(parameter)
                 vars(local)["main_grad"] = parameter.grad.to_local()
             yield
         finally:
-            for local, parameter in self._whole.items():
+            for local, parameter in self._dtensors.items():
                 parameter.grad = vars(local)["main_grad"] = None
 
     def zero_gradients(self) -> None:
@@ -142,45 +141,44 @@ class FSDPStrategy(DataParallelStrategy):
         for unit in self._units:
             unit.reshard()
         if backward:
-            self._sum_copies()
-            self._sum_shared_gradients()
+            self._all_reduce_replicas()
+            self._all_reduce_shared_weights()
 
-    def _sum_copies(self) -> None:
-        if (copies := self._mesh.get_group("copies")).size() > 1:
+    def _all_reduce_replicas(self) -> None:
+        if (replicas := self._mesh.get_group("copies")).size() > 1:
             for gradient in (_gradient(local) for local in self.param_shards if local.numel()):
-                dist.all_reduce(total := gradient.to(self._summed_as), group=copies)
+                dist.all_reduce(total := gradient.to(self._reduce_dtype), group=replicas)
                 gradient.copy_(total)
 
-    def _sum_shared_gradients(self) -> None:
-        """As Megatron does: of what TP ranks apply to different rows or heads; of tied weights."""
+    def _all_reduce_shared_weights(self) -> None:
+        """All-reduce the gradients that Megatron's `finalize_model_grads` would.
+
+        Those are the tied embeddings, and the weights that TP ranks apply to different tokens or
+        heads, such as norms.
+        """
         layout, tied = self.role.layout, self.role.model.tied
-        by_tp = []
+        tp_grads = []
         for local, param_shard in self.param_shards.items():
-            by_heads = param_shard.name.endswith(("q_layernorm.weight", "k_layernorm.weight"))
-            by_rows = self._config.sequence_parallel and not param_shard.name.startswith(
-                "output_layer"
-            )
-            if layout.tp > 1 and param_shard.replicated and (by_heads or by_rows):
-                by_tp.append(_gradient(local).view(-1))
-            if (
-                layout.pp > 1
-                and tied
-                and param_shard.name.startswith(("embedding", "output_layer"))
-            ):
+            name = param_shard.name
+            split_heads = name.endswith(("q_layernorm.weight", "k_layernorm.weight"))
+            split_tokens = self._config.sequence_parallel and not name.startswith("output_layer")
+            if layout.tp > 1 and param_shard.replicated and (split_heads or split_tokens):
+                tp_grads.append(_gradient(local).view(-1))
+            if layout.pp > 1 and tied and name.startswith(("embedding", "output_layer")):
                 dist.all_reduce(_gradient(local), group=parallel_state.get_embedding_group())
-        if by_tp:
-            flat = torch.cat(by_tp)
+        if tp_grads:
+            flat = torch.cat(tp_grads)
             dist.all_reduce(flat, group=parallel_state.get_tensor_model_parallel_group())
-            torch._foreach_copy_(by_tp, flat.split([len(each) for each in by_tp]))
+            torch._foreach_copy_(tp_grads, flat.split([len(each) for each in tp_grads]))
 
     def finish_param_sync(self) -> None:
-        """An update changes the shards alone."""
+        """Do nothing: an update changes only the local shards, and each pass gathers them."""
 
     def offsets(self) -> list[list[tuple[ParamShard, int]]]:
         return [[(param_shard, 0)] for param_shard in self.param_shards.values()]
 
     def side_stream_bytes(self) -> int:
-        """Two units being gathered, and one being reduced."""
+        """Return the bytes for two FSDP units being all-gathered and one being reduced."""
         gathered = 2 * self._config.params_dtype.itemsize
         return self._largest_unit * gathered + self._largest_unit * 4 // self.role.layout.shards
 

@@ -1,4 +1,4 @@
-"""Parking tensors in host memory while their GPU memory serves something else."""
+"""Offload tensors to host memory, so that their GPU memory can be used for something else."""
 
 import mmap
 import weakref
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class Offload:
-    """Tensors that each own their storage. They start out parked.
+    """Keeps tensors in host memory, except inside `on_device`. Each must own its whole storage.
 
     The host memory is allocated and pinned once, and copies run on a side stream.
     """
@@ -19,10 +19,10 @@ class Offload:
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         self._tensors = [tensor.detach() for tensor in tensors]
         starts = list(accumulate((-(-t.nbytes // 64) * 64 for t in tensors), initial=0))
-        pages = mmap.mmap(-1, max(1, starts[-1]), mmap.MAP_PRIVATE)  # whole pages, to be pinned
+        pages = mmap.mmap(-1, max(1, starts[-1]), mmap.MAP_PRIVATE)  # Pinning needs whole pages.
         host = torch.frombuffer(pages, dtype=torch.uint8)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and tensors else None
-        if self._stream:  # torch's own pinned allocator rounds up to a power of two
+        if self._stream:  # torch's pinned allocator would round the size up to a power of two.
             cudart = torch.cuda.cudart()
             torch.cuda.check_error(cudart.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
             weakref.finalize(
@@ -32,27 +32,31 @@ class Offload:
             host[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             for tensor, start in zip(tensors, starts, strict=False)
         ]
-        self._park(changed=True)
+        self._to_host(changed=True)
 
     @contextmanager
     def on_device(self, changed: bool) -> Iterator[None]:
-        """Start bringing the tensors back; call `wait` before using them."""
+        """Start copying the tensors to the device. Call `wait` before using them.
+
+        On exit their device memory is freed, after a copy back to the host if `changed` is set.
+        """
         for tensor in self._tensors:
             tensor.untyped_storage().resize_(tensor.nbytes)
         self._copy(self.host, self._tensors)
         try:
             yield
         finally:
-            self._park(changed)
+            self._to_host(changed)
 
     def wait(self) -> None:
+        """Make the current stream wait for the copies that have been started."""
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
 
-    def _park(self, changed: bool) -> None:
+    def _to_host(self, changed: bool) -> None:
         if changed:
             self._copy(self._tensors, self.host)
-        self.wait()  # whatever gets this memory next runs after the copies
+        self.wait()  # The next user of this memory must run after the copies.
         for tensor in self._tensors:
             tensor.untyped_storage().resize_(0)
 

@@ -1,4 +1,4 @@
-"""AdamW on a rank's shards, with its state allocated at once and parked on request."""
+"""AdamW over a rank's shards. Its state is allocated up front, and can be offloaded to the host."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,10 +16,12 @@ MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 class Shard(NamedTuple):
+    """The elements `part` of a parameter, which this rank updates, and their flat fp32 master."""
+
     parameter: Tensor
-    part: range  # the elements of it that this rank updates
-    master: Tensor  # those, flat and in fp32
-    adam: Any  # torch's AdamW, or NVIDIA's FusedAdam
+    part: range
+    master: Tensor
+    adam: Any  # This is torch's AdamW or NVIDIA's FusedAdam.
 
 
 class Optimizer:
@@ -32,8 +34,11 @@ class Optimizer:
         norm: Callable[[], float],
         apply: Callable[[], object],
     ) -> None:
-        """From the strategy: `norm` gives the masters their gradients and returns the whole
-        model's norm; `apply` steps each Adam and passes the new weights on."""
+        """Allocate the state of `shards`. The strategy supplies the two callbacks.
+
+        `norm` sets the master weights' gradients and returns the whole model's gradient norm.
+        `apply` steps each Adam and copies the new master weights into the model.
+        """
         self._shards, self._config, self._norm, self._apply = shards, config, norm, apply
         self.updates = 0
         self._adams = list({id(shard.adam): shard.adam for shard in shards}.values())
@@ -44,36 +49,38 @@ class Optimizer:
                 group["fused"] = True
 
         precision = config.override_optimizer_config
-        compact = [
+        bf16_moments = [
             name
             for name in MOMENTS
             if precision.use_precision_aware_optimizer
             and getattr(precision, f"{name}_dtype") == "bf16"
         ]
-        for adam in self._adams if compact else []:
-            adam.step = lambda adam=adam: self._step_compactly(adam)
+        for adam in self._adams if bf16_moments else []:
+            adam.step = lambda adam=adam: self._step_with_bf16_moments(adam)
 
-        # Made now, so that none of it lands in the lent block at the first step.
+        # The state is allocated now, so that none of it lands in the lent block at the first step.
         offloaded: list[Tensor] = []
         for parameter, _, master, adam in shards:
             moments = {
-                name: torch.zeros_like(master, dtype=torch.bfloat16 if name in compact else None)
+                name: torch.zeros_like(
+                    master, dtype=torch.bfloat16 if name in bf16_moments else None
+                )
                 for name in MOMENTS
             }
-            counts_itself = isinstance(adam, torch.optim.AdamW)  # FusedAdam counts by group
-            step = {"step": torch.zeros((), device=device)} if counts_itself else {}
+            step_in_state = isinstance(adam, torch.optim.AdamW)  # FusedAdam counts steps per group.
+            step = {"step": torch.zeros((), device=device)} if step_in_state else {}
             adam.state[master] = moments | step
             offloaded += moments.values()
-            if parameter.dtype != master.dtype:  # in fp32 the master is the parameter itself
+            if parameter.dtype != master.dtype:  # An fp32 parameter is its own master.
                 offloaded.append(master)
         self._offload = Offload(offloaded if offload else [], device)
 
     def on_device(self, changed: bool = True) -> AbstractContextManager[None]:
-        """The other methods work only inside this."""
+        """Bring offloaded state to the device. The other methods work only inside this context."""
         return self._offload.on_device(changed)
 
     def step(self, lr: float) -> float:
-        """Clip and apply the gradient, unless it is not finite. Returns its norm."""
+        """Clip and apply the gradient if it is finite, and return its norm before clipping."""
         self._offload.wait()
         norm, clip = self._norm(), self._config.clip_grad
         if math.isfinite(norm):
@@ -88,12 +95,16 @@ class Optimizer:
             shard.master.grad = None
         return norm
 
-    def _step_compactly(self, adam: Any) -> None:
+    def _step_with_bf16_moments(self, adam: Any) -> None:
         config, update = self._config, self.updates + 1
         for group in adam.param_groups:
-            rule = AdamStep.of(update, group["lr"], config.betas, config.eps, group["weight_decay"])
+            scalars = AdamStep.of(
+                update, group["lr"], config.betas, config.eps, group["weight_decay"]
+            )
             for master in group["params"]:
-                adamw(master.detach(), master.grad, *(adam.state[master][m] for m in MOMENTS), rule)
+                adamw(
+                    master.detach(), master.grad, *(adam.state[master][m] for m in MOMENTS), scalars
+                )
 
     def set_updates(self, updates: int) -> None:
         self.updates = updates
@@ -104,7 +115,7 @@ class Optimizer:
             group["step"] = updates
 
     def state(self) -> Iterator[tuple[Tensor, range, dict[str, Tensor]]]:
-        """Each parameter, the elements of it that this rank updates, and their state."""
+        """Yield each parameter, the elements of it that this rank updates, and their state."""
         self._offload.wait()
         for parameter, part, master, adam in self._shards:
             moments = {name: adam.state[master][name] for name in MOMENTS}
