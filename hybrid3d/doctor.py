@@ -1,4 +1,4 @@
-"""`hybrid3d doctor`: what is installed, which GPUs there are, and whether the ranks can talk."""
+"""`hybrid3d doctor` lists the installed packages and the GPUs, and tests an all-reduce."""
 
 import platform
 import time
@@ -30,7 +30,7 @@ def _apex() -> str:
 
 
 def examine() -> None:
-    """One rank's part. The first prints."""
+    """Run the checks. Every rank must call this, and rank 0 prints the results."""
     with exit_on_error():
         place = find_place()
         prepare_environment(place)
@@ -44,7 +44,7 @@ def examine() -> None:
         "apex": _apex(),
         "CUDA": f"{torch.version.cuda}, {torch.cuda.device_count()} GPUs here",
     }
-    if place.rank == 0:  # before the collectives, which may be what is broken
+    if place.rank == 0:  # Print this before any collective, since those may be what is broken.
         print("\n".join(f"{name:<20}{text}" for name, text in rows.items()), flush=True)
     with exit_on_error():
         world = join(

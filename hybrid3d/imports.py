@@ -1,4 +1,4 @@
-"""Finding a user's function, from a file or a module."""
+"""Load a user's function from a file or a module."""
 
 import importlib
 import importlib.util
@@ -14,7 +14,7 @@ from hybrid3d.errors import InputError
 
 
 class _LibraryFinder:
-    """An import hook that finds the libraries for which a user's folder has a file of that name."""
+    """This import hook keeps a library importable when a user's folder has a file of its name."""
 
     specs: ClassVar[dict[str, ModuleSpec]] = {}
 
@@ -66,13 +66,13 @@ def _belongs_to_another(name: str, path: Path) -> bool:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Import a file as running it would: its siblings are importable, its functions picklable."""
+    """Import a file so that its siblings can be imported and its functions can be pickled."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a Python file")
     _make_importable(path.parent)
     _make_importable(Path.cwd())
     name = path.stem
-    while _belongs_to_another(name, path):  # say, a math.py
+    while _belongs_to_another(name, path):  # A user's math.py must not replace the library.
         name = f"user_{name}"
     if name in sys.modules:
         return sys.modules[name]
@@ -89,7 +89,10 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def load_function(where: str, name: str, key: str) -> Callable[..., Any]:
-    """`where` is a file, file://FILE or pkg://MODULE; `key` is the config key that gave it."""
+    """Load the function `name` from `where`, which is a path, file://FILE or pkg://MODULE.
+
+    Errors name `key`, the config key that gave the location.
+    """
     try:
         if where.startswith("pkg://"):
             _make_importable(Path.cwd())
@@ -107,7 +110,7 @@ def load_function(where: str, name: str, key: str) -> Callable[..., Any]:
 
 
 def choose(table: Mapping[str, Callable[..., Any]], name: str, key: str) -> Callable[..., Any]:
-    """An entry of `table`, or the user's own: `module.function` or `file.py:function`."""
+    """Look `name` up in `table`, or else load it as `module.function` or `file.py:function`."""
     if name in table:
         return table[name]
     where, _, function = name.rpartition(":" if ":" in name else ".")

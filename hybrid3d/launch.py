@@ -1,4 +1,4 @@
-"""Starting a job's ranks on this machine."""
+"""Start a job's ranks on this machine."""
 
 import os
 import signal
@@ -32,19 +32,21 @@ def local_ranks(config: Config) -> int:
         )
     if config.trainer.n_gpus_per_node:
         return config.trainer.n_gpus_per_node
-    import torch  # slow, so only when it is needed
+    import torch  # This import is slow, so it waits until it is needed.
 
     return max(1, torch.cuda.device_count())
 
 
 def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | None = None) -> int:
-    """Run `python -m module` on each rank. The first to fail ends the rest and gives the status.
+    """Run `python -m module` on each rank, and return the exit status.
 
-    They are started again if one asks for that. A signal is passed on; a second one kills them.
+    The first rank to fail ends the others and sets the status. All are started again if it asks
+    for a restart. A first stop signal is forwarded to the ranks, and a second one kills them.
     """
-    heard: list[int] = []
-    wanted = [n for n in STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
-    before = {n: signal.signal(n, lambda number, _: heard.append(number)) for n in wanted}
+    signals: list[int] = []
+    # Signals that are ignored, as under nohup, stay ignored.
+    wanted = [n for n in STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
+    before = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in wanted}
     shared = {JOB: uuid.uuid4().hex} | os.environ
     shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
     # Files in the current folder must not hide libraries, unless it is the checkout that runs.
@@ -54,8 +56,8 @@ def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | 
             if attempt:
                 print_error("hybrid3d: restarting")
             command = [sys.executable, *safe_path, "-m", module, *arguments]
-            status = _run_once(command, ranks, shared, stdout, heard)
-            if status != Restart.exit_status or heard:
+            status = _run_once(command, ranks, shared, stdout, signals)
+            if status != Restart.exit_status or signals:
                 break
     finally:
         for number, handler in before.items():
@@ -64,9 +66,13 @@ def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | 
 
 
 def _run_once(
-    command: list[str], ranks: int, env: Mapping[str, str], stdout: IO[str] | None, heard: list[int]
+    command: list[str],
+    ranks: int,
+    env: Mapping[str, str],
+    stdout: IO[str] | None,
+    signals: list[int],
 ) -> int:
-    processes, passed_on = [], False
+    processes, forwarded = [], False
     with tempfile.TemporaryDirectory(prefix="hybrid3d-") as folder:
         try:
             for rank in range(ranks):
@@ -75,33 +81,33 @@ def _run_once(
                 processes.append(
                     subprocess.Popen(command, env=own, stdout=stdout, start_new_session=True)
                 )
-            while len(heard) < 2:
-                if heard and not passed_on:
+            while len(signals) < 2:
+                if signals and not forwarded:
                     note = "stopping after this step and a save; a second signal stops at once"
                     print_error(f"hybrid3d: {note}")
                     for process in processes:
                         process.send_signal(signal.SIGTERM)
-                    passed_on = True
+                    forwarded = True
                 statuses = [process.poll() for process in processes]
                 if failed := [(rank, status) for rank, status in enumerate(statuses) if status]:
-                    if heard and abs(failed[0][1]) % 128 == signal.SIGTERM:
+                    if signals and abs(failed[0][1]) % 128 == signal.SIGTERM:
                         break
-                    return _explain(*failed[0], alone=ranks == 1)
+                    return _report_exit(*failed[0], alone=ranks == 1)
                 if None not in statuses:
                     return 0
                 time.sleep(0.1)
-            return 128 + heard[0]
+            return 128 + signals[0]
         finally:
             for process in processes:
                 kill_group(process)
 
 
-def _explain(rank: int, status: int, alone: bool) -> int:
-    if status > 0:  # the rank has said why
+def _report_exit(rank: int, status: int, alone: bool) -> int:
+    if status > 0:  # The rank has already printed its error.
         return status
     hint = ", which often means that host memory ran out" * (status == -signal.SIGKILL)
     print_error(f"hybrid3d: rank {rank} was ended by {signal.Signals(-status).name}{hint}")
-    if status == -signal.SIGABRT and not alone:  # as NCCL ends a rank
+    if status == -signal.SIGABRT and not alone:  # NCCL aborts a rank when a collective fails.
         print_error("hybrid3d: its stacks are above, or in the output's fallbacks/")
         return Restart.exit_status
     return 128 - status

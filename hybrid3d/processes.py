@@ -1,4 +1,4 @@
-"""Child processes that never outlive their parent."""
+"""Make sure that child processes never outlive their parent."""
 
 import ctypes
 import os
@@ -9,19 +9,22 @@ from contextlib import suppress
 import psutil
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
-KILL_ALL = signal.SIGUSR2  # tells a supervisor to kill its descendants
-KILL_PATIENCE_S = 30  # a process that is stuck in a driver may take for ever to die
+KILL_ALL = signal.SIGUSR2  # This signal tells a supervisor to kill its descendants.
+KILL_TIMEOUT_S = 30  # A process that is stuck in a driver may never die.
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1
 
 
 def outlast_sigterm() -> None:
-    """Slurm sends it to all of a job's processes, and the step needs this one until it ends."""
+    """Ignore SIGTERM in this process, but not in those that it forks.
+
+    Slurm sends SIGTERM to all of a job's processes, and the current step still needs this one.
+    """
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def die_with_parent() -> None:
-    """Called by the child. Linux then kills it when the thread that started it ends."""
+    """Have Linux kill the calling process when the thread that started it ends."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -44,7 +47,7 @@ def supervise(parent: int, *descriptors: int) -> None:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*awaited, *STOP_SIGNALS})
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, KILL_ALL)
-    if os.getppid() != parent:  # it ended before Linux was asked to say so
+    if os.getppid() != parent:  # The parent ended before the death signal was set up.
         os._exit(0)
     if (child := os.fork()) == 0:
         os.setpgid(0, 0)
@@ -71,7 +74,7 @@ def _reap() -> list[int]:
 
 
 def _kill_descendants() -> None:
-    while descendants := psutil.Process().children(recursive=True):  # they may fork meanwhile
+    while descendants := psutil.Process().children(recursive=True):  # They may fork meanwhile.
         for process in descendants:
             with suppress(psutil.Error):
                 process.kill()
@@ -85,4 +88,4 @@ def stop_supervised(*supervisors: "subprocess.Popen[bytes]") -> None:
         supervisor.send_signal(KILL_ALL)
     for supervisor in supervisors:
         with suppress(subprocess.TimeoutExpired):
-            supervisor.wait(KILL_PATIENCE_S)
+            supervisor.wait(KILL_TIMEOUT_S)

@@ -1,1 +1,1 @@
-"""Benchmarks of a whole step and of the switch."""
+"""These benchmarks measure a whole training step, and the switch to generation and back."""

@@ -1,4 +1,4 @@
-"""The usual switch, for comparison only: gather each full tensor and load it into a second copy."""
+"""The baseline switch gathers each full tensor and loads it into a second copy of the weights."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,11 +15,11 @@ from hybrid3d.training.engine import MegatronEngine
 
 
 class FullGather:
-    """A context manager around generation, on a stock vLLM engine with its own weights."""
+    """Wakes a stock vLLM engine and loads its weights on entry, and puts it to sleep on exit."""
 
     def __init__(self, trainer: MegatronEngine, arguments: dict[str, Any]) -> None:
         self._world, layout, model = trainer.world, trainer.role.layout, trainer.role.model
-        self._on_gpu = self._world.device.type == "cuda"  # on a CPU, vLLM cannot sleep
+        self._on_gpu = self._world.device.type == "cuda"  # On a CPU, vLLM cannot sleep.
         stock = {"load_format": "dummy", "enable_sleep_mode": self._on_gpu, "scheduler_cls": None}
         stock |= {"worker_cls": "auto"} if self._on_gpu else {}
         self.engine = LLMEngine.from_engine_args(EngineArgs(**arguments | stock))
@@ -37,7 +37,7 @@ class FullGather:
             return dist.new_subgroups_by_enumeration(list(members.values()))[0]
 
         self._tp, self._pp = group_by(layout.pp_rank), group_by(layout.tp_rank)
-        self._plan = []  # each parameter's stage, and its slot on each TP rank
+        self._plan = []  # This lists each parameter's stage and its shard on each TP rank.
         for stage in range(layout.pp):
             first = stage * layout.tp * layout.dp
             shards = [training_shards(model, layout, first + rank) for rank in range(layout.tp)]
@@ -60,12 +60,12 @@ class FullGather:
             self._model.load_weights(self._full_tensors())
         if self._on_gpu:
             self.engine.wake_up(["kv_cache"])
-        else:  # sleeping does this too
+        else:  # On a GPU, sleeping has already reset the prefix cache.
             self.engine.reset_prefix_cache()
 
     def __exit__(self, *exception: object) -> None:
         if self._on_gpu:
-            self.engine.sleep(level=2)  # the quicker level, which keeps no copy on the host
+            self.engine.sleep(level=2)  # Level 2 is quicker, as it keeps no copy on the host.
 
     def _full_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for stage, param_shards in self._plan:

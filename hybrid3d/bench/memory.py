@@ -1,4 +1,4 @@
-"""Measuring the memory that a switch really uses."""
+"""Measure the memory that a switch really uses."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-SENTINEL = 0xFF  # in every byte: NaN, in any float format
+SENTINEL = 0xFF  # Memory filled with this byte reads as NaN in any float format.
 SCAN_BYTES = 2**28
 
 
 @contextmanager
 def allocation_peak(device: torch.device) -> Iterator[Callable[[], int]]:
-    """Afterwards, the function gives the most bytes that were newly allocated at once inside."""
+    """Yield a function that, after the context ends, returns the peak of new bytes allocated."""
     peak = 0
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -33,7 +33,7 @@ def allocation_peak(device: torch.device) -> Iterator[Callable[[], int]]:
 
 
 def bytes_touched(memory: Tensor) -> int:
-    """How far into `memory`, which was filled with the sentinel, anything was written."""
+    """Return the offset just past the last byte of `memory` that no longer holds SENTINEL."""
     for start in reversed(range(0, len(memory), SCAN_BYTES)):
         changed = memory[start : start + SCAN_BYTES] != SENTINEL
         if changed.any():
@@ -42,13 +42,14 @@ def bytes_touched(memory: Tensor) -> int:
 
 
 def weight_memory(manager: Any, device: torch.device) -> dict[str, Any]:
-    """The weight bytes that this rank holds over one round trip. A collective.
+    """Measure the weight memory that this rank holds over one round trip. A collective.
 
-    Counts the kept buffers, the lent block up to the last byte written or used as a weight, and
-    whatever is allocated meanwhile.
+    This counts the kept buffers, the lent block up to the last byte written or used as a weight,
+    and whatever is allocated meanwhile.
     """
     block = manager.block
-    assert block.reclaim()  # early, so that it may be written to, and is no new allocation
+    # Reclaiming early lets us fill the block, and keeps it from counting as a new allocation.
+    assert block.reclaim()
     block.memory.fill_(SENTINEL)
     with allocation_peak(device) as allocated, manager:
         pass

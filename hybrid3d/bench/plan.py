@@ -1,4 +1,4 @@
-"""`hybrid3d bench plan`: all that one rank works out before its first switch, without weights."""
+"""`hybrid3d bench plan` times one rank's planning of the switch, without loading any weights."""
 
 import resource
 import time
@@ -14,22 +14,22 @@ from hybrid3d.reshard.placement import after, align, place
 from hybrid3d.reshard.plan import into_rounds, least_seconds, plan_switch, received, traffic
 from hybrid3d.reshard.transfer import lay_out_rounds
 
-ITEM = 2  # bytes, in bf16
+BF16_BYTES = 2
 
 
 def time_plan(job: Job, ranks_per_node: int, rank: int = 0) -> dict[str, Any]:
     start, model, generation = time.perf_counter(), job.actor.model, job.generation
-    trained = training_shards(model, generation.training, rank)[::-1]  # as Megatron orders them
+    trained = training_shards(model, generation.training, rank)[::-1]  # Megatron reverses them.
     starts = list(accumulate((align(param_shard.size) for param_shard in trained), initial=0))
     param_shards, kept = generation_shards(model, generation.share(rank)), range(starts[-1])
-    bucket = bucket_elements(shard := sum(param_shard.size for param_shard in param_shards), ITEM)
-    placement = place(list(zip(trained, starts, strict=False)), param_shards, [kept], bucket)
-    transfers, image = (
-        plan_switch(model, generation, rank, ranks_per_node),
-        PieceIndex(placement.pieces),
+    bucket = bucket_elements(
+        shard := sum(param_shard.size for param_shard in param_shards), BF16_BYTES
     )
+    placement = place(list(zip(trained, starts, strict=False)), param_shards, [kept], bucket)
+    transfers = plan_switch(model, generation, rank, ranks_per_node)
+    placed = PieceIndex(placement.pieces)
     rounds = into_rounds(transfers, -(-traffic(transfers) // bucket))
-    laid_out, _ = lay_out_rounds(rounds, rank, image, image, after(kept) + placement.lent_weights)
+    laid_out, _ = lay_out_rounds(rounds, rank, placed, placed, after(kept) + placement.lent_weights)
     seconds = time.perf_counter() - start
 
     node, whole = rank // ranks_per_node, sum(weight.size for weight in model.weights())
@@ -39,13 +39,13 @@ def time_plan(job: Job, ranks_per_node: int, rank: int = 0) -> dict[str, Any]:
         "layout": f"{generation.training} -> TP{generation.tp}",
         "seconds": round(seconds, 2),
         "peak_host_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-        "model_bytes": ITEM * whole,
-        "generation_shard_bytes": ITEM * shard,
-        "bytes_received": ITEM * received(transfers, rank),
-        "bytes_received_within_node": ITEM * received(near, rank),
-        "bytes_received_full_gather": ITEM
+        "model_bytes": BF16_BYTES * whole,
+        "generation_shard_bytes": BF16_BYTES * shard,
+        "bytes_received": BF16_BYTES * received(transfers, rank),
+        "bytes_received_within_node": BF16_BYTES * received(near, rank),
+        "bytes_received_full_gather": BF16_BYTES
         * (whole - sum(param_shard.size for param_shard in trained)),
-        "least_seconds": round(least_seconds(transfers, rank, cluster, ITEM), 3),
+        "least_seconds": round(least_seconds(transfers, rank, cluster, BF16_BYTES), 3),
         "rounds": len(rounds),
         "copies": len(placement.copies) + sum(len(r.pack) + len(r.unpack) for r in laid_out),
     }

@@ -1,4 +1,4 @@
-"""`hybrid3d bench`: runs the ordinary trainer, or the switch benchmark, and prints JSON."""
+"""`hybrid3d bench` runs the ordinary trainer, or the switch benchmark, and prints JSON."""
 
 import json
 import sys
@@ -36,7 +36,7 @@ def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: i
 
 
 def _start(module: str, settings: list[str]) -> int:
-    """The ranks print to stderr, which leaves stdout to the result."""
+    """Launch the ranks with their output on stderr, which leaves stdout for the JSON result."""
     return launch(module, settings, local_ranks(load_config(settings)), stdout=sys.stderr)
 
 
@@ -54,7 +54,7 @@ def _hardware() -> dict[str, Any]:
 
 
 def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) -> list[str]:
-    """Write its model and prompts into `folder`. Returns the settings of its run."""
+    """Write a workload's model and prompts into `folder`, and return the overrides for its run."""
     model = folder / f"model-{workload.shape}"
     settings = [*workload.overrides(model, folder, steps), *overrides]
     write_config(model, workload.shape)

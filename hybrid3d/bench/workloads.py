@@ -1,4 +1,4 @@
-"""The benchmarks' models, prompts and settings. Weights are random: only shapes matter to speed."""
+"""Define the benchmarks' models, prompts and settings. Only shapes matter: weights are random."""
 
 import json
 import math
@@ -14,9 +14,9 @@ from hybrid3d.models.known import KNOWN, TIED, config
 SHAPES: dict[str, dict[str, Any]] = {
     "1.5b": KNOWN["Qwen/Qwen2.5-1.5B"],
     "7b": KNOWN["Qwen/Qwen2-7B"],
-    "30b-a3b-cut": KNOWN["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4},  # of 48
+    "30b-a3b-cut": KNOWN["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4},  # The full model has 48.
     "671b": KNOWN["deepseek-ai/DeepSeek-V3"],
-    "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # 61M parameters
+    "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # It has 61M parameters.
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
 }
 
@@ -26,14 +26,14 @@ class Workload(NamedTuple):
     prompts: int
     samples: int
     prompt_tokens: int = 128
-    response_tokens: int = 256  # exactly, unless there is a median
-    median_tokens: int | None = None  # of log-normal lengths, which are cut at `response_tokens`
+    response_tokens: int = 256  # Every response has this length, unless there is a median.
+    median_tokens: int | None = None  # If set, lengths are log-normal, up to `response_tokens`.
     updates: int = 1
     estimator: str = "grpo"
     settings: tuple[str, ...] = ()
 
     def overrides(self, model: Path, folder: Path, steps: int) -> list[str]:
-        """Everything that is not named here has its ordinary default."""
+        """Return the config overrides for this workload. All other keys keep their defaults."""
         return [
             f"actor_rollout_ref.model.path={model}",
             f"data.train_files={folder / 'prompts.jsonl'}",
@@ -81,7 +81,7 @@ WORKLOADS = {
     "long-tail-1.5b": Workload(
         "1.5b", prompts=128, samples=5, response_tokens=8192, median_tokens=512, updates=4
     ),
-    "grpo-7b": Workload(  # for a card of 141 GB
+    "grpo-7b": Workload(  # This needs a card of 141 GB.
         "7b",
         prompts=128,
         samples=5,
@@ -93,7 +93,7 @@ WORKLOADS = {
             "{use_precision_aware_optimizer:true,exp_avg_dtype:bf16,exp_avg_sq_dtype:bf16}",
         ),
     ),
-    "ppo-7b": Workload(  # for eight cards of 80 GB
+    "ppo-7b": Workload(  # This needs eight cards of 80 GB.
         "7b",
         prompts=1024,
         samples=1,
@@ -113,14 +113,14 @@ WORKLOADS = {
 
 
 def compute_score(solution_str: str, **_: Any) -> float:
-    """Arbitrary, so that no advantage is zero."""
+    """Return a hash of the response as its score, so that no advantage is zero."""
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
 def write_config(folder: Path, shape: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     rest = {"architectures": [describe(SHAPES[shape]).family.causal_class], "eos_token_id": 0}
-    rest["transformers_version"] = "5.0.0"  # else the tokenizer is suspected of an old fault
+    rest["transformers_version"] = "5.0.0"  # This avoids a warning about old tokenizers.
     (folder / "config.json").write_text(json.dumps(SHAPES[shape] | rest))
 
 
@@ -132,15 +132,15 @@ def write_model(folder: Path, shape: str) -> None:
 
     write_config(folder, shape)
     model = describe(SHAPES[shape])
-    # Without merges, a letter is a token. The other words only give each id a text.
-    words = ["<eos>", *sorted(ByteLevel.alphabet())]
-    words += [f"w{index}" for index in range(len(words), model.vocab_size)]
+    # Without merges, a letter is a token. The remaining entries only give each id a text.
+    vocab = ["<eos>", *sorted(ByteLevel.alphabet())]
+    vocab += [f"w{index}" for index in range(len(vocab), model.vocab_size)]
     special = dict.fromkeys(["eos_token", "pad_token", "unk_token"], "<eos>")
-    tokenizer = Qwen2Tokenizer({word: index for index, word in enumerate(words)}, [], **special)
+    tokenizer = Qwen2Tokenizer({token: index for index, token in enumerate(vocab)}, [], **special)
     tokenizer.chat_template = "{{ messages[0].content }}"
     tokenizer.save_pretrained(folder)
 
-    # Windows at random places in one long draw, which is much quicker than a draw for each tensor.
+    # Each tensor is a random slice of one long draw, which is much quicker than a draw per tensor.
     sizes = {name: torch.Size(size) for name, size in model.shapes().items()}
     generator, spare = torch.Generator().manual_seed(0), 2**20
     noise = torch.empty(max(size.numel() for size in sizes.values()) + spare, dtype=torch.bfloat16)

@@ -1,1 +1,1 @@
-"""The checkpoint format, saving and export."""
+"""Save and read checkpoints, and export them as Hugging Face models."""

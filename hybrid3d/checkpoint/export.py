@@ -1,4 +1,4 @@
-"""From a checkpoint to a Hugging Face model folder."""
+"""Convert a checkpoint into a Hugging Face model folder."""
 
 import json
 import tempfile
@@ -19,11 +19,11 @@ from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_json, read_model_spec
 from hybrid3d.models.pieces import Region
 
-FILE_BYTES = 4 * 2**30  # and so the most that is in memory, unless one tensor is larger
+FILE_BYTES = 4 * 2**30  # This also bounds the memory used, unless one tensor is larger.
 
 
 def export(checkpoint: Path, target: Path) -> None:
-    """Write the actor, in the precision that it was trained in."""
+    """Write a checkpoint's actor to `target`, in the precision that it was trained in."""
     if checkpoint.name == "actor":
         checkpoint = checkpoint.parent
     dtype_name = read_summary(checkpoint).dtype

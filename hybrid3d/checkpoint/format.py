@@ -1,6 +1,6 @@
-"""The checkpoint format: pieces of weights and moments under Hugging Face names, in safetensors.
+"""A checkpoint stores pieces of weights and Adam moments in safetensors, by Hugging Face names.
 
-docs/checkpoints.md describes it. A change to it needs a new FORMAT, and a reader for the old one.
+docs/checkpoints.md has the details. A change needs a new FORMAT, and a reader for the old one.
 """
 
 import os
@@ -26,7 +26,7 @@ KINDS = "weight", "exp_avg", "exp_avg_sq"
 
 
 class Summary(BaseModel):
-    """checkpoint.json"""
+    """This is the schema of checkpoint.json."""
 
     step: NonNegativeInt
     dtype: Literal["bfloat16", "float32"]
@@ -70,11 +70,11 @@ def checksum(path: Path) -> int:
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
 
 
 def copy_side_files(source: Path, target: Path) -> None:
-    """The config, tokenizer and generation settings, as they are."""
+    """Copy a model's config, tokenizer and generation settings unchanged."""
     target.mkdir(parents=True, exist_ok=True)
     for path in (path for pattern in SIDE_FILES for path in source.glob(pattern)):
         if not path.name.endswith(".index.json"):
@@ -98,7 +98,10 @@ def read_summary(folder: Path) -> Summary:
 def find_damage(
     folder: Path, role: str, kinds: Sequence[str] = KINDS, share: slice = slice(None)
 ) -> str | None:
-    """Check the files against their checksums; several ranks can each take a `share` of them."""
+    """Describe the first file that is missing or fails its checksum, if there is one.
+
+    Several ranks can divide the work, each checking the slice `share` of the files.
+    """
     index = read_json(folder / role / "index.json")
     names = [_file(kind, rank) for kind in kinds for rank in range(len(index.get("pieces", [])))]
     names += [name for name in index.get("crc32", {}) if name.startswith("huggingface/")]

@@ -1,4 +1,4 @@
-"""Writing a checkpoint, at once or in the background. It gets its name only when it is complete."""
+"""Write a checkpoint, possibly in the background. It gets its final name only when complete."""
 
 import json
 import logging
@@ -33,14 +33,14 @@ class Saveable(Protocol):
 
 
 class Written(NamedTuple):
-    """By one rank, for each model."""
+    """Lists the regions that one rank has written, and its files' checksums, by model name."""
 
     regions: dict[str, list[Region]]
     checksums: dict[str, dict[str, int]]
 
 
 class Saver:
-    """Every method is a collective."""
+    """Saves checkpoints and prunes old ones. All ranks must call each public method together."""
 
     def __init__(
         self, world: World, background: bool = False, keep: int = 0, template: str | None = None
@@ -64,12 +64,12 @@ class Saver:
         )
         if self._background:
             self._writing = self._thread.submit(self._write, list(copies))
-        else:  # one kind at a time, to bound the host memory
+        else:  # The generator copies one kind of tensor at a time, which bounds the host memory.
             with self._world.watchdog.watching_activity("save_checkpoint"):
                 self._publish(self._write(copies))
 
     def finish(self, wait: bool = True) -> None:
-        """Publish a background save: in any case, or only if all ranks have written theirs."""
+        """Complete a background save. Without `wait`, do so only if all ranks have written."""
         if self._writing and (wait or self._world.minimum(self._writing.done())):
             writing, self._writing = self._writing, None
             with self._world.watchdog.watching_activity("save_checkpoint"):
@@ -95,7 +95,7 @@ class Saver:
             problem = next((each for each in everyone if isinstance(each, str)), None)
             try:
                 if not problem:
-                    self._describe_and_rename(written)
+                    self._write_metadata_and_rename(written)
             except DISK_ERRORS as error:
                 problem = str(error)
             shutil.rmtree(self._partial, ignore_errors=True)
@@ -110,7 +110,7 @@ class Saver:
             raise RunError(f"cannot save {self._folder} ({problem}); earlier checkpoints are whole")
         log.info(f"saved {self._folder}")
 
-    def _describe_and_rename(self, written: list[Written]) -> None:
+    def _write_metadata_and_rename(self, written: list[Written]) -> None:
         for role in self._roles:
             own = self._partial / role.name
             sums = {k: v for each in written for k, v in each.checksums[role.name].items()}
@@ -125,7 +125,7 @@ class Saver:
             (own / "index.json").write_text(json.dumps({"pieces": pieces, "crc32": sums}))
         (self._partial / "checkpoint.json").write_text(json.dumps(self._summary, indent=2))
         for path in [*self._partial.rglob("*"), self._partial]:
-            if path.suffix != ".safetensors":  # each rank has flushed its own
+            if path.suffix != ".safetensors":  # Each rank has already flushed its tensors.
                 checkpoint.flush(path)
         os.rename(self._partial, self._folder)
         checkpoint.flush(self._folder.parent)

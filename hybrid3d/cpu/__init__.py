@@ -1,21 +1,22 @@
-"""All that lets megatron-core and vLLM run without a GPU. Never imported on one."""
+"""These patches let megatron-core and vLLM run without a GPU. A GPU run never imports them."""
 
 import logging
 import os
 
 
 def install() -> None:
-    """Call once, before either library is imported."""
+    """Apply the patches. Call this once, before megatron-core or vLLM is imported."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda _: False)  # "no CUDA runtime"
+    # This logger would warn that there is no CUDA runtime.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda _: False)
 
     from hybrid3d.cpu import torch_shim, vllm_platform
 
     torch_shim.install()
     vllm_platform.install()
 
-    from hybrid3d.cpu import mla, moe  # they import parts of vLLM that ask for the platform
+    from hybrid3d.cpu import mla, moe  # These import parts of vLLM that need the platform set.
 
     moe.install()
     mla.install()

@@ -1,4 +1,4 @@
-"""What mixtures of experts need without a GPU, in megatron-core and in vLLM."""
+"""These patches let the MoE layers of megatron-core and vLLM run without a GPU."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _all_gather, _apply_experts = dist.all_gather, MoERunner._apply_quant_method
 def _uneven_all_gather(
     outputs: list[Tensor], own: Tensor, group: Any = None, **options: Any
 ) -> Any:
-    """gloo gathers only parts of one size."""
+    """All-gather tensors of different sizes, which gloo cannot do, with one broadcast per rank."""
     if all(output.shape == own.shape for output in outputs):
         return _all_gather(outputs, own, group, **options)
     outputs[dist.get_rank(group)].copy_(own)
@@ -31,24 +31,24 @@ def _sizes_to_host(dispatcher: Any, point: str, counts: Tensor) -> Tensor:
     return counts
 
 
-def _own_experts(
-    _: Any, layer: Any, rows: Tensor, weights: Tensor, chosen: Tensor, *__: Any
+def _apply_local_experts(
+    _: Any, layer: Any, hidden: Tensor, topk_weights: Tensor, topk_ids: Tensor, *__: Any
 ) -> Tensor:
-    """vLLM's own loop knows nothing of expert parallelism."""
+    """Apply this rank's experts. vLLM's own CPU loop does not support expert parallelism."""
     if layer.capture:
-        layer.capture(chosen)
-    chosen = chosen if layer.expert_map is None else layer.expert_map[chosen]
-    output = torch.zeros_like(rows)
+        layer.capture(topk_ids)
+    topk_ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
+    output = torch.zeros_like(hidden)
     for expert, matrices in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
-        row, choice = (chosen == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(rows[row], matrices[0]).chunk(2, dim=-1)
-        result = F.linear(F.silu(gate) * up, matrices[1]) * weights[row, choice, None]
-        output.index_add_(0, row, result.to(rows.dtype))
+        token, choice = (topk_ids == expert).nonzero(as_tuple=True)
+        gate, up = F.linear(hidden[token], matrices[0]).chunk(2, dim=-1)
+        result = F.linear(F.silu(gate) * up, matrices[1]) * topk_weights[token, choice, None]
+        output.index_add_(0, token, result.to(hidden.dtype))
     return output
 
 
 def _with_capture(runner: Any, *arguments: Any, **options: Any) -> Any:
-    """On a CPU the experts route for themselves, past the router that would report it."""
+    """Pass the router's capture hook to the experts, which on a CPU bypass the router."""
     runner.routed_experts.capture = runner.router.capture_fn
     return _apply_experts(runner, *arguments, **options)
 
@@ -57,5 +57,5 @@ def install() -> None:
     vars(dist)["all_gather"] = _uneven_all_gather
     MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = "none is needed"
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _sizes_to_host
-    CPUFusedMOE.forward_torch = _own_experts
+    CPUFusedMOE.forward_torch = _apply_local_experts
     MoERunner._apply_quant_method = _with_capture

@@ -1,4 +1,4 @@
-"""Stand-ins for the CUDA calls that megatron-core makes whatever the device."""
+"""Replace the CUDA calls that megatron-core makes even when it runs on a CPU."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -18,7 +18,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _type_as_if_cuda(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-    """The distributed optimizer compares type names."""
+    """Report CUDA type names, which Megatron's distributed optimizer checks parameters for."""
     result = torch._C.TensorBase.type(tensor, *arguments, **options)
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 

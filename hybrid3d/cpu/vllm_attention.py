@@ -1,4 +1,4 @@
-"""Paged attention for vLLM in plain torch. It never reads a slot that was not written."""
+"""This is paged attention for vLLM in plain torch. It never reads a slot that was not written."""
 
 from typing import Any, NamedTuple
 
@@ -9,24 +9,24 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 
-class Requests(NamedTuple):
-    """Requests with equally many queries, which are attended to together."""
+class RequestGroup(NamedTuple):
+    """Groups the requests that have equally many queries, so that one SDPA call serves them."""
 
-    rows: Tensor  # [requests, queries]
-    slots: Tensor  # [requests, keys]; past a request's end, its last slot again
+    tokens: Tensor  # [requests, queries]
+    slots: Tensor  # [requests, keys]. Shorter requests repeat their last slot as padding.
     visible: Tensor  # [requests, 1, queries, keys]
 
 
-class Step(NamedTuple):
+class PlainMetadata(NamedTuple):
     new_slots: Tensor
-    groups: list[Requests]
+    groups: list[RequestGroup]
 
 
-class StepBuilder(AttentionMetadataBuilder):
+class PlainMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, *rest: Any) -> None:
         super().__init__(kv_cache_spec, *rest)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Step:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> PlainMetadata:
         batch, size = common_attn_metadata, self.kv_cache_spec.block_size
         starts = batch.query_start_loc.long()
         groups = []
@@ -37,8 +37,10 @@ class StepBuilder(AttentionMetadataBuilder):
             held = torch.minimum(keys, lengths - 1)
             slots = batch.block_table_tensor[members].gather(1, held // size) * size + held % size
             visible = keys <= (lengths - queries + torch.arange(queries))[:, None, :, None]
-            groups.append(Requests(starts[members, None] + torch.arange(queries), slots, visible))
-        return Step(batch.slot_mapping[: batch.num_actual_tokens], groups)
+            groups.append(
+                RequestGroup(starts[members, None] + torch.arange(queries), slots, visible)
+            )
+        return PlainMetadata(batch.slot_mapping[: batch.num_actual_tokens], groups)
 
 
 class PlainAttention(AttentionImpl):
@@ -52,18 +54,18 @@ class PlainAttention(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        step: Step | None,
+        metadata: PlainMetadata | None,
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        if step is None:  # a warm-up run
+        if metadata is None:  # vLLM passes no metadata in a warm-up run.
             return output
         cache = kv_cache.flatten(0, 1)
-        cache[step.new_slots] = torch.cat([key, value], dim=-1)[: len(step.new_slots)]
-        for rows, slots, visible in step.groups:
+        cache[metadata.new_slots] = torch.cat([key, value], dim=-1)[: len(metadata.new_slots)]
+        for tokens, slots, visible in metadata.groups:
             keys, values = cache[slots].transpose(1, 2).chunk(2, dim=-1)
-            output[rows] = F.scaled_dot_product_attention(
-                query[rows].transpose(1, 2),
+            output[tokens] = F.scaled_dot_product_attention(
+                query[tokens].transpose(1, 2),
                 keys,
                 values,
                 visible,
@@ -78,7 +80,7 @@ class PlainAttentionBackend(CPUAttentionBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return []  # any
+        return []  # An empty list allows every size.
 
     @staticmethod
     def get_impl_cls() -> type:
@@ -86,10 +88,10 @@ class PlainAttentionBackend(CPUAttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> type:
-        return StepBuilder
+        return PlainMetadataBuilder
 
     @staticmethod
     def get_kv_cache_shape(
-        blocks: int, size: int, heads: int, width: int, **_: Any
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, **_: Any
     ) -> tuple[int, ...]:
-        return blocks, size, heads, 2 * width
+        return num_blocks, block_size, num_kv_heads, 2 * head_size

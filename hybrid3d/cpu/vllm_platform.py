@@ -1,10 +1,10 @@
-"""A vLLM platform that runs the official CUDA wheel on a CPU, in plain torch."""
+"""This vLLM platform runs the official CUDA wheel on a CPU, in plain torch."""
 
 import sys
 from typing import Any
 
 import torch
-import vllm.triton_utils  # noqa: F401 (loaded, so that `install` reaches it)
+import vllm.triton_utils  # noqa: F401 (It must be loaded for `install` to patch it.)
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.platform_utils import is_pin_memory_available
 
@@ -12,7 +12,7 @@ from vllm.utils.platform_utils import is_pin_memory_available
 class PlainCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel has none for a CPU."""
+        """Import nothing, because the CUDA wheel has no CPU kernels."""
 
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
@@ -25,7 +25,7 @@ class PlainCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        return 0  # only picks defaults, which hybrid3d sets itself
+        return 0  # vLLM uses this only to pick defaults that hybrid3d overrides.
 
 
 def _slot_mapping(
@@ -37,17 +37,16 @@ def _slot_mapping(
 
 
 def install() -> None:
-    # Importing vLLM has already settled on a platform, in the few modules that it loads at once.
+    # Importing vLLM has already chosen a platform, in the few modules that it loads at once.
     # An entry point would come earlier, but would be imported by every user of vLLM, on GPUs too.
     platform = PlainCpuPlatform()
-    settled = {"_current_platform": platform, "current_platform": platform, "PIN_MEMORY": False}
-    settled["HAS_TRITON"] = (
-        False  # vLLM takes an empty CUDA_VISIBLE_DEVICES as a sign that it works
-    )
+    patches = {"_current_platform": platform, "current_platform": platform, "PIN_MEMORY": False}
+    # vLLM takes an empty CUDA_VISIBLE_DEVICES as a sign that Triton works.
+    patches["HAS_TRITON"] = False
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm."):
-            vars(module).update({key: settled[key] for key in settled.keys() & vars(module)})
+            vars(module).update({key: patches[key] for key in patches.keys() & vars(module)})
     is_pin_memory_available.cache_clear()
     kernels: Any = torch.ops._C
     kernels.compute_slot_mapping_kernel_impl = _slot_mapping
-    kernels.silu_and_mul = None  # looked up, and then not called
+    kernels.silu_and_mul = None  # vLLM looks this up, but never calls it.

@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, without its tuning of threads and memory, which needs compiled code."""
+"""This is vLLM's CPU worker without its thread and memory tuning, which needs compiled code."""
 
 from typing import Any
 
@@ -11,20 +11,23 @@ from hybrid3d.rollout.bursts import BurstWorker
 from hybrid3d.rollout.vllm_private import LentCache
 
 
-class _Throwaway(torch.Generator):
+class _DummyGenerator(torch.Generator):
     def get_offset(self) -> int:
         return 0
 
-    def set_offset(self, offset: int) -> "_Throwaway":
+    def set_offset(self, offset: int) -> "_DummyGenerator":
         return self
 
 
 class PlainCpuRunner(CPUModelRunner):
     def sample_tokens(self, *arguments: Any) -> Any:
-        """vLLM samples for unfinished prefills too, and then rewinds, as only CUDA can."""
+        """Sample without advancing the generators of requests that are still in prefill.
+
+        vLLM samples for those too and then rewinds their generators, which only CUDA supports.
+        """
         generators, unfinished = self.input_batch.generators, self.discard_request_mask.np
         own = {index: generator for index, generator in generators.items() if unfinished[index]}
-        generators.update(dict.fromkeys(own, _Throwaway()))
+        generators.update(dict.fromkeys(own, _DummyGenerator()))
         try:
             return super().sample_tokens(*arguments)
         finally:

@@ -1,1 +1,1 @@
-"""Which rank does what: pure arithmetic in `layout`, the running job in `world`."""
+"""This package says which rank does what. `layout` is pure arithmetic; `world` is the live job."""

@@ -1,4 +1,4 @@
-"""The hardware that a job is planned for."""
+"""Describe the hardware that a job is planned for."""
 
 import os
 import subprocess
@@ -8,15 +8,15 @@ GIB = 2**30
 
 
 class Card(NamedTuple):
-    """Nominal figures. Rates are per second, and a link's are for one direction."""
+    """Holds a GPU's nominal figures. Rates are per second, and a link's is for one direction."""
 
     name: str
     memory: float
-    flops: float  # dense bf16
+    flops: float  # This is the rate for dense bf16.
     bandwidth: float
     nvlink: float
     network: float
-    host: float  # to pinned memory; the H100's is measured
+    host: float  # This is the rate of copies to pinned memory. The H100's is measured.
 
 
 CARDS = {
@@ -27,7 +27,7 @@ CARDS = {
     "a100-40": Card("A100", 39.3 * GIB, 312e12, 1.55e12, 300e9, 25e9, 22e9),
     "a800": Card("A800", 79.1 * GIB, 312e12, 2.0e12, 200e9, 25e9, 22e9),
 }
-DRIVER_BYTES = GIB // 2  # of what nvidia-smi reports, no program gets this much
+DRIVER_BYTES = GIB // 2  # The driver reserves this much of the memory that nvidia-smi reports.
 
 
 class Cluster(NamedTuple):
@@ -36,7 +36,7 @@ class Cluster(NamedTuple):
     ranks_per_node: int
 
     def link(self, span: int) -> float:
-        """The rate between ranks that lie within a run of `span` neighbours."""
+        """Return the bytes per second between ranks within a group of `span` consecutive ranks."""
         return (
             self.card.nvlink if min(span, self.ranks) <= self.ranks_per_node else self.card.network
         )
@@ -47,12 +47,12 @@ def card_named(device_name: str) -> Card | None:
 
 
 def timed_as(device_name: str) -> Card:
-    """Another model than those above counts as an A100."""
+    """Return the card whose figures are used for timing. An unknown GPU counts as an A100."""
     return card_named(device_name) or CARDS["a100"]
 
 
 def local_card(ranks_per_node: int) -> Card | None:
-    """A rank's share of this machine's GPUs."""
+    """Describe this machine's GPU, with one rank's share of its memory. Return None without one."""
     query = ["nvidia-smi", "--query-gpu=memory.total,name", "--format=csv,noheader,nounits"]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         return None
@@ -64,6 +64,6 @@ def local_card(ranks_per_node: int) -> Card | None:
         return None
     count = min(len(cards), len(visible.split(","))) if visible else len(cards)
     if count == 1 and os.environ.keys() & {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"}:
-        count = ranks_per_node  # each task sees only its own
+        count = ranks_per_node  # Each Slurm task sees only its own GPU.
     memory = (mib * 2**20 - DRIVER_BYTES) / -(-ranks_per_node // count)
     return timed_as(name)._replace(name=name, memory=memory)

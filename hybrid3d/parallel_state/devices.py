@@ -1,4 +1,4 @@
-"""Choosing between the GPUs and the CPU, so that a job never falls back to the CPU in silence."""
+"""Choose between the GPUs and the CPU, so that a job never falls back to the CPU silently."""
 
 import os
 import shutil
@@ -11,7 +11,8 @@ from hybrid3d.errors import InputError
 if TYPE_CHECKING:
     import torch
 
-OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version, from NVIDIA's release notes
+# NVIDIA's release notes give these minimum drivers for each major version of CUDA.
+OLDEST_DRIVERS = {"12": 525, "13": 580}
 
 
 def hide_gpus_if_asked(wanted: str | None) -> None:

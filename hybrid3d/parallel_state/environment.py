@@ -1,4 +1,4 @@
-"""What the launcher says about this process: hybrid3d's own launcher, torchrun or srun."""
+"""Read the environment that hybrid3d's launcher, torchrun or srun gave this process."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hybrid3d.errors import InputError
 
-RENDEZVOUS = "HYBRID3D_RENDEZVOUS"  # a file:// address, so that a local job opens no port for it
+RENDEZVOUS = "HYBRID3D_RENDEZVOUS"  # It holds a file:// address, so a local job needs no port.
 
 
 class Place(NamedTuple):
@@ -20,7 +20,7 @@ class Place(NamedTuple):
 
 
 def under_launcher(env: Mapping[str, str] = os.environ) -> bool:
-    """Whether this process is already a rank. A shell or command that srun started alone is not."""
+    """Say whether this process is already a rank. A single task that srun started is not one."""
     return ("WORLD_SIZE" in env and "RANK" in env) or int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
@@ -29,7 +29,7 @@ def find_place(env: Mapping[str, str] = os.environ) -> Place:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
         local_size = _local_size(env, size)
         return Place(rank, size, int(env.get("LOCAL_RANK", rank % local_size)), local_size)
-    if "SLURM_STEP_NUM_TASKS" in env:  # set by srun, not in the batch script itself
+    if "SLURM_STEP_NUM_TASKS" in env:  # srun sets this, but the batch script does not have it.
         size, local_size = int(env["SLURM_STEP_NUM_TASKS"]), _tasks_per_node(env)
         return Place(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
     return Place(0, 1, 0, 1)
@@ -40,7 +40,7 @@ def _tasks_per_node(env: Mapping[str, str]) -> int:
 
 
 def _local_size(env: Mapping[str, str], size: int) -> int:
-    """A wrapper around srun or mpirun often exports no more than the ranks and their number."""
+    """Find the ranks per node, which wrappers around srun or mpirun often do not export."""
     for name in "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE":
         if name in env:
             return int(env[name])
@@ -52,7 +52,7 @@ def _local_size(env: Mapping[str, str], size: int) -> int:
 
 
 def rendezvous(place: Place, env: Mapping[str, str] = os.environ) -> str:
-    """Where the ranks meet, as torch.distributed's `init_method`."""
+    """Return the address where the ranks meet, as torch.distributed's `init_method`."""
     if RENDEZVOUS in env:
         return env[RENDEZVOUS]
     if "MASTER_ADDR" in env and "MASTER_PORT" in env:
@@ -86,26 +86,26 @@ def _allow_open_files(ranks: int) -> None:
 
 
 def prepare_environment(place: Place) -> list[str]:
-    """Set what torch and vLLM read when they are imported. Returns notices for the user."""
+    """Set what torch and vLLM read when they are imported. Return notices for the user."""
     cores = max(1, len(os.sched_getaffinity(0)) // place.local_size)
     defaults = {
         "OMP_NUM_THREADS": str(min(cores, 16)),
-        "VLLM_HOST_IP": "127.0.0.1",  # else vLLM probes an outside address to learn its own
+        "VLLM_HOST_IP": "127.0.0.1",  # Otherwise vLLM probes an outside address to find its own.
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_USE_V2_MODEL_RUNNER": "1",  # for experts too: V1 loops over the requests' seeds
+        "VLLM_USE_V2_MODEL_RUNNER": "1",  # MoE needs it too, as V1 loops over the requests' seeds.
         "VLLM_LOGGING_LEVEL": "ERROR",
         # These three compile with nvcc, which nodes often lack. hybrid3d uses none of them.
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "VLLM_USE_DEEP_GEMM": "0",
-        "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # else importing it starts two torch processes
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # Otherwise its import starts two torch processes.
         "TOKENIZERS_PARALLELISM": "true",
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else every rank starts a compiler for each core
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Otherwise each rank starts a compiler per core.
     }
     if place.rank > 0:
         defaults["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if place.size == place.local_size:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    if "SLURM_JOB_ID" in os.environ:  # by default all nodes would compile into one shared home
+    if "SLURM_JOB_ID" in os.environ:  # By default all nodes would compile into one shared home.
         defaults |= compile_caches(os.environ)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
@@ -115,8 +115,10 @@ def prepare_environment(place: Place) -> list[str]:
     notices = []
     for name in "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF":
         options = os.environ.get(name, "").split(",")
-        unfit = r"\s*(expandable_segments:\s*True|max_split_size_mb|backend|garbage_collection)"
-        if dropped := [option for option in options if re.match(unfit, option)]:
+        incompatible = (
+            r"\s*(expandable_segments:\s*True|max_split_size_mb|backend|garbage_collection)"
+        )
+        if dropped := [option for option in options if re.match(incompatible, option)]:
             os.environ[name] = ",".join(option for option in options if option not in dropped)
             notices.append(f"no effect (the lent block must stay mapped): {name}={dropped[0]}")
     return notices

@@ -1,4 +1,4 @@
-"""Rank arithmetic: who trains which part of a model, and who generates together."""
+"""Compute which rank trains which part of a model, and which ranks generate together."""
 
 from dataclasses import dataclass
 from math import lcm
@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 
 class Split(NamedTuple):
-    """One of several equal parts."""
+    """Selects part number `part` of something that is split into `parts` equal parts."""
 
     part: int
     parts: int
 
 
 class Sharding(NamedTuple):
-    """A rank's part of each dense tensor, of the experts, and of each of those experts."""
+    """Gives a rank's split of each dense tensor, of the set of experts, and of each expert."""
 
     dense: Split
     experts: Split
@@ -22,16 +22,16 @@ class Sharding(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A training layout, in Megatron's order: TP varies fastest, then DP, then PP."""
+    """Describes a training layout. As in Megatron, TP varies fastest, then DP, then PP."""
 
     tp: int
     dp: int
-    stages: tuple[int, ...]  # layers in each pipeline stage
-    chunks: int = 1  # stages per rank; with more than one, the ranks take turns (interleaving)
-    # A stage's ranks are cut up a second time for its experts: expert TP fastest, then EP.
+    stages: tuple[int, ...]  # This has the number of layers in each pipeline stage.
+    chunks: int = 1  # Each rank has this many stages. More than one means an interleaved pipeline.
+    # A stage's ranks are grouped a second time for its experts: expert TP varies fastest, then EP.
     ep: int = 1
     expert_tp: int = 1
-    shards: int = 1  # DP ranks that split each parameter between them, under FSDP
+    shards: int = 1  # Under FSDP, each parameter is sharded over this many DP ranks.
 
     @property
     def pp(self) -> int:
@@ -51,6 +51,7 @@ class Layout:
         return rank // (self.tp * self.dp)
 
     def share(self, rank: int) -> "Sharding":
+        """Return how TP and EP split the weights for this rank."""
         expert_rank = rank // self.expert_tp % self.ep
         return Sharding(
             Split(self.tp_rank(rank), self.tp),
@@ -59,6 +60,7 @@ class Layout:
         )
 
     def shard(self, rank: int) -> Split:
+        """Return which FSDP shard of each parameter this rank holds."""
         return Split(self.dp_rank(rank) % self.shards, self.shards)
 
     def own_stages(self, rank: int) -> range:
@@ -68,7 +70,7 @@ class Layout:
         return range(sum(self.stages[:stage]), sum(self.stages[: stage + 1]))
 
     def replica(self, rank: int) -> list[int]:
-        """The ranks that hold one whole copy of the model, together with this one."""
+        """List the ranks, including this one, that together hold one whole copy of the model."""
         width, stage = lcm(self.tp * self.shards, self.ep * self.expert_tp), self.tp * self.dp
         first = rank % stage // width * width
         return [other for other in range(self.size) if first <= other % stage < first + width]
@@ -81,24 +83,24 @@ class Layout:
 
 @dataclass(frozen=True)
 class GenerationLayout:
-    """Generation replicas of `tp` ranks each; the pipeline's ranks become more replicas.
+    """Groups the training ranks into generation replicas of `tp` ranks, with no pipeline.
 
-    Groups are strided, so that what a rank trains lies inside what it generates with. That needs
-    `tp` to divide the training's cut: of the experts, if it can, since they weigh most, or else of
-    the dense tensors. If it divides neither, groups are neighbours.
+    Groups are strided, so that a rank's training shard lies inside its generation shard. That needs
+    `tp` to divide the number of training shards. The experts' shards are tried first, since they
+    are most of the weights, and then the dense tensors'. Failing both, groups are contiguous.
     """
 
     tp: int
     training: Layout
-    whole_experts: bool = False  # each of a group's ranks has some experts, not a slice of all
+    whole_experts: bool = False  # If set, a rank has some whole experts, not a slice of each.
 
     @property
     def stride(self) -> int:
         training = self.training
         if self.whole_experts and training.ep % self.tp == 0:
             return training.expert_tp * training.ep // self.tp
-        cuts = [training.expert_tp] * (not self.whole_experts and self.tp > 1) + [training.tp]
-        return next((cut // self.tp for cut in cuts if cut % self.tp == 0), 1)
+        splits = [training.expert_tp] * (not self.whole_experts and self.tp > 1) + [training.tp]
+        return next((split // self.tp for split in splits if split % self.tp == 0), 1)
 
     def share(self, rank: int) -> Sharding:
         own, whole = Split(self.tp_rank(rank), self.tp), Split(0, 1)
@@ -124,7 +126,10 @@ class GenerationLayout:
 def split_layers(
     layers: int, pp: int, first: int | None = None, last: int | None = None
 ) -> tuple[int, ...]:
-    """Layers per stage. The last stage also runs the output layer, so it never gets a spare one."""
+    """Return the number of layers in each stage. `first` and `last` fix those of the end stages.
+
+    Leftover layers go to the earliest stages, because the last also runs the output layer.
+    """
     fixed = [count for count in (first, last) if count is not None]
     rest, free = layers - sum(fixed), pp - len(fixed)
     if free < 0 or rest < free or (free == 0 and rest):

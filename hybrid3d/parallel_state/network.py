@@ -1,4 +1,4 @@
-"""Choosing the network interface on which the nodes of a job can reach each other."""
+"""Choose the network interface on which the nodes of a job can reach each other."""
 
 import ipaddress
 import os
@@ -22,7 +22,7 @@ def _routable_address(host: str) -> str:
 def _interface_towards(address: str) -> str | None:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 1))  # only looks up the route, and sends nothing
+        probe.connect((address, 1))  # This only looks up the route, and sends nothing.
         own = probe.getsockname()[0]
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, found in interfaces if own in (a.address for a in found)), None)

@@ -1,4 +1,4 @@
-"""The job's key-value store, where the ranks meet before they have process groups."""
+"""Connect to the job's key-value store, where the ranks meet before they have process groups."""
 
 import os
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from hybrid3d.errors import InputError, RunError
 from hybrid3d.parallel_state.environment import Place, rendezvous
 from hybrid3d.parallel_state.network import choose_gloo_interface
 
-# How long ranks wait for a download, or for the slowest replica's generation and rewards.
+# Ranks wait this long for a download, or for the slowest replica's generation and rewards.
 HOST_TIMEOUT = timedelta(hours=12)
 
 
@@ -26,7 +26,7 @@ def connect(place: Place, timeout_s: int) -> Any:
     try:
         store, *_ = next(dist.rendezvous(address, place.rank, place.size, timeout=timeout))
         store.set_timeout(timeout)
-        if place.size == place.local_size:  # torchrun's store outlives a restart, with its keys
+        if place.size == place.local_size:  # torchrun's store keeps its keys across restarts.
             return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         master = urlsplit(address).hostname or os.environ.get("MASTER_ADDR", "")
         choose_gloo_interface(place, master, store)

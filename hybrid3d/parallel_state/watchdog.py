@@ -1,4 +1,4 @@
-"""Noticing that a rank is stuck or frozen. NCCL's own timeout names neither rank nor phase."""
+"""Detect that a rank is stuck or frozen. NCCL's own timeout names neither rank nor phase."""
 
 import sys
 import threading
@@ -10,16 +10,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-# What counts as progress: calls of `beat`; also any change of a followed thread's stack or of its
-# bytes read and written; or anything, while the rank waits for others.
+# The mode says what counts as progress. In "beats", only calls of `beat` do. In "activity", so does
+# any change in a followed thread's stack or I/O counters. In "waiting", the rank is never stuck.
 Mode = Literal["beats", "activity", "waiting"]
 
 
 class Watchdog:
-    """A thread that watches this rank's progress, and the heartbeat of the next rank."""
+    """Watches this rank's progress, and the next rank's heartbeat, from background threads."""
 
     def __init__(self) -> None:
-        self.phase = "start"  # the latest, which after a failure is the one that failed
+        self.phase = "start"  # After a failure, this still names the phase that failed.
         self._mode: Mode = "waiting"
         self._beats = self._heartbeat = 0
         self._threads = [threading.main_thread()]
@@ -58,7 +58,7 @@ class Watchdog:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Allow any wait for other ranks or for a reward, which are watched by themselves."""
+        """Allow an unlimited wait for other ranks or for rewards, which have their own timeouts."""
         with self._in_mode("waiting"):
             yield
 
@@ -70,10 +70,10 @@ class Watchdog:
         A process that is frozen as a whole cannot report itself, so its neighbour does.
         """
         tick, neighbour = min(1, seconds / 20), (rank + 1) % size
-        store = store.clone()  # a connection of its own, as a long wait blocks the one it is on
+        store = store.clone()  # A long wait would block the main thread's connection.
 
         def exchange_heartbeats() -> None:
-            with suppress(RuntimeError):  # the store has gone with its rank, which `watch` reports
+            with suppress(RuntimeError):  # If the store's rank has died, `watch` reports it.
                 while not self._stopped.wait(seconds / 10):
                     store.add(f"heartbeat/{rank}", 1)
                     self._heartbeat = store.add(f"heartbeat/{neighbour}", 0)
@@ -85,7 +85,8 @@ class Watchdog:
                 "0, which hosts the store) is frozen or cut off",
             ]
             last: dict[str, tuple[object, int]] = {}
-            for ticks in count():  # not the clock, which runs on while a whole job is suspended
+            # Time is counted in ticks, because the clock runs on while a whole job is suspended.
+            for ticks in count():
                 time.sleep(tick)
                 if self._stopped.is_set():
                     return
@@ -95,7 +96,8 @@ class Watchdog:
                     elif (ticks - last[fault][1]) * tick > seconds:
                         return stuck(fault)
 
-        for target in exchange_heartbeats, watch:  # apart, as a frozen store blocks its clients
+        # These need separate threads, because a frozen store blocks its clients.
+        for target in exchange_heartbeats, watch:
             threading.Thread(target=target, daemon=True).start()
 
     def stop(self) -> None:
@@ -113,6 +115,6 @@ class Watchdog:
 def _activity(thread: threading.Thread) -> object:
     frame = sys._current_frames().get(thread.ident or 0)
     stack = [(each.f_code, line) for each, line in traceback.walk_stack(frame)] if frame else []
-    with suppress(OSError):  # not every kernel counts a thread's bytes
+    with suppress(OSError):  # Not every Linux kernel has I/O counters per thread.
         return stack, Path(f"/proc/self/task/{thread.native_id}/io").read_text()
     return stack

@@ -1,1 +1,1 @@
-"""Moving weights between the training and the generation layout, in place."""
+"""Move weights between the training layout and the generation layout, in place."""

@@ -1,4 +1,4 @@
-"""Finding the first tensor in which vLLM and the trainer differ, without moving any weights."""
+"""Find the first tensor in which vLLM and the trainer differ, without moving any weights."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -14,7 +14,10 @@ MODULUS, CHUNK = 2**64, 2**24
 
 
 def checksums(pieces: Pieces, dtype: torch.dtype) -> dict[Region, int]:
-    """Each element's bits, weighted by its place in the whole tensor: parts add up to the whole."""
+    """Compute each region's checksum, such that a tensor's regions sum to that of the whole.
+
+    The checksum adds up the elements' bits, each weighted by its position in the whole tensor.
+    """
     sums = {}
     for region, values in pieces:
         rows = torch.arange(region.top, region.bottom, device=values.device)[:, None]
@@ -36,13 +39,17 @@ def first_difference(
     groups: list[list[int]],
     world: World,
 ) -> str | None:
-    """A collective. `trained` has each element on one rank; a generation group may have copies."""
+    """Name the first tensor whose checksums differ between training and generation. A collective.
+
+    Across the ranks, `trained` must cover each element exactly once. In `generating`, several
+    ranks of a group may report the same region.
+    """
     expected: Counter[str] = Counter()
     for region, value in (pair for each in world.gather(trained) for pair in each.items()):
         expected[region.name] += value
     everyone, wrong = world.gather(generating), dict[str, list[int]]()
     for group in groups:
-        found: dict[str, set[tuple[Region, int]]] = defaultdict(set)  # equal copies count once
+        found: dict[str, set[tuple[Region, int]]] = defaultdict(set)  # Equal copies count once.
         for region, value in (pair for rank in group for pair in everyone[rank].items()):
             found[region.name].add((region, value))
         for name, parts in found.items():

@@ -1,4 +1,4 @@
-"""The switch between training and generation."""
+"""The sharding managers, which switch a rank's weights between training and generation."""
 
 import logging
 import time
@@ -22,7 +22,7 @@ from hybrid3d.reshard.transfer import Converter, Exchange, connect_peers, lay_ou
 
 log = logging.getLogger(__name__)
 
-# Each of the two staging buckets: this share of the generation shard, up to a limit.
+# Each of the two staging buckets holds this fraction of the generation shard, up to a limit.
 BUCKET_SHARE, MAX_BUCKET_BYTES = 0.07, GIB
 
 
@@ -40,7 +40,7 @@ class TrainingSide(Protocol):
 
 class GenerationSide(Protocol):
     def connect(self) -> None: ...
-    def cache_bytes(self, weight_bytes: int, spoken_for: int) -> int: ...
+    def cache_bytes(self, weight_bytes: int, reserved_bytes: int) -> int: ...
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None: ...
     def wake_up(self) -> None: ...
     def sleep(self) -> None: ...
@@ -64,19 +64,20 @@ class MegatronVLLMShardingManager:
         least_block_bytes: int = 0,
         bytes_outside_the_block: int = 0,
     ) -> None:
-        """`least_block_bytes`: the largest piece that training allocates. The block stays mapped,
-        so a smaller one could split the free memory into two parts that are both too small.
-        `bytes_outside_the_block` stay free for what training allocates on other streams."""
+        """Plan the switch, allocate the lent block and start vLLM on it.
+
+        `least_block_bytes` is the largest single allocation that training makes. The block stays
+        mapped, so a smaller one could split free memory into two parts that are both too small.
+        `bytes_outside_the_block` are left free for what training allocates on other streams.
+        """
         self._trainer, self._rollout, self._world = trainer, rollout, world
-        self._least_block_bytes = least_block_bytes
+        self._min_block_bytes = least_block_bytes
         buffers = trainer.buffers()
         self._kept = [buffer for buffer, _ in buffers]
         self._param_shards = generation_shards(model, layout.share(world.rank))
         item = trainer.dtype.itemsize
-        kept, shard = (
-            address_ranges(self._kept),
-            sum(param_shard.size for param_shard in self._param_shards),
-        )
+        kept = address_ranges(self._kept)
+        shard = sum(param_shard.size for param_shard in self._param_shards)
 
         bucket = bucket_elements(shard, item)
         located = [
@@ -108,8 +109,8 @@ class MegatronVLLMShardingManager:
         trainer.finish_param_sync()
         connect_peers(transfers, world.rank, world.device)
         rollout.connect()
-        spoken_for = self.lent_weight_bytes + bytes_outside_the_block
-        self._take_block(rollout.cache_bytes(self.shard_bytes, spoken_for))
+        reserved_bytes = self.lent_weight_bytes + bytes_outside_the_block
+        self._allocate_block(rollout.cache_bytes(self.shard_bytes, reserved_bytes))
         try:
             self._start_rollout()
         finally:
@@ -124,7 +125,7 @@ class MegatronVLLMShardingManager:
             if owned:
                 self._to_generation()
             else:
-                self._recover()
+                self._restart_on_new_block()
             self._rollout.wake_up()
         except BaseException:
             self._to_training()
@@ -141,7 +142,7 @@ class MegatronVLLMShardingManager:
         self._totals["to_training_ms"] += 1e3 * (time.perf_counter() - start)
 
     def take_metrics(self) -> dict[str, float]:
-        """This rank's figures since the last call."""
+        """Return this rank's metrics since the last call, and reset them."""
         held = self.kept_bytes + self.lent_weight_bytes + self.staging_bytes
         metrics = self._totals | {
             "peak_weight_ratio": held / max(self.kept_bytes, self.shard_bytes),
@@ -155,7 +156,7 @@ class MegatronVLLMShardingManager:
         return named | {"memory/kv_cache_gb": len(self.cache) / GIB}
 
     def generation_pieces(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[Region, Tensor]]:
-        """Of vLLM's parameters, inside the manager."""
+        """Yield each region of vLLM's parameters with its values. Call this inside the manager."""
         for param_shard in self._param_shards:
             for region, at in param_shard.pieces:
                 yield region, weights[param_shard.name].view(-1)[at : at + region.size]
@@ -163,11 +164,11 @@ class MegatronVLLMShardingManager:
     def _place(
         self, located: list[Located], kept: list[range], bucket: int
     ) -> tuple[Placement, PieceIndex]:
-        """Where the generation weights go, and where the rank's own pieces are sent from."""
+        """Return the generation weights' placement, and the pieces that this rank sends from."""
         placement = place(located, self._param_shards, kept, bucket)
         return placement, PieceIndex(placement.pieces)
 
-    def _restore(self) -> None:
+    def _restore_training_weights(self) -> None:
         self._converter.to_training()
 
     def _to_generation(self) -> None:
@@ -175,13 +176,13 @@ class MegatronVLLMShardingManager:
         self._totals["bytes_received_max"] = self._exchange.run()
 
     def _to_training(self) -> None:
-        self._restore()
-        self._world.synchronize()  # vLLM's other streams are done with the block, too
+        self._restore_training_weights()
+        self._world.synchronize()  # vLLM's other streams must also be done with the block.
         self.block.lend()
 
-    def _take_block(self, cache_bytes: int) -> None:
+    def _allocate_block(self, cache_bytes: int) -> None:
         size = self.lent_weight_bytes + max(cache_bytes, self.staging_bytes)
-        self.block = LentBlock(max(size, self._least_block_bytes), self._world.device)
+        self.block = LentBlock(max(size, self._min_block_bytes), self._world.device)
         self.cache = self.block.memory[self.lent_weight_bytes :][:cache_bytes]
         space = AddressSpace([*self._kept, self.block.memory.view(self._trainer.dtype)])
         addresses = self._placement.addresses
@@ -192,11 +193,11 @@ class MegatronVLLMShardingManager:
         self._exchange = Exchange(self._rounds, space, self._world.device.type == "cuda")
 
     def _start_rollout(self) -> None:
-        self._to_generation()  # vLLM warms up and captures its graphs on real weights
+        self._to_generation()  # vLLM warms up and captures its graphs on real weights.
         self._rollout.start(self.weights | self._trainer.constants, self.cache)
 
-    def _recover(self) -> None:
-        """Start vLLM again on a new block. Whatever sits in the old one may leave less room."""
+    def _restart_on_new_block(self) -> None:
+        """Restart vLLM on a new block, with a smaller KV cache if the old size no longer fits."""
         self.recoveries += 1
         log.warning(
             "the lent memory did not come back at its address on every rank, as something that "
@@ -207,10 +208,10 @@ class MegatronVLLMShardingManager:
         while cache_bytes:
             self.block.release()
             try:
-                self._take_block(cache_bytes)
+                self._allocate_block(cache_bytes)
                 fits = True
             except torch.OutOfMemoryError:
-                fits, self._least_block_bytes = False, 0
+                fits, self._min_block_bytes = False, 0
             if self._world.minimum(fits):
                 return self._start_rollout()
             cache_bytes = cache_bytes * 3 // 4 // 2**20 * 2**20
@@ -218,8 +219,10 @@ class MegatronVLLMShardingManager:
 
 
 class FsdpVLLMShardingManager(MegatronVLLMShardingManager):
-    """FSDP's fp32 shards stay as they are. Pieces are cast as they are copied or packed, and the
-    whole generation shard lies in the lent block."""
+    """Switches an FSDP model, whose fp32 shards stay in place during generation.
+
+    The whole generation shard lies in the lent block. Pieces are cast as they are copied or packed.
+    """
 
     def _place(
         self, located: list[Located], kept: list[range], bucket: int
@@ -229,8 +232,8 @@ class FsdpVLLMShardingManager(MegatronVLLMShardingManager):
         )
         return place_apart(source, self._param_shards, after(kept[-1])), source
 
-    def _restore(self) -> None:
-        self._converter.forget()
+    def _restore_training_weights(self) -> None:
+        self._converter.reset()
 
 
 MANAGERS = {"megatron": MegatronVLLMShardingManager, "fsdp2": FsdpVLLMShardingManager}

@@ -1,4 +1,4 @@
-"""A rank's memory for generation: the trainer's kept buffers, and one lent block."""
+"""A rank generates in the trainer's parameter buffers, plus one block that it lends to training."""
 
 import gc
 from bisect import bisect_right
@@ -13,12 +13,12 @@ from hybrid3d.models.pieces import StridedView
 from hybrid3d.reshard.placement import after, align
 
 MIB = 2**20
-# An unusual size, so that the allocator's best fit for it is the end of the block's own segment.
+# The size is unusual, so that the allocator's best fit for it is the end of the block's segment.
 ANCHOR_BYTES = 2 * MIB - 37 * 512
 
 
 def address_ranges(buffers: Sequence[Tensor]) -> list[range]:
-    """Flat buffers, laid end to end in one address space."""
+    """Lay flat buffers end to end in one address space, and return each one's range."""
     ranges, start = [], 0
     for buffer in buffers:
         ranges.append(range(start, start + buffer.numel()))
@@ -27,6 +27,8 @@ def address_ranges(buffers: Sequence[Tensor]) -> list[range]:
 
 
 class AddressSpace:
+    """Turns addresses, as `address_ranges` assigns them, into views of the buffers."""
+
     def __init__(self, buffers: Sequence[Tensor]) -> None:
         self._buffers = buffers
         self._starts = [span.start for span in address_ranges(buffers)]
@@ -37,14 +39,14 @@ class AddressSpace:
             self._buffers[index].narrow(0, address - self._starts[index], prod(shape)).view(shape)
         )
 
-    def view(self, window: StridedView) -> Tensor:
-        extent = (window.rows - 1) * window.pitch + window.columns
-        flat = self.tensor(window.offset, [extent])
-        return flat.as_strided((window.rows, window.columns), (window.pitch, 1))
+    def view(self, view: StridedView) -> Tensor:
+        extent = (view.rows - 1) * view.pitch + view.columns
+        flat = self.tensor(view.offset, [extent])
+        return flat.as_strided((view.rows, view.columns), (view.pitch, 1))
 
 
 class _Alias:
-    """Shows torch some GPU memory without owning it."""
+    """Exposes GPU memory to torch without owning it."""
 
     def __init__(self, address: int, size: int) -> None:
         self.__cuda_array_interface__ = {
@@ -56,7 +58,7 @@ class _Alias:
 
 
 class LentBlock:
-    """Bytes that generation uses through `memory`, and that training may have in between.
+    """A block that generation uses through `memory`, and lends to training between rollouts.
 
     On a GPU the block belongs to torch's caching allocator. Lending drops the tensor that owns it,
     so the allocator splits it for gradients and activations; reclaiming allocates the same size
@@ -71,10 +73,10 @@ class LentBlock:
         if device.type != "cuda":
             self.memory = self._owner = self._allocate(align(size))
             return
-        segment = (max(size, 32 * MIB) // (2 * MIB) + 2) * 2 * MIB  # as the allocator rounds it
+        segment = (max(size, 32 * MIB) // (2 * MIB) + 2) * 2 * MIB  # Segments come in 2 MiB steps.
         size = segment - ANCHOR_BYTES
         torch.cuda.empty_cache()
-        # A small anchor shares the segment for good, so that not even empty_cache() unmaps it.
+        # A small anchor tensor stays in the segment, so that not even empty_cache() unmaps it.
         self._allocate(segment)
         self._owner = self._allocate(size)
         self._anchor = self._allocate(ANCHOR_BYTES)
@@ -88,15 +90,16 @@ class LentBlock:
             self._owner = None
 
     def release(self) -> None:
-        """Give the block up for good."""
+        """Free the block permanently, including its anchor."""
         self._owner = self._anchor = None
 
     def reclaim(self) -> bool:
-        """Own the block again. If this fails, `memory` must never be touched again."""
+        """Take the block back from the allocator. If this fails, never touch `memory` again."""
         if self._owner is None and not self._try_to_own():
-            gc.collect()  # a reference cycle may hold on to an activation
+            gc.collect()  # A reference cycle may still hold an activation.
             torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # blocks that were offered in its place; the anchor keeps ours
+            # Release the other segments that the allocator might offer. The anchor keeps ours.
+            torch.cuda.empty_cache()
             self._try_to_own()
         return self._owner is not None
 

@@ -1,4 +1,4 @@
-"""Where a rank's generation weights go, and the local copies that take its own shard there.
+"""Place a rank's generation weights, and plan the local copies that move its own shard there.
 
 Addresses count elements in one space: the kept buffers, then the lent block. Every copy is a move:
 its source is dead afterwards, and its target was dead before. So the same copies, swapped and in
@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from hybrid3d.models.pieces import ParamShard, Piece, PieceIndex, StridedView
 
-ALIGNMENT = 64  # as in Megatron's buffers; GPU kernels are slower on less
+ALIGNMENT = 64  # Megatron's buffers use the same. GPU kernels are slower with less.
 
-Located = tuple[ParamShard, int]  # and its address
+Located = tuple[ParamShard, int]  # This pairs a parameter with its address.
 
 
 class Copy(NamedTuple):
@@ -25,11 +25,13 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    addresses: dict[str, int]  # of each generation parameter
-    pieces: list[Piece]  # all that the rank holds while generating
+    """A rank's memory layout during generation, and the copies that produce it."""
+
+    addresses: dict[str, int]  # This maps each generation parameter to its address.
+    pieces: list[Piece]  # These are all the pieces that the rank holds while generating.
     copies: list[Copy]
-    lent_weights: int  # elements of the lent block that hold weights
-    staging: int  # elements after those that the copies pass through
+    lent_weights: int  # This many elements at the start of the lent block hold weights.
+    staging: int  # This many elements after those are scratch space for the copies.
 
 
 def align(size: int) -> int:
@@ -37,26 +39,29 @@ def align(size: int) -> int:
 
 
 def after(buffer: range) -> int:
-    """The next buffer's address. The gap keeps two copies from being merged across the two."""
+    """Return the next buffer's address. A gap keeps copies from being merged across buffers."""
     return align(buffer.stop + 1)
 
 
 def copies_between(sources: PieceIndex, targets: Sequence[Piece]) -> list[Copy]:
-    """Runs that follow each other on both sides, as a stack of experts does, become one copy."""
+    """List the copies that fill `targets` from `sources`.
+
+    Copies that are adjacent in both source and target, as in a stack of experts, are merged.
+    """
     copies: list[Copy] = []
     for target in targets:
         for part, source in sources.find(target.region):
             copy = Copy(source.window(part), target.window(part))
             if copies and all(map(_follows, copy, copies[-1])):
                 size = copies[-1].source.rows * copies[-1].source.columns + part.size
-                copy = Copy(*(StridedView(window.offset, 1, size, size) for window in copies.pop()))
+                copy = Copy(*(StridedView(view.offset, 1, size, size) for view in copies.pop()))
             copies.append(copy)
     return copies
 
 
-def _follows(window: StridedView, before: StridedView) -> bool:
-    unbroken = all(each.rows == 1 or each.pitch == each.columns for each in (window, before))
-    return unbroken and window.offset == before.offset + before.rows * before.columns
+def _follows(view: StridedView, before: StridedView) -> bool:
+    contiguous = all(each.rows == 1 or each.pitch == each.columns for each in (view, before))
+    return contiguous and view.offset == before.offset + before.rows * before.columns
 
 
 def place(
@@ -65,17 +70,20 @@ def place(
     kept: Sequence[range],
     bucket: int,
 ) -> Placement:
-    """`kept`: the address ranges of the kept buffers; the lent block starts after the last."""
+    """Place the generation weights in the kept buffers as far as they fit, and the rest after them.
+
+    `kept` has the kept buffers' address ranges. The lent block starts after the last one.
+    """
     training = sorted(training, key=lambda located: located[1])
     wanted = PieceIndex(piece for param_shard in generation for piece in param_shard.pieces)
-    # What a rank trains but does not generate with is parked, as if it were one more parameter.
-    offloaded = [
+    # Each region that the rank trains but does not generate with is placed like one more parameter.
+    training_only = [
         ParamShard(str(region), (region.size,), (Piece(region, 0),))
         for param_shard, _ in training
         for piece in param_shard.pieces
         for region in wanted.lacking(piece.region)
     ]
-    param_shards = [*generation, *offloaded]
+    param_shards = [*generation, *training_only]
     owners = PieceIndex(
         Piece(piece.region, index)
         for index, (param_shard, _) in enumerate(training)
@@ -96,8 +104,8 @@ def place(
         if param_shard.name in origin and origin[param_shard.name][0].size == param_shard.size
     }
     lent = after(kept[-1])
-    addresses, end = _assign(param_shards, same_size, origin, kept, bucket)
-    moved, moved_end = _assign(param_shards, {}, origin, kept, bucket)
+    addresses, end = _assign_addresses(param_shards, same_size, origin, kept, bucket)
+    moved, moved_end = _assign_addresses(param_shards, {}, origin, kept, bucket)
     if end - moved_end > sum(param_shard.size for param_shard in generation) // 200:
         addresses, end = moved, moved_end
 
@@ -106,14 +114,14 @@ def place(
         for param_shard in param_shards
         for piece in param_shard.at(addresses[param_shard.name])
     ]
-    copies, staging = _order(training, PieceIndex(pieces), end)
+    copies, staging = _order_copies(training, PieceIndex(pieces), end)
     return Placement(
         {s.name: addresses[s.name] for s in generation}, pieces, copies, end - lent, staging
     )
 
 
 def place_apart(source: PieceIndex, generation: Sequence[ParamShard], lent: int) -> Placement:
-    """All in the lent block, from address `lent` on, if the trained shards stay as they are."""
+    """Place all generation weights in the lent block at address `lent`, and move nothing else."""
     starts = list(accumulate((align(param_shard.size) for param_shard in generation), initial=lent))
     addresses = {
         param_shard.name: start for param_shard, start in zip(generation, starts, strict=False)
@@ -124,14 +132,14 @@ def place_apart(source: PieceIndex, generation: Sequence[ParamShard], lent: int)
     return Placement(addresses, pieces, copies_between(source, pieces), starts[-1] - lent, 0)
 
 
-def _assign(
+def _assign_addresses(
     param_shards: list[ParamShard],
     fixed: dict[str, int],
     origin: dict[str, Located],
     kept: Sequence[range],
     bucket: int,
 ) -> tuple[dict[str, int], int]:
-    """Fill the kept memory around the fixed slots, and put the rest in the lent block."""
+    """Fill the kept memory around the `fixed` parameters, and put the rest in the lent block."""
     taken = sorted((fixed[s.name], fixed[s.name] + s.size) for s in param_shards if s.name in fixed)
     holes = []
     for span in kept:
@@ -142,30 +150,29 @@ def _assign(
             start = align(high)
 
     def staging_risk(param_shard: ParamShard) -> int:
-        """Slots that are only received never wait for a copy; huge local ones are best lent."""
+        """Rank a parameter by the staging that it may need. The highest go to the lent block.
+
+        One that is only received needs none, and a local one larger than a bucket needs the most.
+        """
         return (
             0 if param_shard.name not in origin else 1 + (origin[param_shard.name][0].size > bucket)
         )
 
     room = [len(hole) for hole in holes]
-    contents: list[list[ParamShard]] = [
-        [] for _ in range(len(holes) + 1)
-    ]  # the last is the lent block
+    # There is a list for each hole, and a last one for the lent block.
+    contents: list[list[ParamShard]] = [[] for _ in range(len(holes) + 1)]
     movers = [param_shard for param_shard in param_shards if param_shard.name not in fixed]
-    for param_shard in sorted(
-        movers, key=lambda param_shard: (staging_risk(param_shard), -param_shard.size)
-    ):
-        index = next(
-            (i for i, free in enumerate(room) if free >= align(param_shard.size)), len(holes)
-        )
+    for param_shard in sorted(movers, key=lambda s: (staging_risk(s), -s.size)):
+        size = align(param_shard.size)
+        index = next((i for i, free in enumerate(room) if free >= size), len(holes))
         contents[index].append(param_shard)
         if index < len(holes):
-            room[index] -= align(param_shard.size)
+            room[index] -= size
 
     addresses = dict(fixed)
     starts = [*(hole.start for hole in holes), after(kept[-1])]
     for address, inside in zip(starts, contents, strict=True):
-        # In their old order, two parameters never each wait for the other's place.
+        # Keeping the training order means that no two parameters wait for each other's memory.
         for param_shard in sorted(
             inside, key=lambda s: origin[s.name][1] if s.name in origin else -1
         ):
@@ -174,15 +181,17 @@ def _assign(
     return addresses, address
 
 
-def _order(training: Sequence[Located], image: PieceIndex, staging: int) -> tuple[list[Copy], int]:
+def _order_copies(
+    training: Sequence[Located], placed: PieceIndex, staging: int
+) -> tuple[list[Copy], int]:
     """Order the moves so that nothing unread is overwritten. `staging` is the bucket's address."""
 
     def moves(index: int, address: int) -> list[Copy]:
-        return [Copy(b, a) for a, b in copies_between(image, training[index][0].at(address))]
+        return [Copy(b, a) for a, b in copies_between(placed, training[index][0].at(address))]
 
     starts = [address for _, address in training]
     stops = [address + param_shard.size for param_shard, address in training]
-    waits_for: dict[int, set[int]] = {}  # a slot, and the slots that lie where it goes
+    waits_for: dict[int, set[int]] = {}  # This maps a parameter to those that are in its way.
     for index, start in enumerate(starts):
         own = moves(index, start)
         if any(source != target for source, target in own):
@@ -204,7 +213,7 @@ def _order(training: Sequence[Located], image: PieceIndex, staging: int) -> tupl
             copies += moves(index, staged.pop(index).start if index in staged else starts[index])
             del waits_for[index]
         unread.difference_update(ready)
-        if not ready:  # a cycle, nearly always a slot that overlaps its own new place
+        if not ready:  # Stage one parameter to break a cycle. Usually it overlaps its own target.
             index = min(unread, key=lambda i: (len(waits_for[i] & unread - {i}), i))
             size = stops[index] - starts[index]
             address = max((align(span.stop) for span in staged.values()), default=staging)

@@ -1,4 +1,4 @@
-"""Carrying out a plan: local copies, and buckets sent between ranks."""
+"""Carry out a switch's plan: the copies within a rank, and the buckets sent between ranks."""
 
 import time
 from collections import deque
@@ -23,7 +23,7 @@ class Message(NamedTuple):
 
 
 class Round(NamedTuple):
-    """One bucket on one rank: pack, send and receive one message per peer, unpack."""
+    """In one round, a rank packs a bucket, exchanges one message with each peer, and unpacks."""
 
     pack: list[Copy]
     sends: list[Message]
@@ -32,23 +32,25 @@ class Round(NamedTuple):
 
 
 def lay_out_rounds(
-    rounds: Sequence[Transfers], rank: int, source: PieceIndex, image: PieceIndex, staging: int
+    rounds: Sequence[Transfers], rank: int, source: PieceIndex, target: PieceIndex, staging: int
 ) -> tuple[list[Round], int]:
-    """This rank's rounds, and the elements of staging, from address `staging` on, that they use.
+    """Lay out this rank's rounds at address `staging`. Also return how many elements they use.
 
-    It sends from `source` and receives into `image`. Rounds take turns in two buckets, so that one
-    is unpacked while the next is in flight.
+    The rank sends from `source` and receives into `target`. Rounds alternate between two buckets,
+    so that one is unpacked while the next is in flight.
     """
 
     def lay_out(transfers: Transfers, start: int) -> tuple[Round, int]:
         result, address = Round([], [], [], []), start
-        packed: dict[tuple[Region, ...], int] = {}  # peers that want the same share one message
+        packed: dict[tuple[Region, ...], int] = {}  # Identical messages are packed only once.
         for (sender, receiver), regions in transfers.items():
             size = sum(region.size for region in regions)
             if rank == sender and tuple(regions) in packed:
                 result.sends.append(Message(receiver, packed[tuple(regions)], size))
                 continue
-            copies = copies_between(source if rank == sender else image, in_a_row(regions, address))
+            copies = copies_between(
+                source if rank == sender else target, in_a_row(regions, address)
+            )
             if rank == sender:
                 packed[tuple(regions)] = address
                 result.pack.extend(copies)
@@ -65,7 +67,7 @@ def lay_out_rounds(
 
 
 def connect_peers(transfers: Transfers, rank: int, device: torch.device) -> None:
-    """Exchange one element along each of the switch's links. A collective over the replica.
+    """Send one element over each link that the switch uses. All ranks of a replica must call this.
 
     NCCL allocates a link's buffers at its first use, which must precede sizing the KV cache.
     """
@@ -84,7 +86,7 @@ def _views(copies: Sequence[Copy], space: AddressSpace) -> list[tuple[Tensor, Te
 
 
 class Converter:
-    """Moves a rank's own shard into the generation layout and back, from wherever it stopped."""
+    """Moves a rank's own shard into the generation layout and back, even after an interruption."""
 
     def __init__(self, copies: Sequence[Copy], space: AddressSpace) -> None:
         self._moves = _views(copies, space)
@@ -92,7 +94,8 @@ class Converter:
 
     def to_generation(self) -> None:
         for source, target in self._moves[self._done :]:
-            target.copy_(source, non_blocking=True)  # else parked weights are cast on the host
+            # A blocking copy would cast offloaded weights on the host.
+            target.copy_(source, non_blocking=True)
             self._done += 1
 
     def to_training(self) -> None:
@@ -100,17 +103,17 @@ class Converter:
             source.copy_(target)
             self._done -= 1
 
-    def forget(self) -> None:
-        """In the place of `to_training`, if no source was overwritten."""
+    def reset(self) -> None:
+        """Return to training without copying back. This is valid if no source was overwritten."""
         self._done = 0
 
 
 class Exchange:
-    """Fills in what the rank lacks. What it sends from stays unchanged meanwhile."""
+    """Fetches the weights that this rank lacks, and sends its own without modifying them."""
 
     def __init__(self, rounds: Sequence[Round], space: AddressSpace, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
-        self._marks: list[Any] = []
+        self._timestamps: list[Any] = []
 
         def operations(bucket: Round) -> list[dist.P2POp]:
             return [
@@ -128,8 +131,8 @@ class Exchange:
         ]
 
     def run(self) -> int:
-        """A collective over the training replica. Returns the bytes received."""
-        received, self._marks = 0, []
+        """Run all rounds and return the bytes received. All ranks of a replica must call this."""
+        received, self._timestamps = 0, []
         in_flight: deque[dist.Work] = deque()
         arriving: list[tuple[Tensor, Tensor]] = []
         try:
@@ -144,20 +147,20 @@ class Exchange:
                 for source, target in arriving:
                     target.copy_(source)
                 arriving = unpack
-                self._mark()
-        finally:  # after a failure, the way back needs the staging memory to itself
+                self._record_time()
+        finally:  # After a failure, restoring the training layout reuses the staging memory.
             for work in in_flight:
                 work.wait()
         return received
 
-    def _mark(self) -> None:
-        self._marks.append(torch.cuda.Event(True) if self._on_gpu else time.perf_counter())
+    def _record_time(self) -> None:
+        self._timestamps.append(torch.cuda.Event(True) if self._on_gpu else time.perf_counter())
         if self._on_gpu:
-            self._marks[-1].record()
+            self._timestamps[-1].record()
 
     def slowest_bucket_ms(self) -> float:
-        """Of the last run, which the device must have finished."""
-        pairs = pairwise(self._marks)
+        """Return the time of the last run's slowest round. The device must have finished it."""
+        pairs = pairwise(self._timestamps)
         return max(
             (a.elapsed_time(b) if self._on_gpu else 1e3 * (b - a) for a, b in pairs), default=0
         )

@@ -1,4 +1,4 @@
-"""Several decode steps per scheduling pass, and log-probs that stay arrays.
+"""Run several decode steps per scheduling pass, and keep their log-probs in arrays.
 
 vLLM spends more host time on each token than a small model spends GPU time. While all running
 requests are decoding, the scheduler here reserves cache for a *burst* of tokens, and the worker
@@ -20,20 +20,22 @@ import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-REFILL_SHARE = 1 / 16  # of the running requests, which end before waiting ones take their places
+# When the batch is full, this fraction of its requests must end before waiting ones are admitted.
+REFILL_SHARE = 1 / 16
 
 
 class BurstScheduler(AsyncScheduler):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)  # of each request's tokens
+        # This maps each request to the log-probs of its sampled tokens, one array per pass.
+        self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)
         self.set_burst(1)
         self.preemptions = 0
-        self._refill = 0  # waiting requests start once no more than this many are running
+        self._admit_threshold = 0  # Waiting requests start once at most this many are running.
         self.before_freeing: Callable[[str, list[int], int], None] | None = None
 
     def set_burst(self, steps: int) -> None:
-        self.num_lookahead_tokens = steps - 1  # vLLM reserves cache for these
+        self.num_lookahead_tokens = steps - 1  # vLLM reserves KV cache for these tokens.
 
     def schedule(self, *arguments: Any) -> Any:
         step = self._admit_in_batches(*arguments)
@@ -53,28 +55,31 @@ class BurstScheduler(AsyncScheduler):
         return step
 
     def _admit_in_batches(self, *arguments: Any) -> Any:
-        """A pass that starts a request has no burst and no CUDA graph. Were each freed place
-        filled at once, that would be nearly every pass for as long as requests wait."""
-        places = self.scheduler_config.max_num_seqs
+        """Schedule a pass, admitting waiting requests only once several can start together.
+
+        A pass that starts a request has no burst and no CUDA graph. If each finished request were
+        replaced at once, nearly every pass would be that slow for as long as requests wait.
+        """
+        max_num_seqs = self.scheduler_config.max_num_seqs
         self.max_num_running_reqs = (
-            len(self.running) if len(self.running) > self._refill else places
+            len(self.running) if len(self.running) > self._admit_threshold else max_num_seqs
         )
         step = super().schedule(*arguments)
         if _starts_requests(step):
-            self._refill, running = places, len(self.running)
+            self._admit_threshold, running = max_num_seqs, len(self.running)
             spare_tokens = self.max_num_scheduled_tokens - step.total_num_scheduled_tokens
             if self.waiting and (
-                running == places or self.waiting.peek_request().num_tokens <= spare_tokens
-            ):  # the places or the cache are full, not just this pass
-                self._refill = int(running * (1 - REFILL_SHARE))
+                running == max_num_seqs or self.waiting.peek_request().num_tokens <= spare_tokens
+            ):  # The limit was max_num_seqs or the KV cache, not this pass's token budget.
+                self._admit_threshold = int(running * (1 - REFILL_SHARE))
         return step
 
     def _update_request_with_output(self, request: Any, tokens: list[int]) -> tuple[Any, bool]:
-        """vLLM appends and checks one token at a time. Only a burst's last is left to it."""
+        """Append a burst's tokens in bulk, and leave only the last to vLLM's per-token checks."""
         early = tokens[:-1]
         fits = request.num_output_tokens + len(tokens) <= request.max_tokens
-        goes_on = request.sampling_params.all_stop_token_ids.isdisjoint(early)
-        if not (early and fits and goes_on) or request.async_tokens_to_discard:
+        no_stop_token = request.sampling_params.all_stop_token_ids.isdisjoint(early)
+        if not (early and fits and no_stop_token) or request.async_tokens_to_discard:
             return super()._update_request_with_output(request, tokens)
         request.append_output_token_ids(early)
         request.num_output_placeholders -= len(early)
@@ -82,14 +87,15 @@ class BurstScheduler(AsyncScheduler):
 
     def _preempt_request(self, request: Any, *rest: Any, **options: Any) -> Any:
         self.preemptions += 1
-        self._leave_blocks(request, request.num_computed_tokens)  # it may end in a pass in flight
+        # A preempted request may still finish in a pass that is in flight.
+        self._call_before_freeing(request, request.num_computed_tokens)
         return super()._preempt_request(request, *rest, **options)
 
     def _free_request(self, request: Any, *rest: Any, **options: Any) -> Any:
-        self._leave_blocks(request, request.num_tokens - 1)
+        self._call_before_freeing(request, request.num_tokens - 1)
         return super()._free_request(request, *rest, **options)
 
-    def _leave_blocks(self, request: Any, tokens_fed: int) -> None:
+    def _call_before_freeing(self, request: Any, tokens_fed: int) -> None:
         if self.before_freeing:
             (blocks,) = self.kv_cache_manager.get_block_ids(request.request_id)
             self.before_freeing(request.request_id, blocks, tokens_fed)
@@ -102,12 +108,12 @@ class BurstScheduler(AsyncScheduler):
             for name, tokens, values in rows:
                 if tokens and name in self.requests:
                     self.log_probs[name].append(values)
-            output.logprobs = None  # else vLLM makes Python objects of each
+            output.logprobs = None  # Otherwise vLLM makes a Python object of each log-prob.
         return super().update_from_output(step, output)
 
 
 class BurstWorker:
-    """For a vLLM worker: carries out the repeats that BurstScheduler asks for."""
+    """A mixin for vLLM's workers that repeats a decode step as often as BurstScheduler asks."""
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._step = scheduler_output
@@ -116,7 +122,7 @@ class BurstWorker:
     def sample_tokens(self, grammar_output: Any) -> Any:
         worker: Any = super()
         step, outputs = self._step, [worker.sample_tokens(grammar_output)]
-        for _ in range(getattr(step, "repeats", 0)):  # vLLM's own warm-up steps have none
+        for _ in range(getattr(step, "repeats", 0)):  # vLLM's warm-up steps have no `repeats`.
             step = _next_step(step)
             worker.execute_model(step)
             outputs.append(worker.sample_tokens(None))
@@ -128,7 +134,7 @@ def _starts_requests(step: Any) -> bool:
 
 
 def _next_step(step: Any) -> Any:
-    """The same requests, one token on, in blocks that they already have."""
+    """Advance a step's requests by one token, within the KV blocks that they already have."""
     requests = step.scheduled_cached_reqs
     advanced = replace(
         requests,
@@ -147,7 +153,7 @@ def _next_step(step: Any) -> Any:
 
 
 class _Burst(AsyncModelRunnerOutput):
-    """Several steps' outputs as one. Its log-probs have a column per step."""
+    """Merges the outputs of several steps into one, whose log-probs have a column per step."""
 
     def __init__(self, outputs: list[Any]) -> None:
         self._outputs = outputs

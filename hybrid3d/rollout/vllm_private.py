@@ -1,4 +1,7 @@
-"""Every use of a private name of vLLM, and the classes it loads by name. Check on an upgrade."""
+"""This file holds every use of vLLM's private names, and the classes that vLLM loads by name.
+
+Check it on an upgrade.
+"""
 
 import os
 from collections.abc import Iterator
@@ -41,6 +44,7 @@ _memory: ContextVar[Memory] = ContextVar("memory")
 
 @contextmanager
 def starting_on(memory: Memory) -> Iterator[None]:
+    """Make an engine that starts inside this context use `memory` for its weights and KV cache."""
     token = _memory.set(memory)
     try:
         yield
@@ -49,15 +53,16 @@ def starting_on(memory: Memory) -> Iterator[None]:
 
 
 def stay_on_this_stream() -> None:
-    """Unless it has seen a stream being set, vLLM moves the whole process to a new one.
+    """Keep vLLM on the current CUDA stream.
 
-    The allocator keeps free memory by stream, so training could then not use the lent block.
+    Unless it has seen a stream being set, vLLM moves the whole process to a new one. The allocator
+    keeps free memory by stream, so training could then not use the lent block.
     """
     torch.cuda.set_stream(torch.cuda.current_stream())
 
 
 def make_groups(tp_groups: list[list[int]], device: torch.device, peer_access: bool) -> None:
-    """Give vLLM our TP groups in place of its own contiguous ones. A collective, the first time.
+    """Give vLLM our TP groups in place of its contiguous ones. The first call is a collective.
 
     Without `peer_access`, vLLM's all-reduces go through NCCL, not through each other's memory.
     """
@@ -65,7 +70,7 @@ def make_groups(tp_groups: list[list[int]], device: torch.device, peer_access: b
         return
     size, local_rank, backend = dist.get_world_size(), device.index or 0, dist.get_backend()
     parallel_state.set_custom_all_reduce(peer_access)
-    if not peer_access:  # vLLM would try it even across nodes
+    if not peer_access:  # vLLM would try symmetric memory even across nodes.
         os.environ["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"
     parallel_state.init_distributed_environment(
         size, dist.get_rank(), "env://", local_rank, backend
@@ -77,13 +82,16 @@ def make_groups(tp_groups: list[list[int]], device: torch.device, peer_access: b
 
 
 def import_model_class(name: str) -> None:
-    """Else vLLM first inspects it in a new process, which takes as long as importing vLLM."""
+    """Import and register a model class, so that vLLM does not inspect it in a subprocess.
+
+    That subprocess would take as long as importing vLLM.
+    """
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 @register_model_loader(LOAD_FORMAT)
 class BindingLoader(BaseModelLoader):
-    """Loads nothing: each parameter becomes a view of the trainer's memory."""
+    """Binds each of vLLM's parameters to a view of the trainer's memory, and loads no files."""
 
     def download_model(self, model_config: Any) -> None:
         """There is nothing to download."""
@@ -95,7 +103,7 @@ class BindingLoader(BaseModelLoader):
         with register_module_parameter_registration_hook(drop_memory) as self._dropping:
             model = super().load_model(*arguments, **options)
         bound = {w.untyped_storage().data_ptr() for w in _memory.get().weights.values()}
-        for name, parameter in model.named_parameters():  # what it derives must be a view
+        for name, parameter in model.named_parameters():  # Derived parameters must be views too.
             if parameter.untyped_storage().data_ptr() not in bound:
                 raise RuntimeError(f"vLLM made its own {name}, which no update would reach")
         return model
@@ -115,8 +123,11 @@ def bind(model: nn.Module, weights: dict[str, Tensor]) -> None:
         parameter.data = weights[name]
 
 
-class _CarveCache(TorchFunctionMode):
-    """Both model runners allocate the KV cache, and nothing else, as zeros of int8."""
+class _AllocateFromCache(TorchFunctionMode):
+    """Serves vLLM's KV cache allocations from `cache`, by intercepting `torch.zeros`.
+
+    Both model runners allocate the KV cache, and nothing else, as zeros of int8.
+    """
 
     def __init__(self, cache: Tensor) -> None:
         super().__init__()
@@ -143,11 +154,15 @@ class LentCache:
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         memory = _memory.get(None)
-        return _CarveCache(memory.cache) if memory and tag == "kv_cache" else nullcontext()
+        return _AllocateFromCache(memory.cache) if memory and tag == "kv_cache" else nullcontext()
 
 
 class OnePassSampler(Sampler):
-    """For our own requests: no penalties, and a temperature of 1 or 0, as the model applies it."""
+    """Samples with our one-pass kernel, unless a request uses top-k or top-p.
+
+    It relies on our requests having no penalties, and a temperature of 1 or 0 (greedy). The model
+    has already applied any other temperature to the logits.
+    """
 
     def __call__(self, logits: Tensor, batch: Any) -> Any:
         states, rows = self.sampling_states, batch.idx_mapping_np
@@ -165,14 +180,14 @@ class OnePassSampler(Sampler):
 
 class GpuWorker(LentCache, BurstWorker, Worker):
     def compile_or_warm_up_model(self) -> Any:
-        result = super().compile_or_warm_up_model()  # whose requests use all of vLLM's sampler
-        if type(sampler := self.model_runner.sampler) is Sampler:  # of model runner V2
+        result = super().compile_or_warm_up_model()  # Warm-up requests need vLLM's full sampler.
+        if type(sampler := self.model_runner.sampler) is Sampler:  # Only model runner V2 has this.
             sampler.__class__ = OnePassSampler
         return result
 
 
 class Internals:
-    """The parts of a running engine that vLLM has no interface for."""
+    """Exposes the parts of a running engine that vLLM has no public interface for."""
 
     def __init__(self, engine: Any) -> None:
         self._core = engine.engine_core.engine_core
@@ -186,7 +201,7 @@ class Internals:
         return self.runner.kv_caches
 
     def ignores_stale_cache(self) -> bool:
-        """Whether attention is unharmed by NaN in slots of the KV cache that it did not write."""
+        """Say whether attention is unaffected by NaN in KV cache slots that it did not write."""
         layers = self._core.vllm_config.compilation_config.static_forward_context.values()
         # With larger blocks FlashAttention 3 loads whole tiles, and multiplies the rest by zero.
         small_blocks = self._core.vllm_config.cache_config.block_size == 16
@@ -197,10 +212,10 @@ class Internals:
         )
 
     def busy(self) -> bool:
-        """Steps that were scheduled ahead may outlast the last request."""
+        """Say whether any request is left, or any step that was scheduled ahead of its end."""
         return self.scheduler.has_requests() or bool(self._core.batch_queue)
 
     def shut_down(self) -> None:
         """Stop the engine, and keep the process groups."""
         self.runner.shutdown()
-        type(current_platform)._global_graph_pool = None  # it goes with its last graph
+        type(current_platform)._global_graph_pool = None  # The pool dies with its last graph.

@@ -1,1 +1,1 @@
-"""What lets a run outlive its processes: its folder, its fallbacks, and requests to stop."""
+"""A run outlives its processes through its output folder, its fallbacks and orderly stops."""

@@ -1,7 +1,8 @@
-"""What a run gives up after a fault, so that it can go on. Each kind is bounded and remembered.
+"""After a fault, a run falls back to safer settings. Each kind of fault has a limit.
 
-The n-th fault of a kind is the file `fallbacks/KIND.n`, which says what happened; an empty one
-is no fault. Any rank can write it alone, and ranks that meet one fault write one file.
+Faults are remembered across restarts. The n-th fault of a kind is the file `fallbacks/KIND.n`,
+which says what happened; an empty file does not count. Any rank can write it without the others,
+and ranks that hit the same fault write the same file.
 """
 
 import faulthandler
@@ -24,19 +25,19 @@ if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
 
 BUDGET_CUT = 0.8
-# Each kind's limit, and what it changes.
+# This maps each kind of fault to its limit and to a description of its fallback.
 KINDS = {
     "out_of_memory": (8, "micro-batches are cut by 20% for each, and prefetch is off"),
     "logprob_mismatch": (1, "generation runs at the training TP"),
     "failed_collective": (3, "NCCL_ALGO is Ring, unless it is set"),
     "skipped_update": (None, ""),
 }
-TRANSIENT = "failed_collective", "skipped_update"  # these lapse when a checkpoint is saved
-LASTING = "out_of_memory", "logprob_mismatch"  # these lapse when the user changes the settings
+TRANSIENT = "failed_collective", "skipped_update"  # These expire when a checkpoint is saved.
+LASTING = "out_of_memory", "logprob_mismatch"  # These expire when the user changes the settings.
 
 
 def _settings_checksum(config: Config) -> str:
-    """Summarize the user's settings that bear on memory and on the layout."""
+    """Return a checksum of the user's settings that affect memory or the layout."""
     sizes = {"train_batch_size", "max_prompt_length", "max_response_length"}
     keys = dict.fromkeys(["actor_rollout_ref", "critic"], True) | {
         "data": sizes,
@@ -60,19 +61,21 @@ class Fallbacks:
         with suppress(OSError):
             if (self._folder / "settings").read_text() not in ("", self._settings):
                 self.counts |= dict.fromkeys(LASTING, 0)
-        if self._gave_up() and not restart:  # the user has started a new job since
+        if (
+            self._too_many_failed_collectives() and not restart
+        ):  # The user has started a new job since.
             self.counts["failed_collective"] = 0
-        self._earlier = dict.fromkeys(KINDS, 0)  # of this process, and lapsed since
+        self._expired = dict.fromkeys(KINDS, 0)  # Metrics still count these expired faults.
 
-    def _gave_up(self) -> bool:
+    def _too_many_failed_collectives(self) -> bool:
         return self.counts["failed_collective"] > (KINDS["failed_collective"][0] or 0)
 
     def write_to(self, folder: Path) -> None:
-        """Record further faults under another output folder than the one that was read."""
+        """Record further faults under `folder`, instead of the output folder that was read."""
         self._folder = folder / "fallbacks"
 
     def tidy(self) -> None:
-        """Move the files of faults that no longer hold to `lapsed/`. One rank calls this."""
+        """Move the files of expired faults to `lapsed/`. Only one rank may call this."""
         lapsed = self._folder / "lapsed"
         for path in [*self._folder.glob("*.*")]:
             if self.counts.get(path.stem) == 0 and path.stat().st_size:
@@ -86,7 +89,7 @@ class Fallbacks:
         This is a collective.
         """
         for kind in TRANSIENT:
-            self._earlier[kind] += self.counts[kind]
+            self._expired[kind] += self.counts[kind]
             self.counts[kind] = 0
         world.broadcast_from_rank0(self.tidy)
         if self._abort_file:
@@ -97,7 +100,7 @@ class Fallbacks:
         return BUDGET_CUT ** self.counts["out_of_memory"]
 
     def apply(self, config: Config) -> None:
-        """Change the settings that are read once, at the start."""
+        """Apply the fallbacks to those settings in `config` that are read only at startup."""
         for key in ROLE_KEYS.values() if self.counts["out_of_memory"] else ():
             attrgetter(key)(config).fsdp_config.fill("forward_prefetch", False)
         if self.counts["logprob_mismatch"]:
@@ -113,12 +116,12 @@ class Fallbacks:
         ]
 
     def record(self, kind: str, fault: str) -> str:
-        """Returns the fault and its consequence, in words. Raises at the kind's limit."""
+        """Record a fault and return a message with its fallback. Raise RunError at the limit."""
         limit, change = KINDS[kind]
         exhausted = limit and self.counts[kind] >= limit
         if not exhausted or kind in TRANSIENT:
             self.counts[kind] += 1
-            with suppress(OSError):  # on a full disk, the fault matters more than its record
+            with suppress(OSError):  # A full disk must not hide the fault itself.
                 self._folder.mkdir(parents=True, exist_ok=True)
                 with (self._folder / f"{kind}.{self.counts[kind]}").open("a") as file:
                     print(fault, file=file)
@@ -133,7 +136,7 @@ class Fallbacks:
 
         No Python runs after that, so the next fault's file is held open for the dumped stacks.
         """
-        if self._gave_up():
+        if self._too_many_failed_collectives():
             count = self.counts["failed_collective"]
             raise RunError(
                 f"{count} collectives have failed with no save between; see {self._folder}"
@@ -156,10 +159,11 @@ class Fallbacks:
 
     def metrics(self) -> dict[str, float]:
         return {
-            f"fallback/{kind}": count + self._earlier[kind] for kind, count in self.counts.items()
+            f"fallback/{kind}": count + self._expired[kind] for kind, count in self.counts.items()
         }
 
-    # One rank's failure breaks the others' collectives, which is no fault of the network.
+    # One rank's failure breaks the others' collectives. These two methods keep that from being
+    # counted as a network fault.
 
     def note_own_failure(self) -> None:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The output folder: where a run starts from, what is moved aside, and which checkpoints stay."""
+"""Manage a run's output folder: find where to resume, move old output aside, and prune."""
 
 import fcntl
 import json
@@ -16,7 +16,7 @@ from typing import Any
 from hybrid3d.config.schema import Trainer
 from hybrid3d.errors import InputError
 
-JOB = "HYBRID3D_JOB"  # the same for all restarts of one job
+JOB = "HYBRID3D_JOB"  # This variable has the same value in all restarts of one job.
 JOB_FILE, METRICS = ".job", "metrics.jsonl"
 LOGS = METRICS, "config.yaml", "tensorboard", "timeline.json", "wandb"
 
@@ -26,13 +26,13 @@ def root(trainer: Trainer) -> Path:
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, in order. Only a complete one has such a name."""
+    """Return the folder's complete checkpoints by step, in ascending order."""
     named = ((re.fullmatch(r"global_step_(\d+)", p.name), p) for p in folder.glob("global_step_*"))
     return dict(sorted((int(found[1]), path) for found, path in named if found))
 
 
 def unused(path: Path) -> Path:
-    """NAME.1, NAME.2, ...: the first that does not exist."""
+    """Return the first of NAME.1, NAME.2, ... that does not exist. The suffix is kept."""
     names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
     return next(name for name in names if not name.exists())
 
@@ -42,7 +42,7 @@ def _job(env: Mapping[str, str] = os.environ) -> str:
 
 
 def is_restart(trainer: Trainer, env: Mapping[str, str] = os.environ) -> bool:
-    """Whether this very job has trained here before. It then goes on, whatever `resume_mode`."""
+    """Say whether this same job has trained here before. If so it resumes in any `resume_mode`."""
     counts = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
     again = JOB in env or any(env.get(name, "0") != "0" for name in counts)
     with suppress(OSError):
@@ -92,20 +92,23 @@ def new_validation_folder(folder: Path) -> Path:
     return path
 
 
-@cache  # which keeps the file open, and so locked, until the process ends
+@cache  # A folder is locked once, and stays locked until the process ends.
 def lock(folder: Path) -> int:
     descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise InputError(f"trainer.default_local_dir: another run is using {folder}") from None
-    except OSError:  # some cluster file systems have no locks
+    except OSError:  # Some cluster file systems have no locks.
         pass
     return descriptor
 
 
 def make_way(trainer: Trainer, start: Path | None, step: int) -> Path | None:
-    """Move aside whatever does not lead up to `start`, at `step`. Returns where to, if anything."""
+    """Move aside the checkpoints and logs that do not lead up to checkpoint `start`, at `step`.
+
+    Return the folder that they were moved to, or None if nothing was moved.
+    """
     folder, aside = root(trainer), unused(root(trainer) / "earlier")
     same_run = start is not None and start.absolute().parent.resolve() == folder.resolve()
     moved = [path for at, path in checkpoints(folder).items() if at > step or not same_run]
@@ -121,14 +124,14 @@ def make_way(trainer: Trainer, start: Path | None, step: int) -> Path | None:
         kept = "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step)
         (folder / ".metrics").write_text(kept)
         (folder / ".metrics").replace(folder / METRICS)
-    for path in folder.glob(".global_step_*"):  # of a save or a removal that was cut off
+    for path in folder.glob(".global_step_*"):  # An interrupted save or removal left these.
         _remove(path)
     (folder / JOB_FILE).write_text(_job())
     return aside if aside.exists() else None
 
 
 def _remove(path: Path) -> None:
-    """Of a checkpoint that was linked in from elsewhere, only the link."""
+    """Remove a checkpoint. If it is a symlink, remove only the link."""
     path.unlink() if path.is_symlink() else shutil.rmtree(path)
 
 
@@ -136,7 +139,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     rows = []
     if (folder / METRICS).is_file():
         for line in (folder / METRICS).read_bytes().splitlines():
-            with suppress(ValueError):  # a line that was cut off
+            with suppress(ValueError):  # A crash may have truncated a line.
                 rows.append(json.loads(line))
     return rows
 
@@ -152,5 +155,5 @@ def prune(folder: Path, keep: int) -> None:
     scores = ((held_out_score(row), row["step"]) for row in read_metrics(folder))
     _, best = max(((s, at) for s, at in scores if s is not None and at in saved), default=(0, -1))
     for step in [*saved][:-keep]:
-        if step != best:  # renamed first, so that no half of it is ever taken for a checkpoint
+        if step != best:  # Renaming first means that a half-deleted checkpoint is never loaded.
             _remove(saved[step].rename(folder / f".{saved[step].name}.old"))

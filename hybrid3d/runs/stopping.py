@@ -1,4 +1,4 @@
-"""Requests to save and stop at the end of the step: a signal, or a file in the output folder."""
+"""A signal, or a file in the output folder, asks a run to save and stop after its step."""
 
 import signal
 import threading
@@ -12,13 +12,13 @@ STOP_FILE = "STOP"
 
 
 class StopRequest:
-    heard = 0  # the last signal to this process
+    heard = 0  # This is the number of the last stop signal that the process received.
 
     def __init__(self, folder: Path) -> None:
         self.file = folder / STOP_FILE
 
     def exit_status(self) -> int | None:
-        """What this rank has been asked to end with, if it has."""
+        """Return the status to exit with if this rank has been asked to stop, or else None."""
         return 128 + self.heard if self.heard else 0 if self.file.exists() else None
 
     @contextmanager

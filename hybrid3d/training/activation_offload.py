@@ -1,4 +1,4 @@
-"""Keeping a forward pass's activations in host memory until its backward pass."""
+"""Keep a forward pass's activations in host memory until its backward pass needs them."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from hybrid3d.job.role import OFFLOAD_WINDOW
 
-SMALLEST = 2**12  # bytes; smaller tensors stay where they are
-CHUNK_BYTES = 2**26  # of host memory
-WINDOWS = {"cuda": OFFLOAD_WINDOW, "cpu": 0}  # on a CPU nothing overlaps
+MIN_OFFLOAD_BYTES = 2**12  # Smaller tensors stay on the device.
+CHUNK_BYTES = 2**26  # Host memory is allocated in chunks of this size.
+# This many bytes may be in flight in either direction. On a CPU, copies overlap with nothing.
+WINDOWS = {"cuda": OFFLOAD_WINDOW, "cpu": 0}
 
 
 @cache
@@ -22,10 +23,11 @@ def _side_stream(device: torch.device) -> Any:
 
 
 class _HostMemory:
-    """One pass's. Its chunks serve the next at once, as all copies are in order on one stream.
+    """Hands out the host memory for one forward pass, from chunks that all passes reuse.
 
-    torch's pinned allocator rounds each size up to a power of two, and reuses a block only when its
-    copy has ended, so it needs about three times the bytes.
+    The next pass can reuse a chunk immediately, because all copies run in order on one stream.
+    torch's pinned allocator would need about three times the bytes: it rounds each size up to a
+    power of two, and reuses a block only when its copy has ended.
     """
 
     spare: ClassVar[list[Tensor]] = []
@@ -53,7 +55,7 @@ class _HostMemory:
 
 
 class _Saved:
-    """One storage, which several saved tensors may be views of."""
+    """An offloaded storage. Several saved tensors may be views of it."""
 
     def __init__(self, storage: torch.UntypedStorage, host: _HostMemory) -> None:
         self.device, self.size, self.users = storage.device, storage.nbytes(), 0
@@ -75,12 +77,12 @@ class _Saved:
                 target.copy_(source, non_blocking=True)
         self._copied = stream and stream.record_event()
 
-    def wait(self) -> None:
+    def wait_for_copy(self) -> None:
         if self._copied:
             self._copied.wait()
 
-    def drop(self) -> None:
-        self.wait()  # whatever gets this memory next runs after the copy
+    def free_on_device(self) -> None:
+        self.wait_for_copy()  # The next user of this memory must run after the copy.
         self.bytes = None
 
     def fetch(self) -> Tensor:
@@ -90,35 +92,37 @@ class _Saved:
         return self.bytes
 
     def __del__(self) -> None:
-        self.drop()
+        self.free_on_device()
 
 
 class _Pass:
-    """Storages leave in the order of the forward pass, and return in reverse, a window ahead."""
+    """Offloads storages in forward order, and prefetches them in reverse order for backward."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._window = device, WINDOWS[device.type]
         self._host = _HostMemory(pinned=device.type == "cuda")
         self._saved: list[_Saved] = []
-        self._leaving: deque[int] = deque()  # those that are still on the device, too
+        self._on_device: deque[int] = deque()  # These storages are still on the device as well.
 
     def pack(self, tensor: Tensor) -> Any:
         storage = tensor.untyped_storage()
         is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-        if is_weight or storage.nbytes() < SMALLEST or tensor.device != self._device:
+        if is_weight or storage.nbytes() < MIN_OFFLOAD_BYTES or tensor.device != self._device:
             return tensor.detach()
-        same = (i for i in self._leaving if self._saved[i].fetch().data_ptr() == storage.data_ptr())
+        same = (
+            i for i in self._on_device if self._saved[i].fetch().data_ptr() == storage.data_ptr()
+        )
         if (index := next(same, None)) is None:
             index = len(self._saved)
             self._saved.append(_Saved(storage, self._host))
-            self._leaving.append(index)
+            self._on_device.append(index)
         self._saved[index].users += 1
-        self.drop_down_to(self._window)
+        self.free_down_to(self._window)
         return index, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
-    def drop_down_to(self, most_bytes: int) -> None:
-        while sum(self._saved[i].size for i in self._leaving) > most_bytes:
-            self._saved[self._leaving.popleft()].drop()
+    def free_down_to(self, max_bytes: int) -> None:
+        while sum(self._saved[i].size for i in self._on_device) > max_bytes:
+            self._saved[self._on_device.popleft()].free_on_device()
 
     def unpack(self, packed: Any) -> Tensor:
         if isinstance(packed, Tensor):
@@ -129,18 +133,22 @@ class _Pass:
         for earlier in reversed(self._saved[:index]):
             if earlier.users and (ahead := ahead + len(earlier.fetch())) > self._window:
                 break
-        saved.wait()
+        saved.wait_for_copy()
         saved.users -= 1
         if saved.users <= 0:
-            saved.drop()
+            saved.free_on_device()
         return torch.empty(0, dtype=dtype, device=self._device).set_(storage, *view)
 
 
 @contextmanager
 def offloaded_activations(device: torch.device, backward_is_next: bool) -> Iterator[None]:
-    """Only if `backward_is_next` do the last ones stay; in a pipeline they would add up."""
-    one = _Pass(device)
-    with torch.autograd.graph.saved_tensors_hooks(one.pack, one.unpack):
+    """Offload the tensors that autograd saves inside this context.
+
+    If `backward_is_next`, the last window of them also stays on the device. Otherwise none does,
+    since the windows of a pipeline's waiting micro-batches would add up.
+    """
+    hooks = _Pass(device)
+    with torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack):
         yield
     if not backward_is_next:
-        one.drop_down_to(0)
+        hooks.free_down_to(0)

@@ -1,4 +1,4 @@
-"""Every use of a private name of megatron-core. Check this file on an upgrade."""
+"""This file holds every use of megatron-core's private names. Check it on an upgrade."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,12 +47,12 @@ def process_groups(layout: Layout, world: World) -> Iterator[None]:
         _GROUPS[sizes] = _snapshot()
     try:
         yield
-    finally:  # this scratch space would stay behind in the lent block
+    finally:  # Megatron's scratch buffer would otherwise stay allocated in the lent block.
         parallel_state.get_global_memory_buffer().buffer.clear()
 
 
 def optimizer_shards(chain: Any) -> Iterator[tuple[Tensor, range, Tensor, Any]]:
-    """Each parameter that this rank updates a part of: that part, its tensor, and whose it is."""
+    """Yield (parameter, element range, fp32 master, Adam) for each shard this rank updates."""
     for optimizer in chain.chained_optimizers:
         for parameters, shards in (
             *zip(optimizer.model_fp32_groups, optimizer.shard_fp32_groups, strict=True),

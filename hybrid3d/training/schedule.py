@@ -1,4 +1,4 @@
-"""The learning rate, which moves once per training step."""
+"""The learning rate schedule, which advances once per training step."""
 
 import math
 

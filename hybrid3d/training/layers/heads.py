@@ -1,4 +1,4 @@
-"""From hidden states to outputs per trained token, as [channels, tokens] in fp32."""
+"""Output heads, which turn hidden states into [channels, trained tokens] in fp32."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from hybrid3d.training.packing import MicroBatch
 
 
 class LogProbHead(nn.Module):
-    """Log-prob and entropy over a vocabulary that is split across the TP ranks."""
+    """Computes log-probs and entropy over a vocabulary that is split across the TP ranks."""
 
     def __init__(
         self,
@@ -26,77 +26,83 @@ class LogProbHead(nn.Module):
     ) -> None:
         super().__init__()
         self.weight, self.tp, self.sequence_parallel = weight, tp, config.sequence_parallel
-        rows = LOGIT_ROWS if weight.is_cuda else LOGIT_ROWS // 4  # plain torch makes copies
-        self.scale, self.chunk = 1 / temperature, rows if chunked else 2**31
-        self.first_word = tp.rank() * len(weight)
-        self.words = max(0, min(len(weight), vocab_size - self.first_word))  # the rest is padding
+        tokens = LOGIT_ROWS if weight.is_cuda else LOGIT_ROWS // 4  # Plain torch makes copies.
+        self.scale, self.chunk = 1 / temperature, tokens if chunked else 2**31
+        self.vocab_start = tp.rank() * len(weight)
+        # Any rows of the weight beyond this many are padding.
+        self.local_vocab_size = max(0, min(len(weight), vocab_size - self.vocab_start))
 
     def forward(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        # Each rank's words give a part of the hidden states' gradient; both of these sum the parts.
+        # Each rank computes part of the hidden states' gradient. Both branches sum those parts.
         if self.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp)
         hidden = hidden.flatten(0, 1).index_select(0, batch.label_rows)
-        return _LogProbs.apply(hidden, self.weight, batch.labels - self.first_word, self)
+        return _LogProbs.apply(hidden, self.weight, batch.labels - self.vocab_start, self)
 
     def chunks(self, tokens: int) -> list[slice]:
-        """The last is the largest."""
-        ends = range(tokens if self.words else 0, 0, -self.chunk)
+        """Split the tokens into chunks whose logits are computed together. The last is largest."""
+        ends = range(tokens if self.local_vocab_size else 0, 0, -self.chunk)
         return [slice(max(0, end - self.chunk), end) for end in reversed(ends)]
 
-    def logits(self, hidden: Tensor, weight: Tensor, room: Tensor) -> Tensor:
-        return torch.mm(hidden, weight[: self.words].T, out=room[: len(hidden)])
+    def logits(self, hidden: Tensor, weight: Tensor, buffer: Tensor) -> Tensor:
+        return torch.mm(hidden, weight[: self.local_vocab_size].T, out=buffer[: len(hidden)])
 
 
 class _LogProbs(torch.autograd.Function):
-    """Holds one chunk of logits at a time, and computes all but the last again to go backward."""
+    """Holds one chunk of logits at a time. The backward pass recomputes all but the last chunk."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: LogProbHead
     ) -> Tensor:
-        peak = hidden.new_full([len(hidden)], -torch.inf, dtype=torch.float32)
-        sums = hidden.new_zeros(3, len(hidden), dtype=torch.float32)  # Σ e, Σ e·z, the label's z
-        room = hidden.new_empty(min(len(hidden), head.chunk), head.words)
+        z_max = hidden.new_full([len(hidden)], -torch.inf, dtype=torch.float32)
+        # With z the scaled logits and e = exp(z − max z), the rows are Σ e, Σ e·z, the label's z.
+        sums = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
+        buffer = hidden.new_empty(min(len(hidden), head.chunk), head.local_vocab_size)
         for chunk in head.chunks(len(hidden)):
-            logits, own = head.logits(hidden[chunk], weight, room), labels[chunk]
+            logits, ids = head.logits(hidden[chunk], weight, buffer), labels[chunk]
             found = softmax_sums(logits, head.scale)
-            peak[chunk], sums[:2, chunk] = found[0], found[1:]
-            picked = logits.gather(1, own.clamp(0, head.words - 1)[:, None])[:, 0].float()
-            sums[2, chunk] = torch.where((own >= 0) & (own < head.words), picked * head.scale, 0)
+            z_max[chunk], sums[:2, chunk] = found[0], found[1:]
+            picked = logits.gather(1, ids.clamp(0, head.local_vocab_size - 1)[:, None])[
+                :, 0
+            ].float()
+            sums[2, chunk] = torch.where(
+                (ids >= 0) & (ids < head.local_vocab_size), picked * head.scale, 0
+            )
         if head.tp.size() > 1 and len(hidden):
-            own_peak = peak.clone()
-            dist.all_reduce(peak, dist.ReduceOp.MAX, group=head.tp)
-            sums[:2] *= (own_peak - peak).exp()
+            local_max = z_max.clone()
+            dist.all_reduce(z_max, dist.ReduceOp.MAX, group=head.tp)
+            sums[:2] *= (local_max - z_max).exp()
             dist.all_reduce(sums, group=head.tp)
-        normaliser, mean = peak + sums[0].log(), sums[1] / sums[0]
-        ctx.save_for_backward(hidden, weight, labels, normaliser, mean)
-        ctx.head, ctx.room, ctx.main_grad = head, room, getattr(weight, "main_grad", None)
-        return torch.stack([sums[2] - normaliser, normaliser - mean])
+        lse, mean = z_max + sums[0].log(), sums[1] / sums[0]
+        ctx.save_for_backward(hidden, weight, labels, lse, mean)
+        ctx.head, ctx.buffer, ctx.main_grad = head, buffer, getattr(weight, "main_grad", None)
+        return torch.stack([sums[2] - lse, lse - mean])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        hidden, weight, labels, normaliser, mean = ctx.saved_tensors
+        hidden, weight, labels, lse, mean = ctx.saved_tensors
         head: LogProbHead = ctx.head
-        terms = torch.stack([normaliser, mean, *gradient])
+        terms = torch.stack([lse, mean, *gradient])
         chunks, main_grad = head.chunks(len(hidden)), ctx.main_grad
-        by_hidden = torch.zeros_like(hidden)
-        by_weight = torch.zeros_like(weight) if main_grad is None else main_grad
-        logits = room = vars(ctx).pop("room")
+        dhidden = torch.zeros_like(hidden)
+        dweight = torch.zeros_like(weight) if main_grad is None else main_grad
+        logits = buffer = vars(ctx).pop("buffer")
         for chunk in reversed(chunks):
             if chunk != chunks[-1]:
-                logits = head.logits(hidden[chunk], weight, room)
-            by_logits = logit_gradient(logits, labels[chunk], terms[:, chunk], head.scale)
-            torch.mm(by_logits, weight[: head.words], out=by_hidden[chunk])
-            _add_product(by_weight[: head.words], by_logits.T, hidden[chunk])
-        if main_grad is not None:  # Megatron still wants a gradient to add, so it gets no rows
-            with torch.sparse.check_sparse_tensor_invariants(False):  # else torch warns
-                by_weight = torch.sparse_coo_tensor(labels[None, :0], hidden[:0], weight.shape)
-        return by_hidden, by_weight, None, None
+                logits = head.logits(hidden[chunk], weight, buffer)
+            dlogits = logit_gradient(logits, labels[chunk], terms[:, chunk], head.scale)
+            torch.mm(dlogits, weight[: head.local_vocab_size], out=dhidden[chunk])
+            _addmm_into(dweight[: head.local_vocab_size], dlogits.T, hidden[chunk])
+        if main_grad is not None:  # Megatron still expects a gradient, so it gets an empty one.
+            with torch.sparse.check_sparse_tensor_invariants(False):  # This avoids a warning.
+                dweight = torch.sparse_coo_tensor(labels[None, :0], hidden[:0], weight.shape)
+        return dhidden, dweight, None, None
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _addmm_into(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.is_cuda and total.dtype != left.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
@@ -104,7 +110,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class ScalarHead(nn.Module):
-    """A value or a reward. Every TP rank computes all of it, and all of its gradient."""
+    """Computes a value or a reward per token. Its weights and gradients are replicated over TP."""
 
     def __init__(self, config: Any, tp: Any) -> None:
         super().__init__()

@@ -15,13 +15,13 @@ from hybrid3d.kernels.swiglu import SwiGlu
 
 @dataclass(kw_only=True)
 class PackedRow(PackedSeqParams):
-    """What attention needs to know of a micro-batch; Megatron hands it to every layer."""
+    """Describes a packed micro-batch to attention and routers. Megatron passes it to each layer."""
 
     qkv_format: str = "thd"
     runs: Attention
     cos: Tensor
     sin: Tensor
-    routing: Tensor | None  # of this rank's rows
+    routing: Tensor | None  # This has the experts to replay, for this rank's tokens only.
 
 
 def new_weight(config: Any, *shape: int) -> Any:
@@ -30,12 +30,12 @@ def new_weight(config: Any, *shape: int) -> Any:
 
 
 class RMSNorm(nn.Module):
-    """megatron-core's own refuses sequence parallelism without Transformer Engine."""
+    """An RMSNorm with sequence parallelism, for which megatron-core's needs Transformer Engine."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.eps, self.weight = eps, new_weight(config, hidden_size)
-        # Each TP rank sees a part of the tokens; this has Megatron sum their gradients.
+        # Each TP rank sees a part of the tokens, so Megatron must sum this weight's gradients.
         self.weight.sequence_parallel = config.sequence_parallel
 
     def forward(self, x: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class RMSNorm(nn.Module):
 
 
 class PackedAttention(nn.Module):
-    """Rope, then causal attention within each run of a packed row. Takes [rows, heads, size]."""
+    """Applies RoPE, then causal attention to each packed sequence, on [tokens, heads, head_dim]."""
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class PackedAttention(nn.Module):
 
 
 class GatedActivation(nn.Module):
-    """SwiGLU. Megatron's fused one needs torch.compile, which slows every start."""
+    """Applies SwiGLU. Megatron's fused version needs torch.compile, which slows every start."""
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
