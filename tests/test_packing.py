@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import tiny
 from hybrid3d.job.role import Budget
+from hybrid3d.kernels import attention
 from hybrid3d.parallel_state.layout import Layout
-from hybrid3d.training import packing
 from hybrid3d.training.packing import count_tokens, pack, plan_micro_batches
 
 
@@ -104,10 +104,8 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
 @given(batches(), st.sampled_from([0, 7]), st.integers(1, 5), st.integers(1, 3))
 def test_the_kernels_tiles_meet_each_query_and_visible_key_once(trajectories, padding, tile, span):
     ((plan,),) = plan_micro_batches(trajectories, Budget(10**6), Layout(1, 1, (1,)), True)
-    length = max(
-        1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan)
-    )
-    with patch.multiple(packing, TILE_ROWS=tile, QUERY_SPAN=span * tile):
+    length = max(1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan))
+    with patch.multiple(attention, TILE_TOKENS=tile, QUERY_SPAN=span * tile):
         runs = pack(trajectories, np.zeros(len(trajectories), int), plan, length, "cpu").attention
     keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()
     ends = zip(pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True)

@@ -1,28 +1,27 @@
 """The parts of a transformer layer that hybrid3d puts into megatron-core's layer spec."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 
-from hybrid3d.kernels.ops import Rope, SwiGlu
-from hybrid3d.training.packing import Attention
+from hybrid3d.kernels.attention import Attention, attend
+from hybrid3d.kernels.rope import Rope
+from hybrid3d.kernels.swiglu import SwiGlu
 
 
 @dataclass(kw_only=True)
 class PackedRow(PackedSeqParams):
-    """What attention needs to know of a micro-batch; Megatron hands it to every layer."""
+    """Describes a packed micro-batch to attention and routers. Megatron passes it to each layer."""
 
     qkv_format: str = "thd"
     runs: Attention
     cos: Tensor
     sin: Tensor
-    routing: Tensor | None  # of this rank's rows
+    routing: Tensor | None  # This has the experts to replay, for this rank's tokens only.
 
 
 def new_weight(config: Any, *shape: int) -> Any:
@@ -31,12 +30,12 @@ def new_weight(config: Any, *shape: int) -> Any:
 
 
 class RMSNorm(nn.Module):
-    """megatron-core's own refuses sequence parallelism without Transformer Engine."""
+    """An RMSNorm with sequence parallelism, for which megatron-core's needs Transformer Engine."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.eps, self.weight = eps, new_weight(config, hidden_size)
-        # Each TP rank sees a part of the tokens; this has Megatron sum their gradients.
+        # Each TP rank sees a part of the tokens, so Megatron must sum this weight's gradients.
         self.weight.sequence_parallel = config.sequence_parallel
 
     def forward(self, x: Tensor) -> Tensor:
@@ -44,7 +43,7 @@ class RMSNorm(nn.Module):
 
 
 class PackedAttention(nn.Module):
-    """Rope, then causal attention within each run of a packed row. Takes [rows, heads, size]."""
+    """Applies RoPE, then causal attention to each packed sequence, on [tokens, heads, head_dim]."""
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
@@ -56,31 +55,8 @@ class PackedAttention(nn.Module):
         return attend(Rope.apply(q, row.cos, row.sin), Rope.apply(k, row.cos, row.sin), v, row.runs)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, runs: Attention, scale: float | None = None) -> Any:
-    if q.is_cuda:
-        from hybrid3d.kernels import attention  # only a GPU needs Triton
-
-        if attention.suits(q):
-            return attention.TiledAttention.apply(q, k, v, runs, scale or q.shape[2] ** -0.5)
-    if runs.key_rows is not None:
-        k, v = k.index_select(0, runs.key_rows), v.index_select(0, runs.key_rows)
-    if q.is_cuda and q.dtype != torch.float32:
-        sizes = runs.cu_seqlens_q, runs.cu_seqlens_k, runs.max_seqlen_q, runs.max_seqlen_k
-        return varlen_attn(q, k, v, *sizes, scale=scale, window_size=(-1, 0))
-    queries, keys = ([b - a for a, b in pairwise(e)] for e in (runs.query_ends, runs.key_ends))
-    each = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
-    return torch.cat([_attend(*run, scale) for run in each])
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    output = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
-
-
 class GatedActivation(nn.Module):
-    """SwiGLU. Megatron's fused one needs torch.compile, which slows every start."""
+    """Applies SwiGLU. Megatron's fused version needs torch.compile, which slows every start."""
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
