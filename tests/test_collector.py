@@ -67,7 +67,11 @@ def abort_and_go_on(world, overrides):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_an_aborted_trajectory_keeps_its_tokens_and_can_go_on(family, gpu, models, job):
     folder, replay = models(family, **tiny.GPU_SHAPE if gpu else {}), family == "qwen3_moe"
-    settings = {"data__max_response_length": 40, "rollout__ignore_eos": True, "rollout__decode_steps": 4}
+    settings = {
+        "data__max_response_length": 40,
+        "rollout__ignore_eos": True,
+        "rollout__decode_steps": 4,
+    }
     overrides = job(folder, **settings, **{"actor__router_replay__mode": "R3"} if replay else {})
     ((unbroken, cut, broken),) = ranks.run(1, abort_and_go_on, overrides, gpu=gpu)
     assert all(0 < length < 40 and reason is None for length, reason in cut[:2])

@@ -50,7 +50,9 @@ def what_is_loaded(world, overrides):
     from hybrid3d.training.engine import MegatronEngine
 
     made, make = [], MegatronEngine.__init__
-    MegatronEngine.__init__ = lambda self, role, *rest: made.append(role.name) or make(self, role, *rest)
+    MegatronEngine.__init__ = lambda self, role, *rest: (
+        made.append(role.name) or make(self, role, *rest)
+    )
     job = evaluate.plan(evaluate.load(overrides, None, []), world.place, [])
     with Session.for_generation(job, world, None) as session:
         return made, session.validate()
@@ -81,13 +83,18 @@ def test_training_keys_are_reported_and_cannot_refuse_the_job(models, job, tmp_p
 
 def test_missing_files_are_named_at_once(models, tmp_path, capsys):
     model = f"actor_rollout_ref.model.path={models('llama')}"
-    for arguments, message in ([model], "data.val_files"), (["--checkpoint", tmp_path], "holds none"):
+    for arguments, message in (
+        ([model], "data.val_files"),
+        (["--checkpoint", tmp_path], "holds none"),
+    ):
         with pytest.raises(SystemExit, match="2"):
             main(["eval", *map(str, arguments)])
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("model", "given", "tp"), [("7B", "auto", 1), ("72B", "auto", 4), ("72B", 8, 8)])
+@pytest.mark.parametrize(
+    ("model", "given", "tp"), [("7B", "auto", 1), ("72B", "auto", 4), ("72B", 8, 8)]
+)
 def test_the_generation_tp_is_the_smallest_that_fits(model, given, tp):
     keys = f"model.path=Qwen/Qwen2.5-{model}", f"rollout.tensor_model_parallel_size={given}"
     config = load_config([f"actor_rollout_ref.{key}" for key in keys], None, evaluation(None))

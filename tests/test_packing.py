@@ -104,7 +104,9 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
 @given(batches(), st.sampled_from([0, 7]), st.integers(1, 5), st.integers(1, 3))
 def test_the_kernels_tiles_meet_each_query_and_visible_key_once(trajectories, padding, tile, span):
     ((plan,),) = plan_micro_batches(trajectories, Budget(10**6), Layout(1, 1, (1,)), True)
-    length = max(1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan))
+    length = max(
+        1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan)
+    )
     with patch.multiple(attention, TILE_TOKENS=tile, QUERY_SPAN=span * tile):
         runs = pack(trajectories, np.zeros(len(trajectories), int), plan, length, "cpu").attention
     keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()

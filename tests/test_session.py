@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 import oracle
 import ranks
-import tiny
 from hybrid3d.config import load_config
 from hybrid3d.config.programs import OWN_LOOP
 from hybrid3d.errors import Disagreement, InputError
@@ -30,7 +29,10 @@ def python(*arguments):
 
 def test_the_example_has_at_most_30_lines_and_the_manual_shows_it():
     assert len(EXAMPLE.read_text().splitlines()) <= 30
-    assert EXAMPLE.read_text().partition("import hybrid3d\n\n\n")[2] in (ROOT / "docs/api.md").read_text()
+    assert (
+        EXAMPLE.read_text().partition("import hybrid3d\n\n\n")[2]
+        in (ROOT / "docs/api.md").read_text()
+    )
 
 
 def test_keys_that_only_the_built_in_loop_reads_are_reported():
@@ -59,7 +61,9 @@ def test_the_example_trains_alike_alone_and_resumed_under_torchrun(models, job, 
     python(EXAMPLE, *job(model, steps=1))
     done = python(*TORCHRUN, "--nproc-per-node=2", EXAMPLE, *job(model, pp=2))
     assert "resumed from" in done.stdout and done.stdout.count(": reward") == 1
-    alone, resumed = (load_file(tmp_path / f"{x}/model_2/model.safetensors") for x in ("alone", "run"))
+    alone, resumed = (
+        load_file(tmp_path / f"{x}/model_2/model.safetensors") for x in ("alone", "run")
+    )
     torch.testing.assert_close(resumed, alone, rtol=0, atol=1e-4)
     start = load_file(model / "model.safetensors")
     assert all((alone[name] - start[name]).abs().max() > 1e-3 for name in start)
@@ -80,12 +84,19 @@ def own_step(world, overrides):
         gradients = {k: ranks.record_gradients(e) for k, e in session.engines.trained.items()}
         batch = session.generate()
         score = batch.responses.spread(session.score(batch)).float()
-        outputs = session.log_probs(batch), session.reference_log_probs(batch), session.values(batch)
+        outputs = (
+            session.log_probs(batch),
+            session.reference_log_probs(batch),
+            session.values(batch),
+        )
         critic = session.update_critic(batch, lambda x: (x.values - x.score) ** 2, score=score)
         actor = session.update(batch, loss, score=score, ref=outputs[1] - 0.5)
         ids = torch.tensor([i for k in batch.own for i in batch.trajectories[k].tokens.ids]).long()
         ids = ranks.whole(batch, ids).split(batch.lengths.tolist())
-        rows = [(t.prompt.ids.tolist(), i.tolist(), t.score) for t, i in zip(batch.trajectories, ids, strict=True)]
+        rows = [
+            (t.prompt.ids.tolist(), i.tolist(), t.score)
+            for t, i in zip(batch.trajectories, ids, strict=True)
+        ]
         assert session.step == 1
         return rows, ranks.whole(batch, torch.stack(outputs)), gradients, actor | critic
 
@@ -122,7 +133,11 @@ def misuse(world, overrides):
             (ValueError, "responses.spread", lambda: session.update(batch, plain, score=scores)),
             (ValueError, "another name", lambda: session.update(batch, plain, log_probs=scores)),
             (ValueError, "no response", lambda: session.update(batch.select([]), plain)),
-            (ValueError, "one item per token", lambda: session.update(batch, lambda x: x.entropy.mean())),
+            (
+                ValueError,
+                "one item per token",
+                lambda: session.update(batch, lambda x: x.entropy.mean()),
+            ),
         ):
             with pytest.raises(error, match=message):
                 call()
