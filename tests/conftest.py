@@ -5,7 +5,7 @@ import torch
 import transformers
 from hypothesis import settings
 
-import tiny
+from tests import tiny
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 import transformers
 
-import ranks
+from tests import ranks
 
 
 def load(folder):

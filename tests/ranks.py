@@ -22,14 +22,17 @@ from hybrid3d.parallel_state.devices import choose_device
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, prepare_environment
 from hybrid3d.parallel_state.store import connect
 from hybrid3d.parallel_state.world import World, join
+from tests import ROOT
 
-multiprocessing.set_forkserver_preload(["preload"])
+multiprocessing.set_forkserver_preload(["tests.preload"])
 # Python 3.11's fork server does not inherit sys.path.
-paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
 os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
 
 ALONE = World(0, 1, 1, torch.device("cpu"), 1, timedelta(0), None)  # needs no process group
+
+TIMEOUT = {"actor_rollout_ref__nccl_timeout": 8}
 
 # What a checkpoint says of its run, for a test that saves an engine alone.
 A_RUN = {
@@ -277,3 +280,14 @@ def fit(world, overrides):
             "advantages": advantages,
             "bytes_received": sum(arrived),
         }
+
+
+def before(owner, name, action):
+    """From now on, `action` gets the arguments of `owner.name` first."""
+    original = getattr(owner, name)
+
+    def patched(*arguments, **options):
+        action(*arguments)
+        return original(*arguments, **options)
+
+    setattr(owner, name, patched)

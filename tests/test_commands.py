@@ -4,16 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import oracle
-import ranks
-import tiny
 from hybrid3d.checkpoint import export
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
@@ -23,8 +19,7 @@ from hybrid3d.job.job import resolve
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.files import model_files
 from hybrid3d.terminal import printable
-
-ROOT = Path(__file__).parent.parent
+from tests import ROOT, oracle, ranks, tiny
 
 
 def python(*arguments):

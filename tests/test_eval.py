@@ -7,8 +7,6 @@ import sys
 
 import pytest
 
-import ranks
-import tiny
 from hybrid3d import evaluate
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
@@ -16,6 +14,7 @@ from hybrid3d.config.programs import evaluation
 from hybrid3d.parallel_state.cluster import CARDS, Cluster
 from hybrid3d.planner.generation import plan_for_generation
 from hybrid3d.planner.report import read_offline
+from tests import ranks, tiny
 
 SAMPLED = {"rollout__val_kwargs": "{n:4,temperature:0.9}", "data__val_max_samples": 6}
 

@@ -9,15 +9,13 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from test_resume import resume_and_save, stored
-from test_training import batch_of, by_hand
 
-import oracle
-import ranks
-import tiny
 from hybrid3d.batch.batch import Batch
 from hybrid3d.bench.workloads import write_model
 from hybrid3d.config import load_config
+from tests import oracle, ranks, tiny
+from tests.batches import batch_of, by_hand
+from tests.checkpoints import resume_and_save, stored
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
 

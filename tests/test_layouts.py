@@ -5,9 +5,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-import oracle
-import ranks
-import tiny
 from hybrid3d.checkpoint.export import export
 from hybrid3d.checkpoint.format import checkpoint_files
 from hybrid3d.config import load_config
@@ -15,6 +12,7 @@ from hybrid3d.job.job import resolve
 from hybrid3d.models.pieces import Region
 from hybrid3d.planner import sizes
 from hybrid3d.reshard.plan import plan_switch, received
+from tests import oracle, ranks, tiny
 
 pytestmark = pytest.mark.ranks
 
@@ -32,15 +30,15 @@ ACTIVATIONS = {"model__enable_activation_offload": True}
 REPLAY = {"actor__router_replay__mode": "R3"}
 ONE_FIRST = {"actor__megatron__override_transformer_config__num_layers_in_first_pipeline_stage": 1}
 
-# Every model has 8 heads and 2 KV heads (F1), 101 words (F4) and, but for Qwen2, a head size of
-# its own (F2).
+# Every model has 8 heads and 2 KV heads, 101 words and, but for Qwen2, a head size of
+# its own.
 LAYOUTS = {
     "1 rank": (1, "qwen2", {}, {"model__share_prompts": False}),
     "DP2": (2, "qwen3", TIED, OVERLAP | OFFLOAD),
     "DP2-2": (2, "qwen2", {}, {"gen_tp": 2}),
     "TP2-1": (2, "qwen2", {}, {"tp": 2} | RECOMPUTE),
     "TP2-1 without SP": (2, "qwen3", {}, {"tp": 2, "actor__megatron__sequence_parallel": False}),
-    "PP2-1": (2, "llama", TIED, {"pp": 2} | ONE_FIRST),  # F3
+    "PP2-1": (2, "llama", TIED, {"pp": 2} | ONE_FIRST),
     "PP2-2": (2, "qwen2", TIED, {"pp": 2, "gen_tp": 2} | RECOMPUTE),
     "TP2.PP2-2": (4, "qwen3", TIED, {"tp": 2, "pp": 2, "gen_tp": 2}),
     "TP2.DP2-4": (
@@ -59,7 +57,7 @@ LAYOUTS = {
         DEEP | TIED,
         {"tp": 2, "pp": 2, "gen_tp": 2} | INTERLEAVED | OVERLAP,
     ),
-    # Every expert has weights of its own, so none can stand in another's place (F5).
+    # Every expert has weights of its own, so none can stand in another's place.
     "MoE, 1 rank": (1, "qwen3_moe", {}, RECOMPUTE),
     "MoE, EP2": (2, "qwen3_moe", NORMALISED, {"ep": 2} | OFFLOAD),
     "MoE, EP2.PP2-2": (
@@ -106,7 +104,7 @@ def test_a_run_equals_transformers(layout, models, job, tmp_path):
         actor__ppo_max_token_len_per_gpu=70,
         actor__use_kl_loss=True,
         actor__kl_loss_coef=0.1,
-        actor__entropy_coeff=0.1,  # F16
+        actor__entropy_coeff=0.1,
         actor__optim__clip_grad=0.5,
         actor__optim__weight_decay=0.1,
         rollout__temperature=0.8,
@@ -147,7 +145,6 @@ def test_a_run_equals_transformers(layout, models, job, tmp_path):
 
 
 def check_checkpoint(checkpoint, trained, plain, out):
-    """F30."""
     export(checkpoint, out)
     fixed = {name: b for name, b in plain.reference.named_buffers() if name.endswith("_bias")}
     stored = load_file(out / "model.safetensors")

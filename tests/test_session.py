@@ -3,20 +3,17 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-import oracle
-import ranks
 from hybrid3d.config import load_config
 from hybrid3d.config.programs import OWN_LOOP
 from hybrid3d.errors import Disagreement, InputError
 from hybrid3d.job.job import resolve
+from tests import ROOT, oracle, ranks
 
-ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples/own_loop.py"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
 

@@ -13,11 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-import tiny
 from hybrid3d.launch import MOST_RESTARTS
 from hybrid3d.runs.folder import checkpoints
+from tests import ROOT, tiny
 
-ROOT = Path(__file__).parents[1]
 SLURM = ROOT / "scripts/slurm"
 BIN = Path(sys.executable).parent
 ENV = {k: v for k, v in os.environ.items() if not re.match("SLURM|NCCL|TORCH_NCCL|HYBRID3D", k)}

@@ -1,0 +1,54 @@
+"""The attention kernels, against each response alone. Without a GPU, Triton interprets in fp32."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hybrid3d.kernels import attention
+from hybrid3d.training import packing
+from tests import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Triton's interpreter
+GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
+# Each group's prompt and responses. A response of one token has no row.
+GROUPS = [(130, [1, 129, 2, 1100 if GPU else 70]), (1, [65]), (64, [3, 66]), (7, [1])]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(28, 4, 128), (9, 3, 64), (2, 2, 128)] if GPU else [(4, 2, 16)]
+)
+def test_each_response_sees_its_prompt_and_its_own_past(heads, kv_heads, size, monkeypatch):
+    if not GPU:  # so that short runs span several
+        monkeypatch.setattr(attention, "QUERY_SPAN", attention.TILE_TOKENS)
+    trajectories, plan, sequences, rows = [], [], [], 0
+    for group, (prompt, lengths) in enumerate(GROUPS):
+        plan.append([len(trajectories) + i for i in range(len(lengths))])
+        prompt_rows, rows = torch.arange(rows, rows + prompt), rows + prompt
+        for n in lengths:
+            trajectories.append(tiny.trajectory(group, np.zeros(prompt), np.zeros(n)))
+            sequences.append(torch.cat([prompt_rows, torch.arange(rows, rows := rows + n - 1)]))
+    sequences.append(torch.arange(rows, rows := rows + 5))  # the padding
+    runs = packing.pack(
+        trajectories, np.zeros(len(trajectories), int), plan, rows, DEVICE
+    ).attention
+
+    torch.manual_seed(0)
+    q, k, v, outer = (torch.randn(rows, n, size).to(DTYPE) for n in (heads, *[kv_heads] * 2, heads))
+    exact = [x.double().requires_grad_() for x in (q, k, v)]
+    want = torch.zeros_like(exact[0])
+    for own in sequences:
+        alone = (x[own].transpose(0, 1) for x in exact)
+        found = F.scaled_dot_product_attention(*alone, is_causal=True, scale=0.2, enable_gqa=True)
+        want[own] = found.transpose(0, 1)
+    inputs = [x.to(DEVICE).requires_grad_() for x in (q, k, v)]
+    got = attention.TiledAttention.apply(*inputs, runs, 0.2)
+    results = zip(
+        (got, *torch.autograd.grad(got, inputs, outer.to(DEVICE))),
+        (want, *torch.autograd.grad(want, exact, outer.double())),
+        strict=True,
+    )
+    for name, (found, right) in zip(["output", "dq", "dk", "dv"], results, strict=True):
+        error, norms = ((x.flatten(1).norm(dim=1)) for x in (found.cpu() - right, right))
+        assert (error < (0.02 if GPU else 1e-5) * (norms + norms.mean())).all(), name

@@ -1,0 +1,111 @@
+"""Starting, aborting and sharing out trajectories."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hybrid3d.rollout.claims import Claims
+from tests import oracle, ranks, tiny
+
+
+@given(st.integers(1, 30), st.integers(1, 5), st.integers(1, 20), st.integers(1, 5), st.randoms())
+def test_every_trajectory_is_started_once(prompts, n, places, replicas, rng):
+    groups, counter = [index // n for index in range(prompts * n)], [0]
+
+    def add(amount):
+        counter[0] += amount
+        return counter[0]
+
+    everyone = [Claims(groups, places, replica, replicas, add) for replica in range(replicas)]
+    started = [index for claims in everyone for index in claims.first]
+    assert np.ptp([len(claims.first) for claims in everyone]) <= 1
+    assert replicas == 1 or all(len(claims.first) <= places for claims in everyone)
+    while active := [claims for claims in everyone if not claims.exhausted]:
+        started += rng.choice(active).claim(rng.randint(1, 9))
+    assert sorted(started) == list(range(len(groups)))
+
+
+def abort_and_go_on(world, overrides):
+    def requests():
+        return [tiny.request(range(8, 11 + i), 40, i, float(i % 2)) for i in range(6)]
+
+    with ranks.trainer_for(world, overrides) as trainer:
+        engine, switch = trainer.session.engines.replicas.engine, trainer.session.engines.manager
+        with switch:
+            unbroken = ranks.generate(engine, requests())
+        broken = requests()
+        with switch, engine.generating(1.0, 0):
+            for each in broken[:3]:
+                engine.submit(each)
+            for passes in count():
+                if passes == 2:  # while the others run
+                    for each in broken[3:]:
+                        engine.submit(each)
+                    engine.abort(broken[5:])
+                if passes == 4:
+                    engine.abort(broken[:2])
+                if not engine.unfinished:
+                    break
+                engine.step()
+        cut = [(each.length, each.finish_reason) for each in broken]
+        with switch, engine.generating(1.0, 1):
+            for each in broken[0], broken[1], broken[5]:
+                engine.submit(each)
+            while engine.unfinished:
+                engine.step()
+        return unbroken, cut, broken
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_an_aborted_trajectory_keeps_its_tokens_and_can_go_on(family, gpu, models, job):
+    folder, replay = models(family, **tiny.GPU_SHAPE if gpu else {}), family == "qwen3_moe"
+    settings = {
+        "data__max_response_length": 40,
+        "rollout__ignore_eos": True,
+        "rollout__decode_steps": 4,
+    }
+    overrides = job(folder, **settings, **{"actor__router_replay__mode": "R3"} if replay else {})
+    ((unbroken, cut, broken),) = ranks.run(1, abort_and_go_on, overrides, gpu=gpu)
+    assert all(0 < length < 40 and reason is None for length, reason in cut[:2])
+    assert cut[2:] == [(40, "length")] * 3 + [(0, None)]
+    model = oracle.load(folder)
+    for index, (each, (first, _)) in enumerate(zip(broken, cut, strict=True)):
+        ids, mask, log_probs, versions = each.tokens
+        assert versions.tolist() == [0] * first + [1] * (40 - first) and mask.all()
+        same = first if index == 1 else 40  # a sampled one goes on with new random numbers
+        assert gpu or ids[:same].tolist() == unbroken[index].tokens.ids[:same].tolist()
+        with oracle.routing(model, chosen := {}):
+            want = oracle.log_probs_and_entropy(model, each.prompt.ids.tolist(), ids.tolist())[0]
+        assert (torch.tensor(log_probs) - want).abs().mean() < (0.1 if gpu else 1e-5)
+        if replay:
+            expected = torch.stack([*chosen.values()], dim=1)[: len(each.prompt.ids) + 39]
+            agree = torch.tensor(each.routing).sort().values == expected.sort().values
+            assert agree.float().mean() >= (0.9 if gpu else 1)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("gen_tp", [1, 2])
+def test_replicas_share_the_long_responses_and_draw_what_one_would(gen_tp, models, job, tmp_path):
+    rows = [tiny.row(f"row {i}", max_response_length=60 if i < 24 else 2) for i in range(48)]
+    settings = {"data__train_files": tiny.write_rows(tmp_path / "sorted.jsonl", rows), "steps": 1}
+    settings |= {"data__train_batch_size": 48, "data__shuffle": False, "rollout__ignore_eos": True}
+    settings |= {"data__max_response_length": 60, "rollout__n": 2, "rollout__max_num_seqs": 4}
+
+    def run(size, **more):
+        ranks.run(size, ranks.just_fit, job(models("llama"), **settings | more))
+        (metrics,) = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+        samples = tiny.read_lines(tmp_path / "samples/1.jsonl")
+        return [(s["row"], s["response_ids"], s["score"]) for s in samples], metrics
+
+    shared, metrics = run(2 * gen_tp, gen_tp=gen_tp)
+    print(metrics["rollout/busiest_replica_share"])
+    assert 0.5 <= metrics["rollout/busiest_replica_share"] <= 0.6
+    alone, metrics_alone = run(1, rollout__max_num_seqs=96)
+    assert shared == alone and metrics_alone["rollout/busiest_replica_share"] == 1
+    assert metrics["actor/grad_norm"] == pytest.approx(metrics_alone["actor/grad_norm"], rel=1e-4)

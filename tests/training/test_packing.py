@@ -1,0 +1,132 @@
+"""Properties of micro-batches."""
+
+from itertools import pairwise, product
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hybrid3d.job.role import Budget
+from hybrid3d.kernels import attention
+from hybrid3d.parallel_state.layout import Layout
+from hybrid3d.training.packing import count_tokens, pack, plan_micro_batches
+from tests import tiny
+
+
+@st.composite
+def batches(draw):
+    """Every token has an id of its own."""
+    trajectories, ids = [], iter(range(1, 10**6))
+    for group in range(draw(st.integers(1, 5))):
+        prompt = np.array([next(ids) for _ in range(draw(st.integers(1, 12)))])
+        for mask in draw(st.lists(st.lists(st.booleans(), max_size=12), min_size=1, max_size=4)):
+            response = np.array([next(ids) for _ in mask], int)
+            trajectories.append(tiny.trajectory(group, prompt, response, mask))
+    return trajectories
+
+
+budgets = st.builds(Budget, st.integers(1, 80), st.none() | st.integers(1, 4))
+
+
+@given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), st.booleans())
+def test_ranks_get_equally_many_micro_batches_within_the_budget(
+    trajectories, budget, dp, pp, chunks, share
+):
+    ranks = plan_micro_batches(
+        trajectories, budget, Layout(1, dp, (1,) * pp * chunks, chunks), share
+    )
+    assert chunks == 1 or len(ranks[0]) % pp == 0
+    assert len(ranks) == dp
+    assert len({len(plans) for plans in ranks}) == 1
+    assert ranks[0]
+    plans = [plan for own in ranks for plan in own]
+    placed = [index for plan in plans for prefix_group in plan for index in prefix_group]
+    assert sorted(placed) == [
+        i for i, trajectory in enumerate(trajectories) if trajectory.tokens.mask.any()
+    ]
+    for plan in plans:
+        count = sum(map(len, plan))
+        if budget.sequences:
+            assert count <= budget.sequences
+        else:
+            assert count == 1 or sum(count_tokens(trajectories, b) for b in plan) <= budget.tokens
+        assert share or count == len(plan)
+
+
+@given(batches(), budgets, st.booleans(), st.sampled_from([0, 7, 300]))
+def test_each_trained_token_is_predicted_from_exactly_its_past(
+    trajectories, budget, share, padding
+):
+    pasts = [
+        ([*e.prompt.ids, *e.tokens.ids[:t]], e.tokens.ids[t])
+        for e in trajectories
+        for t in np.flatnonzero(e.tokens.mask)
+    ]
+    first_tokens = np.cumsum([0, *(trajectory.tokens.mask.sum() for trajectory in trajectories)])
+    seen = []
+    for plan in plan_micro_batches(trajectories, budget, Layout(1, 1, (1,)), share)[0]:
+        length = max(
+            1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan)
+        )
+        batch = pack(trajectories, first_tokens, plan, length, torch.device("cpu"))
+        runs, visible = batch.attention, {}
+        assert len(batch.ids) == length
+        assert batch.lengths.sum() == len(batch.tokens)
+        keys = torch.arange(len(batch.ids)) if runs.key_rows is None else runs.key_rows
+        for (start, stop), (low, high) in zip(
+            pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True
+        ):
+            assert 0 < stop - start <= runs.max_seqlen_q
+            assert high - low <= runs.max_seqlen_k
+            visible |= {row: keys[low : high - (stop - 1 - row)] for row in range(start, stop)}
+        assert len(visible) == len(batch.ids)
+        for token, row, label in zip(batch.tokens, batch.label_rows, batch.labels, strict=True):
+            rows = visible[int(row)]
+            assert (batch.ids[rows].tolist(), label) == pasts[token]
+            assert batch.positions[rows].tolist() == list(range(len(rows)))
+        seen += batch.tokens.tolist()
+    assert sorted(seen) == list(range(len(pasts)))
+
+
+def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
+    lengths = np.random.default_rng(0).lognormal(6, 1, 640).clip(1, 8000).astype(int)
+    trajectories = [
+        tiny.trajectory(i // 5, np.ones(128), np.ones(n)) for i, n in enumerate(lengths)
+    ]
+    ranks = plan_micro_batches(trajectories, Budget(16384), Layout(1, 4, (1,)), True)
+    loads = [sum(count_tokens(trajectories, b) for plan in own for b in plan) for own in ranks]
+    assert max(loads) < 1.02 * min(loads)
+    assert sum(loads) > 0.8 * 16384 * sum(map(len, ranks))
+
+
+@given(batches(), st.sampled_from([0, 7]), st.integers(1, 5), st.integers(1, 3))
+def test_the_kernels_tiles_meet_each_query_and_visible_key_once(trajectories, padding, tile, span):
+    ((plan,),) = plan_micro_batches(trajectories, Budget(10**6), Layout(1, 1, (1,)), True)
+    length = max(
+        1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan)
+    )
+    with patch.multiple(attention, TILE_TOKENS=tile, QUERY_SPAN=span * tile):
+        runs = pack(trajectories, np.zeros(len(trajectories), int), plan, length, "cpu").attention
+    keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()
+    ends = zip(pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True)
+    want = sorted(
+        (query, key)
+        for queries, (low, high) in ends
+        for query, key in product(range(*queries), keys[low:high])
+        if key <= query
+    )
+    by_queries = [
+        (query, key)
+        for first, start, end, *shared in runs.query_tiles.tolist()
+        for query in range(first, min(first + tile, end))
+        for key in [*range(*shared), *range(start, query + 1)]
+    ]
+    by_keys = [
+        (query, key)
+        for low, high, start, end in runs.key_tiles.tolist()
+        for query, key in product(range(start, end), range(low, high)[:tile])
+        if key <= query
+    ]
+    assert sorted(by_queries) == sorted(by_keys) == want
