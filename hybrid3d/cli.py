@@ -133,6 +133,9 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100")
     plan.add_argument("--nodes", type=_count, help="default: trainer.nnodes, or 1")
     plan.add_argument("--gpus-per-node", type=_count, help="default: trainer.n_gpus_per_node, or 8")
+    plan.add_argument(
+        "--host-memory", type=_count, metavar="GIB", help="of a node; default: 128 for each GPU"
+    )
     plan.add_argument("--prompt-tokens", type=_count, help="a typical length; default: the limit")
     plan.add_argument("--response-tokens", type=_count, help="likewise")
     plan.add_argument("--search", action="store_true", help="rank the layouts that are left open")

@@ -14,7 +14,9 @@ from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import evaluation
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve
-from hybrid3d.job.roles import Reader, read_model
+from hybrid3d.job.roles import Reader
+from hybrid3d.models.families import read_model_spec
+from hybrid3d.models.spec import Head, ModelSpec
 from hybrid3d.parallel_state.cluster import Cluster, local_card
 from hybrid3d.parallel_state.devices import hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import Place
@@ -56,8 +58,16 @@ def load(arguments: Sequence[str], checkpoint: Path | None, notices: list[str]) 
     return config
 
 
-def plan(config: Config, place: Place, notices: list[str], read: Reader = read_model) -> Job:
+def plan(
+    checkpoint: Path | None, config: Config, place: Place, notices: list[str], read_model: Reader
+) -> Job:
     """Resolve the job. On GPUs, a generation TP that is left out is chosen to fit them."""
+
+    def read(name: str, path: str, head: Head) -> tuple[Path, ModelSpec]:
+        if checkpoint and name == "actor":  # its folder has no weights, so it is no model by itself
+            return Path(path), read_model_spec(Path(path), head)
+        return read_model(name, path, head)
+
     hide_gpus_if_asked(config.trainer.device)
     if not (card := local_card(place.local_size)):
         return resolve(config, place.size, read)
@@ -85,5 +95,7 @@ def main(arguments: Sequence[str], checkpoint: Path | None, as_json: bool) -> No
     out = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     run_rank(
-        partial(evaluate, checkpoint, as_json, out), partial(load, arguments, checkpoint), plan
+        partial(evaluate, checkpoint, as_json, out),
+        partial(load, arguments, checkpoint),
+        partial(plan, checkpoint),
     )

@@ -9,8 +9,6 @@ import pytest
 
 from hybrid3d import evaluate
 from hybrid3d.cli import main
-from hybrid3d.config import load_config
-from hybrid3d.config.programs import evaluation
 from hybrid3d.parallel_state.cluster import CARDS, Cluster
 from hybrid3d.planner.generation import plan_for_generation
 from hybrid3d.planner.report import read_offline
@@ -52,7 +50,7 @@ def what_is_loaded(world, overrides):
     MegatronEngine.__init__ = lambda self, role, *rest: (
         made.append(role.name) or make(self, role, *rest)
     )
-    job = evaluate.plan(evaluate.load(overrides, None, []), world.place, [])
+    job = evaluate.plan(None, evaluate.load(overrides, None, []), world.place, [], read_offline)
     with Session.for_generation(job, world, None) as session:
         return made, session.validate()
 
@@ -77,7 +75,7 @@ def test_training_keys_are_reported_and_cannot_refuse_the_job(models, job, tmp_p
     (notice,) = notices
     assert "pipeline_model_parallel_size" in notice and "actor_rollout_ref.rollout.n," in notice
     assert "val_files" not in notice and "max_response_length" not in notice
-    assert [*evaluate.plan(config, ranks.ALONE.place, []).roles] == ["actor"]
+    assert [*evaluate.plan(None, config, ranks.ALONE.place, [], read_offline).roles] == ["actor"]
 
 
 def test_missing_files_are_named_at_once(models, tmp_path, capsys):
@@ -96,6 +94,8 @@ def test_missing_files_are_named_at_once(models, tmp_path, capsys):
 )
 def test_the_generation_tp_is_the_smallest_that_fits(model, given, tp):
     keys = f"model.path=Qwen/Qwen2.5-{model}", f"rollout.tensor_model_parallel_size={given}"
-    config = load_config([f"actor_rollout_ref.{key}" for key in keys], None, evaluation(None))
+    config = evaluate.load(
+        ["data.val_files=x", *(f"actor_rollout_ref.{k}" for k in keys)], None, []
+    )
     job = plan_for_generation(config, Cluster(CARDS["h100"], 8, 8), [], read_offline)
     assert job.generation.tp == tp

@@ -12,7 +12,7 @@ from hybrid3d.config import load_config
 from hybrid3d.config.programs import OWN_LOOP
 from hybrid3d.errors import Disagreement, InputError
 from hybrid3d.job.job import resolve
-from tests import ROOT, oracle, ranks
+from tests import ROOT, oracle, ranks, tiny
 
 EXAMPLE = ROOT / "examples/own_loop.py"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
@@ -41,12 +41,12 @@ def test_keys_that_only_the_built_in_loop_reads_are_reported():
 
 @pytest.mark.ranks
 def test_the_example_learns_the_quickstarts_task(tmp_path):
-    one_process = "trainer.n_gpus_per_node=1", "pipeline_model_parallel_size=1"
+    one_process = "trainer.n_gpus_per_node=1", f"{tiny.SHORT['pp']}=1"
     shorter = "trainer.total_training_steps=8", "data.train_batch_size=4"
     out = f"trainer.default_local_dir={tmp_path}"
     done = python(EXAMPLE, ROOT / "configs/quickstart.yaml", *one_process, *shorter, out)
     rewards = [float(x) for x in re.findall(r"step \d+: reward (\S+)", done.stdout)]
-    print(rewards)
+    print(f"rewards by step: {rewards}")
     assert len(rewards) == 8 and rewards[0] < 0.45 and sum(rewards[-3:]) / 3 > 0.65
     assert (tmp_path / "model_8/model.safetensors").exists()
 

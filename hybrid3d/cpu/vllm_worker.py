@@ -20,6 +20,12 @@ class _DummyGenerator(torch.Generator):
 
 
 class PlainCpuRunner(CPUModelRunner):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # vLLM's CPU sampler ignores all seeds in a batch that also has a greedy request.
+        sampler = self.sampler.topk_topp_sampler
+        sampler.forward = sampler.forward_native
+
     def sample_tokens(self, *arguments: Any) -> Any:
         """Sample without advancing the generators of requests that are still in prefill.
 

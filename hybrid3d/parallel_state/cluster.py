@@ -1,8 +1,11 @@
 """Describe the hardware that a job is planned for."""
 
+import math
 import os
 import subprocess
 from typing import NamedTuple
+
+import psutil
 
 GIB = 2**30
 
@@ -34,6 +37,7 @@ class Cluster(NamedTuple):
     card: Card
     ranks: int
     ranks_per_node: int
+    host_memory: float = math.inf  # the bytes that the job may use on each node
 
     def link(self, span: int) -> float:
         """Return the bytes per second between ranks within a group of `span` consecutive ranks."""
@@ -67,3 +71,10 @@ def local_card(ranks_per_node: int) -> Card | None:
         count = ranks_per_node  # Each Slurm task sees only its own GPU.
     memory = (mib * 2**20 - DRIVER_BYTES) / -(-ranks_per_node // count)
     return timed_as(name)._replace(name=name, memory=memory)
+
+
+def local_host_memory() -> int:
+    """Return the bytes of host memory that the job has on this node, in whole GiB."""
+    granted = os.environ.get("SLURM_MEM_PER_NODE", "")  # in MiB, where 0 stands for all
+    limit = int(granted) * 2**20 if granted.isdecimal() and int(granted) else math.inf
+    return int(min(psutil.virtual_memory().total, limit)) // GIB * GIB

@@ -7,7 +7,7 @@ from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS, ROLLOUT
 from hybrid3d.job.job import Job
 from hybrid3d.job.layouts import GENERATION_TP, PP, TP
 from hybrid3d.parallel_state.cluster import GIB, Cluster
-from hybrid3d.planner import memory, timing
+from hybrid3d.planner import host, memory, timing
 from hybrid3d.planner.load import Load
 from hybrid3d.planner.sizes import generation_parameters
 
@@ -15,11 +15,17 @@ PARAM_OFFLOAD, OPTIMIZER_OFFLOAD = "megatron.param_offload", "megatron.optimizer
 
 
 class Estimate(NamedTuple):
-    """Holds a job's estimated GPU memory and seconds for each phase, and whether it fits."""
+    """Holds a job's estimated memory and seconds, and whether it fits on the GPUs and the hosts."""
 
-    memory: dict[str, memory.Bytes]
+    memory: dict[str, memory.Bytes]  # of the fullest GPU, by phase
     seconds: dict[str, float]
-    fits: bool
+    host: memory.Bytes  # of the fullest node
+    fits_gpu: bool
+    fits_host: bool
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_gpu and self.fits_host
 
     @property
     def peak(self) -> int:
@@ -42,7 +48,9 @@ def estimate(job: Job, cluster: Cluster, load: Load, margin: float = 1) -> Estim
         for name, each in phases.items()
     )
     fits &= not _weights_exceed_utilization(job, cluster)
-    return Estimate(phases, timing.step(job, cluster, load, phases["generation"]["kv_cache"]), fits)
+    seconds = timing.step(job, cluster, load, phases["generation"]["kv_cache"])
+    on_host = host.fullest_node(job, cluster, load)
+    return Estimate(phases, seconds, on_host, fits, on_host.total() <= cluster.host_memory)
 
 
 def _weights_exceed_utilization(job: Job, cluster: Cluster) -> bool:
@@ -54,7 +62,29 @@ def _weights_exceed_utilization(job: Job, cluster: Cluster) -> bool:
 
 
 def advice_to_fit(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
-    """Suggest changes to a job that does not fit, starting with the one that frees most memory."""
+    """Suggest changes to a job that does not fit, on the GPUs first and then on the hosts."""
+    for_gpu = [] if found.fits_gpu else gpu_advice(job, cluster, found)
+    return for_gpu + ([] if found.fits_host else host_advice(job, cluster, found))
+
+
+def host_advice(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
+    """Suggest changes that free host memory, starting with the one that frees the most."""
+    changes = {
+        "batch": "lower data.train_batch_size" + ", or raise DP or PP" * job.actor.replay_routing,
+        "offload": "turn off optimizer_offload or param_offload",
+        "activations": "use recomputation instead of enable_activation_offload",
+    }
+    if job.config.actor.checkpoint.async_save:
+        changes["checkpoint"] = f"set {ACTOR}.checkpoint.async_save=false"
+    over = found.host.total() - cluster.host_memory
+    useful = [
+        changes[k] for k, size in found.host.most_common() if k in changes and size > over / 2
+    ]
+    return [*useful, "use more nodes, or nodes with more host memory"]
+
+
+def gpu_advice(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
+    """Suggest changes that free GPU memory, starting with the one that frees the most."""
     phase, parts = max(found.memory.items(), key=lambda each: each[1].total())
     if _weights_exceed_utilization(job, cluster) and parts.total() <= cluster.card.memory:
         return [f"raise {GENERATION_TP} or {ROLLOUT}.gpu_memory_utilization"]

@@ -20,13 +20,16 @@ def figures(job: Job, cluster: Cluster, found: Estimate) -> dict[str, Any]:
     totals = {phase: parts.total() for phase, parts in found.memory.items()}
     return {
         "fits": found.fits,
-        "advice": [] if found.fits else advice_to_fit(job, cluster, found),
+        "advice": advice_to_fit(job, cluster, found),
         "generation_groups": job.generation.groups(),
         "memory": {
             "card_bytes": int(cluster.card.memory),
             "generation_bytes": totals.pop("generation"),
             "training_bytes": max(totals.values()),
             "phases": found.memory,
+            "host_bytes": found.host.total(),
+            "host_parts": +found.host,
+            "node_bytes": int(cluster.host_memory),
         },
         "switch": {
             "bytes_received_max": received,

@@ -32,14 +32,33 @@ def item_bytes(job: Job) -> int:
     return 4 if job.config.model.dtype == "float32" else 2
 
 
+def _micro_batches(role: Role, load: Load, training: bool) -> tuple[int, float]:
+    """Return the number of a rank's micro-batches in one pass, and the tokens in each."""
+    budget: Budget = (training and role.update_budget) or role.forward_budget
+    prompts = role.training.ppo_mini_batch_size if training and role.training else load.prompts
+    return load.micro_batches(role, prompts, budget)
+
+
+def stored_activations(job: Job, role: Role, rank: int, load: Load) -> float:
+    """Estimate the bytes that a rank's forward passes keep for their backward passes."""
+    model, layout = role.model, role.layout
+    parts = sizes.count_parts(model, layout, layout.own_stages(rank))
+    micro_batches, tokens = _micro_batches(role, load, training=True)
+    saved = sum(  # with recomputation, each layer keeps only its input
+        count * (model.hidden_size if role.recompute else model.saved_per_token[index])
+        for index, count in parts.items()
+        if isinstance(index, int)
+    )
+    in_flight = min(micro_batches, layout.pp - layout.pp_rank(rank))
+    return tokens * saved * item_bytes(job) / layout.tp * in_flight
+
+
 def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> float:
     """Estimate the peak bytes of a model's activations on a rank, in an update or forward pass."""
     model, layout, item = role.model, role.layout, item_bytes(job)
-    budget: Budget = (training and role.update_budget) or role.forward_budget
-    prompts = role.training.ppo_mini_batch_size if training and role.training else load.prompts
-    micro_batches, tokens = load.micro_batches(role, prompts, budget)
+    tokens = _micro_batches(role, load, training)[1]
     parts = sizes.count_parts(model, layout, layout.own_stages(rank))
-    layers = {index: count for index, count in parts.items() if isinstance(index, int)}
+    layers = [index for index in parts if isinstance(index, int)]
     largest_layer = tokens * max(model.saved_per_token[i] for i in layers) * item / layout.tp
     total = largest_layer
     if parts["output"] and model.head == "tokens":
@@ -48,14 +67,19 @@ def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> 
         total += (logit_tokens + head_gradient) * model.vocab_size * item / layout.tp
     if not training:
         return total
-    if role.recompute:  # each layer keeps only its input, and one at a time is computed again
-        saved = sum(layers.values()) * model.hidden_size
+    if role.recompute:  # one layer at a time is computed again
         total += largest_layer
-    else:
-        saved = sum(count * model.saved_per_token[index] for index, count in layers.items())
-    in_flight = min(micro_batches, layout.pp - layout.pp_rank(rank))
-    stored = tokens * saved * item / layout.tp * in_flight
+    stored = stored_activations(job, role, rank, load)
     return total + (min(stored, OFFLOAD_WINDOW) if role.offload_activations else stored)
+
+
+def optimizer_parameters(role: Role, rank: int) -> int:
+    """Count the parameters whose optimizer state a rank holds."""
+    layout, parameters = role.layout, sizes.training_parameters(role.model, role.layout, rank)
+    if role.strategy == "fsdp2":
+        return parameters.total // layout.shards
+    expert_dp = layout.tp * layout.dp // (layout.ep * layout.expert_tp)
+    return parameters.dense // layout.dp + parameters.experts // expert_dp
 
 
 class ModelState(NamedTuple):
@@ -64,6 +88,7 @@ class ModelState(NamedTuple):
     always: Bytes
     in_passes: Bytes  # besides those, whenever the model runs
     in_updates: Bytes  # besides both, while it is trained
+    on_host: int  # what is offloaded has a copy in pinned host memory at all times
 
 
 def model_state(job: Job, role: Role, rank: int) -> ModelState:
@@ -73,16 +98,15 @@ def model_state(job: Job, role: Role, rank: int) -> ModelState:
     always, in_passes, in_updates = Bytes(), Bytes(), Bytes()
     label = {"actor": "weights", "ref": "reference"}.get(role.name, role.name)
     weight_bytes = 4 if fsdp and role.training else item
-    (in_passes if role.offloaded else always)[label] = (
-        weight_bytes * parameters.total // layout.shards
-    )
+    weights = weight_bytes * parameters.total // layout.shards
+    (in_passes if role.offloaded else always)[label], on_host = weights, weights * role.offloaded
     if fsdp:  # it gathers the embedding or head and two layers at a time, or else the whole model
         gathered = (
             3 * parameters.largest_part if role.fsdp.reshard_after_forward else parameters.total
         )
         in_passes[label] += item * min(gathered, parameters.total)
     if not (trained := role.training):
-        return ModelState(always, in_passes, in_updates)
+        return ModelState(always, in_passes, in_updates, on_host)
 
     unreduced = (
         (item + 4) * 2 * parameters.largest_part if fsdp else item * parameters.largest_parameter
@@ -91,16 +115,11 @@ def model_state(job: Job, role: Role, rank: int) -> ModelState:
     precision = trained.optim.override_optimizer_config
     moments = [precision.exp_avg_dtype, precision.exp_avg_sq_dtype]
     moment_bytes = 8 - 2 * moments.count("bf16") * precision.use_precision_aware_optimizer
-    if fsdp:
-        optimizer = moment_bytes * parameters.total // layout.shards
-    else:
-        expert_dp = layout.tp * layout.dp // (layout.ep * layout.expert_tp)
-        optimizer = (moment_bytes + 4 * (item < 4)) * (
-            parameters.dense // layout.dp + parameters.experts // expert_dp
-        )
+    master_bytes = 4 * (item < 4 and not fsdp)
+    optimizer = (moment_bytes + master_bytes) * optimizer_parameters(role, rank)
     where = in_updates if role.optimizer_offloaded else always
     where["optimizer" if role.name == "actor" else label] += optimizer
-    return ModelState(always, in_passes, in_updates)
+    return ModelState(always, in_passes, in_updates, on_host + optimizer * role.optimizer_offloaded)
 
 
 def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
@@ -132,7 +151,7 @@ def phases(job: Job, card: Card, load: Load, rank: int) -> dict[str, Bytes]:
     overhead = int(CONTEXT + NCCL * (job.actor.layout.size > 1))
     resident = sum((state.always for state in states.values()), Bytes(other=overhead))
     found = {"generation": _generation(job, card, rank, resident)}
-    for name, (_, in_passes, in_updates) in states.items():
+    for name, (_, in_passes, in_updates, _) in states.items():
         role = job.roles[name]
         for phase, training in [(f"{name} pass", False), (f"{name} update", True)]:
             if role.training or not training:

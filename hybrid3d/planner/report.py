@@ -23,6 +23,7 @@ from hybrid3d.terminal import print_error
 
 LAYOUTS_SHOWN = 10
 MAX_PLANNED_RANKS = 16384
+HOST_GIB_PER_GPU = 128  # unless --host-memory says otherwise
 
 
 def read_offline(name: str, path: str, head: Head) -> tuple[Path, ModelSpec]:
@@ -41,7 +42,8 @@ def plan(options: Namespace, settings: list[str]) -> int:
         raise InputError(
             f"{nodes} nodes of {per_node} GPUs: a plan may have {MAX_PLANNED_RANKS} at most"
         )
-    cluster = Cluster(CARDS[options.gpu], nodes * per_node, per_node)
+    host_memory = GIB * (options.host_memory or HOST_GIB_PER_GPU * per_node)
+    cluster = Cluster(CARDS[options.gpu], nodes * per_node, per_node, host_memory)
     load = load_of(config, options.prompt_tokens, options.response_tokens)
     search = Search(config, cluster, load, read_offline)
     ranked = search.ranked() if options.search else []
@@ -57,6 +59,7 @@ def plan(options: Namespace, settings: list[str]) -> int:
                 "overrides": as_overrides(job, each),
                 "fits": estimated.fits,
                 "peak_bytes": estimated.peak,
+                "host_bytes": estimated.host.total(),
                 "step_seconds": round(estimated.step_seconds, 2),
             }
             for each, estimated in ranked
@@ -80,8 +83,10 @@ def _lines(job: Job, cluster: Cluster, load: Load, result: dict[str, Any]) -> li
     for phase, parts in phases.items():
         cells = [*(parts[name] / GIB for name in columns), parts.total() / GIB, seconds[phase]]
         lines.append(f"{phase:<18}" + "".join(f"{cell:>13.1f}" for cell in cells))
+    host = ", ".join(f"{k} {n / GIB:.1f}" for k, n in result["memory"]["host_parts"].items())
     lines += [
         "",
+        f"{'host memory':<14}{result['memory']['host_bytes'] / GIB:.1f} GiB on a node: {host}",
         f"{'switch':<14}receives {switch['bytes_received_max'] / GIB:.1f} GiB, in "
         f"{1e3 * switch['least_seconds']:.0f} ms at least; a full gather "
         f"{switch['bytes_received_full_gather'] / GIB:.1f} GiB, in "
@@ -92,7 +97,10 @@ def _lines(job: Job, cluster: Cluster, load: Load, result: dict[str, Any]) -> li
     if result["chosen"]:
         lines.append(f"{'chosen':<14}" + f"\n{'':<14}".join(result["chosen"]))
     verdict = "fits" if result["fits"] else "DOES NOT FIT"
-    lines.append(f"{verdict:<13} in {cluster.card.memory / GIB:.0f} GiB")
+    limits = (
+        f"{cluster.card.memory / GIB:.0f} GiB a GPU, and {cluster.host_memory / GIB:.0f} a node"
+    )
+    lines.append(f"{verdict:<13} in {limits}")
     lines += [f"{'':<14}{change}" for change in result["advice"]]
     if ranked := result.get("search"):
         fitting = sum(each["fits"] for each in ranked)

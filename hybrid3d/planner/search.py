@@ -21,8 +21,9 @@ from hybrid3d.planner.estimate import (
     OPTIMIZER_OFFLOAD,
     PARAM_OFFLOAD,
     Estimate,
-    advice_to_fit,
     estimate,
+    gpu_advice,
+    host_advice,
 )
 from hybrid3d.planner.load import Load, load_of
 from hybrid3d.runs.fallbacks import Fallbacks
@@ -40,6 +41,11 @@ OFFLOADS = [  # in the order in which they are turned on
     f"{ACTOR}.{OPTIMIZER_OFFLOAD}",
 ]
 MARGIN = 0.97  # the fraction of a GPU's memory that the search may fill
+
+
+def _preference(found: Estimate) -> tuple[bool, bool, float]:
+    """Rank first what fits, then what fits the GPUs alone, each by speed; then the rest by size."""
+    return not found.fits_gpu, not found.fits, found.step_seconds if found.fits_gpu else found.peak
 
 
 class Search:
@@ -67,24 +73,26 @@ class Search:
         The defaults win if they fit. Otherwise the fastest settings that fit do, or failing that,
         those that need the least memory.
         """
+        defaults = []
         with suppress(InputError):
-            if self._estimate({}).fits:
-                return self.job_with({}), {}
-        settings = next((settings for settings, _ in self.ranked()), {})
-        return self.job_with(settings), settings
+            defaults = [(Settings(), self._estimate({}))]
+        if defaults and defaults[0][1].fits:
+            return self.job_with({}), {}
+        best = self.ranked()[:1]
+        if not best or (defaults and defaults[0][1].fits_gpu and not best[0][1].fits):
+            return self.job_with({}), {}  # no choice helps with the host's memory
+        return self.job_with(best[0][0]), best[0][0]
 
     def ranked(self) -> list[tuple[Settings, Estimate]]:
         """Return every legal layout with its best token budgets and offloads, and its estimate.
 
-        Those that fit come first, from the fastest; the others follow, from the smallest.
+        They are sorted by `_preference`.
         """
         found = []
         for layout in self._layouts():
             with suppress(InputError):
                 found.append(self._best_for(layout))
-        return sorted(
-            found, key=lambda f: (not f[1].fits, f[1].step_seconds if f[1].fits else f[1].peak)
-        )
+        return sorted(found, key=lambda each: _preference(each[1]))
 
     def _left_out(self, settings: Settings) -> Settings:
         """Keep only the settings whose keys the user has not set."""
@@ -134,14 +142,16 @@ class Search:
             return settings, self._estimate(settings)
 
         def largest_fitting(offloads: int) -> tuple[Settings, Estimate]:
-            place = bisect_left(BUDGETS, True, key=lambda budgets: tried(budgets, offloads)[1].fits)
+            place = bisect_left(
+                BUDGETS, True, key=lambda budgets: tried(budgets, offloads)[1].fits_gpu
+            )
             return tried(BUDGETS[place], offloads)
 
         fitting = [leanest := tried(BUDGETS[-1], len(OFFLOADS))]
         for offloads in 0, len(FROZEN_OFFLOADS), len(OFFLOADS) - 1, len(OFFLOADS):
-            if leanest[1].fits and tried(BUDGETS[-1], offloads)[1].fits:
+            if leanest[1].fits_gpu and tried(BUDGETS[-1], offloads)[1].fits_gpu:
                 fitting.append(largest_fitting(offloads))
-        return min(reversed(fitting), key=lambda f: (f[1].step_seconds, len(f[0])))
+        return min(reversed(fitting), key=lambda f: (_preference(f[1]), len(f[0])))
 
 
 def plan_for_training(config: Config, cluster: Cluster, notices: list[str], read: Reader) -> Job:
@@ -153,10 +163,16 @@ def plan_for_training(config: Config, cluster: Cluster, notices: list[str], read
     job, settings = Search(config, cluster, load := load_of(config), read).choose()
     if settings:
         notices.append(f"chosen to fit the GPUs: {' '.join(as_overrides(job, settings))}")
-    if (found := estimate(job, cluster, load)).fits:
+    if not (found := estimate(job, cluster, load)).fits_host:
+        notices.append(
+            f"at full lengths the job needs about {found.host.total() / GIB:.0f} GiB of a node's "
+            f"{cluster.host_memory / GIB:.0f} in host memory: "
+            f"{'; or '.join(host_advice(job, cluster, found))} (see `hybrid3d plan`)"
+        )
+    if found.fits_gpu:
         return job
     needs = f"{found.peak / GIB:.0f} GiB of the GPU's {cluster.card.memory / GIB:.0f}"
-    advice = f"{'; or '.join(advice_to_fit(job, cluster, found))} (see `hybrid3d plan`)"
+    advice = f"{'; or '.join(gpu_advice(job, cluster, found))} (see `hybrid3d plan`)"
     fixed = max(p.total() - p["activations"] - p["other"] for p in found.memory.values())
     if fixed > cluster.card.memory:
         raise InputError(f"the job does not fit, as it needs about {needs}: {advice}")

@@ -140,7 +140,7 @@ def step(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> dict[str
         "generation": _generation(job, cluster, load, cache_bytes),
     }
     for name, role in job.roles.items():
-        _, in_passes, in_updates = model_state(job, role, 0)
+        _, in_passes, in_updates, _ = model_state(job, role, 0)
         fetch = in_passes.total() * role.offloaded / cluster.card.host
         whole = _pass(job, role, cluster, load, load.prompts, update=False) + fetch
         if not (trained := role.training):

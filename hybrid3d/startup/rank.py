@@ -21,7 +21,7 @@ from hybrid3d.job.job import Job, resolve
 from hybrid3d.job.roles import Reader, read_model
 from hybrid3d.models.hub import shared_model_folder
 from hybrid3d.monitor.console import send_logs_to_console
-from hybrid3d.parallel_state.cluster import Cluster, local_card
+from hybrid3d.parallel_state.cluster import Cluster, local_card, local_host_memory
 from hybrid3d.parallel_state.devices import choose_device, hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, find_place, prepare_environment
 from hybrid3d.parallel_state.store import connect
@@ -53,7 +53,8 @@ def plan_job(config: Config, place: Place, notices: list[str], read: Reader = re
     hide_gpus_if_asked(config.trainer.device)
     if not (card := local_card(place.local_size)):
         return resolve(config, place.size, read)
-    return plan_for_training(config, Cluster(card, place.size, place.local_size), notices, read)
+    cluster = Cluster(card, place.size, place.local_size, local_host_memory())
+    return plan_for_training(config, cluster, notices, read)
 
 
 def run_rank(

@@ -136,7 +136,9 @@ class MicroBatch:
     labels: Tensor  # [trained tokens]
     tokens: Tensor  # [trained tokens]: the place of each in this rank's columns
     lengths: Tensor  # [trajectories]: trained tokens in each
-    routing: Tensor | None  # [rows, expert layers, experts per token], to be replayed
+    # The experts to replay, as [rows, routed layers, top k]. They stay on the host until needed.
+    routing: Tensor | None
+    routed_layers: Sequence[int]  # the places of this rank's layers among the expert layers
 
 
 def pack(
@@ -146,12 +148,11 @@ def pack(
     length: int,
     device: torch.device,
     routed_layers: Sequence[int] = (),
-    expert_layers: int = 0,
 ) -> MicroBatch:
     """Pack each prefix group's prompt and then its responses into one sequence of `length`.
 
     `first_tokens[i]` is the place of trajectory i's first trained token in this rank's columns.
-    The trajectories' routing covers `routed_layers`, out of the model's `expert_layers`.
+    The trajectories' routing covers the expert layers in `routed_layers`.
     """
     ids, positions, keys, label_rows, labels, tokens = (list[np.ndarray]() for _ in range(6))
     query_ends, rows = [0], 0
@@ -206,20 +207,13 @@ def pack(
         joined(labels),
         joined(tokens),
         joined([[len(own) for own in labels]]),
-        _routing(routed, length, routed_layers, expert_layers).to(device, non_blocking=True)
-        if routed
-        else None,
+        _routing(routed, length) if routed else None,
+        routed_layers,
     )
 
 
-def _routing(
-    routed: list[tuple[np.ndarray, np.ndarray]], length: int, layers: Sequence[int], total: int
-) -> Tensor:
-    own = np.full((length, *routed[0][1].shape[1:]), -1, np.int16)
+def _routing(routed: list[tuple[np.ndarray, np.ndarray]], length: int) -> Tensor:
+    table = np.full((length, *routed[0][1].shape[1:]), -1, np.int16)
     for rows, experts in routed:
-        own[rows] = experts
-    if len(layers) == total:
-        return torch.from_numpy(own)
-    table = np.full((length, total, own.shape[2]), -1, np.int16)
-    table[:, layers] = own
+        table[rows] = experts
     return torch.from_numpy(table)

@@ -37,6 +37,6 @@ class Pass(NamedTuple):
     def micro_batches(self, rank: int, device: torch.device) -> list[MicroBatch]:
         """Pack this rank's micro-batches, and copy them to the device."""
         tokens = self.dispatch.trajectories, self.dispatch.first_tokens
-        layers = self.dispatch.routed_layers(rank), len(self.role.model.expert_layers)
+        layers = self.dispatch.routed_layers(rank)
         each = zip(self.plans, self.lengths, strict=True)
-        return [pack(*tokens, plan, length, device, *layers) for plan, length in each]
+        return [pack(*tokens, plan, length, device, layers) for plan, length in each]

@@ -5,6 +5,7 @@ import os
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -196,8 +197,54 @@ def test_a_job_that_does_not_fit_is_told_what_to_change(plan):
     assert plan(*given, advice.removeprefix("set "))["fits"]
 
 
+def test_host_memory_follows_a_ranks_share_of_the_batch_and_counts_in_whether_it_fits(plan):
+    given = [ROOT / "configs/qwen3-30b-a3b.yaml", "data.train_batch_size=512", f"{ROLLOUT}.n=16"]
+    given += ["data.max_response_length=7680", "data.max_prompt_length=512"]
+    given += [f"{ACTOR}.ppo_max_token_len_per_gpu=8192", "enable_gradient_checkpointing=true"]
+    replay, routing = f"{ACTOR}.router_replay.mode=R3", 512 * 16 * 8192 * 768
+    without, two, four = (
+        plan(*given, *more)["memory"]
+        for more in ([f"{ACTOR}.router_replay.mode=disabled"], [replay], [replay, "--nodes=4"])
+    )
+    # A node's ranks own half of it, and compute on all of one stage's layers, which is held twice.
+    assert two["host_bytes"] - without["host_bytes"] == pytest.approx(1.5 * routing, rel=1e-3)
+    assert four["host_parts"]["batch"] / two["host_parts"]["batch"] == pytest.approx(0.5, abs=0.01)
+    assert two["host_bytes"] == sum(two["host_parts"].values())
+    needed = two["host_bytes"] // GIB
+    roomy, tight = (plan(*given, replay, "--host-memory", needed + more) for more in (1, 0))
+    assert roomy["fits"] and not tight["fits"] and tight["chosen"] == roomy["chosen"]
+    assert any("lower data.train_batch_size" in advice for advice in tight["advice"])
+
+
+@pytest.mark.parametrize(
+    ("more", "part", "bytes_per_parameter"),
+    [
+        ([f"{ACTOR}.megatron.optimizer_offload=true"], "offload", 12),
+        (["actor_rollout_ref.ref.megatron.param_offload=true"], "offload", 2 * 8),
+        ([FSDP, f"{ACTOR}.fsdp_config.offload_policy=true"], "offload", 12),
+        (["trainer.save_freq=5"], "checkpoint", 4),
+        (["trainer.save_freq=5", f"{ACTOR}.checkpoint.async_save=true"], "checkpoint", 12),
+    ],
+)
+def test_offloads_and_checkpoints_count_as_host_memory(more, part, bytes_per_parameter, plan):
+    given = "actor_rollout_ref.model.path=Qwen/Qwen2.5-1.5B", "algorithm.adv_estimator=grpo"
+    parts = plan(*given, f"{ACTOR}.use_kl_loss=true", *more)["memory"]["host_parts"]
+    assert parts.keys() == {"processes", "batch", part}
+    assert parts[part] == pytest.approx(1.544e9 * bytes_per_parameter, rel=0.01)
+
+
+def test_the_search_offloads_no_more_than_the_host_can_hold(plan):
+    given = *SEVEN_B, "--gpus-per-node=4"
+    roomy = plan(*given)
+    assert roomy["fits"] and roomy["memory"]["host_parts"]["offload"]
+    tight = plan(*given, "--host-memory", roomy["memory"]["host_bytes"] // GIB)
+    assert tight["fits"] and tight["memory"]["host_bytes"] < roomy["memory"]["host_bytes"]
+
+
 @pytest.fixture
 def eight_h100s(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2048 * GIB))
+    monkeypatch.delenv("SLURM_MEM_PER_NODE", raising=False)
     (tool := tmp_path / "nvidia-smi").write_text(
         "#!/bin/sh\n" + "echo 81559, NVIDIA H100 80GB HBM3\n" * 8
     )
@@ -225,6 +272,15 @@ def test_training_chooses_warns_or_refuses_before_it_loads_weights(eight_h100s, 
     assert eight_h100s(8)[0].actor.layout == job.actor.layout
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert eight_h100s(8)[0].actor.layout.dp == 8
+
+
+def test_training_warns_when_slurm_grants_too_little_host_memory(eight_h100s, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "0")
+    roomy, notices = eight_h100s(8)
+    assert not any("host memory" in notice for notice in notices)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "16384")
+    tight, notices = eight_h100s(8)
+    assert "of a node's 16 in host memory" in notices[-1] and tight.roles == roomy.roles
 
 
 def test_a_restart_after_running_out_of_memory_only_ever_takes_less(eight_h100s, tmp_path):

@@ -231,3 +231,50 @@ def test_validation_alone_with_a_reward_model_that_reads_only_the_end(models, jo
     expected = [oracle.reward_model_score(judge, chat, last=7) for chat in chats]  # with its pad
     assert [s["rm_score"] for s in samples] == pytest.approx(expected, abs=1e-4)
     assert len(samples) == 3
+
+
+OWN_ESTIMATOR = """
+import json, pathlib, torch
+
+def estimate(step, config):
+    fields = step.rewards, step.responses.lengths, step.groups.lengths, step.values
+    assert step.rewards.dtype == step.values.dtype == torch.float64
+    with pathlib.Path(__file__).with_name("seen").open("a") as file:
+        print(json.dumps([field.tolist() for field in fields]), file=file)
+    return torch.arange(len(step.rewards)) / 100, step.values + 1
+"""
+
+
+def test_ones_own_estimator_sees_the_whole_step_whichever_ranks_hold_it(models, job, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_ESTIMATOR)
+    settings = {"algorithm__adv_estimator": f"{tmp_path}/own.py:estimate", "critic__enable": True}
+    settings |= {"critic__model__path": models("llama", classifier=True, seed=1), "steps": 1}
+    overrides = job(models("llama"), pp=2, **settings)
+    results, critic = ranks.run(4, ranks.fit, overrides), oracle.Run(load_config(overrides))
+    ((rewards, lengths, groups, values),) = tiny.read_lines(tmp_path / "seen")
+    samples = tiny.read_lines(tmp_path / "samples/1.jsonl")
+    assert lengths == [len(s["response_ids"]) for s in samples] and groups == [4] * 4
+    runs = zip(samples, lengths, strict=True)
+    assert rewards == [x for s, length in runs for x in [0] * (length - 1) + [s["score"]]]
+    plain = [critic.models["critic"](s["prompt_ids"], s["response_ids"]) for s in samples]
+    assert values == pytest.approx(torch.cat(plain).tolist(), abs=1e-4)
+    for result in results:
+        torch.testing.assert_close(result["advantages"], [torch.arange(len(rewards)) / 100])
+
+
+def test_a_dump_tells_how_each_response_was_sampled_and_trained_on(models, job, tmp_path):
+    plain, _ = compare(2, job(models("llama"), pp=2, data__shuffle=False), tmp_path)
+    model = oracle.load(models("llama"))
+    for step, advantages in enumerate(plain.advantages):
+        samples = tiny.read_lines(tmp_path / f"samples/{step + 1}.jsonl")
+        runs = advantages.split([len(s["response_ids"]) for s in samples])
+        assert [s["row"] for s in samples] == [4 * step + index // 4 for index in range(16)]
+        for s, run in zip(samples, runs, strict=True):
+            ids = s["response_ids"]
+            assert (s["data_source"], s["num_turns"]) == ("tiny", 2)
+            assert s["finish_reason"] == ("stop" if ids[-1] in tiny.STOP_IDS else "length")
+            assert (s["response_mask"], s["versions"]) == ([1] * len(ids), [step] * len(ids))
+            assert s["advantage"] == pytest.approx(run.mean().item(), abs=1e-4)
+            if step == 0:
+                want = oracle.log_probs_and_entropy(model, s["prompt_ids"], ids)[0]
+                assert s["rollout_log_probs"] == pytest.approx(want.tolist(), abs=1e-4)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from hybrid3d.rollout.claims import Claims
 from tests import oracle, ranks, tiny
+from tests.checkpoints import stored
 
 
 @given(st.integers(1, 30), st.integers(1, 5), st.integers(1, 20), st.integers(1, 5), st.randoms())
@@ -104,8 +105,21 @@ def test_replicas_share_the_long_responses_and_draw_what_one_would(gen_tp, model
         return [(s["row"], s["response_ids"], s["score"]) for s in samples], metrics
 
     shared, metrics = run(2 * gen_tp, gen_tp=gen_tp)
-    print(metrics["rollout/busiest_replica_share"])
+    print(f"the busier replica's share: {metrics['rollout/busiest_replica_share']:.3f}")
     assert 0.5 <= metrics["rollout/busiest_replica_share"] <= 0.6
     alone, metrics_alone = run(1, rollout__max_num_seqs=96)
     assert shared == alone and metrics_alone["rollout/busiest_replica_share"] == 1
     assert metrics["actor/grad_norm"] == pytest.approx(metrics_alone["actor/grad_norm"], rel=1e-4)
+
+
+@pytest.mark.ranks
+def test_a_run_whose_replicas_claim_their_groups_resumes_to_the_same_weights(models, job, tmp_path):
+    def run(name, steps):
+        settings = {"data__train_batch_size": 12, "rollout__max_num_seqs": 4, "steps": steps}
+        settings |= {"trainer__default_local_dir": tmp_path / name, "trainer__save_freq": 1}
+        settings |= {"algorithm__adv_estimator": "gae", "algorithm__use_kl_in_reward": True}
+        ranks.run(2, ranks.just_fit, job(models("llama"), **settings))
+        return stored(tmp_path / name / f"global_step_{steps}")
+
+    run("parts", 1)
+    torch.testing.assert_close(run("parts", 3), run("whole", 3), rtol=0, atol=0)

@@ -169,8 +169,10 @@ class PackedModel(GPTModel):
         """Return the head's outputs on the last stage, and hidden states on any other."""
         angles = batch.positions[:, None].float() * self.frequencies
         cos, sin = angles.cos() * self.rope_factor, angles.sin() * self.rope_factor
-        if (routing := batch.routing) is not None:  # sequence parallelism splits the tokens
-            routing = routing.chunk(self.tp_group.size())[self.tp_group.rank()]
+        routing = {}
+        if batch.routing is not None:  # sequence parallelism splits the tokens
+            own = batch.routing.chunk(self.tp_group.size())[self.tp_group.rank()].to(cos.device)
+            routing = dict(zip(batch.routed_layers, own.unbind(1), strict=True))
         packed = PackedRow(runs=batch.attention, cos=cos, sin=sin, routing=routing)
         with _SparseEmbeddingGradient():
             hidden = self.embedding(batch.ids[None], None) if self.pre_process else None

@@ -53,8 +53,8 @@ class Layer(TransformerLayer):
         A recomputation does both again, since other micro-batches may have used the router since.
         """
         routing = options["packed_seq_params"].routing
-        if routing is not None and self._routing_index is not None:
-            self.mlp.router.replayed = routing[:, self._routing_index]
+        if routing and self._routing_index is not None:
+            self.mlp.router.replayed = routing[self._routing_index]
         return super().forward(hidden_states, **options)
 
 

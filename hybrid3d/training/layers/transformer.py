@@ -21,7 +21,7 @@ class PackedRow(PackedSeqParams):
     runs: Attention
     cos: Tensor
     sin: Tensor
-    routing: Tensor | None  # This has the experts to replay, for this rank's tokens only.
+    routing: dict[int, Tensor]  # the experts to replay for this rank's tokens, by expert layer
 
 
 def new_weight(config: Any, *shape: int) -> Any:

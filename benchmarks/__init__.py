@@ -1,0 +1,1 @@
+"""Benchmarks of single parts, which run from a checkout. `hybrid3d bench` times whole steps."""

@@ -1,0 +1,67 @@
+"""Estimates a node's host memory; docs/planning.md says what is counted, and how accurately."""
+
+from collections import Counter
+
+from hybrid3d.job.job import Job
+from hybrid3d.parallel_state.cluster import GIB, Cluster
+from hybrid3d.planner.load import Load
+from hybrid3d.planner.memory import Bytes, model_state, optimizer_parameters, stored_activations
+
+RANK_BYTES = 3.5 * GIB  # Python with torch, CUDA, megatron-core and vLLM, and the reward's workers
+TRAJECTORY_BYTES = 1500  # the facts about a response that every rank holds
+OWNED_TOKEN_BYTES = 190  # a token's id, text and columns, at their peak
+DISPATCHED_TOKEN_BYTES = 40  # a token's id and columns on a rank that computes on it
+
+
+def batch_bytes(job: Job, load: Load, rank: int) -> int:
+    """Estimate a rank's host memory for the tokens that it owns, and those that it computes on."""
+    actor, trajectories = job.actor, load.prompts * load.samples
+    layout, tokens = actor.layout, trajectories * load.length
+    owned, dispatched = OWNED_TOKEN_BYTES, DISPATCHED_TOKEN_BYTES
+    if actor.replay_routing and actor.model.moe:
+        layers = {layer for stage in layout.own_stages(rank) for layer in layout.layers(stage)}
+        per_layer = 2 * actor.model.moe.top_k
+        owned += per_layer * len(actor.model.expert_layers)
+        # A rank holds its layers' routing twice: as it has arrived, and packed.
+        dispatched += 2 * per_layer * len(layers.intersection(actor.model.expert_layers))
+    per_token = owned / layout.size + dispatched / layout.dp
+    return int(trajectories * TRAJECTORY_BYTES + tokens * per_token)
+
+
+def _checkpoint_bytes(job: Job, rank: int) -> int:
+    """Count the fp32 copies that a rank makes of the state that it saves, if the job saves."""
+    if job.config.trainer.save_freq <= 0:
+        return 0
+    shares = [optimizer_parameters(role, rank) for role in job.roles.values() if role.training]
+    return 12 * sum(shares) if job.config.actor.checkpoint.async_save else 4 * max(shares)
+
+
+def on_rank(job: Job, load: Load, rank: int) -> Bytes:
+    """Estimate one rank's host memory at its peak, by category."""
+    roles = job.roles.values()
+    offloading = [role for role in roles if role.offload_activations]
+    return Bytes(
+        processes=int(RANK_BYTES),
+        batch=batch_bytes(job, load, rank),
+        offload=sum(model_state(job, role, rank).on_host for role in roles),
+        activations=int(
+            max((stored_activations(job, r, rank, load) for r in offloading), default=0)
+        ),
+        checkpoint=_checkpoint_bytes(job, rank),
+    )
+
+
+def fullest_node(job: Job, cluster: Cluster, load: Load) -> Bytes:
+    """Estimate the host memory of the node that needs the most, by category.
+
+    Only the nodes on which the first two pipeline stages and the last begin are compared.
+    """
+    layout, per_node = job.actor.layout, min(cluster.ranks_per_node, cluster.ranks)
+    stage_size, nodes = layout.tp * layout.dp, []
+    stages = {0, min(1, layout.pp - 1), layout.pp - 1}
+    for first in sorted({stage * stage_size // per_node * per_node for stage in stages}):
+        nodes.append(total := Bytes())
+        by_stage = Counter(rank // stage_size for rank in range(first, first + per_node))
+        for stage, count in by_stage.items():  # the ranks of a stage need about the same
+            total.update({k: count * n for k, n in on_rank(job, load, stage * stage_size).items()})
+    return max(nodes, key=Counter.total)
