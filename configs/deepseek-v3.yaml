@@ -16,7 +16,7 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: 16384 # lower it if memory runs out
     optim: {lr: 1e-6}
     use_kl_loss: true
-    # router_replay: {mode: R3} # steadier, but at this size every rank gathers 5 GB a step
+    # router_replay: {mode: R3} # steadier; `hybrid3d plan` shows its host memory
     megatron:
       tensor_model_parallel_size: 4
       pipeline_model_parallel_size: 16

@@ -40,7 +40,7 @@ def _eval(options: argparse.Namespace) -> int:
         evaluate.main(options.settings, checkpoint, options.json)
     config = evaluate.load(options.settings, checkpoint, [])
     ranks = local_ranks(config)
-    evaluate.plan(config, Place(0, ranks, 0, ranks), [])  # refuse before any rank starts
+    evaluate.plan(checkpoint, config, Place(0, ranks, 0, ranks), [])  # refuse bad input early
     flags = [f"--checkpoint={checkpoint}"] * bool(checkpoint) + ["--json"] * options.json
     return launch("hybrid3d", ["eval", *flags, *options.settings], ranks)
 

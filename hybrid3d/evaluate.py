@@ -14,7 +14,7 @@ from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import evaluation
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve
-from hybrid3d.job.roles import Reader
+from hybrid3d.job.roles import Reader, read_model
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.spec import Head, ModelSpec
 from hybrid3d.parallel_state.cluster import Cluster, local_card
@@ -59,14 +59,18 @@ def load(arguments: Sequence[str], checkpoint: Path | None, notices: list[str]) 
 
 
 def plan(
-    checkpoint: Path | None, config: Config, place: Place, notices: list[str], read_model: Reader
+    checkpoint: Path | None,
+    config: Config,
+    place: Place,
+    notices: list[str],
+    read_folder: Reader = read_model,
 ) -> Job:
     """Resolve the job. On GPUs, a generation TP that is left out is chosen to fit them."""
 
     def read(name: str, path: str, head: Head) -> tuple[Path, ModelSpec]:
         if checkpoint and name == "actor":  # its folder has no weights, so it is no model by itself
             return Path(path), read_model_spec(Path(path), head)
-        return read_model(name, path, head)
+        return read_folder(name, path, head)
 
     hide_gpus_if_asked(config.trainer.device)
     if not (card := local_card(place.local_size)):

@@ -33,7 +33,7 @@ LAYOUTS = {
             "model__enable_activation_offload": True,
         },
     ),
-    "FSDP, DP2x2, parked": (
+    "FSDP, DP2x2, offloaded": (
         4,
         "qwen2",
         {
