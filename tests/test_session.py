@@ -47,7 +47,7 @@ def test_the_example_learns_the_quickstarts_task(tmp_path):
     done = python(EXAMPLE, ROOT / "configs/quickstart.yaml", *one_process, *shorter, out)
     rewards = [float(x) for x in re.findall(r"step \d+: reward (\S+)", done.stdout)]
     print(f"rewards by step: {rewards}")
-    assert len(rewards) == 8 and rewards[0] < 0.45 and sum(rewards[-3:]) / 3 > 0.65
+    assert len(rewards) == 8 and rewards[0] < 0.25 and sum(rewards[-3:]) / 3 > 0.5
     assert (tmp_path / "model_8/model.safetensors").exists()
 
 

@@ -19,7 +19,9 @@ from hybrid3d.data.prompts import load_prompts
 from hybrid3d.data.rows import read_rows
 from hybrid3d.data.tokenizer import load_tokenizer, read_chat_template
 from hybrid3d.errors import InputError
-from tests import tiny
+from hybrid3d.job.job import resolve
+from hybrid3d.startup.inputs import read_inputs
+from tests import ranks, tiny
 
 ROWS = [tiny.row("one é\u2028"), tiny.row("two", extra_info={"index": 2})]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -168,8 +170,12 @@ def test_epochs_draw_each_prompt_once_in_a_new_order(load, tmp_path):
     assert drawn[:12] != drawn[12:]
     with pytest.raises(InputError, match="train_batch_size=15 is more than the 14"):
         feed("data.train_batch_size=15")
-    with pytest.raises(InputError, match="line 1: data_source 'unknown' has no built-in scorer"):
-        feed("data.reward_fn_key=other")
+
+
+def test_a_row_without_a_scorer_is_refused_before_any_model_loads(models, job):
+    config = load_config(job(models("llama"), custom_reward_function__path="null"))
+    with pytest.raises(InputError, match="line 1: data_source 'tiny' has no built-in scorer"):
+        read_inputs(resolve(config, 1), ranks.ALONE, trains=True)
 
 
 def test_the_quickstarts_splits_share_no_pair():

@@ -1,12 +1,15 @@
 """Whole steps of each algorithm, against the plain implementation on transformers."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hybrid3d.bench.workloads import compute_score
 from hybrid3d.checkpoint.format import checkpoint_files, read_summary
 from hybrid3d.config import load_config
-from hybrid3d.errors import RunError
+from hybrid3d.errors import StepError
 from hybrid3d.models.pieces import Region
 from tests import oracle, ranks, tiny
 
@@ -187,7 +190,7 @@ def test_dapo_saves_when_the_prompts_run_out_and_stops_at_its_limit(models, job,
     assert steps == list(range(1, len(steps) + 1)) and len(steps) < 10
     assert read_summary(tmp_path / f"run/global_step_{steps[-1]}").model_dump()["step"] == steps[-1]
     limited = ["algorithm.filter_groups.max_num_gen_batches=1", "trainer.resume_mode=disable"]
-    with pytest.raises(AssertionError, match=f"{RunError.__name__}.*max_num_gen_batches=1"):
+    with pytest.raises(AssertionError, match=f"{StepError.__name__}.*max_num_gen_batches=1"):
         ranks.run(1, ranks.just_fit, [*overrides, *limited])
 
 
@@ -256,6 +259,8 @@ def test_ones_own_estimator_sees_the_whole_step_whichever_ranks_hold_it(models, 
     assert lengths == [len(s["response_ids"]) for s in samples] and groups == [4] * 4
     runs = zip(samples, lengths, strict=True)
     assert rewards == [x for s, length in runs for x in [0] * (length - 1) + [s["score"]]]
+    head = load_file(Path(critic.config.critic.model.path, "model.safetensors"))["score.weight"]
+    critic.models["critic"].score.weight.data = head
     plain = [critic.models["critic"](s["prompt_ids"], s["response_ids"]) for s in samples]
     assert values == pytest.approx(torch.cat(plain).tolist(), abs=1e-4)
     for result in results:

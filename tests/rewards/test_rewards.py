@@ -554,7 +554,7 @@ def test_a_timeout_can_stop_the_run(job, models, tmp_path):
         [tiny.row("q", n) for n in range(4)],
         {"reward__timeout": 0.2, "reward__on_timeout": "stop"},
     )
-    with pytest.raises(AssertionError, match=r"RunError: .*own\.jsonl, line 2"):
+    with pytest.raises(AssertionError, match=r"StepError: .*own\.jsonl, line 2"):
         run(1, job, models, tmp_path, SPINS, rows, **settings)
 
 

@@ -219,13 +219,13 @@ def test_ranks_that_would_cut_the_batch_differently_do_not_start(models, job):
 
 def failing_in(place, rank):
     from hybrid3d.checkpoint import saver
-    from hybrid3d.training import engine
+    from hybrid3d.training import passes
 
     def fail(*_):
         if rank == 1 and os.path.exists(os.environ["STARTED"]):
             raise ZeroDivisionError("the first cause")
 
-    before(*{"packing": (engine, "pack"), "a save": (saver, "_host_copy")}[place], fail)
+    before(*{"packing": (passes, "pack"), "a save": (saver, "_host_copy")}[place], fail)
 
 
 REWARD = """\
