@@ -91,6 +91,8 @@ class TrainingLoop:
             metrics = session.collector.replicas.take_metrics() | session.job.fallbacks.metrics()
         flops = {name: learner.flops for name, learner in session.learners.items()}
         metrics |= session.timer.metrics(batch.trajectories, flops)
+        if session.config.partial_rollouts:
+            metrics["training/off_policy/dropped_groups"] = session.collector.dropped
         return metrics | {
             "timing_s/update_weights": metrics["switch/to_generation_ms"] / 1e3,
             "train/num_gen_batches": session.collector.rounds,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.checkpoint.export import export
+from hybrid3d.checkpoint.rollouts import Rollouts, settings_of
 from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.data.tokenizer import decoder, read_chat_template
@@ -21,7 +23,6 @@ from hybrid3d.monitor.dumps import dump
 from hybrid3d.monitor.performance import Timer
 from hybrid3d.monitor.validation import validation_metrics
 from hybrid3d.parallel_state.world import World
-from hybrid3d.rollout.collector import Collector
 from hybrid3d.runs.folder import root
 from hybrid3d.startup.parts import Parts, open_for_generation, open_for_training
 from hybrid3d.startup.rank import start_in_users_process
@@ -73,16 +74,17 @@ class Session:
         with ExitStack() as resources, world.watchdog.watching_activity("start"):
             parts = opener(job, world, resources)
             self._resources = resources.pop_all()
-        self.tokenizer, self.feed, self.engines, self.learners, self._scorer, loaded = parts
-        self.decode = decoder(self.tokenizer)
-        self.collector = Collector(config, self.engines.replicas, self._scorer)
+        self.tokenizer, self.feed, self.engines = parts.tokenizer, parts.feed, parts.engines
+        self.learners, self.collector, self._scorer = parts.learners, parts.collector, parts.scorer
+        self.decode, loaded = decoder(self.tokenizer), parts.loaded
         keep = config.trainer.max_actor_ckpt_to_keep or 0
         template = read_chat_template(config.model.custom_chat_template)
         self.saver = Saver(world, config.actor.checkpoint.async_save, keep, template)
 
         self.step = loaded.step if loaded else 0  # the number of finished steps
         self._saved_step = loaded.step if loaded else None
-        self._position = self.feed.order.position if self.learners else None  # after those steps
+        if self.learners:
+            self._remember_the_data()
         control = config.algorithm.kl_ctrl
         adapted = loaded and control.type == "adaptive"
         self.kl_coefficient = loaded.kl_coefficient if loaded and adapted else control.kl_coef
@@ -153,7 +155,13 @@ class Session:
 
     def finish_step(self) -> None:
         """Count a step as finished, so that a checkpoint resumes after its prompts."""
-        self.step, self._position = self.step + 1, self.feed.order.position
+        self.step += 1
+        self._remember_the_data()
+
+    def _remember_the_data(self) -> None:
+        """Note the place in the data and the pending groups, for a save in the middle of a step."""
+        self._position = self.feed.order.position
+        self._pending = [list(map(copy, group)) for group in self.collector.pending]
 
     def validate(self) -> Metrics:
         """Generate and score responses to `data.val_files`, and return the metrics."""
@@ -175,7 +183,7 @@ class Session:
         """Save a checkpoint of the finished steps, unless there is one, and return its folder."""
         folder = root(self.config.trainer) / f"global_step_{self.step}"
         if self.step != self._saved_step:
-            assert self._position, "this session does not train"
+            assert self.learners, "this session does not train"
             run = {
                 "step": self.step,
                 "dtype": self.config.model.dtype,
@@ -184,7 +192,11 @@ class Session:
                 "kl_coefficient": self.kl_coefficient,
                 "schedule_steps": {name: each.steps_done for name, each in self.learners.items()},
             }
-            self.saver.save(folder, [each.engine for each in self.learners.values()], run)
+            pending = None
+            if groups := self._pending:
+                places = self.feed.places_of([group[0].prompt for group in groups])
+                pending = Rollouts(groups, places, settings_of(self.config))
+            self.saver.save(folder, [each.engine for each in self.learners.values()], run, pending)
             self._saved_step = self.step
             self.job.fallbacks.note_saved(self.world)
         if wait:
@@ -215,7 +227,7 @@ class Session:
         if taken := sorted(columns.keys() & {*outputs_named, "responses", "weights"}):
             raise ValueError(f"the loss already gets `{taken[0]}`; give your column another name")
         batch = batch.with_columns(columns)
-        unchecked = role == "actor" and all(t.version == self.step for t in batch.trajectories)
+        unchecked = role == "actor"
 
         def objective(outputs: Tensor, tokens: PerToken, responses: Ragged) -> Terms:
             named = dict(zip(outputs_named, outputs, strict=True))
@@ -228,7 +240,7 @@ class Session:
         def check_the_first(mini: Batch, outputs: Tensor) -> None:
             nonlocal unchecked
             if unchecked:
-                check_log_probs(mini, outputs[0], self.config)
+                check_log_probs(mini, outputs[0], self.step, self.config)
             unchecked = False
 
         with self.timer(f"update_{role}"):

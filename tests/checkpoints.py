@@ -11,7 +11,7 @@ from tests import ranks, tiny
 def stored(checkpoint):
     """Every whole tensor of every kind and model."""
     tensors = {}
-    for role in (path.name for path in checkpoint.iterdir() if path.is_dir()):
+    for role in (path.parent.name for path in checkpoint.glob("*/huggingface")):
         head = "tokens" if role == "actor" else "scalar"
         shapes = read_model_spec(checkpoint / role / "huggingface", head).shapes()
         for kind in KINDS:

@@ -32,6 +32,16 @@ class Tokens(NamedTuple):
 NO_TOKENS = Tokens(*(np.empty(0, kind) for kind in (np.int32, bool, np.float32, np.int32)))
 
 
+class Progress(NamedTuple):
+    """The fields of a trajectory that generation changes, and that every rank must learn."""
+
+    length: int
+    trained_length: int
+    version: int
+    last_version: int
+    finish_reason: Literal["stop", "length"] | None
+
+
 @dataclass(frozen=True)
 class Reward:
     """A response's score. The reward function's own keys never steer what hybrid3d does."""
@@ -66,6 +76,7 @@ class Trajectory:
     length: int = 0  # tokens after the prompt
     trained_length: int = 0  # those among them that the mask keeps
     version: int = 0  # of the weights that sampled the first token
+    last_version: int = 0  # the same for the last token
     finish_reason: Literal["stop", "length"] | None = None  # None while it is unfinished
     reward: Reward = UNSCORED
     greedy: "Trajectory | None" = None  # the greedy response to the prompt: ReMax's baseline
@@ -76,6 +87,19 @@ class Trajectory:
     # all but the last token. -1 stands for a choice that is not known.
     routing: np.ndarray | None = None
     text: str | None = None
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(*(getattr(self, name) for name in Progress._fields))
+
+    @progress.setter
+    def progress(self, progress: Progress) -> None:
+        vars(self).update(progress._asdict())
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the trajectory has some tokens, and is to go on."""
+        return self.length > 0 and not self.finish_reason
 
     @property
     def score(self) -> float:
@@ -91,11 +115,15 @@ class Trajectory:
         return math.isfinite(self.score + self.baseline) and self.trained_length > 0
 
     def extend(self, tokens: Tokens) -> None:
-        """Append tokens, and update the lengths and the version that describe them."""
+        """Append tokens, and update the lengths and the versions that describe them."""
         self.tokens = Tokens(*map(np.concatenate, zip(self.tokens, tokens, strict=True)))
         self.length, self.trained_length = len(self.tokens.ids), int(self.tokens.mask.sum())
-        self.version = int(self.tokens.versions[0]) if self.length else self.version
+        if self.length:
+            self.version, self.last_version = self.tokens.versions[[0, -1]].tolist()
 
     def drop_tokens(self) -> None:
         """Free all that only the owner keeps."""
         self.tokens, self.routing, self.text = NO_TOKENS, None, None
+
+
+Group = list[Trajectory]  # all that is generated for one drawn prompt; a greedy response is last

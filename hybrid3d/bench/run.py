@@ -32,7 +32,7 @@ def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: i
             return _switch(folder, shape, steps or 5, overrides)
         if name == "plan":
             return _plan(folder, shape or "671b", overrides)
-        return _workload(name, folder, shape, steps or 2, overrides)
+        return _workload(name, folder, shape, steps, overrides)
 
 
 def _start(module: str, settings: list[str]) -> int:
@@ -66,21 +66,27 @@ def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) 
     return settings
 
 
-def _workload(name: str, folder: Path, shape: str | None, steps: int, overrides: list[str]) -> int:
+def _workload(
+    name: str, folder: Path, shape: str | None, steps: int | None, overrides: list[str]
+) -> int:
     shape = shape or WORKLOADS[name].shape
     workload = WORKLOADS[name]._replace(shape=shape)
-    settings = prepare(workload, folder, WARM_UP_STEPS + steps, overrides)
+    config, warm_up = load_config(overrides), WARM_UP_STEPS
+    if config.partial_rollouts:  # short and long steps take turns, over about this many
+        warm_up = config.trainer.v1.sampler.max_off_policy_threshold or 8
+    settings = prepare(workload, folder, warm_up + (steps or max(2, warm_up)), overrides)
     config = load_config(settings)
     if status := _start("hybrid3d.main_ppo", settings):
         return status
 
     lines = Path(config.trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()
     every_step = [row for row in map(json.loads, lines) if "timing_s/step" in row]
-    timed = every_step[WARM_UP_STEPS:] or every_step
+    timed = every_step[warm_up:] or every_step
 
     def means(prefix: str) -> dict[str, float]:
-        keys = [key for key in timed[0] if key.startswith(prefix)]
-        return {k.removeprefix(prefix): round(fmean(row[k] for row in timed), 4) for k in keys}
+        keys = dict.fromkeys(key for row in timed for key in row if key.startswith(prefix))
+        values = {key: [row[key] for row in timed if key in row] for key in keys}
+        return {key.removeprefix(prefix): round(fmean(each), 4) for key, each in values.items()}
 
     tokens, seconds = means("perf/")["total_num_tokens"], means("timing_s/")
     result = {

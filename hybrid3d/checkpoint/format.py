@@ -21,8 +21,13 @@ from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import SIDE_FILES
 from hybrid3d.models.pieces import Region
 
-FORMAT = 1
+FORMAT, WITH_ROLLOUTS = 1, 2  # the second has a folder of pending groups, and is otherwise alike
 KINDS = "weight", "exp_avg", "exp_avg_sq"
+
+
+class RolloutFiles(BaseModel):
+    groups: NonNegativeInt
+    crc32: dict[str, int]  # of each file in rollouts/
 
 
 class Summary(BaseModel):
@@ -35,6 +40,7 @@ class Summary(BaseModel):
     kl_coefficient: float
     schedule_steps: dict[str, NonNegativeInt]
     models: dict[str, dict[Literal["updates"], NonNegativeInt]]
+    rollouts: RolloutFiles | None = None
 
 
 def _key(region: Region) -> str:
@@ -85,8 +91,8 @@ def read_summary(folder: Path) -> Summary:
     if not (folder / "checkpoint.json").is_file():
         raise InputError(f"{folder} is not a checkpoint: expected a global_step_N folder")
     summary = read_json(folder / "checkpoint.json")
-    if (found := summary.get("format")) != FORMAT:
-        raise InputError(f"{folder} has checkpoint format {found}; this release reads {FORMAT}")
+    if (found := summary.get("format")) not in (FORMAT, WITH_ROLLOUTS):
+        raise InputError(f"{folder} has checkpoint format {found}; this release reads 1 and 2")
     try:
         return Summary.model_validate(summary)
     except ValidationError as error:
@@ -105,12 +111,17 @@ def find_damage(
     index = read_json(folder / role / "index.json")
     names = [_file(kind, rank) for kind in kinds for rank in range(len(index.get("pieces", [])))]
     names += [name for name in index.get("crc32", {}) if name.startswith("huggingface/")]
-    for name in names[share]:
-        path = folder / role / name
-        if not path.is_file():
+    sums = index.get("crc32", {})
+    return damage_in(folder / role, {name: sums.get(name) for name in names[share]})
+
+
+def damage_in(folder: Path, checksums: Mapping[str, int | None]) -> str | None:
+    """Describe the first of the named files that is missing or has another checksum."""
+    for name, expected in checksums.items():
+        if not (path := folder / name).is_file():
             return f"{path} is missing"
-        if checksum(path) != index.get("crc32", {}).get(name):
-            return f"{path} is damaged: it does not have the checksum that index.json lists"
+        if checksum(path) != expected:
+            return f"{path} is damaged: it does not have the checksum that it was saved with"
     return None
 
 

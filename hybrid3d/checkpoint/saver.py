@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from hybrid3d.checkpoint import format as checkpoint
+from hybrid3d.checkpoint import rollouts
 from hybrid3d.errors import RunError
 from hybrid3d.job.role import Role
 from hybrid3d.models.pieces import Region
@@ -33,7 +34,7 @@ class Saveable(Protocol):
 
 
 class Written(NamedTuple):
-    """Lists the regions that one rank has written, and its files' checksums, by model name."""
+    """Lists the regions that one rank has written, and its files' checksums, by folder."""
 
     regions: dict[str, list[Region]]
     checksums: dict[str, dict[str, int]]
@@ -50,8 +51,15 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, initializer=world.watchdog.follow_this_thread)
         self._writing: Future[Written | str] | None = None
 
-    def save(self, folder: Path, engines: Sequence[Saveable], run: Mapping[str, Any]) -> None:
+    def save(
+        self,
+        folder: Path,
+        engines: Sequence[Saveable],
+        run: Mapping[str, Any],
+        pending: rollouts.Rollouts | None = None,
+    ) -> None:
         self.finish()
+        self._pending = pending
         self._folder, self._partial = folder, folder.with_name(f".{folder.name}.partial")
         self._roles = [engine.role for engine in engines]
         models = {engine.role.name: {"updates": engine.optimizer.updates} for engine in engines}
@@ -83,6 +91,9 @@ class Saver:
                 written.regions[model] = list(pieces)
                 written.checksums.setdefault(model, {})[path.name] = checkpoint.checksum(path)
                 pieces.clear()
+            if self._pending:
+                name = rollouts.FOLDER
+                written.checksums[name] = self._pending.write(self._partial / name, rank)
         except DISK_ERRORS as error:
             return f"rank {rank}: {error}"
         return written
@@ -123,6 +134,10 @@ class Saver:
             for path in (own / "huggingface").iterdir():
                 sums[f"huggingface/{path.name}"] = checkpoint.checksum(path)
             (own / "index.json").write_text(json.dumps({"pieces": pieces, "crc32": sums}))
+        if self._pending:
+            sums = {k: v for each in written for k, v in each.checksums[rollouts.FOLDER].items()}
+            files = {"groups": len(self._pending.groups), "crc32": sums}
+            self._summary |= {"format": checkpoint.WITH_ROLLOUTS, "rollouts": files}
         (self._partial / "checkpoint.json").write_text(json.dumps(self._summary, indent=2))
         for path in [*self._partial.rglob("*"), self._partial]:
             if path.suffix != ".safetensors":  # Each rank has already flushed its tensors.

@@ -60,6 +60,10 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "@ref.megatron.pipeline_model_parallel_size": "@actor.megatron.pipeline_model_parallel_size",
     "@ref.megatron.expert_model_parallel_size": "@actor.megatron.expert_model_parallel_size",
     "@ref.megatron.expert_tensor_parallel_size": "@actor.megatron.expert_tensor_parallel_size",
+    "algorithm.rollout_correction.rollout_is": (
+        "`token` with partial rollouts, else null",
+        lambda c: "token" if c.partial_rollouts else None,
+    ),
     "critic.enable": ("true for `gae`", lambda c: c.algorithm.adv_estimator == "gae"),
     "critic.model.path": "@model.path",
     "@model.enable_gradient_checkpointing": (

@@ -50,6 +50,16 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "rollout_is is not set",
     ),
     (
+        "trainer.v1.colocate_async.* trainer.v1.sampler.*",
+        lambda c: not c.partial_rollouts,
+        "trainer.v1.trainer_mode is sync",
+    ),
+    (
+        "trainer.v1.sampler.max_off_policy_strategy",
+        lambda c: c.trainer.v1.sampler.max_off_policy_threshold is None,
+        "max_off_policy_threshold is null",
+    ),
+    (
         "algorithm.lam",
         lambda c: _estimator_is_not(c, "gae"),
         "the advantage estimator does not use it",
@@ -154,6 +164,11 @@ WARNINGS: list[tuple[Rule, str]] = [
     (
         lambda c: c.rollout.n == 1 and c.algorithm.adv_estimator in GROUP_ESTIMATORS,
         "actor_rollout_ref.rollout.n is 1, so no response has a group to be compared with",
+    ),
+    (
+        lambda c: c.partial_rollouts and not c.algorithm.rollout_correction.rollout_is,
+        "algorithm.rollout_correction.rollout_is is null, so tokens that older weights sampled are "
+        "trained on without correction",
     ),
     (
         lambda c: c.critic.enable and _estimator_is_not(c, "gae"),

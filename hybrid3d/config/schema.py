@@ -575,7 +575,34 @@ class Reward(Section):
     )
 
 
+class ColocateAsync(Section):
+    num_warmup_batches: float = key(
+        1.0, "Batches of prompts in flight beyond a step's own; may be a fraction.", ge=0, le=64
+    )
+
+
+class OffPolicySampler(Section):
+    max_off_policy_threshold: int | None = key(
+        4,
+        "The most steps from a group's first token to its update, both counted; null is no limit.",
+        ge=1,
+        le=MAX_COUNT,
+    )
+    max_off_policy_strategy: Literal["wait", "drop"] = key(
+        "wait", "Whether a step waits for a group at that limit, or drops it for a new prompt."
+    )
+
+
+class TrainerV1(Section):
+    trainer_mode: Literal["sync", "colocate_async"] = key(
+        "sync", "`colocate_async` turns on partial rollouts: long responses span several steps."
+    )
+    colocate_async: ColocateAsync = section(ColocateAsync)
+    sampler: OffPolicySampler = section(OffPolicySampler)
+
+
 class Trainer(Section):
+    v1: TrainerV1 = section(TrainerV1)
     nnodes: int | None = key(
         None, "The number of nodes, which is checked against the launcher's.", ge=1, le=MAX_RANKS
     )
@@ -650,6 +677,10 @@ class Config(Section):
     @property
     def rollout(self) -> Rollout:
         return self.actor_rollout_ref.rollout
+
+    @property
+    def partial_rollouts(self) -> bool:
+        return self.trainer.v1.trainer_mode == "colocate_async"
 
     @property
     def needs_reference(self) -> bool:

@@ -13,6 +13,12 @@ from hybrid3d.config.settings import Setting, parse_override
 from hybrid3d.config.verl.aliases import canonical
 from hybrid3d.config.verl.hydra import read_config, take_flags
 
+# For these keys null does not ask for the default: it turns off something that is on by default.
+NULL_IS_OFF = (
+    "algorithm.rollout_correction.rollout_is",
+    "trainer.v1.sampler.max_off_policy_threshold",
+)
+
 
 class Merged(NamedTuple):
     """What the user has set, by the schema's names for the keys."""
@@ -58,15 +64,19 @@ def _merge(settings: Iterable[Setting]) -> Merged:
                 given.pop(gone, None)
                 spelt.pop(gone, None)
         sections.update(parents(key))
-        if value is not None or key.startswith(OPEN_SECTIONS):
+        if value is not None or _keeps_null(key):
             given[key] = value
         if key in given or not deleted:
             spelt[key] = written
     return Merged(given, spelt, overruled)
 
 
+def _keeps_null(key: str) -> bool:
+    return key in NULL_IS_OFF or key.startswith(OPEN_SECTIONS)
+
+
 def _asks_for_default(key: str, value: Any) -> bool:
     """Return whether the value, which may have come from a `${}`, is null or `auto`."""
-    if key.startswith(OPEN_SECTIONS):
+    if _keeps_null(key):
         return False
     return value is None or (value == "auto" and is_auto(key))

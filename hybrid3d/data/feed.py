@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from hybrid3d.config import Config
@@ -52,8 +52,19 @@ class PromptFeed:
 
     def draw(self) -> list[Prompt]:
         """Return the next batch of training prompts, which is empty after the last epoch."""
-        chosen = self.order.draw()
-        return self._world.broadcast_from_rank0(lambda: [self._train[index] for index in chosen])
+        return self.prompts_at(self.order.draw())
+
+    def prompts_at(self, places: Iterable[int]) -> list[Prompt]:
+        return self._world.broadcast_from_rank0(lambda: [self._train[place] for place in places])
+
+    def places_of(self, prompts: list[Prompt]) -> list[int]:
+        """Return where these lie among the training prompts, which may be only some of the rows."""
+
+        def find() -> list[int]:
+            places = {prompt.row: place for place, prompt in enumerate(self._train)}
+            return [places[prompt.row] for prompt in prompts]
+
+        return self._world.broadcast_from_rank0(find)
 
     def validation_batches(self) -> Iterator[list[Prompt]]:
         size = self._data.val_batch_size or max(1, self.validation_size)

@@ -58,8 +58,11 @@ class Order:
         self.position = self.position.model_copy(update={"drawn": start + self._size})
         return self._order[start : start + self._size]
 
-    def resume(self, saved: Position, step: int) -> None:
-        """Go on after `step` steps, and say how if the data or its settings have changed."""
+    def resume(self, saved: Position, step: int, pending: int = 0) -> bool:
+        """Go on after `step` steps, and say how if the data or its settings have changed.
+
+        `pending` prompts were drawn and not yet trained on. Returns whether the data is the same.
+        """
         now, trainer = self.position, self._config.trainer
         if new_data := saved.rows != now.rows or saved.crc32 not in (None, now.crc32):
             self._move_to(now.model_copy(update={"step_offset": step}))
@@ -69,7 +72,7 @@ class Order:
                 f"trainer.total_epochs={trainer.total_epochs} passes"
             )
         else:
-            self._resume_on_the_same_data(saved, step)
+            self._resume_on_the_same_data(saved, step + pending // self._size)
         if step >= self.total_steps:
             key = "total_epochs"
             if step >= (trainer.total_training_steps or step + 1):
@@ -78,8 +81,9 @@ class Order:
             if new_data:
                 raise InputError(f"data.train_files has new prompts, but {limit}; raise that")
             log.warning(f"nothing is left to train, as {limit}")
+        return not new_data
 
-    def _resume_on_the_same_data(self, saved: Position, step: int) -> None:
+    def _resume_on_the_same_data(self, saved: Position, batches: int) -> None:
         now = self.position
         at = now.model_copy(update=saved.model_dump(exclude_none=True) | {"batch_size": self._size})
         if resized := saved.batch_size not in (None, self._size):
@@ -89,7 +93,7 @@ class Order:
             )
         if resized or not self._filtering:  # under group filtering, a step draws several batches
             whole, left = at.rows // self._size, (at.rows - at.drawn) // self._size
-            at.step_offset = step - (at.epoch + 1) * whole + left
+            at.step_offset = batches - (at.epoch + 1) * whole + left
         if at.shuffle != now.shuffle or (at.shuffle and at.seed != now.seed):
             log.warning(
                 "data.seed or data.shuffle has changed: this epoch is finished in its old order, "

@@ -9,6 +9,7 @@ from hybrid3d.config.keys import ROLLOUT, full
 from hybrid3d.config.limits import MAX_RESPONSES, shorten
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import Role
+from hybrid3d.job.schedule import schedule_of
 
 
 def check_batch_sizes(config: Config) -> None:
@@ -20,6 +21,17 @@ def check_batch_sizes(config: Config) -> None:
                 f"data.{name} x {ROLLOUT}.n = {prompts} x {n}: "
                 f"a batch may have at most {MAX_RESPONSES} responses"
             )
+
+
+def check_staleness(config: Config) -> None:
+    """Refuse more groups in flight than the steps can train on before they are too stale."""
+    schedule, v1 = schedule_of(config), config.trainer.v1
+    if schedule.in_flight > (schedule.max_lag + 1) * schedule.per_round:
+        raise InputError(
+            f"trainer.v1.colocate_async.num_warmup_batches={v1.colocate_async.num_warmup_batches:g}"
+            " must be at least 1 below trainer.v1.sampler.max_off_policy_threshold="
+            f"{v1.sampler.max_off_policy_threshold}, as each batch ahead waits for one more step"
+        )
 
 
 def check_lengths(config: Config, roles: dict[str, Role]) -> None:

@@ -11,6 +11,7 @@ from hybrid3d.job import checks
 from hybrid3d.job.layouts import why_not_generating
 from hybrid3d.job.role import Role
 from hybrid3d.job.roles import Reader, read_model, resolve_roles
+from hybrid3d.job.schedule import schedule_of
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.runs.fallbacks import Fallbacks
 
@@ -68,6 +69,7 @@ def resolve_in_place(config: Config, ranks: int, read: Reader, fallbacks: Fallba
     tp, ep = config.rollout.tensor_model_parallel_size, config.rollout.expert_parallel_size
     with as_written(config.spelt):
         checks.check_batch_sizes(config)
+        checks.check_staleness(config)
         roles = resolve_roles(config, ranks, read)
         if problem := why_not_generating(roles["actor"], tp, ep):
             raise InputError(problem)
@@ -81,8 +83,7 @@ def resolve_in_place(config: Config, ranks: int, read: Reader, fallbacks: Fallba
 def _responses_per_round(config: Config) -> int:
     """Count the responses that a training step asks generation for at once."""
     per_prompt = config.rollout.n + (config.algorithm.adv_estimator == "remax")
-    filtering = config.algorithm.filter_groups.enable
-    return per_prompt * (config.data.gen_batch_size if filtering else config.data.train_batch_size)
+    return per_prompt * schedule_of(config).in_flight
 
 
 def sequences_at_once(config: Config, generation: GenerationLayout, responses: int) -> int:

@@ -11,6 +11,7 @@ RANK_BYTES = 3.5 * GIB  # Python with torch, CUDA, megatron-core and vLLM, and t
 TRAJECTORY_BYTES = 1500  # the facts about a response that every rank holds
 OWNED_TOKEN_BYTES = 190  # a token's id, text and columns, at their peak
 DISPATCHED_TOKEN_BYTES = 40  # a token's id and columns on a rank that computes on it
+PENDING_TOKEN_BYTES = 26  # a token in flight, and its copy from the last finished step
 
 
 def batch_bytes(job: Job, load: Load, rank: int) -> int:
@@ -25,6 +26,10 @@ def batch_bytes(job: Job, load: Load, rank: int) -> int:
         # A rank holds its layers' routing twice: as it has arrived, and packed.
         dispatched += 2 * per_layer * len(layers.intersection(actor.model.expert_layers))
     per_token = owned / layout.size + dispatched / layout.dp
+    if job.config.partial_rollouts:  # all ranks of a replica keep its unfinished responses
+        ahead = job.config.trainer.v1.colocate_async.num_warmup_batches
+        routing = owned - OWNED_TOKEN_BYTES
+        per_token += ahead * (PENDING_TOKEN_BYTES * job.generation.tp + 2 * routing) / layout.size
     return int(trajectories * TRAJECTORY_BYTES + tokens * per_token)
 
 

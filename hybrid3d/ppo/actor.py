@@ -23,8 +23,8 @@ from hybrid3d.training.learner import Learner, Metrics, Terms
 class Actor:
     """Updates the policy. Every method but `objective` is a collective.
 
-    A step's first update runs on the weights that generated, so its own forward pass gives its old
-    log-probs. Only the other responses need a separate pass for theirs.
+    Old log-probs are those of the weights that a step begins with, so the first update's forward
+    pass gives its share of them. Only the other responses need a separate pass.
     """
 
     def __init__(self, learner: Learner, loss: PolicyLoss, config: Config) -> None:
@@ -41,10 +41,10 @@ class Actor:
         """Whether a KL penalty or normalised importance weights need them before any update."""
         return self._config.algorithm.use_kl_in_reward or self._normalises
 
-    def add_old_log_probs(self, batch: Batch) -> None:
+    def add_old_log_probs(self, batch: Batch, step: int) -> None:
         """Compute the old log-probs of all responses, and check them against vLLM's."""
         self._compute(batch, list(range(len(batch))))
-        self._check(batch)
+        self._check(batch, step)
 
     def add_missing_log_probs(self, batch: Batch, step: int) -> None:
         """Compute the old log-probs that the step's first update will not give."""
@@ -75,7 +75,7 @@ class Actor:
         def record_and_check(_: Batch, outputs: Tensor) -> None:
             if missing:
                 self._record(batch, missing, outputs)
-                self._check(batch)
+                self._check(batch, step)
 
         return self.learner.train(mini_batches(), self.objective, record_and_check)
 
@@ -139,6 +139,6 @@ class Actor:
         batch.tokens.old_log_probs[tokens], batch.tokens.entropy[tokens] = outputs
         self._computed.update(indices)
 
-    def _check(self, batch: Batch) -> None:
+    def _check(self, batch: Batch, step: int) -> None:
         part = self.with_log_probs(batch)
-        check_log_probs(part, part.tokens.old_log_probs, self._config)
+        check_log_probs(part, part.tokens.old_log_probs, step - 1, self._config)

@@ -11,6 +11,7 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.monitor.validation import numbers
 from hybrid3d.ppo.losses import importance_weights
+from hybrid3d.training.agreement import log_prob_gaps
 from hybrid3d.training.learner import Metrics
 
 
@@ -73,25 +74,38 @@ def reward_metrics(batch: Batch) -> Metrics:
     return metrics
 
 
-def agreement_metrics(batch: Batch, config: Config) -> Metrics:
+def staleness_metrics(trajectories: list[Trajectory], version: int) -> Metrics:
+    """Describe how far the weights that sampled the responses lag behind those of `version`."""
+    values = {
+        "spans": [each.last_version - each.version + 1 for each in trajectories],
+        "staleness": [version - each.last_version for each in trajectories],
+        "staleness_worst": [version - each.version for each in trajectories],
+    }
+    metrics = Metrics()
+    for name, each in values.items():
+        metrics |= _range(f"training/off_policy/trajectory_{name}", each)
+    return metrics
+
+
+def agreement_metrics(batch: Batch, version: int, config: Config) -> Metrics:
     """Compare vLLM's log-probs with the trainer's, on responses that have both. A collective."""
     old, rollout = batch.tokens.old_log_probs, batch.tokens.rollout_log_probs
     gap, p, q = old - rollout, old.exp().double(), rollout.exp().double()
-    columns = {"gap": gap, "|gap|": gap.abs(), "k3": gap.expm1() - gap, "chi2": (2 * gap).expm1()}
+    columns = {"gap": gap, "k3": gap.expm1() - gap, "chi2": (2 * gap).expm1()}
     columns |= {"p": p, "q": q, "p²": p**2, "q²": q**2, "d": (p - q).abs(), "d²": (p - q) ** 2}
     if (correction := config.algorithm.rollout_correction).rollout_is:
         columns["is"] = importance_weights(old, rollout, batch.responses, correction)
     found, count = batch.summarize(columns), int(batch.lengths.sum())
     mean = {name: summary.mean for name, summary in found.items()}
     metrics = {
-        "rollout/logprob_diff_max": found["|gap|"].max,
-        "rollout/logprob_diff_mean": mean["|gap|"],
         "training/rollout_probs_diff_max": found["d"].max,
         "training/rollout_probs_diff_mean": mean["d"],
         "rollout_corr/kl": -mean["gap"],
         "rollout_corr/k3_kl": mean["k3"],
         "rollout_corr/chi2_token": mean["chi2"],
     }
+    if gaps := log_prob_gaps(batch, old, version):
+        metrics |= {"rollout/logprob_diff_max": gaps.max, "rollout/logprob_diff_mean": gaps.mean}
     if count > 1:
         of_p, of_q, of_d = (_variance(mean[x], mean[f"{x}²"], count) for x in "pqd")
         covariance = (of_p + of_q - _variance(mean["p"] - mean["q"], mean["d²"], count)) / 2

@@ -14,7 +14,12 @@ from hybrid3d.ppo.algorithm import Functions
 from hybrid3d.ppo.critic import update_critic
 from hybrid3d.ppo.estimation import add_advantages, add_rewards
 from hybrid3d.ppo.kl import next_kl_coefficient
-from hybrid3d.ppo.metrics import agreement_metrics, response_metrics, reward_metrics
+from hybrid3d.ppo.metrics import (
+    agreement_metrics,
+    response_metrics,
+    reward_metrics,
+    staleness_metrics,
+)
 from hybrid3d.session import Session
 from hybrid3d.training.learner import Metrics
 
@@ -52,7 +57,7 @@ class Trainer:
 
         if actor.needs_all_log_probs_first or not actor_learns:
             with timer("old_log_prob"):
-                actor.add_old_log_probs(batch)
+                actor.add_old_log_probs(batch, step)
         with timer("adv"):
             mean_kl = add_rewards(batch, config.algorithm, session.kl_coefficient)
             add_advantages(batch, self._estimator, config.algorithm)
@@ -76,11 +81,14 @@ class Trainer:
             used, control = session.kl_coefficient, config.algorithm.kl_ctrl
             metrics |= {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": used}
             session.kl_coefficient = next_kl_coefficient(used, mean_kl, len(batch), control)
+        if config.partial_rollouts:
+            metrics |= staleness_metrics(batch.trajectories, session.step)
+        metrics |= agreement_metrics(computed, session.step, config)
         self.unscored_steps = 0
         session.finish_step()
         entropy = self.actor.learner.weights(computed) * computed.tokens.entropy
         metrics["actor/entropy"] = computed.sum_per_response(entropy).sum().item()
-        return metrics | reward_metrics(batch) | agreement_metrics(computed, config)
+        return metrics | reward_metrics(batch)
 
     def _skip(self, generated: Batch) -> Metrics:
         """Count a step in which no response can be trained on."""

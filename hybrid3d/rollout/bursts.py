@@ -92,7 +92,7 @@ class BurstScheduler(AsyncScheduler):
         return super()._preempt_request(request, *rest, **options)
 
     def _free_request(self, request: Any, *rest: Any, **options: Any) -> Any:
-        self._call_before_freeing(request, request.num_tokens - 1)
+        self._call_before_freeing(request, min(request.num_tokens - 1, request.num_computed_tokens))
         return super()._free_request(request, *rest, **options)
 
     def _call_before_freeing(self, request: Any, tokens_fed: int) -> None:

@@ -1,16 +1,18 @@
 """Deciding which prompts to start, and when a step or a validation has enough responses."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import count, cycle, groupby
+from itertools import count, cycle
 
 import numpy as np
 
-from hybrid3d.batch.trajectory import SamplingParams, Trajectory
+from hybrid3d.batch.trajectory import UNSCORED, Group, SamplingParams, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Sampling
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import StepError
+from hybrid3d.job.schedule import schedule_of
 from hybrid3d.rewards.scoring import Scorer
+from hybrid3d.rollout.claims import Quota
 from hybrid3d.rollout.filtering import is_informative
 from hybrid3d.rollout.replicas import Replicas
 
@@ -25,40 +27,47 @@ class Collector:
 
     def __init__(self, config: Config, replicas: Replicas, scorer: Scorer) -> None:
         self._config, self.replicas, self._scorer = config, replicas, scorer
-        self._version, self.rounds = -1, 0  # of generation for training, under that version
+        self._schedule = schedule_of(config)
+        # Groups that are drawn and not yet trained on. Only partial rollouts keep any for long.
+        self.pending: list[Group] = []
+        self._version, self._draws = -1, 0  # batches of prompts, under that version
+        self.rounds = self.dropped = 0  # in the last step: switches, and groups that were too stale
 
     def collect(self, draw: Callable[[], list[Prompt]], version: int) -> list[Trajectory] | None:
         """Return a training step's trajectories, or None if the prompts run out first.
 
-        A step has enough after one batch of prompts. Under DAPO's filter, it has enough when
-        `train_batch_size` groups are informative.
+        A step has enough when `train_batch_size` groups are whole and, under DAPO's filter,
+        informative. It takes the oldest of them.
         """
         filtering, wanted = self._config.algorithm.filter_groups, self._config.data.train_batch_size
-        kept: list[list[Trajectory]] = []
+        self.dropped = self._drop_stale(version)
         for rounds in count(1):
-            if not (prompts := draw()):
+            self.rounds, running = rounds, self._top_up(draw, version)
+            kept = sum(map(_is_scored, self.pending))
+            if kept + len(running) < wanted and len(running) < self._schedule.per_round:
                 return None
-            trajectories = self.generate(prompts, version)
-            if not filtering.enable:
-                return trajectories
-            self._scorer.finish(trajectories)
-            kept += [g for g in _groups(trajectories) if is_informative(g, filtering.metric)]
-            if len(kept) >= wanted:
+            self._run_a_round(running, kept < wanted, version)
+            if filtering.enable:
+                self._filter(filtering.metric)
+            whole = [group for group in self.pending if _is_whole(group)]
+            if len(whole) >= wanted:
                 break
             if rounds == filtering.max_num_gen_batches:
                 raise StepError(
                     f"after algorithm.filter_groups.max_num_gen_batches={rounds} rounds, only "
-                    f"{len(kept)} of {wanted} groups have differing scores: the task is too easy "
+                    f"{len(whole)} of {wanted} groups have differing scores: the task is too easy "
                     "or too hard"
                 )
-        return _renumbered(kept[:wanted])
+        taken = sorted(whole, key=lambda group: -_lag(group, version))[:wanted]
+        self._remove(taken)
+        self.dropped += self._drop_stale(version + 1)
+        return self._responses(taken)
 
     def generate(self, prompts: Sequence[Prompt], version: int) -> list[Trajectory]:
         """Sample `rollout.n` responses to each prompt, with new random numbers in each call."""
-        self._version, self.rounds = version, self.rounds * (version == self._version) + 1
-        stream = [TRAINING, version + 1, self.rounds]
-        greedy_too = self._config.algorithm.adv_estimator == "remax"
-        return self._sample(prompts, self._config.rollout, stream, version, greedy_too)
+        groups = self.new_groups(prompts, version)
+        self._run(groups, self._config.rollout.temperature, version)
+        return self._responses(groups)
 
     def validate(self, batches: Iterable[list[Prompt]], version: int) -> list[Trajectory]:
         """Sample and score held-out prompts, with the same random numbers in every validation."""
@@ -66,44 +75,111 @@ class Collector:
         if not sampling.do_sample:
             sampling = sampling.model_copy(update={"temperature": 0.0})
         for number, prompts in enumerate(batches):
-            trajectories = self._sample(prompts, sampling, [VALIDATION, number], version)
-            self._scorer.finish(trajectories)
+            new = self._seeded_groups(prompts, sampling, [VALIDATION, number])
+            self._run(new, sampling.temperature, version)
+            self._scorer.finish(trajectories := _numbered(new))
             for trajectory in trajectories:
                 trajectory.routing = None  # nothing trains on it
-            groups += _groups(trajectories)
-        return _renumbered(groups)
+            groups += new
+        return _numbered(groups)
 
-    def _sample(
+    def new_groups(self, prompts: Sequence[Prompt], version: int) -> list[Group]:
+        """Make empty groups to train on, with new random numbers in each call."""
+        self._version, self._draws = version, self._draws * (version == self._version) + 1
+        greedy_too = self._config.algorithm.adv_estimator == "remax"
+        stream = [TRAINING, version + 1, self._draws]
+        return self._seeded_groups(prompts, self._config.rollout, stream, greedy_too)
+
+    def score(self, groups: list[Group]) -> None:
+        """Wait for the rewards of these whole groups."""
+        self._scorer.finish(self._responses(groups))
+
+    def _top_up(self, draw: Callable[[], list[Prompt]], version: int) -> list[Group]:
+        """Draw prompts until enough are in flight or none are left, and return those in flight."""
+        groups, size = [g for g in self.pending if not _is_scored(g)], self._schedule.in_flight
+        while len(groups) < size and (prompts := draw()):
+            self.pending += (new := self.new_groups(prompts, version))
+            groups += new
+        return groups[:size]
+
+    def _run_a_round(self, running: list[Group], needs_more: bool, version: int) -> None:
+        """Generate until the groups that are due are whole and, if `needs_more`, a round's are."""
+        groups = [*filter(_is_scored, self.pending), *running]
+        groups.sort(key=lambda group: -_lag(group, version))
+        due = self._schedule.count_due([_lag(group, version) for group in groups])
+        wanted = self._schedule.per_round * needs_more - sum(map(_is_whole, running))
+        unfinished = [number for number, group in enumerate(groups) if not _is_whole(group)]
+        quota = Quota(wanted, {number for number in unfinished if number < due})
+        if wanted <= 0 and not quota.due:
+            groups = []
+        needs_all = max(wanted, len(quota.due)) >= len(unfinished)
+        self._run(groups, self._config.rollout.temperature, version, None if needs_all else quota)
+
+    def _run(
+        self, groups: list[Group], temperature: float, version: int, quota: Quota | None = None
+    ) -> None:
+        unfinished = [each for each in _numbered(groups) if not each.finish_reason]
+        self.replicas.run(unfinished, temperature, version, self._scorer.begin, quota)
+
+    def _filter(self, metric: str) -> None:
+        """Score the whole groups, and remove those that are not informative."""
+        self.score(whole := [group for group in self.pending if _is_whole(group)])
+        self._remove([g for g in whole if not is_informative(self._responses([g]), metric)])
+
+    def _drop_stale(self, version: int) -> int:
+        """Remove and count the groups that are too stale to be trained on under this version."""
+        stale = [group for group in self.pending if _lag(group, version) > self._schedule.max_lag]
+        self._remove(stale)
+        return len(stale)
+
+    def _remove(self, groups: list[Group]) -> None:
+        gone = set(map(id, groups))
+        self.pending = [group for group in self.pending if id(group) not in gone]
+
+    def _seeded_groups(
         self,
         prompts: Sequence[Prompt],
         sampling: Sampling,
         stream: list[int],
-        version: int,
         greedy_too: bool = False,
-    ) -> list[Trajectory]:
-        """Sample responses, each seeded by the run's seed, `stream` and its place in the batch."""
+    ) -> list[Group]:
+        """Make empty trajectories, each seeded by the run's seed, `stream` and its place."""
         temperatures = [sampling.temperature] * sampling.n + [0.0] * greedy_too
         entropy = np.random.SeedSequence([self._config.rollout.seed, *stream])
         states = entropy.generate_state(len(prompts) * len(temperatures), np.uint64)
         seeds, most = iter((states >> np.uint64(1)).tolist()), self._config.data.max_response_length
-        trajectories = []
-        for group, prompt in enumerate(prompts):
+        groups: list[Group] = [[] for _ in prompts]
+        for number, prompt in enumerate(prompts):
             for temperature, limit in zip(temperatures, cycle(prompt.limits or [most])):
                 options = next(seeds), temperature, sampling.top_p, sampling.top_k
                 params = SamplingParams(min(limit, most), *options)
-                trajectories.append(Trajectory(prompt, group, params))
-        self.replicas.run(trajectories, sampling.temperature, version, self._scorer.begin)
-        for *sampled, greedy in _groups(trajectories) if greedy_too else ():
-            for trajectory in sampled:
-                trajectory.greedy = greedy
-        return [each for group in _groups(trajectories) for each in group[: sampling.n]]
+                groups[number].append(Trajectory(prompt, number, params))
+        return groups
+
+    def _responses(self, groups: list[Group]) -> list[Trajectory]:
+        """List the groups' sampled responses, each linked to its greedy one if there is one."""
+        n = self._config.rollout.n
+        for group in groups:
+            for each in group[:n]:
+                each.greedy = group[n] if len(group) > n else None
+        return _numbered([group[:n] for group in groups])
 
 
-def _groups(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
-    return [list(members) for _, members in groupby(trajectories, lambda each: each.group)]
+def _is_whole(group: Group) -> bool:
+    return all(each.finish_reason for each in group)
 
 
-def _renumbered(groups: list[list[Trajectory]]) -> list[Trajectory]:
+def _is_scored(group: Group) -> bool:
+    """Tell whether a pending group has its rewards, which means that DAPO's filter has kept it."""
+    return group[0].reward is not UNSCORED
+
+
+def _lag(group: Group, version: int) -> int:
+    """Count the steps that have finished since the group's first token was sampled."""
+    return version - min((each.version for each in group if each.length), default=version)
+
+
+def _numbered(groups: list[Group]) -> list[Trajectory]:
     for number, group in enumerate(groups):
         for trajectory in group:
             trajectory.group = number

@@ -1,4 +1,4 @@
-"""Running trajectories to their end on all generation replicas."""
+"""Running trajectories on all generation replicas at once."""
 
 import time
 from collections import Counter
@@ -8,14 +8,14 @@ from itertools import count
 from typing import TYPE_CHECKING, Protocol
 
 from hybrid3d.batch.trajectory import Trajectory
-from hybrid3d.rollout.claims import Claims
+from hybrid3d.rollout.claims import Claims, Quota, Tally
 
 if TYPE_CHECKING:
     from hybrid3d.rollout.engine import Engine
 
 TAIL = 0.05  # the last responses of a replica, whose share of the time is reported
 
-_runs = count()  # names each run's counter in the job's store
+_runs = count()  # names each run's counters in the job's store
 
 
 class Switch(Protocol):
@@ -43,57 +43,81 @@ class Replicas:
         temperature: float,
         version: int,
         on_finished: Callable[[Trajectory], None],
+        quota: Quota | None = None,
     ) -> None:
-        """Switch to generation, finish every trajectory on some replica, and switch back.
+        """Switch to generation, work on the trajectories, and switch back.
+
+        Without a quota all of them are finished. With one, the rest are interrupted once it is met,
+        and a later run goes on with them on the same replica, whose ranks keep their tokens.
 
         Each gets one rank of its replica as its owner, which calls `on_finished` as soon as it
         ends. Afterwards all ranks know its owner and its length.
         """
+        lengths_before = [each.length for each in trajectories]
         with self.switch, self.engine.generating(temperature, version):
-            own = self._generate(trajectories, on_finished)
+            own = self._generate(trajectories, on_finished, quota)
         finished = time.perf_counter()
-        facts = {i: (t.length, t.trained_length, t.version, t.finish_reason) for i, t in own}
-        everyone = self._world.gather(facts)
+        everyone = self._world.gather({index: each.progress for each, index in own.items()})
         self._waited += time.perf_counter() - finished
         for owner, share in enumerate(everyone):
-            for index, values in share.items():
+            for index, progress in share.items():
                 each = trajectories[index]
-                each.length, each.trained_length, each.version, each.finish_reason = values
-                each.owner = owner
-                self._tokens[self._layout.replica_index(owner)] += each.length
+                each.progress, each.owner = progress, owner
+                each.routing = each.routing if each in own else None
+                self._tokens[self.replica_of(each)] += each.length - lengths_before[index]
+
+    def replica_of(self, trajectory: Trajectory) -> int:
+        return self._layout.replica_index(trajectory.owner)
 
     def _generate(
-        self, trajectories: Sequence[Trajectory], on_finished: Callable[[Trajectory], None]
-    ) -> list[tuple[int, Trajectory]]:
-        """Keep this replica's engine full while there is work, and list what this rank owns."""
-        engine, groups = self.engine, [each.group for each in trajectories]
-        add = partial(self._add_to_counter, f"claims/{next(_runs)}")
-        sizes = engine.settings.max_sequences, self._replica, self._layout.replicas
-        claims = Claims(groups, *sizes, add)
+        self,
+        trajectories: Sequence[Trajectory],
+        on_finished: Callable[[Trajectory], None],
+        quota: Quota | None,
+    ) -> dict[Trajectory, int]:
+        """Keep this replica's engine full while it should work, and map what this rank owns."""
+        engine, add = self.engine, partial(self._add_to_counter, next(_runs))
+        new, claims = self._deal(trajectories, partial(add, "claimed"), quota is not None)
+        tally = quota and Tally((each.group for each in trajectories), quota, add)
         own: dict[Trajectory, int] = {}
-        new, started = claims.first, 0
-        start = tail_start = time.perf_counter()
+        started, start = 0, time.perf_counter()
+        tail_start = start
         while new or engine.unfinished:
             for index in new:
-                engine.submit(trajectories[index])
-                if self._ranks[started % len(self._ranks)] == self._world.rank:
-                    own[trajectories[index]] = index
+                engine.submit(each := trajectories[index])
+                owner = each.owner if each.length else self._ranks[started % len(self._ranks)]
+                if owner == self._world.rank:
+                    own[each] = index
                 started += 1
             in_tail = claims.exhausted and engine.unfinished <= TAIL * started
-            for trajectory in engine.step():
-                on_finished(trajectory) if trajectory in own else trajectory.drop_tokens()
+            for each in (ended := engine.step()):
+                on_finished(each) if each in own else each.drop_tokens()
             tail_start = tail_start if in_tail else time.perf_counter()
+            if tally and tally.has_enough([each.group for each in ended]):
+                break
             new = claims.claim(engine.room())
         end = time.perf_counter()
         self._tail_share = (end - tail_start) / (end - start) if started else 0.0
-        return [(index, trajectory) for trajectory, index in own.items()]
+        return own
 
-    def _add_to_counter(self, key: str, amount: int) -> int:
+    def _deal(
+        self, trajectories: Sequence[Trajectory], add: Callable[[int], int], whole_groups: bool
+    ) -> tuple[list[int], Claims]:
+        """List what this replica starts with: its interrupted groups first, and then new ones."""
+        homes = {each.group: self.replica_of(each) for each in trajectories if each.interrupted}
+        kept = [i for i, each in enumerate(trajectories) if homes.get(each.group) == self._replica]
+        fresh = {i: each.group for i, each in enumerate(trajectories) if each.group not in homes}
+        places, replicas = self.engine.settings.max_sequences, self._layout.replicas
+        free = max(0, places - (len(trajectories) - len(fresh)) // replicas)
+        claims = Claims(fresh, free, self._replica, replicas, add, whole_groups)
+        return kept + claims.first or claims.claim(places), claims
+
+    def _add_to_counter(self, run: int, name: str, amount: int) -> int:
         """Add to a counter in the job's store, once for the replica, and return its new value."""
         world, (first, *others) = self._world, self._ranks
         if world.rank != first:
             return world.exchange((), [first], int)[first]
-        value = world.store.add(key, amount)
+        value = world.store.add(f"generation/{run}/{name}", amount)
         world.exchange(others, (), lambda _: value)
         return value
 

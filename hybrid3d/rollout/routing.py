@@ -33,11 +33,15 @@ class RoutingLog:
                 module.router.set_capture_fn(partial(_record, column))
 
     def keep(self, name: str, blocks: list[int], tokens: int) -> None:
-        """A request that ends just as it is preempted has no blocks, but was kept at that time."""
-        if blocks or name not in self.kept:
-            index = torch.tensor(blocks, dtype=torch.int64).to(self._device, non_blocking=True)
-            self.kept[name] = self._table[index].flatten(0, 1)
-        self.kept[name] = self.kept[name][:tokens]
+        """Copy the routing of a request's first `tokens`, before its blocks are freed.
+
+        What was kept when it was preempted stays, as far as it has not been computed again.
+        """
+        index = torch.tensor(blocks, dtype=torch.int64).to(self._device, non_blocking=True)
+        routing = self._table[index].flatten(0, 1)[:tokens]
+        if name in self.kept:
+            routing = torch.cat([routing, self.kept[name][len(routing) :]])
+        self.kept[name] = routing
 
     def take(self, name: str) -> np.ndarray:
         return self.kept.pop(name).cpu().numpy()

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hybrid3d.checkpoint.format import KINDS, find_damage, read_summary
+from hybrid3d.checkpoint.format import KINDS, damage_in, find_damage, read_summary
+from hybrid3d.checkpoint.rollouts import FOLDER
 from hybrid3d.config.keys import PATH_KEYS
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
@@ -61,13 +62,18 @@ def _check_checkpoint(start: Path, job: Job, world: World) -> None:
     if not trained.keys() == run.models.keys() == run.schedule_steps.keys():
         have, want = (" and ".join(names) for names in (run.models, trained))
         raise InputError(f"{start} holds the {have}, and this run trains the {want}{START_AFRESH}")
+    cure = f"delete {start}, or name another in resume_from_path"
     for name, role in trained.items():
         if damage := first_damage(start, name, world):
-            raise InputError(f"{damage}; delete {start}, or name another in resume_from_path")
+            raise InputError(f"{damage}; {cure}")
         saved = read_model_spec(start / name / "huggingface", role.model.head)
         if replace(saved, max_positions=role.model.max_positions) != role.model:
             raise InputError(
                 f"{start / name} is not of the model in {PATH_KEYS[name]}{START_AFRESH}"
             )
+    if run.rollouts:
+        share = dict(list(run.rollouts.crc32.items())[world.rank :: world.size])
+        if damage := next(filter(None, world.gather(damage_in(start / FOLDER, share))), None):
+            raise InputError(f"{damage}; {cure}")
     if run.model_path not in (None, path := job.config.model.path):
         log.warning(f"{start} was trained from {run.model_path}, not from {path}{START_AFRESH}")

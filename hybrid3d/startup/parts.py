@@ -15,8 +15,10 @@ from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.model import RewardModel
 from hybrid3d.rewards.pool import RewardPool
 from hybrid3d.rewards.scoring import Scorer
+from hybrid3d.rollout.collector import Collector
 from hybrid3d.startup.inputs import Inputs, find_weights, read_inputs
 from hybrid3d.startup.output import claim_output, clear_output
+from hybrid3d.startup.pending import restore_pending
 from hybrid3d.startup.rank import import_libraries
 from hybrid3d.training.learner import Learner
 
@@ -34,6 +36,7 @@ class Parts(NamedTuple):
     engines: "Engines"
     learners: dict[str, Learner]  # by role
     scorer: Scorer
+    collector: Collector
     loaded: Summary | None  # of the checkpoint that the weights came from
 
 
@@ -45,8 +48,10 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
     start = claim_output(job, world)
     loaded, inputs = read_summary(start) if start else None, _inputs(job, world, pool, trains=True)
     feed = inputs.feed
+    has_pending = False
     if loaded and not config.trainer.val_only:
-        feed.order.resume(loaded.data, loaded.step)
+        pending = loaded.rollouts.groups if loaded.rollouts else 0
+        has_pending = feed.order.resume(loaded.data, loaded.step, pending) and pending > 0
     sizes = f"{feed.training_size} training and {feed.validation_size} validation prompts"
     log.info(f"{'data':<14}{sizes}; {feed.order.total_steps} steps")
     find_weights(job, world)
@@ -65,7 +70,10 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
         log.info(f"resumed from {start}")
     clear_output(job, world, start, loaded.step if loaded else 0)
     scorer = _scorer(job, world, pool, inputs, engines)
-    return Parts(inputs.tokenizer, feed, engines, learners, scorer, loaded)
+    collector = Collector(config, engines.replicas, scorer)
+    if start and loaded and has_pending:
+        restore_pending(start, loaded.step, job, world.rank, feed, collector, scorer)
+    return Parts(inputs.tokenizer, feed, engines, learners, scorer, collector, loaded)
 
 
 def open_for_generation(
@@ -81,11 +89,10 @@ def open_for_generation(
     responses = inputs.feed.validation_size * job.config.rollout.val_kwargs.n
     job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
     engines = _engines_module(world).load_for_generation(job, world, stops, files)
-    scorer, loaded = (
-        _scorer(job, world, pool, inputs, engines),
-        checkpoint and read_summary(checkpoint),
-    )
-    return Parts(inputs.tokenizer, inputs.feed, engines, {}, scorer, loaded or None)
+    scorer = _scorer(job, world, pool, inputs, engines)
+    collector = Collector(job.config, engines.replicas, scorer)
+    loaded = read_summary(checkpoint) if checkpoint else None
+    return Parts(inputs.tokenizer, inputs.feed, engines, {}, scorer, collector, loaded)
 
 
 def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool:

@@ -1,18 +1,39 @@
 """Checking that vLLM and the trainer compute the same model."""
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from hybrid3d.batch.batch import Batch
+from hybrid3d.batch.batch import Batch, Summary
+from hybrid3d.batch.trajectory import NO_TOKENS
 from hybrid3d.config import Config
 from hybrid3d.errors import Disagreement
 
 TOLERANCES = {"float32": 0.01, "bfloat16": 0.25, "fp8": 1.0}
 
 
-def check_log_probs(batch: Batch, log_probs: Tensor, config: Config) -> None:
+def log_prob_gaps(batch: Batch, log_probs: Tensor, version: int) -> Summary | None:
+    """Describe how far the trainer's log-probs are from vLLM's, where they should be equal.
+
+    That is on the tokens that the weights of `version` sampled, if there are any. A response that
+    replays the routing of older weights has none. A collective.
+    """
+    gaps = (log_probs - batch.tokens.rollout_log_probs).abs()
+    if all(each.version == version for each in batch.trajectories):
+        return batch.summarize({"gap": gaps})["gap"]
+    flags = [NO_TOKENS.mask]
+    for each in (batch.trajectories[index] for index in batch.own):
+        comparable = each.routing is None or each.version == version
+        flags.append((each.tokens.versions[each.tokens.mask] == version) & comparable)
+    current = torch.from_numpy(np.concatenate(flags))
+    found = batch.summarize({"gap": gaps.where(current, 0), "count": current})
+    gap, count = found["gap"], found["count"].sum
+    return gap._replace(mean=gap.sum / count) if count else None
+
+
+def check_log_probs(batch: Batch, log_probs: Tensor, version: int, config: Config) -> None:
     """Raise if the trainer's log-probs are far from those that were sampled with. A collective."""
-    gaps = {"gap": (log_probs - batch.tokens.rollout_log_probs).abs()}
-    gap = batch.summarize(gaps)["gap"].mean
+    gap = gaps.mean if (gaps := log_prob_gaps(batch, log_probs, version)) else 0.0
     precision = "fp8" if config.model.fp8 else str(config.model.dtype)
     tolerance = config.rollout.logprob_tolerance or TOLERANCES[precision]
     if not gap <= tolerance:

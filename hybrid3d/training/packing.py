@@ -36,9 +36,12 @@ def count_tokens(trajectories: Trajectories, prefix_group: PrefixGroup) -> int:
 def _prefix_groups(
     trajectories: Trajectories, indices: Sequence[int], limit: float
 ) -> list[PrefixGroup]:
-    """Cut each prompt's responses into prefix groups of at most `limit` tokens, or one response."""
+    """Cut each prompt's responses into prefix groups of at most `limit` tokens, or one response.
+
+    Responses that began under different weights stay apart, as the prompt's routing may differ.
+    """
     prefix_groups = []
-    for _, group in groupby(indices, key=lambda index: trajectories[index].group):
+    for _, group in groupby(indices, lambda i: (trajectories[i].group, trajectories[i].version)):
         tokens = None
         for index in group:
             more = _input_length(trajectories[index])

@@ -1,5 +1,7 @@
 """Starting, aborting and sharing out trajectories."""
 
+from collections import Counter
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrid3d.rollout.claims import Claims
+from hybrid3d.rollout.claims import Claims, Quota, Tally
 from tests import oracle, ranks, tiny
 from tests.checkpoints import stored
 
@@ -21,13 +23,39 @@ def test_every_trajectory_is_started_once(prompts, n, places, replicas, rng):
         counter[0] += amount
         return counter[0]
 
-    everyone = [Claims(groups, places, replica, replicas, add) for replica in range(replicas)]
+    everyone = [
+        Claims(dict(enumerate(groups)), places, replica, replicas, add)
+        for replica in range(replicas)
+    ]
     started = [index for claims in everyone for index in claims.first]
     assert np.ptp([len(claims.first) for claims in everyone]) <= 1
     assert replicas == 1 or all(len(claims.first) <= places for claims in everyone)
     while active := [claims for claims in everyone if not claims.exhausted]:
         started += rng.choice(active).claim(rng.randint(1, 9))
     assert sorted(started) == list(range(len(groups)))
+
+
+@given(st.integers(1, 30), st.integers(1, 5), st.integers(0, 20), st.integers(1, 5), st.randoms())
+def test_whole_groups_are_counted_over_all_replicas(prompts, n, places, replicas, rng):
+    groups, counters = {3 * index: index // n for index in range(prompts * n)}, Counter()
+
+    def add(name, amount):
+        counters[name] += amount
+        return counters[name]
+
+    quota = Quota(rng.randint(0, prompts), rng.sample(range(prompts), rng.randint(0, prompts)))
+    claim = partial(add, "claimed")
+    everyone = [Claims(groups, places, r, replicas, claim, True) for r in range(replicas)]
+    shares = [claims.first + claims.claim(rng.randint(1, 9)) for claims in everyone]
+    shares[0] += everyone[0].claim(len(groups))
+    assert sorted(index for share in shares for index in share) == list(groups)
+    tallies = [Tally(groups.values(), quota, add) for _ in shares]
+    endings = [(tallies[r], index) for r, share in enumerate(shares) for index in share]
+    rng.shuffle(endings)
+    for done, (tally, index) in enumerate(endings, 1):
+        whole = set(groups.values()) - {groups[later] for _, later in endings[done:]}
+        enough = len(whole) >= quota.groups and whole >= set(quota.due)
+        assert tally.has_enough([groups[index]]) == enough
 
 
 def abort_and_go_on(world, overrides):

@@ -145,7 +145,7 @@ def sample_with_each_burst(world, overrides):
         for steps in 1, 8:
             scheduler.set_burst(steps)
             before = scheduler.current_step
-            trainer.session.collector.rounds = 0  # for the same seeds
+            trainer.session.collector._draws = 0  # for the same seeds
             runs.append(
                 (trainer.session.generate(prompts).trajectories, scheduler.current_step - before)
             )

@@ -349,4 +349,4 @@ def test_the_log_prob_check_allows_for_fp8(fp8, gap, stops):
     config = load_config([f"actor_rollout_ref.model={{path:m,dtype:bfloat16,fp8:{bool(fp8)}}}"])
     batch = batch_of(ranks.ALONE, by_hand([3, 4]))
     with pytest.raises(Disagreement) if stops else nullcontext():
-        check_log_probs(batch, torch.full([7], -gap), config)
+        check_log_probs(batch, torch.full([7], -gap), 0, config)

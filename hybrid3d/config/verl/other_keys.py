@@ -121,6 +121,7 @@ ROWS = [
     Row("data.custom_cls.* data.sampler.*", OFF, unsupported="custom data set and sampler classes"),
     Row("algorithm.use_pf_ppo", OFF, unsupported="PF-PPO"),
     Row("algorithm.pf_ppo.*", OFF),
+    Row("trainer.v1.separate_async.*", OFF),
     Row("algorithm.rollout_correction.rollout_rs", OFF, unsupported="rejection sampling"),
     Row("*.rollout_correction.rollout_rs*", OFF),
     Row("algorithm.rollout_correction.bypass_mode", OFF, unsupported="bypass mode"),
@@ -237,7 +238,7 @@ ROWS = [
     ),
     Row("trainer.max_critic_ckpt_to_keep *.checkpoint.*", ONE_CHECKPOINT),
     # Ray, Hydra, and code of verl's that has no counterpart here.
-    Row("@hybrid_engine", MACHINERY, met=(True,)),
+    Row("@hybrid_engine trainer.use_v1", MACHINERY, met=(True,)),
     Row(
         "ray_kwargs.* transfer_queue.* trainer.ray_* trainer.use_legacy_worker_impl hydra.* "
         "@rollout.update_weights_bucket_megabytes *.launch_reward_fn_async "

@@ -1,0 +1,37 @@
+"""Says how many groups are generated at once, and how stale they may be when they are trained."""
+
+from collections.abc import Sequence
+from math import ceil, inf
+from typing import NamedTuple
+
+from hybrid3d.config import Config
+
+
+class Schedule(NamedTuple):
+    """The rule for when generation stops. Synchronous training has nothing ahead, and no lag."""
+
+    per_round: int  # groups that one round of generation must finish
+    in_flight: int  # groups that it works on
+    max_lag: float  # steps that may finish between a group's first token and its update
+    waits: bool  # for a group at that limit; else the group is dropped
+
+    def count_due(self, lags: Sequence[int]) -> int:
+        """Count the oldest groups that this step must finish, so that none will ever be too stale.
+
+        `lags` has each group's lag now, largest first. Each later step can take `per_round` groups.
+        """
+        if not self.waits or self.max_lag == inf:
+            return 0
+        later = (int(self.max_lag - lag) * self.per_round for lag in lags)
+        return max([0, *(place - room for place, room in enumerate(later, 1))])
+
+
+def schedule_of(config: Config) -> Schedule:
+    """Return the schedule that `trainer.v1` describes."""
+    data, v1 = config.data, config.trainer.v1
+    size = data.gen_batch_size if config.algorithm.filter_groups.enable else data.train_batch_size
+    if not config.partial_rollouts:
+        return Schedule(size, size, 0, True)
+    in_flight = size + ceil(size * v1.colocate_async.num_warmup_batches)
+    max_lag = (v1.sampler.max_off_policy_threshold or inf) - 1
+    return Schedule(size, in_flight, max_lag, v1.sampler.max_off_policy_strategy == "wait")
