@@ -177,6 +177,34 @@ def test_a_run_resumes_under_either_layer_spec(models, job, tmp_path):
     assert same < 0.03 and local < 0.15
 
 
+def fit_and_name_the_adams(world, overrides):
+    with ranks.trainer_for(world, overrides) as trainer:
+        engine = trainer.session.engines.trained["actor"]
+        ranks.loop(trainer).fit()
+        return {(type(a).__module__, a.param_groups[0]["step"]) for a in engine.optimizer._adams}
+
+
+@pytest.mark.skipif(
+    not find_spec("amp_C") or bool(find_spec("transformer_engine")),
+    reason="needs NVIDIA's Apex, and no Transformer Engine",
+)
+def test_a_run_under_apexs_adam_saves_and_resumes(models, job, tmp_path):
+    model = models("qwen3", **tiny.GPU_SHAPE)
+    settings = {"steps": 3, "actor__optim__lr": 2e-3, "trainer__save_freq": 1}
+    source, place = tmp_path / "run/global_step_2", f"default_local_dir:{tmp_path / 'again'}"
+    resumed = {"trainer": f"{{resume_mode:resume_path,resume_from_path:{source},{place}}}"}
+    for more in {}, resumed:
+        overrides = job(model, **settings, **more)
+        adams = ranks.run(1, fit_and_name_the_adams, overrides, gpu=True)
+        assert adams == [{("apex.optimizers.fused_adam", 3)}]
+    start, want, got = map(
+        stored, (source, *(tmp_path / f"{name}/global_step_3" for name in ("run", "again")))
+    )
+    error = max(((got[k] - want[k]).norm() / (want[k] - start[k]).norm()).item() for k in want)
+    print(json.dumps({"error of the next update": error}))
+    assert error < 0.03
+
+
 def fit_within(world, overrides, gib):
     card = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction(gib * 2**30 / card)
