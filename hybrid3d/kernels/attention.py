@@ -6,7 +6,8 @@ long on Hopper: it uses none of Hopper's instructions, needs a copy of the promp
 response, and computes each key's gradient once for every query head.
 
 Each Triton program holds one tile of queries and loops over tiles of keys, or the reverse. Tiles
-are loaded whole, so one may end with tokens of the next sequence, which get a probability of zero.
+are loaded with zeros past their sequence's end, so that a NaN in one sequence reaches no other.
+Long sequences go to cuDNN, which is faster on them.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
@@ -23,7 +24,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
+
+from hybrid3d.kernels import long_attention
+from hybrid3d.kernels.long_attention import LongSequence
 
 # A tile has TILE_TOKENS tokens, and a program that computes dk and dv covers at most QUERY_SPAN
 # queries. These values were the fastest on an H200.
@@ -46,20 +50,27 @@ class Attention:
     max_seqlen_q: int
     max_seqlen_k: int
     key_rows: Tensor | None
-    query_tiles: Tensor  # These two are the tables that `tiles` returns.
+    query_tiles: Tensor  # These three are what `tiles` returns.
     key_tiles: Tensor
+    long_sequences: list[LongSequence]
 
 
-def tiles(query_ends: list[int], keys: list[np.ndarray]) -> tuple[list[list[int]], list[list[int]]]:
+def tiles(
+    query_ends: list[int], keys: list[np.ndarray]
+) -> tuple[list[list[int]], list[list[int]], list[LongSequence]]:
     """List the query tiles and key tiles that the kernels' programs work on, the costliest first.
 
     `keys` has the token indices of each sequence's keys. The results are token indices too.
     A query tile is [its start, its sequence's start and end, its shared keys' start and end].
     A key tile is [its start, its end, the start and end of a span of queries that attend to it].
+    The sequences that cuDNN computes have no tiles, and are listed third.
     """
-    query_tiles, key_tiles = [], []
+    query_tiles, key_tiles, long_sequences = [], [], []
     for (start, end), own in zip(pairwise(query_ends), keys, strict=True):
         shared = int(own[0]), int(own[0]) + len(own) - (end - start)
+        if (sequence := LongSequence(slice(*shared), slice(start, end))).suits_cudnn:
+            long_sequences.append(sequence)
+            continue
         query_tiles += [[first, start, end, *shared] for first in range(start, end, TILE_TOKENS)]
         for low, high in shared, (start, end):
             key_tiles += [
@@ -68,7 +79,7 @@ def tiles(query_ends: list[int], keys: list[np.ndarray]) -> tuple[list[list[int]
                 for query in range(max(first, start), end, QUERY_SPAN)
             ]
     query_tiles.sort(key=lambda tile: tile[1] - tile[0] + tile[3] - tile[4])
-    return query_tiles, sorted(key_tiles, key=lambda tile: tile[2] - tile[3])
+    return query_tiles, sorted(key_tiles, key=lambda tile: tile[2] - tile[3]), long_sequences
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, seqs: Attention, scale: float | None = None) -> Any:
@@ -127,7 +138,7 @@ def _scores(q, K, V, column, bounds, step):
     first, shared_steps, shared_start, shared_end, own_origin, own_end = bounds
     start = tl.where(step < shared_steps, shared_start, own_origin) + step * TILE
     end = tl.where(step < shared_steps, shared_end, own_end)
-    k, v = K.load([start, column]), V.load([start, column])
+    k, v = load_ragged(K, 0, end, [start, column]), load_ragged(V, 0, end, [start, column])
     scores = tl.dot(q, tl.trans(k))
     if start + TILE > tl.minimum(first, end):
         keys, last_visible = start + tl.arange(0, TILE), first + tl.arange(0, TILE)
@@ -188,7 +199,8 @@ def _bwd_dkdv(
     for step in range(tl.cdiv(end - start, TILE) * GROUP):
         head, first = kv_head * GROUP + step % GROUP, start + step // GROUP * TILE
         queries = first + tl.arange(0, TILE)
-        q, dout = Q.load([first, head * HEAD_DIM]), DOUT.load([first, head * HEAD_DIM])
+        q = load_ragged(Q, 0, end, [first, head * HEAD_DIM])
+        dout = load_ragged(DOUT, 0, end, [first, head * HEAD_DIM])
         lse = tl.load(LSE + queries * HEADS + head, mask=queries < end, other=0)
         lse = tl.where(queries < end, lse, float("inf"))
         delta = tl.load(DELTA + queries * HEADS + head, mask=queries < end, other=0)
@@ -202,8 +214,8 @@ def _bwd_dkdv(
     tl.atomic_add(DV + offsets, dv, mask=mask, sem="relaxed")
 
 
-def _descriptor(x: Tensor) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x.flatten(1), [TILE_TOKENS, x.shape[2]])
+def _descriptor(x: Tensor) -> Any:
+    return create_ragged_descriptor(x.flatten(1), [TILE_TOKENS, x.shape[2]])
 
 
 class TiledAttention(torch.autograd.Function):
@@ -218,6 +230,7 @@ class TiledAttention(torch.autograd.Function):
             q, _descriptor(k), _descriptor(v), out, lse,
             seqs.query_tiles, *ctx.sizes, num_stages=3,
         )  # fmt: skip
+        ctx.long = [long_attention.forward(s, q, k, v, out, scale) for s in seqs.long_sequences]
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 
@@ -234,5 +247,7 @@ class TiledAttention(torch.autograd.Function):
             _descriptor(q), k, v, lse, _descriptor(dout), delta, *dkv,
             seqs.key_tiles, *ctx.sizes, num_stages=2,
         )  # fmt: skip
+        for sequence, saved in zip(seqs.long_sequences, ctx.long, strict=True):
+            long_attention.backward(sequence, saved, (dout, q, k, v, out), (dq, *dkv), ctx.sizes[0])
         dk, dv = dkv.to(k.dtype)
         return dq, dk, dv, None, None

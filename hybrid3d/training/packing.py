@@ -170,12 +170,15 @@ def pack(
     routed = []  # rows, and their experts
     for prefix_group in plan:
         prompt_rows = append(trajectories[prefix_group[0]].prompt.ids, 0)
+        if len(prefix_group) > 1:  # a run of its own, or a response's NaN would reach it
+            query_ends.append(rows)
+            keys.append(prompt_rows)
         for index in prefix_group:
             trajectory = trajectories[index]
             own_rows = append(trajectory.tokens.ids[:-1], len(prompt_rows))
             if trajectory.routing is not None:
                 routed.append((np.concatenate([prompt_rows, own_rows]), trajectory.routing))
-            if rows > query_ends[-1]:  # the prefix group's first run has the prompt's queries too
+            if rows > query_ends[-1]:  # a lone response's run has the prompt's queries too
                 query_ends.append(rows)
                 keys.append(np.concatenate([prompt_rows, own_rows]))
             label_rows.append(np.concatenate([prompt_rows[-1:], own_rows])[trajectory.tokens.mask])
@@ -192,6 +195,7 @@ def pack(
         return torch.from_numpy(whole).to(device, non_blocking=True)
 
     key_ends = np.cumsum([0, *map(len, keys)]).tolist()
+    query_tiles, key_tiles, long_sequences = tiles(query_ends, keys)
     attention = Attention(
         query_ends,
         key_ends,
@@ -200,7 +204,9 @@ def pack(
         int(np.diff(query_ends).max()),
         max(map(len, keys)),
         joined(keys) if key_ends[-1] > rows else None,
-        *(joined(table, np.int32).view(len(table), -1) for table in tiles(query_ends, keys)),
+        joined(query_tiles, np.int32).view(-1, 5),
+        joined(key_tiles, np.int32).view(-1, 4),
+        long_sequences,
     )
     return MicroBatch(
         joined(ids),

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hybrid3d.kernels import attention
+from hybrid3d.kernels import attention, long_attention
 from hybrid3d.training import packing
 from tests import tiny
 
@@ -14,25 +14,51 @@ GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
 # Each group's prompt and responses. A response of one token has no row.
 GROUPS = [(130, [1, 129, 2, 1100 if GPU else 70]), (1, [65]), (64, [3, 66]), (7, [1])]
+# cuDNN's: with a shared prompt; a prompt alone; and one that needs no padding.
+LONG_GROUPS = [(130, [700, 30, 513]), (600, [9, 600]), (12, [501])]
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "size"), [(28, 4, 128), (9, 3, 64), (2, 2, 128)] if GPU else [(4, 2, 16)]
-)
-def test_each_response_sees_its_prompt_and_its_own_past(heads, kv_heads, size, monkeypatch):
-    if not GPU:  # so that short runs span several
-        monkeypatch.setattr(attention, "QUERY_SPAN", attention.TILE_TOKENS)
+def packed(groups):
+    """The attention of these groups in one row, and the rows of each sequence."""
     trajectories, plan, sequences, rows = [], [], [], 0
-    for group, (prompt, lengths) in enumerate(GROUPS):
+    for group, (prompt, lengths) in enumerate(groups):
         plan.append([len(trajectories) + i for i in range(len(lengths))])
         prompt_rows, rows = torch.arange(rows, rows + prompt), rows + prompt
         for n in lengths:
             trajectories.append(tiny.trajectory(group, np.zeros(prompt), np.zeros(n)))
             sequences.append(torch.cat([prompt_rows, torch.arange(rows, rows := rows + n - 1)]))
     sequences.append(torch.arange(rows, rows := rows + 5))  # the padding
-    runs = packing.pack(
-        trajectories, np.zeros(len(trajectories), int), plan, rows, DEVICE
-    ).attention
+    first_tokens = np.zeros(len(trajectories), int)
+    return packing.pack(trajectories, first_tokens, plan, rows, DEVICE).attention, sequences, rows
+
+
+@pytest.mark.parametrize("groups", [GROUPS, pytest.param(LONG_GROUPS, marks=pytest.mark.gpu)])
+def test_a_nan_in_one_response_reaches_no_other(groups, monkeypatch):
+    monkeypatch.setattr(long_attention, "LEAST_QUERIES", 512 if groups is LONG_GROUPS else 4096)
+    runs, sequences, rows = packed(groups)
+    prompt = groups[0][0]
+    spoilt = next(own for own in sequences if len(own) > prompt)[prompt:]
+    inputs = [torch.randn(rows, 2, 64 if GPU else 16).to(DEVICE, DTYPE) for _ in range(4)]
+    for x in inputs:
+        x[spoilt] = torch.nan
+    *qkv, outer = (x.requires_grad_() for x in inputs)
+    out = attention.TiledAttention.apply(*qkv, runs, 0.2)
+    dq, dk, dv = torch.autograd.grad(out, qkv, outer)
+    for name, x in {"out": out, "dq": dq, "dk": dk[prompt:], "dv": dv[prompt:]}.items():
+        found = x.isnan().flatten(1).any(1).nonzero()[:, 0].cpu() + rows - len(x)
+        assert found.tolist() == spoilt.tolist(), name
+
+
+@pytest.mark.parametrize("groups", [GROUPS, pytest.param(LONG_GROUPS, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(28, 4, 128), (9, 3, 64), (2, 2, 128)] if GPU else [(4, 2, 16)]
+)
+def test_each_response_sees_its_prompt_and_its_own_past(heads, kv_heads, size, groups, monkeypatch):
+    if not GPU:  # so that short runs span several
+        monkeypatch.setattr(attention, "QUERY_SPAN", attention.TILE_TOKENS)
+    monkeypatch.setattr(long_attention, "LEAST_QUERIES", 512 if groups is LONG_GROUPS else 4096)
+    runs, sequences, rows = packed(groups)
+    assert len(runs.long_sequences) == (4 if groups is LONG_GROUPS else 0)
 
     torch.manual_seed(0)
     q, k, v, outer = (torch.randn(rows, n, size).to(DTYPE) for n in (heads, *[kv_heads] * 2, heads))
