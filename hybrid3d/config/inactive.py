@@ -55,6 +55,11 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "trainer.v1.trainer_mode is sync",
     ),
     (
+        "data.gen_batch_size",
+        lambda c: c.partial_rollouts,
+        "num_warmup_batches says how many prompts are in flight",
+    ),
+    (
         "trainer.v1.sampler.max_off_policy_strategy",
         lambda c: c.trainer.v1.sampler.max_off_policy_threshold is None,
         "max_off_policy_threshold is null",

@@ -683,6 +683,12 @@ class Config(Section):
         return self.trainer.v1.trainer_mode == "colocate_async"
 
     @property
+    def draw_size_key(self) -> str:
+        """The key under `data` that says how many prompts are drawn at a time."""
+        in_rounds = self.algorithm.filter_groups.enable and not self.partial_rollouts
+        return "gen_batch_size" if in_rounds else "train_batch_size"
+
+    @property
     def needs_reference(self) -> bool:
         return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
 

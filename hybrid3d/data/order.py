@@ -31,8 +31,10 @@ class Order:
     _order: np.ndarray
 
     def __init__(self, config: Config, rows: int, crc32: int) -> None:
-        self._config, self._filtering = config, config.algorithm.filter_groups.enable
-        self._size_key = "gen_batch_size" if self._filtering else "train_batch_size"
+        self._config, self._size_key = config, config.draw_size_key
+        strategy = config.trainer.v1.sampler.max_off_policy_strategy
+        drops_stale = config.partial_rollouts and strategy == "drop"
+        self._replaces_groups = config.algorithm.filter_groups.enable or drops_stale
         self._size: int = getattr(config.data, self._size_key)
         if rows < self._size:
             raise InputError(
@@ -91,7 +93,7 @@ class Order:
                 f"data.{self._size_key} was {saved.batch_size} and is now {self._size}: the run "
                 f"goes on after prompt {at.drawn} of epoch {at.epoch}, in batches of the new size"
             )
-        if resized or not self._filtering:  # under group filtering, a step draws several batches
+        if resized or not self._replaces_groups:  # else a step may have drawn several batches
             whole, left = at.rows // self._size, (at.rows - at.drawn) // self._size
             at.step_offset = batches - (at.epoch + 1) * whole + left
         if at.shuffle != now.shuffle or (at.shuffle and at.seed != now.seed):

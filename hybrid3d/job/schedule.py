@@ -8,7 +8,10 @@ from hybrid3d.config import Config
 
 
 class Schedule(NamedTuple):
-    """The rule for when generation stops. Synchronous training has nothing ahead, and no lag."""
+    """How many groups are generated at once, how many must finish, and how stale they may get.
+
+    Synchronous training generates only the step's own groups, and allows no staleness.
+    """
 
     per_round: int  # groups that one round of generation must finish
     in_flight: int  # groups that it works on
@@ -28,8 +31,7 @@ class Schedule(NamedTuple):
 
 def schedule_of(config: Config) -> Schedule:
     """Return the schedule that `trainer.v1` describes."""
-    data, v1 = config.data, config.trainer.v1
-    size = data.gen_batch_size if config.algorithm.filter_groups.enable else data.train_batch_size
+    size, v1 = getattr(config.data, config.draw_size_key), config.trainer.v1
     if not config.partial_rollouts:
         return Schedule(size, size, 0, True)
     in_flight = size + ceil(size * v1.colocate_async.num_warmup_batches)

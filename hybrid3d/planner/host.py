@@ -7,7 +7,7 @@ from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner.load import Load
 from hybrid3d.planner.memory import Bytes, model_state, optimizer_parameters, stored_activations
 
-RANK_BYTES = 3.5 * GIB  # Python with torch, CUDA, megatron-core and vLLM, and the reward's workers
+RANK_BYTES = 4.5 * GIB  # Python with torch, CUDA, megatron-core and vLLM, and the reward's workers
 TRAJECTORY_BYTES = 1500  # the facts about a response that every rank holds
 OWNED_TOKEN_BYTES = 190  # a token's id, text and columns, at their peak
 DISPATCHED_TOKEN_BYTES = 40  # a token's id and columns on a rank that computes on it

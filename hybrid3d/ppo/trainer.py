@@ -55,6 +55,7 @@ class Trainer:
         if not len(batch):
             return generated, self._skip(generated)
 
+        # Old log-probs usually wait for the advantages, which tell which responses need them.
         if actor.needs_all_log_probs_first or not actor_learns:
             with timer("old_log_prob"):
                 actor.add_old_log_probs(batch, step)
@@ -71,10 +72,12 @@ class Trainer:
             with timer("update_critic"):
                 metrics |= update_critic(self.critic, batch, step, config.critic.cliprange_value)
         with timer("metrics"):
-            return generated, metrics | self._finish(generated, batch, mean_kl)
+            metrics |= self._finish(generated, batch, mean_kl)
+        session.finish_step()
+        return generated, metrics
 
     def _finish(self, generated: Batch, batch: Batch, mean_kl: float | None) -> Metrics:
-        """Count the step, move the KL coefficient, and describe the batch."""
+        """Adapt the KL coefficient for the next step, and return this step's metrics."""
         session, config, computed = self.session, self.config, self.actor.with_log_probs(batch)
         metrics = response_metrics(generated.trajectories, len(batch), config)
         if mean_kl is not None:
@@ -85,7 +88,6 @@ class Trainer:
             metrics |= staleness_metrics(batch.trajectories, session.step)
         metrics |= agreement_metrics(computed, session.step, config)
         self.unscored_steps = 0
-        session.finish_step()
         entropy = self.actor.learner.weights(computed) * computed.tokens.entropy
         metrics["actor/entropy"] = computed.sum_per_response(entropy).sum().item()
         return metrics | reward_metrics(batch)

@@ -22,7 +22,8 @@ TRAINING, VALIDATION = 0, 1  # the two streams of random numbers
 class Collector:
     """Turns prompts into finished trajectories. Every method is a collective.
 
-    `version` is the number of finished steps, which names the weights that sample.
+    `version` is the number of finished steps, which names the weights that sample. A group is
+    whole when all of its responses have finished.
     """
 
     def __init__(self, config: Config, replicas: Replicas, scorer: Scorer) -> None:
@@ -42,8 +43,10 @@ class Collector:
         filtering, wanted = self._config.algorithm.filter_groups, self._config.data.train_batch_size
         self.dropped = self._drop_stale(version)
         for rounds in count(1):
-            self.rounds, running = rounds, self._top_up(draw, version)
-            kept = sum(map(_is_scored, self.pending))
+            self.rounds, kept = rounds, sum(map(_is_scored, self.pending))
+            if kept < wanted:  # else new groups would only grow stale behind the spare ones
+                self._top_up(draw, version)
+            running = self._unscored()[: self._schedule.in_flight]
             if kept + len(running) < wanted and len(running) < self._schedule.per_round:
                 return None
             self._run_a_round(running, kept < wanted, version)
@@ -91,16 +94,16 @@ class Collector:
         return self._seeded_groups(prompts, self._config.rollout, stream, greedy_too)
 
     def score(self, groups: list[Group]) -> None:
-        """Wait for the rewards of these whole groups."""
+        """Wait for the rewards of these groups, all of whose responses have finished."""
         self._scorer.finish(self._responses(groups))
 
-    def _top_up(self, draw: Callable[[], list[Prompt]], version: int) -> list[Group]:
-        """Draw prompts until enough are in flight or none are left, and return those in flight."""
-        groups, size = [g for g in self.pending if not _is_scored(g)], self._schedule.in_flight
-        while len(groups) < size and (prompts := draw()):
-            self.pending += (new := self.new_groups(prompts, version))
-            groups += new
-        return groups[:size]
+    def _unscored(self) -> list[Group]:
+        return [group for group in self.pending if not _is_scored(group)]
+
+    def _top_up(self, draw: Callable[[], list[Prompt]], version: int) -> None:
+        """Draw prompts until enough groups are in flight, or none are left."""
+        while len(self._unscored()) < self._schedule.in_flight and (prompts := draw()):
+            self.pending += self.new_groups(prompts, version)
 
     def _run_a_round(self, running: list[Group], needs_more: bool, version: int) -> None:
         """Generate until the groups that are due are whole and, if `needs_more`, a round's are."""
@@ -162,7 +165,8 @@ class Collector:
         for group in groups:
             for each in group[:n]:
                 each.greedy = group[n] if len(group) > n else None
-        return _numbered([group[:n] for group in groups])
+        _numbered(groups)
+        return [each for group in groups for each in group[:n]]
 
 
 def _is_whole(group: Group) -> bool:

@@ -84,10 +84,11 @@ class Replicas:
         tail_start = start
         while new or engine.unfinished:
             for index in new:
-                engine.submit(each := trajectories[index])
+                each = trajectories[index]
                 owner = each.owner if each.length else self._ranks[started % len(self._ranks)]
                 if owner == self._world.rank:
                     own[each] = index
+                engine.submit(each)
                 started += 1
             in_tail = claims.exhausted and engine.unfinished <= TAIL * started
             for each in (ended := engine.step()):

@@ -10,13 +10,17 @@ from hybrid3d.config import Config
 from hybrid3d.errors import Disagreement
 
 TOLERANCES = {"float32": 0.01, "bfloat16": 0.25, "fp8": 1.0}
+LEAST_TOKENS = 16  # so that one outlier among a few comparable tokens does not end a run
 
 
-def log_prob_gaps(batch: Batch, log_probs: Tensor, version: int) -> Summary | None:
+def log_prob_gaps(
+    batch: Batch, log_probs: Tensor, version: int, least_count: int = 1
+) -> Summary | None:
     """Describe how far the trainer's log-probs are from vLLM's, where they should be equal.
 
     That is on the tokens that the weights of `version` sampled, if there are any. A response that
-    replays the routing of older weights has none. A collective.
+    replays the routing of older weights has none. Beside stale tokens, the mean divides by at
+    least `least_count`. A collective.
     """
     gaps = (log_probs - batch.tokens.rollout_log_probs).abs()
     if all(each.version == version for each in batch.trajectories):
@@ -28,12 +32,12 @@ def log_prob_gaps(batch: Batch, log_probs: Tensor, version: int) -> Summary | No
     current = torch.from_numpy(np.concatenate(flags))
     found = batch.summarize({"gap": gaps.where(current, 0), "count": current})
     gap, count = found["gap"], found["count"].sum
-    return gap._replace(mean=gap.sum / count) if count else None
+    return gap._replace(mean=gap.sum / max(count, least_count)) if count else None
 
 
 def check_log_probs(batch: Batch, log_probs: Tensor, version: int, config: Config) -> None:
     """Raise if the trainer's log-probs are far from those that were sampled with. A collective."""
-    gap = gaps.mean if (gaps := log_prob_gaps(batch, log_probs, version)) else 0.0
+    gap = gaps.mean if (gaps := log_prob_gaps(batch, log_probs, version, LEAST_TOKENS)) else 0.0
     precision = "fp8" if config.model.fp8 else str(config.model.dtype)
     tolerance = config.rollout.logprob_tolerance or TOLERANCES[precision]
     if not gap <= tolerance:

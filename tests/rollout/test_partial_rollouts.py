@@ -14,10 +14,11 @@ from safetensors.torch import load_file
 
 from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
+from hybrid3d.data.order import Order
 from hybrid3d.errors import Disagreement, InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.job.schedule import Schedule, schedule_of
-from hybrid3d.training.agreement import check_log_probs
+from hybrid3d.training.agreement import LEAST_TOKENS, check_log_probs
 from tests import ROOT, oracle, ranks, tiny
 from tests.batches import batch_of, by_hand
 from tests.checkpoints import assert_same_end
@@ -103,6 +104,16 @@ def test_more_batches_ahead_than_the_limit_allows_are_refused(partial_job):
         resolve(load_config(overrides), 1)
 
 
+@pytest.mark.parametrize("strategy", ["wait", "drop"])
+def test_a_resumed_run_keeps_its_number_of_steps(strategy):
+    given = [PARTIAL, "data.train_batch_size=4", "trainer.total_epochs=1"]
+    config = load_config([*given, f"trainer.v1.sampler.max_off_policy_strategy={strategy}"])
+    before, after = Order(config, 240, 0), Order(config, 240, 0)
+    for _ in range(30 + 1 + 2 * (strategy == "drop")):  # trained, in flight, and dropped
+        before.draw()
+    assert after.resume(before.position, 30, pending=4) and after.total_steps == 60
+
+
 def test_only_the_tokens_of_the_current_weights_are_compared_with_vllms():
     config = load_config(["actor_rollout_ref.model.dtype=float32"])
     batch = batch_of(ranks.ALONE, by_hand([100]))
@@ -110,7 +121,7 @@ def test_only_the_tokens_of_the_current_weights_are_compared_with_vllms():
     stale_differ = torch.tensor([-3.0] * 99 + [0.0]) + batch.tokens.rollout_log_probs
     check_log_probs(batch, stale_differ, 1, config)
     with pytest.raises(Disagreement, match=r"differ by 0\.5 "):
-        check_log_probs(batch, stale_differ - 0.5, 1, config)
+        check_log_probs(batch, stale_differ - 0.5 * LEAST_TOKENS, 1, config)
 
 
 def fit_and_keep_the_routing(world, overrides):
@@ -206,6 +217,8 @@ def test_a_killed_run_goes_on_with_its_unfinished_responses(algorithm, partial_j
     else:
         scores = [{s["score"] for s in each[i : i + N]} for each in steps for i in range(0, 12, N)]
         assert all(len(distinct) == 2 for distinct in scores) and max(lags(steps)) < 4
+        metrics = tiny.read_lines(tmp_path / "parts/run/metrics.jsonl")
+        assert not any(row["training/off_policy/dropped_groups"] for row in metrics)
 
 
 @pytest.mark.ranks
@@ -229,6 +242,18 @@ def test_prompts_in_flight_start_again_in_a_synchronous_run(partial_job, tmp_pat
     assert_each_prompt_trained_once_at_its_full_lengths(steps := dumps(tmp_path))
     assert not any(lags(steps)[2 * 4 * N :])
     assert json.loads((tmp_path / "run/global_step_6/checkpoint.json").read_text())["format"] == 1
+
+
+@pytest.mark.ranks
+def test_dapos_filter_uses_up_the_data_and_drops_no_informative_group(partial_job, tmp_path):
+    settings = {
+        "algorithm__filter_groups": "{enable:true,metric:score}",
+        "data__gen_batch_size": 12,
+    }
+    ranks.run(1, ranks.just_fit, overrides := partial_job(**settings))
+    assert_each_prompt_trained_once_at_its_full_lengths(dumps(tmp_path))
+    load_config(overrides, notices := [])
+    assert any("no effect" in notice and "data.gen_batch_size" in notice for notice in notices)
 
 
 FORMAT_2 = {
