@@ -1,4 +1,4 @@
-"""A step's trajectories. Their facts are on every rank, and their tokens only on the owners."""
+"""A step's trajectories, whose metadata is on every rank and whose tokens are distributed."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from hybrid3d.parallel_state.world import World
 
 
 class PerToken(SimpleNamespace):
-    """Flat tensors with one item per trained token, response after response.
+    """Named flat tensors ("columns") with one value per trained token, response after response.
 
     A step adds these columns as it goes on. A user's own loop may add others.
     """
@@ -34,7 +34,7 @@ class PerToken(SimpleNamespace):
     policy_weights: Tensor  # the same for the policy term, which may be aggregated differently
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "PerToken":
-        """Return the columns that `function` makes of these."""
+        """Return a new `PerToken` with `function` applied to each per-token tensor."""
         return PerToken(**{name: function(column) for name, column in vars(self).items()})
 
 
@@ -48,8 +48,9 @@ class Summary(NamedTuple):
 
 
 class Batch:
-    """All ranks have the same list of trajectories, and each has the tokens of those it owns.
+    """Holds a step's responses, and per-token tensors such as their log-probs and advantages.
 
+    All ranks have the same list of trajectories, but each has only the tokens of those it owns.
     Per-response tensors cover the whole batch. Per-token tensors cover this rank's trained tokens,
     and are on the CPU. No result depends on which rank owns a trajectory.
     """
@@ -63,7 +64,7 @@ class Batch:
 
     @classmethod
     def of(cls, trajectories: list[Trajectory], world: World) -> "Batch":
-        """Make a batch whose first column holds the log-probs that its tokens were sampled with."""
+        """Make a batch whose only per-token tensor is `rollout_log_probs`, as vLLM gave them."""
         batch = cls(trajectories, world)
         own = [NO_TOKENS, *(trajectories[index].tokens for index in batch.own)]
         log_probs = np.concatenate([tokens.log_probs[tokens.mask] for tokens in own])
@@ -85,14 +86,14 @@ class Batch:
 
     @cached_property
     def responses(self) -> Ragged:
-        """Runs of this rank's tokens, one per response. Other ranks' responses are empty runs."""
+        """The division of this rank's tokens by response. Other ranks' responses are empty."""
         lengths = torch.zeros_like(self.lengths)
         lengths[self.own] = self.lengths[self.own]
         return Ragged(lengths)
 
     @cached_property
     def groups(self) -> Ragged:
-        """Runs of responses, one per prompt."""
+        """The division of the batch's responses into groups, one for each prompt."""
         runs = groupby(each.group for each in self.trajectories)
         return Ragged(torch.tensor([len(list(members)) for _, members in runs], dtype=torch.int64))
 
@@ -105,7 +106,7 @@ class Batch:
         return self.responses.items_of(torch.as_tensor(indices, dtype=torch.int64))
 
     def select(self, indices: Sequence[int]) -> "Batch":
-        """Return a batch of these responses, with their part of every column."""
+        """Return a batch of the responses at `indices`, with their per-token values."""
         tokens = self.tokens_of(indices)
         trajectories = [self.trajectories[index] for index in indices]
         part = Batch(trajectories, self.world, self.tokens.map(lambda column: column[tokens]))

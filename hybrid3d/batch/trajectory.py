@@ -1,4 +1,4 @@
-"""The one record of a response, from generation to the loss and the dumps."""
+"""Defines `Trajectory`, the record of a response from generation to the loss and the dumps."""
 
 import math
 from collections.abc import Mapping
@@ -44,7 +44,10 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Reward:
-    """A response's score. The reward function's own keys never steer what hybrid3d does."""
+    """A response's score, and the other values that the reward function returned.
+
+    Those values are kept apart in `details`, so no key of theirs is mistaken for a field here.
+    """
 
     score: float  # the rule's, the reward model's and the overlong penalty together
     details: Mapping[str, Any] = field(default_factory=dict)  # the reward function's other keys
@@ -63,7 +66,7 @@ UNSCORED = Reward(math.nan)
 
 @dataclass(eq=False)
 class Trajectory:
-    """A prompt and all that followed it.
+    """One prompt and one response to it, with the response's tokens, reward and advantage.
 
     Every rank has the fields down to `advantage`, which do not grow with the response. Only the
     `owner` rank keeps the rest.
@@ -98,7 +101,7 @@ class Trajectory:
 
     @property
     def interrupted(self) -> bool:
-        """Whether the trajectory has some tokens, and is to go on."""
+        """Whether generation has sampled some of the response's tokens but not finished it."""
         return self.length > 0 and not self.finish_reason
 
     @property
@@ -115,14 +118,14 @@ class Trajectory:
         return math.isfinite(self.score + self.baseline) and self.trained_length > 0
 
     def extend(self, tokens: Tokens) -> None:
-        """Append tokens, and update the lengths and the versions that describe them."""
+        """Append tokens, and update the lengths and the first and last weight versions."""
         self.tokens = Tokens(*map(np.concatenate, zip(self.tokens, tokens, strict=True)))
         self.length, self.trained_length = len(self.tokens.ids), int(self.tokens.mask.sum())
         if self.length:
             self.version, self.last_version = self.tokens.versions[[0, -1]].tolist()
 
     def drop_tokens(self) -> None:
-        """Free all that only the owner keeps."""
+        """Free the tokens, expert routing and text, which only the owner rank needs to keep."""
         self.tokens, self.routing, self.text = NO_TOKENS, None, None
 
 

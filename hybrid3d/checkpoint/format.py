@@ -1,4 +1,4 @@
-"""A checkpoint stores pieces of weights and Adam moments in safetensors, by Hugging Face names.
+"""The checkpoint format: slices of weights and Adam moments in safetensors, by Hugging Face name.
 
 docs/checkpoints.md has the details. A change needs a new FORMAT, and a reader for the old one.
 """
@@ -104,7 +104,7 @@ def read_summary(folder: Path) -> Summary:
 def find_damage(
     folder: Path, role: str, kinds: Sequence[str] = KINDS, share: slice = slice(None)
 ) -> str | None:
-    """Describe the first file that is missing or fails its checksum, if there is one.
+    """Return a message about a role's first missing or corrupt checkpoint file, or None.
 
     Several ranks can divide the work, each checking the slice `share` of the files.
     """
@@ -116,7 +116,7 @@ def find_damage(
 
 
 def damage_in(folder: Path, checksums: Mapping[str, int | None]) -> str | None:
-    """Describe the first of the named files that is missing or has another checksum."""
+    """Return a message about the first listed file that is missing or corrupt, or None."""
     for name, expected in checksums.items():
         if not (path := folder / name).is_file():
             return f"{path} is missing"

@@ -1,4 +1,4 @@
-"""Stores the groups that partial rollouts have drawn and not yet trained on."""
+"""Saves and reads the responses that partial rollouts have started but not yet trained on."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ KEPT_KEYS = full(
 
 
 class StoredTrajectory(BaseModel):
-    """A trajectory's facts. Its tokens, if it has any, are in the file of the rank `owner`."""
+    """A saved trajectory's metadata. Any tokens are in the file that rank `owner` wrote."""
 
     sampling: SamplingParams
     progress: Progress
@@ -50,7 +50,7 @@ class Index(BaseModel):
 
 
 class Rollouts(NamedTuple):
-    """Pending groups to save, with each one's place among the training prompts."""
+    """The groups of responses not yet trained on, and each one's index in the training prompts."""
 
     groups: list[Group]
     prompts: list[int]
@@ -98,7 +98,7 @@ def _describe(group: Group, prompt: int) -> StoredGroup:
 
 
 def settings_of(config: Config) -> dict[str, Any]:
-    """Return the settings that must stay as they are for stored responses to go on."""
+    """Return the settings that must be unchanged on resume for saved responses to be reused."""
     settings = {key: attrgetter(key)(config) for key in KEPT_KEYS}
     return settings | {
         "batch_size": schedule_of(config).per_round,
@@ -113,9 +113,10 @@ def read_index(folder: Path) -> Index:
 def read_tokens(
     folder: Path, owner: int, trajectories: Mapping[tuple[int, int], Trajectory], rank: int
 ) -> None:
-    """Fill in trajectories, by group and place, from the file of their former owner.
+    """Load the tokens of `trajectories` from the file that rank `owner` saved.
 
-    Only those that `rank` now owns get their routing.
+    The keys are (group index, index within the group). Only the trajectories that `rank` now owns
+    also get their expert routing.
     """
     with safe_open(folder / _file(owner), "numpy") as file:
         names = set(file.keys())

@@ -34,7 +34,10 @@ class Saveable(Protocol):
 
 
 class Written(NamedTuple):
-    """Lists the regions that one rank has written, and its files' checksums, by folder."""
+    """The tensor slices that one rank wrote, and its files' checksums.
+
+    Both are keyed by checkpoint subfolder (actor, critic, rollouts).
+    """
 
     regions: dict[str, list[Region]]
     checksums: dict[str, dict[str, int]]

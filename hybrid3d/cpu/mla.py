@@ -1,4 +1,7 @@
-"""This is vLLM's MLA in plain torch. It has one shared KV head, and absorbs `kv_b_proj`."""
+"""Implements vLLM's MLA in plain torch, as attention with one KV head that is the latent.
+
+`kv_b_proj` is absorbed into the queries and the output.
+"""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""Resolves a config into each model's layout and budgets, and checks it, without torch."""
+"""Resolves and checks a config's models, parallel layouts and micro-batch sizes, without torch."""

@@ -24,7 +24,10 @@ def check_batch_sizes(config: Config) -> None:
 
 
 def check_staleness(config: Config) -> None:
-    """Refuse more groups in flight than the steps can train on before they are too stale."""
+    """Refuse partial-rollout settings that start more prompts than can be trained on in time.
+
+    The responses to the surplus prompts would exceed `max_off_policy_threshold`.
+    """
     schedule, v1 = schedule_of(config), config.trainer.v1
     if schedule.in_flight > (schedule.max_lag + 1) * schedule.per_round:
         raise InputError(

@@ -42,7 +42,7 @@ class Job:
         return tp > self.generation.tp and not why_not_generating(self.actor, tp, 1)
 
     def notices(self) -> list[str]:
-        """Return the notices for the user that depend on the layouts or on earlier faults."""
+        """Return notices about settings with no effect, and fallbacks after earlier faults."""
         found = []
         for name, role in self.roles.items():
             key, dp = f"{ROLE_KEYS[name]}.fsdp_config.fsdp_size", role.layout.dp
@@ -64,7 +64,10 @@ def resolve(
 
 
 def resolve_in_place(config: Config, ranks: int, read: Reader, fallbacks: Fallbacks) -> Job:
-    """Resolve a job that shares `config` and may change it, which spares a search many copies."""
+    """Do as `resolve` does, but use and possibly modify `config` instead of copying it.
+
+    This saves the planner's search a copy for each candidate.
+    """
     fallbacks.apply(config)
     tp, ep = config.rollout.tensor_model_parallel_size, config.rollout.expert_parallel_size
     with as_written(config.spelt):

@@ -1,4 +1,4 @@
-"""Says how many groups are generated at once, and how stale they may be when they are trained."""
+"""Says how many prompts are in generation at once, and how stale their responses may become."""
 
 from collections.abc import Sequence
 from math import ceil, inf
@@ -10,7 +10,8 @@ from hybrid3d.config import Config
 class Schedule(NamedTuple):
     """How many groups are generated at once, how many must finish, and how stale they may get.
 
-    Synchronous training generates only the step's own groups, and allows no staleness.
+    A group is all the responses to one prompt. Synchronous training generates only the step's own
+    groups, and allows no staleness.
     """
 
     per_round: int  # groups that one round of generation must finish
@@ -21,7 +22,8 @@ class Schedule(NamedTuple):
     def count_due(self, lags: Sequence[int]) -> int:
         """Count the oldest groups that this step must finish, so that none will ever be too stale.
 
-        `lags` has each group's lag now, largest first. Each later step can take `per_round` groups.
+        `lags` has the steps finished since each group's first token was sampled, largest first.
+        Each later step can take `per_round` groups.
         """
         if not self.waits or self.max_lag == inf:
             return 0
@@ -30,7 +32,7 @@ class Schedule(NamedTuple):
 
 
 def schedule_of(config: Config) -> Schedule:
-    """Return the schedule that `trainer.v1` describes."""
+    """Return the prompts in flight and the staleness limit that the config's `trainer.v1` sets."""
     size, v1 = getattr(config.data, config.draw_size_key), config.trainer.v1
     if not config.partial_rollouts:
         return Schedule(size, size, 0, True)

@@ -134,7 +134,10 @@ def _query_tile(Q, tile_table, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
 
 @triton.jit
 def _scores(q, K, V, column, bounds, step):
-    """Score the queries against key tile number `step`. The shared prompt's tiles come first."""
+    """Return the queries' masked attention scores for key tile `step`, and its k and v.
+
+    The shared prompt's tiles are numbered first.
+    """
     first, shared_steps, shared_start, shared_end, own_origin, own_end = bounds
     start = tl.where(step < shared_steps, shared_start, own_origin) + step * TILE
     end = tl.where(step < shared_steps, shared_end, own_end)

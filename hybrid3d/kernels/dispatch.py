@@ -1,4 +1,4 @@
-"""Choose between an operation's Triton kernel and its plain torch twin."""
+"""Choose between an operation's Triton kernel and its plain torch implementation."""
 
 from collections.abc import Callable
 from typing import Any

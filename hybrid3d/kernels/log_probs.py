@@ -16,7 +16,11 @@ from hybrid3d.kernels.dispatch import by_device
 
 
 def softmax_sums_torch(logits: Tensor, scale: float) -> Tensor:
-    """Return max z, Σ e and Σ e·z as [3, tokens], where e = exp(z − max z)."""
+    """Return the per-token reductions over the vocabulary that log-probs and entropy need.
+
+    With z = logits * scale and e = exp(z - max z), they are each token's max z, sum of e and sum of
+    e * z, as [3, tokens].
+    """
     z = logits.float() * scale
     z_max = z.amax(dim=1)
     e = (z - z_max[:, None]).exp_()
@@ -55,8 +59,9 @@ def softmax_sums_triton(logits: Tensor, scale: float) -> Tensor:
 def logit_gradient_torch(logits: Tensor, labels: Tensor, terms: Tensor, scale: float) -> Tensor:
     """Return the gradient with respect to the logits. The Triton version overwrites the logits.
 
-    `terms` is [4, tokens]: logsumexp z, the mean of z under the softmax, and the gradients of the
-    log-prob and of the entropy. A label outside [0, vocab_size) belongs to another TP rank.
+    With z = logits * scale, `terms` is [4, tokens]: logsumexp z, the mean of z under the softmax,
+    and the gradients of the log-prob and of the entropy. A label outside [0, vocab_size) belongs to
+    another TP rank.
     """
     lse, mean, dlog_prob, dentropy = terms[:, :, None]
     z = logits.float() * scale

@@ -15,7 +15,10 @@ LENGTHS_PER_DOUBLING = 16  # cuDNN builds a kernel for each length, so lengths a
 
 
 class LongSequence(NamedTuple):
-    """The tokens of a sequence's shared prompt, which are only keys, and those of its queries."""
+    """Locates one long sequence in a packed micro-batch, as two slices of its tokens.
+
+    `shared` is a shared prompt, which supplies only keys and values. `own` has the queries too.
+    """
 
     shared: slice
     own: slice
@@ -30,11 +33,17 @@ class LongSequence(NamedTuple):
 
     @property
     def suits_cudnn(self) -> bool:
-        """Whether it is long, and its prompt so short that computing on that too costs little."""
+        """Whether the sequence has enough queries for cuDNN to be faster than the Triton kernels.
+
+        Its shared prompt must also be short, as cuDNN wastes work on dummy queries for it.
+        """
         return self.length - self.first_query >= max(LEAST_QUERIES, 2 * self.first_query)
 
     def padded(self, x: Tensor, is_key: bool) -> Tensor:
-        """Return this sequence's part of [tokens, heads, head_dim], in the layout of SDPA."""
+        """Return this sequence's tokens of `x`, padded, as [1, heads, length, head_dim].
+
+        `x` is [tokens, heads, head_dim]. The shared prompt's positions are zero unless `is_key`.
+        """
         step = max(1, 2 ** (self.length.bit_length() - 1) // LENGTHS_PER_DOUBLING)
         own, padding = x[self.own], -self.length % step
         if self.first_query or padding:
@@ -45,7 +54,10 @@ class LongSequence(NamedTuple):
         return own[None].transpose(1, 2)
 
     def unpadded(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Undo `padded`, and return the prompt's tokens and the queries' apart."""
+        """Split a padded tensor into the shared prompt's tokens and the sequence's own.
+
+        `x` is [1, heads, length, head_dim], and both results are [tokens, heads, head_dim].
+        """
         tokens = x[0].transpose(0, 1)
         return tokens[: self.first_query], tokens[self.first_query : self.length]
 
@@ -53,7 +65,7 @@ class LongSequence(NamedTuple):
 def forward(
     sequence: LongSequence, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float
 ) -> list[Any]:
-    """Fill in the sequence's part of `out`, and return what `backward` needs beside the inputs."""
+    """Compute one sequence's attention into `out`, and return cuDNN's state for `backward`."""
     inputs = sequence.padded(q, False), sequence.padded(k, True), sequence.padded(v, True)
     result, lse, *sizes, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
         *inputs, None, True, is_causal=True, scale=scale

@@ -33,9 +33,9 @@ class Header(NamedTuple):
 
 
 class TensorFiles:
-    """Reads any region of a tensor from safetensors files, which may each store a part of it.
+    """Reads any slice of a tensor from safetensors files, which may each store a part of it.
 
-    `stored` lists each stored region with the name of its file and its key in that file.
+    `stored` lists each stored slice with the name of its file and its key in that file.
     """
 
     def __init__(self, folder: Path, stored: Iterable[tuple[Region, str, str]]) -> None:

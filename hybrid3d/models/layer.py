@@ -12,7 +12,7 @@ from hybrid3d.models.weights import ModulePath, Shape, Weight
 
 
 class Sublayer(ABC):
-    """Declares what a mixer, an MLP and a norm must each say about themselves."""
+    """The interface by which an attention module, MLP or norm gives its weights and costs."""
 
     @abstractmethod
     def weights(self, path: ModulePath, hidden_size: int) -> Iterator[Weight]:

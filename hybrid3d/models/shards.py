@@ -80,7 +80,7 @@ def _row_chunk(region: Region, index: int, count: int) -> Region:
 
 
 def _megatron_qkv(qkv: list[Region], kv_heads: int, rank: int, tp: int) -> list[Region]:
-    """Split QKV as Megatron does: order the rows by KV group, and give each rank an equal run."""
+    """Return a TP rank's QKV slices in Megatron: an equal part of the rows, ordered by KV group."""
     pieces = in_a_row(_row_chunk(part, i, kv_heads) for i in range(kv_heads) for part in qkv)
     size = sum(part.size for part in qkv) // tp
     return [p.region for piece in pieces for p in piece.clip(rank * size, (rank + 1) * size)]

@@ -11,7 +11,7 @@ from hybrid3d.planner.timing import switch_seconds
 
 
 def figures(job: Job, cluster: Cluster, found: Estimate) -> dict[str, Any]:
-    """Return a job's memory, its seconds and the cost of its switch to generation, for JSON."""
+    """Return a job's memory, time and resharding estimates as a dict that can be dumped as JSON."""
     model, layout, item = job.actor.model, job.actor.layout, item_bytes(job)
     ranks = layout.replica(0)
     received = item * max(sizes.lacking(model, job.generation, rank) for rank in ranks)

@@ -15,7 +15,7 @@ PENDING_TOKEN_BYTES = 26  # a token in flight, and its copy from the last finish
 
 
 def batch_bytes(job: Job, load: Load, rank: int) -> int:
-    """Estimate a rank's host memory for the tokens that it owns, and those that it computes on."""
+    """Estimate a rank's host bytes for the responses it stores and those it runs the model on."""
     actor, trajectories = job.actor, load.prompts * load.samples
     layout, tokens = actor.layout, trajectories * load.length
     owned, dispatched = OWNED_TOKEN_BYTES, DISPATCHED_TOKEN_BYTES

@@ -38,7 +38,7 @@ class Load(NamedTuple):
 
 
 def load_of(config: Config, prompt: int | None = None, response: int | None = None) -> Load:
-    """Return a step's load at the given prompt and response lengths, or else at their limits."""
+    """Return a step's sample counts and lengths. Lengths not given are the config's limits."""
     data = config.data
     for name, typical in ("prompt", prompt), ("response", response):
         if (typical or 0) > (limit := getattr(data, f"max_{name}_length")):

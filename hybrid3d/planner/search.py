@@ -44,7 +44,11 @@ MARGIN = 0.97  # the fraction of a GPU's memory that the search may fill
 
 
 def _preference(found: Estimate) -> tuple[bool, bool, float]:
-    """Rank first what fits, then what fits the GPUs alone, each by speed; then the rest by size."""
+    """Return a sort key that puts the best estimate first.
+
+    Jobs that fit both GPU and host memory come first, and then those that fit only the GPUs, each
+    by step time. The rest follow by peak GPU memory.
+    """
     return not found.fits_gpu, not found.fits, found.step_seconds if found.fits_gpu else found.peak
 
 
@@ -86,7 +90,7 @@ class Search:
     def ranked(self) -> list[tuple[Settings, Estimate]]:
         """Return every legal layout with its best token budgets and offloads, and its estimate.
 
-        They are sorted by `_preference`.
+        Those that fit come first, sorted by step time.
         """
         found = []
         for layout in self._layouts():
@@ -132,7 +136,10 @@ class Search:
                 yield choice
 
     def _best_for(self, layout: Settings) -> tuple[Settings, Estimate]:
-        """Add the fastest token budgets and offloads that fit to a layout, or else the leanest."""
+        """Return a layout with the fastest token budgets and offloads that fit, and its estimate.
+
+        If none fit, it gets those that need the least GPU memory.
+        """
 
         @cache
         def tried(budgets: tuple[int, int], offloads: int) -> tuple[Settings, Estimate]:

@@ -38,7 +38,10 @@ def _weights(model: ModelSpec, part: Part) -> list[Weight]:
 
 
 def count_parts(model: ModelSpec, layout: Layout, stages: range) -> Counter[Part]:
-    """Count the embedding, the output and each distinct layer in these pipeline stages."""
+    """Count how often the embedding, the output and each distinct layer occur in these stages.
+
+    The keys are "embedding", "output", and the index of the model's first layer of each kind.
+    """
     first, last = 0 in stages, len(layout.stages) - 1 in stages
     counts: Counter[Part] = Counter()
     for stage in stages:
@@ -74,7 +77,7 @@ def training_parameters(model: ModelSpec, layout: Layout, rank: int) -> Paramete
 
 @cache
 def _generation_pieces(model: ModelSpec, part: Part, sharding: Sharding) -> tuple[PieceIndex, int]:
-    """Return the pieces of one part of a model that a vLLM rank needs, and their total size."""
+    """Return the slices of a layer, embedding or head that a vLLM rank needs, and their size."""
     shards = generation_shards(model, sharding, _weights(model, part))
     pieces = [piece for shard in shards for piece in shard.pieces]
     return PieceIndex(pieces), sum(piece.region.size for piece in pieces)
@@ -84,7 +87,10 @@ def _generation_pieces(model: ModelSpec, part: Part, sharding: Sharding) -> tupl
 def _reused(
     model: ModelSpec, part: Part, training: Sharding, fsdp: Split, generation: Sharding
 ) -> int:
-    """Count the elements of one part of a model that a rank both trains and generates with."""
+    """Count the elements of a layer, embedding or head that a rank holds in both layouts.
+
+    Those are the training layout and vLLM's, so these elements need not be received.
+    """
     shards = (s.shard(*fsdp) for s in split_for_training(model, _weights(model, part), training))
     wanted, _ = _generation_pieces(model, part, generation)
     return sum(found.size for s in shards for p in s.pieces for found, _ in wanted.find(p.region))

@@ -23,8 +23,8 @@ from hybrid3d.training.learner import Learner, Metrics, Terms
 class Actor:
     """Updates the policy. Every method but `objective` is a collective.
 
-    Old log-probs are those of the weights that a step begins with, so the first update's forward
-    pass gives its share of them. Only the other responses need a separate pass.
+    Old log-probs come from the weights that a step begins with, so the first mini-batch gets them
+    from its own update's forward pass. Only the other responses need a separate pass.
     """
 
     def __init__(self, learner: Learner, loss: PolicyLoss, config: Config) -> None:
@@ -38,7 +38,10 @@ class Actor:
 
     @property
     def needs_all_log_probs_first(self) -> bool:
-        """Whether a KL penalty or normalised importance weights need them before any update."""
+        """Whether every response needs its old log-probs before the first update.
+
+        That is so with a KL penalty in the reward, or with batch-normalised importance weights.
+        """
         return self._config.algorithm.use_kl_in_reward or self._normalises
 
     def add_old_log_probs(self, batch: Batch, step: int) -> None:
@@ -47,7 +50,10 @@ class Actor:
         self._check(batch, step)
 
     def add_missing_log_probs(self, batch: Batch, step: int) -> None:
-        """Compute the old log-probs that the step's first update will not give."""
+        """Compute the old log-probs that are needed outside the first mini-batch.
+
+        The first mini-batch gets its own from its update. Does nothing if the batch has them.
+        """
         if not hasattr(batch.tokens, "old_log_probs"):
             first, needed = (
                 set(self.learner.mini_batches(batch, step)[0]),
@@ -117,7 +123,11 @@ class Actor:
         return (sums.sum() / batch.lengths.sum()).item()
 
     def _needed(self, batch: Batch, step: int) -> list[bool]:
-        """Mark the responses that can have a gradient, and one per mini-batch for the check."""
+        """Return, for each response, whether the update must run the model on it.
+
+        `skip_zero_advantages` skips the responses that can have no gradient. One per mini-batch is
+        always kept, so that its log-probs can be checked against vLLM's.
+        """
         config = self._config.actor
         skips = config.skip_zero_advantages and config.policy_loss.loss_mode in POLICY_LOSSES
         if not skips or config.use_kl_loss or config.entropy_coeff:

@@ -11,10 +11,11 @@ from hybrid3d.config.schema import Algorithm
 
 
 class Outcomes(NamedTuple):
-    """What a step's responses earned, in float64 on the CPU. It has trained tokens only.
+    """An advantage estimator's input: a step's rewards and values, in float64 on the CPU.
 
-    A user's estimator gets the whole step. The built-in ones get one rank's tokens, in which the
-    other ranks' responses are empty runs, and add up over the ranks with `all_reduce`.
+    It covers trained tokens only. A custom estimator gets the whole step. The built-in ones get one
+    rank's tokens, in which the other ranks' responses have length 0, and add up over the ranks with
+    `all_reduce`.
     """
 
     rewards: Tensor  # [tokens]: the score on each response's last, less any KL penalty

@@ -1,4 +1,4 @@
-"""The estimator and the loss that a config names."""
+"""Looks up the advantage estimator and the policy loss that a config names."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,14 @@ from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyLoss
 
 
 class Functions(NamedTuple):
-    """The two functions that make an algorithm."""
+    """The advantage estimator and the policy loss, which together define an RL algorithm."""
 
     estimator: Estimator
     policy_loss: PolicyLoss
 
 
 def choose_algorithm(config: Config) -> Functions:
-    """Look up the built-in functions that the config names, or import the user's own."""
+    """Return the config's advantage estimator and policy loss, importing any custom ones."""
     loss_key = "actor_rollout_ref.actor.policy_loss.loss_mode"
     return Functions(
         choose(ESTIMATORS, config.algorithm.adv_estimator, "algorithm.adv_estimator"),

@@ -12,9 +12,10 @@ from hybrid3d.ppo.kl import kl_estimate
 
 
 def add_rewards(batch: Batch, config: Algorithm, kl_coefficient: float) -> float | None:
-    """Put each score on its response's last token, and subtract any KL penalty.
+    """Set `batch.tokens.rewards`: each score on its response's last token, less any KL penalty.
 
-    Returns the mean KL per token of a response, if there is a penalty. A collective.
+    Returns the KL averaged over each response's tokens and then over the responses, or None if
+    there is no penalty. A collective.
     """
     tokens, responses = batch.tokens, batch.responses
     tokens.rewards = torch.where(responses.is_last(), responses.spread(batch.scores), 0)
@@ -26,7 +27,7 @@ def add_rewards(batch: Batch, config: Algorithm, kl_coefficient: float) -> float
 
 
 def add_advantages(batch: Batch, estimator: Estimator, config: Algorithm) -> None:
-    """Add the columns `advantages` and `returns`. A collective."""
+    """Compute per-token `advantages` and `returns` and add them to the batch. A collective."""
     tokens = batch.tokens
     values = tokens.values.double() if hasattr(tokens, "values") else None
     baselines = torch.tensor([each.baseline for each in batch.trajectories], dtype=torch.float64)
@@ -46,7 +47,10 @@ def add_advantages(batch: Batch, estimator: Estimator, config: Algorithm) -> Non
 def _on_the_whole_step(
     batch: Batch, own: Outcomes, estimator: Estimator, config: Algorithm
 ) -> Tensor:
-    """Call a user's estimator on rank 0, with all ranks' tokens, and return this rank's part."""
+    """Run a custom advantage estimator on rank 0, with the tokens of all ranks.
+
+    Returns the advantages and returns of this rank's tokens, as [2, tokens].
+    """
     world, columns = batch.world, [x for x in (own.rewards, own.values) if x is not None]
     shares = world.gather_on_rank0((batch.own, torch.stack(columns).numpy()))
     results: list[Tensor] = []

@@ -22,7 +22,11 @@ KL_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
-    """Estimate the KL at each token. A kind that ends in `+` takes k2's unbiased gradient."""
+    """Return each token's estimate of the KL divergence from the reference policy.
+
+    `kind` names the estimator, such as k1 or k3. With a trailing `+` the value stays the same, but
+    the gradient is that of k2, which is unbiased.
+    """
     x = log_probs - ref_log_probs
     value = KL_ESTIMATORS[kind.removesuffix("+")](x)
     if kind.endswith("+"):
@@ -32,7 +36,7 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
 
 
 def next_kl_coefficient(current: float, mean_kl: float, sequences: int, config: KlControl) -> float:
-    """Move an adaptive KL coefficient towards the one that would meet the target KL."""
+    """Return the next step's KL coefficient, adapted towards `target_kl` unless it is fixed."""
     if config.type == "fixed":
         return current
     error = min(max(mean_kl / config.target_kl - 1, -0.2), 0.2)

@@ -11,7 +11,7 @@ from hybrid3d.config.schema import Actor, RolloutCorrection
 
 
 class PolicyInputs(NamedTuple):
-    """What a policy loss receives: the trained tokens of some whole responses."""
+    """A policy loss's input: flat per-token tensors, in which no response is cut in two."""
 
     log_probs: Tensor  # the only one with a gradient
     old_log_probs: Tensor
@@ -70,7 +70,10 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 def importance_weights(
     old_log_probs: Tensor, rollout_log_probs: Tensor, responses: Ragged, config: RolloutCorrection
 ) -> Tensor:
-    """Return each token's probability under the trainer over that under vLLM, untruncated."""
+    """Return each token's untruncated importance ratio, trainer probability over vLLM's.
+
+    With `rollout_is=sequence`, every token gets the ratio of its whole response.
+    """
     gap = old_log_probs - rollout_log_probs
     if config.rollout_is == "sequence":
         gap = responses.spread(responses.sum(gap))

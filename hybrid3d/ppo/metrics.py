@@ -1,4 +1,4 @@
-"""A step's figures about its responses, under verl's names."""
+"""Computes a step's metrics about its responses, under the names that verl logs them by."""
 
 import math
 from collections import defaultdict
@@ -26,7 +26,7 @@ def _variance(mean: float, mean_square: float, count: int) -> float:
 
 
 def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) -> Metrics:
-    """Describe all of a step's responses, of which `kept` are trained on."""
+    """Return length and reward metrics of a step's responses, `kept` of which are trained on."""
     metrics, data = Metrics(), config.data
     for name, lengths, limit in (
         ("prompt_length", [len(t.prompt.ids) for t in trajectories], data.max_prompt_length),
@@ -53,7 +53,7 @@ def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) 
 
 
 def reward_metrics(batch: Batch) -> Metrics:
-    """Describe the scores, advantages, returns and values that are trained on. A collective."""
+    """Return statistics of the batch's scores, advantages, returns and values. A collective."""
     tokens = batch.tokens
     columns = {"advantages": tokens.advantages, "returns": tokens.returns}
     if has_values := hasattr(tokens, "values"):
@@ -75,7 +75,10 @@ def reward_metrics(batch: Batch) -> Metrics:
 
 
 def staleness_metrics(trajectories: list[Trajectory], version: int) -> Metrics:
-    """Describe how far the weights that sampled the responses lag behind those of `version`."""
+    """Return metrics of how many steps old the weights that sampled the responses are.
+
+    `version` is the number of steps that have finished by now.
+    """
     values = {
         "spans": [each.last_version - each.version + 1 for each in trajectories],
         "staleness": [version - each.last_version for each in trajectories],
@@ -88,7 +91,10 @@ def staleness_metrics(trajectories: list[Trajectory], version: int) -> Metrics:
 
 
 def agreement_metrics(batch: Batch, version: int, config: Config) -> Metrics:
-    """Compare vLLM's log-probs with the trainer's, on responses that have both. A collective."""
+    """Return metrics of how far vLLM's log-probs are from the trainer's. A collective.
+
+    Every response in `batch` must have both.
+    """
     old, rollout = batch.tokens.old_log_probs, batch.tokens.rollout_log_probs
     gap, p, q = old - rollout, old.exp().double(), rollout.exp().double()
     columns = {"gap": gap, "k3": gap.expm1() - gap, "chi2": (2 * gap).expm1()}

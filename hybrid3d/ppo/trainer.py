@@ -29,7 +29,7 @@ MAX_UNSCORED_STEPS = 3
 
 
 class Trainer:
-    """The algorithm, as a program over a Session. It knows nothing of files, Megatron or vLLM."""
+    """Runs the RL algorithm's steps through a `Session`, which hides files, Megatron and vLLM."""
 
     def __init__(self, session: Session, functions: Functions) -> None:
         self.session, self.config, self._estimator = session, session.config, functions.estimator
@@ -93,7 +93,10 @@ class Trainer:
         return metrics | reward_metrics(batch)
 
     def _skip(self, generated: Batch) -> Metrics:
-        """Count a step in which no response can be trained on."""
+        """Finish a step that has no response to train on, and return its metrics.
+
+        Raises once `MAX_UNSCORED_STEPS` such steps have come in a row.
+        """
         log.warning(
             f"step {self.session.step + 1} has no response with a score, and trains nothing"
         )
@@ -107,9 +110,10 @@ class Trainer:
 
 
 def worth_training(trajectories: Sequence[Trajectory], config: Config) -> list[int]:
-    """List the responses that have a finite score and, under a group estimator, a baseline.
+    """Return the indices of the responses that have a finite score and tokens to train on.
 
-    A response that is left alone in its group has none: its score would become its advantage.
+    Under a group-relative estimator such as GRPO, a response that is the only such one in its group
+    is left out too. It has no baseline, so its score would become its advantage.
     """
     left = Counter(each.group for each in trajectories if each.trainable)
     compared = config.rollout.n > 1 and config.algorithm.adv_estimator in GROUP_ESTIMATORS

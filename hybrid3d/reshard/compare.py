@@ -14,7 +14,7 @@ MODULUS, CHUNK = 2**64, 2**24
 
 
 def checksums(pieces: Pieces, dtype: torch.dtype) -> dict[Region, int]:
-    """Compute each region's checksum, such that a tensor's regions sum to that of the whole.
+    """Return a checksum of each tensor slice, such that those of a tensor sum to the tensor's.
 
     The checksum adds up the elements' bits, each weighted by its position in the whole tensor.
     """
@@ -39,10 +39,11 @@ def first_difference(
     groups: list[list[int]],
     world: World,
 ) -> str | None:
-    """Name the first tensor whose checksums differ between training and generation. A collective.
+    """Name the first tensor that differs between trainer and vLLM, or return None. A collective.
 
-    Across the ranks, `trained` must cover each element exactly once. In `generating`, several
-    ranks of a group may report the same region.
+    `trained` and `generating` are this rank's checksums by tensor slice. Across the ranks,
+    `trained` must cover each element exactly once. In `generating`, several ranks of one of vLLM's
+    TP `groups` may report the same slice.
     """
     expected: Counter[str] = Counter()
     for region, value in (pair for each in world.gather(trained) for pair in each.items()):

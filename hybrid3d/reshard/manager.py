@@ -64,11 +64,12 @@ class MegatronVLLMShardingManager:
         least_block_bytes: int = 0,
         bytes_outside_the_block: int = 0,
     ) -> None:
-        """Plan the switch, allocate the lent block and start vLLM on it.
+        """Plan the resharding, allocate the memory that vLLM and training share, and start vLLM.
 
-        `least_block_bytes` is the largest single allocation that training makes. The block stays
-        mapped, so a smaller one could split free memory into two parts that are both too small.
-        `bytes_outside_the_block` are left free for what training allocates on other streams.
+        That memory is one `LentBlock`. `least_block_bytes` is the largest single allocation that
+        training makes. The block stays mapped, so a smaller one could split free memory into two
+        parts that are both too small. `bytes_outside_the_block` are left free for what training
+        allocates on other streams.
         """
         self._trainer, self._rollout, self._world = trainer, rollout, world
         self._min_block_bytes = least_block_bytes
@@ -156,7 +157,10 @@ class MegatronVLLMShardingManager:
         return named | {"memory/kv_cache_gb": len(self.cache) / GIB}
 
     def generation_pieces(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[Region, Tensor]]:
-        """Yield each region of vLLM's parameters with its values. Call this inside the manager."""
+        """Yield each Hugging Face tensor slice in vLLM's `weights`, with its flat values.
+
+        Call this inside `with manager:`.
+        """
         for param_shard in self._param_shards:
             for region, at in param_shard.pieces:
                 yield region, weights[param_shard.name].view(-1)[at : at + region.size]
@@ -164,7 +168,7 @@ class MegatronVLLMShardingManager:
     def _place(
         self, located: list[Located], kept: list[range], bucket: int
     ) -> tuple[Placement, PieceIndex]:
-        """Return the generation weights' placement, and the pieces that this rank sends from."""
+        """Return where vLLM's weights go in memory, and an index of the slices to send from."""
         placement = place(located, self._param_shards, kept, bucket)
         return placement, PieceIndex(placement.pieces)
 
@@ -197,7 +201,7 @@ class MegatronVLLMShardingManager:
         self._rollout.start(self.weights | self._trainer.constants, self.cache)
 
     def _restart_on_new_block(self) -> None:
-        """Restart vLLM on a new block, with a smaller KV cache if the old size no longer fits."""
+        """Restart vLLM on newly allocated memory, shrinking the KV cache until it fits."""
         self.recoveries += 1
         log.warning(
             "the lent memory did not come back at its address on every rank, as something that "
@@ -219,9 +223,10 @@ class MegatronVLLMShardingManager:
 
 
 class FsdpVLLMShardingManager(MegatronVLLMShardingManager):
-    """Switches an FSDP model, whose fp32 shards stay in place during generation.
+    """Reshards an FSDP model for vLLM, leaving its fp32 shards in place during generation.
 
-    The whole generation shard lies in the lent block. Pieces are cast as they are copied or packed.
+    All of vLLM's weights lie in the memory that training reuses between rollouts (`LentBlock`).
+    They are cast as they are copied there or packed for sending.
     """
 
     def _place(

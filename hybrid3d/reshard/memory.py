@@ -1,4 +1,4 @@
-"""A rank generates in the trainer's parameter buffers, plus one block that it lends to training."""
+"""Manages vLLM's memory: the trainer's parameter buffers, and one block that both use in turn."""
 
 import gc
 from bisect import bisect_right
@@ -58,10 +58,10 @@ class _Alias:
 
 
 class LentBlock:
-    """A block that generation uses through `memory`, and lends to training between rollouts.
+    """A block of memory that vLLM uses through `memory`, and training reuses between rollouts.
 
-    On a GPU the block belongs to torch's caching allocator. Lending drops the tensor that owns it,
-    so the allocator splits it for gradients and activations; reclaiming allocates the same size
+    On a GPU the block belongs to torch's caching allocator. `lend` drops the tensor that owns it,
+    so the allocator splits it for gradients and activations. `reclaim` allocates the same size
     again, which gives the same address once those are gone. Nothing is unmapped, so CUDA graphs
     that point into the block stay valid. On a CPU the block is simply kept.
     """
@@ -90,11 +90,14 @@ class LentBlock:
             self._owner = None
 
     def release(self) -> None:
-        """Free the block permanently, including its anchor."""
+        """Free the block for good, including the small tensor that keeps its segment mapped."""
         self._owner = self._anchor = None
 
     def reclaim(self) -> bool:
-        """Take the block back from the allocator. If this fails, never touch `memory` again."""
+        """Take the block back from the allocator, and return whether it has its old address.
+
+        If it does not, `memory` must never be touched again.
+        """
         if self._owner is None and not self._try_to_own():
             gc.collect()  # A reference cycle may still hold an activation.
             torch.cuda.synchronize()

@@ -1,8 +1,9 @@
-"""Place a rank's generation weights, and plan the local copies that move its own shard there.
+"""Choose the addresses of a rank's vLLM weights, and plan the local copies that put them there.
 
-Addresses count elements in one space: the kept buffers, then the lent block. Every copy is a move:
-its source is dead afterwards, and its target was dead before. So the same copies, swapped and in
-reverse order, restore the training layout from any point, with no communication.
+Addresses count elements in one space: first the trainer's parameter buffers ("kept"), and then the
+`LentBlock` that vLLM and training use in turn ("lent"). Every copy is a move: its source is not
+needed afterwards, and its target was not needed before. So the same copies, swapped and in reverse
+order, restore the training layout from any point, with no communication.
 """
 
 from bisect import bisect_left, bisect_right
@@ -70,9 +71,10 @@ def place(
     kept: Sequence[range],
     bucket: int,
 ) -> Placement:
-    """Place the generation weights in the kept buffers as far as they fit, and the rest after them.
+    """Return a placement of vLLM's weights that reuses the trainer's parameter buffers.
 
-    `kept` has the kept buffers' address ranges. The lent block starts after the last one.
+    `kept` has those buffers' address ranges. What does not fit in them goes into the `LentBlock`,
+    which starts after the last one.
     """
     training = sorted(training, key=lambda located: located[1])
     wanted = PieceIndex(piece for param_shard in generation for piece in param_shard.pieces)
@@ -121,7 +123,7 @@ def place(
 
 
 def place_apart(source: PieceIndex, generation: Sequence[ParamShard], lent: int) -> Placement:
-    """Place all generation weights in the lent block at address `lent`, and move nothing else."""
+    """Return a placement of all vLLM's weights from address `lent` on, apart from the trainer's."""
     starts = list(accumulate((align(param_shard.size) for param_shard in generation), initial=lent))
     addresses = {
         param_shard.name: start for param_shard, start in zip(generation, starts, strict=False)
@@ -139,7 +141,11 @@ def _assign_addresses(
     kept: Sequence[range],
     bucket: int,
 ) -> tuple[dict[str, int], int]:
-    """Fill the kept memory around the `fixed` parameters, and put the rest in the lent block."""
+    """Return each parameter's address, and the end of the weights in the `LentBlock`.
+
+    The `fixed` parameters keep their addresses. The others fill the gaps around them in the
+    trainer's buffers `kept`, and what does not fit goes into the block.
+    """
     taken = sorted((fixed[s.name], fixed[s.name] + s.size) for s in param_shards if s.name in fixed)
     holes = []
     for span in kept:
@@ -150,9 +156,10 @@ def _assign_addresses(
             start = align(high)
 
     def staging_risk(param_shard: ParamShard) -> int:
-        """Rank a parameter by the staging that it may need. The highest go to the lent block.
+        """Return 0, 1 or 2 for how much scratch memory moving a parameter in place may need.
 
         One that is only received needs none, and a local one larger than a bucket needs the most.
+        Those that score highest are the first to be left out of the trainer's buffers.
         """
         return (
             0 if param_shard.name not in origin else 1 + (origin[param_shard.name][0].size > bucket)
@@ -184,7 +191,11 @@ def _assign_addresses(
 def _order_copies(
     training: Sequence[Located], placed: PieceIndex, staging: int
 ) -> tuple[list[Copy], int]:
-    """Order the moves so that nothing unread is overwritten. `staging` is the bucket's address."""
+    """Return the local copies in an order that overwrites nothing before it has been read.
+
+    Cycles are broken through scratch memory at address `staging`. The second result is the number
+    of elements that this needs.
+    """
 
     def moves(index: int, address: int) -> list[Copy]:
         return [Copy(b, a) for a, b in copies_between(placed, training[index][0].at(address))]

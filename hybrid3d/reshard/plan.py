@@ -20,7 +20,7 @@ Distance = Callable[[int, int], Any]
 
 
 class Offer(NamedTuple):
-    """A region that a rank can send, and the other offers that overlap it."""
+    """A tensor slice that one rank can send, and the other senders' slices that overlap it."""
 
     sender: int
     region: Region
@@ -45,9 +45,11 @@ def _offers(held: Regions) -> dict[str, list[Offer]]:
 
 
 def plan_transfers(held: Regions, wanted: Regions, rank: int, distance: Distance) -> Transfers:
-    """Plan what `rank` sends and receives. Each element comes once, from its nearest holder.
+    """Return the tensor slices that `rank` sends and receives, keyed by (sender, receiver).
 
-    For the other ranks, `wanted` needs to list only the tensors that `rank` holds a part of.
+    `held` and `wanted` give the slices that each rank has and needs. Each element comes once, from
+    its nearest holder. For the other ranks, `wanted` needs to list only the tensors that `rank`
+    holds a part of.
     """
     offers = _offers(held)
     transfers: Transfers = defaultdict(list)
@@ -72,7 +74,10 @@ def plan_transfers(held: Regions, wanted: Regions, rank: int, distance: Distance
 def plan_switch(
     model: ModelSpec, layout: GenerationLayout, rank: int, ranks_per_node: int
 ) -> Transfers:
-    """Plan `rank`'s transfers. All stay within its training replica, which has the whole model."""
+    """Return the tensor slices that `rank` sends and receives to reshard the weights for vLLM.
+
+    All transfers stay within its training replica, whose ranks together hold the whole model.
+    """
     training, ranks = layout.training, layout.training.replica(rank)
     stages = [stage_weights(model, training, stage) for stage in range(len(training.stages))]
     trained = {weight.vllm for stage in training.own_stages(rank) for weight in stages[stage]}

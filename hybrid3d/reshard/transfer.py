@@ -1,4 +1,4 @@
-"""Carry out a switch's plan: the copies within a rank, and the buckets sent between ranks."""
+"""Carry out resharding: the copies within a rank, and the buckets sent between ranks."""
 
 import time
 from collections import deque
@@ -34,10 +34,10 @@ class Round(NamedTuple):
 def lay_out_rounds(
     rounds: Sequence[Transfers], rank: int, source: PieceIndex, target: PieceIndex, staging: int
 ) -> tuple[list[Round], int]:
-    """Lay out this rank's rounds at address `staging`. Also return how many elements they use.
+    """Return this rank's copies and messages for each round, and the scratch elements they use.
 
-    The rank sends from `source` and receives into `target`. Rounds alternate between two buckets,
-    so that one is unpacked while the next is in flight.
+    The rank sends from `source` and receives into `target`. Rounds alternate between two buckets at
+    address `staging`, so that one is unpacked while the next is in flight.
     """
 
     def lay_out(transfers: Transfers, start: int) -> tuple[Round, int]:
@@ -67,9 +67,10 @@ def lay_out_rounds(
 
 
 def connect_peers(transfers: Transfers, rank: int, device: torch.device) -> None:
-    """Send one element over each link that the switch uses. All ranks of a replica must call this.
+    """Send one element between each pair of ranks in `transfers`, so that NCCL connects them.
 
-    NCCL allocates a link's buffers at its first use, which must precede sizing the KV cache.
+    NCCL allocates a link's buffers at its first use, which must precede sizing the KV cache. All
+    ranks of a training replica must call this.
     """
     operations = [
         dist.P2POp(dist.isend, torch.zeros(1, device=device), receiver)
@@ -104,7 +105,7 @@ class Converter:
             self._done -= 1
 
     def reset(self) -> None:
-        """Return to training without copying back. This is valid if no source was overwritten."""
+        """Mark the copies as undone without copying back, for when no source was overwritten."""
         self._done = 0
 
 

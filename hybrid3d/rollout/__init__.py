@@ -1,1 +1,1 @@
-"""Generation with vLLM, on memory that the trainer lends."""
+"""Generation with vLLM, which shares its GPU memory with the trainer."""

@@ -57,8 +57,8 @@ class BurstScheduler(AsyncScheduler):
     def _admit_in_batches(self, *arguments: Any) -> Any:
         """Schedule a pass, admitting waiting requests only once several can start together.
 
-        A pass that starts a request has no burst and no CUDA graph. If each finished request were
-        replaced at once, nearly every pass would be that slow for as long as requests wait.
+        A pass that starts a request runs a single step, without a CUDA graph. If each finished
+        request were replaced at once, nearly every pass would be that slow while requests wait.
         """
         max_num_seqs = self.scheduler_config.max_num_seqs
         self.max_num_running_reqs = (
@@ -75,7 +75,10 @@ class BurstScheduler(AsyncScheduler):
         return step
 
     def _update_request_with_output(self, request: Any, tokens: list[int]) -> tuple[Any, bool]:
-        """Append a burst's tokens in bulk, and leave only the last to vLLM's per-token checks."""
+        """Append several decode steps' tokens at once, with vLLM checking only the last.
+
+        Returns the tokens that were kept, and whether the request has stopped.
+        """
         early = tokens[:-1]
         fits = request.num_output_tokens + len(tokens) <= request.max_tokens
         no_stop_token = request.sampling_params.all_stop_token_ids.isdisjoint(early)

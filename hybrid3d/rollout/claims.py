@@ -1,4 +1,4 @@
-"""Sharing out trajectories among the generation replicas, and counting them, without a driver."""
+"""Assigns trajectories to vLLM replicas and counts finished groups, through shared counters."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 
 class Claims:
-    """Tells one replica which trajectories to start, by their indices.
+    """Tells one vLLM replica the indices of the trajectories that it should generate.
 
-    As many as the replicas have places for are dealt out at once, with no communication. Replicas
-    claim the rest a group at a time, from a counter that they share, so each is started once.
+    As many as the replicas can run at once are assigned up front, with no communication. Replicas
+    claim the rest a prompt's group at a time, from a shared counter, so each is started once.
     """
 
     def __init__(
@@ -22,9 +22,11 @@ class Claims:
         add_to_counter: Callable[[int], int],
         whole_groups: bool = False,
     ) -> None:
-        """`groups` maps each index to its group. `add_to_counter` returns the count after adding.
+        """Assign this replica its first trajectories, up to about `places` of them.
 
-        Without `whole_groups`, the deal may split a group to give the replicas equal shares.
+        A lone replica gets them all. `groups` maps each trajectory's index to its group, and
+        `add_to_counter` adds to the shared counter and returns its new value. Without
+        `whole_groups`, a group may be split so that the replicas start with equally many.
         """
         indices = list(groups)
         dealt = len(indices) if replicas == 1 else min(len(indices), places * replicas)
@@ -41,7 +43,10 @@ class Claims:
         self._add, self.exhausted = add_to_counter, not self._rest
 
     def claim(self, room: int) -> list[int]:
-        """Claim about `room` more trajectories, in whole groups, or fewer if none are left."""
+        """Claim about `room` more trajectories, never splitting a group, and return their indices.
+
+        There are fewer, or none, once the unclaimed trajectories run out.
+        """
         if self.exhausted or not room:
             return []
         count = -(-room // len(self._rest[-1]))
@@ -55,23 +60,32 @@ def _runs(indices: Iterable[int], groups: Mapping[int, int]) -> list[list[int]]:
 
 
 class Quota(NamedTuple):
-    """Generation may stop once `groups` more groups are whole, and all those in `due` are."""
+    """Says when generation may stop early, leaving the other responses unfinished.
+
+    All responses must have finished in `groups` more groups, and in every group listed in `due`.
+    """
 
     groups: int
     due: Collection[int]
 
 
 class Tally:
-    """Counts whole groups over all replicas, each of which has all of a group or none of it."""
+    """Counts, over all vLLM replicas, the groups all of whose responses have finished.
+
+    Each group must be generated entirely on one replica.
+    """
 
     def __init__(
         self, groups: Iterable[int], quota: Quota, add_to_counter: Callable[[str, int], int]
     ) -> None:
-        """`groups` has the group of each unfinished trajectory."""
+        """Start counting towards `quota`. `groups` gives each unfinished trajectory's group."""
         self._unfinished, self._quota, self._add = Counter(groups), quota, add_to_counter
 
     def has_enough(self, ended: list[int]) -> bool:
-        """Count the groups of this replica's newly ended trajectories, and check the quota."""
+        """Record newly finished trajectories, and return whether the job's quota is now met.
+
+        `ended` gives the group of each trajectory that has just finished on this replica.
+        """
         self._unfinished.subtract(ended)
         whole, (wanted, due) = {g for g in ended if not self._unfinished[g]}, self._quota
         all_due = not due or self._add("due", len(whole.intersection(due))) == len(due)

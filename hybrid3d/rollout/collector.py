@@ -22,8 +22,8 @@ TRAINING, VALIDATION = 0, 1  # the two streams of random numbers
 class Collector:
     """Turns prompts into finished trajectories. Every method is a collective.
 
-    `version` is the number of finished steps, which names the weights that sample. A group is
-    whole when all of its responses have finished.
+    `version` is the number of finished training steps, which identifies the weights that sample. A
+    group is all the responses to one prompt.
     """
 
     def __init__(self, config: Config, replicas: Replicas, scorer: Scorer) -> None:
@@ -37,8 +37,8 @@ class Collector:
     def collect(self, draw: Callable[[], list[Prompt]], version: int) -> list[Trajectory] | None:
         """Return a training step's trajectories, or None if the prompts run out first.
 
-        A step has enough when `train_batch_size` groups are whole and, under DAPO's filter,
-        informative. It takes the oldest of them.
+        It generates until `train_batch_size` groups have all their responses finished and pass
+        DAPO's filter, if that is on. The oldest such groups are returned.
         """
         filtering, wanted = self._config.algorithm.filter_groups, self._config.data.train_batch_size
         self.dropped = self._drop_stale(version)
@@ -87,7 +87,7 @@ class Collector:
         return _numbered(groups)
 
     def new_groups(self, prompts: Sequence[Prompt], version: int) -> list[Group]:
-        """Make empty groups to train on, with new random numbers in each call."""
+        """Return a group of empty training trajectories per prompt, with new seeds each call."""
         self._version, self._draws = version, self._draws * (version == self._version) + 1
         greedy_too = self._config.algorithm.adv_estimator == "remax"
         stream = [TRAINING, version + 1, self._draws]
@@ -101,12 +101,16 @@ class Collector:
         return [group for group in self.pending if not _is_scored(group)]
 
     def _top_up(self, draw: Callable[[], list[Prompt]], version: int) -> None:
-        """Draw prompts until enough groups are in flight, or none are left."""
+        """Draw prompts until `in_flight` pending groups are unscored, or no prompts are left."""
         while len(self._unscored()) < self._schedule.in_flight and (prompts := draw()):
             self.pending += self.new_groups(prompts, version)
 
     def _run_a_round(self, running: list[Group], needs_more: bool, version: int) -> None:
-        """Generate until the groups that are due are whole and, if `needs_more`, a round's are."""
+        """Generate until every group that would otherwise become too stale has finished.
+
+        If `needs_more`, at least the schedule's `per_round` of the `running` groups must finish
+        too.
+        """
         groups = [*filter(_is_scored, self.pending), *running]
         groups.sort(key=lambda group: -_lag(group, version))
         due = self._schedule.count_due([_lag(group, version) for group in groups])
@@ -125,12 +129,12 @@ class Collector:
         self.replicas.run(unfinished, temperature, version, self._scorer.begin, quota)
 
     def _filter(self, metric: str) -> None:
-        """Score the whole groups, and remove those that are not informative."""
+        """Score the finished groups, and drop those whose responses are all equal in `metric`."""
         self.score(whole := [group for group in self.pending if _is_whole(group)])
         self._remove([g for g in whole if not is_informative(self._responses([g]), metric)])
 
     def _drop_stale(self, version: int) -> int:
-        """Remove and count the groups that are too stale to be trained on under this version."""
+        """Drop the groups too stale to train on after `version` steps, and return how many."""
         stale = [group for group in self.pending if _lag(group, version) > self._schedule.max_lag]
         self._remove(stale)
         return len(stale)
@@ -146,7 +150,10 @@ class Collector:
         stream: list[int],
         greedy_too: bool = False,
     ) -> list[Group]:
-        """Make empty trajectories, each seeded by the run's seed, `stream` and its place."""
+        """Return a group of empty trajectories per prompt, each with its own sampling seed.
+
+        A seed derives from the run's seed, the integers in `stream` and the trajectory's index.
+        """
         temperatures = [sampling.temperature] * sampling.n + [0.0] * greedy_too
         entropy = np.random.SeedSequence([self._config.rollout.seed, *stream])
         states = entropy.generate_state(len(prompts) * len(temperatures), np.uint64)
@@ -160,7 +167,7 @@ class Collector:
         return groups
 
     def _responses(self, groups: list[Group]) -> list[Trajectory]:
-        """List the groups' sampled responses, each linked to its greedy one if there is one."""
+        """List the groups' sampled responses, each linked to any greedy baseline for ReMax."""
         n = self._config.rollout.n
         for group in groups:
             for each in group[:n]:

@@ -1,4 +1,4 @@
-"""Generation: the official vLLM in this rank's process, on weights and a cache that it is lent."""
+"""Runs the official vLLM in this rank's process, on weight and KV cache memory given to it."""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -63,16 +63,17 @@ class Engine:
         return len(self._active)
 
     def room(self) -> int:
-        """Return how many more trajectories are worth starting now.
+        """Return how many more trajectories should be submitted to vLLM now.
 
-        They start in batches, as a pass that starts one is slow, and only if none is waiting.
+        A scheduler pass that starts a request is slow, so they are submitted in batches. The result
+        is 0 until a whole batch has room and no request is waiting.
         """
         places = self.settings.max_sequences
         batch = max(1, int(places * bursts.REFILL_SHARE))
         return batch * (places - self.unfinished >= batch and not self.internals.scheduler.waiting)
 
     def submit(self, trajectory: Trajectory) -> None:
-        """Start on a trajectory, or go on with one that was aborted."""
+        """Submit a trajectory to vLLM. One that was aborted continues from its last token."""
         ids, name = (
             np.concatenate([trajectory.prompt.ids, trajectory.tokens.ids]),
             next(self._names),
@@ -142,7 +143,7 @@ class Engine:
         )
 
     def take_metrics(self) -> dict[str, float]:
-        """Return this rank's figures since the last call."""
+        """Return this rank's vLLM metrics, and reset its peak KV cache usage and preemptions."""
         usage, self._peak_usage = self._peak_usage, 0.0
         scheduler = self.internals.scheduler
         metrics = {"kv_cache_usage_max": usage}
@@ -162,7 +163,7 @@ class Engine:
         vllm_private.make_groups(groups, self._world.device, self.settings.peer_access)
 
     def cache_bytes(self, weight_bytes: int, reserved: int) -> int:
-        """Choose a size for the KV cache that leaves `reserved` bytes free. A collective."""
+        """Return a KV cache size in bytes that leaves `reserved` bytes free. A collective."""
         routing_bytes = self._routing.bytes_per_token if self._routing else 0
         return self.settings.cache_bytes(weight_bytes, reserved, routing_bytes)
 
@@ -188,7 +189,7 @@ class Engine:
         self._cache_to_zero.zero_()
 
     def sleep(self) -> None:
-        """Abort what is unfinished, and wait until vLLM no longer uses the lent memory."""
+        """Abort unfinished requests, and wait until training can safely reuse vLLM's memory."""
         self._abort_all()
 
     def stop(self) -> None:
@@ -200,7 +201,10 @@ class Engine:
 
 
 def _merged_routing(trajectory: Trajectory, recorded: np.ndarray) -> np.ndarray:
-    """Keep the experts that earlier tokens were sampled with, and add those of the new tokens."""
+    """Return a trajectory's expert choices, extended by those `recorded` for its new tokens.
+
+    Earlier tokens keep the experts that they were sampled with. Unknown choices are -1.
+    """
     positions = (len(trajectory.prompt.ids) + trajectory.length - 1) * (trajectory.length > 0)
     if trajectory.routing is None and len(recorded) == positions:
         return recorded

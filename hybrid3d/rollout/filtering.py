@@ -1,4 +1,4 @@
-"""DAPO's group filter, which keeps the groups that a group estimator can learn from."""
+"""DAPO's dynamic sampling filter, which drops prompts whose responses all score the same."""
 
 from collections.abc import Sequence
 

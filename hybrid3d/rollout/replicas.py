@@ -27,7 +27,7 @@ class Switch(Protocol):
 
 
 class Replicas:
-    """This rank's part in generation. Every method is a collective."""
+    """Coordinates this rank's vLLM engine with the other replicas. Every method is a collective."""
 
     def __init__(self, engine: "Engine", switch: Switch) -> None:
         self.engine, self.switch = engine, switch
@@ -45,13 +45,12 @@ class Replicas:
         on_finished: Callable[[Trajectory], None],
         quota: Quota | None = None,
     ) -> None:
-        """Switch to generation, work on the trajectories, and switch back.
+        """Switch to generation, generate the trajectories' responses, and switch back.
 
-        Without a quota all of them are finished. With one, the rest are interrupted once it is met,
-        and a later run goes on with them on the same replica, whose ranks keep their tokens.
-
-        Each gets one rank of its replica as its owner, which calls `on_finished` as soon as it
-        ends. Afterwards all ranks know its owner and its length.
+        Without a `quota`, all of them are finished. With one, the rest are interrupted once it is
+        met, and a later call continues them on the same replica, whose ranks keep their tokens.
+        Each trajectory gets one rank of its replica as its owner, which calls `on_finished` as soon
+        as it ends. Afterwards all ranks know its owner and its length.
         """
         lengths_before = [each.length for each in trajectories]
         with self.switch, self.engine.generating(temperature, version):
@@ -75,7 +74,10 @@ class Replicas:
         on_finished: Callable[[Trajectory], None],
         quota: Quota | None,
     ) -> dict[Trajectory, int]:
-        """Keep this replica's engine full while it should work, and map what this rank owns."""
+        """Feed this replica's engine until all trajectories finish or the quota is met.
+
+        Returns the trajectories that this rank owns, each mapped to its index in `trajectories`.
+        """
         engine, add = self.engine, partial(self._add_to_counter, next(_runs))
         new, claims = self._deal(trajectories, partial(add, "claimed"), quota is not None)
         tally = quota and Tally((each.group for each in trajectories), quota, add)
@@ -104,7 +106,10 @@ class Replicas:
     def _deal(
         self, trajectories: Sequence[Trajectory], add: Callable[[int], int], whole_groups: bool
     ) -> tuple[list[int], Claims]:
-        """List what this replica starts with: its interrupted groups first, and then new ones."""
+        """Return the indices that this replica starts with, and the `Claims` for getting more.
+
+        The groups that it left unfinished earlier come first, and then new ones.
+        """
         homes = {each.group: self.replica_of(each) for each in trajectories if each.interrupted}
         kept = [i for i, each in enumerate(trajectories) if homes.get(each.group) == self._replica]
         fresh = {i: each.group for i, each in enumerate(trajectories) if each.group not in homes}
@@ -123,7 +128,7 @@ class Replicas:
         return value
 
     def take_metrics(self) -> dict[str, float]:
-        """Return the figures of generation since the last call. Each is the worst rank's."""
+        """Return the generation metrics since the last call, each the maximum over the ranks."""
         own = self.switch.take_metrics() | self.engine.take_metrics()
         own["rollout/tail_share"] = self._tail_share
         own["timing_s/wait_for_slowest_replica"], self._waited = self._waited, 0.0

@@ -24,7 +24,11 @@ class RoutingLog:
         self.kept: dict[str, Tensor] = {}
 
     def attach(self, model: nn.Module, blocks: int, block_tokens: int) -> None:
-        """Call before graphs are captured. The spare last block takes padding, whose slot is -1."""
+        """Allocate a table of expert choices per KV cache slot, and hook the routers to it.
+
+        Call this before CUDA graphs are captured. The table has a spare last block for padding
+        tokens, whose slot is -1.
+        """
         shape = blocks + 1, block_tokens, len(self._layers), self._per_token
         self._table = torch.full(shape, -1, dtype=torch.int16, device=self._device)
         for module in model.modules():
@@ -33,9 +37,9 @@ class RoutingLog:
                 module.router.set_capture_fn(partial(_record, column))
 
     def keep(self, name: str, blocks: list[int], tokens: int) -> None:
-        """Copy the routing of a request's first `tokens`, before its blocks are freed.
+        """Save the expert choices of a request's first `tokens` before its KV blocks are freed.
 
-        What was kept when it was preempted stays, as far as it has not been computed again.
+        Choices that were saved at an earlier preemption stay, for the tokens beyond those.
         """
         index = torch.tensor(blocks, dtype=torch.int64).to(self._device, non_blocking=True)
         routing = self._table[index].flatten(0, 1)[:tokens]

@@ -34,7 +34,7 @@ def graph_sizes(sequences: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Settings:
-    """All that is fixed about a rank's generation engine."""
+    """The settings of a rank's vLLM engine, which stay fixed for the whole job."""
 
     config: Rollout
     actor: Role
@@ -57,9 +57,9 @@ class Settings:
         return self.world.has_peer_access(self.layout.groups()) and not refused
 
     def cache_bytes(self, weight_bytes: int, reserved: int, routing_bytes: int) -> int:
-        """Choose a size for the KV cache that leaves `reserved` bytes free. A collective.
+        """Return a KV cache size in bytes that leaves `reserved` bytes free. A collective.
 
-        `routing_bytes` more are needed for each cached token, if the routing is recorded.
+        If expert routing is recorded, each cached token needs `routing_bytes` more.
         """
         config, world = self.config, self.world
         sizes = self.actor.model, self.layout.tp, self.dtype.itemsize

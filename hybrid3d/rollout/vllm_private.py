@@ -56,7 +56,7 @@ def stay_on_this_stream() -> None:
     """Keep vLLM on the current CUDA stream.
 
     Unless it has seen a stream being set, vLLM moves the whole process to a new one. The allocator
-    keeps free memory by stream, so training could then not use the lent block.
+    keeps free memory by stream, so training could then not reuse the memory of vLLM's KV cache.
     """
     torch.cuda.set_stream(torch.cuda.current_stream())
 
@@ -94,7 +94,7 @@ class BindingLoader(BaseModelLoader):
     """Binds each of vLLM's parameters to a view of the trainer's memory, and loads no files."""
 
     def download_model(self, model_config: Any) -> None:
-        """There is nothing to download."""
+        """Do nothing, since the weights come from the trainer's memory and not from files."""
 
     def load_model(self, *arguments: Any, **options: Any) -> nn.Module:
         def drop_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -144,7 +144,10 @@ class _AllocateFromCache(TorchFunctionMode):
 
 
 class LentCache:
-    """Makes a worker put its KV cache into the lent block, and log routing by the cache's slots."""
+    """A mixin for vLLM's workers that puts the KV cache into memory shared with training.
+
+    If expert routing is recorded, it also attaches the `RoutingLog` before graphs are captured.
+    """
 
     def compile_or_warm_up_model(self: Any) -> Any:
         if (memory := _memory.get(None)) and memory.routing:
@@ -212,7 +215,7 @@ class Internals:
         )
 
     def busy(self) -> bool:
-        """Say whether any request is left, or any step that was scheduled ahead of its end."""
+        """Return whether vLLM still has a request, or an asynchronous step in flight."""
         return self.scheduler.has_requests() or bool(self._core.batch_queue)
 
     def shut_down(self) -> None:

@@ -142,10 +142,10 @@ class _Pass:
 
 @contextmanager
 def offloaded_activations(device: torch.device, backward_is_next: bool) -> Iterator[None]:
-    """Offload the tensors that autograd saves inside this context.
+    """Offload the tensors that autograd saves inside this context to host memory.
 
-    If `backward_is_next`, the last window of them also stays on the device. Otherwise none does,
-    since the windows of a pipeline's waiting micro-batches would add up.
+    If `backward_is_next`, the last `OFFLOAD_WINDOW` bytes of them also stay on the GPU. Otherwise
+    none do, since they would add up over the micro-batches that wait in a pipeline.
     """
     hooks = _Pass(device)
     with torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack):

@@ -16,11 +16,11 @@ LEAST_TOKENS = 16  # so that one outlier among a few comparable tokens does not 
 def log_prob_gaps(
     batch: Batch, log_probs: Tensor, version: int, least_count: int = 1
 ) -> Summary | None:
-    """Describe how far the trainer's log-probs are from vLLM's, where they should be equal.
+    """Return statistics of the absolute difference between the trainer's and vLLM's log-probs.
 
-    That is on the tokens that the weights of `version` sampled, if there are any. A response that
-    replays the routing of older weights has none. Beside stale tokens, the mean divides by at
-    least `least_count`. A collective.
+    Only tokens that the weights of step `version` sampled count, and the result is None if there
+    are none. A response that replays the expert routing of older weights is left out. If the batch
+    also has older tokens, the mean divides by at least `least_count`. A collective.
     """
     gaps = (log_probs - batch.tokens.rollout_log_probs).abs()
     if all(each.version == version for each in batch.trajectories):
@@ -36,7 +36,7 @@ def log_prob_gaps(
 
 
 def check_log_probs(batch: Batch, log_probs: Tensor, version: int, config: Config) -> None:
-    """Raise if the trainer's log-probs are far from those that were sampled with. A collective."""
+    """Raise if the trainer's log-probs are too far from vLLM's on average. A collective."""
     gap = gaps.mean if (gaps := log_prob_gaps(batch, log_probs, version, LEAST_TOKENS)) else 0.0
     precision = "fp8" if config.model.fp8 else str(config.model.dtype)
     tolerance = config.rollout.logprob_tolerance or TOLERANCES[precision]

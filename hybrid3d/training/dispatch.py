@@ -1,4 +1,4 @@
-"""Moving a pass's tokens from their owners to the ranks that compute on them, and back."""
+"""Sends tokens from the ranks that store them to those that run the model, and outputs back."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,14 +17,14 @@ from hybrid3d.job.role import Role
 class Dispatch:
     """The part of a batch that this rank's DP replica computes on. Creating it is a collective.
 
-    Every rank of the replica gets the token ids, and the routing of its own layers. Only the last
-    pipeline stage, which computes the loss, gets the per-token columns.
+    Every rank of the replica gets the token ids, and the expert routing of its own layers. Only the
+    last pipeline stage, which computes the loss, gets per-token tensors such as advantages.
     """
 
     def __init__(
         self, batch: Batch, by_dp_rank: Sequence[Sequence[int]], role: Role, columns: PerToken
     ) -> None:
-        """`by_dp_rank` lists the indices of the trajectories that each DP rank computes on."""
+        """Exchange the tokens. `by_dp_rank` lists the trajectory indices of each DP rank."""
         self._batch, self._role, self._layout = batch, role, role.layout
         rank, dp_rank = batch.world.rank, role.layout.dp_rank(batch.world.rank)
         self._outgoing: dict[int, list[int]] = defaultdict(list)  # own indices, by DP rank
@@ -59,7 +59,7 @@ class Dispatch:
         return self._layout.pp_rank(rank) == self._layout.pp - 1
 
     def routed_layers(self, rank: int) -> list[int]:
-        """List the places, among the model's expert layers, of those that a rank runs."""
+        """Return the MoE layers that a rank runs, as indices into the model's `expert_layers`."""
         layout, expert_layers = self._layout, self._role.model.expert_layers
         own = {layer for stage in layout.own_stages(rank) for layer in layout.layers(stage)}
         return [place for place, layer in enumerate(expert_layers) if layer in own]
@@ -78,7 +78,11 @@ class Dispatch:
         return arrays, {name: column[tokens].numpy() for name, column in vars(columns).items()}
 
     def return_outputs(self, outputs: Tensor) -> Tensor:
-        """Send outputs, as [channels, tokens], back to the tokens' owners. A collective."""
+        """Send the model's outputs to the ranks that own their tokens. A collective.
+
+        Returns the outputs for the tokens that this rank owns. Both are [outputs per token,
+        tokens].
+        """
         batch, layout = self._batch, self._layout
         first_of_last_stage = (layout.pp - 1) * layout.tp * layout.dp
         sources = {first_of_last_stage + dp * layout.tp: dp for dp in self._outgoing}

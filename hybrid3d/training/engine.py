@@ -56,8 +56,8 @@ def _one_token_each(count: int, world: World) -> Batch:
 class MegatronEngine:
     """Runs a frozen model. Every method is a collective, called with the same batch on all ranks.
 
-    Outputs are [channels, this rank's trained tokens], on the CPU. A language model has log-probs
-    and entropy as its channels, and a critic or reward model has one.
+    Outputs are on the CPU, with a column for each of this rank's trained tokens. A language model
+    gives two rows, log-probs and entropy, and a critic or reward model gives one.
     """
 
     def __init__(self, role: Role, dtype: torch.dtype, world: World, fallbacks: Fallbacks) -> None:
@@ -91,15 +91,15 @@ class MegatronEngine:
         self._read(model_files(self.role.folder, self.role.model, self.role.optional_tensors))
 
     def _prepare(self) -> None:
-        """Make whatever the model needs once its weights are loaded, which is nothing if frozen."""
+        """Let a subclass finish its setup once the weights are loaded. By default, do nothing."""
 
     def warm_up(self) -> None:
-        """Have cuBLAS and NCCL make their long-lived buffers before the lent block is taken."""
+        """Run a tiny pass, so that cuBLAS and NCCL allocate their buffers before vLLM starts."""
         with self._weights_on_device(changed=False), torch.no_grad():
             self._smallest_pass(self.role.forward_budget, None)
 
     def _smallest_pass(self, budget: Budget, loss: LossFunction | None) -> None:
-        """Run one token per DP rank, without the fallback, which could not make that smaller."""
+        """Run the model on one token per DP rank, with no retry if it runs out of memory."""
         batch = _one_token_each(self.role.layout.dp, self.world)
         self._run_schedule(Pass.over(batch, self.role, budget, PerToken()), loss)
         self._strategy.finish_pass(backward=loss is not None)
@@ -123,9 +123,10 @@ class MegatronEngine:
             files.read_into(Region.whole(name, constant.shape), constant)
 
     def _run(self, batch: Batch, budget: Budget, loss: LossFunction | None) -> Tensor:
-        """Make one pass over the batch, with a backward pass if there is a loss.
+        """Run the model on the batch, backward too if there is a loss, and return its outputs.
 
-        Out of memory, it is repeated in smaller micro-batches: at once, or else after a restart.
+        If memory runs out, the pass is retried with smaller micro-batches: at once if the
+        data-parallel strategy allows it, and otherwise after the job restarts.
         """
         fallbacks, world = self.fallbacks, self.world
         while True:
@@ -208,7 +209,7 @@ class TrainableEngine(MegatronEngine):
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Allocate the gradient buffers, and bring offloaded state to the device, for a while."""
+        """Keep gradient buffers and any offloaded state on the device inside this context."""
         gradients = self._strategy.gradients()  # first, while the lent block is in one piece
         with gradients, self._weights_on_device(changed=True), self.optimizer.on_device():
             yield
@@ -225,7 +226,7 @@ class TrainableEngine(MegatronEngine):
         return self.optimizer.step(lr)
 
     def take_metrics(self) -> dict[str, float]:
-        """Measure how evenly the updates since the last call have used the experts, if any."""
+        """Return expert load-balance metrics of the updates since the last call, or {} if dense."""
         if not (moe := self.role.model.moe):
             return {}
         load = torch.zeros(self.role.model.num_layers, moe.num_experts, device=self.world.device)
@@ -240,7 +241,10 @@ class TrainableEngine(MegatronEngine):
         return metrics | {"experts_unused": (load == 0).float().mean().item()}
 
     def load_state(self, files: Mapping[str, TensorFiles], updates: int) -> None:
-        """Load weights and Adam's moments, by kind, from a checkpoint of any layout."""
+        """Load the weights and Adam's moments from a checkpoint of any parallel layout.
+
+        `files` has the keys weight, exp_avg and exp_avg_sq. `updates` is Adam's step count.
+        """
         self.finish_param_sync()
         with self._weights_on_device(changed=True), self.optimizer.on_device():
             self._read(files["weight"])
@@ -250,7 +254,10 @@ class TrainableEngine(MegatronEngine):
             self.optimizer.set_updates(updates)
 
     def state(self) -> Iterator[tuple[Region, dict[str, Tensor]]]:
-        """Yield this rank's pieces of the master weights and moments. No other rank yields them."""
+        """Yield each tensor slice that this rank saves, with its master weights and moments.
+
+        No element is yielded by more than one rank.
+        """
         with self._weights_on_device(changed=False), self.optimizer.on_device(changed=False):
             for param_shard, region, tensors in self._optimizer_pieces():
                 if self._strategy.is_first_copy(param_shard):

@@ -30,7 +30,7 @@ Metrics = dict[str, float]
 
 
 class Terms(NamedTuple):
-    """What an objective computes for each token of some whole responses."""
+    """A training objective's per-token results: the loss, and the values to log."""
 
     loss: Tensor  # already weighted, so that its sum over a mini-batch is the loss
     sums: dict[str, Tensor]  # logged as their sums over a mini-batch
@@ -43,7 +43,10 @@ Objective = Callable[[Tensor, PerToken, Ragged], Terms]
 
 
 def split_into_mini_batches(batch: Batch, settings: Trained, seed: list[int]) -> list[list[int]]:
-    """List the responses of each update, over all PPO epochs. A prompt's group stays whole."""
+    """Return the response indices of each mini-batch, over all PPO epochs.
+
+    All responses to one prompt go into the same mini-batch.
+    """
     members = defaultdict(list)
     for index, trajectory in enumerate(batch.trajectories):
         members[trajectory.group].append(index)
@@ -78,7 +81,7 @@ class Learner:
         return batch.responses.spread(aggregation_weights(mode, batch.lengths, scale))
 
     def weighted(self, batch: Batch, indices: list[int]) -> Batch:
-        """Return these responses as a mini-batch that has the column `weights`."""
+        """Return the responses at `indices` as a mini-batch, with per-token loss `weights`."""
         mini = batch.select(indices)
         mini.tokens.weights = self.weights(mini)
         return mini
@@ -121,7 +124,7 @@ class Learner:
 
 
 def _logged(mini: Batch, outputs: Tensor, objective: Objective) -> Metrics:
-    """Evaluate the objective on each rank's own tokens, and reduce the values that it logs."""
+    """Return the metrics that the objective logs for a mini-batch, reduced over all ranks."""
     columns = {}
     if count := outputs.shape[1]:
         terms = objective(outputs, mini.tokens, Ragged(mini.lengths[mini.own]))

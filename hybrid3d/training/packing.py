@@ -28,7 +28,7 @@ def _input_length(trajectory: Trajectory) -> int:
 
 
 def count_tokens(trajectories: Trajectories, prefix_group: PrefixGroup) -> int:
-    """Count the positions that a prefix group takes in a packed sequence."""
+    """Return the packed length of responses that share a prompt, counting the prompt once."""
     prompt = trajectories[prefix_group[0]].prompt
     return len(prompt.ids) + sum(_input_length(trajectories[i]) for i in prefix_group)
 
@@ -36,9 +36,10 @@ def count_tokens(trajectories: Trajectories, prefix_group: PrefixGroup) -> int:
 def _prefix_groups(
     trajectories: Trajectories, indices: Sequence[int], limit: float
 ) -> list[PrefixGroup]:
-    """Cut each prompt's responses into prefix groups of at most `limit` tokens, or one response.
+    """Split each prompt's responses into lists that share one copy of the prompt when packed.
 
-    Responses that began under different weights stay apart, as the prompt's routing may differ.
+    Each list of indices packs into at most `limit` tokens, or else has a single response. Responses
+    that began under different weights stay apart, as the prompt's expert routing may differ.
     """
     prefix_groups = []
     for _, group in groupby(indices, lambda i: (trajectories[i].group, trajectories[i].version)):
@@ -54,7 +55,10 @@ def _prefix_groups(
 
 
 def _spread(sizes: Sequence[int], bins: int, most: float = np.inf) -> list[list[int]]:
-    """Put each index of `sizes`, largest first, into the lightest bin with under `most` items."""
+    """Balance items over `bins` by size, at most `most` in each, and return each bin's indices.
+
+    The largest item goes first, and each goes into the lightest bin that still has room.
+    """
     contents: list[list[int]] = [[] for _ in range(bins)]
     loads = [(0, index) for index in range(bins)]
     for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
@@ -68,9 +72,10 @@ def _spread(sizes: Sequence[int], bins: int, most: float = np.inf) -> list[list[
 def plan_micro_batches(
     trajectories: Sequence[Trajectory], budget: Budget, layout: Layout, share_prompts: bool
 ) -> list[list[MicroBatchPlan]]:
-    """Give each DP rank equally many micro-batches, with about equal tokens. Some may be empty.
+    """Return each DP rank's micro-batches: equally many, with about equal numbers of tokens.
 
-    A token budget is a hard limit, but for a trajectory that is longer than it by itself.
+    A micro-batch is a list of lists of trajectory indices that share a prompt, and may be empty. It
+    exceeds a token budget only if a single trajectory is longer than that budget.
     """
     dp, pp = layout.dp, layout.pp
     multiple = dp * (pp if layout.chunks > 1 else 1)  # the interleaved schedule needs whole rounds
@@ -116,8 +121,9 @@ def padded_lengths(
 ) -> list[int]:
     """Return the padded length of each of a rank's micro-batches.
 
-    Pipeline stages must tell each other unequal lengths, and wait for the answer. So they are made
-    equal where that is cheap, and when interleaving, which works with nothing else.
+    With unequal lengths, pipeline stages must exchange tensor shapes and wait for them. So the
+    lengths are made equal where that adds little padding, and always for the interleaved schedule,
+    which requires it.
     """
     multiple = 16 * layout.tp  # sequence parallelism splits a row evenly, and FP8 needs the 16
     tokens = [
@@ -130,7 +136,7 @@ def padded_lengths(
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One packed sequence on the device. A row is a position in it."""
+    """A micro-batch packed into one sequence on the device. "Rows" are its token positions."""
 
     ids: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -152,10 +158,11 @@ def pack(
     device: torch.device,
     routed_layers: Sequence[int] = (),
 ) -> MicroBatch:
-    """Pack each prefix group's prompt and then its responses into one sequence of `length`.
+    """Pack the planned trajectories into one sequence of `length` tokens, padding included.
 
-    `first_tokens[i]` is the place of trajectory i's first trained token in this rank's columns.
-    The trajectories' routing covers the expert layers in `routed_layers`.
+    Each shared prompt appears once, followed by its responses. `first_tokens[i]` is the index of
+    trajectory i's first trained token in this rank's per-token tensors. The trajectories' expert
+    routing covers the MoE layers in `routed_layers`.
     """
     ids, positions, keys, label_rows, labels, tokens = (list[np.ndarray]() for _ in range(6))
     query_ends, rows = [0], 0

@@ -17,7 +17,7 @@ from hybrid3d.training.packing import (
 
 
 class Pass(NamedTuple):
-    """This rank's micro-batches, as planned, and the tokens that have arrived for them."""
+    """This rank's micro-batch plan for one pass of a model over a batch, and its input tokens."""
 
     role: Role
     dispatch: Dispatch
@@ -26,7 +26,7 @@ class Pass(NamedTuple):
 
     @classmethod
     def over(cls, batch: Batch, role: Role, budget: Budget, columns: PerToken) -> "Pass":
-        """Plan all ranks' micro-batches from the lengths, and move the tokens. A collective."""
+        """Plan all ranks' micro-batches, and send each rank the tokens it needs. A collective."""
         layout = role.layout
         by_dp_rank = plan_micro_batches(batch.trajectories, budget, layout, role.share_prompts)
         indices = [[i for plan in own for group in plan for i in group] for own in by_dp_rank]

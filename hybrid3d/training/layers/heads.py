@@ -1,4 +1,4 @@
-"""Output heads, which turn hidden states into [channels, trained tokens] in fp32."""
+"""Output heads, which give each trained token's log-prob and entropy, or its value, in fp32."""
 
 from typing import Any
 
@@ -51,7 +51,10 @@ class LogProbHead(nn.Module):
 
 
 class _LogProbs(torch.autograd.Function):
-    """Holds one chunk of logits at a time. The backward pass recomputes all but the last chunk."""
+    """Computes log-probs and entropy as [2, tokens], holding one chunk of logits at a time.
+
+    The backward pass recomputes the logits of all but the last chunk.
+    """
 
     @staticmethod
     def forward(

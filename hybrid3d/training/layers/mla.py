@@ -20,7 +20,10 @@ NORM_EPS = 1e-6  # transformers uses this for the latents, whatever the config s
 
 
 class MultiLatentAttention(nn.Module):
-    """Computes MLA: a TP rank compresses its own tokens, and expands all tokens for its heads."""
+    """Computes multi-head latent attention (MLA) under tensor and sequence parallelism.
+
+    Each TP rank down-projects its own tokens, and up-projects all tokens for its own heads.
+    """
 
     def __init__(self, config: Any, mla: MLAConfig, pg_collection: Any, **_: Any) -> None:
         super().__init__()
@@ -50,9 +53,9 @@ class MultiLatentAttention(nn.Module):
         k_rope = tensor_parallel.gather_from_sequence_parallel_region(k_rope, group=self.tp)
 
         def rotate(x: Tensor) -> Tensor:
-            """Apply RoPE to dimensions that are paired with their neighbours, as DeepSeek's are.
+            """Apply interleaved RoPE, which pairs adjacent dimensions, as DeepSeek does.
 
-            The result stays de-interleaved, which leaves the products of queries and keys alone.
+            The result stays de-interleaved, which does not change query-key dot products.
             """
             return Rope.apply(
                 torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1), packed.cos, packed.sin

@@ -142,7 +142,7 @@ class PackedModel(GPTModel):
         self._first_layer, self._offloads = layout.layers(stage).start, role.offload_activations
 
     def param_shards(self) -> dict[Tensor, ParamShard]:
-        """Map each parameter to the shard that says which tensor regions it holds.
+        """Map each parameter to a `ParamShard` that lists the Hugging Face tensor slices in it.
 
         Any mismatch with the model's spec raises, as such a parameter would never be loaded.
         """
@@ -159,7 +159,7 @@ class PackedModel(GPTModel):
         return matched
 
     def forget_batch(self) -> None:
-        """Drop Megatron's references to the last micro-batch, whose memory is lent to vLLM next."""
+        """Drop Megatron's references to the last micro-batch, so vLLM can reuse its memory."""
         self.set_input_tensor(None)
         for layer in self.decoder.layers:
             if dispatcher := getattr(layer.mlp, "token_dispatcher", None):

@@ -47,7 +47,10 @@ class Router(nn.Module):
 
 
 def _in_best_groups(scores: Tensor, groups: GroupedRouting) -> Tensor:
-    """Set the scores outside the best groups to -inf, ranking a group by its two best experts."""
+    """Return router scores with -inf for the experts outside each token's top expert groups.
+
+    As in DeepSeek-V3, a group is ranked by the sum of its two highest scores.
+    """
     by_group = scores.unflatten(1, (groups.num_groups, -1))
     best = by_group.topk(2).values.sum(dim=-1).topk(groups.top_k_groups).indices
     penalty = torch.full_like(by_group[..., 0], -torch.inf).scatter_(1, best, 0)
@@ -74,7 +77,7 @@ class Experts(nn.Module):
 
 
 def _grouped_linear(tokens: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
-    """Multiply each expert's run of tokens by that expert's matrix."""
+    """Multiply each token by its expert's matrix. Tokens are sorted by expert, `counts` each."""
     if tokens.is_cuda and tokens.dtype == torch.bfloat16 and len(tokens):
         ends = counts.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
         return F.grouped_mm(tokens, matrices.transpose(1, 2), offs=ends)

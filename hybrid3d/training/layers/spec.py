@@ -59,7 +59,7 @@ class Layer(TransformerLayer):
 
 
 class MegatronSublayer(NamedTuple):
-    """Holds the module that computes a mixer or an MLP, and the config options that it reads."""
+    """The megatron-core spec of an attention or MLP module, and the config options it needs."""
 
     module: ModuleSpec
     options: dict[str, Any]  # for TransformerConfig
@@ -142,9 +142,9 @@ def _translate(sublayer: Sublayer, role: Role) -> MegatronSublayer:
 
 
 def layer_options(role: Role) -> dict[str, Any]:
-    """Collect the `TransformerConfig` options that the model's mixers and MLPs need.
+    """Return the `TransformerConfig` options that the model's attention and MLP modules need.
 
-    Megatron has one config for all layers, so two layers may not need different values of one.
+    Megatron has one config for all layers, so this raises if two layers need different values.
     """
     options: dict[str, Any] = {}
     for layer in role.model.layer_counts:

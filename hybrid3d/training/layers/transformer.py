@@ -30,7 +30,7 @@ def new_weight(config: Any, *shape: int) -> Any:
 
 
 class RMSNorm(nn.Module):
-    """An RMSNorm with sequence parallelism, for which megatron-core's needs Transformer Engine."""
+    """An RMSNorm that supports sequence parallelism without needing Transformer Engine."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()

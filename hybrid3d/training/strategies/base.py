@@ -59,7 +59,7 @@ class DataParallelStrategy(ABC):
         return False
 
     def side_stream_bytes(self) -> int:
-        """Return the bytes that training allocates on side streams, outside the lent block."""
+        """Return the bytes that training allocates on side streams, which vLLM cannot share."""
         return 0
 
     def contiguous_bytes(self) -> int:
@@ -67,6 +67,6 @@ class DataParallelStrategy(ABC):
         return 0
 
     def is_first_copy(self, param_shard: ParamShard) -> bool:
-        """Say whether this is the lowest of the ranks that update these same elements."""
+        """Return whether this is the lowest of the ranks that update copies of this shard."""
         tied = self.role.model.tied and param_shard.name == "output_layer.weight"
         return not (tied or (param_shard.replicated and self.role.layout.tp_rank(self.world.rank)))

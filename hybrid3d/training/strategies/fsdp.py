@@ -34,7 +34,7 @@ def _mesh(
 
 
 class FSDPStrategy(DataParallelStrategy):
-    """Each DP rank has a part of the weights, the gradients and the optimizer's state.
+    """Shards the weights, gradients and optimizer state over the DP ranks with FSDP2.
 
     A trained model's shards are the fp32 master weights, and are cast as they are gathered. Each
     layer is its own FSDP unit. The embedding, final norm and head form one more unit, which stays
@@ -42,7 +42,7 @@ class FSDPStrategy(DataParallelStrategy):
 
     With hybrid sharding, FSDP is given only one replica's ranks, and the replicas' gradients are
     all-reduced here. FSDP's own hybrid sharding would all-reduce them in every micro-batch, and
-    meanwhile hold a second gradient shard outside the lent block.
+    meanwhile hold a second gradient shard in memory that vLLM cannot share.
     """
 
     def __init__(self, role: Role, config: Any, world: World) -> None:
@@ -124,7 +124,11 @@ class FSDPStrategy(DataParallelStrategy):
 
     @contextmanager
     def gradients(self) -> Iterator[None]:
-        """Allocate the gradients in the lent block, which FSDP's own stream could not use."""
+        """Allocate the gradients on entry, and free them on exit.
+
+        FSDP would allocate them on its own stream, which cannot reuse the memory of vLLM's KV
+        cache.
+        """
         try:
             for local, parameter in self._dtensors.items():
                 parameter.grad = torch.zeros_like(parameter)

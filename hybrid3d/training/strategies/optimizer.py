@@ -16,7 +16,7 @@ MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 class Shard(NamedTuple):
-    """The elements `part` of a parameter, which this rank updates, and their flat fp32 master."""
+    """The range `part` of a parameter that this rank updates, with its fp32 master weights."""
 
     parameter: Tensor
     part: range
