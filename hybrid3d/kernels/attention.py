@@ -57,7 +57,7 @@ class Attention:
 
 def tiles(
     query_ends: list[int], keys: list[np.ndarray]
-) -> tuple[list[list[int]], list[list[int]], list[LongSequence]]:
+) -> tuple[np.ndarray, np.ndarray, list[LongSequence]]:
     """List the query tiles and key tiles that the kernels' programs work on, the costliest first.
 
     `keys` has the token indices of each sequence's keys. The results are token indices too.
@@ -65,21 +65,39 @@ def tiles(
     A key tile is [its start, its end, the start and end of a span of queries that attend to it].
     The sequences that cuDNN computes have no tiles, and are listed third.
     """
-    query_tiles, key_tiles, long_sequences = [], [], []
+    long_sequences, bounds = [], []
     for (start, end), own in zip(pairwise(query_ends), keys, strict=True):
         shared = int(own[0]), int(own[0]) + len(own) - (end - start)
         if (sequence := LongSequence(slice(*shared), slice(start, end))).suits_cudnn:
             long_sequences.append(sequence)
-            continue
-        query_tiles += [[first, start, end, *shared] for first in range(start, end, TILE_TOKENS)]
-        for low, high in shared, (start, end):
-            key_tiles += [
-                [first, min(first + TILE_TOKENS, high), query, min(query + QUERY_SPAN, end)]
-                for first in range(low, high, TILE_TOKENS)
-                for query in range(max(first, start), end, QUERY_SPAN)
-            ]
-    query_tiles.sort(key=lambda tile: tile[1] - tile[0] + tile[3] - tile[4])
-    return query_tiles, sorted(key_tiles, key=lambda tile: tile[2] - tile[3]), long_sequences
+        else:
+            bounds.append([start, end, *shared])
+    table = np.array(bounds, np.int64).reshape(-1, 4)
+    return _query_tiles(table), _key_tiles(table), long_sequences
+
+
+def _query_tiles(bounds: np.ndarray) -> np.ndarray:
+    sequence, first = _ranges(bounds[:, 0], bounds[:, 1], TILE_TOKENS)
+    start, _, shared_start, shared_end = bounds[sequence].T
+    cost = first - start + shared_end - shared_start
+    return np.column_stack([first, bounds[sequence]])[np.argsort(-cost, kind="stable")]
+
+
+def _key_tiles(bounds: np.ndarray) -> np.ndarray:
+    low, high = bounds[:, [2, 0]].ravel(), bounds[:, [3, 1]].ravel()  # shared keys, then its own
+    part, first = _ranges(low, high, TILE_TOKENS)
+    last, (start, end) = np.minimum(first + TILE_TOKENS, high[part]), bounds[part // 2, :2].T
+    tile, query = _ranges(np.maximum(first, start), end, QUERY_SPAN)
+    query_end = np.minimum(query + QUERY_SPAN, end[tile])
+    order = np.argsort(query - query_end, kind="stable")
+    return np.column_stack([first[tile], last[tile], query, query_end])[order]
+
+
+def _ranges(starts: np.ndarray, stops: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+    """Join `range(start, stop, step)` for each pair; return each value's pair, and the values."""
+    counts = -(-(stops - starts) // step)
+    pair = np.repeat(np.arange(len(starts)), counts)
+    return pair, starts[pair] + step * (np.arange(len(pair)) - (counts.cumsum() - counts)[pair])
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, seqs: Attention, scale: float | None = None) -> Any:

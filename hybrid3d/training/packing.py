@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -35,23 +34,23 @@ def count_tokens(trajectories: Trajectories, prefix_group: PrefixGroup) -> int:
 
 def _prefix_groups(
     trajectories: Trajectories, indices: Sequence[int], limit: float
-) -> list[PrefixGroup]:
+) -> tuple[list[PrefixGroup], list[int]]:
     """Split each prompt's responses into lists that share one copy of the prompt when packed.
 
     Each list of indices packs into at most `limit` tokens, or else has a single response. Responses
     that began under different weights stay apart, as the prompt's expert routing may differ.
     """
-    prefix_groups = []
-    for _, group in groupby(indices, lambda i: (trajectories[i].group, trajectories[i].version)):
-        tokens = None
-        for index in group:
-            more = _input_length(trajectories[index])
-            if tokens is None or tokens + more > limit:
-                prefix_groups.append(PrefixGroup())
-                tokens = len(trajectories[index].prompt.ids)
-            prefix_groups[-1].append(index)
-            tokens += more
-    return prefix_groups
+    prefix_groups, sizes, previous = list[PrefixGroup](), list[int](), None
+    for index in indices:
+        each = trajectories[index]
+        more, key = _input_length(each), (each.group, each.version)
+        if key != previous or sizes[-1] + more > limit:
+            prefix_groups.append([])
+            sizes.append(len(each.prompt.ids))
+        prefix_groups[-1].append(index)
+        sizes[-1] += more
+        previous = key
+    return prefix_groups, sizes
 
 
 def _spread(sizes: Sequence[int], bins: int, most: float = np.inf) -> list[list[int]]:
@@ -82,13 +81,13 @@ def plan_micro_batches(
     live = [index for index, trajectory in enumerate(trajectories) if trajectory.trained_length]
     if budget.sequences:
         runs = [live[i : i + budget.sequences] for i in range(0, len(live), budget.sequences)]
-        plans = [_prefix_groups(trajectories, run, np.inf if share_prompts else -1) for run in runs]
-        plans += [[] for _ in range(-len(plans) % multiple if plans else multiple)]
+        runs += [[] for _ in range(-len(runs) % multiple if runs else multiple)]
+        cut = [_prefix_groups(trajectories, run, np.inf if share_prompts else -1) for run in runs]
+        plans, loads = [plan for plan, _ in cut], [sum(sizes) for _, sizes in cut]
     else:
-        plans = _fill_by_tokens(trajectories, live, budget.tokens, layout, multiple, share_prompts)
-    loads = [
-        sum(count_tokens(trajectories, prefix_group) for prefix_group in plan) for plan in plans
-    ]
+        plans, loads = _fill_by_tokens(
+            trajectories, live, budget.tokens, layout, multiple, share_prompts
+        )
     return [[plans[i] for i in own] for own in _spread(loads, dp, most=len(plans) // dp)]
 
 
@@ -99,11 +98,11 @@ def _fill_by_tokens(
     layout: Layout,
     multiple: int,
     share: bool,
-) -> list[MicroBatchPlan]:
-    whole_groups = _prefix_groups(trajectories, live, np.inf)
-    fair_share = sum(count_tokens(trajectories, group) for group in whole_groups) / multiple
-    prefix_groups = _prefix_groups(trajectories, live, min(budget, fair_share) if share else -1)
-    sizes = [count_tokens(trajectories, prefix_group) for prefix_group in prefix_groups]
+) -> tuple[list[MicroBatchPlan], list[int]]:
+    """Return the fewest micro-batches that keep to the token budget, and the tokens in each."""
+    fair_share = sum(_prefix_groups(trajectories, live, np.inf)[1]) / multiple
+    limit = min(budget, fair_share) if share else -1
+    prefix_groups, sizes = _prefix_groups(trajectories, live, limit)
     needed = -(-sum(min(size, budget) for size in sizes) // budget)
     count = max(
         1, needed, min(layout.pp, len(prefix_groups) // layout.dp) * layout.dp
@@ -111,8 +110,9 @@ def _fill_by_tokens(
     while True:
         count += -count % multiple
         bins = _spread(sizes, count)
-        if all(len(items) == 1 or sum(sizes[i] for i in items) <= budget for items in bins):
-            return [[prefix_groups[i] for i in sorted(items)] for items in bins]
+        loads = [sum(sizes[i] for i in items) for items in bins]
+        if all(len(items) == 1 or load <= budget for items, load in zip(bins, loads, strict=True)):
+            return [[prefix_groups[i] for i in sorted(items)] for items in bins], loads
         count += 1 + count // 32
 
 
@@ -211,8 +211,8 @@ def pack(
         int(np.diff(query_ends).max()),
         max(map(len, keys)),
         joined(keys) if key_ends[-1] > rows else None,
-        joined(query_tiles, np.int32).view(-1, 5),
-        joined(key_tiles, np.int32).view(-1, 4),
+        joined([query_tiles.ravel()], np.int32).view(-1, 5),
+        joined([key_tiles.ravel()], np.int32).view(-1, 4),
         long_sequences,
     )
     return MicroBatch(
