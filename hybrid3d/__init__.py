@@ -1,4 +1,4 @@
-"""PPO and GRPO for language models, from one copy of the weights."""
+"""PPO and GRPO for language models; training and generation share one copy of the weights."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -38,13 +38,13 @@ class Disagreement(RunError):
 
 
 class Restart(RunError):
-    """A fallback has been recorded, which takes effect when the ranks are started again."""
+    """A fault after which the launcher should restart the ranks, with any recorded fallback."""
 
     exit_status = 75
 
 
 def describe_exception(error: BaseException) -> str:
-    """Name an exception in a user's code, and the last lines outside hybrid3d that led to it."""
+    """Format an exception from user code, with its last 12 traceback frames outside hybrid3d."""
     package, frames = os.path.dirname(__file__) + os.sep, traceback.extract_tb(error.__traceback__)
     lines = traceback.format_list([f for f in frames if not f.filename.startswith(package)][-12:])
     return "".join([*traceback.format_exception_only(error), *lines]).rstrip()
@@ -52,10 +52,11 @@ def describe_exception(error: BaseException) -> str:
 
 @contextmanager
 def exit_on_error(patience_s: float = 0) -> Iterator[None]:
-    """Turn these errors into a message and an exit status.
+    """Catch a `Failure`, print its message without a traceback, and exit with its status.
 
-    Most are raised on all ranks at once. Ranks other than the first wait for `patience_s`, in which
-    the launcher ends them, so the user reads the message once.
+    Most failures are raised on all ranks at once. Such a failure is printed only after `patience_s`
+    seconds. Ranks other than 0 pass a positive value, so that the launcher ends them during the
+    wait and the user sees the message once.
     """
     try:
         yield

@@ -39,7 +39,10 @@ def find_checkpoint(folder: Path) -> Path:
 
 
 def load(arguments: Sequence[str], checkpoint: Path | None, notices: list[str]) -> Config:
-    """Read the keys that bear on validation, and point all output away from the run's folder."""
+    """Load the config for `hybrid3d eval`, so that it never writes to a training run's folder.
+
+    Keys that do not affect validation go back to their defaults.
+    """
     config = load_config(arguments, notices, evaluation(checkpoint))
     if not config.data.val_files:
         raise InputError("`hybrid3d eval` needs data.val_files")
@@ -65,7 +68,7 @@ def plan(
     notices: list[str],
     read_folder: Reader = read_model,
 ) -> Job:
-    """Resolve the job. On GPUs, a generation TP that is left out is chosen to fit them."""
+    """Build the evaluation's `Job`. On GPUs, an unset rollout TP size is chosen to fit memory."""
 
     def read(name: str, path: str, head: Head) -> tuple[Path, ModelSpec]:
         if checkpoint and name == "actor":  # its folder has no weights, so it is no model by itself
@@ -95,7 +98,7 @@ def evaluate(checkpoint: Path | None, as_json: bool, out: TextIO, job: Job, worl
 
 
 def main(arguments: Sequence[str], checkpoint: Path | None, as_json: bool) -> NoReturn:
-    """Be one rank of an evaluation. Only the metrics go to standard output."""
+    """Run one rank of `hybrid3d eval`, and exit. Only the metrics go to standard output."""
     out = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     run_rank(

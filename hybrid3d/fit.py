@@ -1,4 +1,4 @@
-"""Running a training job: step after step, with reports, validation, checkpoints and stopping."""
+"""The training loop, with its logging, validation, checkpoints and stop requests."""
 
 import logging
 from contextlib import closing
@@ -28,7 +28,8 @@ class TrainingLoop:
     def fit(self) -> int:
         """Train, and return the exit status, which is not 0 if a signal has stopped the run.
 
-        After a failure that leaves the weights sound, the finished steps are saved first.
+        After a `StepError`, which leaves the weights intact, a checkpoint of the finished steps is
+        saved before the error is reported.
         """
         session = self._session
         try:
@@ -71,7 +72,10 @@ class TrainingLoop:
         return 0
 
     def step(self) -> Metrics | None:
-        """Make one step, dump its responses and record its metrics, unless the prompts run out."""
+        """Run one training step, dump its responses, and record and return its metrics.
+
+        Return None if the training prompts have run out.
+        """
         if (result := self._trainer.step()) is None:
             return None
         session, (batch, metrics) = self._session, result
@@ -110,7 +114,7 @@ class TrainingLoop:
         return validation_metrics(trajectories, self._session.config.rollout.val_kwargs.n)
 
     def _stop_if_asked(self) -> int | None:
-        """Save and return an exit status, if any rank has been asked to stop."""
+        """If any rank was asked to stop, save a checkpoint and return an exit status; else None."""
         session, world = self._session, self._world
         if not (asked := [s for s in world.gather(self._stop.exit_status()) if s is not None]):
             return None
@@ -122,9 +126,10 @@ class TrainingLoop:
         return max(asked)
 
     def _validate_and_save(self, catching_up: bool = False) -> Metrics:
-        """Save and validate if they are due.
+        """Save and validate if they are due, and return the validation and timing metrics.
 
-        `catching_up` means that the step turned out to be the last, so what was not due is done.
+        `catching_up` is for a second call after the prompts ran out early, which made this step the
+        last. That call does whichever of the two is enabled but was not due in the first.
         """
         session, metrics = self._session, Metrics()
 

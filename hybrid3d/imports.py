@@ -14,7 +14,7 @@ from hybrid3d.errors import InputError
 
 
 class _LibraryFinder:
-    """This import hook keeps a library importable when a user's folder has a file of its name."""
+    """An import hook that keeps a user's file from shadowing a library of the same name."""
 
     specs: ClassVar[dict[str, ModuleSpec]] = {}
 
@@ -24,7 +24,11 @@ class _LibraryFinder:
 
 
 def _find_library(name: str) -> ModuleSpec | None:
-    """Find a top-level module. A bare folder counts only where pip has installed it."""
+    """Return the import spec of a top-level module, or None if there is no such module.
+
+    A namespace package (a folder without `__init__.py`) counts only if it is in site-packages or
+    dist-packages.
+    """
     spec = importlib.util.find_spec(name) if name.isidentifier() else None
     if spec and spec.origin is None:
         folders = spec.submodule_search_locations or ()
@@ -33,10 +37,10 @@ def _find_library(name: str) -> ModuleSpec | None:
 
 
 def _make_importable(folder: Path) -> None:
-    """Let a folder's modules be imported, except those that would hide a library.
+    """Make a folder's modules importable, except those that would shadow an installed library.
 
-    The end of `sys.path` is not late enough for that: namespace packages and editable installs are
-    found after it, and PYTHONPATH may have put the folder first.
+    Appending the folder to `sys.path` would not be enough: its modules would still win over
+    namespace packages and editable installs, and PYTHONPATH may have put the folder first.
     """
     before = sys.path[:]
     sys.path[:] = [entry for entry in before if Path(entry).resolve() != folder]

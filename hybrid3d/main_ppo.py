@@ -1,6 +1,6 @@
 """One rank of a training run: `torchrun ... -m hybrid3d.main_ppo [CONFIG.yaml] [key=value ...]`.
 
-Imports stand inside the functions, so that bad input is refused before the slow ones.
+Slow imports are inside the functions, so that bad input is rejected before they run.
 """
 
 import sys
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_trainer(job: Job, world: "World") -> Iterator["Trainer"]:
-    """Check what only `hybrid3d train` uses, and then open a session for it. A collective."""
+    """Check the WandB login and the algorithm's names, open a session, and yield its `Trainer`.
+
+    Every rank must call this.
+    """
     with world.watchdog.watching_activity("start"):
         from hybrid3d.ppo.algorithm import choose_algorithm
         from hybrid3d.ppo.trainer import Trainer
@@ -55,7 +58,10 @@ def train(job: Job, world: "World") -> int:
 
 
 def _first_difference(session: "Session") -> str | None:
-    """Name the first tensor whose values in vLLM are not those of the trainer. A collective."""
+    """Describe the first weight that differs between vLLM and the trainer, or return None.
+
+    Every rank must call this.
+    """
     from hybrid3d.reshard.compare import checksums, first_difference
 
     job, actor, manager = session.job, session.engines.trained["actor"], session.engines.manager
@@ -69,7 +75,7 @@ def _first_difference(session: "Session") -> str | None:
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
-    """Be one rank of the job that the arguments describe."""
+    """Run one rank of the training job that the command-line arguments describe, and exit."""
     run_rank(train, partial(load_config, arguments))
 
 

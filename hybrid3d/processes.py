@@ -36,11 +36,12 @@ def kill_group(process: "subprocess.Popen[bytes]") -> None:
 
 
 def supervise(parent: int, *descriptors: int) -> None:
-    """Fork, and return in a child whose descendants are all killed when it or `parent` ends.
+    """Fork, and return only in the child; the calling process stays behind as its supervisor.
 
-    The calling process stays behind as their supervisor, since neither a process that is killed
-    nor one that is stuck can clean up after itself. It adopts orphans, so starting a new session
-    is no escape. It closes `descriptors`, which are the child's alone.
+    When the child or the process `parent` ends, the supervisor kills all its own descendants and
+    exits. A separate process is needed because one that is killed or stuck cannot clean up after
+    itself. The supervisor adopts orphans, so it also kills processes that started a new session. It
+    closes its copies of the file `descriptors`, which only the child uses.
     """
     awaited = {KILL_ALL, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""`hybrid3d.Session`: the models, data and rewards of a job, for any program over them."""
+"""`hybrid3d.Session`: the API for writing a training loop over a job's models, data and rewards."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -139,18 +139,22 @@ class Session:
         return self._forward("ref", "ref", batch)
 
     def values(self, batch: Batch) -> Tensor:
-        """Return the critic's value before each of this rank's tokens."""
+        """Return the critic's value of the state before each of this rank's response tokens."""
         return self._forward("critic", "values", batch)
 
     def update(self, batch: Batch, loss: Loss, **columns: Tensor) -> Metrics:
-        """Update the actor on each of the batch's mini-batches, which finishes a step."""
+        """Update the actor on each mini-batch, count the step as finished, and return metrics.
+
+        `loss` maps a micro-batch's per-token tensors, which include `columns`, to one loss per
+        token.
+        """
         metrics = self._update("actor", batch, loss, columns)
         self.finish_step()
         self.timer.take_spans()
         return metrics | self.timer.take_phases()
 
     def update_critic(self, batch: Batch, loss: Loss, **columns: Tensor) -> Metrics:
-        """Update the critic on each of the batch's mini-batches."""
+        """Update the critic on each of the batch's mini-batches, and return the metrics."""
         return self._update("critic", batch, loss, columns)
 
     def finish_step(self) -> None:
@@ -159,7 +163,10 @@ class Session:
         self._remember_the_data()
 
     def _remember_the_data(self) -> None:
-        """Note the place in the data and the pending groups, for a save in the middle of a step."""
+        """Record the data position and the pending rollout groups as of the last finished step.
+
+        A checkpoint that is saved in the middle of the next step stores these.
+        """
         self._position = self.feed.order.position
         self._pending = [list(map(copy, group)) for group in self.collector.pending]
 
@@ -168,7 +175,10 @@ class Session:
         return validation_metrics(self.held_out_responses(), self.config.rollout.val_kwargs.n)
 
     def held_out_responses(self) -> list[Trajectory]:
-        """Generate and score responses to `data.val_files`, and dump them if that is asked for."""
+        """Generate, score and return responses to `data.val_files`.
+
+        They are also written to `trainer.validation_data_dir`, if that is set.
+        """
         if not self.feed.validation_size:
             raise InputError("validation needs data.val_files")
         trainer = self.config.trainer

@@ -1,4 +1,4 @@
-"""Writing to the terminal, which users' and models' text must not steer."""
+"""Print text safely: control characters from users or models must not reach the terminal."""
 
 import re
 import sys
@@ -16,6 +16,6 @@ def printable(text: str) -> str:
 
 
 def print_error(text: str) -> None:
-    """Print to stderr. A full disk or a closed pipe there must not hide the exit status."""
+    """Print to stderr. Write errors are ignored, so that they cannot change the exit status."""
     with suppress(OSError):
         print(printable(text), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Measure the memory that a switch really uses."""
+"""Measure the memory that switching between training and generation really uses."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,10 +42,12 @@ def bytes_touched(memory: Tensor) -> int:
 
 
 def weight_memory(manager: Any, device: torch.device) -> dict[str, Any]:
-    """Measure the weight memory that this rank holds over one round trip. A collective.
+    """Measure this rank's weight memory over a switch to generation and back.
 
-    This counts the kept buffers, the lent block up to the last byte written or used as a weight,
-    and whatever is allocated meanwhile.
+    Return its peak and its size during generation, each divided by the larger of the rank's
+    training and generation weights, and the bytes newly allocated. The peak counts the trainer's
+    resident buffers, the `LentBlock` up to the last byte written or used as a weight, and the new
+    allocations. Every rank must call this.
     """
     block = manager.block
     # Reclaiming early lets us fill the block, and keeps it from counting as a new allocation.

@@ -1,4 +1,4 @@
-"""`hybrid3d bench plan` times one rank's planning of the switch, without loading any weights."""
+"""`hybrid3d bench plan` times how long one rank takes to plan its resharding, without weights."""
 
 import resource
 import time

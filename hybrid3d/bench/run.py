@@ -1,4 +1,4 @@
-"""`hybrid3d bench` runs the ordinary trainer, or the switch benchmark, and prints JSON."""
+"""`hybrid3d bench` times training steps, or the switch to generation and back, and prints JSON."""
 
 import json
 import sys

@@ -1,4 +1,8 @@
-"""One rank of `hybrid3d bench switch`: our switch, then the baseline, on the same trainer."""
+"""One rank of `hybrid3d bench switch`, which times the switch from training to generation and back.
+
+It measures hybrid3d's resharding, and then a baseline that gathers full tensors, on the same
+trainer.
+"""
 
 import json
 import logging
@@ -35,7 +39,10 @@ def random_trainer(job: Job, world: "World") -> "TrainableEngine":
     from hybrid3d.training.engine import TrainableEngine
 
     class RandomEngine(TrainableEngine):
-        """Megatron's real buffers, without Adam's state, which no switch touches."""
+        """A trainer with random weights in Megatron's real buffers, and no optimizer state.
+
+        Switching to generation never touches the optimizer state, so the benchmark needs none.
+        """
 
         def _load_initial_weights(self) -> None:
             for parameter, param_shard in self.param_shards.items():
@@ -47,7 +54,7 @@ def random_trainer(job: Job, world: "World") -> "TrainableEngine":
                     values.normal_(mean, 0.02, generator=generator)
 
         def _prepare(self) -> None:
-            """There is no optimizer."""
+            """Do nothing, since the benchmark needs no optimizer."""
 
     return RandomEngine(job.actor, world.dtype(job.config.model.dtype), world, job.fallbacks)
 
@@ -58,7 +65,11 @@ def _time(
     trips: int,
     untimed: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Return the medians of the slowest rank's times, with a backward pass before each trip."""
+    """Time `trips` round trips from training to generation and back, after one warm-up trip.
+
+    Return the median milliseconds of each direction and of the round trip, and the longest single
+    switch. Each time is the slowest rank's. A backward pass and `untimed` run before each trip.
+    """
     world = trainer.world
 
     def timed(action: Any, *arguments: Any) -> float:
@@ -157,7 +168,7 @@ def measure(job: Job, world: "World") -> None:
 
 
 def _resolve(config: Config, place: Place, _: list[str], read: Reader) -> Job:
-    """Resolve the job as it is given: without an optimizer, it needs no fitting to the GPUs."""
+    """Build the `Job` without fitting it to GPU memory, which is needless without an optimizer."""
     hide_gpus_if_asked(config.trainer.device)
     return resolve(config, place.size, read)
 

@@ -1,4 +1,4 @@
-"""The names of the built-in algorithms, which a plan must know without importing torch."""
+"""The names of the built-in algorithms, kept apart so that the planner need not import torch."""
 
 # The advantage estimators that compare a response with the others to the same prompt.
 GROUP_ESTIMATORS = "grpo", "rloo", "reinforce_plus_plus_baseline"

@@ -107,7 +107,7 @@ DERIVED_DEFAULTS = {full(key): rule for key, rule in _DERIVED.items()}
 
 
 def recomputes(section: Any) -> bool:
-    """Return whether a role's section asks for activation recomputation by Megatron's key."""
+    """Return whether a model's config section sets Megatron's `recompute_granularity` to full."""
     return section.megatron.override_transformer_config.recompute_granularity == "full"
 
 

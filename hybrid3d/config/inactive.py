@@ -189,7 +189,10 @@ def _estimator_is_not(config: Config, *names: str) -> bool:
 
 
 def _inactive_in(patterns: str, path: str, rule: Callable[[Any], bool], reason: str) -> None:
-    """Add a row whose patterns and condition are relative to the section at `path`."""
+    """Register that some keys under the section `path` have no effect when `rule` is true.
+
+    `patterns` are relative to that section, and `rule` is called with the section.
+    """
     keys = " ".join(f"{path}.{pattern}" for pattern in patterns.split())
     INACTIVE.append((keys, lambda config: rule(attrgetter(full(path))(config)), reason))
 

@@ -40,7 +40,7 @@ def interpolate(given: Mapping[str, Any], spelt: Mapping[str, str]) -> dict[str,
 
 
 def escape(value: Any, key: str = "") -> Any:
-    """Return nested data in the form that `interpolate` turns back into the same data."""
+    """Escape each `${` in nested data, so that `interpolate` reads it as literal text."""
     if isinstance(value, dict):
         return {name: escape(item, str(name)) for name, item in value.items()}
     if isinstance(value, list):
@@ -64,7 +64,7 @@ def _halve_backslashes(text: str, before_interpolation: bool) -> str:
 
 @dataclass(frozen=True)
 class _Place:
-    """Where a value stands, and how the resolver got there."""
+    """A value's path in the config, and the chain of `${...}` references that led to it."""
 
     path: tuple[str, ...]  # as written; relative references start from it
     referrers: tuple[str, ...]  # the keys whose values are being resolved, outermost first
@@ -75,7 +75,7 @@ class _Place:
 
 
 class _Resolver:
-    """Resolves values against the settings, and counts all that they expand to."""
+    """Resolves `${...}` against the settings, and limits the total size of the expansion."""
 
     def __init__(self, given: Mapping[str, Any], spelt: Mapping[str, str]) -> None:
         self._given, self._spelt = given, spelt

@@ -1,4 +1,4 @@
-"""Turns a command line into a checked `Config`, and accounts for every key that it sets."""
+"""Turns a command line into a validated `Config`, and reports keys that are unknown or unused."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -75,7 +75,7 @@ def _exists(key: str) -> bool:
 
 
 def _check_loggers(config: Config) -> dict[str, str]:
-    """Refuse an unknown logger, and return why each that only verl has is without effect."""
+    """Reject unknown loggers, and return a no-effect reason for each one that only verl has."""
     others = [name for name in config.trainer.logger if name not in LOGGERS]
     if unknown := [name for name in others if name not in other_keys.OTHER_LOGGERS]:
         raise InputError(

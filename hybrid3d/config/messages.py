@@ -15,7 +15,7 @@ LIKELY_TYPO = 1.6  # a similarity, out of 2
 
 @contextmanager
 def as_written(spelt: Mapping[str, str]) -> Iterator[None]:
-    """Shorten an `InputError` raised inside, and name its keys as the user wrote them."""
+    """Re-raise an `InputError`, shortened and with its keys spelled as the user wrote them."""
     try:
         yield
     except InputError as error:
@@ -42,7 +42,11 @@ def _suggestion(key: str) -> str:
 
 
 def _similarity(unknown: str, known: str) -> float:
-    """Score two keys from 0 to 2. Their last components count most, as long keys share the rest."""
+    """Return the similarity of two dotted keys, from 0 to 2.
+
+    It is the sum of the similarities of the whole keys and of their last components, which get this
+    extra weight because many keys share a long prefix.
+    """
     keys = [each.removeprefix(full("@")) for each in (shorten(unknown), known)]
     last_components = [each.rpartition(".")[2] for each in keys]
     return sum(difflib.SequenceMatcher(None, a, b).ratio() for a, b in (last_components, keys))

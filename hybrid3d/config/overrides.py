@@ -48,7 +48,7 @@ def parse_value(text: str) -> Any:
 
 
 def parse_text(text: str) -> Any:
-    """Parse the value of a key that takes text, where `1.10` and `a,b` stand for themselves."""
+    """Parse the value of a string-typed key, so that `1.10` and `a,b` stay strings."""
     text = text.strip()
     if text.startswith(("[", "{", "'", '"')) or text.lower() == "null":
         return parse_value(text)
@@ -99,7 +99,10 @@ def _interpolation_end(text: str, start: int) -> int:
 
 
 def _unquoted_text(text: str) -> str:
-    """Undo Hydra's backslash escapes, unless the text has the same characters unescaped too."""
+    """Return unquoted text with Hydra's backslash escapes removed.
+
+    Text that also has unescaped brackets, as LaTeX or a regex may, keeps its backslashes.
+    """
     if (call := HYDRA_FUNCTION.match(text)) and text.endswith(")"):
         raise MalformedValue(f"Hydra's function {call[1]}() is not supported")
     if re.search(r"\s\+{0,2}\w++(\.\w++)++=", text):
@@ -111,7 +114,7 @@ def _unquoted_text(text: str) -> str:
 
 
 class _Parser:
-    """A recursive descent over one value's text."""
+    """A recursive-descent parser for the value of one override."""
 
     def __init__(self, text: str) -> None:
         self.text, self.position, self._values = text, 0, 0
@@ -152,7 +155,7 @@ class _Parser:
         return self.text[self.position : self.position + 1]
 
     def _has_item(self, closing: str, is_first: bool) -> bool:
-        """Move past the comma before an item, or past the bracket that ends the list or dict."""
+        """Consume a comma or closing bracket, and return whether another item follows."""
         if self.take(closing):
             return False
         if not (self._peek() and (is_first or self.take(","))):

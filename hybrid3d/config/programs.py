@@ -1,4 +1,4 @@
-"""The programs that read a config, and the keys that each of them has no use for."""
+"""Which config keys are used by `hybrid3d train`, `hybrid3d eval` and a user's own loop."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,7 +8,7 @@ from hybrid3d.config.keys import PATH_KEYS, matches
 
 
 class Program(NamedTuple):
-    """Says how one command, or a user's own loop, reads a config."""
+    """The config keys that a command or a user's own loop ignores, and those that it overrides."""
 
     why_unused: Callable[[str], str] = lambda key: ""  # "" for a key that the program acts on
     keeps_unused: bool = True  # else they are checked, and then go back to their defaults
@@ -40,7 +40,10 @@ EVALUATION_KEYS = (
 
 
 def evaluation(checkpoint: Path | None) -> Program:
-    """Describe `hybrid3d eval`, which takes the model from `checkpoint` if there is one."""
+    """Return the keys that `hybrid3d eval` ignores and overrides, as a `Program`.
+
+    If `checkpoint` is given, it replaces the actor's model path.
+    """
     settings: dict[str, Any] = {"algorithm.adv_estimator": "grpo", "trainer.val_only": True}
     if checkpoint:
         settings[PATH_KEYS["actor"]] = str(checkpoint / "actor" / "huggingface")

@@ -27,7 +27,11 @@ def flatten(key: str, value: Any) -> Iterator[Setting]:
 
 
 def _must_stay_whole(key: str, value: Mapping[Any, Any]) -> bool:
-    """Return whether dotted keys would lose something: an empty dict, or names with dots."""
+    """Return whether a dict must stay one value, instead of being flattened to dotted keys.
+
+    That is so for the value of a schema key if flattening would lose information: when the dict is
+    empty, or has names that contain dots or are not strings.
+    """
     if value and all(isinstance(name, str) and "." not in name for name in value):
         return False
     key = canonical(key)

@@ -1,6 +1,7 @@
 """Checks `rollout.engine_kwargs.vllm`, without importing vLLM.
 
-An argument that is in none of these tables goes to vLLM's `EngineArgs`, and acts there.
+Arguments that hybrid3d sets itself or cannot support are rejected, and those without effect are
+reported. Any other argument is passed on to vLLM's `EngineArgs`.
 """
 
 from typing import Any
@@ -82,7 +83,10 @@ NO_EFFECT = {
 
 
 def check_vllm_arguments(arguments: dict[str, Any]) -> dict[str, str]:
-    """Refuse what must not reach vLLM, and return why each argument without effect has none."""
+    """Raise an InputError for a vLLM argument that is reserved or unsupported.
+
+    Return a dict from the config key of each argument that has no effect to the reason why.
+    """
     reasons = {}
     for name, value in arguments.items():
         if name in RESERVED.split():

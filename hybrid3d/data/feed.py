@@ -18,7 +18,7 @@ class PromptFeed:
     def __init__(
         self, config: Config, tokenizer: Any, vocab_size: int, world: World, trains: bool = True
     ) -> None:
-        """Unless the job `trains`, only the validation files are read."""
+        """Load the prompts on rank 0. If `trains` is false, only validation files are read."""
         self._data, self._world = config.data, world
         self._train: list[Prompt] = []
         self._validation: list[Prompt] = []
@@ -58,7 +58,10 @@ class PromptFeed:
         return self._world.broadcast_from_rank0(lambda: [self._train[place] for place in places])
 
     def places_of(self, prompts: list[Prompt]) -> list[int]:
-        """Return where these lie among the training prompts, which may be only some of the rows."""
+        """Return each prompt's index in the list of training prompts.
+
+        This can differ from its row number, since rows may have been filtered or subsampled.
+        """
 
         def find() -> list[int]:
             places = {prompt.row: place for place, prompt in enumerate(self._train)}

@@ -15,7 +15,10 @@ INSTRUCTION = 'Let\'s think step by step and output the final answer after "####
 
 
 def write_gsm8k(out: Path, source: Path | None) -> dict[Path, int]:
-    """Write train.parquet and test.parquet, from the hub or from a folder of the raw files."""
+    """Write train.parquet and test.parquet to `out`, and return each file's number of rows.
+
+    The raw data comes from the folder `source`, or from the Hugging Face Hub if that is None.
+    """
     folder = source.expanduser() if source else _download()
     if folder.resolve() == out.resolve():
         raise InputError(f"--out is the same folder as --source ({out}); choose another")

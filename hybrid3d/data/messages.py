@@ -1,4 +1,4 @@
-"""From a row's prompt column to chat messages that hold only text."""
+"""Convert a row's prompt column to text-only chat messages."""
 
 import re
 from typing import Any
@@ -35,7 +35,7 @@ def read_messages(where: str, row: dict[str, Any], column: str, parquet: bool) -
 
 
 def join_parts(messages: list[Message]) -> list[Message]:
-    """Replace each list of text parts by one string, a part to a line, as vLLM's server does."""
+    """Return the messages with their text parts joined by newlines, as vLLM's server does."""
     return [
         message | {"content": "\n".join(texts(message))} if has_parts(message) else message
         for message in messages

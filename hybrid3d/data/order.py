@@ -1,4 +1,4 @@
-"""The order in which prompts are drawn, and how it goes on from a checkpoint."""
+"""The order in which training prompts are drawn, and how it resumes from a checkpoint."""
 
 import logging
 
@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 class Position(BaseModel):
-    """A place in the training data. Older checkpoints have only the first three fields."""
+    """How far a run has read its training data.
+
+    Older checkpoints store only `epoch`, `drawn` and `rows`.
+    """
 
     epoch: NonNegativeInt
     drawn: NonNegativeInt  # prompts, in this epoch
@@ -51,7 +54,10 @@ class Order:
         return min(steps, trainer.total_training_steps or steps)
 
     def draw(self) -> np.ndarray:
-        """Return the next batch, which is empty after the last epoch. A partial one is dropped."""
+        """Return the next batch's prompt indices, or an empty array after the last epoch.
+
+        An incomplete batch at the end of an epoch is dropped.
+        """
         if self.position.drawn + self._size > self.position.rows:
             if self.position.epoch + 1 >= self._config.trainer.total_epochs:
                 return self._order[:0]
@@ -61,9 +67,11 @@ class Order:
         return self._order[start : start + self._size]
 
     def resume(self, saved: Position, step: int, pending: int = 0) -> bool:
-        """Go on after `step` steps, and say how if the data or its settings have changed.
+        """Restore a checkpoint's data position, and return whether the prompts are unchanged.
 
-        `pending` prompts were drawn and not yet trained on. Returns whether the data is the same.
+        `step` steps are finished, and `pending` prompts were drawn but not yet trained on. If the
+        prompts have changed, the run starts at their beginning. A change of the prompts, the batch
+        size or the shuffling is logged as a warning.
         """
         now, trainer = self.position, self._config.trainer
         if new_data := saved.rows != now.rows or saved.crc32 not in (None, now.crc32):

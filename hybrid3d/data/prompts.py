@@ -1,4 +1,4 @@
-"""From rows to tokenized prompts."""
+"""Turn the rows of data files into tokenized prompts."""
 
 import json
 import logging
@@ -55,7 +55,7 @@ def _parse(where: str, row: dict[str, Any], config: Data, parquet: bool, index: 
 
 
 def _fields(where: str, row: dict[str, Any], column: str) -> dict[str, Any]:
-    """Return a column of named fields, which may be stored as JSON text."""
+    """Return a row's column, such as `extra_info`, as a dict, parsing it if it is JSON text."""
     value, where = row.get(column), f"{where}: {column}"
     if value and isinstance(value, str | bytes):
         with json_errors(where):
@@ -80,7 +80,7 @@ def _response_limits(where: str, given: Any) -> tuple[int, ...]:
 
 
 def _ends(text: str, length: int) -> str:
-    """Keep only so many characters at each end of a text."""
+    """Return the first and last `length` characters of a text, or all of it if it is that short."""
     return text if len(text) <= 2 * length else text[:length] + text[-length:]
 
 

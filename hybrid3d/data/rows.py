@@ -1,4 +1,4 @@
-"""Reading the rows of a parquet, JSON Lines or JSON file, each with its own column types."""
+"""Read the rows of a parquet, JSON Lines or JSON file. Files need not share column types."""
 
 import gzip
 import json
@@ -76,7 +76,10 @@ def _parquet(name: str, path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _parquet_folder(name: str, folder: Path) -> Rows:
-    """Read the parts in order. A subfolder named `column=value` gives its rows that column."""
+    """Yield the rows of all parquet files under a folder, in the natural order of their names.
+
+    As in Hive partitioning, a subfolder named `column=value` gives its rows that column.
+    """
     from pyarrow import dataset
 
     found = (path.relative_to(folder) for path in folder.rglob("*") if _suffix(path) == ".parquet")
@@ -107,7 +110,7 @@ def _natural_order(path: Path) -> str:
 
 
 def _json(name: str, path: Path) -> Rows:
-    """Read one array, or values one after another, usually a line each."""
+    """Yield the rows of a JSON array or a JSON Lines file, each with its location for errors."""
     data = _gunzip(path) if path.suffix.lower() == ".gz" else path.read_bytes()
     try:
         text = data.decode(json.detect_encoding(data))

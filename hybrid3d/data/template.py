@@ -13,10 +13,11 @@ THINKING_SWITCH = re.compile(r"/(?:no_)?think\b(?!>)")  # some templates act on 
 
 
 class ChatTemplate:
-    """A tokenizer's chat template, which refuses a chat that it would not render in full.
+    """Applies a chat template, and raises an InputError if it drops or alters a message.
 
-    A short text can be in a prompt by chance. So each new sequence of roles is also rendered once
-    with placeholders, which shows whether the template reads lists of parts, too.
+    Searching the prompt for each message is not enough, since a short text can occur by chance. So
+    each new sequence of roles is also rendered once with unique placeholder texts. That also shows
+    whether the template accepts content that is a list of text parts.
     """
 
     def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
@@ -32,7 +33,11 @@ class ChatTemplate:
         return self._apply_and_check(where, chat)
 
     def _try_placeholders(self, where: str, messages: list[Message]) -> bool:
-        """Refuse roles that the template leaves out, and tell whether it reads lists of parts."""
+        """Render the chat with placeholder texts, and return whether all appear in the prompt.
+
+        False means that lists of text parts must first be joined into strings. If the template
+        drops a message even then, raise an InputError.
+        """
         chat = [_with_placeholders(message, index) for index, message in enumerate(messages)]
         try:
             prompt = self._apply(where, chat)
@@ -71,7 +76,11 @@ def _with_placeholders(message: Message, index: int) -> Message:
 
 
 def _required_texts(message: Message) -> list[str]:
-    """List what the prompt must hold: the text but for past reasoning, and the tools called."""
+    """Return the strings of a message that must appear in the rendered prompt.
+
+    They are its text and the names of the tools that it calls. An assistant's reasoning, up to
+    `</think>`, is not required.
+    """
     required = texts(message)
     if message["role"] == "assistant":
         required = [text.rpartition("</think>")[2] for text in required]

@@ -14,7 +14,10 @@ SAMPLE_TEXT = "What's 12345 + 6.78?  I'LL say:\n\n\tf(x_1) = cafe\u0301, 你好 
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool, chat_template: str | None = None) -> Any:
-    """Load a tokenizer that gives the ids of the folder's tokenizer.json, if it has one."""
+    """Load a model's tokenizer, following its tokenizer.json exactly if there is one.
+
+    `chat_template`, which is Jinja text or a file name, replaces the tokenizer's own template.
+    """
     template = read_chat_template(chat_template)
     _, tokenizer = _load_both(folder, trust_remote_code)
     tokenizer.chat_template = template or tokenizer.chat_template
@@ -49,7 +52,11 @@ def _load_both(folder: Path, trust_remote_code: bool) -> tuple[Any, Any]:
 
 
 def correct_tokenizer_class(folder: Path) -> None:
-    """Edit an exported tokenizer_config.json if its class would not follow tokenizer.json."""
+    """Make AutoTokenizer follow tokenizer.json when it loads an exported folder.
+
+    If the class named in tokenizer_config.json encodes or decodes a sample differently, it is
+    replaced there by PreTrainedTokenizerFast.
+    """
     path = folder / "tokenizer_config.json"
     if not path.exists() or "auto_map" in (config := read_json(path)):
         return
@@ -90,7 +97,10 @@ def _is_jinja(text: str) -> bool:
 
 
 def stop_ids(folder: Path, tokenizer: Any) -> list[int]:
-    """Return the ids that end a response, the only thing taken from generation_config.json."""
+    """Return the EOS token ids of the tokenizer and of generation_config.json (or config.json).
+
+    No other setting in generation_config.json is used.
+    """
     path = folder / "generation_config.json"
     listed = read_json(path if path.exists() else folder / "config.json").get("eos_token_id")
     ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}

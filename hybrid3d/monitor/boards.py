@@ -1,4 +1,4 @@
-"""Where metrics and phases go beside metrics.jsonl: TensorBoard, WandB and the timeline."""
+"""Write metrics to TensorBoard and WandB, and phase timings to a Chrome trace."""
 
 import json
 import os
@@ -18,7 +18,10 @@ class Span(NamedTuple):
 
 
 def extend_timeline(path: Path, spans_by_rank: Iterable[list[Span]]) -> None:
-    """Chrome's trace format, an event per line. Readers accept the array without its end."""
+    """Append each rank's timed phases to a Chrome trace file, one event per line.
+
+    The JSON array is never closed, which trace viewers accept.
+    """
     with path.open("a") as file:
         if not file.tell():
             file.write("[\n")
@@ -48,7 +51,7 @@ def _cut_off_after(path: Path, step: int) -> set[str]:
 
 
 class TensorBoard:
-    """Has each metric of each step once, also after a resume."""
+    """Logs metrics to TensorBoard, without duplicating any step's values after a resume."""
 
     def __init__(self, config: Config, folder: Path, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -85,7 +88,10 @@ def check_wandb() -> None:
 
 
 class WandB:
-    """A resumed run goes on under the same id. WandB's own variables, such as WANDB_MODE, apply."""
+    """Logs metrics to WandB. A resumed run keeps its run id.
+
+    WandB's own environment variables, such as WANDB_MODE, apply.
+    """
 
     def __init__(self, config: Config, folder: Path, step: int) -> None:
         import wandb

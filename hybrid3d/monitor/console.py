@@ -1,4 +1,4 @@
-"""Lines on the terminal, above the progress bar."""
+"""Print log messages on the terminal, above the progress bar."""
 
 import logging
 import sys
@@ -19,7 +19,7 @@ class _Console(logging.Handler):
 
 
 def send_logs_to_console(rank: int) -> None:
-    """All ranks log the same, so only the first is heard."""
+    """Print hybrid3d's log on rank 0, and discard it on other ranks, which log the same."""
     logger = logging.getLogger("hybrid3d")
     logger.handlers = [_Console() if rank == 0 else logging.NullHandler()]
     logger.setLevel(logging.INFO)

@@ -73,11 +73,13 @@ def dump(
     world: World,
     displace: bool = True,
 ) -> None:
-    """Write `STEP.jsonl`, or raise a StepError on all ranks. A collective.
+    """Write the trajectories to `STEP.jsonl` in `folder`. Every rank must call this.
 
-    Each rank makes the lines of the trajectories that it owns. Rank 0 alone writes them, since
-    network file systems may mix up several writers' bytes. If the name is taken, the older file
-    becomes `STEP.N.jsonl`; or the new one does, without `displace`.
+    Each rank formats the trajectories that it owns. Rank 0 alone writes them, since network file
+    systems may mix up several writers' bytes. If writing fails, all ranks raise a StepError.
+
+    If `STEP.jsonl` exists, `displace` renames it to `STEP.N.jsonl`; otherwise the new dump takes
+    that name.
     """
     path = Path(folder).expanduser() / f"{step}.jsonl"
 

@@ -19,7 +19,11 @@ PER_TOKEN_PHASES = "ref", "values", "adv", "update_critic", "update_actor"
 
 
 def count_flops(role: Role, trajectories: Sequence[Trajectory]) -> dict[str, int]:
-    """Count an update's FLOPs twice: by verl's formula, and without work that was shared."""
+    """Return two counts of the FLOPs of an update on these trajectories.
+
+    "mfu" follows verl's formula. "mfu_computed" counts only what is really computed: a shared
+    prompt once per group, and the output layer only for trained tokens.
+    """
     lengths = [len(each.prompt.ids) + each.length for each in trajectories]
     tokens, squares = sum(lengths), sum(length**2 for length in lengths)
     nominal = role.model.training_flops(tokens, 2 * tokens, squares)  # verl counts the embedding
@@ -56,7 +60,7 @@ class Timer:
             self._peaks[phase] = max(self._peaks.get(phase, 0), torch.cuda.max_memory_allocated())
 
     def take_spans(self) -> list[list[Span]]:
-        """Return each rank's phases since the last call, on rank 0. A collective."""
+        """Return on rank 0 each rank's timed phases since the last call. All ranks must call it."""
         spans, self._spans = self._spans, []
         return self._world.gather_on_rank0(spans)
 

@@ -1,4 +1,4 @@
-"""Reporting a run's metrics: on the console, in metrics.jsonl and to the boards."""
+"""Report a run's metrics to the console, metrics.jsonl, TensorBoard and WandB."""
 
 import json
 import logging
@@ -38,7 +38,7 @@ LINE = {
 
 
 class Answer(NamedTuple):
-    """A held-out response, as the console shows it."""
+    """A validation response with its question and score, for printing on the console."""
 
     question: Any
     score: float
@@ -73,7 +73,11 @@ class Report:
 
     @contextmanager
     def writing(self, what: object) -> Iterator[None]:
-        """Note a failure as `problem`, so that the ranks can save together before they stop."""
+        """Catch an error while writing `what`, and keep the first such message in `problem`.
+
+        The training loop checks `problem` between steps, so that all ranks can save a checkpoint
+        before they stop.
+        """
         try:
             yield
         except Exception as error:  # the boards' libraries raise many kinds
@@ -96,7 +100,7 @@ class Report:
                 log.warning(text)
 
     def step(self, step: int, more: dict[str, float]) -> None:
-        """Add the last metrics of a step, and show all of them on the console and the boards."""
+        """Record `more` metrics for a step, then log all of its metrics to the enabled loggers."""
         self.record(step, more)
         metrics = {name: value for name, value in self._row.items() if name != "step"}
         for board in self._boards:
@@ -119,7 +123,10 @@ class Report:
                 extend_timeline(path, spans_by_rank)
 
     def remember_answers(self, step: int, trajectories: Sequence[Trajectory]) -> None:
-        """Keep a validation's answers on rank 0, if some are to be shown. A collective."""
+        """Gather validation responses on rank 0, if `trainer.log_val_generations` is set.
+
+        Only the first validation and the latest are kept. Every rank must call this.
+        """
         if self._trainer.log_val_generations:
             own = {
                 index: Answer(each.prompt.messages[-1].get("content"), each.score, each.text)
@@ -130,7 +137,7 @@ class Report:
             self._answers = [*self._answers[:1], (step, [found[index] for index in sorted(found)])]
 
     def show_answers(self) -> None:
-        """Print the held-out answers that gained most between the first validation and the last."""
+        """Print the responses whose score rose most from the first validation to the last."""
         steps = [step for step, _ in self._answers]
         pairs = list(zip(*(answers for _, answers in self._answers), strict=True))
         pairs.sort(key=lambda answers: answers[0].score - answers[-1].score)

@@ -15,14 +15,15 @@ BOOTSTRAP_DRAWS, BOOTSTRAP_SEED = 1000, 42
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    """Keep those of a reward's values that can be averaged."""
+    """Return the entries of a reward's dict that are finite numbers, as floats."""
     return {k: float(v) for k, v in values.items() if isinstance(v, int | float) and isfinite(v)}
 
 
 def validation_metrics(trajectories: Sequence[Trajectory], n: int) -> dict[str, float]:
-    """Average each of the reward's keys over a prompt's `n` responses, and then over prompts.
+    """Return verl's `val-core/` and `val-aux/` metrics for each data source and reward key.
 
-    A response that could not be scored in time counts as wrong.
+    Each statistic, such as mean@n or pass@k, is computed over a prompt's `n` responses, and then
+    averaged over prompts. A response whose reward timed out counts as wrong.
     """
     known = {(each.prompt.data_source, key) for each in trajectories for key in each.reward.logged}
 
@@ -62,7 +63,10 @@ def pass_at(k: int, values: Sequence[float]) -> float:
 
 
 def _statistics(values: np.ndarray, answers: Sequence[Any], n: int) -> Iterator[tuple[str, float]]:
-    """Yield one prompt's figures. As in verl, best, worst and maj draw with replacement."""
+    """Yield the name and value of each statistic (mean@n, pass@k, ...) of one prompt's values.
+
+    As in verl, best@k, worst@k and maj@k are bootstrapped by sampling with replacement.
+    """
     yield f"mean@{n}", float(values.mean())
     if n == 1:
         return

@@ -1,1 +1,1 @@
-"""This package says which rank does what. `layout` is pure arithmetic; `world` is the live job."""
+"""The ranks' parallel layout (`layout`), and their devices and process groups (`world`)."""

@@ -51,7 +51,7 @@ def card_named(device_name: str) -> Card | None:
 
 
 def timed_as(device_name: str) -> Card:
-    """Return the card whose figures are used for timing. An unknown GPU counts as an A100."""
+    """Return the specifications to use for a GPU's time estimates; an A100's if it is unknown."""
     return card_named(device_name) or CARDS["a100"]
 
 

@@ -22,7 +22,10 @@ def hide_gpus_if_asked(wanted: str | None) -> None:
 
 
 def _driver() -> str | None:
-    """Describe NVIDIA's driver, if this process has been given GPUs."""
+    """Return the NVIDIA driver's version, or nvidia-smi's version mismatch error.
+
+    Return None if this process has no GPUs.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]

@@ -20,7 +20,10 @@ class Place(NamedTuple):
 
 
 def under_launcher(env: Mapping[str, str] = os.environ) -> bool:
-    """Say whether this process is already a rank. A single task that srun started is not one."""
+    """Return whether a launcher such as torchrun or srun started this process as a rank.
+
+    An srun step with only one task does not count.
+    """
     return ("WORLD_SIZE" in env and "RANK" in env) or int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
@@ -74,7 +77,8 @@ def compile_caches(env: Mapping[str, str]) -> dict[str, str]:
 def _allow_open_files(ranks: int) -> None:
     """Raise the limit on open files, which is often 1,024, to what a job of this size needs.
 
-    A rank has a socket to every other in two gloo groups, and rank 0 a third in the store.
+    Each rank has a socket to every other rank in each of two gloo groups. Rank 0, which hosts the
+    store, has a third socket to each.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < (needed := 3 * ranks + 256):
@@ -86,7 +90,7 @@ def _allow_open_files(ranks: int) -> None:
 
 
 def prepare_environment(place: Place) -> list[str]:
-    """Set what torch and vLLM read when they are imported. Return notices for the user."""
+    """Set the environment variables that torch and vLLM read on import, and return any notices."""
     cores = max(1, len(os.sched_getaffinity(0)) // place.local_size)
     defaults = {
         "OMP_NUM_THREADS": str(min(cores, 16)),

@@ -1,4 +1,4 @@
-"""Sending Python objects between pairs of ranks, so that no rank sees what is not for it."""
+"""Send pickled Python objects point to point, so that each rank receives only its own."""
 
 import pickle
 from collections.abc import Callable, Collection

@@ -13,7 +13,7 @@ class Split(NamedTuple):
 
 
 class Sharding(NamedTuple):
-    """Gives a rank's split of each dense tensor, of the set of experts, and of each expert."""
+    """Which part a rank holds of each dense tensor, of the set of experts, and of each expert."""
 
     dense: Split
     experts: Split

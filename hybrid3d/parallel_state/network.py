@@ -29,10 +29,11 @@ def _interface_towards(address: str) -> str | None:
 
 
 def choose_gloo_interface(place: Place, master: str, store: Any) -> None:
-    """Keep gloo off loopback in a job of several nodes. Every rank must call this.
+    """Keep gloo from using the loopback interface in a multi-node job. Every rank must call this.
 
-    gloo listens on the address of the host's own name, which Debian and Ubuntu set to 127.0.1.1.
-    Such a host takes the interface that leads to the master, as the other nodes resolve it.
+    gloo listens on the address of the host's own name, which Debian and Ubuntu set to 127.0.1.1. On
+    such a host, GLOO_SOCKET_IFNAME is set to the interface that routes to the master's address, as
+    resolved by the first node that gets a non-loopback address for it.
     """
     if place.local_rank == 0:
         store.set(f"master/{place.rank // place.local_size}", _routable_address(master))

@@ -39,7 +39,11 @@ def connect(place: Place, timeout_s: int) -> Any:
 
 
 def share_answer(store: Any, key: str, answers: bool, ask: Callable[[], str]) -> str:
-    """Call `ask` on the one rank that `answers`. The others get its text, or its InputError."""
+    """Call `ask` on the one rank where `answers` is true, and return its text on every rank.
+
+    The text is passed through `store` under `key`. An InputError from `ask` is raised on every
+    rank.
+    """
     if answers and not store.check([key]):
         try:
             store.set(key, f"+{ask()}")

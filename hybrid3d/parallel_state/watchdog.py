@@ -44,14 +44,17 @@ class Watchdog:
 
     @contextmanager
     def watching(self, phase: str) -> Iterator[None]:
-        """Expect `beat` to be called now and then in this phase."""
+        """Enter `phase`, in which the rank counts as stuck if `beat` is not called in time."""
         self.phase = phase
         with self._in_mode("beats"):
             yield
 
     @contextmanager
     def watching_activity(self, phase: str | None = None) -> Iterator[None]:
-        """Watch code that cannot call `beat`, such as a library's start or a write to disk."""
+        """Count any change in the followed threads' stacks or I/O counters as progress.
+
+        This is for code that cannot call `beat`, such as a library's startup or a write to disk.
+        """
         self.phase = phase or self.phase
         with self._in_mode("activity"):
             yield
@@ -65,9 +68,10 @@ class Watchdog:
     def start(
         self, seconds: float, store: Any, rank: int, size: int, stuck: Callable[[str], None]
     ) -> None:
-        """Call `stuck` with a description, from another thread, after `seconds` without progress.
+        """Start the threads that call `stuck` with a message after `seconds` without progress.
 
-        A process that is frozen as a whole cannot report itself, so its neighbour does.
+        A frozen process cannot report itself, so each rank also watches the next rank's heartbeat
+        in `store`, and calls `stuck` if that stops.
         """
         tick, neighbour = min(1, seconds / 20), (rank + 1) % size
         store = store.clone()  # A long wait would block the main thread's connection.

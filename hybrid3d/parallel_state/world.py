@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 @dataclass
 class World:
-    """The ranks of a job. Each method from `gather` to `barrier` must be called by all of them."""
+    """This rank's device and place in the job, with CPU collectives over all ranks.
+
+    Every rank must call the methods that communicate, such as `gather`, `sum` and `barrier`.
+    """
 
     rank: int
     size: int
@@ -47,7 +50,7 @@ class World:
         return getattr(torch, name or ("bfloat16" if self.device.type == "cuda" else "float32"))
 
     def has_peer_access(self, groups: list[list[int]]) -> bool:
-        """Tell whether each group's ranks are on one node, with a GPU each that the others see."""
+        """Return whether each group is on one node, with one GPU per rank, all visible to each."""
         size = self.local_size
         near = all(len({rank // size for rank in group}) == 1 for group in groups)
         return near and self.ranks_on_device == 1 and self.visible_devices >= size
@@ -117,7 +120,7 @@ class World:
 def join(
     place: Place, device: torch.device, store: Any, timeout_s: int, watchdog: Watchdog | None = None
 ) -> World:
-    """Make the job's process groups. A collective."""
+    """Initialize torch.distributed, and return this rank's `World`. Every rank must call this."""
     # vLLM's external launcher reads these, and takes LOCAL_RANK as its device.
     os.environ.update(RANK=str(place.rank), LOCAL_RANK=str(device.index or 0))
     timeout = timedelta(seconds=timeout_s)

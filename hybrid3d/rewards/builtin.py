@@ -22,18 +22,25 @@ def _last_is_right(numbers: list[str], truth: Any) -> float:
 
 
 def gsm8k(response: str, truth: Any) -> float:
-    """The last number right after `#### ` must equal the truth as text, commas aside."""
+    """Return 1 if the number after the last `#### ` equals the ground truth, else 0.
+
+    The two are compared as text, ignoring commas. As in verl, only the response's last 300
+    characters are searched.
+    """
     return _last_is_right(re.findall(f"#### ({NUMBER})", response[-TAIL:]), truth)
 
 
 def last_number(response: str, truth: Any) -> float:
-    """The last number in the response must equal the truth as text."""
+    """Return 1 if the response's last number equals the ground truth as text, else 0."""
     return _last_is_right(re.findall(r"-?\d+(?:\.\d+)?", response), truth)
 
 
 @cache
 def _math_verify_problem() -> str | None:
-    """Try Math-Verify on known answers, since a broken one would call every answer wrong."""
+    """Return an error message if Math-Verify fails on known answers, else None.
+
+    Without this check, a broken installation would score every answer as wrong.
+    """
     try:
         from hybrid3d.rewards.equality import same_answer  # slow to import
 
@@ -52,12 +59,16 @@ def _is_right(answer: str | None, truth: Any) -> bool:
 
 
 def boxed(response: str, truth: Any) -> float:
-    """The last `\\boxed{...}` must equal the truth as mathematics."""
+    """Return 1 if the last `\\boxed{...}` is mathematically equal to the ground truth, else 0."""
     return float(_is_right(last_boxed(response), truth))
 
 
 def answer_line(response: str, truth: Any) -> dict[str, Any]:
-    """As in DAPO, the last `Answer: ...` line, or else the last box, scores 1 or -1."""
+    """Score the last `Answer: ...` line, or else the last `\\boxed{...}`, as DAPO does.
+
+    Return a dict with `score` (1 if the answer is mathematically equal to the ground truth, else
+    -1), `acc` and the extracted answer `pred`.
+    """
     lines = re.findall(r"(?i)Answer\s*:\s*([^\n]+)", response[-TAIL:])
     answer = lines[-1].strip().removesuffix(".") if lines else last_boxed(response[-TAIL:])
     right = _is_right(answer, truth)
@@ -84,7 +95,7 @@ def _scorer(data_source: str) -> Callable[[str, Any], Score] | None:
 
 
 def why_unscorable(data_source: str, ground_truth: Any) -> str | None:
-    """Say why no response to a row could ever score with the built-in scorers, or return None."""
+    """Return an error message if the built-in scorers cannot score this row, else None."""
     if (scorer := _scorer(data_source)) is None:
         return (
             f"data_source {data_source!r} has no built-in scorer ({', '.join(SCORERS)} have); "
@@ -107,7 +118,10 @@ def why_unscorable(data_source: str, ground_truth: Any) -> str | None:
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None
 ) -> Score:
-    """Score a response with the built-in scorer for `data_source`: a number, or a dict with one."""
+    """Score a response with the built-in scorer for `data_source`.
+
+    Return a float, or a dict with the float under "score".
+    """
     problem, scorer = why_unscorable(data_source, ground_truth), _scorer(data_source)
     if problem or scorer is None:
         raise ValueError(problem)

@@ -1,7 +1,8 @@
 """Deciding whether two maths answers have exactly the same value.
 
-Math-Verify does the algebra. Left alone it rounds, and its parser drops or misreads some notation,
-so it is given exact numbers, no such notation, and a precision that suits their size.
+Math-Verify does the algebra. By default it rounds numbers, and its parser drops or misreads some
+notation. So this module turns decimals into exact fractions, rewrites or rejects that notation, and
+chooses the precision from the size of the numbers.
 """
 
 import logging
@@ -32,7 +33,7 @@ NORMALIZATION = NormalizationConfig(malformed_operators=True, boxed="none")
 
 
 def _as_symbol(found: re.Match[str]) -> str:
-    """Write notation as a symbol, which equals nothing but the same notation."""
+    """Replace matched notation, such as a date, by a LaTeX symbol that only it maps to."""
     return rf"\text{{s{re.sub(r'[{}() ]', '', found[0]).upper().encode().hex()}}}"
 
 
@@ -67,7 +68,10 @@ TEXT_KINDS = r"[a-zA-Z]{4,}|[A-Z]{3,}", r"[012]?\d:[0-5]\d"
 
 
 def same_answer(answer: str, truth: str) -> bool:
-    """Tell whether an answer has the truth's value, and its units if both name some."""
+    """Return whether an answer has the same mathematical value as the ground truth.
+
+    If both have units, the units must match too.
+    """
     if answer.strip() == truth.strip():
         return True
     answer, truth = without_sentence(answer), without_sentence(truth)
@@ -163,7 +167,7 @@ def _items(value: Any) -> list[Any]:
 
 
 def _exponents(value: Any) -> list[int]:
-    """List the decimal exponents of all the numbers in a value, those inside others included."""
+    """Return the base-10 exponent of each nonzero numeric subexpression of a sympy value."""
     if isinstance(value, sympy.MatrixBase):
         value = sympy.Tuple(*value)
     parts = (part for part in sympy.preorder_traversal(value) if isinstance(part, sympy.Expr))

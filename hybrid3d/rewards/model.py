@@ -19,7 +19,10 @@ Chat = list[dict[str, Any]]
 
 
 def prompt_check(tokenizer: Any) -> Callable[[Prompt], object]:
-    """Return a function that refuses a prompt which the reward model would not read in full."""
+    """Return a function that checks a prompt against the reward model's chat template.
+
+    It raises an InputError if the template fails on the prompt, or drops or alters a message.
+    """
     template, answer = ChatTemplate(tokenizer, {}), {"role": "assistant", "content": "an answer"}
     return lambda prompt: template.render(
         f"{prompt.where}, for the reward model", join_parts([*prompt.messages, answer])

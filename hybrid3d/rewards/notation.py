@@ -91,7 +91,7 @@ def last_boxed(text: str) -> str | None:
 
 
 def without_sentence(text: str) -> str:
-    """Return the formula that a sentence such as "The sum is $7$" states, or else the text."""
+    """Extract the formula from a sentence such as "The sum is $7$", or return the text as it is."""
     if boxed := last_boxed(text):
         return boxed
     before, *rest = re.split(r"(?<!\\)\$\$?|(?<!\\)\\[()\[\]]", text, maxsplit=2)
@@ -109,7 +109,11 @@ def without_sentence(text: str) -> str:
 
 
 def right_side(text: str) -> str:
-    """Return what follows the equals sign in "the total = 7", or the text if it says more."""
+    """Return what follows the equals sign in text such as "the total = 7".
+
+    The text is returned whole if it is not one plain equation: for example, if it has a second
+    equals sign, or an inequality or a word such as "not" on the left.
+    """
     left, equals, right = text.partition("=")
     says_more = "=" in right or re.search(r"[<>!]|\\[lgn]eq?\b", left) or QUALIFIER.search(left)
     return right if equals and not says_more and not re.search(r"\d\s*(,|and)", left) else text
@@ -148,9 +152,10 @@ def _unit(word: str) -> list[str]:
 
 
 def _units(phrase: str, before: str) -> set[str] | None:
-    """Return the units that words after a number name, or None if the words are part of its value.
+    """Return the units in the `phrase` after a number, or None if it is part of the value.
 
-    Words such as "apples" name no unit in the table, and are dropped all the same.
+    `before` is the text that precedes the phrase. A word such as "apples" is not part of the value
+    but is no known unit either, so it gives an empty set.
     """
     plain = re.sub(rf"{TEXT}|[{{}}]", " ", phrase).replace(".", "").lower()
     remarks_aside = re.sub(r"\(.*\)|\^\s*[23]", "", plain)

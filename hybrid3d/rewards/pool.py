@@ -55,7 +55,7 @@ class Call:
 
 
 class RewardPool:
-    """A call's future gives its details, None if it timed out, or a RunError."""
+    """A pool of worker processes that call the reward function under a timeout."""
 
     def __init__(self, config: Config, ranks_per_node: int) -> None:
         reward, function = config.reward, config.reward.custom_reward_function
@@ -85,9 +85,12 @@ class RewardPool:
             ready.result()
 
     def submit(self, where: str, *values: Any) -> "Future[Any]":
-        """Queue a call with data_source, solution_str, ground_truth and extra_info.
+        """Queue a call of the reward function, and return a future of its result.
 
-        In the batch form each is a list, and the call has the time limits of all its responses.
+        `values` are data_source, solution_str, ground_truth and extra_info, and `where` names the
+        row in errors. The future gives a dict with a "score", gives None after a timeout, or raises
+        a RunError. For a batch function each argument and the result are lists, and the timeout is
+        multiplied by their length.
         """
         responses = len(values[1]) if self.batch_form else 1
         request = Request(next(self._numbers), values, responses, self._timeout * max(responses, 1))
@@ -95,7 +98,7 @@ class RewardPool:
         return call.result
 
     def close(self) -> None:
-        """Kill the workers with all that they started, and fail the calls that are left."""
+        """Kill the workers and their subprocesses, and fail the calls that have not finished."""
         with self._lock:
             self._closed = True
             workers = list(self._workers)
@@ -140,10 +143,11 @@ class RewardPool:
 
 
 class _Worker:
-    """One worker process, with a thread that collects its answers and enforces the time limit.
+    """One worker process, with a thread that collects its results and enforces the timeout.
 
-    After a timeout it takes no more calls, and is killed once its other calls have ended. Nothing
-    less ends the subprocesses and threads that a cancelled async call leaves behind.
+    After a timeout the worker takes no more calls, and is killed once its other calls have ended.
+    Killing it is the only way to end the subprocesses and threads that a cancelled async call
+    leaves behind.
     """
 
     def __init__(self, timeout: float, retry: Callable[[Call], None]) -> None:

@@ -75,7 +75,10 @@ def _key(key: Any) -> str:
 
 
 def to_details(result: Any, first_item: bool = False) -> Details:
-    """Convert one response's result. With `first_item`, a sequence's first item is its score."""
+    """Convert the reward function's result for one response to a dict with a float "score".
+
+    With `first_item`, a result that is a sequence is replaced by its first item.
+    """
     if first_item and getattr(result, "ndim", isinstance(result, list | tuple)) and len(result):
         result = result[0]
     given = result if isinstance(result, Mapping) else {"score": result, "acc": result}
@@ -88,7 +91,7 @@ def to_details(result: Any, first_item: bool = False) -> Details:
 
 
 def to_batch_details(results: Any, count: int) -> list[Details]:
-    """Convert the batch form's result, which must have one item for each of `count` responses."""
+    """Convert a batch reward function's result to `count` dicts, each with a float "score"."""
     if isinstance(results, Mapping | set | str | bytes) or not isinstance(results, Iterable):
         raise TypeError(f"it must return a list of scores: {_description(results)}")
     if len(results := list(results)) != count:

@@ -1,4 +1,4 @@
-"""A response's score: the rule's, the reward model's and the overlong penalty, put together."""
+"""Combine the reward function, the reward model and the overlong penalty into one score."""
 
 import logging
 import math
@@ -41,7 +41,11 @@ def overlong_penalty(tokens: int, limit: int, buffer: int, factor: float) -> flo
 
 
 class Scorer:
-    """Gives trajectories their rewards. The reward function runs on the rank that owns each."""
+    """Sets the rewards of trajectories.
+
+    The reward function runs on the rank that owns the trajectory, except that a batch function runs
+    on rank 0.
+    """
 
     def __init__(
         self,
@@ -96,7 +100,11 @@ class Scorer:
         return replace(rule, score=score, parts=parts)
 
     def _rule(self, trajectories: Sequence[Trajectory]) -> list[Reward]:
-        """Share the reward function's results, or its first failure, with all ranks."""
+        """Wait for the reward function, and return every trajectory's `Reward` on all ranks.
+
+        If the function failed on any rank, all ranks raise a StepError. Timeouts are handled as
+        `reward.on_timeout` says.
+        """
         own: dict[int, Details | None] | str
         try:
             own = self._own_results(trajectories)

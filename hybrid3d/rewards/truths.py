@@ -12,7 +12,10 @@ FLOAT32_DIGITS = 9  # the most that it takes to write a float32
 
 
 def accepted_answers(truth: Any) -> list[str]:
-    """List the answers that a truth accepts; one such as NaN, a dict or empty text accepts none."""
+    """Return the correct answers, as strings, for a ground truth of any stored type.
+
+    A list accepts each of its items. NaN, a dict or an empty string gives an empty list.
+    """
     if hasattr(truth, "tolist"):  # numpy's arrays and scalars
         truth = truth.tolist()
     if isinstance(truth, list):

@@ -25,7 +25,7 @@ KEYWORDS = ["data_source", "solution_str", "ground_truth", "extra_info"]
 
 
 class Setup(NamedTuple):
-    """The first message to a worker, which says what to call and how."""
+    """The first message to a worker: which reward function to load, and how to call it."""
 
     path: str
     name: str
@@ -51,7 +51,10 @@ def _binding_problem(function: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 def _names_another_order(function: Callable[..., Any]) -> bool:
-    """Tell whether a call by position would give a parameter named in KEYWORDS another's value."""
+    """Return whether the function has a parameter from KEYWORDS at a different position.
+
+    Calling such a function with positional arguments would mix up its inputs.
+    """
     with suppress(ValueError):
         names = inspect.signature(function).parameters
         return any(name in KEYWORDS and KEYWORDS.index(name) != i for i, name in enumerate(names))
@@ -147,7 +150,7 @@ def serve(connection: Connection) -> None:
 
 
 def main(descriptor: int, parent: int) -> None:
-    """Serve the pool of the process `parent`, on the connection with this file descriptor."""
+    """Run a reward worker for the process `parent`, connected to it by the file `descriptor`."""
     supervise(parent, descriptor)
     outlast_sigterm()
     os.set_inheritable(descriptor, False)

@@ -1,1 +1,1 @@
-"""A run outlives its processes through its output folder, its fallbacks and orderly stops."""
+"""What survives a restart: the output folder, fallbacks recorded after faults, stop requests."""

@@ -84,9 +84,10 @@ class Fallbacks:
                     path.rename(unused(lapsed / path.stem))
 
     def note_saved(self, world: "World") -> None:
-        """Forget transient faults, so that their limit bounds only restarts without progress.
+        """Reset the counts of failed collectives and skipped updates after a checkpoint save.
 
-        This is a collective.
+        The limit on failed collectives thus applies only to restarts that make no progress. Every
+        rank must call this.
         """
         for kind in TRANSIENT:
             self._expired[kind] += self.counts[kind]
@@ -116,7 +117,10 @@ class Fallbacks:
         ]
 
     def record(self, kind: str, fault: str) -> str:
-        """Record a fault and return a message with its fallback. Raise RunError at the limit."""
+        """Record a fault, and return a message that describes it and the fallback now in force.
+
+        Raise a RunError if this kind of fault has already reached its limit.
+        """
         limit, change = KINDS[kind]
         exhausted = limit and self.counts[kind] >= limit
         if not exhausted or kind in TRANSIENT:
@@ -132,9 +136,10 @@ class Fallbacks:
 
     @contextmanager
     def catching_aborts(self) -> Iterator[None]:
-        """Record an abort as a failed collective. NCCL aborts the process when a link fails.
+        """Record an abort of the process inside this context as a failed collective.
 
-        No Python runs after that, so the next fault's file is held open for the dumped stacks.
+        NCCL aborts the process when a link fails, and no Python code runs after that. So the next
+        `failed_collective.N` file is opened in advance, for faulthandler to dump the stacks into.
         """
         if self._too_many_failed_collectives():
             count = self.counts["failed_collective"]

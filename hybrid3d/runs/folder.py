@@ -42,7 +42,10 @@ def _job(env: Mapping[str, str] = os.environ) -> str:
 
 
 def is_restart(trainer: Trainer, env: Mapping[str, str] = os.environ) -> bool:
-    """Say whether this same job has trained here before. If so it resumes in any `resume_mode`."""
+    """Return whether this is a restart of the job that last trained in the output folder.
+
+    A restart resumes from the latest checkpoint there, whatever `trainer.resume_mode` says.
+    """
     counts = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
     again = JOB in env or any(env.get(name, "0") != "0" for name in counts)
     with suppress(OSError):
@@ -110,9 +113,10 @@ def lock(folder: Path) -> int:
 
 
 def make_way(trainer: Trainer, start: Path | None, step: int) -> Path | None:
-    """Move aside the checkpoints and logs that do not lead up to checkpoint `start`, at `step`.
+    """Move other runs' checkpoints and logs, and those after `step`, to an `earlier.N` folder.
 
-    Return the folder that they were moved to, or None if nothing was moved.
+    `start` is the checkpoint that this run resumes from, if any, and `step` is its step. Return the
+    new folder, or None if nothing was moved.
     """
     folder, aside = root(trainer), unused(root(trainer) / "earlier")
     same_run = start is not None and start.absolute().parent.resolve() == folder.resolve()
@@ -155,7 +159,7 @@ def held_out_score(row: Mapping[str, Any]) -> float | None:
 
 
 def prune(folder: Path, keep: int) -> None:
-    """Keep the last `keep` checkpoints, and the one whose step validated best."""
+    """Delete all checkpoints but the last `keep` and the one with the best validation score."""
     saved = checkpoints(folder)
     scores = ((held_out_score(row), row["step"]) for row in read_metrics(folder))
     _, best = max(((s, at) for s, at in scores if s is not None and at in saved), default=(0, -1))

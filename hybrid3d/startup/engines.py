@@ -51,7 +51,10 @@ def load_for_training(job: Job, world: World, stop_ids: list[int]) -> Engines:
 
 
 def load_for_generation(job: Job, world: World, stop_ids: list[int], files: TensorFiles) -> Engines:
-    """Read the actor straight into vLLM's layout, beside any reward model. A collective."""
+    """Load the actor's weights directly in vLLM's layout, and start vLLM without a trainer.
+
+    A reward model is loaded too, if the job has one. Every rank must call this.
+    """
     engine = generation_engine(job, world, stop_ids)
     dtype, model, frozen = engine.settings.dtype, job.actor.model, {}
     if role := job.roles.get("reward_model"):

@@ -52,7 +52,10 @@ def _check_scorable(prompt: Prompt) -> None:
 
 
 def find_weights(job: Job, world: World, actor_checkpoint: Path | None = None) -> TensorFiles:
-    """Download and check every model's weights, and return the actor's. A collective."""
+    """Download and check every model's weight files, and return the actor's files.
+
+    With `actor_checkpoint`, the actor's come from that checkpoint. Every rank must call this.
+    """
     found, timeout = {}, job.config.actor_rollout_ref.nccl_timeout
     for name, role in job.roles.items():
         if name == "actor" and actor_checkpoint:

@@ -20,9 +20,10 @@ START_AFRESH = "; to start afresh, set trainer.resume_mode=disable"
 
 
 def claim_output(job: Job, world: World) -> Path | None:
-    """Lock the output folder, and return the checked checkpoint to start from. A collective.
+    """Lock the output folder, and return the verified checkpoint to resume from, or None.
 
-    A run that only validates gets a new folder inside one that training has written to.
+    If `trainer.val_only` is set and the folder holds a training run, the output goes to a new
+    `validation.N` subfolder instead, without the lock. Every rank must call this.
     """
     trainer, on_rank0 = job.config.trainer, world.broadcast_from_rank0
     on_rank0(lambda: folder.check_writable(trainer))
@@ -39,7 +40,10 @@ def claim_output(job: Job, world: World) -> Path | None:
 
 
 def clear_output(job: Job, world: World, start: Path | None, step: int) -> None:
-    """Move aside the output that does not lead up to the run's start. A collective."""
+    """Move other runs' checkpoints and logs, and those after `step`, to an `earlier.N` folder.
+
+    `start` is the checkpoint that this run resumes from, if any. Every rank must call this.
+    """
     trainer = job.config.trainer
     if not start and world.broadcast_from_rank0(lambda: folder.is_restart(trainer)):
         log.warning("there is no checkpoint, so the run starts over; see trainer.save_freq")
@@ -51,7 +55,10 @@ def clear_output(job: Job, world: World, start: Path | None, step: int) -> None:
 def first_damage(
     checkpoint: Path, role: str, world: World, kinds: Sequence[str] = KINDS
 ) -> str | None:
-    """Check a model's files against their checksums. All ranks share the reading."""
+    """Verify a model's checkpoint files by checksum, and return the first error message or None.
+
+    Every rank must call this, and each reads a share of the files.
+    """
     share = slice(world.rank, None, world.size)
     own = find_damage(checkpoint, role, kinds, share)
     return next(filter(None, world.gather(own)), None)

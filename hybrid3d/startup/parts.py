@@ -1,4 +1,4 @@
-"""Opening all the parts of a session, in an order that refuses bad input before the slow work."""
+"""Create the components of a `Session`, checking the input before the slow model loading."""
 
 import logging
 from contextlib import ExitStack, closing
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Parts(NamedTuple):
-    """What a session is made of."""
+    """The components of a `Session`, and the summary of the checkpoint that it loaded, if any."""
 
     tokenizer: Any
     feed: PromptFeed
@@ -41,7 +41,10 @@ class Parts(NamedTuple):
 
 
 def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
-    """Claim the output folder, load every model, and resume if that is due. A collective."""
+    """Lock the output folder, load the data and models, and resume from a checkpoint if due.
+
+    Return the session's components. Every rank must call this.
+    """
     config, pool = job.config, _begin(job, world, resources)
     for line in summarize(job, world.device_name, str(config.model.dtype)):
         log.info(line)
@@ -96,7 +99,10 @@ def open_for_generation(
 
 
 def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool:
-    """Settle the precision, and start the reward's processes, which import it meanwhile."""
+    """Fill in the default dtype, and start and return the pool of reward workers.
+
+    The workers import the reward function in the background.
+    """
     model = job.config.model
     model.fill("dtype", str(world.dtype(model.dtype)).removeprefix("torch."))
     return resources.enter_context(closing(RewardPool(job.config, world.local_size)))
@@ -109,7 +115,7 @@ def _inputs(job: Job, world: World, pool: RewardPool, trains: bool) -> Inputs:
 
 
 def _engines_module(world: World) -> Any:
-    """Import the code that needs megatron-core and vLLM, which takes a while."""
+    """Import and return `startup.engines`, which is slow as it loads megatron-core and vLLM."""
     log.info("loading the models and starting vLLM")
     import_libraries(world.device.type == "cuda")
     from hybrid3d.startup import engines

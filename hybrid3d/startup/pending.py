@@ -1,4 +1,4 @@
-"""Going on with the groups that were pending when a checkpoint was saved."""
+"""Restore the partial rollouts that were not yet trained on when a checkpoint was saved."""
 
 import logging
 from collections import defaultdict
@@ -24,9 +24,11 @@ def restore_pending(
     collector: Collector,
     scorer: Scorer,
 ) -> None:
-    """Give the collector the checkpoint's pending groups, in any layout. A collective.
+    """Load the checkpoint's pending rollout groups into the collector. Every rank must call this.
 
-    If they would be sampled differently now, their prompts start again.
+    The parallel layout may differ from the one that saved them. If the sampling settings or the
+    prompts' text have changed, the saved tokens are discarded and those prompts are generated from
+    the start.
     """
     index = rollouts.read_index(folder := start / rollouts.FOLDER)
     prompts = feed.prompts_at([stored.prompt for stored in index.groups])

@@ -1,4 +1,4 @@
-"""The life of one rank's process: from its arguments to a job and a world, and its exit."""
+"""Start a rank's process (load the config, plan the job, join the other ranks), and exit it."""
 
 import faulthandler
 import logging
@@ -49,7 +49,7 @@ Planner = Callable[[Config, Place, list[str], Reader], Job]
 
 
 def plan_job(config: Config, place: Place, notices: list[str], read: Reader = read_model) -> Job:
-    """Resolve a job that trains. On GPUs, the keys that are left out are chosen to fit them."""
+    """Build the training `Job`. On GPUs, unset layout and memory keys are chosen to fit memory."""
     hide_gpus_if_asked(config.trainer.device)
     if not (card := local_card(place.local_size)):
         return resolve(config, place.size, read)
@@ -62,7 +62,7 @@ def run_rank(
     load: Loader,
     plan: Planner = plan_job,
 ) -> NoReturn:
-    """Be one rank of a command: load and plan the job, join the others, do `work`, and exit.
+    """Run one rank of a command: load and plan the job, join the others, call `work`, and exit.
 
     `load` and `plan` add their notices to the list that they get. `work` may return an exit status.
     """
@@ -89,7 +89,10 @@ def run_rank(
 
 
 def start_in_users_process(arguments: Sequence[str]) -> tuple[Job, "World"]:
-    """Make the calling process a rank, for a program of the user's that ends by itself."""
+    """Start this process as a rank for a user's own script, and return the `Job` and `World`.
+
+    Unlike `run_rank`, this leaves error handling and exiting to the caller.
+    """
     place = find_place()
     send_logs_to_console(place.rank)
     return _start(place, partial(load_config, arguments, program=OWN_LOOP), plan_job)
@@ -206,7 +209,10 @@ def _check_place(config: Config, place: Place) -> None:
 
 
 def import_libraries(on_gpu: bool) -> None:
-    """Prepare for megatron-core and vLLM, before either is imported anywhere else."""
+    """Silence megatron-core's warnings and, without a GPU, install the CPU compatibility layer.
+
+    Call this before megatron-core or vLLM is imported.
+    """
     warnings.filterwarnings("ignore", module=r"megatron\.")  # mostly about optional libraries
     if not on_gpu:
         from hybrid3d import cpu

@@ -1,1 +1,1 @@
-"""All that is only verl's spelling: its aliases, its use of Hydra, and its keys that we lack."""
+"""Compatibility with verl's configs: key aliases, Hydra files, and keys that hybrid3d lacks."""

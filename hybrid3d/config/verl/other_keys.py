@@ -1,4 +1,8 @@
-"""verl's keys that are not in the schema: each is met anyway, has no effect, or is refused."""
+"""How verl's keys that hybrid3d's schema lacks are handled.
+
+A value is accepted silently if it asks for what hybrid3d does anyway. Otherwise it is reported as
+having no effect, or rejected as unsupported.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,11 +17,12 @@ OTHER_LOGGERS = "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb"
 
 
 class Row(NamedTuple):
-    """How the keys that match some patterns are treated. The first row that matches decides.
+    """A rule for the verl keys that match `patterns`. The first matching rule applies.
 
-    A value in `met` is accepted silently. Any other is refused if the row names an `unsupported`
-    feature and the value turns it on. Otherwise it is reported with the reason in `no_effect`.
-    A row that has no such reason refuses every value but null and those in `met`.
+    A value in `met` asks for what hybrid3d does anyway, and is accepted silently. Any other value
+    is rejected if it turns on the feature named in `unsupported`; if not, it is reported with the
+    reason in `no_effect`. A rule without `no_effect` rejects every value but null and those in
+    `met`.
     """
 
     patterns: str  # as for `keys.matches`
@@ -37,7 +42,7 @@ def _loads_everything(_: Config, contents: Any) -> bool:
 
 
 def _sampling(names: str, *neutral: Any) -> Row:
-    """Return the row of sampling parameters that are accepted only at their neutral values."""
+    """Return a rule that accepts the named sampling parameters only at their `neutral` values."""
     patterns = (f"@rollout.{name} @rollout.val_kwargs.{name}" for name in names.split())
     feature = "sampling parameters other than temperature, top_p and top_k"
     return Row(" ".join(patterns), met=neutral, unsupported=feature)
@@ -265,16 +270,17 @@ ROWS = [
 
 
 def find_row(key: str) -> Row | None:
-    """Return the row that decides about a key, or None if the key is not one of verl's."""
+    """Return the first rule that matches a key, or None if the key is not one of verl's."""
     if key.partition(".")[0] not in (*Config.model_fields, *OTHER_SECTIONS):
         return None
     return next((row for row in ROWS if matches(key, row.patterns)), None)
 
 
 def why_no_effect(key: str, value: Any) -> str | None:
-    """Return why a key outside the schema has no effect: "" if it is met, None if it is unknown.
+    """Return the reason why a key outside the schema has no effect, or None if it is unknown.
 
-    A value that is unsupported whatever the other keys are is refused here.
+    The reason is "" if the value asks for what hybrid3d does anyway. An unsupported value raises an
+    InputError, except under rules with `is_off`, which `check_against_config` applies later.
     """
     if key in SECTIONS:
         got = shorten(repr(value))
@@ -290,7 +296,10 @@ def why_no_effect(key: str, value: Any) -> str | None:
 
 
 def check_against_config(key: str, value: Any, config: Config) -> None:
-    """Refuse a key outside the schema whose row's `is_off` rejects its value."""
+    """Raise an InputError if a verl key outside the schema turns on an unsupported feature.
+
+    This covers the rules with an `is_off` function, which may need the finished config.
+    """
     if (row := find_row(key)) and row.is_off and not row.is_off(config, value):
         raise _unsupported(key, value, row)
 
