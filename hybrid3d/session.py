@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from hybrid3d.batch.batch import Batch, PerToken
@@ -245,6 +246,9 @@ class Session:
             terms, means = result if isinstance(result, tuple) else (result, {})
             if terms.shape != tokens.weights.shape:
                 raise ValueError("the loss must have one item per token; hybrid3d aggregates them")
+            if outputs.requires_grad and not terms.requires_grad:
+                raise ValueError(f"the loss has no gradient: compute it from `{outputs_named[0]}`")
+            means = {name: torch.as_tensor(value) for name, value in means.items()}
             return Terms(tokens.weights * terms, {"loss": tokens.weights * terms}, means)
 
         def check_the_first(mini: Batch, outputs: Tensor) -> None:

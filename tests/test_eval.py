@@ -9,6 +9,8 @@ import pytest
 
 from hybrid3d import evaluate
 from hybrid3d.cli import main
+from hybrid3d.config import load_config
+from hybrid3d.config.programs import evaluation
 from hybrid3d.parallel_state.cluster import CARDS, Cluster
 from hybrid3d.planner.generation import plan_for_generation
 from hybrid3d.planner.report import read_offline
@@ -99,3 +101,10 @@ def test_the_generation_tp_is_the_smallest_that_fits(model, given, tp):
     )
     job = plan_for_generation(config, Cluster(CARDS["h100"], 8, 8), [], read_offline)
     assert job.generation.tp == tp
+
+
+def test_several_greedy_responses_to_a_prompt_get_a_notice():
+    given = ["data.val_files=v.jsonl", "actor_rollout_ref.rollout.val_kwargs.n=4"]
+    load_config(given, notices := [], evaluation(None))
+    load_config([*given, "actor_rollout_ref.rollout.val_kwargs.temperature=1"], notices)
+    assert len(notices) == 1 and "validation is greedy" in notices[0]

@@ -129,6 +129,8 @@ def misuse(world, overrides):
             (InputError, "data.val_files", session.validate),
             (ValueError, "responses.spread", lambda: session.update(batch, plain, score=scores)),
             (ValueError, "another name", lambda: session.update(batch, plain, log_probs=scores)),
+            (ValueError, "`beta` has the shape", lambda: session.update(batch, plain, beta=0.1)),
+            (ValueError, "no gradient", lambda: session.update(batch, lambda x: x.weights)),
             (ValueError, "no response", lambda: session.update(batch.select([]), plain)),
             (
                 ValueError,
@@ -144,6 +146,10 @@ def misuse(world, overrides):
         after = ranks.weight_pieces(session.engines.trained["actor"])
         assert all(torch.equal(a, b) for (_, a), (_, b) in zip(before, after, strict=True))
         assert session.step == 0
+        batch.tokens.rollout_log_probs += 1
+        better = batch.select(scores > scores.median())
+        assert better.scores.tolist() == [score for score in scores if score > scores.median()]
+        assert session.update(better, lambda x: (plain(x), {"own": 0.25}))["actor/own"] == 0.25
 
 
 @pytest.mark.ranks

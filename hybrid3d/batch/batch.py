@@ -105,9 +105,11 @@ class Batch:
         """Return where the tokens of these responses lie in this rank's per-token tensors."""
         return self.responses.items_of(torch.as_tensor(indices, dtype=torch.int64))
 
-    def select(self, indices: Sequence[int]) -> "Batch":
-        """Return a batch of the responses at `indices`, with their per-token values."""
-        tokens = self.tokens_of(indices)
+    def select(self, indices: Sequence[int] | Tensor) -> "Batch":
+        """Return a batch of the responses that `indices` lists or masks, with their columns."""
+        if (chosen := torch.as_tensor(indices)).dtype == torch.bool:  # a flag for each response
+            chosen = torch.arange(len(self))[chosen]
+        tokens = self.tokens_of(indices := chosen.tolist())
         trajectories = [self.trajectories[index] for index in indices]
         part = Batch(trajectories, self.world, self.tokens.map(lambda column: column[tokens]))
         part.num_prompts = self.num_prompts
@@ -117,7 +119,7 @@ class Batch:
         """Return the same responses with more per-token tensors, which carry no gradient."""
         tokens, expected = PerToken(**vars(self.tokens)), (len(self.responses.run),)
         for name, column in columns.items():
-            if column.shape != expected:
+            if (column := torch.as_tensor(column)).shape != expected:
                 raise ValueError(
                     f"`{name}` has the shape {tuple(column.shape)}, not {expected} as this rank's "
                     "tokens do; `batch.responses.spread` turns values per response into that"

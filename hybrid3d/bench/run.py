@@ -146,7 +146,7 @@ def _switch(folder: Path, shape: str | None, trips: int, overrides: list[str]) -
 def _plan(folder: Path, shape: str, overrides: list[str]) -> int:
     from hybrid3d.bench.plan import time_plan
 
-    write_config(folder, shape)
+    write_config(folder := folder / f"model-{shape}", shape)
     model = f"actor_rollout_ref.model.path={folder}"
     config = load_config([model, "algorithm.adv_estimator=grpo", *overrides])
     per_node = config.trainer.n_gpus_per_node or 8

@@ -180,6 +180,13 @@ WARNINGS: list[tuple[Rule, str]] = [
         "critic.enable is on, but the advantage estimator does not use the critic's values",
     ),
 ]
+VALIDATION_WARNINGS: list[tuple[Rule, str]] = [
+    (
+        lambda c: (v := c.rollout.val_kwargs).n > 1 and not (v.do_sample and v.temperature),
+        "actor_rollout_ref.rollout.val_kwargs.n is above 1, but validation is greedy, so a "
+        "prompt's responses are alike: set val_kwargs.temperature",
+    ),
+]
 
 
 def _estimator_is_not(config: Config, *names: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from hybrid3d.config.defaults import fill_in
-from hybrid3d.config.inactive import WARNINGS, why_inactive
+from hybrid3d.config.inactive import VALIDATION_WARNINGS, WARNINGS, why_inactive
 from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS
 from hybrid3d.config.limits import shorten
 from hybrid3d.config.messages import as_written, unknown_keys_error
@@ -47,7 +47,8 @@ def load_config(
     reasons |= _check_loggers(config)
     if notices is not None:
         notices += _no_effect_notices(reasons, spelt) + overruled
-        notices += [text for rule, text in WARNINGS if program is TRAINING and rule(config)]
+        warnings = VALIDATION_WARNINGS + WARNINGS * (program is TRAINING)
+        notices += [text for rule, text in warnings if rule(config)]
     return config
 
 

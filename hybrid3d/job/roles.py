@@ -129,7 +129,7 @@ def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | Non
     layout = training_layout(critic.megatron, "critic", model, ranks)
     if model.vocab_size < actor.model.vocab_size:
         raise InputError(
-            f"critic.model.path: its {model.vocab_size} words do not cover the actor's "
+            f"critic.model.path: its vocabulary of {model.vocab_size} is smaller than the actor's "
             f"{actor.model.vocab_size}, and the critic reads the actor's token ids"
         )
     trained = _training_fields(critic, "critic", layout, config)

@@ -1,6 +1,7 @@
 """Describes a job's parallel layouts and batch sizes for the user, with their units."""
 
 from hybrid3d.job.job import Job
+from hybrid3d.job.schedule import schedule_of
 
 
 def summarize(job: Job, device: str, dtype: str) -> list[str]:
@@ -21,6 +22,8 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
             f"responses, of up to {data.max_prompt_length} + {data.max_response_length} tokens"
         ),
     }
+    if job.config.partial_rollouts:
+        rows["step"] += f"; partial rollouts, {schedule_of(job.config).in_flight} prompts in flight"
     for name, role in job.roles.items():
         fsdp = f"; FSDP2 over {role.layout.shards}" if role.strategy == "fsdp2" else "; Megatron"
         rows[name] = f"{role.layout}{fsdp}; forward micro-batches of {role.forward_budget}"

@@ -100,14 +100,18 @@ def _lines(job: Job, cluster: Cluster, load: Load, result: dict[str, Any]) -> li
     limits = (
         f"{cluster.card.memory / GIB:.0f} GiB a GPU, and {cluster.host_memory / GIB:.0f} a node"
     )
-    lines.append(f"{verdict:<13} in {limits}")
+    lines.append(f"{verdict:<13} in {limits}{_host_note(result['memory']['host_bytes'], cluster)}")
     lines += [f"{'':<14}{change}" for change in result["advice"]]
     if ranked := result.get("search"):
         fitting = sum(each["fits"] for each in ranked)
         lines += ["", f"{fitting} of {len(ranked)} legal layouts fit. The best:"]
     for each in (ranked or [])[:LAYOUTS_SHOWN]:
         cost = f"{each['step_seconds']:8.1f} s {each['peak_bytes'] / GIB:6.1f} GiB"
-        lines.append(
-            f"{cost}{', does not fit' * (not each['fits'])}  {' '.join(each['overrides'])}"
-        )
+        misfit = ", does not fit" * (not each["fits"]) + _host_note(each["host_bytes"], cluster)
+        lines.append(f"{cost}{misfit}  {' '.join(each['overrides'])}")
     return lines
+
+
+def _host_note(host_bytes: int, cluster: Cluster) -> str:
+    over = host_bytes > cluster.host_memory
+    return f": it needs {host_bytes / GIB:.0f} GiB of host memory" if over else ""

@@ -55,6 +55,7 @@ def restore_pending(
             if each.finish_reason:  # rewards are not stored, as the reward function may be new
                 scorer.begin(each)
     collector.score(scored)
+    log.info(f"{len(prompts)} prompts in flight go on where they stopped")
 
 
 def _first_change(index: rollouts.Index, prompts: list[Prompt], job: Job) -> str | None:

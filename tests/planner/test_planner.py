@@ -222,14 +222,14 @@ def test_host_memory_follows_a_ranks_share_of_the_batch_and_counts_in_whether_it
         ([f"{ACTOR}.megatron.optimizer_offload=true"], "offload", 12),
         (["actor_rollout_ref.ref.megatron.param_offload=true"], "offload", 2 * 8),
         ([FSDP, f"{ACTOR}.fsdp_config.offload_policy=true"], "offload", 12),
-        (["trainer.save_freq=5"], "checkpoint", 4),
-        (["trainer.save_freq=5", f"{ACTOR}.checkpoint.async_save=true"], "checkpoint", 12),
+        ([], "checkpoint", 4),
+        ([f"{ACTOR}.checkpoint.async_save=true"], "checkpoint", 12),
     ],
 )
 def test_offloads_and_checkpoints_count_as_host_memory(more, part, bytes_per_parameter, plan):
     given = "actor_rollout_ref.model.path=Qwen/Qwen2.5-1.5B", "algorithm.adv_estimator=grpo"
     parts = plan(*given, f"{ACTOR}.use_kl_loss=true", *more)["memory"]["host_parts"]
-    assert parts.keys() == {"processes", "batch", part}
+    assert parts.keys() == {"processes", "batch", "checkpoint", part}
     assert parts[part] == pytest.approx(1.544e9 * bytes_per_parameter, rel=0.01)
 
 
