@@ -148,7 +148,7 @@ def test_train_under_torchrun_then_export(models, job, tmp_path, monkeypatch, ca
     (checkpoint / "actor/weight-00001.safetensors").unlink()
     assert "weight-00001.safetensors" in refused(checkpoint, tmp_path / "other")
     (checkpoint / "checkpoint.json").write_text('{"format": 3}')
-    assert "format 2" in refused(checkpoint, tmp_path / "other")
+    assert "format 3" in refused(checkpoint, tmp_path / "other")
     assert not (tmp_path / "other").exists()
 
 

@@ -93,6 +93,8 @@ def read_summary(folder: Path) -> Summary:
     summary = read_json(folder / "checkpoint.json")
     if (found := summary.get("format")) not in (FORMAT, WITH_ROLLOUTS):
         raise InputError(f"{folder} has checkpoint format {found}; this release reads 1 and 2")
+    if found == WITH_ROLLOUTS and not summary.get("rollouts"):
+        raise InputError(f"{folder}/checkpoint.json is damaged: format 2 needs `rollouts`")
     try:
         return Summary.model_validate(summary)
     except ValidationError as error:
