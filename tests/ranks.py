@@ -185,6 +185,12 @@ def whole(batch, values):
     return torch.cat([found[index] for index in range(len(batch))], -1)
 
 
+def whole_routing(batch):
+    """Each trajectory's routing, from the rank that owns it."""
+    owned = batch.world.gather({index: batch.trajectories[index].routing for index in batch.own})
+    return [owned[each.owner][index] for index, each in enumerate(batch.trajectories)]
+
+
 def engine_for(world, overrides, name="actor"):
     """One model's engine, without vLLM; and the config."""
     from hybrid3d.job.job import resolve

@@ -118,8 +118,7 @@ def gaps_with_and_without_replay(world, overrides):
 
         def measuring():
             batch = generate()
-            owned = world.gather({index: batch.trajectories[index].routing for index in batch.own})
-            routing.append([owned[each.owner][i] for i, each in enumerate(batch.trajectories)])
+            routing.append(ranks.whole_routing(batch))
             anew = Batch([replace(each, routing=None) for each in batch.trajectories], world)
             for kind, each in zip(gaps, (batch, anew), strict=True):
                 gap = ranks.whole(batch, engine.forward(each)[0] - batch.tokens.rollout_log_probs)

@@ -105,6 +105,11 @@ class Trajectory:
         return self.length > 0 and not self.finish_reason
 
     @property
+    def scored(self) -> bool:
+        """Whether its reward has been set, even if to a score that is not finite."""
+        return self.reward is not UNSCORED
+
+    @property
     def score(self) -> float:
         return self.reward.score
 

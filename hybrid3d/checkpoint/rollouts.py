@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel, NonNegativeInt
 from safetensors import safe_open
 
-from hybrid3d.batch.trajectory import UNSCORED, Group, Progress, SamplingParams, Tokens, Trajectory
+from hybrid3d.batch.trajectory import Group, Progress, SamplingParams, Tokens, Trajectory
 from hybrid3d.checkpoint import format as checkpoint
 from hybrid3d.config import Config
 from hybrid3d.config.keys import full
@@ -89,7 +89,7 @@ def _describe(group: Group, prompt: int) -> StoredGroup:
     return StoredGroup(
         prompt=prompt,
         prompt_crc32=prompt_crc32(group[0].prompt),
-        scored=group[0].reward is not UNSCORED,
+        scored=group[0].scored,
         trajectories=[
             StoredTrajectory(sampling=each.sampling, progress=each.progress, owner=each.owner)
             for each in group

@@ -127,7 +127,7 @@ class Saver:
     def _write_metadata_and_rename(self, written: list[Written]) -> None:
         for role in self._roles:
             own = self._partial / role.name
-            sums = {k: v for each in written for k, v in each.checksums[role.name].items()}
+            sums = _checksums_in(role.name, written)
             if unseen := next((name for name in sums if not (own / name).exists()), None):
                 raise OSError(f"rank 0 cannot see {unseen}: all nodes must share the folder")
             pieces = [each.regions[role.name] for each in written]
@@ -138,7 +138,7 @@ class Saver:
                 sums[f"huggingface/{path.name}"] = checkpoint.checksum(path)
             (own / "index.json").write_text(json.dumps({"pieces": pieces, "crc32": sums}))
         if self._pending:
-            sums = {k: v for each in written for k, v in each.checksums[rollouts.FOLDER].items()}
+            sums = _checksums_in(rollouts.FOLDER, written)
             files = {"groups": len(self._pending.groups), "crc32": sums}
             self._summary |= {"format": checkpoint.WITH_ROLLOUTS, "rollouts": files}
         (self._partial / "checkpoint.json").write_text(json.dumps(self._summary, indent=2))
@@ -147,6 +147,10 @@ class Saver:
                 checkpoint.flush(path)
         os.rename(self._partial, self._folder)
         checkpoint.flush(self._folder.parent)
+
+
+def _checksums_in(folder: str, written: list[Written]) -> dict[str, int]:
+    return {name: crc32 for each in written for name, crc32 in each.checksums[folder].items()}
 
 
 def _host_copy(engine: Saveable, kind: str) -> dict[Region, Tensor]:

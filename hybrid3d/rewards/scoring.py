@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from hybrid3d.batch.trajectory import UNSCORED, Reward, Trajectory
+from hybrid3d.batch.trajectory import Reward, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import RunError, StepError
@@ -70,7 +70,7 @@ class Scorer:
         """Wait for the rewards that are missing, and set them on all ranks. A collective."""
         unscored = []
         for greedy, members in groupby(trajectories, lambda each: each.greedy):
-            unscored += [t for t in [*members, greedy] if t and t.reward is UNSCORED]
+            unscored += [t for t in [*members, greedy] if t and not t.scored]
         if not unscored:
             return
         # The reward model goes first, so that the reward function's calls run meanwhile.

@@ -5,7 +5,7 @@ from itertools import count, cycle
 
 import numpy as np
 
-from hybrid3d.batch.trajectory import UNSCORED, Group, SamplingParams, Trajectory
+from hybrid3d.batch.trajectory import Group, SamplingParams, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Sampling
 from hybrid3d.data.prompts import Prompt
@@ -182,7 +182,7 @@ def _is_whole(group: Group) -> bool:
 
 def _is_scored(group: Group) -> bool:
     """Tell whether a pending group has its rewards, which means that DAPO's filter has kept it."""
-    return group[0].reward is not UNSCORED
+    return group[0].scored
 
 
 def _lag(group: Group, version: int) -> int:

@@ -60,8 +60,11 @@ def first_damage(
     Every rank must call this, and each reads a share of the files.
     """
     share = slice(world.rank, None, world.size)
-    own = find_damage(checkpoint, role, kinds, share)
-    return next(filter(None, world.gather(own)), None)
+    return _first_on_any_rank(find_damage(checkpoint, role, kinds, share), world)
+
+
+def _first_on_any_rank(damage: str | None, world: World) -> str | None:
+    return next(filter(None, world.gather(damage)), None)
 
 
 def _check_checkpoint(start: Path, job: Job, world: World) -> None:
@@ -80,7 +83,7 @@ def _check_checkpoint(start: Path, job: Job, world: World) -> None:
             )
     if run.rollouts:
         share = dict(list(run.rollouts.crc32.items())[world.rank :: world.size])
-        if damage := next(filter(None, world.gather(damage_in(start / FOLDER, share))), None):
+        if damage := _first_on_any_rank(damage_in(start / FOLDER, share), world):
             raise InputError(f"{damage}; {cure}")
     if run.model_path not in (None, path := job.config.model.path):
         log.warning(f"{start} was trained from {run.model_path}, not from {path}{START_AFRESH}")

@@ -132,8 +132,7 @@ def fit_and_keep_the_routing(world, overrides):
 
         def keeping():
             if batch := generate():
-                owned = world.gather({i: batch.trajectories[i].routing for i in batch.own})
-                routing.append([owned[t.owner][i] for i, t in enumerate(batch.trajectories)])
+                routing.append(ranks.whole_routing(batch))
             return batch
 
         trainer.session.generate = keeping
