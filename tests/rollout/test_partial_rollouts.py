@@ -204,7 +204,8 @@ def test_a_killed_run_goes_on_with_its_unfinished_responses(algorithm, partial_j
         return ranks.Launched(1, partial_job(trainer__save_freq=1, **places))
 
     start("whole").succeeds()
-    start("parts").until((tmp_path / "parts/run/global_step_2").exists).signal(signal.SIGKILL)
+    killed = start("parts").until((tmp_path / "parts/run/global_step_2").exists)
+    assert killed.signal(signal.SIGKILL).statuses() == [-signal.SIGKILL]  # and its lock is free
     assert not (tmp_path / "parts/run/global_step_5").exists()
     assert "resumed from" in start("parts").succeeds()
     steps = dumps(tmp_path / "parts")
