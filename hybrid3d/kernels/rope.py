@@ -64,3 +64,83 @@ class Rope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
         return rotate(dout, *ctx.saved_tensors, -1.0), None, None
+
+
+def split_qkv_torch(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """Return the rotated queries and keys, and the values, each as [tokens, heads, head_dim].
+
+    `qkv` is Megatron's [tokens, KV heads, each one's query heads + 2, head_dim].
+    """
+    q, k, v = qkv[:, :, :-2].flatten(1, 2), qkv[:, :, -2], qkv[:, :, -1]
+    return rotate_torch(q, cos, sin, 1.0), rotate_torch(k, cos, sin, 1.0), v.clone()
+
+
+def join_qkv_torch(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Undo `split_qkv`. This is also its backward pass."""
+    q, k = rotate_torch(q, cos, sin, -1.0), rotate_torch(k, cos, sin, -1.0)
+    return torch.cat([q.unflatten(1, [k.shape[1], -1]), k[:, :, None], v[:, :, None]], dim=2)
+
+
+@triton.jit
+def _qkv_kernel(
+    qkv, q, k, v, cos, sin, kv_heads, group, half,
+    HEADS: tl.constexpr, HALF: tl.constexpr, JOIN: tl.constexpr,
+):  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, HALF)[None, :]
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    kv_head, place = token * kv_heads + head // (group + 2), head % (group + 2)
+    mask = (head < kv_heads * (group + 2)) & (column < half)
+    c = tl.load(cos + token * half + column, mask=column < half)
+    s = tl.load(sin + token * half + column, mask=column < half)
+    joined = qkv + (kv_head * (group + 2) + place) * 2 * half + column
+    as_query, as_kv = (kv_head * group + place) * 2 * half + column, kv_head * 2 * half + column
+    is_q, is_v = place < group, place > group
+    apart = tl.where(is_q, q + as_query, tl.where(is_v, v + as_kv, k + as_kv))
+    if JOIN:
+        source, target, s = apart, joined, -s
+    else:
+        source, target = joined, apart
+    first = tl.load(source, mask=mask).to(tl.float32)
+    second = tl.load(source + half, mask=mask).to(tl.float32)
+    tl.store(target, tl.where(is_v, first, first * c - second * s), mask=mask)
+    tl.store(target + half, tl.where(is_v, second, second * c + first * s), mask=mask)
+
+
+def _launch_qkv(qkv: Tensor, parts: list[Tensor], cos: Tensor, sin: Tensor, join: bool) -> None:
+    (tokens, kv_heads, heads_each, _), half = qkv.shape, cos.shape[1]
+    _qkv_kernel[tokens, triton.cdiv(kv_heads * heads_each, 16)](
+        qkv, *parts, cos, sin, kv_heads, heads_each - 2, half,
+        16, triton.next_power_of_2(half), join,
+    )  # fmt: skip
+
+
+def split_qkv_triton(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    tokens, kv_heads, heads_each, head_dim = qkv.shape
+    counts = kv_heads * (heads_each - 2), kv_heads, kv_heads
+    parts = [qkv.new_empty(tokens, heads, head_dim) for heads in counts]
+    _launch_qkv(qkv.contiguous(), parts, cos, sin, join=False)
+    return tuple(parts)
+
+
+def join_qkv_triton(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    tokens, kv_heads, head_dim = k.shape
+    qkv = q.new_empty(tokens, kv_heads, q.shape[1] // kv_heads + 2, head_dim)
+    _launch_qkv(qkv, [each.contiguous() for each in (q, k, v)], cos, sin, join=True)
+    return qkv
+
+
+split_qkv = by_device(cpu=split_qkv_torch, gpu=split_qkv_triton)
+join_qkv = by_device(cpu=join_qkv_torch, gpu=join_qkv_triton)
+
+
+class SplitWithRope(torch.autograd.Function):
+    """Splits the QKV layer's output and applies RoPE, in one pass over it."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(cos, sin)
+        return split_qkv(qkv, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return join_qkv(*gradients, *ctx.saved_tensors), None, None

@@ -29,6 +29,18 @@ def test_rope_is_a_complex_rotation(implementation):
     torch.testing.assert_close(version(rope, "rotate")(turned, angles.cos(), angles.sin(), -1.0), x)
 
 
+def test_qkv_is_split_by_kv_head_with_rope_on_queries_and_keys(implementation):
+    version, device = implementation
+    qkv, angles = torch.randn(5, 3, 6, 12, device=device), torch.randn(5, 6, device=device)
+    turn = torch.polar(torch.ones_like(angles), angles)[:, None, None]
+    turned = torch.complex(*qkv.chunk(2, dim=-1)) * turn
+    turned = torch.cat([turned.real, turned.imag], dim=-1)
+    parts = version(rope, "split_qkv")(qkv, angles.cos(), angles.sin())
+    want = turned[:, :, :4].reshape(5, 12, 12), turned[:, :, 4], qkv[:, :, 5]
+    torch.testing.assert_close(parts, want)
+    torch.testing.assert_close(version(rope, "join_qkv")(*want, angles.cos(), angles.sin()), qkv)
+
+
 def test_swiglu_and_its_gradient(implementation):
     version, device = implementation
     x, outer = (

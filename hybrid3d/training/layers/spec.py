@@ -20,7 +20,12 @@ from hybrid3d.models.layer import Sublayer
 from hybrid3d.models.mlp import DenseMLPConfig, MoEConfig
 from hybrid3d.training.layers.mla import MultiLatentAttention
 from hybrid3d.training.layers.moe import Experts, Router
-from hybrid3d.training.layers.transformer import GatedActivation, PackedAttention, RMSNorm
+from hybrid3d.training.layers.transformer import (
+    GatedActivation,
+    PackedAttention,
+    PackedSelfAttention,
+    RMSNorm,
+)
 
 
 class Layer(TransformerLayer):
@@ -80,7 +85,7 @@ def _linear_classes(role: Role) -> tuple[type, type]:
 
 def _attention(attention: AttentionConfig, role: Role) -> MegatronSublayer:
     module = _default_submodules().self_attention
-    parts = module.submodules
+    module.module, parts = PackedSelfAttention, module.submodules
     parts.linear_qkv, parts.linear_proj = _linear_classes(role)
     parts.core_attention = PackedAttention
     if attention.qk_norm:

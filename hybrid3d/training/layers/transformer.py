@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor, nn
 
 from hybrid3d.kernels.attention import Attention, attend
-from hybrid3d.kernels.rope import Rope
+from hybrid3d.kernels.rope import Rope, SplitWithRope
 from hybrid3d.kernels.swiglu import SwiGlu
 
 
@@ -53,6 +54,18 @@ class PackedAttention(nn.Module):
     ) -> Tensor:
         row = packed_seq_params
         return attend(Rope.apply(q, row.cos, row.sin), Rope.apply(k, row.cos, row.sin), v, row.runs)
+
+
+class PackedSelfAttention(SelfAttention):
+    """Megatron's attention layer, with one kernel in place of its copies and RoPE where it can."""
+
+    def forward(self, hidden_states: Tensor, **options: Any) -> Any:
+        if self.q_layernorm is not None or self.config.num_query_groups < self.world_size:
+            return super().forward(hidden_states, **options)
+        row, (qkv, _) = options["packed_seq_params"], self.linear_qkv(hidden_states)
+        by_head = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.key_hidden_size)
+        q, k, v = SplitWithRope.apply(by_head, row.cos, row.sin)
+        return self.linear_proj(attend(q, k, v, row.runs).reshape(len(qkv), 1, -1))
 
 
 class GatedActivation(nn.Module):
