@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-LEAST_QUERIES = 4096  # Below this, the Triton kernels are faster than copying and padding.
+# On shorter sequences, cuDNN saves too little to repay building its kernel for each length.
+LEAST_QUERIES = 7680
 LENGTHS_PER_DOUBLING = 16  # cuDNN builds a kernel for each length, so lengths are rounded up.
 
 
