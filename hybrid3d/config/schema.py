@@ -385,6 +385,11 @@ class Rollout(Sampling, LogProbPass):
         ge=1,
         le=16,
     )
+    fused_decode: bool = key(
+        True,
+        "Decode with hybrid3d's kernels where they apply: Llama, Qwen2 and Qwen3 in bfloat16 on "
+        "Hopper. False keeps vLLM's.",
+    )
     disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
     logprob_tolerance: float | None = key(

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK_WORDS = 2048  # A block has this many entries of the vocabulary.
+BLOCK_SIZE = 2048  # A block has this many entries of the vocabulary.
 
 
 @triton.jit
@@ -46,7 +46,7 @@ def _block_stats_kernel(logits, stride, vocab_size, stats, BLOCK: tl.constexpr):
 
 @triton.jit
 def _draw_kernel(
-    logits, stride, vocab_size, stats, blocks, requests, temperatures, seeds, positions,
+    logits, stride, vocab_size, stats, full_stats, blocks, requests, temperatures, seeds, positions,
     tokens, log_probs, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -54,33 +54,50 @@ def _draw_kernel(
     noisy = tl.load(temperatures + request) != 0
     seed = tl.load(seeds + request)
     first_counter = tl.load(positions + row).to(tl.int64) * (BLOCKS + BLOCK)
-    pointers = stats + 2 * (row * blocks + block_ids)
-    lses = tl.load(pointers, mask=block_ids < blocks, other=-float("inf"))
-    maxima = tl.load(pointers + 1, mask=block_ids < blocks, other=-float("inf"))
+    offsets, exists = 2 * (row * blocks + block_ids), block_ids < blocks
+    lses = tl.load(stats + offsets, mask=exists, other=-float("inf"))
+    maxima = tl.load(stats + offsets + 1, mask=exists, other=-float("inf"))
     block = _gumbel_argmax(tl.where(noisy, lses, maxima), seed, first_counter + block_ids, noisy)
     values = _load_block(logits, stride, vocab_size, row, block, BLOCK)
     within = _gumbel_argmax(values, seed, first_counter + BLOCKS + tl.arange(0, BLOCK), noisy)
     token = tl.minimum(block * BLOCK + within, vocab_size - 1)  # NaN logits could pick the padding.
     picked = tl.load(logits + row * stride + token).to(tl.float32)
     tl.store(tokens + row, token)
-    tl.store(log_probs + row, picked - _logsumexp(lses))
+    full_lses = tl.load(full_stats + offsets, mask=exists, other=-float("inf"))
+    tl.store(log_probs + row, picked - _logsumexp(full_lses))
+
+
+def _block_stats(logits: Tensor) -> Tensor:
+    """Return the log-sum-exp and the maximum of each block of each row, as [rows, blocks, 2]."""
+    rows, vocab_size = logits.shape
+    blocks = triton.cdiv(vocab_size, BLOCK_SIZE)
+    stats = logits.new_empty(rows, blocks, 2, dtype=torch.float32)
+    _block_stats_kernel[(rows, blocks)](logits, logits.stride(0), vocab_size, stats, BLOCK_SIZE)
+    return stats
 
 
 def draw(
-    logits: Tensor, positions: Tensor, requests: Tensor, temperatures: Tensor, seeds: Tensor
+    logits: Tensor,
+    positions: Tensor,
+    requests: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    allowed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Sample a token from each row of `logits`. Return the tokens and log-probs, each [rows, 1].
 
     `requests` gives each row's index into `temperatures` (1, or 0 for greedy) and `seeds`. A row's
     noise depends only on its seed and position, so the rest of the batch does not affect it.
+    `allowed` is the logits with -inf for the tokens that top-k and top-p exclude. It limits what is
+    sampled, and leaves the log-probs those of the whole vocabulary.
     """
-    rows, vocab_size = logits.shape
-    blocks, table = triton.cdiv(vocab_size, BLOCK_WORDS), (logits, logits.stride(0), vocab_size)
-    stats = logits.new_empty(rows, blocks, 2, dtype=torch.float32)
+    full_stats = _block_stats(logits)
+    source, stats = (logits, full_stats) if allowed is None else (allowed, _block_stats(allowed))
+    (rows, vocab_size), blocks = logits.shape, stats.shape[1]
     tokens, log_probs = logits.new_empty(rows, 1, dtype=torch.int64), stats.new_empty(rows, 1)
-    _block_stats_kernel[(rows, blocks)](*table, stats, BLOCK_WORDS)
     _draw_kernel[(rows,)](
-        *table, stats, blocks, requests, temperatures, seeds, positions, tokens, log_probs,
-        BLOCK_WORDS, triton.next_power_of_2(blocks), num_warps=8,
+        source, source.stride(0), vocab_size, stats, full_stats, blocks, requests, temperatures,
+        seeds, positions, tokens, log_probs, BLOCK_SIZE, triton.next_power_of_2(blocks),
+        num_warps=8,
     )  # fmt: skip
     return tokens, log_probs

@@ -10,11 +10,13 @@ Two bursts are safe as well: within one, the buffers are rewritten with the same
 next changes only the slots of requests whose further tokens are dropped.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise, starmap
 from operator import sub
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -22,6 +24,14 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 
 # When the batch is full, this fraction of its requests must end before waiting ones are admitted.
 REFILL_SHARE = 1 / 16
+
+
+class Burst(NamedTuple):
+    """Describes a pass in which every request is decoding."""
+
+    steps: int
+    shared_tokens: np.ndarray  # the cached prefix of each request that the one before it has too
+    stop_ids: list[int]  # those that all of the requests have
 
 
 class BurstScheduler(AsyncScheduler):
@@ -38,21 +48,27 @@ class BurstScheduler(AsyncScheduler):
         self.num_lookahead_tokens = steps - 1  # vLLM reserves KV cache for these tokens.
 
     def schedule(self, *arguments: Any) -> Any:
+        prefilling = any(request.is_prefill_chunk for request in self.running)
         step = self._admit_in_batches(*arguments)
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
-        only_decoding = not _starts_requests(step)
-        only_decoding &= step.total_num_scheduled_tokens == len(requests)
-        step.repeats = 0
-        if requests and only_decoding and not any(r.is_prefill_chunk for r in requests):
-            lengths = [r.num_tokens + r.num_output_placeholders for r in requests]
-            limits = (r.num_prompt_tokens + r.max_tokens for r in requests)
-            left = min(max(map(sub, limits, lengths)), self.max_model_len - max(lengths))
-            # The last token gets a pass of its own, or vLLM would schedule one more.
-            step.repeats = max(0, min(self.num_lookahead_tokens, left - 1))
-            for request in requests:
-                request.num_computed_tokens += step.repeats
-                request.num_output_placeholders += step.repeats
+        only_decoding = requests and not prefilling and not _starts_requests(step)
+        step.burst = self._reserve_burst(requests) if only_decoding else None
         return step
+
+    def _reserve_burst(self, requests: list[Any]) -> Burst:
+        """Extend the decode step that was just scheduled for these requests to a burst."""
+        lengths = [r.num_tokens + r.num_output_placeholders for r in requests]
+        limits = (r.num_prompt_tokens + r.max_tokens for r in requests)
+        left = min(max(map(sub, limits, lengths)), self.max_model_len - max(lengths))
+        # The last token gets a pass of its own, or vLLM would schedule one more.
+        repeats = max(0, min(self.num_lookahead_tokens, left - 1))
+        for request in requests:
+            request.num_computed_tokens += repeats
+            request.num_output_placeholders += repeats
+        blocks = (self.kv_cache_manager.coordinator.get_blocks(r.request_id)[0] for r in requests)
+        shared = np.array([0, *starmap(_count_shared, pairwise(blocks))]) * self.block_size
+        first, *others = (request.sampling_params.stop_token_ids for request in requests)
+        return Burst(1 + repeats, shared, sorted(set(first).intersection(*others)))
 
     def _admit_in_batches(self, *arguments: Any) -> Any:
         """Schedule a pass, admitting waiting requests only once several can start together.
@@ -118,22 +134,38 @@ class BurstScheduler(AsyncScheduler):
 class BurstWorker:
     """A mixin for vLLM's workers that repeats a decode step as often as BurstScheduler asks."""
 
+    fused_burst: Callable[[Any], Any] | None = None  # If set, it runs each burst as a whole.
+
     def execute_model(self, scheduler_output: Any) -> Any:
         self._step = scheduler_output
+        self._burst = getattr(scheduler_output, "burst", None)  # vLLM's warm-up steps have none.
+        if self._burst and self.fused_burst:
+            return None
         return super().execute_model(scheduler_output)  # type: ignore[misc]
 
     def sample_tokens(self, grammar_output: Any) -> Any:
+        if self._burst and self.fused_burst:
+            return self.fused_burst(self._step)
         worker: Any = super()
         step, outputs = self._step, [worker.sample_tokens(grammar_output)]
-        for _ in range(getattr(step, "repeats", 0)):  # vLLM's warm-up steps have no `repeats`.
+        for _ in range(1, self._burst.steps if self._burst else 1):
             step = _next_step(step)
             worker.execute_model(step)
             outputs.append(worker.sample_tokens(None))
-        return _Burst(outputs) if len(outputs) > 1 else outputs[0]
+        return _MergedOutputs(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _starts_requests(step: Any) -> bool:
     return bool(step.scheduled_new_reqs or step.scheduled_cached_reqs.resumed_req_ids)
+
+
+def _count_shared(first: list[Any], second: list[Any]) -> int:
+    """Count the leading KV blocks that two requests have in common.
+
+    The prefix cache shares a block only if all tokens up to its end are equal.
+    """
+    places = range(min(len(first), len(second)))
+    return bisect_left(places, True, key=lambda place: first[place] is not second[place])
 
 
 def _next_step(step: Any) -> Any:
@@ -155,7 +187,7 @@ def _next_step(step: Any) -> Any:
     )
 
 
-class _Burst(AsyncModelRunnerOutput):
+class _MergedOutputs(AsyncModelRunnerOutput):
     """Merges the outputs of several steps into one, whose log-probs have a column per step."""
 
     def __init__(self, outputs: list[Any]) -> None:

@@ -170,7 +170,8 @@ class Engine:
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None:
         """Start vLLM with these tensors as its parameters, and these bytes as its KV cache."""
         vllm_private.import_model_class(self.settings.actor.model.family.causal_class)
-        with vllm_private.starting_on(vllm_private.Memory(weights, cache, self._routing)):
+        memory = vllm_private.Memory(weights, cache, self._routing, self.settings.fused_sizes)
+        with vllm_private.starting_on(memory):
             self.vllm = LLMEngine.from_engine_args(
                 EngineArgs(**self.settings.arguments(len(cache)))
             )

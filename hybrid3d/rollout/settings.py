@@ -25,6 +25,22 @@ WORKERS = {
 }
 UTILIZATION = "actor_rollout_ref.rollout.gpu_memory_utilization"
 
+# These arguments of vLLM's say how it runs a decode step, so giving one keeps vLLM's own step.
+DECODE_ARGUMENTS = {
+    "attention_backend",
+    "attention_config",
+    "compilation_config",
+    "cudagraph_capture_sizes",
+    "decode_context_parallel_size",
+    "enforce_eager",
+    "kernel_config",
+    "linear_backend",
+    "max_cudagraph_capture_size",
+    "optimization_level",
+    "performance_mode",
+    "prefill_context_parallel_size",
+}
+
 
 def graph_sizes(sequences: int) -> list[int]:
     """List the batch sizes that get a CUDA graph. They are dense where padding would cost most."""
@@ -55,6 +71,13 @@ class Settings:
         """Whether vLLM may all-reduce through its ranks' memory, instead of through NCCL."""
         refused = self.config.engine_kwargs.vllm.get("disable_custom_all_reduce")
         return self.world.has_peer_access(self.layout.groups()) and not refused
+
+    @property
+    def fused_sizes(self) -> list[int]:
+        """The batch sizes of the fused decode step's graphs, or none if the user chose vLLM's."""
+        config = self.config
+        customized = config.enforce_eager or config.engine_kwargs.vllm.keys() & DECODE_ARGUMENTS
+        return graph_sizes(self.max_sequences) if config.fused_decode and not customized else []
 
     def cache_bytes(self, weight_bytes: int, reserved: int, routing_bytes: int) -> int:
         """Return a KV cache size in bytes that leaves `reserved` bytes free. A collective.

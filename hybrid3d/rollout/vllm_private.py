@@ -1,6 +1,7 @@
-"""This file holds every use of vLLM's private names, and the classes that vLLM loads by name.
+"""Starts vLLM on our memory and process groups, through its private names.
 
-Check it on an upgrade.
+Check it on an upgrade, together with the other files that extend vLLM: bursts.py, sampler.py,
+fused_decode.py and fused_model.py.
 """
 
 import os
@@ -19,15 +20,14 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
-from vllm.v1.outputs import LogprobsTensors
-from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
-from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
-from hybrid3d.kernels.sampling import draw
+from hybrid3d.rollout import fused_model
 from hybrid3d.rollout.bursts import BurstWorker
+from hybrid3d.rollout.fused_decode import FusedDecode
 from hybrid3d.rollout.routing import RoutingLog
+from hybrid3d.rollout.sampler import OnePassSampler
 
 LOAD_FORMAT = "hybrid3d"
 
@@ -36,6 +36,7 @@ class Memory(NamedTuple):
     weights: dict[str, Tensor]
     cache: Tensor
     routing: RoutingLog | None
+    fused_decode_sizes: list[int]  # the batch sizes of its CUDA graphs; with none, vLLM decodes
 
 
 # vLLM builds its loader and worker from their names, so this is how they learn of the memory.
@@ -160,32 +161,20 @@ class LentCache:
         return _AllocateFromCache(memory.cache) if memory and tag == "kv_cache" else nullcontext()
 
 
-class OnePassSampler(Sampler):
-    """Samples with our one-pass kernel, unless a request uses top-k or top-p.
-
-    It relies on our requests having no penalties, and a temperature of 1 or 0 (greedy). The model
-    has already applied any other temperature to the logits.
-    """
-
-    def __call__(self, logits: Tensor, batch: Any) -> Any:
-        states, rows = self.sampling_states, batch.idx_mapping_np
-        if (states.top_k.np[rows] < states.vocab_size).any() or (states.top_p.np[rows] < 1).any():
-            return super().__call__(logits, batch)
-        positions, requests = batch.positions[batch.logits_indices], batch.idx_mapping
-        tokens, values = draw(logits, positions, requests, states.temperature.gpu, states.seeds.gpu)
-        ones, prompts = batch.seq_lens.new_ones(batch.num_reqs), self.req_states.prefill_len.gpu
-        counts = get_num_sampled_and_rejected(
-            ones, batch.seq_lens, batch.cu_num_logits, requests, prompts
-        )
-        unused_ranks = tokens[:, 0]
-        return SamplerOutput(tokens, LogprobsTensors(tokens, values, unused_ranks), None, *counts)
-
-
 class GpuWorker(LentCache, BurstWorker, Worker):
     def compile_or_warm_up_model(self) -> Any:
+        runner, memory = self.model_runner, _memory.get(None)
+        fused = None
+        sizes = memory.fused_decode_sizes if memory else []
+        if sizes and self.use_v2_model_runner and fused_model.supports(runner.get_model()):
+            fused = FusedDecode(runner, sizes)
+            runner.capture_model = fused.capture
         result = super().compile_or_warm_up_model()  # Warm-up requests need vLLM's full sampler.
-        if type(sampler := self.model_runner.sampler) is Sampler:  # Only model runner V2 has this.
-            sampler.__class__ = OnePassSampler
+        if type(runner.sampler) is Sampler:  # Only model runner V2 has this.
+            runner.sampler.__class__ = OnePassSampler
+        if fused:
+            del runner.capture_model
+            self.fused_burst = fused.run
         return result
 
 
@@ -194,7 +183,8 @@ class Internals:
 
     def __init__(self, engine: Any) -> None:
         self._core = engine.engine_core.engine_core
-        self.runner = self._core.model_executor.driver_worker.worker.model_runner
+        self.worker = self._core.model_executor.driver_worker.worker
+        self.runner = self.worker.model_runner
         self.model, self.scheduler = self.runner.get_model(), self._core.scheduler
 
     def cache_usage(self) -> float:
@@ -220,5 +210,6 @@ class Internals:
 
     def shut_down(self) -> None:
         """Stop the engine, and keep the process groups."""
+        self.worker.fused_burst = None
         self.runner.shutdown()
         type(current_platform)._global_graph_pool = None  # The pool dies with its last graph.

@@ -9,19 +9,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def draw(logits, seeds, positions, temperature=1.0):
+def draw(logits, seeds, positions, temperature=1.0, allowed=None):
     """The requests stand in another order than the rows."""
     rows = len(logits)
     requests = torch.arange(rows, dtype=torch.int32).flip(0)
     seeds, positions = (torch.as_tensor(x).expand(rows).contiguous() for x in (seeds, positions))
     inputs = logits, positions, requests, torch.full([rows], temperature), seeds.flip(0)
-    return [x[:, 0].cpu() for x in module.draw(*(x.to(DEVICE) for x in inputs))]
+    return [x[:, 0].cpu() for x in module.draw(*(x.to(DEVICE) for x in inputs), allowed)]
 
 
 @pytest.mark.parametrize("changing", ["seed", "position"])
 def test_tokens_follow_the_softmax(changing, monkeypatch):
     """Noise shared by the two stages, or a block's peak taken for its mass, fails this."""
-    monkeypatch.setattr(module, "BLOCK_WORDS", 4)
+    monkeypatch.setattr(module, "BLOCK_SIZE", 4)
     logits = torch.tensor([1, 1, 1, 1, 2, -1, 0, -torch.inf, 0, 1.5])
     rows = 1_000_000 if DEVICE == "cuda" else 300
     counting = torch.arange(rows)
@@ -44,6 +44,16 @@ def test_log_probs_greedy_rows_and_independence_from_the_batch(dtype):
         torch.testing.assert_close(log_probs, want[range(6), tokens], rtol=0, atol=2e-5)
         assert torch.equal(tokens, want.argmax(1)) == (temperature == 0)
     assert torch.equal(draw(logits[2:5], seeds[2:5], 9)[0], tokens[2:5])
+
+
+def test_only_allowed_tokens_are_drawn_and_their_log_probs_are_the_whole_vocabularys():
+    torch.manual_seed(0)
+    logits = torch.randn(40, 5000, device=DEVICE)
+    allowed, kept = torch.full_like(logits, -torch.inf), [3, 4, 4999]
+    allowed[:, kept] = logits[:, kept]
+    tokens, log_probs = draw(logits, torch.arange(40), 9, allowed=allowed)
+    assert set(tokens.tolist()) == set(kept)
+    torch.testing.assert_close(log_probs, logits.log_softmax(1).cpu()[range(40), tokens])
 
 
 def test_nan_gives_a_word_that_exists_and_a_log_prob_that_fails_the_check():

@@ -1,0 +1,136 @@
+"""Attention of one new token per row to the paged KV cache, in the chunks that `chunks` cuts."""
+
+# mypy: disable-error-code="no-untyped-def, no-untyped-call"
+# Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybrid3d.kernels.decode import chunks, overlap
+from hybrid3d.kernels.decode.kv_cache import Rows
+from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
+
+
+class Tiling(NamedTuple):
+    queries: int  # heads of the rows that share a chunk, for one KV head
+    tokens: int
+    warps: int
+    stages: int
+    programs: int  # Sequences are split until there are about this many.
+    merged_parts: int
+    merge_warps: int
+
+
+class Work(NamedTuple):
+    """Holds `chunks.Chunks` on the GPU, in buffers of a fixed size for a CUDA graph."""
+
+    chunk_count: Tensor
+    table: Tensor
+    offsets: Tensor
+
+
+def tiling_for(rows: int, group: int, head_dim: int) -> Tiling:
+    queries = max(16, triton.next_power_of_2(group))
+    if rows <= 4:
+        return Tiling(queries, 64, 4, 5, 264, 64, 4)
+    if rows <= 64:
+        return Tiling(queries, 32, 1, 5, 528, 32, 2)
+    return Tiling(queries, 32, 1, 3 if head_dim == 128 else 5, 1056, 4, 1)
+
+
+def chunk_limits(rows: int, heads: int, kv_heads: int, head_dim: int) -> tuple[int, int]:
+    """Return the `wanted` and `max_rows` with which to cut a batch that is padded to `rows`."""
+    tiling = tiling_for(rows, heads // kv_heads, head_dim)
+    return triton.cdiv(tiling.programs, kv_heads), tiling.queries // (heads // kv_heads)
+
+
+@triton.jit
+def _chunk_kernel(
+    queries, cache, block_stride, head_stride, token_stride, lengths, requests, block_table,
+    table_stride, chunk_count, table, offsets, partials, lses, scale,
+    GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, FIELDS: tl.constexpr,
+    QUERIES: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    kv_head, heads, column = tl.program_id(0), tl.num_programs(0) * GROUP, tl.arange(0, DIM)
+    sibling = tl.arange(0, QUERIES) // GROUP
+    head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
+    total_chunks = tl.load(chunk_count)
+    wait_for_previous_kernel(PDL)
+    for chunk in range(tl.program_id(1), total_chunks, tl.num_programs(1)):
+        line = table + chunk * FIELDS
+        row, count = tl.load(line), tl.load(line + 1)
+        start, end, index = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
+        # A row's own chunks were cut for the last step of the burst.
+        end = tl.where(count == 1, tl.minimum(end, tl.load(lengths + row)), end)
+        blocks = block_table + tl.load(requests + row) * table_stride
+        used = sibling < count
+        query_rows = (row + sibling) * heads + head
+        q = tl.load(queries + query_rows[:, None] * DIM + column[None, :], used[:, None], 0)
+        result = (tl.load(offsets + row + sibling, used, 0) + index) * heads + head
+        largest, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+        out = tl.zeros([QUERIES, DIM], tl.float32)
+        for first in range(start, end, TOKENS):
+            token = first + tl.arange(0, TOKENS)
+            inside = token < end
+            block = tl.load(blocks + token // BLOCK_SIZE, inside, 0).to(tl.int64)
+            slots = block * block_stride + kv_head * head_stride + token % BLOCK_SIZE * token_stride
+            keys = cache + slots[:, None] + column[None, :]
+            k, v = tl.load(keys, inside[:, None], 0), tl.load(keys + DIM, inside[:, None], 0)
+            scores = tl.where(inside[None, :], tl.dot(q, k.T) * scale, -float("inf"))
+            new_largest = tl.maximum(largest, tl.max(scores, 1))
+            weights, rescale = (
+                tl.exp2(scores - new_largest[:, None]),
+                tl.exp2(largest - new_largest),
+            )
+            total, largest = total * rescale + tl.sum(weights, 1), new_largest
+            out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None])
+        total = tl.where(total == 0, 1, total)  # An empty chunk gives zeros, which weigh nothing.
+        targets = partials + result[:, None] * DIM + column[None, :]
+        tl.store(targets, out / total[:, None], used[:, None])
+        tl.store(lses + result, largest + tl.log2(total), used)
+
+
+@triton.jit
+def _merge_kernel(
+    partials, lses, offsets, out, DIM: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr
+):
+    head, heads, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    start, end, column = tl.load(offsets + row), tl.load(offsets + row + 1), tl.arange(0, DIM)
+    wait_for_previous_kernel(PDL)
+    largest, total, merged = -1e30, 0.0, tl.zeros([DIM], tl.float32)
+    for first in range(start, end, PARTS):
+        part = first + tl.arange(0, PARTS)
+        result, used = part * heads + head, part < end
+        lse = tl.load(lses + result, used, -float("inf"))
+        values = tl.load(partials + result[:, None] * DIM + column[None, :], used[:, None], 0)
+        new_largest = tl.maximum(largest, tl.max(lse))
+        weights, rescale = tl.exp2(lse - new_largest), tl.exp2(largest - new_largest)
+        total, largest = total * rescale + tl.sum(weights), new_largest
+        merged = merged * rescale + tl.sum(weights[:, None] * values, 0)
+    tl.store(out + (row * heads + head) * DIM + column, merged / tl.where(total == 0, 1, total))
+
+
+def attend(queries: Tensor, cache: Tensor, rows: Rows, work: Work, scale: float) -> Tensor:
+    """Return attention's output as [rows, heads × head_dim]. Rows without chunks get zeros."""
+    (count, heads, head_dim), (_, kv_heads, block_size, _) = queries.shape, cache.shape
+    tiling = tiling_for(count, heads // kv_heads, head_dim)
+    wanted, max_rows = chunk_limits(count, heads, kv_heads, head_dim)
+    _, results = chunks.upper_bounds(count, wanted, max_rows)
+    partials = queries.new_empty(results, heads, head_dim, dtype=torch.float32)
+    lses, out = partials.new_empty(results, heads), torch.empty_like(queries)
+    _chunk_kernel[kv_heads, count + wanted](
+        queries, cache, *cache.stride()[:3], *rows, rows.block_table.stride(0), *work, partials,
+        lses, scale * math.log2(math.e), heads // kv_heads, head_dim, block_size, chunks.FIELDS,
+        tiling.queries, tiling.tokens,
+        num_warps=tiling.warps, num_stages=tiling.stages, **overlap.options(queries),
+    )  # fmt: skip
+    _merge_kernel[heads, count](
+        partials, lses, work.offsets, out, head_dim, tiling.merged_parts,
+        num_warps=tiling.merge_warps, **overlap.options(queries),
+    )  # fmt: skip
+    return out.flatten(1)

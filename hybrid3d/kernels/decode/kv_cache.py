@@ -1,0 +1,90 @@
+"""Applies the QK norms and RoPE to a decode step's heads, and writes its K and V to the cache."""
+
+# mypy: disable-error-code="no-untyped-def, no-untyped-call"
+# Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybrid3d.kernels.decode import overlap
+from hybrid3d.kernels.decode.linear import load_sum
+from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
+
+HEADS_PER_PROGRAM = 8
+
+
+class Rows(NamedTuple):
+    """Says where in the KV cache the sequence of each row of a decode step is."""
+
+    lengths: Tensor  # including this step's token; a row of length 0 is skipped
+    requests: Tensor  # each row's index into `block_table`
+    block_table: Tensor
+
+
+class QKNorm(NamedTuple):
+    q_weight: Tensor | None = None
+    k_weight: Tensor | None = None
+    eps: float = 0.0
+
+
+@triton.jit
+def _rotate_and_store_kernel(
+    sums, cos_sin, q_weight, k_weight, eps, lengths, requests, block_table, table_stride,
+    cache, block_stride, head_stride, token_stride, queries,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    SPLITS: tl.constexpr, HEADS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    row, column = tl.program_id(0), tl.arange(0, HALF)[None, :]
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    all_heads: tl.constexpr = Q_HEADS + 2 * KV_HEADS
+    is_q, is_v, exists = head < Q_HEADS, head >= Q_HEADS + KV_HEADS, head < all_heads
+    length = tl.load(lengths + row)  # The rows were written before the step's first kernel.
+    position = tl.maximum(length - 1, 0)
+    block = tl.load(block_table + tl.load(requests + row) * table_stride + position // BLOCK_SIZE)
+    angles = cos_sin + position * 2 * HALF + column
+    cos, sin = tl.load(angles).to(tl.float32), tl.load(angles + HALF).to(tl.float32)
+    wait_for_previous_kernel(PDL)
+    source = sums + (row * all_heads + head) * 2 * HALF + column
+    split_stride = tl.num_programs(0) * all_heads * 2 * HALF
+    first = load_sum(source, exists, split_stride, SPLITS)
+    second = load_sum(source + HALF, exists, split_stride, SPLITS)
+    x, y = first, second
+    if q_weight is not None:
+        scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + eps)
+        x *= scale * tl.where(is_q, tl.load(q_weight + column), tl.load(k_weight + column))
+        y *= scale * tl.where(
+            is_q, tl.load(q_weight + HALF + column), tl.load(k_weight + HALF + column)
+        )
+    first = tl.where(is_v, first, x * cos - y * sin)
+    second = tl.where(is_v, second, y * cos + x * sin)
+    target = queries + (row * Q_HEADS + head) * 2 * HALF + column
+    tl.store(target, first, is_q)
+    tl.store(target + HALF, second, is_q)
+    slot = cache + block.to(tl.int64) * block_stride + position % BLOCK_SIZE * token_stride
+    kv_head = head - tl.where(is_v, Q_HEADS + KV_HEADS, Q_HEADS)
+    target = slot + kv_head * head_stride + tl.where(is_v, 2 * HALF, 0) + column
+    cached = (head >= Q_HEADS) & exists & (length > 0)
+    tl.store(target, first, cached)
+    tl.store(target + HALF, second, cached)
+
+
+def rotate_and_store(
+    sums: Tensor, cos_sin: Tensor, norm: QKNorm, rows: Rows, cache: Tensor
+) -> Tensor:
+    """Cache each row's key and value, and return its queries as [rows, heads, head_dim].
+
+    `sums` has the QKV layer's partial sums, [splits, rows, width]. `cos_sin` is vLLM's table of
+    RoPE, and `cache` its [blocks, KV heads, block size, 2 × head_dim].
+    """
+    (splits, count, width), (_, kv_heads, block_size, k_and_v) = sums.shape, cache.shape
+    head_dim = k_and_v // 2
+    queries = cache.new_empty(count, width // head_dim - 2 * kv_heads, head_dim)
+    _rotate_and_store_kernel[count, triton.cdiv(width // head_dim, HEADS_PER_PROGRAM)](
+        sums, cos_sin, *norm, *rows, rows.block_table.stride(0), cache, *cache.stride()[:3],
+        queries, queries.shape[1], kv_heads, head_dim // 2, block_size, splits, HEADS_PER_PROGRAM,
+        **overlap.options(sums),
+    )  # fmt: skip
+    return queries

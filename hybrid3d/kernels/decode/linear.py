@@ -1,0 +1,82 @@
+"""Linear layers for a few rows, whose time is that of reading the weights.
+
+A narrow layer has too few output tiles to occupy the GPU, so its inner dimension is split as well
+(split-K). The result is then one partial sum per split, which the next kernel adds up.
+"""
+
+# mypy: disable-error-code="no-untyped-def, no-untyped-call"
+# Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybrid3d.kernels.decode import overlap
+from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
+
+PROGRAMS = 132  # The inner dimension is split until there are about this many: one for each SM.
+TILE_COLUMNS, TILE_DEPTH = 64, 64
+STAGES = {False: 8, True: 4}  # of the loop's pipeline, by whether the layer is gated
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _linear_kernel(
+    x, weight, bias, out, rows, width, depth, span,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    row, split = tl.arange(0, ROWS), tl.program_id(1)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    start = split * span
+    end = tl.minimum(start + span, depth)
+    weights = weight + tl.minimum(column, width - 1).to(tl.int64) * depth
+    up_offset = width.to(tl.int64) * depth
+    wait_for_previous_kernel(PDL)
+    # The product is transposed, since Hopper's tensor cores need 64 rows but only 8 columns.
+    total, up = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
+    for offset in range(start, end, DEPTH):
+        inner = (offset + tl.arange(0, DEPTH))[None, :]
+        inside = inner < end
+        inputs = tl.load(x + row[:, None] * depth + inner, inside & (row[:, None] < rows), 0).T
+        total = tl.dot(tl.load(weights[:, None] + inner, inside, 0), inputs, total)
+        if GATED:
+            up = tl.dot(tl.load(weights[:, None] + up_offset + inner, inside, 0), inputs, up)
+    if GATED:
+        total = total * tl.sigmoid(total) * up
+    if bias is not None:
+        total += tl.load(bias + column, (column < width) & (split == 0), 0)[:, None]
+    targets = out + (split * rows + row[None, :]) * width + column[:, None]
+    tl.store(targets, total, (row[None, :] < rows) & (column[:, None] < width))
+
+
+def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, span: int) -> Tensor:
+    (splits, rows, width), gated = out.shape, len(weight) > out.shape[2]
+    _linear_kernel[triton.cdiv(width, TILE_COLUMNS), splits](
+        x, weight, bias, out, rows, width, x.shape[1], span, max(16, triton.next_power_of_2(rows)),
+        TILE_COLUMNS, TILE_DEPTH, gated, num_stages=STAGES[gated], **overlap.options(x),
+    )  # fmt: skip
+    return out
+
+
+def split_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return fp32 partial sums, [splits, rows, width], that add up to `x @ weight.T + bias`."""
+    width, depth = weight.shape
+    splits = max(1, PROGRAMS // triton.cdiv(width, TILE_COLUMNS))
+    span = triton.cdiv(depth, splits * TILE_DEPTH) * TILE_DEPTH
+    out = x.new_empty(triton.cdiv(depth, span), len(x), width, dtype=torch.float32)
+    return _launch(x, weight, bias, out, span)
+
+
+def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Return SwiGLU of `x @ weight.T`, where the weight has the gate's rows and then the rest."""
+    return _launch(x, weight, None, x.new_empty(1, len(x), len(weight) // 2), x.shape[1])[0]
+
+
+@triton.jit
+def load_sum(pointers, mask, stride, SPLITS: tl.constexpr):
+    """Load partial sums that lie `stride` apart, and add them up in fp32."""
+    total = tl.load(pointers, mask, 0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(pointers + split * stride, mask, 0).to(tl.float32)
+    return total

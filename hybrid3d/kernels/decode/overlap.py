@@ -1,0 +1,25 @@
+"""Lets a kernel start before the previous one ends, by CUDA's programmatic dependent launch (PDL).
+
+A kernel that is launched with `options` must call `wait_for_previous_kernel` before it reads that
+kernel's results, and before it writes anything.
+"""
+
+# mypy: disable-error-code="no-untyped-def, no-untyped-call"
+# Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+def options(tensor: Tensor) -> dict[str, bool]:
+    """Return a launch's keywords. Triton's interpreter, which runs the CPU tests, has no PDL."""
+    return {"PDL": True, "launch_pdl": True} if tensor.is_cuda else {"PDL": False}
+
+
+@triton.jit
+def wait_for_previous_kernel(PDL: tl.constexpr):
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,142 @@
+"""The kernels of a decode step, against plain torch. Without a GPU, Triton interprets."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hybrid3d.kernels.decode import attention, chunks, kv_cache, linear, norm
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # The interpreter has no bf16.
+BLOCK = 16
+
+
+def random(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def ints(values):
+    return torch.tensor(np.array(values), dtype=torch.int32, device=DEVICE)
+
+
+def assert_near(found, want, tolerance=6e-3):
+    assert found.shape == want.shape
+    errors = (found.float() - want).norm(dim=-1) / want.norm(dim=-1)
+    assert errors.max() < tolerance
+
+
+@pytest.mark.parametrize("rows", [1, 24, 64])
+@pytest.mark.parametrize("width, depth", [(80, 1104), (192, 64)])
+def test_partial_sums_add_up_to_the_linear_layer(rows, width, depth):
+    x, weight, bias = random(rows, depth), random(width, depth) / depth**0.5, random(width)
+    sums = linear.split_linear(x, weight, bias)
+    assert (len(sums) > 1) == (depth > 64)
+    assert_near(sums.sum(0), F.linear(x.float(), weight.float(), bias.float()), 1e-4)
+    gate, up = F.linear(x.float(), weight.float()).chunk(2, 1)
+    assert_near(linear.gated_linear(x, weight), F.silu(gate) * up)
+
+
+@pytest.mark.parametrize("splits, dtype", [(1, DTYPE), (3, torch.float32)])
+def test_the_sum_is_added_to_the_residual_and_normed(splits, dtype):
+    sums, residual, weight = random(splits, 5, 96, dtype=dtype), random(5, 96), random(96)
+    total = sums.float().sum(0) + residual
+    found = norm.add_and_norm(sums, residual, weight, 0.5)
+    assert_near(residual, total)
+    assert_near(found, F.rms_norm(total, [96], weight.float(), 0.5))
+
+
+def paged(lengths, shared, kv_heads, head_dim):
+    """A cache that is NaN outside the sequences, their `Rows`, and each one's slots in it."""
+    needs = [-(-length // BLOCK) for length in lengths]
+    free = iter(torch.randperm(sum(needs)).tolist())
+    table, slots = np.zeros((len(lengths), max(needs)), int), []
+    cache = torch.full([sum(needs), BLOCK, kv_heads, 2 * head_dim], torch.nan, device=DEVICE)
+    cache = cache.to(DTYPE)
+    for row, (length, common) in enumerate(zip(lengths, shared, strict=True)):
+        own = [next(free) for _ in range(common // BLOCK, needs[row])]
+        table[row, : needs[row]] = [*table[row - 1, : common // BLOCK], *own]
+        slots.append(table[row].repeat(BLOCK)[:length] * BLOCK + np.arange(length) % BLOCK)
+        cache.flatten(0, 1)[slots[-1]] = random(length, kv_heads, 2 * head_dim)
+    requests = np.arange(len(lengths))[::-1]
+    rows = kv_cache.Rows(ints(lengths), ints(requests), ints(table[::-1]))
+    return cache.transpose(1, 2), rows, slots
+
+
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_heads_are_rotated_and_each_key_and_value_lands_in_its_own_slot(qk_norm):
+    cache, rows, slots = paged([1, 17, 40, 32], [0] * 4, 2, 64)
+    rows.lengths[2] = 0
+    by_slot = cache.transpose(1, 2).flatten(0, 1)
+    before = by_slot.clone()
+    sums, angles = random(2, 4, 11 * 64, dtype=torch.float32), random(40, 32).float()
+    weights = kv_cache.QKNorm(random(64), random(64), 0.5) if qk_norm else kv_cache.QKNorm()
+    cos_sin = torch.cat([angles.cos(), angles.sin()], 1).to(DTYPE)
+    queries = kv_cache.rotate_and_store(sums, cos_sin, weights, rows, cache)
+    for row in 0, 1, 3:
+        q, k, v = sums.sum(0)[row].view(11, 64).split([7, 2, 2])
+        if qk_norm:
+            q = F.rms_norm(q, [64], weights.q_weight.float(), 0.5)
+            k = F.rms_norm(k, [64], weights.k_weight.float(), 0.5)
+        turn = torch.polar(torch.ones_like(angles), angles)[len(slots[row]) - 1]
+        q, k = (torch.complex(*each.chunk(2, 1)) * turn for each in (q, k))
+        assert_near(queries[row], torch.cat([q.real, q.imag], 1))
+        assert_near(by_slot[slots[row][-1]], torch.cat([k.real, k.imag, v], 1))
+        by_slot[slots[row][-1]] = before[slots[row][-1]]
+    torch.testing.assert_close(by_slot, before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("padded_rows", [8, 80])
+@pytest.mark.parametrize("heads, kv_heads, head_dim", [(6, 1, 128), (2, 2, 64)])
+def test_attention_with_shared_prompts_split_sequences_and_stopped_rows(
+    heads, kv_heads, head_dim, padded_rows
+):
+    """Row 1 has stopped, and the next two read the prompt through its block table."""
+    lengths, shared = np.array([1, 170, 161, 500, 49, 60]), np.array([0, 0, 160, 160, 32, 48])
+    cache, rows, slots = paged(lengths, shared, kv_heads, head_dim)
+    rows.lengths[1] = 0
+    limits = attention.chunk_limits(padded_rows, heads, kv_heads, head_dim)
+    table, offsets = chunks.cut(lengths + 15, shared, *limits)
+    assert (table[:, 1] > 1).sum() > 2 and np.diff(offsets).max() > 3
+    offsets = np.pad(offsets, (0, padded_rows - 6), "edge")
+    work = attention.Work(ints([len(table)]), ints(table), ints(offsets))
+    queries = random(padded_rows, heads, head_dim)
+    found = attention.attend(queries, cache, rows, work, 0.2).view_as(queries)
+    for row in 0, 2, 3, 4, 5:
+        k, v = cache.transpose(1, 2).flatten(0, 1)[slots[row]].transpose(0, 1).float().chunk(2, 2)
+        q = queries[row, :, None].float()
+        want = F.scaled_dot_product_attention(q, k, v, scale=0.2, enable_gqa=True)
+        assert_near(found[row], want[:, 0], 1e-2)
+    assert found[1].isfinite().all() and not found[6:].any()
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 16, 32, 160, 4096]), st.integers(1, 3000)), min_size=1),
+    st.integers(1, 600),
+    st.integers(1, 16),
+)
+def test_chunks_cover_each_rows_tokens_once_and_share_only_what_is_common(rows, wanted, max_rows):
+    shared, own = np.array(rows).T
+    shared[0] = 0
+    lengths = np.maximum(shared, np.r_[shared[1:], 0]) + own
+    table, offsets = chunks.cut(lengths, shared, wanted, max_rows)
+    reads, results = [np.zeros(length, int) for length in lengths], []
+    for first, count, start, end, index in table:
+        assert count <= max_rows and (shared[first + 1 : first + count] >= end).all()
+        for row in range(first, first + count):
+            assert end <= lengths[row] and offsets[row] + index < offsets[row + 1]
+            reads[row][start:end] += 1
+            results.append(offsets[row] + index)
+    assert all((each == 1).all() for each in reads)
+    assert sorted(results) == list(range(offsets[-1]))
+    most_chunks, most_results = chunks.upper_bounds(len(rows), wanted, max_rows)
+    assert len(table) <= most_chunks and len(results) <= most_results
+
+
+def test_a_groups_prompt_is_read_once_behind_a_system_prompt_that_all_share():
+    shared = np.array([0, 96, 96, 96, 32, 112, 112, 112])
+    table, _ = chunks.cut(np.full(8, 120), shared, 1, 16)
+    assert table[table[:, 1] > 1, :4].tolist() == [[4, 4, 0, 112], [0, 4, 0, 96]]
