@@ -111,3 +111,14 @@ def decoder(tokenizer: Any) -> Callable[[Any], str]:
     """Return a function from an array of ids to their text, without special tokens."""
     known = len(tokenizer)  # an embedding may have more rows than this, and those have no text
     return lambda ids: tokenizer.decode(ids[ids < known], skip_special_tokens=True)
+
+
+def batch_decoder(tokenizer: Any) -> Callable[[list[Any]], list[str]]:
+    """Return a function that is `decoder`'s for many arrays, and uses all cores where it can."""
+    from transformers import PreTrainedTokenizerFast
+
+    if type(tokenizer) is not PreTrainedTokenizerFast or tokenizer.clean_up_tokenization_spaces:
+        decode = decoder(tokenizer)  # Its Python code may change the text.
+        return lambda arrays: list(map(decode, arrays))
+    backend = tokenizer.backend_tokenizer
+    return lambda arrays: backend.decode_batch([ids.tolist() for ids in arrays])

@@ -52,19 +52,21 @@ class Scorer:
         config: Config,
         pool: RewardPool,
         model: RewardModel | None,
-        decode: Callable[[np.ndarray], str],
+        decode: Callable[[list[np.ndarray]], list[str]],
         world: World,
     ) -> None:
         self._config, self._has_rule = config.reward, config.needs_rule_reward
         self._pool, self._model, self._decode, self._world = pool, model, decode, world
         self._calls: WeakKeyDictionary[Trajectory, Future[Any]] = WeakKeyDictionary()
 
-    def begin(self, trajectory: Trajectory) -> None:
-        """Decode a finished trajectory, and start the reward function on it in the background."""
-        prompt, trajectory.text = trajectory.prompt, self._decode(trajectory.tokens.ids)
-        if self._has_rule and not self._pool.batch_form:
-            arguments = _arguments(prompt, trajectory.text)
-            self._calls[trajectory] = self._pool.submit(prompt.where, *arguments)
+    def begin(self, trajectories: Sequence[Trajectory]) -> None:
+        """Decode finished trajectories, and start the reward function on them in the background."""
+        texts = self._decode([each.tokens.ids for each in trajectories])
+        for each, text in zip(trajectories, texts, strict=True):
+            each.text = text
+            if self._has_rule and not self._pool.batch_form:
+                arguments = _arguments(each.prompt, text)
+                self._calls[each] = self._pool.submit(each.prompt.where, *arguments)
 
     def finish(self, trajectories: Sequence[Trajectory]) -> None:
         """Wait for the rewards that are missing, and set them on all ranks. A collective."""

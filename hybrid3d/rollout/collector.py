@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count, cycle
+from math import inf
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Collector:
         # Groups that are drawn and not yet trained on. Only partial rollouts keep any for long.
         self.pending: list[Group] = []
         self._version, self._draws = -1, 0  # batches of prompts, under that version
+        self._longest: dict[str, int] = {}  # the last group's longest response, by file and row
         self.rounds = self.dropped = 0  # in the last step: switches, and groups that were too stale
 
     def collect(self, draw: Callable[[], list[Prompt]], version: int) -> list[Trajectory] | None:
@@ -125,8 +127,14 @@ class Collector:
     def _run(
         self, groups: list[Group], temperature: float, version: int, quota: Quota | None = None
     ) -> None:
+        """Generate the groups' responses. If some must queue, the longest groups start first."""
+        queued = not quota and sum(map(len, groups)) > self.replicas.places
+        if queued:
+            groups = sorted(groups, key=lambda g: -self._longest.get(g[0].prompt.where, inf))
         unfinished = [each for each in _numbered(groups) if not each.finish_reason]
         self.replicas.run(unfinished, temperature, version, self._scorer.begin, quota)
+        for group in groups if queued else ():
+            self._longest[group[0].prompt.where] = max(each.length for each in group)
 
     def _filter(self, metric: str) -> None:
         """Score the finished groups, and drop those whose responses are all equal in `metric`."""

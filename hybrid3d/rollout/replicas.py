@@ -42,15 +42,15 @@ class Replicas:
         trajectories: Sequence[Trajectory],
         temperature: float,
         version: int,
-        on_finished: Callable[[Trajectory], None],
+        on_finished: Callable[[list[Trajectory]], None],
         quota: Quota | None = None,
     ) -> None:
         """Switch to generation, generate the trajectories' responses, and switch back.
 
         Without a `quota`, all of them are finished. With one, the rest are interrupted once it is
         met, and a later call continues them on the same replica, whose ranks keep their tokens.
-        Each trajectory gets one rank of its replica as its owner, which calls `on_finished` as soon
-        as it ends. Afterwards all ranks know its owner and its length.
+        Each trajectory gets one rank of its replica as its owner, which passes it to `on_finished`
+        as soon as it ends. Afterwards all ranks know its owner and its length.
         """
         lengths_before = [each.length for each in trajectories]
         with self.switch, self.engine.generating(temperature, version):
@@ -65,13 +65,18 @@ class Replicas:
                 each.routing = each.routing if each in own else None
                 self._tokens[self.replica_of(each)] += each.length - lengths_before[index]
 
+    @property
+    def places(self) -> int:
+        """The number of trajectories that all replicas together can generate at once."""
+        return self.engine.settings.max_sequences * self._layout.replicas
+
     def replica_of(self, trajectory: Trajectory) -> int:
         return self._layout.replica_index(trajectory.owner)
 
     def _generate(
         self,
         trajectories: Sequence[Trajectory],
-        on_finished: Callable[[Trajectory], None],
+        on_finished: Callable[[list[Trajectory]], None],
         quota: Quota | None,
     ) -> dict[Trajectory, int]:
         """Feed this replica's engine until all trajectories finish or the quota is met.
@@ -94,7 +99,9 @@ class Replicas:
                 started += 1
             in_tail = claims.exhausted and engine.unfinished <= TAIL * started
             for each in (ended := engine.step()):
-                on_finished(each) if each in own else each.drop_tokens()
+                if each not in own:
+                    each.drop_tokens()
+            on_finished([each for each in ended if each in own])
             tail_start = tail_start if in_tail else time.perf_counter()
             if tally and tally.has_enough([each.group for each in ended]):
                 break

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid3d.checkpoint.format import KINDS, Summary, checkpoint_files, read_summary
 from hybrid3d.data.feed import PromptFeed
-from hybrid3d.data.tokenizer import decoder, stop_ids
+from hybrid3d.data.tokenizer import batch_decoder, stop_ids
 from hybrid3d.job.job import Job, sequences_at_once
 from hybrid3d.job.summary import summarize
 from hybrid3d.parallel_state.world import World
@@ -128,4 +128,4 @@ def _scorer(job: Job, world: World, pool: RewardPool, inputs: Inputs, engines: "
     if engine := engines.frozen.get("reward_model"):
         limit = job.config.reward.reward_model.max_length
         model = RewardModel(engine, inputs.reward_tokenizer, limit)
-    return Scorer(job.config, pool, model, decoder(inputs.tokenizer), world)
+    return Scorer(job.config, pool, model, batch_decoder(inputs.tokenizer), world)

@@ -53,7 +53,7 @@ def restore_pending(
         rollouts.read_tokens(folder, former_owner, trajectories, rank)
         for each in trajectories.values():
             if each.finish_reason:  # rewards are not stored, as the reward function may be new
-                scorer.begin(each)
+                scorer.begin([each])
     collector.score(scored)
     log.info(f"{len(prompts)} prompts in flight go on where they stopped")
 

@@ -3,13 +3,20 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from hybrid3d.data.tokenizer import correct_tokenizer_class, load_tokenizer, stop_ids
+from hybrid3d.data.tokenizer import (
+    batch_decoder,
+    correct_tokenizer_class,
+    decoder,
+    load_tokenizer,
+    stop_ids,
+)
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import FAMILIES, describe, read_model_spec
 from hybrid3d.models.files import model_files
@@ -49,6 +56,14 @@ def test_the_ids_are_those_of_tokenizer_json(model_type, name, tmp_path):
         ids = tokenizer.encode(TEXT, add_special_tokens=False)
         assert ids == backend.encode(TEXT).ids
         assert tokenizer.decode([*ids, 0], skip_special_tokens=True) == TEXT
+
+
+def test_a_batch_is_decoded_as_each_response_would_be_alone(tmp_path):
+    write_byte_level_tokenizer(tmp_path, "llama", eos_token="</s>")
+    tokenizer = load_tokenizer(tmp_path, False)
+    ids = tokenizer.encode(TEXT, add_special_tokens=False)
+    responses = [np.array(each, np.int32) for each in ([*ids, len(tokenizer) + 5, 0], [], ids[:-2])]
+    assert batch_decoder(tokenizer)(responses) == [TEXT, "", decoder(tokenizer)(responses[2])]
 
 
 def test_a_tokenizer_class_still_gives_its_default_eos(tmp_path):

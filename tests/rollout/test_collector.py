@@ -151,3 +151,27 @@ def test_a_run_whose_replicas_claim_their_groups_resumes_to_the_same_weights(mod
 
     run("parts", 1)
     torch.testing.assert_close(run("parts", 3), run("whole", 3), rtol=0, atol=0)
+
+
+def limits_in_starting_order(world, overrides):
+    with ranks.trainer_for(world, overrides) as trainer:
+        engine, epochs = trainer.session.engines.replicas.engine, []
+        submit = engine.submit
+        engine.submit = lambda each: epochs[-1].append(each.sampling.max_tokens) or submit(each)
+        for _ in range(2):
+            epochs.append([])
+            batch, _ = trainer.step()
+        return epochs, [each.length for each in batch.trajectories]
+
+
+@pytest.mark.ranks
+def test_queued_groups_start_longest_first_once_an_epoch_has_shown_their_lengths(
+    models, job, tmp_path
+):
+    rows = [tiny.row(f"row {i}", max_response_length=n) for i, n in enumerate([2, 9, 4, 7])]
+    settings = {"data__train_files": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+    settings |= {"data__shuffle": False, "rollout__ignore_eos": True, "rollout__n": 2}
+    overrides = job(models("llama"), rollout__max_num_seqs=3, **settings)
+    (((first, second), trained),) = ranks.run(1, limits_in_starting_order, overrides)
+    assert first == trained == [2, 2, 9, 9, 4, 4, 7, 7]
+    assert second == [9, 9, 7, 7, 4, 4, 2, 2]
