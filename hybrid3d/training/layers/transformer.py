@@ -60,7 +60,7 @@ class PackedSelfAttention(SelfAttention):
     """Megatron's attention layer, with one kernel in place of its copies and RoPE where it can."""
 
     def forward(self, hidden_states: Tensor, **options: Any) -> Any:
-        if self.q_layernorm is not None or self.config.num_query_groups < self.world_size:
+        if self.config.qk_layernorm or self.config.num_query_groups < self.world_size:
             return super().forward(hidden_states, **options)
         row, (qkv, _) = options["packed_seq_params"], self.linear_qkv(hidden_states)
         by_head = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.key_hidden_size)
