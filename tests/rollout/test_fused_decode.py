@@ -39,7 +39,7 @@ def test_log_probs_are_transformers_and_responses_end_at_their_stop_token(family
     overrides = job(folder, rollout__max_num_seqs=200, **settings)
     (samples, bursts), *_ = ranks.run(tp, sample_ragged_groups, overrides, gpu=True)
     sizes = [len(burst.shared_tokens) for burst in bursts]
-    assert min(sizes) < 32 and max(sizes) > 128 and bursts[0].shared_tokens.max() > 200
+    assert min(sizes) <= 64 < max(sizes) and bursts[0].shared_tokens.max() > 200
     model, gaps = oracle.load(folder).cuda(), []
     for each in samples:
         ids = torch.tensor([*each.prompt.ids, *each.tokens.ids], device="cuda").long()

@@ -15,14 +15,15 @@ from hybrid3d.kernels.decode import chunks, overlap
 from hybrid3d.kernels.decode.kv_cache import Rows
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
+TILE_TOKENS = 32  # A program is one warp, so its softmax needs no synchronization.
+
 
 class Tiling(NamedTuple):
-    queries: int  # heads of the rows that share a chunk, for one KV head
-    tokens: int
-    warps: int
-    stages: int
+    """Holds the kernels' launch parameters. Those in `tiling_for` were the fastest on an H200."""
+
     programs: int  # Sequences are split until there are about this many.
-    merged_parts: int
+    stages: int  # of the loop's pipeline
+    merged_parts: int  # partial results that are loaded at once
     merge_warps: int
 
 
@@ -34,19 +35,23 @@ class Work(NamedTuple):
     offsets: Tensor
 
 
-def tiling_for(rows: int, group: int, head_dim: int) -> Tiling:
-    queries = max(16, triton.next_power_of_2(group))
-    if rows <= 4:
-        return Tiling(queries, 64, 4, 5, 264, 64, 4)
+def tiling_for(rows: int, head_dim: int) -> Tiling:
+    if rows <= 8:
+        return Tiling(396, 5, 64, 4)
     if rows <= 64:
-        return Tiling(queries, 32, 1, 5, 528, 32, 2)
-    return Tiling(queries, 32, 1, 3 if head_dim == 128 else 5, 1056, 4, 1)
+        return Tiling(396, 5, 8, 1)
+    return Tiling(792, 3 if head_dim == 128 else 5, 4, 1)
+
+
+def _tile_queries(group: int) -> int:
+    """Return how many queries a program has room for: a KV head's `group` of each of its rows."""
+    return max(16, triton.next_power_of_2(group))
 
 
 def chunk_limits(rows: int, heads: int, kv_heads: int, head_dim: int) -> tuple[int, int]:
     """Return the `wanted` and `max_rows` with which to cut a batch that is padded to `rows`."""
-    tiling = tiling_for(rows, heads // kv_heads, head_dim)
-    return triton.cdiv(tiling.programs, kv_heads), tiling.queries // (heads // kv_heads)
+    group = heads // kv_heads
+    return triton.cdiv(tiling_for(rows, head_dim).programs, kv_heads), _tile_queries(group) // group
 
 
 @triton.jit
@@ -118,16 +123,16 @@ def _merge_kernel(
 def attend(queries: Tensor, cache: Tensor, rows: Rows, work: Work, scale: float) -> Tensor:
     """Return attention's output as [rows, heads × head_dim]. Rows without chunks get zeros."""
     (count, heads, head_dim), (_, kv_heads, block_size, _) = queries.shape, cache.shape
-    tiling = tiling_for(count, heads // kv_heads, head_dim)
+    tiling, group = tiling_for(count, head_dim), heads // kv_heads
     wanted, max_rows = chunk_limits(count, heads, kv_heads, head_dim)
     _, results = chunks.upper_bounds(count, wanted, max_rows)
     partials = queries.new_empty(results, heads, head_dim, dtype=torch.float32)
     lses, out = partials.new_empty(results, heads), torch.empty_like(queries)
     _chunk_kernel[kv_heads, count + wanted](
         queries, cache, *cache.stride()[:3], *rows, rows.block_table.stride(0), *work, partials,
-        lses, scale * math.log2(math.e), heads // kv_heads, head_dim, block_size, chunks.FIELDS,
-        tiling.queries, tiling.tokens,
-        num_warps=tiling.warps, num_stages=tiling.stages, **overlap.options(queries),
+        lses, scale * math.log2(math.e), group, head_dim, block_size, chunks.FIELDS,
+        _tile_queries(group), TILE_TOKENS,
+        num_warps=1, num_stages=tiling.stages, **overlap.options(queries),
     )  # fmt: skip
     _merge_kernel[heads, count](
         partials, lses, work.offsets, out, head_dim, tiling.merged_parts,

@@ -85,6 +85,6 @@ def rotate_and_store(
     _rotate_and_store_kernel[count, triton.cdiv(width // head_dim, HEADS_PER_PROGRAM)](
         sums, cos_sin, *norm, *rows, rows.block_table.stride(0), cache, *cache.stride()[:3],
         queries, queries.shape[1], kv_heads, head_dim // 2, block_size, splits, HEADS_PER_PROGRAM,
-        **overlap.options(sums),
+        **overlap.options(queries),
     )  # fmt: skip
     return queries

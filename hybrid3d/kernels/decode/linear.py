@@ -17,7 +17,7 @@ from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
 PROGRAMS = 132  # The inner dimension is split until there are about this many: one for each SM.
 TILE_COLUMNS, TILE_DEPTH = 64, 64
-STAGES = {False: 8, True: 4}  # of the loop's pipeline, by whether the layer is gated
+STAGES = {False: 12, True: 4}  # of the loop's pipeline, by whether the layer is gated
 
 
 @triton.jit(do_not_specialize=["rows"])

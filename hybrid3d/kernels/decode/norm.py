@@ -34,6 +34,6 @@ def add_and_norm(sums: Tensor, residual: Tensor, weight: Tensor, eps: float) -> 
     (splits, rows, width), out = sums.shape, torch.empty_like(residual)
     _add_and_norm_kernel[(rows,)](
         sums, residual, weight, out, width, eps, splits, triton.next_power_of_2(width),
-        num_warps=8, **overlap.options(sums),
+        num_warps=8, **overlap.options(out),
     )  # fmt: skip
     return out

@@ -12,10 +12,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+MAX_ROWS = 256  # Larger steps were slower with it.
 
-def options(tensor: Tensor) -> dict[str, bool]:
+
+def options(rows: Tensor) -> dict[str, bool]:
     """Return a launch's keywords. Triton's interpreter, which runs the CPU tests, has no PDL."""
-    return {"PDL": True, "launch_pdl": True} if tensor.is_cuda else {"PDL": False}
+    overlaps = rows.is_cuda and len(rows) <= MAX_ROWS
+    return {"PDL": True, "launch_pdl": True} if overlaps else {"PDL": False}
 
 
 @triton.jit
