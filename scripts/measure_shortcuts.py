@@ -3,7 +3,7 @@
 python scripts/measure_shortcuts.py FOLDER [key=value ...]
 
 One trainer makes six steps. Each goes without one shortcut of generation and one of training, and
-prints their phases' seconds.
+prints their phases' seconds. It decodes with vLLM's kernels, which work with either sampler.
 """
 
 import json
@@ -85,6 +85,7 @@ if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         print(__doc__)
         sys.exit(0 if {"-h", "--help"} & set(sys.argv) else 2)
+    overrides = ["actor_rollout_ref.rollout.fused_decode=false", *sys.argv[2:]]
     with exit_on_error():
-        settings = prepare(WORKLOADS["grpo-1.5b"], Path(sys.argv[1]).resolve(), STEPS, sys.argv[2:])
+        settings = prepare(WORKLOADS["grpo-1.5b"], Path(sys.argv[1]).resolve(), STEPS, overrides)
     run_rank(measure, partial(load_config, settings))
