@@ -1,0 +1,147 @@
+"""Time TRL's GRPOTrainer on grpo-1.5b, on one GPU: python -m benchmarks.peers.trl FOLDER"""
+
+import argparse
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from transformers import TrainerCallback
+
+from benchmarks.peers import common
+from benchmarks.peers.common import RESPONSES, WORKLOAD, Step
+from hybrid3d.bench.workloads import compute_score
+
+# GRPOConfig cannot set these. Its limits are 4,096 batched tokens, and vLLM's default graph sizes.
+VLLM_ARGUMENTS = {
+    "dtype": "bfloat16",
+    "max_num_batched_tokens": common.VLLM_BATCHED_TOKENS,
+    "kv_cache_memory_bytes": common.VLLM_CACHE_BYTES,
+    "compilation_config": {"cudagraph_capture_sizes": common.VLLM_GRAPH_SIZES},
+}
+
+
+def grpo_arguments(micro_batch: int) -> dict[str, Any]:
+    """Return GRPOConfig's arguments, for micro-batches of this many sequences."""
+    work = {
+        "max_steps": common.TOTAL_STEPS,
+        "num_generations": WORKLOAD.samples,
+        "max_completion_length": WORKLOAD.response_tokens,
+        "generation_kwargs": {"ignore_eos": True, "stop_token_ids": [], "detokenize": False},
+        "beta": common.KL_COEF,
+        "use_bias_correction_kl": False,  # This gives the KL gradient of hybrid3d and verl.
+        "learning_rate": common.LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "weight_decay": common.WEIGHT_DECAY,
+    }
+    tuning = {
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": RESPONSES // micro_batch,
+        "model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": "sdpa"},
+        "bf16": True,
+        "optim": "adamw_torch_fused",
+        "use_liger_kernel": True,
+        "gradient_checkpointing": False,
+        "use_vllm": True,
+        "vllm_mode": "colocate",
+        "vllm_max_model_length": common.VLLM_MAX_MODEL_LEN,
+        "vllm_gpu_memory_utilization": common.VLLM_MEMORY_SHARE,
+        "vllm_importance_sampling_correction": False,  # It would need an old log-prob pass.
+    }
+    output = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    return work | tuning | output
+
+
+def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+    return [compute_score(message["content"]) for (message,) in completions]
+
+
+def build_trainer(folder: Path, micro_batch: int) -> Any:
+    """Write the model and prompts into `folder`, and build a trainer with vLLM in its process."""
+    from datasets import Dataset
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen2
+    from trl import GRPOConfig, GRPOTrainer
+    from trl.generation import vllm_generation
+
+    model, rows = common.write_inputs(folder)
+    config = GRPOConfig(output_dir=str(folder / "trl-output"), **grpo_arguments(micro_batch))
+    llm = vllm_generation.LLM
+    with patch.object(vllm_generation, "LLM", lambda **own: llm(**own | VLLM_ARGUMENTS)):
+        trainer = GRPOTrainer(
+            str(model), reward_funcs=reward, args=config, train_dataset=Dataset.from_list(rows)
+        )
+    # TRL applies Liger's kernels to the policy, and not to the reference.
+    apply_liger_kernel_to_qwen2(model=trainer.ref_model, fused_linear_cross_entropy=False)
+    return trainer
+
+
+def clock() -> float:
+    """Return the time, once the GPU has finished its queued work."""
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Recorder(TrainerCallback):
+    """Times a trainer's steps and their phases, and collects the token counts that it logs."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.steps: list[Step] = []
+        self.phases: dict[str, float] = defaultdict(float)
+        self.start = self.update_start = self.end = 0.0
+        self.tokens_seen = 0
+        engine = trainer.vllm_generation
+        engine.sync_weights = self._timed(engine.sync_weights, "update_weights")
+        engine.generate = self._timed(engine.generate, "gen")
+        log_probs = trainer._get_per_token_logps_and_entropies
+        ref_log_probs = self._timed(log_probs, "ref")
+        trainer._get_per_token_logps_and_entropies = lambda model, *args, **kwargs: (
+            ref_log_probs if model is trainer.ref_model else log_probs
+        )(model, *args, **kwargs)
+
+    def _timed(self, function: Callable[..., Any], phase: str) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = clock()
+            result = function(*args, **kwargs)
+            self.update_start = clock()  # The update follows the last of the timed phases.
+            self.phases[phase] += self.update_start - start
+            return result
+
+        return call
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.end = clock()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.start, self.end = self.end, clock()
+
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        if "grad_norm" not in logs:  # This is the summary after the last step.
+            return
+        phases = self.phases | {"update_actor": self.end - self.update_start}
+        lengths = logs["completions/min_length"], logs["completions/max_length"]
+        tokens = int(logs["num_tokens"]) - self.tokens_seen
+        self.steps.append(Step(self.end - self.start, phases, tokens, lengths, logs["grad_norm"]))
+        self.tokens_seen += tokens
+        self.phases.clear()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="keep the model and prompts here")
+    parser.add_argument("--micro-batch", type=int, default=40, help="in sequences (default: 40)")
+    options = parser.parse_args()
+    if options.micro_batch < 1 or RESPONSES % options.micro_batch:
+        parser.error(f"--micro-batch must divide the step's {RESPONSES} sequences")
+    common.prepare_process()
+    with common.stdout_to_stderr():
+        trainer = build_trainer(options.folder.expanduser().resolve(), options.micro_batch)
+        trainer.add_callback(recorder := Recorder(trainer))
+        trainer.train()
+    common.print_report("trl", recorder.steps, micro_batch=options.micro_batch)
+
+
+if __name__ == "__main__":
+    main()
