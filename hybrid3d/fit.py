@@ -110,7 +110,7 @@ class TrainingLoop:
 
     def _validate(self) -> Metrics:
         trajectories = self._session.held_out_responses()
-        self._report.remember_answers(self._session.step, trajectories)
+        self._report.remember_answers(self._session.step, trajectories, self._session.decode)
         return validation_metrics(trajectories, self._session.config.rollout.val_kwargs.n)
 
     def _stop_if_asked(self) -> int | None:

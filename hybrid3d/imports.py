@@ -1,7 +1,8 @@
-"""Load a user's function from a file or a module."""
+"""Load a user's function or class from a file or a module."""
 
 import importlib
 import importlib.util
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
@@ -92,25 +93,47 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def load_function(where: str, name: str, key: str) -> Callable[..., Any]:
-    """Load the function `name` from `where`, which is a path, file://FILE or pkg://MODULE.
+def load_module(where: str, key: str) -> ModuleType:
+    """Import `where`, which is a path, file://FILE or pkg://MODULE.
 
     Errors name `key`, the config key that gave the location.
     """
     try:
         if where.startswith("pkg://"):
             _make_importable(Path.cwd())
-            module = importlib.import_module(where.removeprefix("pkg://").replace("/", "."))
-        else:
-            module = _import_file(Path(where.removeprefix("file://")).expanduser().resolve())
+            return importlib.import_module(where.removeprefix("pkg://").replace("/", "."))
+        return _import_file(Path(where.removeprefix("file://")).expanduser().resolve())
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError) and error.name == "verl":
             cause += "; hybrid3d.rewards.compute_score has the built-in scorers"
         raise InputError(f"{key}: cannot load {where}: {cause}") from error
-    if not callable(function := getattr(module, name, None)):
+
+
+def load_function(where: str, name: str, key: str) -> Callable[..., Any]:
+    """Load the function `name` from `where`, as `load_module` finds it."""
+    if not callable(function := getattr(load_module(where, key), name, None)):
         raise InputError(f"{key}: {where} has no function {name!r}")
     return function
+
+
+def load_class(name: str, beside: Path, key: str) -> Callable[..., Any]:
+    """Load `module.Class` or `file.py:Class`. The module may also lie in the folder `beside`."""
+    _make_importable(beside.resolve())
+    if ":" not in name and "." not in name:
+        raise InputError(f"{key}: {name!r} must be module.Class or file.py:Class")
+    return choose({}, name, key)
+
+
+def binding_problem(function: Callable[..., Any], *args: Any, **kwargs: Any) -> str | None:
+    """Return why the function cannot be called with these arguments, or None if it can."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    except ValueError:  # a compiled function may have no signature
+        pass
+    return None
 
 
 def choose(table: Mapping[str, Callable[..., Any]], name: str, key: str) -> Callable[..., Any]:

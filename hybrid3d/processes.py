@@ -4,7 +4,9 @@ import ctypes
 import os
 import signal
 import subprocess
+import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -12,6 +14,22 @@ PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 KILL_ALL = signal.SIGUSR2  # This signal tells a supervisor to kill its descendants.
 KILL_TIMEOUT_S = 30  # A process that is stuck in a driver may never die.
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1
+
+# A worker runs this copy of hybrid3d, wherever it is, and keeps that folder off its path.
+WORKER_SCRIPT = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import hybrid3d; del sys.path[0]; "
+    "import {} as worker; worker.main(*map(int, sys.argv[2:]))"
+)
+
+
+def start_worker(module: str, descriptor: int) -> "subprocess.Popen[bytes]":
+    """Start a process that calls the module's `main` with a file descriptor and this one's id."""
+    arguments = Path(__file__).parents[1], descriptor, os.getpid()
+    # -P keeps files in the current folder from hiding libraries.
+    command = [sys.executable, "-P", "-u", "-c", WORKER_SCRIPT.format(module), *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], start_new_session=True
+    )
 
 
 def outlast_sigterm() -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +13,7 @@ from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.checkpoint.export import export
-from hybrid3d.checkpoint.rollouts import Rollouts, settings_of
+from hybrid3d.checkpoint.rollouts import Rollouts, as_saved, settings_of
 from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.data.tokenizer import decoder, read_chat_template
@@ -169,7 +168,7 @@ class Session:
         A checkpoint that is saved in the middle of the next step stores these.
         """
         self._position = self.feed.order.position
-        self._pending = [list(map(copy, group)) for group in self.collector.pending]
+        self._pending = [list(map(as_saved, group)) for group in self.collector.pending]
 
     def validate(self) -> Metrics:
         """Generate and score responses to `data.val_files`, and return the metrics."""

@@ -191,12 +191,20 @@ class Run:
 
     def forward(self, model, sample):
         """Log-probs and entropy of the tokens that the sample's mask, if any, keeps."""
+        if "segments" in sample:  # of an episode that rewrote its history
+            parts = (self.forward(model, each) for each in sample["segments"])
+            return [torch.cat(outputs) for outputs in zip(*parts, strict=True)]
         pair = sample["prompt_ids"], sample["response_ids"]
         # A sample's first pass is on the weights that generated it, and fixes its experts.
         replay = self.config.actor.router_replay.mode == "R3"
         with routing(model, sample.setdefault("experts", {}) if replay else None):
             outputs = log_probs_and_entropy(model, *pair, self.config.rollout.temperature)
         return [each[sample.get("mask", slice(None))] for each in outputs]
+
+    def values(self, sample):
+        parts = sample.get("segments", [sample])
+        found = (self.models["critic"](s["prompt_ids"], s["response_ids"]) for s in parts)
+        return torch.cat([v[s.get("mask", slice(None))] for v, s in zip(found, parts, strict=True)])
 
     def with_routing(self, samples, choices):
         """`choices` are [tokens, layers, experts] each. The last token's choice affects nothing."""
@@ -213,7 +221,7 @@ class Run:
                 s["old"], s["ref"] = (
                     self.forward(m, s)[0] for m in (self.models["actor"], self.reference)
                 )
-                s["values"] = critic(s["prompt_ids"], s["response_ids"]) if critic else s["old"]
+                s["values"] = self.values(s) if critic else s["old"]
                 rewards = torch.zeros(len(s["old"]), dtype=torch.float64)
                 rewards[-1] = s["score"]
                 if algorithm.use_kl_in_reward:
@@ -295,7 +303,7 @@ class Run:
     def _critic_loss(self, mini):
         settings, terms = self.config.critic, []
         for s in mini:
-            values = self.models["critic"](s["prompt_ids"], s["response_ids"])
+            values = self.values(s)
             moved = (values - s["values"]).clamp(
                 -settings.cliprange_value, settings.cliprange_value
             )

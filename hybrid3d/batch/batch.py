@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hybrid3d.batch.ragged import Ragged
+from hybrid3d.batch.segments import split
 from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
 from hybrid3d.parallel_state.world import World
 
@@ -114,6 +115,13 @@ class Batch:
         part = Batch(trajectories, self.world, self.tokens.map(lambda column: column[tokens]))
         part.num_prompts = self.num_prompts
         return part
+
+    def by_segment(self) -> "Batch":
+        """Return the same tokens, with a response for each sequence that the model is run on."""
+        if not any(each.episode and each.episode.segments for each in self.trajectories):
+            return self
+        sequences = [part for each in self.trajectories for part in split(each)]
+        return Batch(sequences, self.world, self.tokens)
 
     def with_columns(self, columns: Mapping[str, Tensor]) -> "Batch":
         """Return the same responses with more per-token tensors, which carry no gradient."""

@@ -1,7 +1,7 @@
 """Defines `Trajectory`, the record of a response from generation to the loss and the dumps."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +18,8 @@ class SamplingParams(NamedTuple):
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = -1
+    stop: tuple[str, ...] = ()  # The token that completes one of these is the last.
+    stop_token_ids: tuple[int, ...] = ()  # besides the model's own
 
 
 class Tokens(NamedTuple):
@@ -40,6 +42,28 @@ class Progress(NamedTuple):
     version: int
     last_version: int
     finish_reason: Literal["stop", "length"] | None
+
+
+class Segment(NamedTuple):
+    """Describes a sequence that an episode began anew, because its agent rewrote the history."""
+
+    first_id: int
+    prompt_length: int
+    length: int
+    trained_length: int
+
+
+class EpisodeFacts(NamedTuple):
+    """What every rank knows of an agent's finished episode."""
+
+    num_turns: int
+    events: Mapping[str, int]  # counts of tool calls, of their faults and of cached tokens
+    seconds: Mapping[str, float] = {}
+    # Those after the first. Each one's prompt and response follow in the trajectory's tokens.
+    segments: Sequence[Segment] = ()
+    score: dict[str, Any] | None = None  # as from a reward function, if the agent gave one
+    failure: str | None = None  # why the agent gave no result
+    fatal: bool = False  # whether that must end the run, whatever `agent.on_failure` says
 
 
 @dataclass(frozen=True)
@@ -83,6 +107,8 @@ class Trajectory:
     finish_reason: Literal["stop", "length"] | None = None  # None while it is unfinished
     reward: Reward = UNSCORED
     greedy: "Trajectory | None" = None  # the greedy response to the prompt: ReMax's baseline
+    sample: int = 0  # its number in its group
+    episode: EpisodeFacts | None = None  # if an agent made the response, in any number of turns
     advantage: float | None = None  # the mean over its trained tokens
 
     tokens: Tokens = NO_TOKENS
@@ -90,6 +116,8 @@ class Trajectory:
     # all but the last token. -1 stands for a choice that is not known.
     routing: np.ndarray | None = None
     text: str | None = None
+    extra_fields: Mapping[str, Any] | None = None  # an agent's, for the reward function
+    cached_tokens: int = 0  # of its prompt, when vLLM last started on it
 
     @property
     def progress(self) -> Progress:
@@ -103,6 +131,24 @@ class Trajectory:
     def interrupted(self) -> bool:
         """Whether generation has sampled some of the response's tokens but not finished it."""
         return self.length > 0 and not self.finish_reason
+
+    @property
+    def response_length(self) -> int:
+        """Its length without the prompts of later segments."""
+        return (
+            self.length - sum(s.prompt_length for s in self.episode.segments)
+            if self.episode
+            else self.length
+        )
+
+    @property
+    def num_turns(self) -> int:
+        """The number of turns as verl counts them, in which a prompt and one answer make 2."""
+        return self.episode.num_turns if self.episode else 2
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.episode and self.episode.failure)
 
     @property
     def scored(self) -> bool:
@@ -128,6 +174,11 @@ class Trajectory:
         self.length, self.trained_length = len(self.tokens.ids), int(self.tokens.mask.sum())
         if self.length:
             self.version, self.last_version = self.tokens.versions[[0, -1]].tolist()
+
+    def shares_prompt_with(self, other: "Trajectory") -> bool:
+        """Whether both are of one group, and no agent has given them different prompts."""
+        same = self.prompt is other.prompt or np.array_equal(self.prompt.ids, other.prompt.ids)
+        return self.group == other.group and same
 
     def drop_tokens(self) -> None:
         """Free the tokens, expert routing and text, which only the owner rank needs to keep."""

@@ -107,7 +107,7 @@ def _workload(
         "memory_gib": means("memory/"),
         "switch": means("switch/"),
         "rollout": means("rollout/"),
-    }
+    } | ({"agent": means("agent/")} if config.rollout.has_agents else {})
     print(json.dumps(result | _hardware()))
     return 0
 

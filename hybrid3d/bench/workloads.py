@@ -19,6 +19,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # It has 61M parameters.
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
 }
+AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 
 
 class Workload(NamedTuple):
@@ -81,6 +82,19 @@ WORKLOADS = {
     "long-tail-1.5b": Workload(
         "1.5b", prompts=128, samples=5, response_tokens=8192, median_tokens=512, updates=4
     ),
+    "agent-1.5b": Workload(  # bench/agent.py has its turns and its tool.
+        "1.5b",
+        prompts=128,
+        samples=5,
+        response_tokens=1024,
+        settings=(
+            f"actor_rollout_ref.rollout.agent.agent_loop_config_path={AGENT_LOOPS}",
+            "actor_rollout_ref.rollout.agent.default_agent_loop=sleeper",
+            "actor_rollout_ref.rollout.multi_turn.function_tool_path=pkg://hybrid3d.bench.tools",
+            "actor_rollout_ref.rollout.multi_turn.max_assistant_turns=4",
+            "actor_rollout_ref.rollout.multi_turn.max_concurrent_calls=640",
+        ),
+    ),
     "grpo-7b": Workload(  # This needs a card of 141 GB.
         "7b",
         prompts=128,
@@ -137,7 +151,7 @@ def write_model(folder: Path, shape: str) -> None:
     vocab += [f"w{index}" for index in range(len(vocab), model.vocab_size)]
     special = dict.fromkeys(["eos_token", "pad_token", "unk_token"], "<eos>")
     tokenizer = Qwen2Tokenizer({token: index for index, token in enumerate(vocab)}, [], **special)
-    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     tokenizer.save_pretrained(folder)
 
     # Each tensor is a random slice of one long draw, which is much quicker than a draw per tensor.

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping
+from copy import copy
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,12 +78,22 @@ class Rollouts(NamedTuple):
                         yield f"{number}.{place}.{name}", torch.tensor(array)
 
 
+def as_saved(trajectory: Trajectory) -> Trajectory:
+    """Return a copy of a trajectory for a checkpoint. That of an episode is empty.
+
+    An episode's state is in its agent's code, so a resumed run starts it again.
+    """
+    if trajectory.prompt.agent:
+        return Trajectory(trajectory.prompt, trajectory.group, trajectory.sampling)
+    return copy(trajectory)
+
+
 def _file(rank: int) -> str:
     return f"tokens-{rank:05}.safetensors"
 
 
 def prompt_crc32(prompt: Prompt) -> int:
-    return zlib.crc32(prompt.ids.tobytes())
+    return 0 if prompt.agent else zlib.crc32(prompt.ids.tobytes())
 
 
 def _describe(group: Group, prompt: int) -> StoredGroup:

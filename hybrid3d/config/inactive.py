@@ -27,6 +27,23 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         lambda c: c.algorithm.kl_ctrl.type == "fixed",
         "the KL controller is fixed",
     ),
+    (
+        "@rollout.multi_turn.* @rollout.agent.timeout @rollout.agent.on_failure",
+        lambda c: not c.rollout.has_agents,
+        "there are no tools and no agent",
+    ),
+    (
+        "@rollout.multi_turn.max_parallel_calls @rollout.multi_turn.max_concurrent_calls "
+        "@rollout.multi_turn.max_tool_* @rollout.multi_turn.tool_response_* "
+        "@rollout.multi_turn.tool_timeout",
+        lambda c: not (c.rollout.multi_turn.has_tools or c.rollout.agent.agent_loop_config_path),
+        "hybrid3d runs no tools; an agent function runs its own",
+    ),
+    (
+        "@rollout.agent.default_agent_loop",
+        lambda c: bool(c.rollout.agent.function),
+        "agent.function is the default loop",
+    ),
     ("critic.* trainer.critic_warmup", lambda c: not c.critic.enable, "there is no critic"),
     ("reward.reward_model.*", lambda c: not c.reward.reward_model.enable, "it is not enabled"),
     (

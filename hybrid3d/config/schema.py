@@ -50,6 +50,14 @@ def _check_path_parts(path: str) -> str:
 
 ModelPath = Annotated[str, AfterValidator(_check_path_parts)]
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1000)]],
+    BeforeValidator(lambda v: [v] * bool(v) if isinstance(v, str | None) else v),
+]
+TokenIds = Annotated[
+    list[Annotated[int, Field(ge=0, lt=2**31)]],
+    BeforeValidator(lambda v: v if v not in (None, "") else []),
+]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Aggregation = Literal[
     "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
@@ -353,12 +361,62 @@ class EngineKwargs(Section):
     )
 
 
+class MultiTurn(Section):
+    tool_config_path: str | None = key(None, "A YAML file that lists tools, as in verl.")
+    function_tool_path: str | None = key(None, "A Python file of functions under `@function_tool`.")
+    mcp_config_path: str | None = key(None, "A JSON file that lists `mcpServers`.")
+    format: str = key("hermes", "How the model writes a tool call: `hermes` or `qwen3_coder`.")
+    max_assistant_turns: int | None = key(
+        None, "The model's turns in an episode; null is no limit.", ge=0, le=MAX_COUNT
+    )
+    max_user_turns: int | None = key(
+        None, "Rounds of replies in an episode; null is no limit.", ge=0, le=MAX_COUNT
+    )
+    max_parallel_calls: int = key(
+        1, "Calls that are run from one turn; the rest are dropped.", ge=1, le=MAX_COUNT
+    )
+    max_tool_response_length: int = key(
+        256, "A tool's reply is cut to this many characters.", ge=1, le=MAX_TOKENS
+    )
+    tool_response_truncate_side: Literal["left", "right", "middle"] = key(
+        "middle", "The part of a long reply that is cut out."
+    )
+    tool_timeout: float = key(300.0, "Seconds after which a tool's call is ended.", gt=0, le=1e7)
+    max_concurrent_calls: int = key(
+        256, "Tool calls at once in each generation replica.", ge=1, le=MAX_PROMPTS
+    )
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tool_config_path or self.function_tool_path or self.mcp_config_path)
+
+
+class Agent(Section):
+    default_agent_loop: str | None = key(
+        "single_turn_agent", "The loop of rows without an `agent_name`, such as `tool_agent`."
+    )
+    agent_loop_config_path: str | None = key(None, "A YAML file that lists loops of your own.")
+    function: str | None = key(
+        None, "`FILE.py:NAME`: an agent that uses an OpenAI client. It is then the default loop."
+    )
+    timeout: float = key(
+        1800.0, "Seconds that an agent's own code may take between turns.", gt=0, le=1e7
+    )
+    on_failure: Literal["skip", "zero", "stop"] = key(
+        "skip", "An episode whose agent raises or times out is left out, scores 0, or ends the run."
+    )
+
+
 class Rollout(Sampling, LogProbPass):
     name: Literal["vllm"] = key("vllm", "The generation engine.")
     temperature: float = key(1.0, "Divides the logits, in generation and in training.", gt=0)
     seed: int = key(None, "Seeds the sampling.", ge=0, le=MAX_SEED)
     ignore_eos: bool = key(False, "Always generate up to the response limit.")
+    stop: StopStrings = key([], "A turn ends with the token that completes one of these strings.")
+    stop_token_ids: TokenIds = key([], "Tokens that end a turn, besides the model's own.")
     val_kwargs: ValidationSampling = section(ValidationSampling)
+    multi_turn: MultiTurn = section(MultiTurn)
+    agent: Agent = section(Agent)
     tensor_model_parallel_size: int = key(1, "Ranks per generation replica.", ge=1, le=MAX_RANKS)
     expert_parallel_size: int = key(
         1,
@@ -399,6 +457,14 @@ class Rollout(Sampling, LogProbPass):
         gt=0,
     )
     engine_kwargs: EngineKwargs = section(EngineKwargs)
+
+    @property
+    def has_agents(self) -> bool:
+        agent = self.agent
+        named = agent.default_agent_loop not in (None, "single_turn_agent")
+        return bool(
+            named or agent.agent_loop_config_path or agent.function or self.multi_turn.has_tools
+        )
 
 
 class ActorRolloutRef(Section):

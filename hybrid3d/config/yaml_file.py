@@ -27,6 +27,13 @@ TOO_LARGE = (
 
 def read_yaml(path: Path) -> dict[Any, Any]:
     """Return the file's mapping, or raise an error that names the file and the line."""
+    if not isinstance(tree := read_yaml_value(path), dict | None):
+        raise InputError(f"{shorten(path)}: expected `key: value` lines")
+    return tree or {}
+
+
+def read_yaml_value(path: Path) -> Any:
+    """Return whatever the file holds, or raise an error that names the file and the line."""
     name = shorten(path)
     try:
         with path.open("rb") as file:
@@ -36,16 +43,13 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{name}: a config file may have at most {MAX_FILE_BYTES} bytes")
     try:
-        tree = yaml.load(content, _Loader)  # from bytes, PyYAML honours a BOM
+        return yaml.load(content, _Loader)  # from bytes, PyYAML honours a BOM
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         hint = "; the file has a non-breaking space" * ("\u00a0".encode() in content)
         raise InputError(f"{name}, line {line}: {shorten(error.problem)}{hint}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{name}: not readable as UTF-8 YAML: {shorten(error)}") from error
-    if not isinstance(tree, dict | None):
-        raise InputError(f"{name}: expected `key: value` lines")
-    return tree or {}
 
 
 def _error(problem: str, mark: Any) -> yaml.MarkedYAMLError:

@@ -1,40 +1,56 @@
 """The run's prompts. Rank 0 alone reads the files, and hands out one batch at a time."""
 
 import json
+import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.data.order import Order
-from hybrid3d.data.prompts import Prompt, load_prompts
+from hybrid3d.data.prompts import NO_AGENTS, Agents, Prompt, load_prompts
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.world import World
+
+log = logging.getLogger(__name__)
 
 
 class PromptFeed:
     """Holds the prompts on rank 0. Creating it and calling any of its methods are collectives."""
 
     def __init__(
-        self, config: Config, tokenizer: Any, vocab_size: int, world: World, trains: bool = True
+        self,
+        config: Config,
+        tokenizer: Any,
+        vocab_size: int,
+        world: World,
+        trains: bool = True,
+        agents: Agents = NO_AGENTS,
     ) -> None:
         """Load the prompts on rank 0. If `trains` is false, only validation files are read."""
         self._data, self._world = config.data, world
         self._train: list[Prompt] = []
         self._validation: list[Prompt] = []
         self.training_size, crc32, self.validation_size = world.broadcast_from_rank0(
-            lambda: self._load(tokenizer, vocab_size, trains)
+            lambda: self._load(tokenizer, vocab_size, trains, agents)
         )
         if trains:
             self.order = Order(config, self.training_size, crc32)
 
-    def _load(self, tokenizer: Any, vocab_size: int, trains: bool) -> tuple[int, int, int]:
+    def _load(
+        self, tokenizer: Any, vocab_size: int, trains: bool, agents: Agents
+    ) -> tuple[int, int, int]:
         data = self._data
         if trains and not data.train_files:
             raise InputError("data.train_files is required: one or more files of prompts")
-        common = data, tokenizer, vocab_size
+        common = data, tokenizer, vocab_size, agents
         self._train = load_prompts(data.train_files * trains, data.train_max_samples, *common)
         self._validation = load_prompts(data.val_files, data.val_max_samples, *common)
+        if agents.names and not any(prompt.agent for prompt in self._train + self._validation):
+            log.warning(
+                "no row uses an agent, so the tools and loops have no effect; set "
+                "actor_rollout_ref.rollout.agent.default_agent_loop, or add an agent_name column"
+            )
         crc32 = 0
         for prompt in self._train:
             text = json.dumps(prompt.messages, sort_keys=True, default=str)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 MAX_CHARACTERS_PER_TOKEN = 256  # a longer text is over the limit without being tokenized
 TOKENIZER_BATCH = 1024
+SINGLE_TURN, AGENT_FUNCTION = "single_turn_agent", "agent_function"  # names of agent loops
 RESPONSE_LIMITS = TypeAdapter(tuple[PositiveInt, ...])
 
 TRUNCATIONS: dict[str, Callable[[list[int], int], list[int]]] = {
@@ -38,20 +39,61 @@ class Prompt(NamedTuple):
     ids: np.ndarray = np.empty(0, np.int32)
     limits: tuple[int, ...] = ()  # lower response limits, which its samples take in turn
     row: int = 0  # its index over all rows of the files, before any are left out
+    agent: str | None = None  # the name of its agent loop, unless it gets a single turn
+    columns: Mapping[str, Any] = {}  # the whole row, which only an agent needs
 
 
-def _parse(where: str, row: dict[str, Any], config: Data, parquet: bool, index: int) -> Prompt:
+class Agents(NamedTuple):
+    """The agent loops that rows may name, and the tools that they may select."""
+
+    default: str = SINGLE_TURN
+    names: Collection[str] = ()
+    tools: Mapping[str, dict[str, Any]] = {}  # each one's schema
+
+
+NO_AGENTS = Agents()
+
+
+def selected_tools(
+    prompt: Prompt, tools: Mapping[str, dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """Return the schemas of the tools that a row may use: all, unless it has a `tool_selection`."""
+    if (names := prompt.extra_info.get("tool_selection")) is None:
+        return dict(tools)
+    if not (isinstance(names, list) and all(isinstance(n, str) and n in tools for n in names)):
+        raise InputError(
+            f"{prompt.where}: extra_info.tool_selection is {names!r:.200}; it must be a list of "
+            f"the tools {', '.join(tools)}"
+        )
+    return {name: tools[name] for name in names}
+
+
+def _agent_of(where: str, row: dict[str, Any], agents: Agents) -> str | None:
+    name = row.get("agent_name") or agents.default
+    if name == "tool_agent" and not agents.tools:
+        raise InputError(
+            f"{where}: its agent_name is tool_agent, which needs tool_config_path, "
+            "function_tool_path or mcp_config_path under actor_rollout_ref.rollout.multi_turn"
+        )
+    if name not in (known := [SINGLE_TURN, *agents.names]):
+        raise InputError(f"{where}: agent_name={name!r:.200} is not one of {', '.join(known)}")
+    return None if name == SINGLE_TURN else name
+
+
+def _parse(
+    where: str, row: dict[str, Any], config: Data, parquet: bool, index: int, agents: Agents
+) -> Prompt:
     # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
     row = {column: None if value != value else value for column, value in row.items()}
     messages = read_messages(where, row, config.prompt_key, parquet)
-    if (agent := row.get("agent_name")) not in (None, "single_turn_agent"):
-        raise InputError(f"{where}: hybrid3d does not support agent_name={agent!r:.200}")
     reward, extra = (_fields(where, row, column) for column in ("reward_model", "extra_info"))
     source = row.get(config.reward_fn_key)
     source = "unknown" if source is None else str(source)
     limits = _response_limits(where, row.get("max_response_length"))
     truth = reward.get("ground_truth")
-    return Prompt(where, messages, source, truth, extra, limits=limits, row=index)
+    prompt = Prompt(where, messages, source, truth, extra, limits=limits, row=index)
+    agent = _agent_of(where, row, agents)
+    return prompt._replace(agent=agent, columns=row) if agent else prompt
 
 
 def _fields(where: str, row: dict[str, Any], column: str) -> dict[str, Any]:
@@ -84,14 +126,25 @@ def _ends(text: str, length: int) -> str:
     return text if len(text) <= 2 * length else text[:length] + text[-length:]
 
 
+def _render(template: ChatTemplate, prompt: Prompt, agents: Agents) -> str:
+    tools = selected_tools(prompt, agents.tools) if prompt.agent else {}
+    described = list(tools.values()) if prompt.agent == "tool_agent" else None
+    return template.render(prompt.where, prompt.messages, described)
+
+
 def load_prompts(
-    files: list[str], max_samples: int, config: Data, tokenizer: Any, vocab_size: int
+    files: list[str],
+    max_samples: int,
+    config: Data,
+    tokenizer: Any,
+    vocab_size: int,
+    agents: Agents = NO_AGENTS,
 ) -> list[Prompt]:
     """Read, template and tokenize the files' rows, or `max_samples` of them."""
     prompts: list[Prompt] = []
     for name in files:
         rows, parquet = enumerate(read_rows(name), len(prompts)), is_parquet(name)
-        own = [_parse(where, row, config, parquet, index) for index, (where, row) in rows]
+        own = [_parse(where, row, config, parquet, index, agents) for index, (where, row) in rows]
         if not own:
             raise InputError(f"{name} has no rows")
         prompts += own
@@ -107,7 +160,7 @@ def load_prompts(
     template, enough = ChatTemplate(tokenizer, options), (limit + 1) * MAX_CHARACTERS_PER_TOKEN
     for start in range(0, len(prompts), TOKENIZER_BATCH):
         batch = prompts[start : start + TOKENIZER_BATCH]
-        texts = [_ends(template.render(prompt.where, prompt.messages), enough) for prompt in batch]
+        texts = [_ends(_render(template, prompt, agents), enough) for prompt in batch]
         # The template has put in whatever special tokens the model wants.
         encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         for prompt, ids in zip(batch, encoded, strict=True):

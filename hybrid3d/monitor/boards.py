@@ -5,16 +5,26 @@ import os
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hybrid3d.config import Config
 from hybrid3d.errors import InputError
+
+SAMPLES = "val/generations"
 
 
 class Span(NamedTuple):
     phase: str
     start: float  # seconds since 1970
     seconds: float
+
+
+class Answer(NamedTuple):
+    """A validation response with its question and score."""
+
+    question: Any
+    score: float
+    text: str
 
 
 def extend_timeline(path: Path, spans_by_rank: Iterable[list[Span]]) -> None:
@@ -66,6 +76,15 @@ class TensorBoard:
                 self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
+    def log_samples(self, step: int, answers: list[Answer]) -> None:
+        """Add the responses as text. They are indented, so that it is not read as Markdown."""
+        texts = (
+            f"[question]\n{each.question}\n[score {each.score:g}]\n{each.text}" for each in answers
+        )
+        blocks = ("".join(f"    {line}\n" for line in text.splitlines()) for text in texts)
+        if (step, f"{SAMPLES}/text_summary") not in self._present:
+            self._writer.add_text(SAMPLES, "\n---\n\n".join(blocks), step)
+
     def close(self) -> None:
         self._writer.close()
 
@@ -112,6 +131,12 @@ class WandB:
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log({"step": step, **metrics})
+
+    def log_samples(self, step: int, answers: list[Answer]) -> None:
+        import wandb
+
+        rows = [[str(each.question), each.text, each.score] for each in answers]
+        self._run.log({"step": step, SAMPLES: wandb.Table(["input", "output", "score"], rows)})
 
     def close(self) -> None:
         self._run.finish()

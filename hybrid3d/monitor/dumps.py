@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from hybrid3d.batch.segments import split
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.errors import StepError
+from hybrid3d.monitor.episodes import turns_of
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.folder import unused
 
@@ -25,7 +27,26 @@ def without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _line(trajectory: Trajectory, step: int, decode: Callable[[np.ndarray], str]) -> str:
+def _lines(
+    trajectory: Trajectory, step: int, place: int, decode: Callable[[np.ndarray], str]
+) -> str:
+    """Return a response's line. An episode has one for each of its segments."""
+    if not (episode := trajectory.episode):
+        return _line(trajectory, step, decode, {})
+    lines, shared = [], {"episode": f"{step}-{place}", "failure": episode.failure}
+    for number, each in enumerate(split(trajectory, own_prompts=True)):
+        own = {
+            "segment": number,
+            "turns": turns_of(each, decode),
+            "output": decode(each.tokens.ids),
+        }
+        lines.append(_line(each, step, decode, shared | own))
+    return "".join(lines)
+
+
+def _line(
+    trajectory: Trajectory, step: int, decode: Callable[[np.ndarray], str], more: dict[str, Any]
+) -> str:
     prompt, tokens = trajectory.prompt, trajectory.tokens
     log_probs = tokens.log_probs.tolist()
     record = without_nan(
@@ -40,7 +61,8 @@ def _line(trajectory: Trajectory, step: int, decode: Callable[[np.ndarray], str]
             "row": prompt.row,
             "advantage": trajectory.advantage,
             "finish_reason": trajectory.finish_reason,
-            "num_turns": 2,  # as verl counts a prompt and one answer
+            "num_turns": trajectory.num_turns,
+            **more,
         }
     ) | {
         "prompt_ids": prompt.ids.tolist(),
@@ -105,6 +127,6 @@ def dump(
     on_rank0(make_way)
     for chunk in _chunks(trajectories):
         own = (index for index in chunk if trajectories[index].owner == world.rank)
-        lines = {index: _line(trajectories[index], step, decode) for index in own}
+        lines = {index: _lines(trajectories[index], step, index, decode) for index in own}
         on_rank0(append, world.gather_on_rank0(lines))
         world.watchdog.beat()

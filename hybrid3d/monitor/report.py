@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,8 +16,9 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.dump import dump_config
 from hybrid3d.monitor.advice import Advice
-from hybrid3d.monitor.boards import BOARDS, Span, extend_timeline
+from hybrid3d.monitor.boards import BOARDS, Answer, Span, extend_timeline
 from hybrid3d.monitor.dumps import without_nan
+from hybrid3d.monitor.episodes import transcript
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.folder import METRICS, read_metrics, root
 
@@ -35,14 +36,6 @@ LINE = {
     "perf/throughput": "{:,.0f} tokens/s/rank",
     "timing_s/step": "{:.1f} s",
 }
-
-
-class Answer(NamedTuple):
-    """A validation response with its question and score, for printing on the console."""
-
-    question: Any
-    score: float
-    text: str | None
 
 
 class Report:
@@ -122,19 +115,26 @@ class Report:
             with self.writing(path := self._folder / "timeline.json"):
                 extend_timeline(path, spans_by_rank)
 
-    def remember_answers(self, step: int, trajectories: Sequence[Trajectory]) -> None:
+    def remember_answers(self, step: int, trajectories: Sequence[Trajectory], decode: Any) -> None:
         """Gather validation responses on rank 0, if `trainer.log_val_generations` is set.
 
-        Only the first validation and the latest are kept. Every rank must call this.
+        The boards get that many. The first validation and the latest are kept for the console.
+        Every rank must call this.
         """
         if self._trainer.log_val_generations:
             own = {
-                index: Answer(each.prompt.messages[-1].get("content"), each.score, each.text)
+                index: Answer(
+                    each.prompt.messages[-1].get("content"), each.score, transcript(each, decode)
+                )
                 for index, each in enumerate(trajectories)
                 if each.owner == self._world.rank
             }
             found = {i: a for share in self._world.gather_on_rank0(own) for i, a in share.items()}
             self._answers = [*self._answers[:1], (step, [found[index] for index in sorted(found)])]
+            shown = self._answers[-1][1][: self._trainer.log_val_generations]
+            for board in self._boards:
+                with self.writing(f"to {type(board).__name__}"):
+                    board.log_samples(step, shown)
 
     def show_answers(self) -> None:
         """Print the responses whose score rose most from the first validation to the last."""

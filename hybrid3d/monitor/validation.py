@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.monitor.episodes import episode_metrics
 
 BOOTSTRAP_DRAWS, BOOTSTRAP_SEED = 1000, 42
 
@@ -23,16 +24,17 @@ def validation_metrics(trajectories: Sequence[Trajectory], n: int) -> dict[str, 
     """Return verl's `val-core/` and `val-aux/` metrics for each data source and reward key.
 
     Each statistic, such as mean@n or pass@k, is computed over a prompt's `n` responses, and then
-    averaged over prompts. A response whose reward timed out counts as wrong.
+    averaged over prompts. A response whose reward timed out counts as wrong, as does a failed
+    episode.
     """
     known = {(each.prompt.data_source, key) for each in trajectories for key in each.reward.logged}
 
     def values_of(each: Trajectory) -> dict[str, Any]:
         defaults: dict[str, Any] = {"timed_out": False}
-        if each.reward.timed_out:
+        if each.reward.timed_out or each.failed:
             defaults |= {"acc": 0, "pred": f"no answer {id(each)}"}  # which no other shares
         own = {k: v for k, v in defaults.items() if (each.prompt.data_source, k) in known}
-        return own | each.reward.logged | {"reward": each.score}
+        return own | each.reward.logged | {"reward": 0.0 if each.failed else each.score}
 
     found: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     for (_, source), members in groupby(trajectories, lambda t: (t.group, t.prompt.data_source)):
@@ -42,7 +44,7 @@ def validation_metrics(trajectories: Sequence[Trajectory], n: int) -> dict[str, 
             for name, value in _statistics(np.array(column), answers, n):
                 found[source, key, name].append(value)
 
-    metrics = {}
+    metrics = episode_metrics(trajectories, validation=True)
     for (source, key, name), values in found.items():
         main = "acc" if (source, "acc", f"mean@{n}") in found else "reward"
         if key != main and name.startswith("pass@"):

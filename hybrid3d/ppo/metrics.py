@@ -9,6 +9,7 @@ from statistics import fmean
 from hybrid3d.batch.batch import Batch, Summary
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
+from hybrid3d.monitor.episodes import episode_metrics
 from hybrid3d.monitor.validation import numbers
 from hybrid3d.ppo.losses import importance_weights
 from hybrid3d.training.agreement import log_prob_gaps
@@ -30,7 +31,7 @@ def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) 
     metrics, data = Metrics(), config.data
     for name, lengths, limit in (
         ("prompt_length", [len(t.prompt.ids) for t in trajectories], data.max_prompt_length),
-        ("response_length", [t.length for t in trajectories], data.max_response_length),
+        ("response_length", [t.response_length for t in trajectories], data.max_response_length),
     ):
         metrics |= _range(name, lengths)
         metrics[f"{name}/clip_ratio"] = lengths.count(limit) / len(lengths)
@@ -43,6 +44,7 @@ def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) 
     groups = ([each.score for each in members if each.trainable] for _, members in runs)
     if equal := [min(scores) == max(scores) for scores in groups if len(scores) > 1]:
         metrics["reward/zero_variance_groups"] = fmean(equal)
+    metrics |= episode_metrics(trajectories, validation=False)
     return metrics | {
         "response/aborted_ratio": fmean(each.length == 0 for each in trajectories),
         "response/truncated_ratio": fmean(each.finish_reason == "length" for each in trajectories),

@@ -5,8 +5,6 @@ import math
 import os
 import pickle
 import queue
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,24 +12,17 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
-from pathlib import Path
 from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.errors import InputError, RunError
-from hybrid3d.processes import stop_supervised
+from hybrid3d.processes import start_worker, stop_supervised
 from hybrid3d.rewards.worker import AWAITING, FAILED, TIMED_OUT, Request, Setup
 
 ASYNC_CALLS = 64  # at once in each worker
 GRACE_S = 1.0  # for a worker to report an async call's timeout by itself
 IMPORT_TIMEOUT_S = 1800.0  # enough to load a judge model
 ENDED = "the run has ended"
-
-# The worker runs this copy of hybrid3d, wherever it is, and keeps that folder off its path.
-WORKER_SCRIPT = (
-    "import sys; sys.path.insert(0, sys.argv[1]); import hybrid3d; del sys.path[0]; "
-    "import hybrid3d.rewards.worker as worker; worker.main(*map(int, sys.argv[2:]))"
-)
 
 
 @dataclass
@@ -152,16 +143,8 @@ class _Worker:
 
     def __init__(self, timeout: float, retry: Callable[[Call], None]) -> None:
         self._connection, theirs = Pipe()
-        arguments = Path(__file__).parents[2], theirs.fileno(), os.getpid()
-        # -P keeps files in the current folder from hiding libraries.
-        command = [sys.executable, "-P", "-u", "-c", WORKER_SCRIPT, *map(str, arguments)]
         with theirs:
-            self.process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+            self.process = start_worker("hybrid3d.rewards.worker", theirs.fileno())
         self.was_called = False
         self._poll_s = min(timeout, 1.0)  # no call's deadline can pass unseen within it
         self._retry = retry

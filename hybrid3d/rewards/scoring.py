@@ -13,7 +13,6 @@ import numpy as np
 
 from hybrid3d.batch.trajectory import Reward, Trajectory
 from hybrid3d.config import Config
-from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import RunError, StepError
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.model import RewardModel
@@ -25,9 +24,23 @@ log = logging.getLogger(__name__)
 POLICIES = {"skip": "left out of training", "zero": "scored 0"}
 
 
-def _arguments(prompt: Prompt, text: str | None) -> tuple[Any, ...]:
-    extra = {"num_turns": 2, "rollout_reward_scores": {}} | prompt.extra_info  # as verl adds them
+def _arguments(trajectory: Trajectory, text: str | None, extra_fields: Any) -> tuple[Any, ...]:
+    prompt, added = (
+        trajectory.prompt,
+        {"num_turns": trajectory.num_turns, "rollout_reward_scores": {}},
+    )
+    extra = added | prompt.extra_info | dict(extra_fields or {})  # as verl adds them
     return prompt.data_source, text, prompt.ground_truth, extra
+
+
+def _needs_scoring(trajectory: Trajectory) -> bool:
+    """Tell whether a response is to be scored here: its agent gave no score, and did not fail."""
+    return not (trajectory.episode and (trajectory.episode.score or trajectory.failed))
+
+
+def _reward_of(details: Details) -> Reward:
+    others = {key: value for key, value in details.items() if key != "score"}
+    return Reward(details["score"], others, details["score"])
 
 
 def _some_rows(trajectories: Sequence[Trajectory]) -> str:
@@ -56,16 +69,18 @@ class Scorer:
         world: World,
     ) -> None:
         self._config, self._has_rule = config.reward, config.needs_rule_reward
+        self._on_failure = config.rollout.agent.on_failure
         self._pool, self._model, self._decode, self._world = pool, model, decode, world
         self._calls: WeakKeyDictionary[Trajectory, Future[Any]] = WeakKeyDictionary()
 
     def begin(self, trajectories: Sequence[Trajectory]) -> None:
         """Decode finished trajectories, and start the reward function on them in the background."""
-        texts = self._decode([each.tokens.ids for each in trajectories])
-        for each, text in zip(trajectories, texts, strict=True):
+        plain = [each for each in trajectories if not each.episode]  # An episode has its text.
+        for each, text in zip(plain, self._decode([t.tokens.ids for t in plain]), strict=True):
             each.text = text
-            if self._has_rule and not self._pool.batch_form:
-                arguments = _arguments(each.prompt, text)
+        if self._has_rule and not self._pool.batch_form:
+            for each in filter(_needs_scoring, trajectories):
+                arguments = _arguments(each, each.text, each.extra_fields)
                 self._calls[each] = self._pool.submit(each.prompt.where, *arguments)
 
     def finish(self, trajectories: Sequence[Trajectory]) -> None:
@@ -73,18 +88,37 @@ class Scorer:
         unscored = []
         for greedy, members in groupby(trajectories, lambda each: each.greedy):
             unscored += [t for t in [*members, greedy] if t and not t.scored]
-        if not unscored:
+        self._take_agents_results([each for each in unscored if not _needs_scoring(each)])
+        if not (unscored := list(filter(_needs_scoring, unscored))):
             return
         # The reward model goes first, so that the reward function's calls run meanwhile.
         learned = self._model.score(unscored) if self._model else [None] * len(unscored)
         with self._world.watchdog.waiting():
             rules = self._rule(unscored) if self._has_rule else [Reward(0.0)] * len(unscored)
         for trajectory, rule, score in zip(unscored, rules, learned, strict=True):
-            trajectory.reward = self._combine(rule, score, trajectory.length)
+            trajectory.reward = self._combine(rule, score, trajectory.response_length)
         if broken := [t for t in unscored if not (math.isfinite(t.score) or t.reward.timed_out)]:
             log.warning(
                 f"{len(broken)} scores are not finite, and are left out: {_some_rows(broken)}"
             )
+
+    def _take_agents_results(self, trajectories: Sequence[Trajectory]) -> None:
+        """Set the scores that agents gave, and treat failed episodes as `agent.on_failure` says."""
+        failures = [(t, t.episode) for t in trajectories if t.episode and t.episode.failure]
+        policy, fatal = self._on_failure, [pair for pair in failures if pair[1].fatal]
+        if failures:
+            first, episode = (fatal or failures)[0]
+            problem = f"the agent failed on {first.prompt.where}: {episode.failure}"
+            if fatal or policy == "stop":
+                raise StepError(problem)
+            log.warning(f"{len(failures)} episodes failed, {POLICIES[policy]}; {problem}")
+        for each in trajectories:
+            if each.episode and each.episode.score:
+                each.reward = self._combine(
+                    _reward_of(each.episode.score), None, each.response_length
+                )
+            else:
+                each.reward = Reward(0.0 if policy == "zero" else math.nan)
 
     def _combine(self, rule: Reward, learned: float | None, length: int) -> Reward:
         score, parts, extras = rule.score, {}, self._config.reward_kwargs
@@ -129,7 +163,7 @@ class Scorer:
             )
         stand_in = 0.0 if policy == "zero" else math.nan
         return [
-            Reward(found["score"], {k: v for k, v in found.items() if k != "score"}, found["score"])
+            _reward_of(found)
             if (found := results[index])
             else Reward(stand_in, rule_score=stand_in, timed_out=True)
             for index in range(len(trajectories))
@@ -140,9 +174,9 @@ class Scorer:
         if not self._pool.batch_form:
             return {index: self._calls[each].result() for index, each in own.items()}
         # A function of the batch form may compare responses, so one call on rank 0 gets them all.
-        shares = self._world.gather_on_rank0({index: each.text for index, each in own.items()})
+        shares = self._world.gather_on_rank0({i: (t.text, t.extra_fields) for i, t in own.items()})
         if not (texts := {index: text for share in shares for index, text in share.items()}):
             return {}
-        rows = (_arguments(each.prompt, texts[index]) for index, each in enumerate(trajectories))
+        rows = (_arguments(each, *texts[index]) for index, each in enumerate(trajectories))
         whole = self._pool.submit("a batch", *map(list, zip(*rows, strict=True))).result()
         return dict(enumerate(whole or [None] * len(trajectories)))

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from hybrid3d.errors import InputError, describe_exception
-from hybrid3d.imports import load_function
+from hybrid3d.imports import binding_problem, load_function
 from hybrid3d.processes import outlast_sigterm, supervise
 from hybrid3d.rewards.results import Details, to_batch_details, to_details, valid_text
 
@@ -38,16 +38,6 @@ class Request(NamedTuple):
     values: tuple[Any, ...]  # in the order of KEYWORDS
     responses: int
     seconds: float
-
-
-def _binding_problem(function: Callable[..., Any], *args: Any, **kwargs: Any) -> str | None:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError as error:
-        return str(error)
-    except ValueError:  # a compiled function may have no signature
-        pass
-    return None
 
 
 def _names_another_order(function: Callable[..., Any]) -> bool:
@@ -74,8 +64,8 @@ def _load(setup: Setup) -> Callable[[tuple[Any, ...]], Any]:
 
     others = {key: value for key, value in setup.reward_kwargs.items() if key not in keywords}
     names = [*keywords, *others]
-    problem = _binding_problem(function, **dict.fromkeys(names))
-    takes_positions = setup.manager == "prime" and not _binding_problem(
+    problem = binding_problem(function, **dict.fromkeys(names))
+    takes_positions = setup.manager == "prime" and not binding_problem(
         function, *keywords, **others
     )
     if takes_positions and (problem or not _names_another_order(function)):

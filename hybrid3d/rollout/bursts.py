@@ -31,7 +31,7 @@ class Burst(NamedTuple):
 
     steps: int
     shared_tokens: np.ndarray  # the cached prefix of each request that the one before it has too
-    stop_ids: list[int]  # those that all of the requests have
+    stop_ids: list[int]  # the stop tokens that are common to all requests
 
 
 class BurstScheduler(AsyncScheduler):
@@ -42,6 +42,7 @@ class BurstScheduler(AsyncScheduler):
         self.set_burst(1)
         self.preemptions = 0
         self._admit_threshold = 0  # Waiting requests start once at most this many are running.
+        self._admitted_all = False  # in the last pass
         self.before_freeing: Callable[[str, list[int], int], None] | None = None
 
     def set_burst(self, steps: int) -> None:
@@ -75,12 +76,13 @@ class BurstScheduler(AsyncScheduler):
 
         A pass that starts a request runs a single step, without a CUDA graph. If each finished
         request were replaced at once, nearly every pass would be that slow while requests wait.
+        The same goes for agents' turns, which arrive one by one: a burst follows each start.
         """
         max_num_seqs = self.scheduler_config.max_num_seqs
-        self.max_num_running_reqs = (
-            len(self.running) if len(self.running) > self._admit_threshold else max_num_seqs
-        )
+        limit = 0 if self._admitted_all else self._admit_threshold
+        self.max_num_running_reqs = len(self.running) if len(self.running) > limit else max_num_seqs
         step = super().schedule(*arguments)
+        self._admitted_all = _starts_requests(step) and not self.waiting
         if _starts_requests(step):
             self._admit_threshold, running = max_num_seqs, len(self.running)
             spare_tokens = self.max_num_scheduled_tokens - step.total_num_scheduled_tokens

@@ -127,7 +127,11 @@ class Collector:
     def _run(
         self, groups: list[Group], temperature: float, version: int, quota: Quota | None = None
     ) -> None:
-        """Generate the groups' responses. If some must queue, the longest groups start first."""
+        """Generate the groups' responses.
+
+        If some must queue, the groups start in the order of their prompts' longest responses when
+        they were last sampled. Prompts that never were come first.
+        """
         queued = not quota and sum(map(len, groups)) > self.replicas.places
         if queued:
             groups = sorted(groups, key=lambda g: -self._longest.get(g[0].prompt.where, inf))
@@ -145,6 +149,8 @@ class Collector:
         """Drop the groups too stale to train on after `version` steps, and return how many."""
         stale = [group for group in self.pending if _lag(group, version) > self._schedule.max_lag]
         self._remove(stale)
+        for each in (each for group in stale for each in group if each.prompt.agent):
+            self.replicas.episodes.cancel(each)
         return len(stale)
 
     def _remove(self, groups: list[Group]) -> None:
@@ -166,12 +172,15 @@ class Collector:
         entropy = np.random.SeedSequence([self._config.rollout.seed, *stream])
         states = entropy.generate_state(len(prompts) * len(temperatures), np.uint64)
         seeds, most = iter((states >> np.uint64(1)).tolist()), self._config.data.max_response_length
+        stops = tuple(self._config.rollout.stop), tuple(self._config.rollout.stop_token_ids)
         groups: list[Group] = [[] for _ in prompts]
         for number, prompt in enumerate(prompts):
             for temperature, limit in zip(temperatures, cycle(prompt.limits or [most])):
                 options = next(seeds), temperature, sampling.top_p, sampling.top_k
-                params = SamplingParams(min(limit, most), *options)
-                groups[number].append(Trajectory(prompt, number, params))
+                params = SamplingParams(min(limit, most), *options, *stops)
+                groups[number].append(
+                    Trajectory(prompt, number, params, sample=len(groups[number]))
+                )
         return groups
 
     def _responses(self, groups: list[Group]) -> list[Trajectory]:

@@ -16,6 +16,7 @@ from hybrid3d.batch.trajectory import NO_TOKENS, Tokens, Trajectory
 from hybrid3d.rollout import bursts, vllm_private
 from hybrid3d.rollout.routing import RoutingLog
 from hybrid3d.rollout.settings import Settings
+from hybrid3d.rollout.stop_strings import length_at_stop
 
 VLLM_COUNTERS = [
     f"vllm:{name}"
@@ -38,6 +39,9 @@ class Engine:
         )
         self._names = map(str, count())
         self._active: dict[str, tuple[Trajectory, str]] = {}  # by our name, with vLLM's name
+        self._checked: dict[
+            str, int
+        ] = {}  # the tokens searched so far, for those with stop strings
         self._temperature, self._version, self._peak_usage = 1.0, 0, 0.0
 
     @contextmanager
@@ -82,6 +86,8 @@ class Engine:
             name, tokens_input(ids.tolist()), self._params(trajectory)
         )
         self._active[name] = trajectory, vllm_name
+        if trajectory.sampling.stop:
+            self._checked[name] = 0
 
     def abort(self, trajectories: Iterable[Trajectory]) -> None:
         """Stop work on these trajectories. Each stays unfinished, and keeps its tokens so far."""
@@ -101,13 +107,43 @@ class Engine:
         self._world.watchdog.beat()
         self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
         for output in outputs:
-            ended.append(self._record(output.request_id, output.outputs[0].token_ids))
-            ended[-1].finish_reason = output.outputs[0].finish_reason
+            name, ids = output.request_id, output.outputs[0].token_ids
+            kept = self._length_at_stop(name, ids) if name in self._checked else None
+            ended.append(self._record(name, ids[:kept]))
+            ended[-1].finish_reason = "stop" if kept else output.outputs[0].finish_reason
+            ended[-1].cached_tokens = output.num_cached_tokens or 0
+        return ended + self._end_at_stop_strings()
+
+    def _end_at_stop_strings(self) -> list[Trajectory]:
+        """End the running requests that have met a stop string, and return their trajectories."""
+        ended, requests = [], self.internals.scheduler.requests
+        for name in list(self._checked):
+            ids = list(requests[self._active[name][1]].output_token_ids)
+            if kept := self._length_at_stop(name, ids):
+                cached = self.internals.cached_tokens(self._active[name][1])
+                self.vllm.abort_request([name])
+                ended.append(self._record(name, ids[:kept]))
+                ended[-1].finish_reason, ended[-1].cached_tokens = "stop", cached
         return ended
+
+    def _length_at_stop(self, name: str, ids: list[int]) -> int | None:
+        """Return how many of a request's tokens to keep, if a new one completes a stop string."""
+        trajectory, checked, self._checked[name] = (
+            self._active[name][0],
+            self._checked[name],
+            len(ids),
+        )
+        earlier, stops = trajectory.tokens.ids.tolist(), trajectory.sampling.stop
+        assert self.settings.decode, "stop strings need a tokenizer"
+        found = length_at_stop(
+            [*earlier, *ids], len(earlier) + checked, stops, self.settings.decode
+        )
+        return found and found - len(earlier)
 
     def _record(self, name: str, ids: list[int]) -> Trajectory:
         """Append what a request has sampled to its trajectory, and forget the request."""
         trajectory, vllm_name = self._active.pop(name)
+        self._checked.pop(name, None)
         bursts_of_log_probs = self.internals.scheduler.log_probs.pop(vllm_name, [])
         log_probs = np.concatenate([NO_TOKENS.log_probs, *bursts_of_log_probs])[: len(ids)]
         mask, versions = np.ones(len(ids), bool), np.full(len(ids), self._version, np.int32)
@@ -135,7 +171,10 @@ class Engine:
             seed=seed,
             max_tokens=sampling.max_tokens - trajectory.length,
             ignore_eos=ignore_eos,
-            stop_token_ids=[] if ignore_eos else list(self.settings.stop_ids),
+            stop_token_ids=[
+                *sampling.stop_token_ids,
+                *([] if ignore_eos else self.settings.stop_ids),
+            ],
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,

@@ -81,12 +81,15 @@ class FusedDecode:
         """Return the burst's tokens and log-probs, each [requests, steps].
 
         A row that has sampled a stop token repeats it, and attends to nothing. The scheduler learns
-        of the stop only after the next burst has been launched.
+        of the stop only after the next burst has been launched. If vLLM runs that pass, it reads KV
+        slots that the row never wrote, and its logits may be NaN. They are dropped too.
         """
         states, device, count = self._runner.req_states, self._runner.device, len(indices)
         first_positions = states.num_computed_tokens_np[indices]
         graph = self._plan(first_positions + burst.steps, burst.shared_tokens)
-        positions = async_copy_to_gpu(first_positions + np.c_[: burst.steps], device=device)
+        positions = async_copy_to_gpu(
+            first_positions + np.arange(burst.steps)[:, None], device=device
+        )
         lengths = (positions + 1).int()
         stop_ids = async_copy_to_gpu(np.array(burst.stop_ids, np.int64), device=device)
         sample = self._runner.sampler.for_requests(requests, indices)

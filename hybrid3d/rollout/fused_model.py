@@ -17,7 +17,7 @@ from hybrid3d.kernels.decode.norm import add_and_norm
 from hybrid3d.kernels.swiglu import swiglu_fwd
 
 ARCHITECTURES = "LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"
-MAX_ROWS = 64  # With more rows, cuBLAS's products are faster.
+MAX_SPLIT_ROWS = 64  # With more rows, cuBLAS's products are faster.
 
 
 def supports(model: Any) -> bool:
@@ -71,7 +71,7 @@ def _attention(module: Any, x: Tensor, rows: Rows, work: Work) -> Tensor:
 
 
 def _mlp(module: Any, x: Tensor) -> Tensor:
-    if len(x) > MAX_ROWS:
+    if len(x) > MAX_SPLIT_ROWS:
         return _linear(module.down_proj, swiglu_fwd(module.gate_up_proj(x)[0]))
     return _linear(module.down_proj, gated_linear(x, module.gate_up_proj.weight))
 
@@ -79,6 +79,6 @@ def _mlp(module: Any, x: Tensor) -> Tensor:
 def _linear(module: Any, x: Tensor) -> Tensor:
     """Return a linear layer's output as partial sums, [splits, rows, width]."""
     all_reduces = isinstance(module, RowParallelLinear) and module.tp_size > 1
-    if all_reduces or len(x) > MAX_ROWS:
+    if all_reduces or len(x) > MAX_SPLIT_ROWS:
         return module(x)[0][None]
     return split_linear(x, module.weight, module.bias)

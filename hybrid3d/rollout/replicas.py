@@ -7,13 +7,19 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
+from hybrid3d.agents.runner import Runner
 from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.data.prompts import Prompt
 from hybrid3d.rollout.claims import Claims, Quota, Tally
+from hybrid3d.rollout.episodes import Episodes
 
 if TYPE_CHECKING:
     from hybrid3d.rollout.engine import Engine
 
 TAIL = 0.05  # the last responses of a replica, whose share of the time is reported
+EPISODES_PER_PLACE = 2  # Some wait for tools, so a replica claims more than vLLM runs at once.
 
 _runs = count()  # names each run's counters in the job's store
 
@@ -29,11 +35,13 @@ class Switch(Protocol):
 class Replicas:
     """Coordinates this rank's vLLM engine with the other replicas. Every method is a collective."""
 
-    def __init__(self, engine: "Engine", switch: Switch) -> None:
+    def __init__(self, engine: "Engine", switch: Switch, agents: Runner | None) -> None:
+        """Only a replica's first rank has `agents`, and only if the job has any."""
         self.engine, self.switch = engine, switch
         self._world, self._layout = engine.settings.world, engine.settings.layout
         self._replica = self._layout.replica_index(self._world.rank)
         self._ranks = self._layout.groups()[self._replica]
+        self.episodes = Episodes(agents, engine, self._ranks)
         self._waited = self._tail_share = 0.0
         self._tokens: Counter[int] = Counter()  # sampled, by replica
 
@@ -53,8 +61,9 @@ class Replicas:
         as soon as it ends. Afterwards all ranks know its owner and its length.
         """
         lengths_before = [each.length for each in trajectories]
+        prompts_before = [each.prompt for each in trajectories]
         with self.switch, self.engine.generating(temperature, version):
-            own = self._generate(trajectories, on_finished, quota)
+            own = self._generate(trajectories, version, on_finished, quota)
         finished = time.perf_counter()
         everyone = self._world.gather({index: each.progress for each, index in own.items()})
         self._waited += time.perf_counter() - finished
@@ -64,6 +73,24 @@ class Replicas:
                 each.progress, each.owner = progress, owner
                 each.routing = each.routing if each in own else None
                 self._tokens[self.replica_of(each)] += each.length - lengths_before[index]
+        if any(prompt.agent for prompt in prompts_before):
+            self._share_episodes(trajectories, own, prompts_before)
+
+    def _share_episodes(
+        self, trajectories: Sequence[Trajectory], own: dict[Trajectory, int], prompts: list[Prompt]
+    ) -> None:
+        """Tell all ranks the finished episodes' facts, and any prompts that agents chose."""
+        found, distinct = {}, dict[bytes, bytes]()  # Pickle sends a repeated object once.
+        for each, index in own.items():
+            ids = b"" if each.prompt is prompts[index] else each.prompt.ids.tobytes()
+            found[index] = each.episode, distinct.setdefault(ids, ids)
+        for share in self._world.gather(found):
+            for index, (episode, ids) in share.items():
+                trajectories[index].episode = episode
+                if ids:
+                    trajectories[index].prompt = prompts[index]._replace(
+                        ids=np.frombuffer(ids, np.int32)
+                    )
 
     @property
     def places(self) -> int:
@@ -76,6 +103,7 @@ class Replicas:
     def _generate(
         self,
         trajectories: Sequence[Trajectory],
+        version: int,
         on_finished: Callable[[list[Trajectory]], None],
         quota: Quota | None,
     ) -> dict[Trajectory, int]:
@@ -89,23 +117,32 @@ class Replicas:
         own: dict[Trajectory, int] = {}
         started, start = 0, time.perf_counter()
         tail_start = start
-        while new or engine.unfinished:
+        episodes = self.episodes
+        episodes.running.clear()
+        while new or engine.unfinished or episodes.running:
             for index in new:
                 each = trajectories[index]
-                owner = each.owner if each.length else self._ranks[started % len(self._ranks)]
-                if owner == self._world.rank:
+                place = 0 if each.prompt.agent else started % len(self._ranks)
+                if (each.owner if each.length else self._ranks[place]) == self._world.rank:
                     own[each] = index
-                engine.submit(each)
+                if each.prompt.agent:
+                    episodes.start(each, index, version)
+                else:
+                    engine.submit(each)
                 started += 1
-            in_tail = claims.exhausted and engine.unfinished <= TAIL * started
-            for each in (ended := engine.step()):
+            in_tail = (
+                claims.exhausted and max(engine.unfinished, len(episodes.running)) <= TAIL * started
+            )
+            ended = episodes.advance(engine.step() if engine.unfinished else [], trajectories)
+            for each in ended:
                 if each not in own:
                     each.drop_tokens()
             on_finished([each for each in ended if each in own])
             tail_start = tail_start if in_tail else time.perf_counter()
             if tally and tally.has_enough([each.group for each in ended]):
                 break
-            new = claims.claim(engine.room())
+            full = len(episodes.running) >= EPISODES_PER_PLACE * engine.settings.max_sequences
+            new = claims.claim(0 if full else engine.room())
         end = time.perf_counter()
         self._tail_share = (end - tail_start) / (end - start) if started else 0.0
         return own

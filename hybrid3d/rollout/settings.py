@@ -2,11 +2,12 @@
 
 import logging
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-from vllm import EngineArgs
+from vllm import EngineArgs, envs
 
 from hybrid3d.config.schema import Rollout
 from hybrid3d.errors import InputError
@@ -59,6 +60,7 @@ class Settings:
     stop_ids: list[int]
     dtype: torch.dtype
     world: World
+    decode: Callable[[Sequence[int]], str] | None = None  # for stop strings
 
     def __post_init__(self) -> None:
         accepted = {field.name for field in fields(EngineArgs)}
@@ -76,7 +78,10 @@ class Settings:
     def fused_sizes(self) -> list[int]:
         """The batch sizes of the fused decode step's graphs, or none if the user chose vLLM's."""
         config = self.config
-        customized = config.enforce_eager or config.engine_kwargs.vllm.keys() & DECODE_ARGUMENTS
+        given = any(
+            config.engine_kwargs.vllm.get(name) not in (None, False) for name in DECODE_ARGUMENTS
+        )
+        customized = given or config.enforce_eager or envs.VLLM_BATCH_INVARIANT
         return graph_sizes(self.max_sequences) if config.fused_decode and not customized else []
 
     def cache_bytes(self, weight_bytes: int, reserved: int, routing_bytes: int) -> int:

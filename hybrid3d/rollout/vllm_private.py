@@ -4,6 +4,7 @@ Check it on an upgrade, together with the other files that extend vLLM: bursts.p
 fused_decode.py and fused_model.py.
 """
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -28,6 +29,8 @@ from hybrid3d.rollout.bursts import BurstWorker
 from hybrid3d.rollout.fused_decode import FusedDecode
 from hybrid3d.rollout.routing import RoutingLog
 from hybrid3d.rollout.sampler import OnePassSampler
+
+log = logging.getLogger(__name__)
 
 LOAD_FORMAT = "hybrid3d"
 
@@ -169,6 +172,7 @@ class GpuWorker(LentCache, BurstWorker, Worker):
         if sizes and self.use_v2_model_runner and fused_model.supports(runner.get_model()):
             fused = FusedDecode(runner, sizes)
             runner.capture_model = fused.capture
+        log.info(f"decoding with {'hybrid3d' if fused else 'vLLM'}'s kernels")
         result = super().compile_or_warm_up_model()  # Warm-up requests need vLLM's full sampler.
         if type(runner.sampler) is Sampler:  # Only model runner V2 has this.
             runner.sampler.__class__ = OnePassSampler
@@ -182,13 +186,17 @@ class Internals:
     """Exposes the parts of a running engine that vLLM has no public interface for."""
 
     def __init__(self, engine: Any) -> None:
-        self._core = engine.engine_core.engine_core
+        self._core, self._outputs = engine.engine_core.engine_core, engine.output_processor
         self.worker = self._core.model_executor.driver_worker.worker
         self.runner = self.worker.model_runner
         self.model, self.scheduler = self.runner.get_model(), self._core.scheduler
 
     def cache_usage(self) -> float:
         return self.scheduler.kv_cache_manager.usage
+
+    def cached_tokens(self, name: str) -> int:
+        """Return how many of a running request's prompt tokens the prefix cache supplied."""
+        return self._outputs.request_states[name].num_cached_tokens
 
     def cache_tensors(self) -> list[Tensor]:
         return self.runner.kv_caches

@@ -3,7 +3,7 @@
 Import this only after `import_libraries`, as it imports megatron-core and vLLM.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,7 @@ from hybrid3d.reshard.manager import MANAGERS, MegatronVLLMShardingManager
 from hybrid3d.rollout.engine import Engine
 from hybrid3d.rollout.replicas import Replicas
 from hybrid3d.rollout.settings import Settings
+from hybrid3d.startup.inputs import Inputs
 from hybrid3d.training.engine import MegatronEngine, TrainableEngine
 
 
@@ -28,16 +29,16 @@ class Engines(NamedTuple):
     manager: MegatronVLLMShardingManager | None = None  # None where nothing trains
 
 
-def generation_engine(job: Job, world: World, stop_ids: list[int]) -> Engine:
+def generation_engine(job: Job, world: World, stop_ids: list[int], decode: Any = None) -> Engine:
     """Check vLLM's settings, and return an engine that has yet to be started."""
     dtype = world.dtype(job.config.model.dtype)
     sizes = job.generation, job.max_sequences
-    return Engine(Settings(job.config.rollout, job.actor, *sizes, stop_ids, dtype, world))
+    return Engine(Settings(job.config.rollout, job.actor, *sizes, stop_ids, dtype, world, decode))
 
 
-def load_for_training(job: Job, world: World, stop_ids: list[int]) -> Engines:
+def load_for_training(job: Job, world: World, inputs: Inputs) -> Engines:
     """Load every model, and start vLLM on the actor's own weights. A collective."""
-    engine = generation_engine(job, world, stop_ids)
+    engine = generation_engine(job, world, inputs.stop_ids, inputs.tokenizer.decode)
     common = engine.settings.dtype, world, job.fallbacks
     trained = {n: TrainableEngine(r, *common) for n, r in job.roles.items() if r.training}
     frozen = {n: MegatronEngine(r, *common) for n, r in job.roles.items() if not r.training}
@@ -47,15 +48,15 @@ def load_for_training(job: Job, world: World, stop_ids: list[int]) -> Engines:
     manager = MANAGERS[job.actor.strategy](
         trained["actor"], engine, job.actor.model, job.generation, world, gradient_bytes, outside
     )
-    return Engines(trained, frozen, Replicas(engine, manager), manager)
+    return Engines(trained, frozen, Replicas(engine, manager, inputs.agents), manager)
 
 
-def load_for_generation(job: Job, world: World, stop_ids: list[int], files: TensorFiles) -> Engines:
+def load_for_generation(job: Job, world: World, inputs: Inputs, files: TensorFiles) -> Engines:
     """Load the actor's weights directly in vLLM's layout, and start vLLM without a trainer.
 
     A reward model is loaded too, if the job has one. Every rank must call this.
     """
-    engine = generation_engine(job, world, stop_ids)
+    engine = generation_engine(job, world, inputs.stop_ids, inputs.tokenizer.decode)
     dtype, model, frozen = engine.settings.dtype, job.actor.model, {}
     if role := job.roles.get("reward_model"):
         frozen[role.name] = MegatronEngine(role, dtype, world, job.fallbacks)
@@ -72,7 +73,7 @@ def load_for_generation(job: Job, world: World, stop_ids: list[int], files: Tens
     reserved = sum(each.bytes_outside_the_block() for each in frozen.values())
     size = engine.cache_bytes(sum(weight.nbytes for weight in weights.values()), reserved)
     engine.start(weights, torch.empty(size, dtype=torch.uint8, device=world.device))
-    return Engines({}, frozen, Replicas(engine, _NoSwitch()))
+    return Engines({}, frozen, Replicas(engine, _NoSwitch(), inputs.agents))
 
 
 class _NoSwitch:

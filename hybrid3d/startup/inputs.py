@@ -1,15 +1,17 @@
 """Reading and checking all of a job's input, before any model is loaded."""
 
 import logging
+from contextlib import ExitStack
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hybrid3d.agents.runner import Runner
 from hybrid3d.checkpoint.format import checkpoint_files
 from hybrid3d.config.keys import PATH_KEYS
 from hybrid3d.data.feed import PromptFeed
-from hybrid3d.data.prompts import Prompt
-from hybrid3d.data.tokenizer import load_tokenizer
+from hybrid3d.data.prompts import NO_AGENTS, Prompt
+from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.models.files import TensorFiles, model_files
@@ -23,30 +25,58 @@ log = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
-    """The tokenizers and the prompts of a job."""
+    """The tokenizers, the prompts and the agents of a job."""
 
     tokenizer: Any
     reward_tokenizer: Any  # None without a reward model
     feed: PromptFeed
+    stop_ids: list[int]
+    agents: Runner | None  # on the first rank of each generation replica
 
 
-def read_inputs(job: Job, world: World, trains: bool) -> Inputs:
+def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> Inputs:
     """Load the tokenizers and prompts, and refuse rows that could not be scored. A collective."""
     config, model = job.config, job.config.model
     tokenizer = load_tokenizer(
         job.actor.folder, model.trust_remote_code, model.custom_chat_template
     )
-    feed = PromptFeed(config, tokenizer, job.actor.model.vocab_size, world, trains)
+    stops, vocab_size = stop_ids(job.actor.folder, tokenizer), job.actor.model.vocab_size
+    if unknown := [token for token in config.rollout.stop_token_ids if token >= vocab_size]:
+        raise InputError(f"actor_rollout_ref.rollout.stop_token_ids: the model lacks {unknown[0]}")
+    runner = _load_agents(job, world, resources, tokenizer, stops)
+    agents = runner.agents if runner else NO_AGENTS
+    feed = PromptFeed(config, tokenizer, vocab_size, world, trains, agents)
     if config.needs_rule_reward and not config.reward.custom_reward_function.path:
         feed.check_each(_check_scorable)
     reward_tokenizer = None
     if judge := job.roles.get("reward_model"):
         trusted = config.reward.reward_model.trust_remote_code
         feed.check_each(prompt_check(reward_tokenizer := load_tokenizer(judge.folder, trusted)))
-    return Inputs(tokenizer, reward_tokenizer, feed)
+    return Inputs(tokenizer, reward_tokenizer, feed, stops, runner)
+
+
+def _load_agents(
+    job: Job, world: World, resources: ExitStack, tokenizer: Any, stops: list[int]
+) -> Runner | None:
+    """Load the job's loops and tools, if it has any, on each replica's first rank. A collective."""
+    if not job.config.rollout.has_agents:
+        return None
+    runner, problem = None, ""
+    if world.rank in (ranks[0] for ranks in job.generation.groups()):
+        try:
+            with world.watchdog.waiting():
+                runner = Runner(job.config, tokenizer, stops, job.actor.model.vocab_size)
+            resources.callback(runner.close)
+        except InputError as error:
+            problem = str(error)
+    if problem := max(world.gather(problem)):
+        raise InputError(problem)
+    return runner
 
 
 def _check_scorable(prompt: Prompt) -> None:
+    if prompt.agent not in (None, "tool_agent"):  # It may give the score itself.
+        return
     if problem := why_unscorable(prompt.data_source, prompt.ground_truth):
         raise InputError(f"{prompt.where}: {problem}")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid3d.checkpoint.format import KINDS, Summary, checkpoint_files, read_summary
 from hybrid3d.data.feed import PromptFeed
-from hybrid3d.data.tokenizer import batch_decoder, stop_ids
+from hybrid3d.data.tokenizer import batch_decoder
 from hybrid3d.job.job import Job, sequences_at_once
 from hybrid3d.job.summary import summarize
 from hybrid3d.parallel_state.world import World
@@ -49,7 +49,10 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
     for line in summarize(job, world.device_name, str(config.model.dtype)):
         log.info(line)
     start = claim_output(job, world)
-    loaded, inputs = read_summary(start) if start else None, _inputs(job, world, pool, trains=True)
+    loaded, inputs = (
+        read_summary(start) if start else None,
+        _inputs(job, world, pool, resources, trains=True),
+    )
     feed = inputs.feed
     has_pending = False
     if loaded and not config.trainer.val_only:
@@ -58,9 +61,8 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
     sizes = f"{feed.training_size} training and {feed.validation_size} validation prompts"
     log.info(f"{'data':<14}{sizes}; {feed.order.total_steps} steps")
     find_weights(job, world)
-    stops = stop_ids(job.actor.folder, inputs.tokenizer)
 
-    engines = _engines_module(world).load_for_training(job, world, stops)
+    engines = _engines_module(world).load_for_training(job, world, inputs)
     learners = {
         name: Learner(engine, engine.role.training, config, feed.order.total_steps)
         for name, engine in engines.trained.items()
@@ -84,14 +86,11 @@ def open_for_generation(
 ) -> Parts:
     """Load the actor for vLLM alone, from `checkpoint` if there is one. A collective."""
     pool = _begin(job, world, resources)
-    inputs = _inputs(job, world, pool, trains=False)
-    files, stops = (
-        find_weights(job, world, checkpoint),
-        stop_ids(job.actor.folder, inputs.tokenizer),
-    )
+    inputs = _inputs(job, world, pool, resources, trains=False)
+    files = find_weights(job, world, checkpoint)
     responses = inputs.feed.validation_size * job.config.rollout.val_kwargs.n
     job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
-    engines = _engines_module(world).load_for_generation(job, world, stops, files)
+    engines = _engines_module(world).load_for_generation(job, world, inputs, files)
     scorer = _scorer(job, world, pool, inputs, engines)
     collector = Collector(job.config, engines.replicas, scorer)
     loaded = read_summary(checkpoint) if checkpoint else None
@@ -108,10 +107,10 @@ def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool:
     return resources.enter_context(closing(RewardPool(job.config, world.local_size)))
 
 
-def _inputs(job: Job, world: World, pool: RewardPool, trains: bool) -> Inputs:
+def _inputs(job: Job, world: World, pool: RewardPool, resources: ExitStack, trains: bool) -> Inputs:
     with world.watchdog.waiting():
         pool.wait_until_ready()
-    return read_inputs(job, world, trains)
+    return read_inputs(job, world, resources, trains)
 
 
 def _engines_module(world: World) -> Any:

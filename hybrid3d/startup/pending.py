@@ -43,7 +43,7 @@ def restore_pending(
         ranks, group = replicas[number % len(replicas)], []
         for place, facts in enumerate(stored.trajectories):
             owner = ranks[(number // len(replicas) + place) % len(ranks)]
-            group.append(each := Trajectory(prompt, number, facts.sampling, owner))
+            group.append(each := Trajectory(prompt, number, facts.sampling, owner, sample=place))
             each.progress = facts.progress
             if each.length and (rank == owner or (each.interrupted and rank in ranks)):
                 by_file[facts.owner][number, place] = each

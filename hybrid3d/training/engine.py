@@ -128,7 +128,7 @@ class MegatronEngine:
         If memory runs out, the pass is retried with smaller micro-batches: at once if the
         data-parallel strategy allows it, and otherwise after the job restarts.
         """
-        fallbacks, world = self.fallbacks, self.world
+        fallbacks, world, batch = self.fallbacks, self.world, batch.by_segment()
         while True:
             outputs, fault, scaled = None, "", budget.scaled(fallbacks.budget_scale)
             planned = Pass.over(batch, self.role, scaled, batch.tokens if loss else PerToken())

@@ -108,7 +108,7 @@ class Learner:
                 self._count_skipped(not math.isfinite(norm))
                 for key, value in (_logged(mini, outputs, objective) | {"grad_norm": norm}).items():
                     logged[key].append(value)
-                self.flops.update(count_flops(self.engine.role, mini.trajectories))
+                self.flops.update(count_flops(self.engine.role, mini.by_segment().trajectories))
         self.steps_done += 1
         metrics = {key: fmean(values) for key, values in logged.items()} | {"lr": lr}
         return {f"{name}/{key}": v for key, v in (metrics | self.engine.take_metrics()).items()}

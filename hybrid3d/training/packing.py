@@ -40,16 +40,18 @@ def _prefix_groups(
     Each list of indices packs into at most `limit` tokens, or else has a single response. Responses
     that began under different weights stay apart, as the prompt's expert routing may differ.
     """
-    prefix_groups, sizes, previous = list[PrefixGroup](), list[int](), None
+    prefix_groups, sizes = list[PrefixGroup](), list[int]()
+    previous: Trajectory | None = None
     for index in indices:
         each = trajectories[index]
-        more, key = _input_length(each), (each.group, each.version)
-        if key != previous or sizes[-1] + more > limit:
+        more = _input_length(each)
+        shares = previous and each.version == previous.version and each.shares_prompt_with(previous)
+        if not shares or sizes[-1] + more > limit:
             prefix_groups.append([])
             sizes.append(len(each.prompt.ids))
         prefix_groups[-1].append(index)
         sizes[-1] += more
-        previous = key
+        previous = each
     return prefix_groups, sizes
 
 

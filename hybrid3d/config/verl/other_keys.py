@@ -44,7 +44,7 @@ def _loads_everything(_: Config, contents: Any) -> bool:
 def _sampling(names: str, *neutral: Any) -> Row:
     """Return a rule that accepts the named sampling parameters only at their `neutral` values."""
     patterns = (f"@rollout.{name} @rollout.val_kwargs.{name}" for name in names.split())
-    feature = "sampling parameters other than temperature, top_p and top_k"
+    feature = "sampling parameters other than temperature, top_p, top_k and rollout.stop*"
     return Row(" ".join(patterns), met=neutral, unsupported=feature)
 
 
@@ -61,7 +61,7 @@ FUSED_ADAM = "Adam is always a fused kernel"
 ONE_MOE = "experts run one way"
 ONE_CHECKPOINT = "a checkpoint has all of every model"
 NOT_ADAMW = "optimizers other than AdamW"
-SANDBOX = "tools or a sandbox"
+SANDBOX = "a built-in sandbox; call yours from a tool or a reward function"
 
 ROWS = [
     # Sampling.
@@ -139,10 +139,16 @@ ROWS = [
     Row("*.use_dist_checkpointing", OFF, unsupported="Megatron checkpoints as initial weights"),
     Row("*.dist_checkpointing_path", OFF),
     Row(
-        "@rollout.multi_turn.enable @rollout.multi_turn.tool_config_path", OFF, unsupported="tools"
+        "@rollout.multi_turn.enable",
+        "as in verl, agent.default_agent_loop and the agent_name column choose the loop",
+        met=(False,),
     ),
-    Row("@rollout.multi_turn.*", OFF),
-    Row("@rollout.agent.default_agent_loop", met=("single_turn_agent",), unsupported=SANDBOX),
+    Row(
+        "@rollout.multi_turn.interaction_config_path",
+        OFF,
+        unsupported="verl's interactions; write an agent loop in their place",
+    ),
+    Row("@rollout.multi_turn.*", "no agent loop reads it"),
     Row("*.sandbox_fusion.url", OFF, unsupported=SANDBOX),
     Row("*.sandbox_fusion.*", OFF),
     Row(

@@ -1,7 +1,8 @@
 """Lets a kernel start before the previous one ends, by CUDA's programmatic dependent launch (PDL).
 
 A kernel that is launched with `options` must call `wait_for_previous_kernel` before it reads that
-kernel's results, and before it writes anything.
+kernel's results, and before it writes anything. It may read older results earlier, because that
+call lets the next kernel start only after its own wait.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
@@ -12,12 +13,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-MAX_ROWS = 256  # Larger steps were slower with it.
+MAX_PDL_ROWS = 256  # Larger steps were slower with it.
 
 
 def options(rows: Tensor) -> dict[str, bool]:
     """Return a launch's keywords. Triton's interpreter, which runs the CPU tests, has no PDL."""
-    overlaps = rows.is_cuda and len(rows) <= MAX_ROWS
+    overlaps = rows.is_cuda and len(rows) <= MAX_PDL_ROWS
     return {"PDL": True, "launch_pdl": True} if overlaps else {"PDL": False}
 
 

@@ -1,0 +1,99 @@
+"""Makes one trajectory of a loop's outputs, and checks that its trained tokens were sampled."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from hybrid3d.agents.loops import AgentLoopOutput
+from hybrid3d.batch.trajectory import NO_TOKENS, Segment, Tokens, Trajectory
+from hybrid3d.errors import StepError
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Count the leading ids that two sequences have in common."""
+    size = min(len(first), len(second))
+    differences = np.flatnonzero(first[:size] != second[:size])
+    return int(differences[0]) if len(differences) else size
+
+
+def cache_hits(turns: Sequence[Trajectory]) -> dict[str, int]:
+    """Count the tokens that turns repeat from the turn before, and the cached ones among them."""
+    repeated = cached = 0
+    for before, turn in pairwise(turns):
+        same = common_length(np.r_[before.prompt.ids, before.tokens.ids], turn.prompt.ids)
+        repeated, cached = repeated + same, cached + min(same, turn.cached_tokens)
+    return {"repeated_tokens": repeated, "cached_tokens": cached}
+
+
+def assemble(
+    into: Trajectory, outputs: Sequence[AgentLoopOutput], turns: Sequence[Trajectory], limit: int
+) -> list[Segment]:
+    """Give `into` the prompt, tokens and experts of the outputs, and return its later segments.
+
+    Each output is cut to the response limit, and to `limit` with its prompt.
+    """
+    sequences = [_sequence(into, output, turns, limit) for output in outputs]
+    first, *later = [each for each in sequences if each.trained_length] or sequences[-1:]
+    parts, routings = [first.tokens], [] if first.routing is None else [first.routing]
+    for each in later:
+        size, versions = len(each.prompt.ids), each.tokens.versions[:1]
+        untrained = np.zeros(size, bool), np.zeros(size, np.float32), versions.repeat(size)
+        parts += [Tokens(each.prompt.ids, *untrained), each.tokens]
+        if each.routing is not None:  # The last token of the segment before has no experts.
+            routings += [np.full_like(each.routing[:1], -1), each.routing]
+    into.prompt, into.tokens = first.prompt, NO_TOKENS
+    into.extend(Tokens(*map(np.concatenate, zip(*parts, strict=True))))
+    into.routing = np.concatenate(routings) if routings else None
+    return [
+        Segment(int(each.prompt.ids[0]), len(each.prompt.ids), each.length, each.trained_length)
+        for each in later
+    ]
+
+
+def _sequence(
+    slot: Trajectory, output: AgentLoopOutput, turns: Sequence[Trajectory], limit: int
+) -> Trajectory:
+    """Return an output as a trajectory, with what was recorded when its tokens were sampled."""
+    start = len(output.prompt_ids)
+    if not start or output.multi_modal_data:
+        raise StepError("its output needs prompt_ids, and can have no images")
+    if len(output.response_mask) != len(output.response_ids) or {*output.response_mask} - {0, 1}:
+        raise StepError("its response_mask must have a 0 or a 1 for each of its response_ids")
+    end = max(start, min(start + slot.sampling.max_tokens, limit))
+    ids = np.array(output.prompt_ids + output.response_ids, np.int32)[:end]
+    mask = np.array([0] * start + output.response_mask, bool)[:end]
+    log_probs, versions = np.zeros(len(ids), np.float32), np.full(len(ids), -1, np.int32)
+    routing = None
+    for turn in turns:
+        context = len(turn.prompt.ids)
+        same = common_length(np.r_[turn.prompt.ids, turn.tokens.ids], ids)
+        if same > context:
+            log_probs[context:same] = turn.tokens.log_probs[: same - context]
+            versions[context:same] = turn.tokens.versions[: same - context]
+            if turn.routing is not None:
+                routing = _with_routing(routing, turn.routing[: same - 1], len(ids) - 1)
+    if len(unsampled := np.flatnonzero(mask & (versions < 0))):
+        raise StepError(
+            f"response token {unsampled[0] - start} has a mask of 1, but was not sampled after the "
+            "ids before it; keep the ids that generate returns, and mask those that you add"
+        )
+    # A token that was not sampled takes the version of the sampled one before it.
+    trained = np.flatnonzero(mask)
+    versions = versions[trained[np.maximum(mask.cumsum() - 1, 0)]] if len(trained) else 0 * versions
+    made = Trajectory(slot.prompt, 0, routing=routing)
+    if not np.array_equal(ids[:start], slot.prompt.ids):
+        made.prompt = slot.prompt._replace(ids=ids[:start].copy())
+    made.extend(
+        Tokens(ids[start:], mask[start:], np.where(mask, log_probs, 0)[start:], versions[start:])
+    )
+    return made
+
+
+def _with_routing(known: np.ndarray | None, recorded: np.ndarray, positions: int) -> np.ndarray:
+    """Add a turn's experts to a sequence's. A token keeps those that it was first computed with."""
+    if known is None:
+        known = np.full((positions, *recorded.shape[1:]), -1, recorded.dtype)
+    start = known[: len(recorded)]
+    start[:] = np.where(start < 0, recorded, start)
+    return known

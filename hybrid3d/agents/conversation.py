@@ -1,0 +1,189 @@
+"""Answers an episode's chat completion requests, and records them as sequences to train on."""
+
+import asyncio
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+from uuid import uuid4
+
+from pydantic import BaseModel
+
+from hybrid3d.agents.episode import Episode, LimitReached, warn_once
+from hybrid3d.agents.loops import AgentLoopOutput
+from hybrid3d.agents.parsers import FunctionCall, parse
+from hybrid3d.agents.tool_agent import limits_reached
+from hybrid3d.config.schema import MultiTurn, StopStrings
+from hybrid3d.data.messages import Message, join_parts, read_messages
+
+SAMPLING = [
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "n",
+    "stop",
+    "stop_token_ids",
+    "max_tokens",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+]
+
+
+class Request(BaseModel, extra="allow"):
+    """The body of a request to /v1/chat/completions. Sampling parameters are among its extras."""
+
+    model: str = ""
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+    response_format: dict[Literal["type"], Literal["text"]] | None = None
+    parallel_tool_calls: bool | None = None
+    max_completion_tokens: int | None = None
+    stop: StopStrings | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+
+
+class Completion(NamedTuple):
+    message: Message
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+@dataclass
+class _Sequence:
+    """Holds requests of which each extends the one before, with the answers to them."""
+
+    tools: Any
+    said: list[Any]  # the `_gist` of each message so far
+    prompt: list[int]
+    ids: list[int]
+    mask: list[int]
+    extending: bool = False  # A second request cannot extend it while the first is under way.
+
+
+def _gist(message: Message) -> Any:
+    """Return what a message says, without the fields that clients add or drop when they echo it."""
+    calls = [call.get("function", call) for call in message.get("tool_calls") or []]
+    content = (message.get("content") or "").strip()
+    return message["role"], content, [(call.get("name"), call.get("arguments")) for call in calls]
+
+
+def _for_the_template(message: Message) -> Message:
+    """Return a message with its calls' arguments as objects, where the API has JSON text."""
+    calls = []
+    for call in message.get("tool_calls") or []:
+        function = dict(call["function"])
+        with suppress(TypeError, ValueError):
+            function["arguments"] = json.loads(function.get("arguments"))  # type: ignore[arg-type]
+        calls.append(call | {"function": function})
+    plain = {key: value for key, value in message.items() if key != "tool_calls"}
+    plain |= {"role": "system"} if message["role"] == "developer" else {}
+    return (
+        plain | {"content": plain.get("content") or ""} | ({"tool_calls": calls} if calls else {})
+    )
+
+
+class Conversation:
+    """Records all of one episode's requests."""
+
+    def __init__(self, episode: Episode, config: MultiTurn) -> None:
+        self._episode, self._config = episode, config
+        self._sequences: list[_Sequence] = []  # in the order of their last answers
+        self._unanswered: dict[str, asyncio.Task[Completion]] = {}
+        self.answers = self.replies = 0
+        self.last_answer = ""
+
+    async def answer(self, request: Request) -> Completion:
+        """Return the model's answer. A request that is retried gets the first try's."""
+        key = request.model_dump_json()
+        task = self._unanswered.pop(key, None) or asyncio.create_task(self._answer(request))
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:  # The client gave up, perhaps during a training step.
+            self._unanswered[key] = task
+            raise
+
+    async def _answer(self, request: Request) -> Completion:
+        episode, chat, tools = self._episode, self._episode.chat, request.tools or None
+        read = join_parts(read_messages("the request", dict(request), "messages", False))
+        messages = [_for_the_template(message) for message in read]
+        said = [_gist(message) for message in messages]
+        options = self._sampling(request)
+        if sequence := self._extended_by(said, tools):
+            between = chat.after_turn(sequence.ids[-1], messages[len(sequence.said) :], tools)
+        else:
+            sequence, between = _Sequence(tools, [], chat.start(messages, tools), [], []), []
+        context, sequence.extending = sequence.prompt + sequence.ids + between, True
+        try:
+            turn = await episode.generate(episode.id, context, options)
+        finally:
+            sequence.extending = False
+        stops = [*episode.stop_strings, *(request.stop or [])]
+        message = self._message(chat.text(turn.token_ids), stops, request)
+        self.answers, self.replies = self.answers + 1, self.replies + bool(self._sequences)
+        sequence.ids += between + turn.token_ids
+        sequence.mask += [0] * len(between) + [1] * len(turn.token_ids)
+        sequence.said = [*said, _gist(_for_the_template(message))]
+        self._sequences = [each for each in self._sequences if each is not sequence] + [sequence]
+        reason = "tool_calls" if "tool_calls" in message else turn.extra_fields["finish_reason"]
+        return Completion(message, reason, len(context), len(turn.token_ids))
+
+    def _extended_by(self, said: list[Any], tools: Any) -> _Sequence | None:
+        for each in reversed(self._sequences):
+            more = said[len(each.said) :]
+            only_replies = more and all(role != "assistant" for role, *_ in more)
+            same_start = each.tools == tools and said[: len(each.said)] == each.said
+            if same_start and only_replies and not each.extending:
+                return each
+        return None
+
+    def _sampling(self, request: Request) -> dict[str, Any]:
+        """Return the request's sampling parameters, or raise if the episode is at a limit."""
+        episode, extra = self._episode, request.model_extra or {}
+        room = episode.max_tokens - sum(turn.length for turn in episode.turns)
+        if room < 1 or limits_reached(self._config, self.answers, self.replies):
+            episode.reached_limit = True
+            raise LimitReached("the episode has reached its limit of turns or tokens")
+        for name in extra.keys() - SAMPLING:
+            if extra[name]:
+                warn_once(f"{name!r:.100} in an agent's request has no effect")
+        options = {name: extra[name] for name in SAMPLING if extra.get(name) not in (None, {})}
+        most = min(room, request.max_completion_tokens or room)
+        return options | {"stop": request.stop, "max_new_tokens": most}
+
+    def _message(self, text: str, stops: list[str], request: Request) -> Message:
+        """Return a sampled turn as the API's message, which leaves out a stop string."""
+        self.last_answer, calls = text, list[FunctionCall]()
+        if request.tools and request.tool_choice != "none":
+            text, calls, broken = parse(text, self._config.format, request.tools)
+            kept = calls[:1] if request.parallel_tool_calls is False else calls
+            events = {"tool_calls": len(kept), "dropped_calls": len(calls) - len(kept)}
+            self._episode.events.update(events, broken_calls=broken)
+            calls = kept
+        for stop in stops:
+            text = text.partition(stop)[0]
+        if not calls:
+            return {"role": "assistant", "content": text}
+        tool_calls = [
+            {"id": f"call_{uuid4().hex[:24]}", "type": "function", "function": call.model_dump()}
+            for call in calls
+        ]
+        return {"role": "assistant", "content": text.strip() or None, "tool_calls": tool_calls}
+
+    def outputs(self) -> list[AgentLoopOutput]:
+        turns = self.answers + self.replies + 1
+        return [
+            AgentLoopOutput(
+                prompt_ids=each.prompt,
+                response_ids=each.ids,
+                response_mask=each.mask,
+                num_turns=turns,
+            )
+            for each in self._sequences
+        ]

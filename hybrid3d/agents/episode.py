@@ -1,0 +1,190 @@
+"""One episode's access to vLLM and to the tools, with a record of each turn that it samples."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import cache
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from hybrid3d.agents.chat import Chat
+from hybrid3d.agents.loops import TokenOutput
+from hybrid3d.agents.parsers import FunctionCall
+from hybrid3d.agents.replies import Reply
+from hybrid3d.agents.toolbox import Toolbox
+from hybrid3d.agents.tools import AgentData
+from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.config import Config
+from hybrid3d.config.schema import StopStrings
+from hybrid3d.data.prompts import selected_tools
+
+log = logging.getLogger(__name__)
+
+# Sampling parameters that are accepted only at the value that does nothing.
+NEUTRAL = {
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "min_p": 0,
+    "n": 1,
+}
+# Those that ask only for what is returned anyway.
+IMPLIED = "logprobs", "skip_special_tokens", "include_stop_str_in_output"
+
+
+class LimitReached(ValueError):
+    """The episode has no room for another turn."""
+
+
+class _TurnParams(BaseModel, extra="forbid"):
+    temperature: float | None = None
+    seed: int | None = None
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    max_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1)
+    stop: StopStrings = []
+    stop_token_ids: list[int] = []
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning(message)
+
+
+class Episode:
+    """The `server_manager` of an agent loop. `slot` is the episode's place in its group."""
+
+    def __init__(
+        self,
+        slot: Trajectory,
+        config: Config,
+        chat: Chat,
+        toolbox: Toolbox,
+        vocab_size: int,
+        sample: Callable[[Trajectory], Awaitable[None]],
+    ) -> None:
+        self.id, self.chat, self.prompt, self._sampling = (
+            uuid4().hex,
+            chat,
+            slot.prompt,
+            slot.sampling,
+        )
+        self._config, self._toolbox, self._vocab_size = config.rollout, toolbox, vocab_size
+        self._sample, self.max_tokens = sample, slot.sampling.max_tokens
+        self.turns: list[Trajectory] = []  # each has a turn's context as its prompt
+        self.events: Counter[str] = Counter()
+        self.generating_s, self.reached_limit = 0.0, False
+        self.deadline = asyncio.timeout(None)  # The runner enters it.
+        self._waits = 0
+
+    @property
+    def sampling_params(self) -> dict[str, Any]:
+        """The parameters that a loop's `run` is given, as in verl."""
+        own = self._sampling._asdict()
+        chosen = {name: own[name] for name in ("temperature", "top_p", "top_k")}
+        return chosen | {"repetition_penalty": 1.0, "logprobs": True}
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return self._sampling.stop
+
+    def offered_tools(self) -> dict[str, dict[str, Any]]:
+        return selected_tools(self.prompt, self._toolbox.schemas)
+
+    def prompt_ids_with(self, schemas: list[dict[str, Any]]) -> list[int]:
+        """Return the ids of the row's messages, with these tools described in them."""
+        if self.prompt.agent == "tool_agent":  # They were checked and truncated with the data.
+            return self.prompt.ids.tolist()
+        return self.chat.start(self.prompt.messages, schemas)
+
+    async def generate(
+        self,
+        request_id: Any,
+        prompt_ids: Sequence[int],
+        sampling_params: Mapping[str, Any],
+        **media: Any,
+    ) -> TokenOutput:
+        """Sample a turn after `prompt_ids`. It may wait across training steps."""
+        if given := [name for name, value in media.items() if value]:
+            raise ValueError(f"hybrid3d does not support generate's {given[0]}")
+        ids = np.array(prompt_ids, np.int64)
+        if ids.ndim != 1 or not len(ids) or not 0 <= ids.min() <= ids.max() < self._vocab_size:
+            raise ValueError("prompt_ids is empty, or has ids that the model lacks")
+        prompt = self.prompt._replace(ids=ids.astype(np.int32))
+        turn = Trajectory(prompt, 0, self._turn_sampling(prompt.ids, sampling_params))
+        self.turns.append(turn)
+        start = time.perf_counter()
+        async with self._waiting():
+            await self._sample(turn)
+        self.generating_s += time.perf_counter() - start
+        self.reached_limit |= turn.finish_reason == "length" and not self._room(prompt.ids, turn)
+        return TokenOutput(
+            token_ids=turn.tokens.ids.tolist(),
+            log_probs=turn.tokens.log_probs.tolist(),
+            extra_fields={"finish_reason": turn.finish_reason},
+        )
+
+    def _room(self, context: np.ndarray, sampled: Trajectory | None = None) -> int:
+        """Count the tokens that may follow a context, and a turn that was `sampled` after it.
+
+        The response limit counts from the prompt of the first turn that this context extends.
+        """
+        prompts = (turn.prompt.ids for turn in self.turns)
+        first = next((p for p in prompts if np.array_equal(p, context[: len(p)])), context)
+        end = min(len(first) + self.max_tokens, self._config.max_model_len)
+        return end - len(context) - (sampled.length if sampled else 0)
+
+    def _turn_sampling(self, context: np.ndarray, given: Mapping[str, Any]) -> Any:
+        given = {
+            k: v for k, v in given.items() if v not in (None, NEUTRAL.get(k)) and k not in IMPLIED
+        }
+        if unknown := sorted(given.keys() - _TurnParams.model_fields.keys()):
+            raise ValueError(f"hybrid3d does not support the sampling parameter {unknown[0]}")
+        own, asked = self._sampling, _TurnParams.model_validate(given)
+        if asked.temperature not in (None, own.temperature) or asked.seed is not None:
+            warn_once("an agent's own temperature and seed have no effect; the run's are used")
+        if (room := self._room(context)) < 1:
+            self.reached_limit = True
+            raise LimitReached(
+                f"no token may follow these {len(context)}: the response is limited to "
+                f"{self.max_tokens}, and the whole to max_model_len={self._config.max_model_len}"
+            )
+        return own._replace(
+            max_tokens=min(room, asked.max_tokens or room, asked.max_new_tokens or room),
+            seed=int(np.random.default_rng([own.seed, 1, len(self.turns)]).integers(2**63)),
+            top_p=asked.top_p or own.top_p,
+            top_k=asked.top_k or own.top_k,
+            stop=(*own.stop, *asked.stop),
+            stop_token_ids=(*own.stop_token_ids, *asked.stop_token_ids),
+        )
+
+    async def call_tool(self, call: FunctionCall, offered: Any, data: AgentData) -> Reply:
+        async with self._waiting():
+            reply = await self._toolbox.call(call, offered, data)
+        self.events.update(["tool_calls", *reply.events])
+        return reply
+
+    def restart_the_clock(self) -> None:
+        """Give the loop's own code `agent.timeout` seconds from now, unless it waits for us."""
+        when = asyncio.get_running_loop().time() + self._config.agent.timeout
+        try:
+            self.deadline.reschedule(None if self._waits else when)
+        except RuntimeError:  # The episode has ended, and this turn was left behind.
+            return
+
+    @asynccontextmanager
+    async def _waiting(self) -> AsyncIterator[None]:
+        self._waits += 1
+        self.restart_the_clock()
+        try:
+            yield
+        finally:
+            self._waits -= 1
+            self.restart_the_clock()

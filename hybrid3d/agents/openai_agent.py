@@ -1,0 +1,54 @@
+"""Runs a user's function, which talks to the model through any OpenAI client, as an episode."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
+from typing import Any
+
+from hybrid3d.agents.conversation import Conversation
+from hybrid3d.agents.endpoint import Endpoint
+from hybrid3d.agents.episode import Episode
+from hybrid3d.agents.loops import AgentLoopOutput
+from hybrid3d.config.schema import MultiTurn
+
+
+async def run_function(
+    function: Callable[..., Any], row: Any, episode: Episode, endpoint: Endpoint, config: MultiTurn
+) -> tuple[list[AgentLoopOutput], Any, str]:
+    """Return the episode's sequences, the function's result, and the model's last answer."""
+    conversation, result = Conversation(episode, config), None
+    with endpoint.admitting(conversation) as key:
+        arguments = {"row": row, "base_url": endpoint.base_url, "api_key": key}
+        try:
+            if inspect.iscoroutinefunction(function):
+                result = function(**arguments)
+            else:
+                result = await _in_a_thread(lambda: function(**arguments))
+            if inspect.isawaitable(result):
+                result = await result
+        except Exception as error:  # An agent need not expect the refusal of a request at a limit.
+            result, code = None, getattr(error, "code", None)
+            if not (episode.reached_limit and "context_length_exceeded" in f"{code} {error}"):
+                raise
+    if not (outputs := conversation.outputs()):
+        raise ValueError("it got no answer from the model; does it use base_url and api_key?")
+    return outputs, result, conversation.last_answer
+
+
+async def _in_a_thread(function: Callable[[], Any]) -> Any:
+    """Call a function in a thread of its own, which does not keep the process from ending."""
+    result: Future[Any] = Future()
+    result.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(
+                error if isinstance(error, Exception) else RuntimeError(repr(error))
+            )
+
+    Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -1,0 +1,74 @@
+"""Finds the agent loops and the agent function that a job's config names."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hybrid3d.agents import verl_names
+from hybrid3d.agents.chat import Chat
+from hybrid3d.agents.loops import REGISTERED
+from hybrid3d.agents.parsers import FORMATS
+from hybrid3d.agents.tool_agent import ToolAgentLoop
+from hybrid3d.config.schema import Rollout
+from hybrid3d.config.yaml_file import read_yaml_value
+from hybrid3d.data.prompts import AGENT_FUNCTION, SINGLE_TURN, Agents
+from hybrid3d.errors import InputError
+from hybrid3d.imports import binding_problem, choose, load_class
+
+log = logging.getLogger(__name__)
+
+SECTION = "actor_rollout_ref.rollout.agent"
+
+
+def load_loops(config_path: str | None) -> dict[str, Callable[..., Any]]:
+    """Return the constructor of each agent loop by name, with its entry's further keys bound."""
+    verl_names.install()
+    listed: dict[str, Callable[..., Any]] = {}
+    if config_path:
+        path = Path(config_path).expanduser()
+        if not isinstance(entries := read_yaml_value(path), list):
+            raise InputError(f"{path}: expected a list of loops, each with a name and a _target_")
+        for number, entry in enumerate(entries, 1):
+            match entry:
+                case {"name": str(name), "_target_": str(target)}:
+                    loop = load_class(target, path.parent, f"{path}, loop {number}")
+                    options = {key: value for key, value in entry.items() if key != "_target_"}
+                    listed[name] = partial(loop, **options)
+                case _:
+                    raise InputError(f"{path}, loop {number} needs a name and a _target_")
+    return {"tool_agent": ToolAgentLoop} | REGISTERED | listed
+
+
+def load_agent_function(name: str) -> Callable[..., Any]:
+    if ":" not in name and "." not in name:
+        raise InputError(f"{SECTION}.function must be FILE.py:NAME or MODULE.NAME")
+    function = choose({}, name, f"{SECTION}.function")
+    if problem := binding_problem(function, row=None, base_url=None, api_key=None):
+        raise InputError(
+            f"{SECTION}.function: {problem}; it is called with the keywords row, base_url, api_key"
+        )
+    return function
+
+
+def check_agents(
+    config: Rollout, loops: Collection[str], tools: Mapping[str, dict[str, Any]], chat: Chat
+) -> Agents:
+    """Return what rows may ask for, or raise if the config or the chat template cannot work."""
+    default = AGENT_FUNCTION if config.agent.function else config.agent.default_agent_loop
+    names = [*loops, *[AGENT_FUNCTION] * bool(config.agent.function)]
+    if default not in (None, SINGLE_TURN, *names):
+        known = ", ".join([SINGLE_TURN, *names])
+        raise InputError(f"{SECTION}.default_agent_loop={default!r:.200} is not one of {known}")
+    if (call_format := config.multi_turn.format) not in FORMATS:
+        raise InputError(
+            f"actor_rollout_ref.rollout.multi_turn.format={call_format!r:.200}: hybrid3d supports "
+            f"only {' and '.join(FORMATS)}"
+        )
+    if schemas := list(tools.values()):
+        question = [{"role": "user", "content": "?"}]
+        chat.after_turn(0, [{"role": "tool", "content": "a reply"}], schemas)
+        if chat.start(question, schemas) == chat.start(question):
+            log.warning("the chat template does not describe tools, so the prompts themselves must")
+    return Agents(default or SINGLE_TURN, names, tools)

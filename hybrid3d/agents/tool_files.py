@@ -1,0 +1,105 @@
+"""Loads a user's tools from verl's YAML file and from a file of functions, and calls them."""
+
+import asyncio
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+from hybrid3d.agents import verl_names
+from hybrid3d.agents.tools import (
+    FUNCTION_TOOLS,
+    AgentData,
+    FunctionTool,
+    OpenAIFunctionToolSchema,
+    ToolResponse,
+)
+from hybrid3d.config.yaml_file import read_yaml
+from hybrid3d.errors import InputError, describe_exception
+from hybrid3d.imports import load_class, load_module
+
+SECTION = "actor_rollout_ref.rollout.multi_turn"
+
+
+def load_tools(yaml_path: str | None, functions_path: str | None) -> dict[str, Any]:
+    """Return each `BaseTool` and `FunctionTool` of the two files, by name."""
+    verl_names.install()
+    found = _from_yaml(Path(yaml_path).expanduser()) if yaml_path else []
+    if functions_path:
+        load_module(functions_path, f"{SECTION}.function_tool_path")
+        if not FUNCTION_TOOLS:
+            raise InputError(f"{functions_path} has no function under @function_tool")
+        found += FUNCTION_TOOLS
+    tools: dict[str, Any] = {}
+    for tool in found:
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InputError(f"{SECTION}: two tools are named {tool.name!r}")
+    return tools
+
+
+def _from_yaml(path: Path) -> list[Any]:
+    entries, tools = read_yaml(path).get("tools"), []
+    if not (entries and isinstance(entries, list)):
+        raise InputError(f"{path}: expected a list under `tools`")
+    for number, entry in enumerate(entries, 1):
+        where = f"{path}, tool {number}"
+        match entry:
+            case {"config": {"type": "mcp"}}:
+                raise InputError(f"{where}: give MCP servers in {SECTION}.mcp_config_path")
+            case {"class_name": str(name)}:
+                kind = load_class(name, path.parent, where)
+            case _:
+                raise InputError(f"{where} needs a class_name")
+        try:
+            schema = entry.get("tool_schema")
+            schema = schema and OpenAIFunctionToolSchema.model_validate(schema)
+            tools.append(kind(config=entry.get("config") or {}, tool_schema=schema))
+        except Exception as error:
+            raise InputError(f"{where}: {describe_exception(error)}") from error
+    return tools
+
+
+def schema_of(tool: Any) -> dict[str, Any]:
+    """Return a tool's description for the chat template."""
+    schema = tool.schema if isinstance(tool, FunctionTool) else tool.tool_schema
+    if schema is None:
+        from transformers.utils import get_json_schema
+
+        try:
+            described = get_json_schema(tool.function)
+        except Exception as error:
+            raise InputError(f"{SECTION}.function_tool_path: {tool.name}: {error}") from error
+        described["function"].pop("return", None)
+        schema = OpenAIFunctionToolSchema.model_validate(described)
+    result = schema.model_dump(exclude_unset=True, exclude_none=True)
+    result["function"]["name"] = tool.name
+    return result
+
+
+def call_tool(
+    tool: Any, arguments: dict[str, Any], data: AgentData, loop: asyncio.AbstractEventLoop
+) -> tuple[str, float]:
+    """Call a tool, on `loop` if it is asynchronous, and return its reply's text and its reward."""
+    if isinstance(tool, FunctionTool):
+        result = tool.function(**arguments)
+    else:
+        result = _create_execute_release(tool, arguments, data)
+    if inspect.isawaitable(result):
+        result = loop.run_until_complete(result)
+    reply, reward, *_ = (*result, 0.0) if isinstance(result, tuple) else (result, 0.0)
+    if isinstance(reply, ToolResponse):
+        if reply.image or reply.video:
+            raise ValueError("hybrid3d supports only text in a tool's reply")
+        reply = reply.text or ""
+    if isinstance(reply, dict | list):
+        reply = json.dumps(reply, ensure_ascii=False, default=str)
+    return str(reply), float(reward or 0)
+
+
+async def _create_execute_release(tool: Any, arguments: dict[str, Any], data: AgentData) -> Any:
+    options = (data.tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
+    instance, _ = await tool.create(create_kwargs=options)
+    try:
+        return await tool.execute(instance, arguments, agent_data=data)
+    finally:
+        await tool.release(instance)

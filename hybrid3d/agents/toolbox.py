@@ -1,0 +1,81 @@
+"""All of a job's tools, wherever they run, with the limits and the policy for calls that fail."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from hybrid3d.agents.parsers import FunctionCall
+from hybrid3d.agents.replies import Reply, failure, shortened
+from hybrid3d.agents.tool_files import SECTION
+from hybrid3d.agents.tool_pool import ToolPool
+from hybrid3d.agents.tools import AgentData
+from hybrid3d.config.schema import MultiTurn
+from hybrid3d.errors import InputError, RunError
+
+log = logging.getLogger(__name__)
+
+
+class Toolbox:
+    """Calls tools by name. Whatever goes wrong with a call becomes its reply."""
+
+    def __init__(self, config: MultiTurn) -> None:
+        self._config, self._settings = config, config.model_dump()
+        has_files = config.tool_config_path or config.function_tool_path
+        self._pool = ToolPool(self._settings) if has_files else None
+        self._places = asyncio.Semaphore(config.max_concurrent_calls)
+        self._sources: dict[str, Any] = {}  # the `ToolPool` or the MCP `Server` of each tool
+        self._reported: set[tuple[str, str]] = set()
+        self.schemas: dict[str, dict[str, Any]] = {}
+
+    async def load(self) -> None:
+        """Fill in `schemas`, and raise an InputError if a file or a server is at fault."""
+        found: list[tuple[Any, Any]] = [(self._pool, self._pool.schemas())] if self._pool else []
+        if path := self._config.mcp_config_path:
+            from hybrid3d.agents.mcp_servers import read_servers
+
+            found += [(server, await server.schemas()) for server in read_servers(path)]
+        for source, schemas in found:
+            for schema in schemas:
+                if (name := schema["function"]["name"]) in self.schemas:
+                    raise InputError(f"{SECTION}: two tools are named {name!r}")
+                self.schemas[name], self._sources[name] = schema, source
+
+    async def call(self, call: FunctionCall, offered: Collection[str], data: AgentData) -> Reply:
+        """Make one of the model's calls, to one of the tools that its episode was `offered`."""
+        name, arguments = call.name, json.loads(call.arguments)
+        if name not in offered:
+            reply = failure(name, "unknown_tools", f"no such tool; there are {', '.join(offered)}")
+        elif not isinstance(arguments, dict):
+            reply = failure(name, "broken_calls", "the arguments must be a JSON object")
+        else:
+            reply = await self._run(name, arguments, data)
+            self._report_the_first(name, reply)
+        return reply if "truncated_replies" in reply.events else shortened(reply, self._settings)
+
+    async def _run(self, name: str, arguments: dict[str, Any], data: AgentData) -> Reply:
+        seconds = self._config.tool_timeout
+        try:
+            async with self._places:
+                limit = partial(asyncio.timeout, seconds)
+                return await self._sources[name].call(name, arguments, data, limit)
+        except TimeoutError:
+            return failure(name, "tool_timeouts", f"it took over {seconds:g} s")
+        except ConnectionError:
+            return failure(name, "tool_crashes", "its process died")
+        except RunError:
+            raise
+        except Exception as error:
+            return failure(name, "tool_errors", error)
+
+    def _report_the_first(self, name: str, reply: Reply) -> None:
+        for event in reply.events:
+            if (name, event) not in self._reported:
+                self._reported.add((name, event))
+                log.warning(f"agent/{event} counts replies of {name} like {reply.text!r:.300}")
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()

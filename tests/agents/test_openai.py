@@ -1,0 +1,81 @@
+"""Agents that use the real `openai` package, with scripted turns."""
+
+import socket
+import time
+from urllib.parse import urlsplit
+
+import pytest
+
+from hybrid3d.batch.segments import split
+from tests import tiny
+from tests.agents.scripted import ROLLOUT, TEMPLATES, USER, call, replies, stage
+
+ROW = tiny.row("Double 21.")
+
+
+def agent(name):
+    return f"{ROLLOUT}.agent.function={USER / 'openai_agents.py'}:{name}"
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_request_that_extends_the_last_extends_its_ids(family, tmp_path):
+    script = [f"<think>so</think> {call('double', a=21)}\n{call('double', a=4)}", "It is 42."]
+    with stage(tmp_path, agent("with_tools"), family=family) as found:
+        plain, streamed = found.play([ROW, ROW | {"stream": 1, "scores": 1}], [script] * 2)
+    first, second = map(found.spelt_out, script)
+    for episode, contexts in zip((plain, streamed), found.contexts, strict=True):
+        assert not episode.failed, episode.episode.failure
+        ids, mask, *_ = episode.tokens
+        assert ids[mask].tolist() == first + second and not episode.episode.segments
+        assert contexts[1] == [*episode.prompt.ids, *ids[: -len(second)]]
+        assert "42" in replies(found, episode) and "8" in replies(found, episode)
+        assert "Use tools." in found.tokenizer.decode(episode.prompt.ids)
+    assert (plain.episode.score, plain.text) == (None, "It is 42.")
+    assert streamed.episode.score == {"score": 0.25, "said": "It is 42."}
+
+
+def test_a_rewritten_history_starts_another_sequence(tmp_path):
+    with stage(tmp_path, agent("summarizing")) as found:
+        (episode,) = found.play([ROW], [["ab", "cde", "f"]])
+    first, second = split(episode, own_prompts=True)
+    assert first.tokens.ids[first.tokens.mask].tolist() == found.spelt_out("ab") + found.spelt_out(
+        "cde"
+    )
+    assert second.prompt.ids.tolist() == found.contexts[0][2]
+    assert (
+        second.tokens.ids.tolist() == found.spelt_out("f")
+        and episode.episode.score["score"] == 1 / 7
+    )
+
+
+def test_an_agent_that_goes_on_past_a_limit_is_scored_on_what_it_has(tmp_path):
+    with stage(
+        tmp_path, agent("with_tools"), f"{ROLLOUT}.multi_turn.max_assistant_turns=3"
+    ) as found:
+        rows = [ROW, ROW | {"max_response_length": 100}]
+        by_turns, by_tokens = found.play(rows, [[call("double", a=1)] * 9] * 2)
+    assert not (by_turns.failed or by_tokens.failed)
+    assert (by_turns.num_turns, by_turns.finish_reason) == (6, "length")
+    assert by_tokens.length <= 100 and by_tokens.finish_reason == "length"
+
+
+def test_the_endpoint_is_on_loopback_needs_a_running_episodes_key_and_closes(tmp_path):
+    with stage(tmp_path, agent("probing")) as found:
+        earlier = found.play([ROW], [[]])[0].episode.score
+        seen = found.play([ROW | {"key": earlier["key"]}], [[]])[0].episode.score
+    statuses = {"wrong key": 401, "earlier key": 401, "penalty": 400, "several": 400, "fine": "do"}
+    assert {name: seen[name] for name in statuses} == statuses
+    address = urlsplit(seen["url"])
+    assert address.hostname == "127.0.0.1"
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection((address.hostname, address.port))
+
+
+def test_a_request_that_is_retried_is_sampled_once(tmp_path):
+    def slowly():
+        time.sleep(4)
+        yield "late"
+
+    with stage(tmp_path, agent("impatient")) as found:
+        (episode,) = found.play([ROW], [slowly()])
+    assert (episode.text, len(found.contexts[0]), episode.episode.segments) == ("late", 1, [])

@@ -1,0 +1,168 @@
+"""Whole runs of agents on the real vLLM, against the oracle."""
+
+import json
+from collections import Counter
+from itertools import groupby
+
+import numpy as np
+import pytest
+import transformers
+
+from hybrid3d.config import load_config
+from tests import oracle, ranks, tiny
+from tests.agents.scripted import LOOPS, ROLLOUT, TOOLS, USER
+
+pytestmark = pytest.mark.ranks
+
+PPO = {
+    "algorithm__adv_estimator": "gae",
+    "algorithm__use_kl_in_reward": True,
+    "algorithm__lam": 0.9,
+}
+LONG = {"max_position_embeddings": 512}  # for the tools' descriptions
+TP2_PP2 = {"tp": 2, "pp": 2, "gen_tp": 2}
+FSDP = {"actor__strategy": "fsdp2"}
+RUNS = {
+    "GRPO, 1 rank": (1, {"actor__use_kl_loss": True}),
+    "PPO, 1 rank": (1, PPO),
+    "GRPO, TP2.PP2-2": (4, TP2_PP2),
+    "PPO, TP2.PP2-2": (4, PPO | TP2_PP2),
+    "GRPO, FSDP": (2, FSDP),
+    "PPO, FSDP": (2, PPO | FSDP),
+}
+
+
+def mixed_rows(folder, agents=("eager", "forgetful", "eager", "single_turn_agent")):
+    options = {"tools_kwargs": {"note": {"create_kwargs": {"log": str(folder / "calls")}}}}
+    rows = [
+        tiny.row(f"r{i}", agent_name=agents[i % len(agents)], extra_info=options) for i in range(24)
+    ]
+    path = tiny.write_rows(folder / "agents.jsonl", rows)
+    lengths = {"data__max_prompt_length": 300, "data__max_response_length": 64}
+    return {"data__train_files": path, "data__shuffle": False} | lengths
+
+
+def for_the_oracle(lines):
+    """One sample for each episode."""
+    samples = []
+    for _, group in groupby(enumerate(lines), lambda pair: pair[1].get("episode", pair[0])):
+        parts = [line | {"mask": np.array(line["response_mask"], bool)} for _, line in group]
+        sampled = [np.array(part["rollout_log_probs"], np.float32)[part["mask"]] for part in parts]
+        samples.append(parts[0] | {"segments": parts, "rollout_log_probs": np.concatenate(sampled)})
+    return samples
+
+
+def train_and_compare(size, overrides, folder, steps, gpu=False):
+    results = ranks.run(size, ranks.fit, overrides, gpu=gpu)
+    plain, metrics = (
+        oracle.Run(load_config(overrides)),
+        tiny.read_lines(folder / "run/metrics.jsonl"),
+    )
+    dumps = [tiny.read_lines(folder / f"samples/{step + 1}.jsonl") for step in range(steps)]
+    for lines in dumps:
+        plain.step(for_the_oracle(lines))
+    for name, want in plain.gradients.items():
+        found = [result["gradients"][name] for result in results]
+        oracle.assert_same_gradients(found, want, 0.15 if gpu else 1e-4)
+    gaps = [row.get("rollout/logprob_diff_max", 0) for row in metrics]
+    assert max(gaps) < (0.3 if gpu else 1e-4)
+    return [line for lines in dumps for line in lines], metrics
+
+
+def calls_made(folder):
+    return Counter((folder / "calls").read_text().splitlines())
+
+
+@pytest.mark.parametrize("run", [*RUNS, pytest.param("GPU", marks=pytest.mark.gpu)])
+def test_gradients_are_the_oracles_and_each_tool_call_runs_once(run, models, job, tmp_path):
+    size, settings = RUNS.get(run, (1, {"steps": 1}))
+    model = models("llama", **LONG | (tiny.GPU_SHAPE if run == "GPU" else {}))
+    overrides = job(model, actor__ppo_mini_batch_size=2, **mixed_rows(tmp_path) | settings)
+    steps = settings.get("steps", 2)
+    lines, metrics = train_and_compare(
+        size, [*overrides, TOOLS[0], LOOPS], tmp_path, steps, run == "GPU"
+    )
+    calls = calls_made(tmp_path)
+    assert set(calls.values()) == {1} and len(calls) == sum(
+        row["agent/tool_calls"] for row in metrics
+    )
+    assert max(line.get("segment", 0) for line in lines) == 2
+    longest = max((line for line in lines if "turns" in line), key=lambda line: line["num_turns"])
+    assert [turn["role"] for turn in longest["turns"][:3]] == [
+        "assistant",
+        "environment",
+        "assistant",
+    ]
+    assert (
+        metrics[0]["training/num_turns/max"] > 4 and metrics[0]["agent/prefix_cache_hit_rate"] > 0.5
+    )
+
+
+def test_with_partial_rollouts_an_episode_goes_on_across_steps(models, job, tmp_path):
+    settings = {"trainer__v1__trainer_mode": "colocate_async", "steps": 4, "gen_tp": 2}
+    settings |= {"rollout__decode_steps": 2, "data__train_batch_size": 2, "trainer__save_freq": 4}
+    overrides = [
+        *job(models("llama", **LONG), **mixed_rows(tmp_path, ["eager"]) | settings),
+        TOOLS[0],
+        LOOPS,
+    ]
+    lines, _ = train_and_compare(2, overrides, tmp_path, 4)
+    assert any(len(set(line["versions"])) > 1 and line["num_turns"] > 2 for line in lines)
+    assert set(calls_made(tmp_path).values()) == {1}
+    ranks.run(2, ranks.just_fit, [*overrides, "trainer.total_training_steps=6"])
+    later = [
+        line for step in (5, 6) for line in tiny.read_lines(tmp_path / f"samples/{step}.jsonl")
+    ]
+    rows = Counter(line["row"] for line in lines + later)
+    assert len(rows) == 12 and set(rows.values()) == {4}
+
+
+def test_routing_is_replayed_across_turns_and_segments(models, job, tmp_path):
+    settings = mixed_rows(tmp_path) | {"actor__router_replay__mode": "R3"}
+    train_and_compare(
+        1, [*job(models("qwen3_moe", **LONG), **settings), TOOLS[0], LOOPS], tmp_path, 2
+    )
+
+
+def test_an_openai_agent_trains_and_is_validated_on_two_replicas(models, job, tmp_path):
+    settings = {"data__max_response_length": 48, "data__val_files": tmp_path / "prompts.jsonl"}
+    settings |= {
+        "data__val_max_samples": 3,
+        "trainer__log_val_generations": 1,
+        "trainer__test_freq": 2,
+    }
+    overrides = job(models("llama"), trainer__logger="[console,tensorboard]", **settings)
+    overrides.append(f"{ROLLOUT}.agent.function={USER / 'openai_agents.py'}:summarizing")
+    ranks.run(2, ranks.just_fit, overrides)
+    (events,) = (tmp_path / "run/tensorboard").iterdir()
+    assert b"[environment]" in events.read_bytes() and b"[new history]" in events.read_bytes()
+    last, lines = (
+        tiny.read_lines(tmp_path / name) for name in ("run/metrics.jsonl", "samples/2.jsonl")
+    )
+    assert last[-1]["val-aux/num_turns/mean"] == 6 and last[-1]["rollout/logprob_diff_max"] < 1e-4
+    assert len(lines) == 32 and all(
+        a["score"] == b["score"] for a, b in zip(lines[::2], lines[1::2], strict=True)
+    )
+
+
+def test_a_response_ends_with_the_token_that_completes_a_stop_string(models, job, tmp_path):
+    def responses(**settings):
+        settings |= {"steps": 1, "data__max_response_length": 60, "rollout__ignore_eos": True}
+        ranks.run(1, ranks.just_fit, job(models("llama"), **settings))
+        return tiny.read_lines(tmp_path / "samples/1.jsonl")
+
+    free, words = responses(), transformers.AutoTokenizer.from_pretrained(models("llama"))
+    pairs = [
+        line["response_ids"][at : at + 2] for line, at in zip(free, (5, 20, 33, 58), strict=False)
+    ]
+    stops, token = [words.decode(pair) for pair in pairs], free[5]["response_ids"][9]
+    stopped = responses(rollout__stop=json.dumps(stops), rollout__stop_token_ids=[token])
+    for whole, line in zip(free, stopped, strict=True):
+        ids = whole["response_ids"]
+        ends = [
+            n
+            for n in range(1, 61)
+            if ids[n - 1] == token or any(s in words.decode(ids[:n]) for s in stops)
+        ]
+        assert line["response_ids"] == ids[: min(ends, default=60)]
+        assert line["finish_reason"] == ("stop" if ends else "length")

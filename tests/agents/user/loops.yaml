@@ -1,0 +1,2 @@
+- {name: eager, _target_: verl_style_loops.Eager}
+- {name: forgetful, _target_: verl_style_loops.Forgetful, rounds: 3}
