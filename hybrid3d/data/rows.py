@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hybrid3d.data import sums
+from hybrid3d.data import builtin
 from hybrid3d.data.limits import MAX_ROW_SIZE, check_limits, json_errors
 from hybrid3d.errors import InputError
 
@@ -25,8 +25,8 @@ def read_rows(name: str) -> Iterator[Row]:
     """Yield the rows of a file, of a folder of parquet parts, or of a built-in data set."""
     path = Path(name).expanduser()
     try:
-        if name in sums.SPLITS:
-            rows = _numbered(name, sums.rows(name))
+        if name in builtin.SPLITS:
+            rows = _numbered(name, builtin.SPLITS[name]())
         elif path.is_dir():
             rows = _parquet_folder(name, path)
         elif _suffix(path) == ".parquet":
