@@ -29,8 +29,8 @@ algorithm:
 
 trainer:
   n_gpus_per_node: 1 # a CPU process, where there is no GPU
-  total_training_steps: 10
-  test_freq: 10
+  total_training_steps: 4
+  test_freq: 4
   log_val_generations: 1
   experiment_name: calculator
   resume_mode: disable
