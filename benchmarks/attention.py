@@ -28,7 +28,7 @@ def measure(length: int) -> dict[str, float]:
     outer = torch.randn_like(inputs[0])
 
     def own() -> None:
-        torch.autograd.grad(attend(*inputs, sequences), inputs, outer)
+        torch.autograd.grad(attend(*inputs, sequences, HEAD_DIM**-0.5), inputs, outer)
 
     def cudnn() -> None:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

@@ -14,7 +14,7 @@ from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import evaluation
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve
-from hybrid3d.job.roles import Reader, read_model
+from hybrid3d.job.roles import Overrides, Reader, read_model
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.spec import Head, ModelSpec
 from hybrid3d.parallel_state.cluster import Cluster, local_card
@@ -70,10 +70,10 @@ def plan(
 ) -> Job:
     """Build the evaluation's `Job`. On GPUs, an unset rollout TP size is chosen to fit memory."""
 
-    def read(name: str, path: str, head: Head) -> tuple[Path, ModelSpec]:
+    def read(name: str, path: str, head: Head, overrides: Overrides) -> tuple[Path, ModelSpec]:
         if checkpoint and name == "actor":  # its folder has no weights, so it is no model by itself
-            return Path(path), read_model_spec(Path(path), head)
-        return read_folder(name, path, head)
+            return Path(path), read_model_spec(Path(path), head, overrides)
+        return read_folder(name, path, head, overrides)
 
     hide_gpus_if_asked(config.trainer.device)
     if not (card := local_card(place.local_size)):

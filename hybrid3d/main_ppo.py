@@ -68,7 +68,7 @@ def _first_difference(session: "Session") -> str | None:
     assert manager is not None
     trained = checksums(((r, tensors["weight"]) for r, tensors in actor.state()), actor.dtype)
     with manager:
-        weights = dict(session.engines.replicas.engine.internals.model.named_parameters())
+        weights = session.engines.replicas.engine.weights()
         generating = checksums(manager.generation_pieces(weights), actor.dtype)
     names, groups = job.actor.model.shapes(), job.generation.groups()
     return first_difference(names, trained, generating, groups, session.world)

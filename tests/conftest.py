@@ -9,6 +9,7 @@ from tests import tiny
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+torch.set_num_threads(1)  # The oracle's tensors are tiny, and its threads would spin on busy cores.
 transformers.logging.disable_progress_bar()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -3,10 +3,12 @@
 It shares no code with hybrid3d, and reads only the values of its config.
 """
 
+import json
 import math
 import statistics
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 import transformers
@@ -14,16 +16,31 @@ import transformers
 from tests import ranks
 
 
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+def from_pretrained(folder, **options):
+    """Load a model as the class that its config.json names."""
+    config = json.loads(Path(folder, "config.json").read_text())
+    if config["model_type"] == "kimi_k2":  # which transformers knows only as DeepSeek-V3
+        options["config"] = transformers.DeepseekV3Config(**config | {"model_type": "deepseek_v3"})
+    return getattr(transformers, config["architectures"][0]).from_pretrained(folder, **options)
+
+
+def load(folder, **overrides):
+    return from_pretrained(folder, dtype=torch.float32, **overrides).eval()
 
 
 def as_stored(model, value=lambda parameter: parameter.data):
-    """Something of each parameter, by the names in the files. transformers stacks experts."""
+    """Something of each parameter of the text model, with a matrix for each expert."""
     tensors = {}
     for name, parameter in model.named_parameters():
+        if name.startswith(("model.visual.", "model.vision_tower.", "model.multi_modal_")):
+            continue
+        name = name.replace(".language_model.", ".")
         layer, _, kind = name.rpartition(".experts.")
         for index, expert in enumerate(value(parameter) if layer else []):
+            if model.config.model_type == "gpt_oss":
+                own = kind.replace("_bias", ".bias") if "_bias" in kind else f"{kind}.weight"
+                tensors[f"{layer}.experts.{index}.{own}"] = expert.t().contiguous()
+                continue
             names = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
             parts = zip(names, expert.chunk(len(names)), strict=True)
             tensors |= {f"{layer}.experts.{index}.{each}.weight": part for each, part in parts}
@@ -40,7 +57,9 @@ def log_probs_and_entropy(model, prompt, response, temperature=1.0):
 
 
 def routers(model):
-    return [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+    return [
+        each for name, each in model.named_modules() if name.endswith(("mlp.gate", "mlp.router"))
+    ]
 
 
 @contextmanager
@@ -51,7 +70,8 @@ def routing(model, choices):
         logits, chosen = output[0], choices.setdefault(router, output[2])
         scale = getattr(router, "routed_scaling_factor", None)
         weights = (logits.sigmoid() if scale else logits.softmax(-1)).gather(1, chosen)
-        weights = weights / weights.sum(-1, keepdim=True) if router.norm_topk_prob else weights
+        if getattr(router, "norm_topk_prob", True):
+            weights = weights / weights.sum(-1, keepdim=True)
         return logits, weights * (scale or 1), chosen
 
     with ExitStack() as stack:
@@ -178,12 +198,12 @@ class Run:
 
     def __init__(self, config):
         self.config = config
-        self.models = {"actor": load(config.model.path)}
+        self.models = {"actor": load(config.model.path, **config.model.override_config)}
         if config.critic.enable:
             self.models["critic"] = Critic(config.critic.model.path)
         self.settings = {"actor": config.actor, "critic": config.critic}
         self.optimizers = {k: adamw(m, self.settings[k].optim) for k, m in self.models.items()}
-        self.reference = load(config.model.path)
+        self.reference = load(config.model.path, **config.model.override_config)
         self.kl_coefficient = config.algorithm.kl_ctrl.kl_coef
         self.gradients = {name: [] for name in self.models}
         self.norms, self.advantages = {name: [] for name in self.models}, []

@@ -156,10 +156,10 @@ def stock_vllm(world, folder, prompt):
     """With vLLM's own loader, tokenizer and generation config."""
     from vllm import LLM, SamplingParams
 
-    from hybrid3d.rollout import settings, vllm_private
+    from hybrid3d.rollout import settings, vllm_models, vllm_private
 
     vllm_private.make_groups([[0]], world.device, peer_access=False)
-    vllm_private.import_model_class("Qwen3ForCausalLM")
+    vllm_models.register_model_class("Qwen3ForCausalLM")
     on_cpu = {
         "worker_cls": settings.WORKERS["cpu"],
         "distributed_executor_backend": "external_launcher",

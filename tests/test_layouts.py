@@ -1,5 +1,8 @@
 """Whole runs in each layout, against transformers on one process."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -16,7 +19,12 @@ from tests import oracle, ranks, tiny
 
 pytestmark = pytest.mark.ranks
 
+UNTRAINED = re.compile("correction_bias|visual|vision_tower|multi_modal")
+LARGE_GRADIENTS = "deepseek_v3", "kimi_k2", "olmo3", "qwen3_5", "qwen3_5_moe", "qwen3_next"
 TIED = {"tie_word_embeddings": True}
+BIASES = {"attention_bias": True, "mlp_bias": True}
+WINDOWS = tiny.WINDOW | {"use_sliding_window": True, "max_window_layers": 0}
+OVERRIDDEN = {"model__override_config__rms_norm_eps": 0.1}
 NORMALISED = {"norm_topk_prob": True}
 DEEP = {"num_hidden_layers": 7}
 INTERLEAVED = {"actor__megatron__virtual_pipeline_model_parallel_size": 2}
@@ -36,9 +44,9 @@ LAYOUTS = {
     "1 rank": (1, "qwen2", {}, {"model__share_prompts": False}),
     "DP2": (2, "qwen3", TIED, OVERLAP | OFFLOAD),
     "DP2-2": (2, "qwen2", {}, {"gen_tp": 2}),
-    "TP2-1": (2, "qwen2", {}, {"tp": 2} | RECOMPUTE),
+    "TP2-1": (2, "qwen2", WINDOWS, {"tp": 2} | RECOMPUTE),
     "TP2-1 without SP": (2, "qwen3", {}, {"tp": 2, "actor__megatron__sequence_parallel": False}),
-    "PP2-1": (2, "llama", TIED, {"pp": 2} | ONE_FIRST),
+    "PP2-1": (2, "llama", TIED | BIASES, {"pp": 2} | ONE_FIRST),
     "PP2-2": (2, "qwen2", TIED, {"pp": 2, "gen_tp": 2} | RECOMPUTE),
     "TP2.PP2-2": (4, "qwen3", TIED, {"tp": 2, "pp": 2, "gen_tp": 2}),
     "TP2.DP2-4": (
@@ -58,7 +66,7 @@ LAYOUTS = {
         {"tp": 2, "pp": 2, "gen_tp": 2} | INTERLEAVED | OVERLAP,
     ),
     # Every expert has weights of its own, so none can stand in another's place.
-    "MoE, 1 rank": (1, "qwen3_moe", {}, RECOMPUTE),
+    "MoE, 1 rank": (1, "qwen3_moe", {"mlp_only_layers": [1]}, RECOMPUTE),
     "MoE, EP2": (2, "qwen3_moe", NORMALISED, {"ep": 2} | OFFLOAD),
     "MoE, EP2.PP2-2": (
         4,
@@ -79,7 +87,7 @@ LAYOUTS = {
     ),
     "DeepSeek, TP2.EP2-2": (4, "deepseek_v3", {}, {"tp": 2, "ep": 2, "gen_tp": 2} | REPLAY),
     "DeepSeek, EP4-2": (4, "deepseek_v3", {}, {"ep": 4, "gen_tp": 2, "gen_ep": 2}),
-    "FSDP, 1 rank": (1, "llama", {}, FSDP | ACTIVATIONS),
+    "FSDP, 1 rank": (1, "llama", {}, FSDP | ACTIVATIONS | OVERRIDDEN),
     "FSDP, DP2": (2, "qwen3", {}, FSDP | OFFLOAD | {"actor__fsdp_config__param_offload": True}),
     "FSDP, DP4-2": (4, "qwen2", TIED, FSDP | PREFETCH | RECOMPUTE | ACTIVATIONS | {"gen_tp": 2}),
     "FSDP, DP2x2-1": (4, "llama", {}, FSDP | {"actor__fsdp_config__fsdp_size": 2} | STAY),
@@ -88,14 +96,38 @@ LAYOUTS = {
     "FSDP, DP2.PP2 interleaved": (4, "llama", DEEP | TIED, FSDP | INTERLEAVED | {"pp": 2}),
     "FSDP, MoE DP2": (2, "qwen3_moe", {}, FSDP | RECOMPUTE | REPLAY),
     "FSDP, DeepSeek DP2.TP2-2": (4, "deepseek_v3", {}, FSDP | {"tp": 2, "gen_tp": 2}),
+    "TP2-2 with biases": (2, "llama", BIASES, {"tp": 2, "gen_tp": 2}),
     "TP4-1 with QK norm": (4, "qwen3", {}, {"tp": 4}),
+}
+# The windows are 7 tokens, and sequences have 10 to 48.
+TP_PP, WITH_EP = {"tp": 2, "pp": 2}, {"tp": 2, "pp": 2, "ep": 2, "expert_tp": 1}
+LAYOUTS |= {
+    f"{family}, {name}": (size, family, shape, settings)
+    for family, shape, split in [
+        ("qwen3_5", TIED, TP_PP),
+        ("qwen3_5_moe", {}, WITH_EP),
+        ("qwen3_next", {"mlp_only_layers": [0]}, WITH_EP),
+        ("glm4_moe", {}, WITH_EP),
+        ("gpt_oss", {}, WITH_EP),
+        ("gemma3", TIED, TP_PP),
+        ("mistral", {}, TP_PP),
+        ("olmo3", {}, TP_PP),
+        ("kimi_k2", {}, WITH_EP),
+    ]
+    for name, size, settings in [("1 rank", 1, {}), ("TP2.PP2-1", 4, split)]
+}
+LAYOUTS |= {  # vLLM splits the new layers too, with routing replay and under FSDP.
+    "qwen3_5_moe, FSDP DP2-2": (2, "qwen3_5_moe", {}, FSDP | REPLAY | RECOMPUTE | {"gen_tp": 2}),
+    "qwen3_next, EP2-2": (2, "qwen3_next", {}, {"ep": 2, "gen_tp": 2, "gen_ep": 2}),
+    "gpt_oss, TP2-2": (2, "gpt_oss", {}, REPLAY | {"tp": 2, "gen_tp": 2}),
+    "olmo3, FSDP DP2-2": (2, "olmo3", {}, FSDP | {"gen_tp": 2}),
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_run_equals_transformers(layout, models, job, tmp_path):
     size, family, shape, settings = LAYOUTS[layout]
-    if family == "deepseek_v3":  # its gradients are larger, and six updates amplify any rounding
+    if family in LARGE_GRADIENTS:  # Six updates amplify any rounding.
         settings = settings | {"actor__optim__eps": 1e-2}
     overrides = job(
         models(family, **shape),
@@ -144,14 +176,22 @@ def test_a_run_equals_transformers(layout, models, job, tmp_path):
     check_checkpoint(tmp_path / "run/global_step_3", trained, plain, tmp_path / "export")
 
 
+def stored_shapes(folder):
+    files = map(load_file, folder.glob("*.safetensors"))
+    return {name: tensor.shape for file in files for name, tensor in file.items()}
+
+
 def check_checkpoint(checkpoint, trained, plain, out):
     export(checkpoint, out)
-    fixed = {name: b for name, b in plain.reference.named_buffers() if name.endswith("_bias")}
-    stored = load_file(out / "model.safetensors")
-    torch.testing.assert_close(stored, trained | fixed, rtol=0, atol=0)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert stored_shapes(out) == stored_shapes(Path(plain.config.model.path))
+    model, report = oracle.from_pretrained(out, output_loading_info=True)
     assert not any(report.values())
-    tied = model.lm_head.weight is model.model.embed_tokens.weight
+    assert all(getattr(model.config, k) == v for k, v in plain.config.model.override_config.items())
+    torch.testing.assert_close(oracle.as_stored(model), trained, rtol=0, atol=0)
+    before, after = plain.reference.state_dict(), model.state_dict()
+    for name in filter(UNTRAINED.search, before):
+        assert after[name].equal(before[name]), name
+    tied = model.lm_head.weight is model.get_input_embeddings().weight
     assert tied == plain.reference.config.tie_word_embeddings
     assert model.generation_config.eos_token_id == tiny.STOP_IDS
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE

@@ -47,6 +47,62 @@ DEEPSEEK = {
         "mscale_all_dim": 0.7,
     },
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WINDOW = {"sliding_window": 7}  # shorter than any sequence
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+MROPE = {"rope_theta": 1e3, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]} | WINDOW
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 24}
+OWN_SHAPES = {
+    "qwen3_moe": EXPERTS,
+    "deepseek_v3": DEEPSEEK,
+    "mistral": WINDOW,
+    "qwen3_next": DELTA_NET | SHARED_EXPERT,
+    "qwen3_5_text": DELTA_NET | {"rope_parameters": {"rope_type": "default"} | MROPE},
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
+    "glm4_moe": {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 16,
+        "routed_scaling_factor": 1.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "gpt_oss": WINDOW
+    | {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "rope_parameters": YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
+    },
+    "gemma3_text": ALTERNATING
+    | {
+        "query_pre_attn_scalar": 24,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
+    "olmo3": ALTERNATING | {"rope_scaling": YARN},
+}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+QWEN_TOWER = TOWER | {
+    "depth": 1,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+}
+VISION = {
+    "qwen3_5": QWEN_TOWER,
+    "qwen3_5_moe": QWEN_TOWER,
+    "gemma3": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4},
+}
 GPU_DEEPSEEK = {
     "q_lora_rank": 128,
     "kv_lora_rank": 512,
@@ -80,29 +136,48 @@ def write_tokenizer(folder, template=TEMPLATE, order=1):
     return tokenizer
 
 
+def config_of(family, **changes):
+    """The keywords of a tiny config, for a text model."""
+    shape = SHAPE | OWN_SHAPES.get(family, {}) | changes
+    if family == "deepseek_v3":
+        shape["num_key_value_heads"] = 8
+        del shape["head_dim"]
+    if family in ("qwen2", "olmo3"):  # which have no head size of their own
+        shape["hidden_size"] = shape.pop("head_dim") * shape["num_attention_heads"]
+    return copy.deepcopy(shape) | {"eos_token_id": 0, "bos_token_id": 1, "pad_token_id": None}
+
+
 def write_model(folder, family, classifier=False, seed=0, generation=None, **changes):
     """No weight is zero or one, so that a skipped bias or norm shows."""
-    shape = SHAPE | changes
-    if family == "qwen3_moe":
-        shape = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32} | shape
-    if family == "deepseek_v3":
-        shape = SHAPE | DEEPSEEK | changes | {"num_key_value_heads": 8}
-        del shape["head_dim"]
-    if family == "qwen2":  # which has no head size of its own
-        shape["hidden_size"] = shape.pop("head_dim") * shape["num_attention_heads"]
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(shape))
-    config.eos_token_id, config.bos_token_id, config.pad_token_id = 0, 1, None
-    if classifier:
-        config.num_labels, config.pad_token_id = 1, 0
-        model = transformers.AutoModelForSequenceClassification.from_config(config)
+    if family == "kimi_k2":  # which transformers knows only as DeepSeek-V3
+        write_model(folder, "deepseek_v3", classifier, seed, generation, **changes)
+        config = json.loads((folder / "config.json").read_text()) | {"model_type": family}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+    if family in VISION:
+        text = config_of(f"{family}_text", **changes)
+        config = transformers.AutoConfig.for_model(
+            family,
+            text_config=text,
+            vision_config=VISION[family],
+            tie_word_embeddings=text["tie_word_embeddings"],
+            **{"mm_tokens_per_image": 4} if family == "gemma3" else {},
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        config = transformers.AutoConfig.for_model(family, **config_of(family, **changes))
+        if classifier:
+            config.num_labels, config.pad_token_id = 1, 0
+            model = transformers.AutoModelForSequenceClassification.from_config(config)
+        else:
+            model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     biases = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
     for name, weight in [*model.named_parameters(), *biases]:
         std = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
-        weight.data.normal_(float("norm" in name), std, generator=generator)
-    model.save_pretrained(folder)
+        mean = float("norm" in name and bool(weight.any()))  # Some norms multiply by 1 + weight.
+        weight.data.normal_(-2 if name.endswith("A_log") else mean, std, generator=generator)
+    model.save_pretrained(folder, save_original_format=family != "qwen3_5_moe")  # as published
     settings = {"eos_token_id": STOP_IDS} | (generation or {})
     (folder / "generation_config.json").write_text(json.dumps(settings))
     if classifier:  # its own vocabulary and template, ending in the pad token

@@ -133,7 +133,8 @@ def measure(job: Job, world: "World") -> None:
     rollout.stop()
     manager.block.release()
     torch.cuda.empty_cache()
-    baseline = FullGather(trainer, rollout.settings.arguments(cache_bytes))
+    with rollout.settings.arguments(cache_bytes) as arguments:
+        baseline = FullGather(trainer, arguments)
     # vLLM can only wake once training has returned its memory to the driver; that is not counted.
     theirs = _time(baseline, trainer, trips, untimed=torch.cuda.empty_cache)
     with baseline:

@@ -16,13 +16,14 @@ from torch import Tensor
 
 from hybrid3d.data.order import Position
 from hybrid3d.errors import InputError
-from hybrid3d.models.files import TensorFiles
 from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import SIDE_FILES
 from hybrid3d.models.pieces import Region
+from hybrid3d.models.tensor_files import TensorFiles
 
 FORMAT, WITH_ROLLOUTS = 1, 2  # the second has a folder of pending groups, and is otherwise alike
 KINDS = "weight", "exp_avg", "exp_avg_sq"
+UNTRAINED = "untrained-"  # begins the names of the files of tensors that pass through to an export
 
 
 class RolloutFiles(BaseModel):
@@ -112,8 +113,8 @@ def find_damage(
     """
     index = read_json(folder / role / "index.json")
     names = [_file(kind, rank) for kind in kinds for rank in range(len(index.get("pieces", [])))]
-    names += [name for name in index.get("crc32", {}) if name.startswith("huggingface/")]
     sums = index.get("crc32", {})
+    names += [name for name in sums if name.startswith(("huggingface/", UNTRAINED))]
     return damage_in(folder / role, {name: sums.get(name) for name in names[share]})
 
 

@@ -15,8 +15,11 @@ from torch import Tensor
 
 from hybrid3d.checkpoint import format as checkpoint
 from hybrid3d.checkpoint import rollouts
+from hybrid3d.checkpoint.untrained import write_untrained
 from hybrid3d.errors import RunError
 from hybrid3d.job.role import Role
+from hybrid3d.models.files import ModelFiles
+from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.pieces import Region
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.folder import prune
@@ -29,6 +32,7 @@ DISK_ERRORS = OSError, SafetensorError
 class Saveable(Protocol):
     role: Role
     optimizer: Any
+    untrained_files: ModelFiles | None
 
     def state(self) -> Iterable[tuple[Region, dict[str, Tensor]]]: ...
 
@@ -65,6 +69,7 @@ class Saver:
         self._pending = pending
         self._folder, self._partial = folder, folder.with_name(f".{folder.name}.partial")
         self._roles = [engine.role for engine in engines]
+        self._untrained = {e.role.name: e.untrained_files for e in engines}.get("actor")
         models = {engine.role.name: {"updates": engine.optimizer.updates} for engine in engines}
         self._summary = {"format": checkpoint.FORMAT, **run, "models": models}
         self._world.broadcast_from_rank0(lambda: shutil.rmtree(self._partial, ignore_errors=True))
@@ -94,6 +99,10 @@ class Saver:
                 written.regions[model] = list(pieces)
                 written.checksums.setdefault(model, {})[path.name] = checkpoint.checksum(path)
                 pieces.clear()
+            if self._untrained:
+                share = slice(rank, None, self._world.size)
+                for path in write_untrained(self._untrained, self._partial / "actor", share):
+                    written.checksums["actor"][path.name] = checkpoint.checksum(path)
             if self._pending:
                 name = rollouts.FOLDER
                 written.checksums[name] = self._pending.write(self._partial / name, rank)
@@ -132,6 +141,8 @@ class Saver:
                 raise OSError(f"rank 0 cannot see {unseen}: all nodes must share the folder")
             pieces = [each.regions[role.name] for each in written]
             checkpoint.copy_side_files(role.folder, own / "huggingface")
+            if read_json(path := own / "huggingface/config.json") != role.model.config:
+                path.write_text(json.dumps(role.model.config, indent=2))  # It has overrides.
             if self._template and role.name == "actor":
                 (own / "huggingface/chat_template.jinja").write_text(self._template, "utf-8")
             for path in (own / "huggingface").iterdir():

@@ -26,7 +26,7 @@ def load_config(
 ) -> Config:
     """Read `[CONFIG.yaml] [key=value ...]`. Keys that have no effect are added to `notices`."""
     given, spelt, overruled = read_settings(arguments)
-    known = {k: v for k, v in given.items() if k in KEYS or k.startswith(OPEN_SECTIONS)}
+    known = {key: value for key, value in given.items() if _is_in_schema(key)}
     others = {key: _typed(value) for key, value in given.items() if key not in known}
 
     reasons = {key: other_keys.why_no_effect(key, value) for key, value in others.items()}
@@ -50,6 +50,12 @@ def load_config(
         warnings = VALIDATION_WARNINGS + WARNINGS * (program is TRAINING)
         notices += [text for rule, text in warnings if rule(config)]
     return config
+
+
+def _is_in_schema(key: str) -> bool:
+    if key.startswith(OPEN_SECTIONS) and ".override_config." in key:  # Some names there are verl's.
+        return not other_keys.find_row(key)
+    return key in KEYS or key.startswith(OPEN_SECTIONS)
 
 
 def _no_effect_notices(reasons: Mapping[str, str | None], spelt: Mapping[str, str]) -> list[str]:

@@ -70,6 +70,17 @@ Strategy = Literal["megatron", "fsdp2", "fsdp", "fsdp1"]
 STRATEGY = "Whether Megatron's DDP or FSDP spreads the model over DP ranks."
 
 
+def _without_model_config(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Lift the overrides out of `model_config`, where verl's Megatron configs have them."""
+    nested = overrides.get("model_config") or {}
+    if not isinstance(nested, dict):
+        raise ValueError("model_config should be a section")
+    return {name: value for name, value in overrides.items() if name != "model_config"} | nested
+
+
+OverrideConfig = Annotated[dict[str, Any], AfterValidator(_without_model_config)]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
@@ -225,6 +236,9 @@ class Model(Section):
     path: ModelPath = key("", "The actor's Hugging Face folder or id. Required.")
     dtype: Annotated[Literal["bfloat16", "float32"] | None, BeforeValidator(_expand_dtype_name)] = (
         key(None, "The precision of all models; null is bfloat16 on a GPU and float32 on a CPU.")
+    )
+    override_config: OverrideConfig = key(
+        {}, "Values that replace those in the model's config.json."
     )
     trust_remote_code: bool = key(False, "Let the tokenizer run code from the model's folder.")
     custom_chat_template: str | None = key(
@@ -480,6 +494,9 @@ class ActorRolloutRef(Section):
 
 class CriticModel(Section):
     path: ModelPath = key(None, "A causal or classification model with the actor's vocabulary.")
+    override_config: OverrideConfig = key(
+        {}, "Values that replace those in the model's config.json."
+    )
     enable_gradient_checkpointing: bool = key(None, "Recompute each layer in the backward pass.")
     enable_activation_offload: bool = key(None, "Under FSDP, keep activations in host memory.")
 

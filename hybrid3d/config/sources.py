@@ -64,7 +64,8 @@ def _merge(settings: Iterable[Setting]) -> Merged:
                 given.pop(gone, None)
                 spelt.pop(gone, None)
         sections.update(parents(key))
-        if value is not None or _keeps_null(key):
+        undoes_an_override = deleted and ".override_config." in key
+        if value is not None or (_keeps_null(key) and not undoes_an_override):
             given[key] = value
         if key in given or not deleted:
             spelt[key] = written

@@ -22,6 +22,8 @@ RESERVED = (
     "max_num_batched_tokens"
 )
 
+FOR_RECURRENT_LAYERS = "mamba_cache_dtype", "mamba_ssm_cache_dtype", "gdn_prefill_backend"
+
 # Unless they are off, these would make vLLM sample from another distribution than the trainer's.
 UNSUPPORTED = {
     "logits_processors": "logits processors, which the trainer's log-probs would leave out",
@@ -64,11 +66,10 @@ NO_EFFECT = {
     "max_loras max_lora_rank default_mm_loras fully_sharded_loras max_cpu_loras lora_dtype "
     "lora_target_modules enable_tower_connector_lora specialize_active_lora "
     "enable_mixed_moe_lora_format enable_moe_shared_loras": "LoRA is off",
-    "mamba_config mamba_cache_dtype mamba_ssm_cache_dtype mamba_block_size mamba_cache_mode "
-    "mamba_backend enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds "
-    "gdn_prefill_backend kv_sharing_fast_prefill pooler_config disable_sliding_window": (
-        "no supported model has such layers"
-    ),
+    "mamba_config mamba_backend enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds "
+    "kv_sharing_fast_prefill pooler_config": "no supported model has such layers",
+    "mamba_block_size mamba_cache_mode": "recurrent states are not kept in the prefix cache",
+    "disable_sliding_window": "vLLM applies the windows that the trainer does",
     "served_model_name shutdown_timeout aggregate_engine_logging show_hidden_metrics_for_version "
     "ray_workers_use_nsight worker_extension_cls master_addr master_port data_parallel_address "
     "data_parallel_rpc_port numa_bind numa_bind_nodes numa_bind_cpus profiler_config": (

@@ -16,7 +16,8 @@ def install() -> None:
     torch_shim.install()
     vllm_platform.install()
 
-    from hybrid3d.cpu import mla, moe  # These import parts of vLLM that need the platform set.
+    from hybrid3d.cpu import delta_net, mla, moe  # These import parts of vLLM that need it.
 
+    delta_net.install()
     moe.install()
     mla.install()

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+from vllm.model_executor.layers.fused_moe.cpu_fused_moe import _CPU_MOE_ACT_FN, CPUFusedMOE
 from vllm.model_executor.layers.fused_moe.layer import MoERunner
 
 _all_gather, _apply_experts = dist.all_gather, MoERunner._apply_quant_method
@@ -32,17 +31,23 @@ def _sizes_to_host(dispatcher: Any, point: str, counts: Tensor) -> Tensor:
 
 
 def _apply_local_experts(
-    _: Any, layer: Any, hidden: Tensor, topk_weights: Tensor, topk_ids: Tensor, *__: Any
+    _: Any,
+    layer: Any,
+    hidden: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: Any,
+    *__: Any,
 ) -> Tensor:
     """Apply this rank's experts. vLLM's own CPU loop does not support expert parallelism."""
     if layer.capture:
         layer.capture(topk_ids)
     topk_ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
     output = torch.zeros_like(hidden)
-    for expert, matrices in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
+    for expert, (up, down) in enumerate(zip(layer.gate_up_linear, layer.down_linear, strict=True)):
         token, choice = (topk_ids == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(hidden[token], matrices[0]).chunk(2, dim=-1)
-        result = F.linear(F.silu(gate) * up, matrices[1]) * topk_weights[token, choice, None]
+        inner = _CPU_MOE_ACT_FN[activation](up(hidden[token]))
+        result = down(inner) * topk_weights[token, choice, None]
         output.index_add_(0, token, result.to(hidden.dtype))
     return output
 

@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+from hybrid3d.kernels.attention import attend_with_mask
 
 
 class RequestGroup(NamedTuple):
@@ -14,7 +15,7 @@ class RequestGroup(NamedTuple):
 
     tokens: Tensor  # [requests, queries]
     slots: Tensor  # [requests, keys]. Shorter requests repeat their last slot as padding.
-    visible: Tensor  # [requests, 1, queries, keys]
+    distances: Tensor  # [requests, 1, queries, keys]: how far each key is before each query
 
 
 class PlainMetadata(NamedTuple):
@@ -36,16 +37,28 @@ class PlainMetadataBuilder(AttentionMetadataBuilder):
             keys = torch.arange(int(lengths.max()))
             held = torch.minimum(keys, lengths - 1)
             slots = batch.block_table_tensor[members].gather(1, held // size) * size + held % size
-            visible = keys <= (lengths - queries + torch.arange(queries))[:, None, :, None]
+            distances = (lengths - queries + torch.arange(queries))[:, None, :, None] - keys
             groups.append(
-                RequestGroup(starts[members, None] + torch.arange(queries), slots, visible)
+                RequestGroup(starts[members, None] + torch.arange(queries), slots, distances)
             )
         return PlainMetadata(batch.slot_mapping[: batch.num_actual_tokens], groups)
 
 
 class PlainAttention(AttentionImpl):
-    def __init__(self, num_heads: int, head_size: int, scale: float, *_: Any, **__: Any) -> None:
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: None,
+        sliding_window: int | None,
+        *_: Any,
+        sinks: Tensor | None = None,
+        **__: Any,
+    ) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self._window, self._sinks = sliding_window, sinks
 
     def forward(
         self,
@@ -62,16 +75,14 @@ class PlainAttention(AttentionImpl):
             return output
         cache = kv_cache.flatten(0, 1)
         cache[metadata.new_slots] = torch.cat([key, value], dim=-1)[: len(metadata.new_slots)]
-        for tokens, slots, visible in metadata.groups:
+        for tokens, slots, distances in metadata.groups:
+            visible = distances >= 0
+            if self._window:  # vLLM has freed the slots that no query sees.
+                visible &= distances < self._window
+                slots = torch.where(visible.any(dim=2)[:, 0], slots, slots[:, -1:])
             keys, values = cache[slots].transpose(1, 2).chunk(2, dim=-1)
-            output[tokens] = F.scaled_dot_product_attention(
-                query[tokens].transpose(1, 2),
-                keys,
-                values,
-                visible,
-                scale=self.scale,
-                enable_gqa=True,
-            ).transpose(1, 2)
+            inputs = query[tokens].transpose(1, 2), keys, values, visible
+            output[tokens] = attend_with_mask(*inputs, self.scale, self._sinks).transpose(1, 2)
         return output
 
 
@@ -81,6 +92,10 @@ class PlainAttentionBackend(CPUAttentionBackend):
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
         return []  # An empty list allows every size.
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
 
     @staticmethod
     def get_impl_cls() -> type:

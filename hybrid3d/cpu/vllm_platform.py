@@ -49,4 +49,6 @@ def install() -> None:
     is_pin_memory_available.cache_clear()
     kernels: Any = torch.ops._C
     kernels.compute_slot_mapping_kernel_impl = _slot_mapping
-    kernels.silu_and_mul = None  # vLLM looks this up, but never calls it.
+    kernels.silu_and_mul = kernels.gelu_tanh_and_mul = (
+        None  # vLLM looks them up, and calls neither.
+    )

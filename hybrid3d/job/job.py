@@ -9,6 +9,7 @@ from hybrid3d.config.messages import as_written
 from hybrid3d.errors import InputError
 from hybrid3d.job import checks
 from hybrid3d.job.layouts import why_not_generating
+from hybrid3d.job.notices import model_notices
 from hybrid3d.job.role import Role
 from hybrid3d.job.roles import Reader, read_model, resolve_roles
 from hybrid3d.job.schedule import schedule_of
@@ -43,7 +44,7 @@ class Job:
 
     def notices(self) -> list[str]:
         """Return notices about settings with no effect, and fallbacks after earlier faults."""
-        found = []
+        found = list(model_notices(self.config, self.roles))
         for name, role in self.roles.items():
             key, dp = f"{ROLE_KEYS[name]}.fsdp_config.fsdp_size", role.layout.dp
             if role.fsdp.fsdp_size > dp and not is_left_out(self.config, key):

@@ -4,6 +4,7 @@ from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.config.schema import Parallel
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import Role
+from hybrid3d.models.mlp import ClampedMoEConfig
 from hybrid3d.models.shards import why_not_divisible
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.layout import Layout, split_layers
@@ -66,7 +67,7 @@ def _expert_sizes(parallel: Parallel, key: str, model: ModelSpec, ranks: int) ->
     expert_tp = parallel.expert_tensor_parallel_size or tp
     for name, size, what, whole in (
         (ep_key, ep, "the model's experts", model.moe.num_experts),
-        (tp_key, expert_tp, "an expert's width", model.moe.intermediate_size),
+        *((tp_key, expert_tp, *each) for each in model.moe.split_sizes(model.hidden_size).items()),
         (f"{ep_key} x {tp_key}", ep * expert_tp, "the ranks of a pipeline stage", ranks),
     ):
         if whole % size:
@@ -86,6 +87,12 @@ def why_not_generating(actor: Role, tp: int, ep: int) -> str | None:
             f"{GENERATION_EP}={ep} must be 1, or equal the generation TP ({tp}) and "
             "divide the model's experts"
         )
-    if ep == 1 and moe and (moe.intermediate_size % tp or tp > moe.num_experts):
+    sizes = moe.split_sizes(actor.model.hidden_size).values() if moe and ep == 1 else []
+    if moe and sizes and (any(size % tp for size in sizes) or tp > moe.num_experts):
         return f"{setting} cannot split these experts"
+    if isinstance(moe, ClampedMoEConfig) and moe.intermediate_size % actor.layout.size:
+        return (
+            f"vLLM's gpt-oss needs the job's {actor.layout.size} ranks to divide an expert's "
+            f"width ({moe.intermediate_size})"
+        )
     return None

@@ -1,6 +1,6 @@
 """Resolves the actor, reference, critic and reward model from the config and each config.json."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -17,21 +17,22 @@ from hybrid3d.job.budgets import read_budget, sequences_per_rank
 from hybrid3d.job.layouts import EP, EXPERT_TP, training_layout
 from hybrid3d.job.role import Budget, Role
 from hybrid3d.models.families import read_model_spec
-from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import model_folder
 from hybrid3d.models.spec import Head, ModelSpec
 from hybrid3d.parallel_state.layout import Layout
 
-# Takes a role's name, a model's path or Hub id, and its head; returns its folder and architecture.
-Reader = Callable[[str, str, Head], tuple[Path, ModelSpec]]
+# Takes a role's name, a model's path or Hub id, its head, and the overrides of its config.json.
+# Returns its folder and architecture.
+Overrides = Mapping[str, Any]
+Reader = Callable[[str, str, Head, Overrides], tuple[Path, ModelSpec]]
 
 
 def read_model(
-    name: str, path: str, head: Head, find: Callable[..., Path] = model_folder
+    name: str, path: str, head: Head, overrides: Overrides, find: Callable[..., Path] = model_folder
 ) -> tuple[Path, ModelSpec]:
     """Return the folder and architecture of the model for the role `name`, without its weights."""
     folder = find(path, PATH_KEYS[name], weights=False)
-    return folder, read_model_spec(folder, head)
+    return folder, read_model_spec(folder, head, overrides)
 
 
 def resolve_roles(config: Config, ranks: int, read: Reader) -> dict[str, Role]:
@@ -96,9 +97,11 @@ def _training_fields(section: Trained, key: str, layout: Layout, config: Config)
 
 
 def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role, Role | None]:
-    folder, model = read("actor", config.model.path, "tokens")
+    folder, model = read("actor", config.model.path, "tokens", config.model.override_config)
     if (replay := config.actor.router_replay.mode == "R3") and not model.moe:
         raise InputError(f"{ACTOR}.router_replay.mode is set, but the model has no experts")
+    if replay and all(x.mixer.sliding_window or not x.mixer.rope for x in model.layer_counts):
+        raise InputError(f"{ACTOR}.router_replay.mode needs a layer with full attention")
 
     def role(name: str, key: str, section: Any, passes: LogProbPass, passes_key: str) -> Role:
         layout = training_layout(section.megatron, key, model, ranks)
@@ -125,7 +128,7 @@ def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role
 def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | None:
     if not (critic := config.critic).enable:
         return None
-    folder, model = read("critic", critic.model.path, "scalar")
+    folder, model = read("critic", critic.model.path, "scalar", critic.model.override_config)
     layout = training_layout(critic.megatron, "critic", model, ranks)
     if model.vocab_size < actor.model.vocab_size:
         raise InputError(
@@ -153,9 +156,8 @@ def _reward_model(config: Config, ranks: int, read: Reader) -> Role | None:
     if not (section := config.reward.reward_model).enable:
         return None
     key = "reward.reward_model"
-    folder, model = read("reward_model", section.model_path, "scalar")
-    described = read_json(folder / "config.json") if folder.is_dir() else {}
-    if len(labels := described.get("id2label") or [0]) != 1:
+    folder, model = read("reward_model", section.model_path, "scalar", {})
+    if len(labels := model.config.get("id2label") or [0]) != 1:
         raise InputError(f"{key}.model_path: the model has {len(labels)} labels, not one")
     layout = training_layout(section.megatron, key, model, ranks)
     sequences = None if section.use_dynamic_bsz else sequences_per_rank(section, key, "", layout.dp)

@@ -15,9 +15,8 @@ Long sequences go to cuDNN, which is faster on them.
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 import triton
@@ -27,12 +26,22 @@ from torch.nn.attention.varlen import varlen_attn
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from hybrid3d.kernels import long_attention
+from hybrid3d.kernels.attention_tiles import TILE_TOKENS, Tiling
 from hybrid3d.kernels.long_attention import LongSequence
 
-# A tile has TILE_TOKENS tokens, and a program that computes dk and dv covers at most QUERY_SPAN
-# queries. These values were the fastest on an H200.
-TILE_TOKENS, QUERY_SPAN = 64, 1024
 TILE, LOG2_E = tl.constexpr(TILE_TOKENS), tl.constexpr(1.4426950408889634)
+# The launch options of the forward kernel and of the backward ones, by head size. Heads of 256 need
+# more warps for their accumulators, and fewer stages to fit in shared memory.
+USUAL_LAUNCH = {"num_stages": 3}, {"num_stages": 2}
+LAUNCH = {256: ({"num_stages": 2, "num_warps": 8}, {"num_stages": 1, "num_warps": 8})}
+
+
+class Tiles(NamedTuple):
+    """Holds what `attention_tiles.tiles` returns, with its tables on the device."""
+
+    queries: Tensor
+    keys: Tensor
+    long_sequences: list[LongSequence]
 
 
 @dataclass(frozen=True)
@@ -50,82 +59,71 @@ class Attention:
     max_seqlen_q: int
     max_seqlen_k: int
     key_rows: Tensor | None
-    query_tiles: Tensor  # These three are what `tiles` returns.
-    key_tiles: Tensor
-    long_sequences: list[LongSequence]
+    tiles: dict[Tiling, Tiles]  # for each kind of layer that the model has
+
+    def own_rows(self, x: Tensor) -> Tensor:
+        """Reduce a tensor with a row for each of `key_rows` to those of the queries."""
+        lengths_before = self.cu_seqlens_k[1:] - self.cu_seqlens_q[1:]
+        count, sizes = self.query_ends[-1], self.cu_seqlens_q.diff()
+        offsets = lengths_before.repeat_interleave(sizes, output_size=count)
+        return x.index_select(0, torch.arange(count, device=x.device) + offsets)
 
 
-def tiles(
-    query_ends: list[int], keys: list[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray, list[LongSequence]]:
-    """List the query tiles and key tiles that the kernels' programs work on, the costliest first.
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqs: Attention,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Any:
+    """Compute attention on [tokens, heads, head_dim] with the fastest kernel that supports it.
 
-    `keys` has the token indices of each sequence's keys. The results are token indices too.
-    A query tile is [its start, its sequence's start and end, its shared keys' start and end].
-    A key tile is [its start, its end, the start and end of a span of queries that attend to it].
-    The sequences that cuDNN computes have no tiles, and are listed third.
+    A query sees the last `window` keys, its own included. `sinks` has a logit for each head, which
+    joins the softmax and has no value.
     """
-    long_sequences, bounds = [], []
-    for (start, end), own in zip(pairwise(query_ends), keys, strict=True):
-        shared = int(own[0]), int(own[0]) + len(own) - (end - start)
-        if (sequence := LongSequence(slice(*shared), slice(start, end))).suits_cudnn:
-            long_sequences.append(sequence)
-        else:
-            bounds.append([start, end, *shared])
-    table = np.array(bounds, np.int64).reshape(-1, 4)
-    return _query_tiles(table), _key_tiles(table), long_sequences
-
-
-def _query_tiles(bounds: np.ndarray) -> np.ndarray:
-    sequence, first = _ranges(bounds[:, 0], bounds[:, 1], TILE_TOKENS)
-    start, _, shared_start, shared_end = bounds[sequence].T
-    cost = first - start + shared_end - shared_start
-    return np.column_stack([first, bounds[sequence]])[np.argsort(-cost, kind="stable")]
-
-
-def _key_tiles(bounds: np.ndarray) -> np.ndarray:
-    low, high = bounds[:, [2, 0]].ravel(), bounds[:, [3, 1]].ravel()  # shared keys, then its own
-    part, first = _ranges(low, high, TILE_TOKENS)
-    last, (start, end) = np.minimum(first + TILE_TOKENS, high[part]), bounds[part // 2, :2].T
-    tile, query = _ranges(np.maximum(first, start), end, QUERY_SPAN)
-    query_end = np.minimum(query + QUERY_SPAN, end[tile])
-    order = np.argsort(query - query_end, kind="stable")
-    return np.column_stack([first[tile], last[tile], query, query_end])[order]
-
-
-def _ranges(starts: np.ndarray, stops: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
-    """Join `range(start, stop, step)` for each pair; return each value's pair, and the values."""
-    counts = -(-(stops - starts) // step)
-    pair = np.repeat(np.arange(len(starts)), counts)
-    return pair, starts[pair] + step * (np.arange(len(pair)) - (counts.cumsum() - counts)[pair])
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, seqs: Attention, scale: float | None = None) -> Any:
-    """Compute attention on [tokens, heads, head_dim] with the fastest kernel that supports it."""
     if q.is_cuda and suits(q):
-        return TiledAttention.apply(q, k, v, seqs, scale or q.shape[2] ** -0.5)
+        return TiledAttention.apply(q, k, v, seqs, scale, window, sinks)
     if seqs.key_rows is not None:
         k, v = k.index_select(0, seqs.key_rows), v.index_select(0, seqs.key_rows)
-    if q.is_cuda and q.dtype != torch.float32:
+    if q.is_cuda and q.dtype != torch.float32 and sinks is None:
         sizes = seqs.cu_seqlens_q, seqs.cu_seqlens_k, seqs.max_seqlen_q, seqs.max_seqlen_k
-        return varlen_attn(q, k, v, *sizes, scale=scale, window_size=(-1, 0))
+        return varlen_attn(q, k, v, *sizes, scale=scale, window_size=((window or 0) - 1, 0))
     queries, keys = ([b - a for a, b in pairwise(e)] for e in (seqs.query_ends, seqs.key_ends))
     each = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
-    return torch.cat([_attend_torch(*sequence, scale) for sequence in each])
+    return torch.cat([_attend_torch(*sequence, scale, window, sinks) for sequence in each])
 
 
-def _attend_torch(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+def _attend_torch(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
     """Compute one sequence's attention with torch's SDPA."""
     visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+    if window:
+        visible = visible.triu(len(k) - len(q) - window + 1)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    output = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
+    return attend_with_mask(q, k, v, visible, scale, sinks)[0].transpose(0, 1)
+
+
+def attend_with_mask(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
+    """Run SDPA on [batch, heads, tokens, head_dim]. A sink is a key of zeros with a bias."""
+    mask = visible
+    if sinks is not None:
+        k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        bias = torch.where(visible, 0, -torch.inf).to(q.dtype).expand(*q.shape[:3], -1)
+        mask = torch.cat([bias, sinks[:, None, None].expand(*q.shape[:3], 1)], dim=-1)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
 
 
 def suits(q: Tensor) -> bool:
     """Say whether the Triton kernels support these queries and the GPU that they are on."""
     hopper = torch.cuda.get_device_capability(q.device)[0] == 9
-    return hopper and q.dtype == torch.bfloat16 and q.shape[2] in (64, 128) and q.numel() < 2**31
+    return (
+        hopper and q.dtype == torch.bfloat16 and q.shape[2] in (64, 128, 256) and q.numel() < 2**31
+    )
 
 
 # The kernels use FlashAttention's names. LSE is the log-sum-exp of each query's scores, in base 2,
@@ -151,7 +149,7 @@ def _query_tile(Q, tile_table, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _scores(q, K, V, column, bounds, step):
+def _scores(q, K, V, column, bounds, step, WINDOW: tl.constexpr):
     """Return the queries' masked attention scores for key tile `step`, and its k and v.
 
     The shared prompt's tiles are numbered first.
@@ -165,19 +163,28 @@ def _scores(q, K, V, column, bounds, step):
         keys, last_visible = start + tl.arange(0, TILE), first + tl.arange(0, TILE)
         visible = keys[None, :] <= tl.minimum(last_visible, end - 1)[:, None]
         scores = tl.where(visible, scores, -float("inf"))
+    if WINDOW:  # Shared keys count as if they stood just before the sequence's own.
+        gap = tl.where(step < shared_steps, own_origin + shared_steps * TILE - shared_end, 0)
+        distance = (first - start - gap + tl.arange(0, TILE))[:, None] - tl.arange(0, TILE)[None, :]
+        scores = tl.where(distance < WINDOW, scores, -float("inf"))
     return scores, k, v
 
 
 @triton.jit
 def _fwd(
-    Q, K, V, OUT, LSE, tile_table, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    Q, K, V, SINKS, OUT, LSE, tile_table, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     q, head, tokens, end, offsets, mask, steps, bounds = _query_tile(Q, tile_table, HEADS, HEAD_DIM)
     row_max, row_sum = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
-    out = tl.zeros([TILE, HEAD_DIM], tl.float32)
+    if WINDOW:  # A query may see nothing in its first tile, and -inf minus -inf is NaN.
+        row_max = tl.full([TILE], -1e30, tl.float32)
+    if SINKS is not None:
+        row_max = tl.zeros([TILE], tl.float32) + tl.load(SINKS + head).to(tl.float32) * LOG2_E
+        row_sum += 1
+    out, column = tl.zeros([TILE, HEAD_DIM], tl.float32), head // (HEADS // KV_HEADS) * HEAD_DIM
     for step in range(steps):
-        scores, _, v = _scores(q, K, V, head // (HEADS // KV_HEADS) * HEAD_DIM, bounds, step)
+        scores, _, v = _scores(q, K, V, column, bounds, step, WINDOW)
         new_max = tl.maximum(row_max, tl.max(scores, 1) * (scale * LOG2_E))
         alpha, p = tl.exp2(row_max - new_max), tl.exp2(scores * (scale * LOG2_E) - new_max[:, None])
         row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
@@ -189,16 +196,16 @@ def _fwd(
 @triton.jit
 def _bwd_dq(
     Q, K, V, OUT, LSE, DOUT, DELTA, DQ, tile_table, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     q, head, tokens, end, offsets, mask, steps, bounds = _query_tile(Q, tile_table, HEADS, HEAD_DIM)
     dout = tl.load(DOUT + offsets, mask=mask, other=0)
     delta = tl.sum(dout.to(tl.float32) * tl.load(OUT + offsets, mask=mask, other=0), 1)
     tl.store(DELTA + tokens * HEADS + head, delta, mask=tokens < end)
     lse = tl.load(LSE + tokens * HEADS + head, mask=tokens < end, other=0)
-    dq = tl.zeros([TILE, HEAD_DIM], tl.float32)
+    dq, column = tl.zeros([TILE, HEAD_DIM], tl.float32), head // (HEADS // KV_HEADS) * HEAD_DIM
     for step in range(steps):
-        scores, k, v = _scores(q, K, V, head // (HEADS // KV_HEADS) * HEAD_DIM, bounds, step)
+        scores, k, v = _scores(q, K, V, column, bounds, step, WINDOW)
         p = tl.exp2(scores * (scale * LOG2_E) - lse[:, None])
         ds = p * (tl.dot(dout, tl.trans(v)) - delta[:, None])
         dq = tl.dot(ds.to(k.dtype), k, dq)
@@ -208,12 +215,12 @@ def _bwd_dq(
 @triton.jit
 def _bwd_dkdv(
     Q, K, V, LSE, DOUT, DELTA, DK, DV, tile_table, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, tile = tl.program_id(0) % KV_HEADS, tile_table + 4 * (tl.program_id(0) // KV_HEADS)
+    kv_head, tile = tl.program_id(0) % KV_HEADS, tile_table + 5 * (tl.program_id(0) // KV_HEADS)
     keys, keys_end = tl.load(tile) + tl.arange(0, TILE), tl.load(tile + 1)
-    start, end = tl.load(tile + 2), tl.load(tile + 3)
+    start, end, gap = tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
     offsets, mask = _offsets(keys, kv_head, KV_HEADS, HEAD_DIM), keys[:, None] < keys_end
     k, v = tl.load(K + offsets, mask=mask, other=0), tl.load(V + offsets, mask=mask, other=0)
     dk, dv = tl.zeros([TILE, HEAD_DIM], tl.float32), tl.zeros([TILE, HEAD_DIM], tl.float32)
@@ -228,6 +235,8 @@ def _bwd_dkdv(
         p = tl.exp2(tl.dot(k, tl.trans(q)) * (scale * LOG2_E) - lse[None, :])
         if first < keys_end:
             p = tl.where(keys[:, None] <= queries[None, :], p, 0)
+        if WINDOW:
+            p = tl.where(queries[None, :] - (keys + gap)[:, None] < WINDOW, p, 0)
         dv = tl.dot(p.to(q.dtype), dout, dv)
         ds = p * (tl.dot(v, tl.trans(dout)) - delta[None, :])
         dk = tl.dot(ds.to(q.dtype), q, dk)
@@ -243,32 +252,46 @@ class TiledAttention(torch.autograd.Function):
     """Run the Triton kernels on q, k and v of shape [tokens, heads, head_dim]."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, seqs: Attention, scale: float) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        seqs: Attention,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-        ctx.seqs, ctx.sizes = seqs, (scale, q.shape[1], *k.shape[1:])
-        _fwd[q.shape[1], len(seqs.query_tiles)](
-            q, _descriptor(k), _descriptor(v), out, lse,
-            seqs.query_tiles, *ctx.sizes, num_stages=3,
+        ctx.tiles = tiles = seqs.tiles[Tiling.of(window, sinks is not None, q.shape[2])]
+        ctx.sizes = scale, q.shape[1], *k.shape[1:], window or 0
+        _fwd[q.shape[1], len(tiles.queries)](
+            q, _descriptor(k), _descriptor(v), sinks, out, lse,
+            tiles.queries, *ctx.sizes, **LAUNCH.get(q.shape[2], USUAL_LAUNCH)[0],
         )  # fmt: skip
-        ctx.long = [long_attention.forward(s, q, k, v, out, scale) for s in seqs.long_sequences]
-        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.long = [long_attention.forward(s, q, k, v, out, scale) for s in tiles.long_sequences]
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
         return out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        (q, k, v, out, lse), seqs = ctx.saved_tensors, ctx.seqs
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, sinks, out, lse), tiles = ctx.saved_tensors, ctx.tiles
         dout, delta = dout.contiguous(), torch.empty_like(lse)
         dq, dkv = torch.empty_like(q), k.new_zeros(2, *k.shape, dtype=torch.float32)
-        _bwd_dq[q.shape[1], len(seqs.query_tiles)](
+        launch = LAUNCH.get(q.shape[2], USUAL_LAUNCH)[1]
+        _bwd_dq[q.shape[1], len(tiles.queries)](
             q, _descriptor(k), _descriptor(v), out, lse, dout, delta, dq,
-            seqs.query_tiles, *ctx.sizes, num_stages=2,
+            tiles.queries, *ctx.sizes, **launch,
         )  # fmt: skip
-        _bwd_dkdv[(k.shape[1] * len(seqs.key_tiles),)](
+        _bwd_dkdv[(k.shape[1] * len(tiles.keys),)](
             _descriptor(q), k, v, lse, _descriptor(dout), delta, *dkv,
-            seqs.key_tiles, *ctx.sizes, num_stages=2,
+            tiles.keys, *ctx.sizes, **launch,
         )  # fmt: skip
-        for sequence, saved in zip(seqs.long_sequences, ctx.long, strict=True):
+        for sequence, saved in zip(tiles.long_sequences, ctx.long, strict=True):
             long_attention.backward(sequence, saved, (dout, q, k, v, out), (dq, *dkv), ctx.sizes[0])
-        dk, dv = dkv.to(k.dtype)
-        return dq, dk, dv, None, None
+        dsinks = None
+        if sinks is not None:
+            probabilities = torch.exp2(sinks.float() * LOG2_E.value - lse)
+            dsinks = -(probabilities * delta).sum(0).to(sinks.dtype)
+        return dq, *dkv.to(k.dtype), None, None, None, dsinks

@@ -1,23 +1,38 @@
-"""Describes the kinds of token mixer: grouped-query attention and multi-head latent attention."""
+"""Describes the kinds of attention: grouped-query attention and multi-head latent attention."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from hybrid3d.models.layer import Mixer
+from hybrid3d.models.rope import RopeConfig
 from hybrid3d.models.weights import ModulePath, Weight
 
 MLA_PREFILL_TOKENS = 2**16  # vLLM expands up to this many cached tokens to all heads at once
 
 
+def _visible_pairs(tokens: int, squared_lengths: int, window: int | None) -> int:
+    """Count a batch's pairs of a query and a key. With a window, lengths are taken as equal."""
+    if not window or squared_lengths <= window * tokens:
+        return squared_lengths // 2
+    return tokens * window - (tokens * window) ** 2 // (2 * squared_lengths)
+
+
 @dataclass(frozen=True)
 class AttentionConfig(Mixer):
-    """Describes causal multi-head or grouped-query attention, with RoPE over each whole head."""
+    """Describes causal multi-head or grouped-query attention with RoPE."""
 
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
+    rope: RopeConfig
+    softmax_scale: float
+    sliding_window: int | None = None
     qkv_bias: bool = False
-    qk_norm: bool = False  # an RMSNorm over each head's query and key
+    output_bias: bool = False
+    qk_norm: Literal["head", "whole"] | None = None  # what an RMSNorm of Q and of K spans
+    output_gate: bool = False  # q_proj also gives each head a sigmoid gate for its output
+    sinks: bool = False  # each head has a learned logit that joins the softmax and has no value
 
     @property
     def _q_size(self) -> int:
@@ -28,41 +43,46 @@ class AttentionConfig(Mixer):
         return self.num_key_value_heads * self.head_dim
 
     @property
-    def rotary_dim(self) -> int:
-        return self.head_dim
+    def _qkv_rows(self) -> dict[str, int]:
+        q_rows = self._q_size * (1 + self.output_gate)
+        return {"q_proj": q_rows, "k_proj": self._kv_size, "v_proj": self._kv_size}
 
     @property
-    def flops_per_token_pair(self) -> int:
-        return 4 * self._q_size
+    def qk_norm_sizes(self) -> tuple[int, int]:
+        """Return the sizes of the weights of the norms of Q and of K."""
+        whole = self.qk_norm == "whole"
+        return (self._q_size, self._kv_size) if whole else (self.head_dim, self.head_dim)
+
+    def mixing_flops(self, tokens: int, squared_lengths: int) -> int:
+        return 4 * self._q_size * _visible_pairs(tokens, squared_lengths, self.sliding_window)
 
     def weights(self, path: ModulePath, hidden_size: int) -> Iterator[Weight]:
         yield self._qkv(path, "weight", hidden_size)
         if self.qkv_bias:
             yield self._qkv(path, "bias")
         if self.qk_norm:
-            yield path.weight("q_layernorm", "q_norm", "none", self.head_dim)
-            yield path.weight("k_layernorm", "k_norm", "none", self.head_dim)
+            yield path.weight("q_layernorm", "q_norm", "none", self.qk_norm_sizes[0])
+            yield path.weight("k_layernorm", "k_norm", "none", self.qk_norm_sizes[1])
+        if self.sinks:
+            yield path.parameter("sinks", "sinks", "rows", self.num_attention_heads)
         yield path.weight("linear_proj", "o_proj", "columns", hidden_size, self._q_size)
+        if self.output_bias:
+            yield path.bias("linear_proj", "o_proj", hidden_size)
 
     def _qkv(self, path: ModulePath, tensor: str, *columns: int) -> Weight:
-        rows = {"q_proj": self._q_size, "k_proj": self._kv_size, "v_proj": self._kv_size}
-        return Weight(
-            f"{path.megatron}.linear_qkv.{tensor}",
-            f"{path.hf}.qkv_proj.{tensor}",
-            "heads",
-            {f"{path.hf}.{name}.{tensor}": (size, *columns) for name, size in rows.items()},
-            num_key_value_heads=self.num_key_value_heads,
-        )
+        parts = {name: (rows, *columns) for name, rows in self._qkv_rows.items()}
+        weight = path.fused_weight("linear_qkv", "qkv_proj", "heads", parts, tensor)
+        return weight._replace(num_key_value_heads=self.num_key_value_heads)
 
     def cached_per_token(self, tp: int) -> int:
         return 2 * max(1, self.num_key_value_heads // tp) * self.head_dim
 
     def saved_per_token(self, hidden_size: int) -> int:
         q, kv = self._q_size, self._kv_size
-        return 2 * q + 3 * kv + (q + 2 * kv if self.qk_norm else 0)
+        return 2 * q + 3 * kv + (q + 2 * kv if self.qk_norm else 0) + 3 * q * self.output_gate
 
     def why_not_divisible(self, tp: int, generation: bool) -> str | None:
-        rows, kv_heads = self._q_size + 2 * self._kv_size, self.num_key_value_heads
+        rows, kv_heads = sum(self._qkv_rows.values()), self.num_key_value_heads
         if rows % tp and not generation:
             return f"does not divide the model's QKV rows ({rows})"
         if kv_heads % tp and tp % kv_heads:
@@ -80,6 +100,7 @@ class MLAConfig(Mixer):
     qk_nope_head_dim: int
     qk_rope_head_dim: int  # the last dimensions of a query or key, which alone are rotated
     v_head_dim: int
+    rope: RopeConfig
     softmax_scale: float
 
     needs_sequence_parallel = True
@@ -88,13 +109,8 @@ class MLAConfig(Mixer):
     def qk_head_dim(self) -> int:
         return self.qk_nope_head_dim + self.qk_rope_head_dim
 
-    @property
-    def rotary_dim(self) -> int:
-        return self.qk_rope_head_dim
-
-    @property
-    def flops_per_token_pair(self) -> int:
-        return 2 * self.num_attention_heads * (self.qk_head_dim + self.v_head_dim)
+    def mixing_flops(self, tokens: int, squared_lengths: int) -> int:
+        return self.num_attention_heads * (self.qk_head_dim + self.v_head_dim) * squared_lengths
 
     def weights(self, path: ModulePath, hidden_size: int) -> Iterator[Weight]:
         heads, latent_size = self.num_attention_heads, self.kv_lora_rank + self.qk_rope_head_dim

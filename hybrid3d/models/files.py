@@ -1,22 +1,25 @@
-"""Checks a model's safetensors files, and reads regions of tensors without loading the rest."""
+"""Checks a model's safetensors files against its config, and reads them in any stored form."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
-
 from hybrid3d.errors import InputError
 from hybrid3d.models.hf_config import read_json
-from hybrid3d.models.pieces import Piece, PieceIndex, Region
+from hybrid3d.models.pieces import Region
 from hybrid3d.models.spec import ModelSpec
+from hybrid3d.models.storage import Stored, stored_tensors, unnested
+from hybrid3d.models.tensor_files import TensorFiles, open_file
 from hybrid3d.models.weights import Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SCALES = "_scale_inv"  # the suffix of the tensor that holds an FP8 matrix's scales
+FP8_SCALES = "_scale_inv"  # the suffix of the tensor that holds an FP8 matrix's scales
+# An MXFP4 tensor has blocks of 32 values, two in a byte, and a power of two that scales each block.
+MXFP4_BLOCKS, MXFP4_SCALES, MXFP4_BLOCK = "_blocks", "_scales", 32
+FP4_MAGNITUDES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 OTHER_FILES = "consolidated", "optimizer"  # Mistral's copy of the weights, and a trainer's state
 ROPE_BUFFERS = ".inv_freq", ".cos_cached", ".sin_cached"  # computed again from the config
@@ -25,108 +28,125 @@ COMPARED_ROWS = 4096  # at a time, to bound the memory
 
 
 class Header(NamedTuple):
-    """Says which file stores a tensor, in what shape, and whether it is in FP8."""
+    """Says which file stores a tensor, under what name, in what shape, and whether in FP8."""
 
     file: str
+    key: str
     shape: Shape
     fp8: bool
 
 
-class TensorFiles:
-    """Reads any slice of a tensor from safetensors files, which may each store a part of it.
+class ModelFiles(TensorFiles):
+    """Reads a Hugging Face folder's tensors by hybrid3d's names, and dequantises them."""
 
-    `stored` lists each stored slice with the name of its file and its key in that file.
-    """
+    def __init__(self, folder: Path, model: ModelSpec) -> None:
+        self._model, self.headers = model, _read_headers(folder)
+        stacked = any(".experts.gate_up_proj" in key for key in self.headers)
+        self.places = stored_tensors(model, stacked)
+        shapes = model.shapes()
+        found = (name for name, place in self.places.items() if self._has_tensor(place.key))
+        super().__init__(folder, ((Region.whole(n, shapes[n]), "", n) for n in found))
 
-    def __init__(self, folder: Path, stored: Iterable[tuple[Region, str, str]]) -> None:
-        self.folder = folder
-        entries = list(stored)
-        self._locations = [(file, key) for _, file, key in entries]
-        # Each piece's offset is its position in `_locations`.
-        self._index = PieceIndex(Piece(entry[0], index) for index, entry in enumerate(entries))
-        self._open: dict[str, Any] = {}
+    def _has_tensor(self, key: str) -> bool:
+        return key in self.headers or key + MXFP4_BLOCKS in self.headers
 
-    def has(self, region: Region) -> bool:
-        """Return whether the files store every element of a region."""
-        return not self._index.lacking(region)
+    def expected_shapes(self, place: Stored) -> dict[str, Shape]:
+        """Return the tensors that the files need for one of the model's, as they have encoded it."""
+        key, shape = place.key, place.shape
+        if place.transposed and key + MXFP4_BLOCKS in self.headers:
+            experts, columns, rows = shape
+            scales = experts, rows, -(-columns // MXFP4_BLOCK)
+            return {key + MXFP4_BLOCKS: (*scales, MXFP4_BLOCK // 2), key + MXFP4_SCALES: scales}
+        if not (key in self.headers and self.headers[key].fp8):
+            return {key: shape}
+        if not (block := self._model.fp8_block) or len(shape) != 2:
+            raise InputError(f"{self.folder}: {key} is FP8, with no quantization_config to read it")
+        scales = tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
+        return {key: shape, key + FP8_SCALES: scales}
 
-    def read_into(self, region: Region, out: "Tensor") -> None:
-        """Copy a region from the files into `out`, a contiguous tensor with as many elements."""
-        if not self.has(region):
-            raise InputError(f"{self.folder}: {region.name} is missing, in whole or in part")
-        out = out.view(region.rows, region.columns)
-        for part, stored in self._index.find(region):
-            values = self._read(*self._locations[stored.offset], _within(part, stored.region))
-            out[_within(part, region)].copy_(values.reshape(part.rows, part.columns))
+    def untrained(self) -> list[str]:
+        """List the tensors that pass through to an export: a vision tower, a prediction layer."""
+        model = self._model
+        # Users set num_nextn_predict_layers to 0 and keep the files, so eh_proj marks one too.
+        layers = {*range(model.num_layers, model.num_layers + model.prediction_layers)}
+        marked = (re.fullmatch(r"model\.layers\.(\d+)\.eh_proj\.weight", k) for k in self.headers)
+        layers |= {int(match[1]) for match in marked if match}
+        prefixes = *model.family.untrained, *(f"model.layers.{index}." for index in layers)
+        return [key for key in self.headers if key.startswith(prefixes)]
 
-    def _read(self, file: str, key: str, index: tuple[slice, slice]) -> "Tensor":
-        if file not in self._open:
-            self._open[file] = open_file(self.folder / file, "pt")
-        source = self._open[file].get_slice(key)
-        return source[index[: len(source.get_shape())]]
-
-
-class BlockFp8Files(TensorFiles):
-    """Reads files whose matrices are in FP8 with a scale per block, and dequantises them."""
-
-    block: tuple[int, int]
-    scales: dict[str, str]  # the file that has each such matrix's scales
-
-    def _read(self, file: str, key: str, index: tuple[slice, slice]) -> "Tensor":
+    def whole(self, key: str) -> "Tensor":
+        """Return a tensor of the files as it is, or in bf16 if it is in block FP8."""
         import torch
 
-        values = super()._read(file, key, index)
-        if key not in self.scales:
-            return values
-        scales = super()._read(self.scales[key], key + SCALES, (slice(None), slice(None)))
-        rows, columns = (
+        header = self.headers[key]
+        if key + FP8_SCALES not in self.headers or not self._model.fp8_block:
+            return open_file(self.folder / header.file, "pt").get_tensor(header.key)
+        rows, columns = (slice(0, size) for size in header.shape)
+        return self._from_fp8(key, rows, columns).to(torch.bfloat16)
+
+    def stored(self, key: str) -> Any:
+        """Return a tensor of the files as an object that reads only what is indexed."""
+        return self._slice(*self.headers[key][:2])
+
+    def _read(self, file: str, key: str, index: tuple[slice, slice]) -> "Tensor":
+        place, (rows, columns) = self.places[key], index
+        rows = slice(place.top + rows.start, place.top + rows.stop)
+        if place.key not in self.headers:
+            return self._from_mxfp4(place, rows)[:, columns]
+        if self.headers[place.key].fp8:
+            return self._from_fp8(place.key, rows, columns)
+        source = self.stored(place.key)
+        if place.transposed:
+            return source[place.expert, columns, rows].T
+        values = source[rows] if place.expert is None else source[place.expert, rows]
+        return values.reshape(len(values), -1)[:, columns]
+
+    def _from_fp8(self, key: str, rows: slice, columns: slice) -> "Tensor":
+        import torch
+
+        assert self._model.fp8_block
+        of_rows, of_columns = (
             torch.arange(part.start, part.stop) // size
-            for part, size in zip(index, self.block, strict=True)
+            for part, size in zip((rows, columns), self._model.fp8_block, strict=True)
         )
-        return values.float() * scales[rows][:, columns]
+        scales = self.stored(key + FP8_SCALES)[:, :][of_rows][:, of_columns]
+        return self.stored(key)[rows, columns].float() * scales
+
+    def _from_mxfp4(self, place: Stored, rows: slice) -> "Tensor":
+        import torch
+
+        blocks = self.stored(place.key + MXFP4_BLOCKS)[place.expert, rows]
+        exponents = self.stored(place.key + MXFP4_SCALES)[place.expert, rows].int() - 127
+        values = torch.tensor([sign * size for sign in (1, -1) for size in FP4_MAGNITUDES])
+        codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).flatten(-2).int()
+        return torch.ldexp(values[codes], exponents[..., None]).flatten(1)
 
 
-def _within(part: Region, whole: Region) -> tuple[slice, slice]:
-    top, left = part.top - whole.top, part.left - whole.left
-    return slice(top, top + part.rows), slice(left, left + part.columns)
-
-
-def open_file(path: Path, framework: str) -> Any:
-    """Open a safetensors file, or raise an `InputError` that names it."""
-    try:
-        return safe_open(path, framework)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path}: not a readable safetensors file: {error}") from error
-
-
-def model_files(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -> TensorFiles:
+def model_files(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -> ModelFiles:
     """Open a Hugging Face folder's weights, after checking their names and shapes against `model`.
 
     Only the tensors named in `optional` may be missing.
     """
-    headers = _read_headers(folder)
-    shapes = model.shapes()
-    quantised = [key for key in shapes if key in headers and headers[key].fp8]
-    if quantised and not model.fp8_block:
-        raise InputError(f"{folder}: {quantised[0]} is FP8, with no quantization_config to read it")
-    block = model.fp8_block or (1, 1)
-    stored = [(Region.whole(k, shapes[k]), headers[k].file, k) for k in shapes if k in headers]
-    for key in quantised:
-        shapes[key + SCALES] = tuple(-(-n // b) for n, b in zip(shapes[key], block, strict=False))
+    files = ModelFiles(folder, model)
+    headers, expected = files.headers, map(files.expected_shapes, files.places.values())
+    shapes = {key: shape for each in expected for key, shape in each.items()}
     if missing := [key for key in shapes if key not in headers and key not in optional]:
         raise InputError(f"{folder}: {missing[0]} is missing ({len(missing)} missing in all)")
-    for key, (name, shape, _) in headers.items():
+    for key, (name, _, shape, _) in headers.items():
         if shapes.get(key, shape) != shape:
             raise InputError(f"{folder / name}: {key} has shape {shape}, not {shapes[key]}")
-    if unused := [key for key in _needed(folder, model, headers) if key not in shapes]:
+    placed = {*shapes, *files.untrained()}
+    if model.tied and HEAD in headers:
+        _check_tied(files)
+        placed.add(HEAD)
+    needed = (
+        k for k in headers if not (k.startswith(OTHER_HEAD[model.head]) or k.endswith(ROPE_BUFFERS))
+    )
+    if unused := [key for key in needed if key not in placed]:
         raise InputError(
             f"{folder / headers[unused[0]].file}: {unused[0]} has no place in the model that "
             f"config.json describes, and would be ignored ({len(unused)} such tensors in all)"
         )
-    if not quantised:
-        return TensorFiles(folder, stored)
-    files = BlockFp8Files(folder, stored)
-    files.block, files.scales = block, {key: headers[key + SCALES].file for key in quantised}
     return files
 
 
@@ -146,40 +166,25 @@ def _read_headers(folder: Path) -> dict[str, Header]:
     for name in names:
         file = open_file(folder / name, "numpy")
         for key in file.keys():  # noqa: SIM118 (it is no dict)
-            if key in headers and key not in weight_map:
-                raise InputError(f"{folder}: {key} is in both {headers[key].file} and {name}")
-            if key not in headers or weight_map[key] == name:
+            earlier = headers.get(unnested(key))
+            if earlier and (key not in weight_map or key != earlier.key):
+                raise InputError(f"{folder}: {key} is in both {earlier.file} and {name}")
+            if not earlier or weight_map[key] == name:
                 tensor = file.get_slice(key)
                 fp8 = tensor.get_dtype().startswith("F8")
-                headers[key] = Header(name, tuple(tensor.get_shape()), fp8)
+                headers[unnested(key)] = Header(name, key, tuple(tensor.get_shape()), fp8)
     return headers
 
 
-def _needed(folder: Path, model: ModelSpec, headers: dict[str, Header]) -> Iterator[str]:
-    """Yield the names of the stored tensors, except those that can safely be left unloaded."""
-    # Users set num_nextn_predict_layers to 0 and keep the files, so eh_proj marks such a layer too.
-    mtp_layers = {*range(model.num_layers, model.num_layers + model.prediction_layers)}
-    marked = (re.fullmatch(r"model\.layers\.(\d+)\.eh_proj\.weight", key) for key in headers)
-    mtp_layers |= {int(match[1]) for match in marked if match}
-    prefixes = OTHER_HEAD[model.head], *(f"model.layers.{index}." for index in mtp_layers)
-    for key in headers:
-        if key == HEAD and model.tied:
-            _check_tied(folder, headers)
-        elif not (key.startswith(prefixes) or key.endswith(ROPE_BUFFERS)):
-            yield key
-
-
-def _check_tied(folder: Path, headers: dict[str, Header]) -> None:
+def _check_tied(files: ModelFiles) -> None:
     """Refuse a tied model whose stored head differs from the embedding that would replace it."""
-    head, embedding = (
-        open_file(folder / headers[key].file, "pt").get_slice(key) for key in (HEAD, EMBEDDING)
-    )
-    shape = headers[EMBEDDING].shape
+    head, embedding = files.stored(HEAD), files.stored(EMBEDDING)
+    shape = files.headers[EMBEDDING].shape
     chunks = (slice(top, top + COMPARED_ROWS) for top in range(0, shape[0], COMPARED_ROWS))
-    if headers[HEAD].shape != shape or not all(
+    if files.headers[HEAD].shape != shape or not all(
         head[rows].equal(embedding[rows]) for rows in chunks
     ):
         raise InputError(
-            f"{folder}: config.json has tie_word_embeddings=true, but {HEAD} differs from "
+            f"{files.folder}: config.json has tie_word_embeddings=true, but {HEAD} differs from "
             f"{EMBEDDING}; set it to false to use that head"
         )

@@ -1,6 +1,7 @@
 """Reads a model's config.json without importing transformers, and checks the values taken."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config with these values, merging objects key by key.
+
+    In a multimodal model's config, a key that the top level lacks goes to the text model.
+    """
+    result = dict(config)
+    for name, value in overrides.items():
+        if name not in config and isinstance(config.get("text_config"), dict):
+            name, value = "text_config", {name: value}
+        merges = isinstance(value, Mapping) and isinstance(result.get(name), Mapping)
+        result[name] = overridden(result[name], value) if merges else value
+    return result
+
+
 @dataclass(frozen=True)
 class HFConfig:
     """Holds the settings of a Hugging Face config.json, and the name by which errors call it."""
@@ -34,6 +49,10 @@ class HFConfig:
     def with_defaults(self, defaults: dict[str, Any]) -> "HFConfig":
         """Return a copy in which the keys that the file leaves out have these values."""
         return HFConfig(defaults | self.values, self.source)
+
+    def with_values(self, **values: Any) -> "HFConfig":
+        """Return a copy in which these keys have these values."""
+        return HFConfig(self.values | values, self.source)
 
     def without(self, name: str) -> "HFConfig":
         """Return a copy that lacks one key, for a setting that the family ignores."""

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hybrid3d.models.rope import RopeConfig
 from hybrid3d.models.weights import ModulePath, Shape, Weight
 
 
@@ -32,21 +33,22 @@ class Mixer(Sublayer):
     """Describes the sublayer that passes information between tokens, such as attention."""
 
     num_attention_heads: int
+    rope: RopeConfig | None
+    sliding_window: int | None = None  # the tokens that a query sees, its own included
+    hf_name = "self_attn"
     needs_sequence_parallel = False  # under TP
 
-    @property
     @abstractmethod
-    def rotary_dim(self) -> int:
-        """Return how many of a head's dimensions RoPE rotates."""
-
-    @property
-    @abstractmethod
-    def flops_per_token_pair(self) -> int:
-        """Count the forward FLOPs of one token attending to one other, over all heads."""
+    def mixing_flops(self, tokens: int, squared_lengths: int) -> int:
+        """Count the forward FLOPs of passing information between a batch's tokens."""
 
     @abstractmethod
     def cached_per_token(self, tp: int) -> int:
         """Count the elements that one token adds to the KV cache of each of `tp` ranks."""
+
+    def state_bytes(self, tp: int, item_bytes: int) -> int:
+        """Count the bytes of one sequence's recurrent state in vLLM, on each of `tp` ranks."""
+        return 0
 
     def prefill_workspace(self, tp: int) -> int:
         """Estimate the elements of scratch memory that vLLM's prefill needs on each rank."""
@@ -81,6 +83,7 @@ class NormConfig(Sublayer):
     """Describes an RMSNorm over the hidden states."""
 
     eps: float
+    zero_centered: bool = False  # it multiplies by 1 + weight
 
     def weights(self, path: ModulePath, hidden_size: int) -> Iterator[Weight]:
         name = f"{path.hf}.weight"
@@ -94,17 +97,24 @@ class NormConfig(Sublayer):
 class LayerSpec:
     """Describes one decoder layer without its index, so that layers of one shape compare equal."""
 
-    input_norm: NormConfig
+    input_norm: NormConfig | None
     mixer: Mixer
-    pre_mlp_norm: NormConfig
+    pre_mlp_norm: NormConfig | None
     mlp: MLP
+    post_norm: NormConfig | None = None  # one each on the outputs of the mixer and of the MLP
 
     def _sublayers(self, index: int = 0) -> Iterator[tuple[Sublayer, ModulePath]]:
         path = layer_path(index)
-        yield self.input_norm, path.child("input_layernorm")
-        yield self.mixer, path.child("self_attention", "self_attn")
-        yield self.pre_mlp_norm, path.child("pre_mlp_layernorm", "post_attention_layernorm")
-        yield self.mlp, mlp_path(index)
+        before_mlp = "pre_feedforward_layernorm" if self.post_norm else "post_attention_layernorm"
+        sublayers = (
+            (self.input_norm, path.child("input_layernorm")),
+            (self.mixer, path.child("self_attention", self.mixer.hf_name)),
+            (self.post_norm, path.child("post_attention_layernorm")),
+            (self.pre_mlp_norm, path.child("pre_mlp_layernorm", before_mlp)),
+            (self.mlp, mlp_path(index)),
+            (self.post_norm, path.child("post_mlp_layernorm", "post_feedforward_layernorm")),
+        )
+        return ((sublayer, path) for sublayer, path in sublayers if sublayer)
 
     def weights(self, index: int, hidden_size: int) -> Iterator[Weight]:
         """Yield the layer's trained parameters, named as those of the model's layer `index`."""

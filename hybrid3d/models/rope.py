@@ -1,6 +1,6 @@
 """Reads a config's RoPE settings, and refuses those on which transformers and vLLM disagree."""
 
-from math import inf
+from math import inf, isclose, log
 from typing import Any, NamedTuple
 
 from hybrid3d.models.hf_config import HFConfig
@@ -22,8 +22,6 @@ PARAMETERS: dict[str, dict[str, Any]] = {
 }
 # Settings that only one of the libraries applies, and the value that has no effect.
 FIXED = {
-    "partial_rotary_factor": 1.0,
-    "attention_factor": None,
     "rope_dim": None,
     "mrope_section": None,
     "xdrope_section": None,
@@ -41,12 +39,48 @@ class RopeSupport(NamedTuple):
     types: tuple[str, ...] = tuple(PARAMETERS)
     yarn_mscales: bool = False  # they agree on mscale and mscale_all_dim, if both are given
     yarn_always_truncates: bool = False  # vLLM ignores truncate=false
+    partial: bool = False  # both apply partial_rotary_factor
+
+
+class RopeConfig(NamedTuple):
+    """Determines a RoPE function."""
+
+    rotary_dim: int  # the leading dimensions of a head that it rotates
+    settings: tuple[tuple[str, Any], ...]  # `rope_parameters`, sorted and with their defaults
 
 
 USUAL_SUPPORT = RopeSupport()
 
 
-def read_rope(config: HFConfig, support: RopeSupport = USUAL_SUPPORT) -> dict[str, Any]:
+def read_rope(config: HFConfig, head_dim: int, support: RopeSupport = USUAL_SUPPORT) -> RopeConfig:
+    """Return the RoPE of a model whose heads have `head_dim` dimensions."""
+    settings = _read_settings(config, support)
+    rotary_dim = int(head_dim * (share := settings.pop("partial_rotary_factor", 1)))
+    if share > 1 or rotary_dim % 2:
+        raise config.error(f"RoPE cannot rotate {rotary_dim} of a head's {head_dim} dimensions")
+    return RopeConfig(rotary_dim, tuple(sorted(settings.items())))
+
+
+def by_layer_type(config: HFConfig, sliding_theta: float) -> dict[str, HFConfig]:
+    """Return a config for `read_rope` for each layer type, of a family that has a RoPE for each.
+
+    In older files, rope_scaling and rope_theta are those of the full attention.
+    """
+    given = config.get("rope_parameters") or {}
+    defaults = {"full_attention": config.get("rope_theta"), "sliding_attention": sliding_theta}
+    if not (isinstance(given, dict) and given.keys() <= defaults.keys()):
+        raise config.error(f"rope_parameters must have the keys {' and '.join(defaults)}")
+    return {
+        kind: config.with_values(
+            rope_parameters=given.get(kind),
+            rope_scaling=config.get("rope_scaling") if kind == "full_attention" else None,
+            rope_theta=theta,
+        )
+        for kind, theta in defaults.items()
+    }
+
+
+def _read_settings(config: HFConfig, support: RopeSupport) -> dict[str, Any]:
     """Return exactly the settings that determine a model's RoPE, with their defaults filled in."""
     old, new = (config.get(key) or {} for key in ("rope_scaling", "rope_parameters"))
     if not (isinstance(old, dict) and isinstance(new, dict)):
@@ -60,6 +94,8 @@ def read_rope(config: HFConfig, support: RopeSupport = USUAL_SUPPORT) -> dict[st
 
     fixed = dict(FIXED)
     numbers = {"rope_theta": config.get("rope_theta", 1e4), **PARAMETERS[kind]}
+    share = config.get("partial_rotary_factor") if support.partial else 1.0
+    (numbers if support.partial else fixed)["partial_rotary_factor"] = share
     if kind == "yarn":
         fixed |= FIXED_IN_YARN | ({"truncate": True} if support.yarn_always_truncates else {})
         both_scales = support.yarn_mscales and all(map(given.get, MSCALES))
@@ -74,6 +110,7 @@ def read_rope(config: HFConfig, support: RopeSupport = USUAL_SUPPORT) -> dict[st
             raise config.error(f"{name} must be a positive number (got {value!r})")
     if kind == "yarn":
         rope["truncate"] = bool(given.get("truncate", True))
+    _check_attention_factor(config, given.get("attention_factor"), rope)
     rope["rope_type"] = kind
 
     # Both libraries would drop rope_parameters whole, and so fall back to a rope_theta of 10,000.
@@ -86,9 +123,17 @@ def read_rope(config: HFConfig, support: RopeSupport = USUAL_SUPPORT) -> dict[st
     return rope
 
 
-def max_positions(config: HFConfig, rope: dict[str, Any]) -> int:
+def _check_attention_factor(config: HFConfig, factor: Any, rope: dict[str, Any]) -> None:
+    """Refuse an attention_factor other than YaRN's own, which is the one that vLLM applies."""
+    plain_yarn = "beta_fast" in rope and "mscale" not in rope
+    usual = 1 + 0.1 * log(max(1, rope["factor"])) if plain_yarn else inf
+    if factor is not None and not (type(factor) in (int, float) and isclose(factor, usual)):
+        raise config.error(f"attention_factor={factor!r:.200} is not supported")
+
+
+def max_positions(config: HFConfig, rope: RopeConfig) -> int:
     """Return the longest sequence that vLLM allows the model, once its RoPE scaling is applied."""
-    positions = config.size("max_position_embeddings")
-    if rope["rope_type"] in ("yarn", "linear"):
-        return int(rope.get("original_max_position_embeddings", positions) * rope["factor"])
+    positions, settings = config.size("max_position_embeddings"), dict(rope.settings)
+    if settings["rope_type"] in ("yarn", "linear"):
+        return int(settings.get("original_max_position_embeddings", positions) * settings["factor"])
     return positions

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import accumulate, pairwise
 from math import lcm
 
+from hybrid3d.models.attention import AttentionConfig
 from hybrid3d.models.pieces import ParamShard, Region, in_a_row
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.models.weights import Weight
@@ -28,6 +30,9 @@ def why_not_divisible(model: ModelSpec, tp: int, generation: bool = False) -> st
     layers = model.layer_counts
     sizes = [("attention heads", layer.mixer.num_attention_heads) for layer in layers]
     sizes += [("MLP width", layer.mlp.dense_size) for layer in layers]
+    if not model.family.repeats_kv_heads:
+        attention = (layer.mixer for layer in layers if isinstance(layer.mixer, AttentionConfig))
+        sizes += [("KV heads", each.num_key_value_heads) for each in attention]
     if generation:
         sizes.append(("padded vocabulary", padded_vocab_size(model)))
     for what, size in sizes:
@@ -71,12 +76,14 @@ def generation_shards(
     model: ModelSpec, sharding: Sharding, weights: Iterable[Weight] | None = None
 ) -> list[ParamShard]:
     """Return the shards that vLLM gives to a rank, of the given weights or else of all."""
-    return [_split(model, w, w.vllm, sharding, _vllm_qkv) for w in weights or model.weights()]
+    name = model.family.vllm_name
+    return [_split(model, w, name(w.vllm), sharding, _vllm_qkv) for w in weights or model.weights()]
 
 
 def _row_chunk(region: Region, index: int, count: int) -> Region:
     rows = region.rows // count
-    return Region(region.name, index * rows, (index + 1) * rows, region.left, region.right)
+    top = region.top + index * rows
+    return Region(region.name, top, top + rows, region.left, region.right)
 
 
 def _megatron_qkv(qkv: list[Region], kv_heads: int, rank: int, tp: int) -> list[Region]:
@@ -104,6 +111,9 @@ def _split(
         parts, (rank, tp) = parts[sharding.experts.part * count :][:count], sharding.within_experts
     regions = [Region.whole(*part) for part in parts]
     whole, padding = regions[0], 0
+    if weight.sections:
+        bounds = pairwise(accumulate(weight.sections, initial=0))
+        regions[:1] = [whole._replace(top=top, bottom=bottom) for top, bottom in bounds]
     if weight.split == "rows":
         regions = [_row_chunk(region, rank, tp) for region in regions]
     elif weight.split == "columns":
@@ -116,8 +126,9 @@ def _split(
         real = padded.overlap(whole) or padded._replace(bottom=padded.top)
         regions, padding = [real], padded.rows - real.rows
     rows = sum(region.rows for region in regions) + padding
-    shape = (rows, regions[0].columns)[: len(weight.parts[whole.name])]
+    rest = (regions[0].columns,) if weight.split == "columns" else weight.parts[whole.name][1:]
+    shape = rows, *rest
     if local_experts := weight.num_experts // sharding.experts.parts:
-        shape = (local_experts, rows // local_experts, regions[0].columns)
+        shape = (local_experts, rows // local_experts, *rest)
     pieces = in_a_row(region for region in regions if region.size)
     return ParamShard(name, shape, tuple(pieces), weight.split == "none")

@@ -11,14 +11,26 @@ from hybrid3d.models.mlp import ROUTING_BIAS, MoEConfig
 from hybrid3d.models.weights import ModulePath, Shape, TPSplit, Weight
 
 Head = Literal["tokens", "scalar"]  # a language model, or a critic or reward model
+NOT_FOR_VLLM = "quantization_config", "auto_map"
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Says how vLLM must be started for the models of one Hugging Face `model_type`."""
+    """Says how vLLM runs the models of one Hugging Face `model_type`, and how files hold them."""
 
-    causal_class: str  # the class's name in transformers and in vLLM
-    for_vllm: dict[str, Any] = field(default_factory=dict)  # `hf_overrides`, to match the trainer
+    causal_class: str  # the text model's class, in transformers and in vLLM
+    for_vllm: dict[str, Any] = field(default_factory=dict)  # config values, to match the trainer
+    vllm_names: dict[str, str] = field(default_factory=dict)  # parts of names that vLLM replaces
+    repeats_kv_heads: bool = True  # vLLM can run it at a TP size above the number of KV heads
+    # The files have each tensor of all experts in one: as [experts, out, in], or transposed.
+    stacked_experts: Literal["stacked", "transposed"] | None = None
+    untrained: tuple[str, ...] = ()  # prefixes of the tensors that pass through to an export
+
+    def vllm_name(self, name: str) -> str:
+        """Return what vLLM calls the parameter that most families have under this name."""
+        for usual, own in self.vllm_names.items():
+            name = name.replace(usual, own)
+        return name
 
 
 @dataclass(frozen=True)
@@ -33,10 +45,15 @@ class ModelSpec:
     vocab_size: int
     tied: bool  # the output head shares the embedding's weight
     max_positions: int
-    rope: tuple[Any, ...] = ()  # (name, value) of every setting that determines the RoPE function
+    embedding_scale: float = 1.0
     head: Head = "tokens"
     fp8_block: tuple[int, int] | None = None  # the block of a stored FP8 weight that has one scale
     prediction_layers: int = 0  # multi-token-prediction layers in the files, which are not loaded
+    # What the files of a multimodal model have in place of the prefixes of the text model's names.
+    nested_names: tuple[tuple[str, str], ...] = ()
+    # All of config.json, with the user's overrides, and the text model's part as it was read.
+    config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    text_config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def num_layers(self) -> int:
@@ -65,6 +82,20 @@ class ModelSpec:
         if len(found) > 1:
             raise NotImplementedError("Megatron needs the same experts in every MoE layer")
         return next(iter(found), None)
+
+    @cached_property
+    def recurrent(self) -> bool:
+        """Tell whether some layers have a recurrent state in place of a KV cache."""
+        return any(layer.mixer.state_bytes(1, 1) for layer in self.layer_counts)
+
+    def vllm_config(self) -> dict[str, Any]:
+        """Return a config.json from which vLLM builds the text model that the trainer computes."""
+        config = self.text_config | self.family.for_vllm
+        config = {name: value for name, value in config.items() if name not in NOT_FOR_VLLM}
+        if not any(layer.mixer.sliding_window for layer in self.layer_counts):
+            config["sliding_window"] = None  # vLLM would apply it, whatever the layers' types.
+        # Each request names its own stop tokens.
+        return config | {"architectures": [self.family.causal_class], "eos_token_id": None}
 
     def embedding(self) -> Weight:
         """Describe the weight of the input embedding."""
@@ -121,19 +152,15 @@ class ModelSpec:
         `tokens` positions go through the layers, and `outputs` through a vocabulary-sized matrix.
         `squared_lengths` is the sum of the sequences' squared lengths, which attention scales with.
         """
-        per_token, per_token_pair = self._forward_flops
-        causal_attention = per_token_pair * squared_lengths // 2
+        counts = self.layer_counts.items()
+        mixing = sum(n * layer.mixer.mixing_flops(tokens, squared_lengths) for layer, n in counts)
         head = 2 * self.vocab_size * self.hidden_size * outputs
-        return 3 * (per_token * tokens + causal_attention + head)
+        return 3 * (self._flops_per_token * tokens + mixing + head)
 
     @cached_property
-    def _forward_flops(self) -> tuple[int, int]:
-        """Sum the layers' forward FLOPs per token, and per pair of tokens in attention."""
+    def _flops_per_token(self) -> int:
         counts = self.layer_counts.items()
-        return (
-            sum(n * layer.flops_per_token(self.hidden_size) for layer, n in counts),
-            sum(n * layer.mixer.flops_per_token_pair for layer, n in counts),
-        )
+        return sum(n * layer.flops_per_token(self.hidden_size) for layer, n in counts)
 
 
 def routing_bias(layer: int) -> str:

@@ -20,6 +20,8 @@ class Weight(NamedTuple):
     parts: dict[str, Shape]  # the Hugging Face tensors that it fuses, in order
     num_experts: int = 0  # if it stacks experts; `parts` then lists them one expert after another
     num_key_value_heads: int = 0  # if it is split by heads
+    # The row counts into which the first tensor divides, if TP splits each such section apart.
+    sections: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
@@ -45,9 +47,23 @@ class ModulePath(NamedTuple):
         return self.fused_weight(megatron, hf, split, {hf: shape})
 
     def fused_weight(
-        self, megatron: str, vllm: str, split: TPSplit, parts: Mapping[str, Shape]
+        self,
+        megatron: str,
+        vllm: str,
+        split: TPSplit,
+        parts: Mapping[str, Shape],
+        tensor: str = "weight",
     ) -> Weight:
-        """Describe the weight of a submodule that stacks those of several Hugging Face modules."""
+        """Describe a submodule's weight or bias, which stacks those of Hugging Face modules."""
         module = self.child(megatron, vllm)
-        named = {f"{self.hf}.{name}.weight": shape for name, shape in parts.items()}
-        return Weight(f"{module.megatron}.weight", f"{module.hf}.weight", split, named)
+        named = {f"{self.hf}.{name}.{tensor}": shape for name, shape in parts.items()}
+        return Weight(f"{module.megatron}.{tensor}", f"{module.hf}.{tensor}", split, named)
+
+    def bias(self, megatron: str, hf: str, size: int) -> Weight:
+        """Describe the bias of a submodule that every TP rank holds whole."""
+        return self.fused_weight(megatron, hf, "none", {hf: (size,)}, "bias")
+
+    def parameter(self, megatron: str, hf: str, split: TPSplit, *shape: int) -> Weight:
+        """Describe a parameter by its whole name within this module."""
+        own = self.child(megatron, hf)
+        return Weight(own.megatron, own.hf, split, {own.hf: shape})

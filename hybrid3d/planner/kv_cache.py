@@ -1,5 +1,8 @@
 """Computes how many bytes vLLM needs on a rank for its KV cache and for its working memory."""
 
+from collections import Counter
+from math import ceil
+
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.cluster import GIB
 
@@ -10,10 +13,30 @@ GRAPH_BYTES = 2 * GIB  # set aside for CUDA graphs and workspaces
 def cache_bytes_for(
     model: ModelSpec, tp: int, item_bytes: int, sequences: int, tokens_each: int
 ) -> int:
-    """Return the bytes of a rank's KV cache in which `sequences` can all reach `tokens_each`."""
-    per_token = model.cached_per_token(tp) * item_bytes
-    blocks = sequences * (tokens_each // BLOCK_TOKENS + 2) + 1  # vLLM keeps one block empty
-    return blocks * BLOCK_TOKENS * per_token
+    """Return the bytes of a rank's KV cache in which `sequences` can all reach `tokens_each`.
+
+    vLLM puts the layers of each kind into groups of one size, and all groups draw on one pool of
+    blocks. A recurrent state takes one block, so blocks grow until they can hold one.
+    """
+    kinds: Counter[tuple[bool, int | None]] = Counter()
+    per_token = state = 0
+    for layer, count in model.layer_counts.items():
+        own_state = layer.mixer.state_bytes(tp, item_bytes)
+        kinds[bool(own_state), layer.mixer.sliding_window] += count
+        per_token = max(per_token, layer.mixer.cached_per_token(tp) * item_bytes)
+        state = max(state, own_state)
+    fewest, most = min(kinds.values()), max(kinds.values())
+    group = most if most < 1.5 * fewest else fewest
+    block = BLOCK_TOKENS * max(1, ceil(state / (BLOCK_TOKENS * per_token)))
+    blocks = 1  # vLLM keeps one block empty
+    for (recurrent, window), count in kinds.items():
+        # While it is prefilled, a sequence may hold more than its window. One can hold it all.
+        whole, kept = (
+            n // block + 2 for n in (tokens_each, min(tokens_each, window or tokens_each))
+        )
+        each_group = sequences if recurrent else whole + (sequences - 1) * kept
+        blocks += ceil(count / group) * each_group
+    return blocks * block * per_token * group
 
 
 def working_bytes(model: ModelSpec, tp: int, item_bytes: int, tokens: int, sequences: int) -> int:

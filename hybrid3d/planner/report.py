@@ -8,9 +8,10 @@ from typing import Any
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
-from hybrid3d.job.roles import read_model
+from hybrid3d.job.roles import Overrides, read_model
 from hybrid3d.job.summary import summarize
 from hybrid3d.models.families import describe
+from hybrid3d.models.hf_config import overridden
 from hybrid3d.models.known import known_config
 from hybrid3d.models.spec import Head, ModelSpec
 from hybrid3d.parallel_state.cluster import CARDS, GIB, Cluster
@@ -26,11 +27,11 @@ MAX_PLANNED_RANKS = 16384
 HOST_GIB_PER_GPU = 128  # unless --host-memory says otherwise
 
 
-def read_offline(name: str, path: str, head: Head) -> tuple[Path, ModelSpec]:
+def read_offline(name: str, path: str, head: Head, overrides: Overrides) -> tuple[Path, ModelSpec]:
     """Return a model's folder and architecture, and skip the Hub for a well-known model."""
     if not Path(path).expanduser().is_dir() and (config := known_config(path)):
-        return Path(path), describe(config, head)
-    return read_model(name, path, head)
+        return Path(path), describe(overridden(config, overrides), head)
+    return read_model(name, path, head, overrides)
 
 
 def plan(options: Namespace, settings: list[str]) -> int:

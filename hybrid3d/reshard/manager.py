@@ -163,7 +163,7 @@ class MegatronVLLMShardingManager:
         """
         for param_shard in self._param_shards:
             for region, at in param_shard.pieces:
-                yield region, weights[param_shard.name].view(-1)[at : at + region.size]
+                yield region, weights[param_shard.name].reshape(-1)[at : at + region.size]
 
     def _place(
         self, located: list[Located], kept: list[range], bucket: int

@@ -10,7 +10,6 @@ from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
 from hybrid3d.data.messages import join_parts
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.data.template import ChatTemplate
-from hybrid3d.models.hf_config import read_json
 
 if TYPE_CHECKING:
     from hybrid3d.training.engine import MegatronEngine
@@ -35,7 +34,7 @@ class RewardModel:
     def __init__(self, engine: "MegatronEngine", tokenizer: Any, max_length: int | None) -> None:
         self._engine, self._tokenizer = engine, tokenizer
         self._max_length = max_length or engine.role.model.max_positions
-        self._pad_id = read_json(engine.role.folder / "config.json").get("pad_token_id")
+        self._pad_id = engine.role.model.text_config.get("pad_token_id")
 
     def score(self, trajectories: Sequence[Trajectory]) -> list[float]:
         """Return the model's score for each response. A collective."""

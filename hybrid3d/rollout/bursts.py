@@ -12,7 +12,7 @@ next changes only the slots of requests whose further tokens are dropped.
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise, starmap
 from operator import sub
@@ -43,7 +43,7 @@ class BurstScheduler(AsyncScheduler):
         self.preemptions = 0
         self._admit_threshold = 0  # Waiting requests start once at most this many are running.
         self._admitted_all = False  # in the last pass
-        self.before_freeing: Callable[[str, list[int], int], None] | None = None
+        self.before_freeing: Callable[[str, Sequence[list[int]], int], None] | None = None
 
     def set_burst(self, steps: int) -> None:
         self.num_lookahead_tokens = steps - 1  # vLLM reserves KV cache for these tokens.
@@ -52,9 +52,22 @@ class BurstScheduler(AsyncScheduler):
         prefilling = any(request.is_prefill_chunk for request in self.running)
         step = self._admit_in_batches(*arguments)
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
+        if self.has_mamba_layers and _starts_requests(step):
+            self._clear_first_states(step, requests)
         only_decoding = requests and not prefilling and not _starts_requests(step)
         step.burst = self._reserve_burst(requests) if only_decoding else None
         return step
+
+    def _clear_first_states(self, step: Any, requests: list[Any]) -> None:
+        """Have the recurrent states zeroed of the requests that start with a single token.
+
+        vLLM takes such a pass for a decode step, which reads whatever the state's block last held.
+        """
+        for request in requests:
+            if request.num_computed_tokens == 1:
+                by_group = self.kv_cache_manager.get_block_ids(request.request_id)
+                blocks = [block for group in by_group for block in group]
+                step.new_block_ids_to_zero = [*(step.new_block_ids_to_zero or []), *blocks]
 
     def _reserve_burst(self, requests: list[Any]) -> Burst:
         """Extend the decode step that was just scheduled for these requests to a burst."""
@@ -118,7 +131,7 @@ class BurstScheduler(AsyncScheduler):
 
     def _call_before_freeing(self, request: Any, tokens_fed: int) -> None:
         if self.before_freeing:
-            (blocks,) = self.kv_cache_manager.get_block_ids(request.request_id)
+            blocks = self.kv_cache_manager.get_block_ids(request.request_id)
             self.before_freeing(request.request_id, blocks, tokens_fed)
 
     def update_from_output(self, step: Any, output: Any) -> Any:

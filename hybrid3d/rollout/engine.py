@@ -17,6 +17,7 @@ from hybrid3d.rollout import bursts, vllm_private
 from hybrid3d.rollout.routing import RoutingLog
 from hybrid3d.rollout.settings import Settings
 from hybrid3d.rollout.stop_strings import length_at_stop
+from hybrid3d.rollout.vllm_models import register_model_class
 
 VLLM_COUNTERS = [
     f"vllm:{name}"
@@ -208,12 +209,14 @@ class Engine:
 
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None:
         """Start vLLM with these tensors as its parameters, and these bytes as its KV cache."""
-        vllm_private.import_model_class(self.settings.actor.model.family.causal_class)
-        memory = vllm_private.Memory(weights, cache, self._routing, self.settings.fused_sizes)
-        with vllm_private.starting_on(memory):
-            self.vllm = LLMEngine.from_engine_args(
-                EngineArgs(**self.settings.arguments(len(cache)))
-            )
+        model, sizes = self.settings.actor.model, self.settings.fused_sizes
+        register_model_class(model.family.causal_class)
+        self._memory = vllm_private.Memory(weights, cache, self._routing, sizes, {})
+        with (
+            self.settings.arguments(len(cache)) as arguments,
+            vllm_private.starting_on(self._memory),
+        ):
+            self.vllm = LLMEngine.from_engine_args(EngineArgs(**arguments))
         self.internals = vllm_private.Internals(self.vllm)
         self.internals.scheduler.set_burst(self._config.decode_steps)
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep
@@ -227,6 +230,12 @@ class Engine:
         if not self.vllm.reset_prefix_cache():
             raise RuntimeError("vLLM could not reset its prefix cache")
         self._cache_to_zero.zero_()
+        for name, copy in self._memory.copies.items():
+            copy.copy_(self._memory.weights[name])
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the tensors that vLLM computes with, in the shapes that it was given."""
+        return dict(self.internals.model.named_parameters()) | self._memory.copies
 
     def sleep(self) -> None:
         """Abort unfinished requests, and wait until training can safely reuse vLLM's memory."""
@@ -235,7 +244,7 @@ class Engine:
     def stop(self) -> None:
         """Shut vLLM down, so that it can be started again on other memory."""
         self.internals.shut_down()
-        del self.vllm, self.internals
+        del self.vllm, self.internals, self._memory
         gc.unfreeze()  # vLLM froze the heap, its own objects included
         gc.collect()
 

@@ -16,7 +16,7 @@ from hybrid3d.kernels.decode.linear import gated_linear, split_linear
 from hybrid3d.kernels.decode.norm import add_and_norm
 from hybrid3d.kernels.swiglu import swiglu_fwd
 
-ARCHITECTURES = "LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"
+ARCHITECTURES = "LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"
 MAX_SPLIT_ROWS = 64  # With more rows, cuBLAS's products are faster.
 
 

@@ -4,6 +4,7 @@ The choices are written by KV cache slot, inside the CUDA graphs, and read once 
 So decoding does no extra work on the host, and a cached prefix brings its routing along.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.layer import MoERunner
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
 
 from hybrid3d.models.spec import ModelSpec
 
@@ -23,24 +25,29 @@ class RoutingLog:
         self.bytes_per_token = 2 * len(self._layers) * self._per_token
         self.kept: dict[str, Tensor] = {}
 
-    def attach(self, model: nn.Module, blocks: int, block_tokens: int) -> None:
+    def attach(self, model: nn.Module, cache: KVCacheConfig) -> None:
         """Allocate a table of expert choices per KV cache slot, and hook the routers to it.
 
         Call this before CUDA graphs are captured. The table has a spare last block for padding
-        tokens, whose slot is -1.
+        tokens, whose slot is -1. The slots are those of a full attention layer, as no other keeps all.
         """
-        shape = blocks + 1, block_tokens, len(self._layers), self._per_token
+        groups = cache.kv_cache_groups
+        full = (isinstance(group.kv_cache_spec, FullAttentionSpec) for group in groups)
+        self._group = list(full).index(True)
+        spec, layer = groups[self._group].kv_cache_spec, groups[self._group].layer_names[0]
+        shape = cache.num_blocks + 1, spec.block_size, len(self._layers), self._per_token
         self._table = torch.full(shape, -1, dtype=torch.int16, device=self._device)
         for module in model.modules():
             if isinstance(module, MoERunner):
                 column = self._table.flatten(0, 1)[:, self._layers.index(module.layer_id)]
-                module.router.set_capture_fn(partial(_record, column))
+                module.router.set_capture_fn(partial(_record, layer, column))
 
-    def keep(self, name: str, blocks: list[int], tokens: int) -> None:
+    def keep(self, name: str, blocks_by_group: Sequence[list[int]], tokens: int) -> None:
         """Save the expert choices of a request's first `tokens` before its KV blocks are freed.
 
         Choices that were saved at an earlier preemption stay, for the tokens beyond those.
         """
+        blocks = blocks_by_group[self._group]
         index = torch.tensor(blocks, dtype=torch.int64).to(self._device, non_blocking=True)
         routing = self._table[index].flatten(0, 1)[:tokens]
         if name in self.kept:
@@ -51,8 +58,8 @@ class RoutingLog:
         return self.kept.pop(name).cpu().numpy()
 
 
-def _record(column: Tensor, chosen: Tensor) -> None:
+def _record(layer: str, column: Tensor, chosen: Tensor) -> None:
     by_layer = get_forward_context().slot_mapping
     if by_layer and isinstance(by_layer, dict):  # warm-up runs have no cache
-        slots = next(iter(by_layer.values()))[: len(chosen)]
+        slots = by_layer[layer][: len(chosen)]
         column[slots] = chosen[: len(slots)].to(column.dtype)

@@ -1,9 +1,13 @@
 """What vLLM is started with: its arguments, and the size of its KV cache."""
 
+import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -123,12 +127,21 @@ class Settings:
             )
         return size
 
-    def arguments(self, cache_bytes: int) -> dict[str, Any]:
-        """Return the keywords for vLLM's `EngineArgs`."""
+    @contextmanager
+    def arguments(self, cache_bytes: int) -> Iterator[dict[str, Any]]:
+        """Yield the keywords for vLLM's `EngineArgs`, which are valid until the block ends.
+
+        The model's folder in them has only a config.json, so that no other file can steer vLLM.
+        """
+        with TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(self.actor.model.vllm_config()))
+            yield self._arguments(folder, cache_bytes)
+
+    def _arguments(self, folder: str, cache_bytes: int) -> dict[str, Any]:
         config, sequences = self.config, self.max_sequences
-        on_gpu, family = self.world.device.type == "cuda", self.actor.model.family
+        on_gpu, recurrent = self.world.device.type == "cuda", self.actor.model.recurrent
         arguments = {
-            "model": str(self.actor.folder),
+            "model": folder,
             "dtype": self.dtype,
             "max_model_len": config.max_model_len,
             "max_num_seqs": sequences,
@@ -147,12 +160,15 @@ class Settings:
             "use_tqdm_on_load": False,
             "distributed_timeout_seconds": int(self.world.timeout.total_seconds()),
         }
+        fixed: dict[str, Any] = {"disable_sliding_window": False}
+        if recurrent:  # FlashInfer's prefill would need nvcc.
+            arguments |= {"gdn_prefill_backend": "triton", "mamba_ssm_cache_dtype": "float32"}
+            fixed |= {"enable_prefix_caching": False, "mamba_block_size": None}
         return (
             arguments
             | config.engine_kwargs.vllm
+            | fixed
             | {
-                "hf_overrides": family.for_vllm
-                | {"architectures": [family.causal_class], "quantization_config": None},
                 "tensor_parallel_size": self.layout.tp,
                 "distributed_executor_backend": "external_launcher",
                 "worker_cls": WORKERS[self.world.device.type],

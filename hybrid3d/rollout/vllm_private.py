@@ -19,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
-from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
@@ -33,6 +32,9 @@ from hybrid3d.rollout.sampler import OnePassSampler
 log = logging.getLogger(__name__)
 
 LOAD_FORMAT = "hybrid3d"
+# vLLM has these small parameters in another form than the trainer, so they are copied to it.
+IN_FP32 = ".A_log", ".mlp.gate.weight"
+SUMMED_OVER_TP = ".w2_bias"  # Each rank adds all of it, so each gets zeros around its own slice.
 
 
 class Memory(NamedTuple):
@@ -40,6 +42,7 @@ class Memory(NamedTuple):
     cache: Tensor
     routing: RoutingLog | None
     fused_decode_sizes: list[int]  # the batch sizes of its CUDA graphs; with none, vLLM decodes
+    copies: dict[str, Tensor]  # The loader adds vLLM's own copy of each weight that needs one.
 
 
 # vLLM builds its loader and worker from their names, so this is how they learn of the memory.
@@ -85,14 +88,6 @@ def make_groups(tp_groups: list[list[int]], device: torch.device, peer_access: b
     parallel_state._PP = parallel_state._DP = parallel_state._DCP = parallel_state._PCP = alone
 
 
-def import_model_class(name: str) -> None:
-    """Import and register a model class, so that vLLM does not inspect it in a subprocess.
-
-    That subprocess would take as long as importing vLLM.
-    """
-    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-
-
 @register_model_loader(LOAD_FORMAT)
 class BindingLoader(BaseModelLoader):
     """Binds each of vLLM's parameters to a view of the trainer's memory, and loads no files."""
@@ -102,11 +97,14 @@ class BindingLoader(BaseModelLoader):
 
     def load_model(self, *arguments: Any, **options: Any) -> nn.Module:
         def drop_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-            parameter.data = parameter.data.new_empty(()).expand(parameter.shape)
+            if type(module) is not nn.Linear:  # which goes on to draw random values into it
+                parameter.data = parameter.data.new_empty(()).expand(parameter.shape)
 
         with register_module_parameter_registration_hook(drop_memory) as self._dropping:
             model = super().load_model(*arguments, **options)
-        bound = {w.untyped_storage().data_ptr() for w in _memory.get().weights.values()}
+        memory = _memory.get()
+        bound = {w.untyped_storage().data_ptr() for w in memory.weights.values()}
+        bound |= {copy.untyped_storage().data_ptr() for copy in memory.copies.values()}
         for name, parameter in model.named_parameters():  # Derived parameters must be views too.
             if parameter.untyped_storage().data_ptr() not in bound:
                 raise RuntimeError(f"vLLM made its own {name}, which no update would reach")
@@ -114,17 +112,26 @@ class BindingLoader(BaseModelLoader):
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         self._dropping.remove()
-        bind(model, _memory.get().weights)
+        bind(model, _memory.get())
 
 
-def bind(model: nn.Module, weights: dict[str, Tensor]) -> None:
-    parameters = dict(model.named_parameters())
+def bind(model: nn.Module, memory: Memory) -> None:
+    """Make vLLM's parameters views of the weights, and note the few that must be copies."""
+    parameters, weights = dict(model.named_parameters()), memory.weights
     if unmatched := parameters.keys() ^ weights.keys():
         raise RuntimeError(f"the switch and vLLM disagree on having {', '.join(sorted(unmatched))}")
     for name, parameter in parameters.items():
-        if (parameter.shape, parameter.dtype) != (weights[name].shape, weights[name].dtype):
+        weight = weights[name]
+        if (parameter.shape, parameter.dtype) == (weight.shape, weight.dtype):
+            parameter.data = weight
+            continue
+        parameter.data = copy = weight.new_zeros(parameter.shape, dtype=parameter.dtype)
+        if name.endswith(SUMMED_OVER_TP):
+            tp = parallel_state.get_tp_group()
+            copy = copy.chunk(tp.world_size, dim=-1)[tp.rank_in_group]
+        if copy.shape != weight.shape or not name.endswith((SUMMED_OVER_TP, *IN_FP32)):
             raise RuntimeError(f"vLLM's {name} is {parameter.dtype} {tuple(parameter.shape)}")
-        parameter.data = weights[name]
+        memory.copies[name] = copy.copy_(weight)
 
 
 class _AllocateFromCache(TorchFunctionMode):
@@ -144,7 +151,9 @@ class _AllocateFromCache(TorchFunctionMode):
         if getattr(function, "__name__", "") != "zeros" or options.get("dtype") != torch.int8:
             return function(*arguments, **options)
         part, self._free = self._free.split([arguments[0], len(self._free) - arguments[0]])
-        return part.zero_()
+        # vLLM places recurrent states by their offset in the storage, so each part needs its own.
+        start = part.storage_offset()
+        return part.new_empty(0).set_(part.untyped_storage()[start : start + len(part)]).zero_()
 
 
 class LentCache:
@@ -155,8 +164,7 @@ class LentCache:
 
     def compile_or_warm_up_model(self: Any) -> Any:
         if (memory := _memory.get(None)) and memory.routing:
-            blocks = self.model_runner.kv_cache_config.num_blocks
-            memory.routing.attach(self.get_model(), blocks, self.cache_config.block_size)
+            memory.routing.attach(self.get_model(), self.model_runner.kv_cache_config)
         return super().compile_or_warm_up_model()  # type: ignore[misc]
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
@@ -199,7 +207,8 @@ class Internals:
         return self._outputs.request_states[name].num_cached_tokens
 
     def cache_tensors(self) -> list[Tensor]:
-        return self.runner.kv_caches
+        by_layer = (each if isinstance(each, list) else [each] for each in self.runner.kv_caches)
+        return [tensor for tensors in by_layer for tensor in tensors]
 
     def ignores_stale_cache(self) -> bool:
         """Say whether attention is unaffected by NaN in KV cache slots that it did not write."""
@@ -207,7 +216,7 @@ class Internals:
         # With larger blocks FlashAttention 3 loads whole tiles, and multiplies the rest by zero.
         small_blocks = self._core.vllm_config.cache_config.block_size == 16
         return self.runner.device.type == "cpu" or all(
-            small_blocks and getattr(layer.impl, "vllm_flash_attn_version", None) == 3
+            small_blocks and getattr(getattr(layer, "impl", 0), "vllm_flash_attn_version", 0) == 3
             for layer in layers
             if isinstance(layer, AttentionLayerBase)
         )

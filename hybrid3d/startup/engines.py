@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from hybrid3d.job.job import Job
-from hybrid3d.models.files import TensorFiles
 from hybrid3d.models.pieces import Region
 from hybrid3d.models.shards import generation_shards
+from hybrid3d.models.tensor_files import TensorFiles
 from hybrid3d.parallel_state.world import World
 from hybrid3d.reshard.manager import MANAGERS, MegatronVLLMShardingManager
 from hybrid3d.rollout.engine import Engine

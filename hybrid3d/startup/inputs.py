@@ -14,8 +14,9 @@ from hybrid3d.data.prompts import NO_AGENTS, Prompt
 from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
-from hybrid3d.models.files import TensorFiles, model_files
+from hybrid3d.models.files import model_files
 from hybrid3d.models.hub import shared_model_folder
+from hybrid3d.models.tensor_files import TensorFiles
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.builtin import why_unscorable
 from hybrid3d.rewards.model import prompt_check
@@ -96,7 +97,10 @@ def find_weights(job: Job, world: World, actor_checkpoint: Path | None = None) -
         key = PATH_KEYS[name]
         with world.watchdog.waiting():
             shared_model_folder(world.place, timeout, attrgetter(key)(job.config), key)
-        found[name] = model_files(role.folder, role.model, role.optional_tensors)
-    if job.actor.model.prediction_layers:
-        log.warning("the model's multi-token-prediction layer is left out, of exports too")
+        found[name] = files = model_files(role.folder, role.model, role.optional_tensors)
+        if name == "actor" and (untrained := files.untrained()):
+            log.warning(
+                f"{len(untrained)} tensors, such as {untrained[0]}, are not used or trained; "
+                "they pass through to exports"
+            )
     return found["actor"]

@@ -19,9 +19,10 @@ from hybrid3d.batch.trajectory import Tokens, Trajectory
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import Restart
 from hybrid3d.job.role import Budget, Role
-from hybrid3d.models.files import TensorFiles, model_files
+from hybrid3d.models.files import model_files
 from hybrid3d.models.pieces import ParamShard, Region
 from hybrid3d.models.spec import routing_bias
+from hybrid3d.models.tensor_files import TensorFiles
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.training.layers.model import transformer_config
@@ -73,7 +74,7 @@ class MegatronEngine:
         shapes = role.model.constants()
         self.constants = {name: torch.zeros(shapes[name], device=world.device) for name in shapes}
         for router in self._routers if shapes else []:
-            router.bias = self.constants[routing_bias(router.layer_number - 1)]
+            router.expert_bias = self.constants[routing_bias(router.layer_number - 1)]
         self._load_initial_weights()
         self._prepare()
         self._offload = Offload(self._strategy.owners if role.offloaded else [], world.device)
@@ -88,7 +89,10 @@ class MegatronEngine:
         return self._strategy.side_stream_bytes()
 
     def _load_initial_weights(self) -> None:
-        self._read(model_files(self.role.folder, self.role.model, self.role.optional_tensors))
+        files = model_files(self.role.folder, self.role.model, self.role.optional_tensors)
+        self._read(files)
+        files.close()
+        self.untrained_files = files if files.untrained() else None  # for checkpoints
 
     def _prepare(self) -> None:
         """Let a subclass finish its setup once the weights are loaded. By default, do nothing."""

@@ -1,7 +1,7 @@
 """Cutting a batch into micro-batches, and packing each into one sequence of tokens."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +10,13 @@ from torch import Tensor
 
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.job.role import Budget
-from hybrid3d.kernels.attention import Attention, tiles
+from hybrid3d.kernels.attention import Attention, Tiles
+from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.parallel_state.layout import Layout
 
 PADDING_RUN = 128  # padding attends to itself, so it is cut into runs that cost little
 TOLERATED_PADDING = 0.03
+PLAIN_TILING = Tiling()
 
 PrefixGroup = list[int]  # the indices of trajectories that share one pass over their prompt
 MicroBatchPlan = list[PrefixGroup]
@@ -159,6 +161,7 @@ def pack(
     length: int,
     device: torch.device,
     routed_layers: Sequence[int] = (),
+    tilings: Iterable[Tiling] = (PLAIN_TILING,),
 ) -> MicroBatch:
     """Pack the planned trajectories into one sequence of `length` tokens, padding included.
 
@@ -203,8 +206,12 @@ def pack(
         )
         return torch.from_numpy(whole).to(device, non_blocking=True)
 
+    def on_device(tiling: Tiling) -> Tiles:
+        of_queries, of_keys, long_sequences = tiles(query_ends, keys, tiling)
+        tables = [joined([each.ravel()], np.int32).view(-1, 5) for each in (of_queries, of_keys)]
+        return Tiles(tables[0], tables[1], long_sequences)
+
     key_ends = np.cumsum([0, *map(len, keys)]).tolist()
-    query_tiles, key_tiles, long_sequences = tiles(query_ends, keys)
     attention = Attention(
         query_ends,
         key_ends,
@@ -213,9 +220,7 @@ def pack(
         int(np.diff(query_ends).max()),
         max(map(len, keys)),
         joined(keys) if key_ends[-1] > rows else None,
-        joined([query_tiles.ravel()], np.int32).view(-1, 5),
-        joined([key_tiles.ravel()], np.int32).view(-1, 4),
-        long_sequences,
+        {tiling: on_device(tiling) for tiling in tilings},
     )
     return MicroBatch(
         joined(ids),

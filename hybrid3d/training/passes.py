@@ -6,6 +6,9 @@ import torch
 
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.job.role import Budget, Role
+from hybrid3d.kernels.attention_tiles import Tiling
+from hybrid3d.models.attention import AttentionConfig, MLAConfig
+from hybrid3d.models.spec import ModelSpec
 from hybrid3d.training.dispatch import Dispatch
 from hybrid3d.training.packing import (
     MicroBatch,
@@ -39,4 +42,16 @@ class Pass(NamedTuple):
         tokens = self.dispatch.trajectories, self.dispatch.first_tokens
         layers = self.dispatch.routed_layers(rank)
         each = zip(self.plans, self.lengths, strict=True)
-        return [pack(*tokens, plan, length, device, layers) for plan, length in each]
+        tilings = _tilings(self.role.model)
+        return [pack(*tokens, plan, length, device, layers, tilings) for plan, length in each]
+
+
+def _tilings(model: ModelSpec) -> set[Tiling]:
+    """Return the kinds of tiles that the model's attention layers need."""
+    tilings = set()
+    for mixer in (layer.mixer for layer in model.layer_counts):
+        if isinstance(mixer, AttentionConfig):
+            tilings.add(Tiling.of(mixer.sliding_window, mixer.sinks, mixer.head_dim))
+        elif isinstance(mixer, MLAConfig):
+            tilings.add(Tiling.of(None, False, mixer.qk_head_dim))
+    return tilings

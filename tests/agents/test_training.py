@@ -156,7 +156,9 @@ def test_a_response_ends_with_the_token_that_completes_a_stop_string(models, job
         line["response_ids"][at : at + 2] for line, at in zip(free, (5, 20, 33, 58), strict=False)
     ]
     stops, token = [words.decode(pair) for pair in pairs], free[5]["response_ids"][9]
-    stops = [stop for stop in stops if json.dumps(stop) == f'"{stop}"']  # Overrides have no escapes.
+    stops = [
+        stop for stop in stops if json.dumps(stop) == f'"{stop}"'
+    ]  # Overrides have no escapes.
     assert stops
     stopped = responses(rollout__stop=json.dumps(stops), rollout__stop_token_ids=[token])
     for whole, line in zip(free, stopped, strict=True):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from contextlib import ExitStack
 from decimal import Decimal
 from types import SimpleNamespace
 
@@ -175,7 +176,7 @@ def test_epochs_draw_each_prompt_once_in_a_new_order(load, tmp_path):
 def test_a_row_without_a_scorer_is_refused_before_any_model_loads(models, job):
     config = load_config(job(models("llama"), custom_reward_function__path="null"))
     with pytest.raises(InputError, match="line 1: data_source 'tiny' has no built-in scorer"):
-        read_inputs(resolve(config, 1), ranks.ALONE, trains=True)
+        read_inputs(resolve(config, 1), ranks.ALONE, ExitStack(), trains=True)
 
 
 def test_the_quickstarts_splits_share_no_pair():

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
-from hybrid3d.kernels import attention, long_attention
+from hybrid3d.kernels import attention, attention_tiles, long_attention
 from hybrid3d.training import packing
 from tests import tiny
 
@@ -18,7 +17,7 @@ GROUPS = [(130, [1, 129, 2, 1100 if GPU else 70]), (1, [65]), (64, [3, 66]), (7,
 LONG_GROUPS = [(130, [700, 30, 513]), (600, [9, 600]), (12, [501])]
 
 
-def packed(groups):
+def packed(groups, tiling):
     """The attention of these groups in one row, and the rows of each sequence."""
     trajectories, plan, sequences, rows = [], [], [], 0
     for group, (prompt, lengths) in enumerate(groups):
@@ -29,52 +28,77 @@ def packed(groups):
             sequences.append(torch.cat([prompt_rows, torch.arange(rows, rows := rows + n - 1)]))
     sequences.append(torch.arange(rows, rows := rows + 5))  # the padding
     first_tokens = np.zeros(len(trajectories), int)
-    return packing.pack(trajectories, first_tokens, plan, rows, DEVICE).attention, sequences, rows
+    batch = packing.pack(trajectories, first_tokens, plan, rows, DEVICE, tilings=[tiling])
+    return batch.attention, sequences, rows
 
 
 @pytest.mark.parametrize("groups", [GROUPS, pytest.param(LONG_GROUPS, marks=pytest.mark.gpu)])
 def test_a_nan_in_one_response_reaches_no_other(groups, monkeypatch):
     monkeypatch.setattr(long_attention, "LEAST_QUERIES", 512 if groups is LONG_GROUPS else 4096)
-    runs, sequences, rows = packed(groups)
+    runs, sequences, rows = packed(groups, attention_tiles.Tiling())
     prompt = groups[0][0]
     spoilt = next(own for own in sequences if len(own) > prompt)[prompt:]
     inputs = [torch.randn(rows, 2, 64 if GPU else 16).to(DEVICE, DTYPE) for _ in range(4)]
     for x in inputs:
         x[spoilt] = torch.nan
     *qkv, outer = (x.requires_grad_() for x in inputs)
-    out = attention.TiledAttention.apply(*qkv, runs, 0.2)
+    out = attention.TiledAttention.apply(*qkv, runs, 0.2, None, None)
     dq, dk, dv = torch.autograd.grad(out, qkv, outer)
     for name, x in {"out": out, "dq": dq, "dk": dk[prompt:], "dv": dv[prompt:]}.items():
         found = x.isnan().flatten(1).any(1).nonzero()[:, 0].cpu() + rows - len(x)
         assert found.tolist() == spoilt.tolist(), name
 
 
-@pytest.mark.parametrize("groups", [GROUPS, pytest.param(LONG_GROUPS, marks=pytest.mark.gpu)])
+def plain_attention(q, k, v, sinks, window):
+    """One sequence, with the softmax written out."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
+    visible = (distance >= 0) & (distance < (window or len(q)))
+    weights = (0.2 * torch.einsum("qhd,khd->hqk", q, k)).exp() * visible
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, v)
+
+
+HEADS = [(28, 4, 128), (9, 3, 64), (2, 2, 128), (4, 1, 256)] if GPU else [(4, 2, 16)]
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size"), [(28, 4, 128), (9, 3, 64), (2, 2, 128)] if GPU else [(4, 2, 16)]
+    ("groups", "window", "with_sinks"),
+    [
+        (GROUPS, None, False),
+        (GROUPS, 70, False),
+        (GROUPS, 5, True),
+        pytest.param(GROUPS, None, True, marks=pytest.mark.gpu),
+        pytest.param(LONG_GROUPS, None, False, marks=pytest.mark.gpu),
+    ],
 )
-def test_each_response_sees_its_prompt_and_its_own_past(heads, kv_heads, size, groups, monkeypatch):
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), HEADS)
+def test_each_response_sees_its_prompt_and_its_own_past(
+    heads, kv_heads, size, groups, window, with_sinks, monkeypatch
+):
     if not GPU:  # so that short runs span several
-        monkeypatch.setattr(attention, "QUERY_SPAN", attention.TILE_TOKENS)
+        monkeypatch.setattr(attention_tiles, "QUERY_SPAN", attention_tiles.TILE_TOKENS)
     monkeypatch.setattr(long_attention, "LEAST_QUERIES", 512 if groups is LONG_GROUPS else 4096)
-    runs, sequences, rows = packed(groups)
-    assert len(runs.long_sequences) == (4 if groups is LONG_GROUPS else 0)
+    tiling = attention_tiles.Tiling.of(window, with_sinks, size)
+    runs, sequences, rows = packed(groups, tiling)
+    assert len(runs.tiles[tiling].long_sequences) == 4 * (groups is LONG_GROUPS and size < 256)
 
     torch.manual_seed(0)
     q, k, v, outer = (torch.randn(rows, n, size).to(DTYPE) for n in (heads, *[kv_heads] * 2, heads))
-    exact = [x.double().requires_grad_() for x in (q, k, v)]
+    given = [q, k, v, *[torch.randn(heads).to(DTYPE)] * with_sinks]
+    exact = [x.double().requires_grad_() for x in given]
     want = torch.zeros_like(exact[0])
     for own in sequences:
-        alone = (x[own].transpose(0, 1) for x in exact)
-        found = F.scaled_dot_product_attention(*alone, is_causal=True, scale=0.2, enable_gqa=True)
-        want[own] = found.transpose(0, 1)
-    inputs = [x.to(DEVICE).requires_grad_() for x in (q, k, v)]
-    got = attention.TiledAttention.apply(*inputs, runs, 0.2)
+        alone = (x[own] for x in exact[:3])
+        want[own] = plain_attention(*alone, exact[3] if with_sinks else None, window)
+    inputs = [x.to(DEVICE).requires_grad_() for x in given]
+    sinks = inputs[3] if with_sinks else None
+    got = attention.TiledAttention.apply(*inputs[:3], runs, 0.2, window, sinks)
     results = zip(
         (got, *torch.autograd.grad(got, inputs, outer.to(DEVICE))),
         (want, *torch.autograd.grad(want, exact, outer.double())),
         strict=True,
     )
-    for name, (found, right) in zip(["output", "dq", "dk", "dv"], results, strict=True):
-        error, norms = ((x.flatten(1).norm(dim=1)) for x in (found.cpu() - right, right))
+    for name, (found, right) in zip(["output", "dq", "dk", "dv", "dsinks"], results, strict=False):
+        error, norms = (x.reshape(len(x), -1).norm(dim=1) for x in (found.cpu() - right, right))
         assert (error < (0.02 if GPU else 1e-5) * (norms + norms.mean())).all(), name

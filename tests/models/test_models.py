@@ -79,9 +79,10 @@ def test_an_export_keeps_a_tokenizer_class_that_is_right(tmp_path):
 
 
 def config(family="llama", **changes):
-    deepseek = tiny.DEEPSEEK if family == "deepseek_v3" else {}
-    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    return {"model_type": family} | tiny.SHAPE | {"head_dim": 4} | experts | deepseek | changes
+    if family in tiny.VISION:
+        return {"model_type": family, "text_config": config(f"{family}_text", **changes)}
+    own = tiny.config_of("deepseek_v3" if family == "kimi_k2" else family)
+    return own | {"model_type": family} | changes
 
 
 ROPES = [
@@ -98,7 +99,7 @@ def compare_ropes(world, folder):
     from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.rotary_embedding import get_rope
 
-    from hybrid3d.training.layers.model import _rope
+    from hybrid3d.training.layers.rope import frequencies_of
 
     for changes in ROPES:
         settings = config(head_dim=16, architectures=["LlamaForCausalLM"], **changes)
@@ -107,7 +108,7 @@ def compare_ropes(world, folder):
         theirs = ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32")
         with set_current_vllm_config(VllmConfig(model_config=theirs)):
             want = get_rope(16, 256, rope_parameters=theirs.hf_config.rope_parameters).cos_sin_cache
-        frequencies, factor = _rope(folder, 16)
+        frequencies, factor = frequencies_of(model.layers[0].mixer.rope)
         angles = torch.arange(model.max_positions)[:, None] * frequencies
         got = torch.cat([angles.cos(), angles.sin()], 1) * factor
         assert got.shape == want.shape and torch.allclose(got, want, atol=1e-4), changes
@@ -142,6 +143,16 @@ def test_the_trainers_rope_is_vllms(tmp_path):
         ("deepseek_v3", {"rope_parameters": YARN | {"truncate": False}}, "truncate"),
         ("deepseek_v3", {"rope_interleave": None}, "rope_interleave"),
         ("deepseek_v3", {"index_topk": 8}, "index_topk"),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "all layers or in none"),
+        ("qwen3_moe", {"mlp_only_layers": [0, 1, 2]}, "no layer with experts"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "text_config: .*attention layer"),
+        ("qwen3_next", {"layer_types": ["full_attention"]}, "each of the 3 layers"),
+        ("qwen3_next", {"linear_num_value_heads": 3}, "linear_num_value_heads"),
+        ("glm4_moe", {"partial_rotary_factor": 0.2}, "cannot rotate 3"),
+        ("gpt_oss", {"layer_types": ["full_attention"] * 3}, "layer_types"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "softcapping"),
+        ("olmo3", {"rope_theta": 1e4}, "each layer type"),
     ],
 )
 def test_a_setting_that_the_engines_read_differently_is_refused(family, changes, name):
@@ -162,7 +173,7 @@ def test_settings_without_effect_are_accepted():
 def test_a_spec_is_hashable_and_compares_by_its_layers(family):
     model, again = describe(config(family)), describe(config(family))
     assert model == again and len({model, again}) == 1
-    assert model != describe(config(family, num_hidden_layers=4))
+    assert model != describe(config(family, num_hidden_layers=4, layer_types=None))
     assert model != describe(config(family, intermediate_size=64, moe_intermediate_size=64))
 
 
@@ -175,7 +186,7 @@ def test_a_token_is_multiplied_by_only_its_own_experts():
 
 def test_two_ropes_are_equal_only_if_their_functions_are():
     def rope(scaling, **changes):
-        return describe(config(rope_scaling=scaling, **changes)).rope
+        return describe(config(rope_scaling=scaling, **changes)).layers[0].mixer.rope
 
     for scaling in None, YARN, {"type": "linear", "factor": 2}:
         assert rope(scaling) == rope(scaling, max_position_embeddings=999)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybrid3d.job.role import Budget
-from hybrid3d.kernels import attention
+from hybrid3d.kernels import attention_tiles
 from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.training.packing import count_tokens, pack, plan_micro_batches
 from tests import tiny
@@ -101,32 +101,44 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
     assert sum(loads) > 0.8 * 16384 * sum(map(len, ranks))
 
 
-@given(batches(), st.sampled_from([0, 7]), st.integers(1, 5), st.integers(1, 3))
-def test_the_kernels_tiles_meet_each_query_and_visible_key_once(trajectories, padding, tile, span):
+@given(
+    batches(),
+    st.sampled_from([0, 7]),
+    st.integers(1, 5),
+    st.integers(1, 3),
+    st.none() | st.integers(1, 15),
+)
+def test_the_kernels_tiles_meet_each_query_and_visible_key_once(
+    trajectories, padding, tile, span, window
+):
     ((plan,),) = plan_micro_batches(trajectories, Budget(10**6), Layout(1, 1, (1,)), True)
     length = max(
         1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan)
     )
-    with patch.multiple(attention, TILE_TOKENS=tile, QUERY_SPAN=span * tile):
-        runs = pack(trajectories, np.zeros(len(trajectories), int), plan, length, "cpu").attention
+    tiling, first_tokens = attention_tiles.Tiling(window), np.zeros(len(trajectories), int)
+    with patch.multiple(attention_tiles, TILE_TOKENS=tile, QUERY_SPAN=span * tile):
+        runs = pack(trajectories, first_tokens, plan, length, "cpu", tilings=[tiling]).attention
     keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()
-    ends = zip(pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True)
+    ends, window = (
+        zip(pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True),
+        window or length,
+    )
     want = sorted(
         (query, key)
         for queries, (low, high) in ends
-        for query, key in product(range(*queries), keys[low:high])
-        if key <= query
+        for query in range(*queries)
+        for key in [key for key in keys[low:high] if key <= query][-window:]
     )
     by_queries = [
         (query, key)
-        for first, start, end, *shared in runs.query_tiles.tolist()
+        for first, start, end, *shared in runs.tiles[tiling].queries.tolist()
         for query in range(first, min(first + tile, end))
-        for key in [*range(*shared), *range(start, query + 1)]
+        for key in [*range(*shared), *range(start, query + 1)][-window:]
     ]
     by_keys = [
         (query, key)
-        for low, high, start, end in runs.key_tiles.tolist()
+        for low, high, start, end, gap in runs.tiles[tiling].keys.tolist()
         for query, key in product(range(start, end), range(low, high)[:tile])
-        if key <= query
+        if key <= query < key + gap + window
     ]
     assert sorted(by_queries) == sorted(by_keys) == want

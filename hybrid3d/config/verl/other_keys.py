@@ -86,7 +86,7 @@ ROWS = [
     ),
     # The model and its tokenizer.
     Row("*.attn_implementation", OWN_ATTENTION),
-    Row(_in_model_config("*.model_config *.moe_config .use_cache .output_*"), OFF),
+    Row(_in_model_config("*.model_config *.moe_config *.use_cache *.output_*s"), OFF),
     Row(
         _in_model_config(".*dropout .*pdrop .*.freeze_moe_router"),
         OFF,
@@ -94,9 +94,9 @@ ROWS = [
         is_off=lambda _, value: not value,
     ),
     Row(
-        _in_model_config(".*"),
+        "reward*.model.override_config.* @ref.model.override_config.*",
         OFF,
-        unsupported="overriding the model's config.json",
+        unsupported="overriding this model's config.json",
         is_off=lambda *_: False,
     ),
     Row("*.attention_backend", OWN_ATTENTION),

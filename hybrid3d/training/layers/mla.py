@@ -43,7 +43,7 @@ class MultiLatentAttention(nn.Module):
             heads * mla.v_head_dim, hidden_size, input_is_parallel=True, **common
         )
 
-    def forward(self, hidden: Tensor, *, packed_seq_params: PackedRow, **_: Any) -> Any:
+    def forward(self, hidden: Tensor, packed_seq_params: PackedRow) -> Any:
         packed, mla = packed_seq_params, self.mla
         nope_dim = mla.qk_nope_head_dim
         q, kv, k_rope = F.linear(hidden, self.down.weight).split(self.down_sizes, dim=-1)
@@ -57,9 +57,8 @@ class MultiLatentAttention(nn.Module):
 
             The result stays de-interleaved, which does not change query-key dot products.
             """
-            return Rope.apply(
-                torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1), packed.cos, packed.sin
-            )
+            halves = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
+            return Rope.apply(halves, *packed.cos_sin[mla.rope])
 
         q = torch.cat([q[..., :nope_dim], rotate(q[..., nope_dim:])], dim=-1)
         k = torch.cat([kv[..., :nope_dim], rotate(k_rope).expand(-1, q.shape[1], -1)], dim=-1)

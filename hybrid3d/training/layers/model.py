@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +12,13 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hybrid3d.job.role import Role
 from hybrid3d.models.pieces import ParamShard
 from hybrid3d.models.shards import padded_vocab_size, stage_shards
 from hybrid3d.training.activation_offload import offloaded_activations
 from hybrid3d.training.layers.heads import LogProbHead, ScalarHead
+from hybrid3d.training.layers.rope import frequencies_of
 from hybrid3d.training.layers.spec import layer_options, layer_spec
 from hybrid3d.training.layers.transformer import PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch
@@ -40,13 +38,13 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
     return TransformerConfig(
         num_layers=model.num_layers,
         hidden_size=model.hidden_size,
-        **layer_options(role),
+        **{"add_bias_linear": False} | layer_options(role),
         normalization="RMSNorm",
         layernorm_epsilon=model.final_norm.eps,
+        layernorm_zero_centered_gamma=model.final_norm.zero_centered,
         gated_linear_unit=True,
         activation_func=F.silu,
         use_te_activation_func=True,  # that is, the one in the layer spec
-        add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         bf16=dtype == torch.bfloat16,
@@ -69,19 +67,6 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         disable_parameter_transpose_cache=True,
         **(recompute if role.recompute and role.strategy == "megatron" else {}),
     )
-
-
-def _rope(folder: Path, rotary_dim: int) -> tuple[Tensor, float]:
-    """Return a model's RoPE inverse frequencies, and the factor that scales its cos and sin."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    config.head_dim = rotary_dim  # vLLM rotates this many, whatever the config says
-    if (kind := config.rope_parameters["rope_type"]) != "default":
-        frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
-        if kind == "yarn":  # vLLM applies attn_factor, and transformers ignores it
-            factor *= config.rope_parameters.get("attn_factor", 1)
-        return frequencies, factor
-    exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
-    return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
 
 
 class _SparseEmbeddingGradient(TorchFunctionMode):
@@ -126,9 +111,12 @@ class PackedModel(GPTModel):
         for module in self.decoder.modules():
             if hasattr(module, "fuse_wgrad_accumulation"):
                 module.fuse_wgrad_accumulation = role.training is not None
-        (rotary_dim,) = {layer.mixer.rotary_dim for layer in model.layer_counts}  # one RoPE table
-        frequencies, self.rope_factor = _rope(role.folder, rotary_dim)
-        self.frequencies = frequencies.to(device)
+        ropes = {r: frequencies_of(r) for layer in model.layer_counts if (r := layer.mixer.rope)}
+        self._ropes = {rope: (found.to(device), factor) for rope, (found, factor) in ropes.items()}
+        # Both libraries round this to the model's precision.
+        self._embedding_scale = torch.tensor(
+            model.embedding_scale, dtype=config.params_dtype
+        ).item()
         self.output_layer: nn.Module
         if self.post_process and model.head == "scalar":
             self.output_layer = ScalarHead(config, self.tp_group)
@@ -167,18 +155,19 @@ class PackedModel(GPTModel):
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """Return the head's outputs on the last stage, and hidden states on any other."""
-        angles = batch.positions[:, None].float() * self.frequencies
-        cos, sin = angles.cos() * self.rope_factor, angles.sin() * self.rope_factor
-        routing = {}
+        cos_sin, routing, device = {}, {}, batch.ids.device
+        for rope, (frequencies, factor) in self._ropes.items():
+            angles = batch.positions[:, None].float() * frequencies
+            cos_sin[rope] = angles.cos() * factor, angles.sin() * factor
         if batch.routing is not None:  # sequence parallelism splits the tokens
-            own = batch.routing.chunk(self.tp_group.size())[self.tp_group.rank()].to(cos.device)
+            own = batch.routing.chunk(self.tp_group.size())[self.tp_group.rank()].to(device)
             routing = dict(zip(batch.routed_layers, own.unbind(1), strict=True))
-        packed = PackedRow(runs=batch.attention, cos=cos, sin=sin, routing=routing)
+        packed = PackedRow(runs=batch.attention, cos_sin=cos_sin, routing=routing)
         with _SparseEmbeddingGradient():
             hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
+        if hidden is not None and self._embedding_scale != 1:
+            hidden = hidden * self._embedding_scale
         offloading = self._offloads and torch.is_grad_enabled()
-        with (
-            offloaded_activations(angles.device, self.post_process) if offloading else nullcontext()
-        ):
+        with offloaded_activations(device, self.post_process) if offloading else nullcontext():
             hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=packed)
         return self.output_layer(hidden, batch) if self.post_process else hidden

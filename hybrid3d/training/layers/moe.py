@@ -7,20 +7,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hybrid3d.kernels.swiglu import SwiGlu
-from hybrid3d.models.mlp import GroupedRouting, MoEConfig
+from hybrid3d.models.mlp import ClampedMoEConfig, GroupedRouting, MoEConfig
 from hybrid3d.training.layers.transformer import new_weight
+
+CLAMP, SIGMOID_SCALE = 7.0, 1.702  # of gpt-oss's SwiGLU
 
 
 class Router(nn.Module):
     """Chooses each token's experts in fp32, with no auxiliary loss and no dropped tokens."""
 
-    bias: Tensor  # for grouped routing; the engine sets it from the model's constants
+    expert_bias: Tensor  # for grouped routing; the engine sets it from the model's constants
 
     def __init__(self, moe: MoEConfig, config: Any, **_: Any) -> None:
         super().__init__()
         self.moe = moe
         self.weight = new_weight(config, moe.num_experts, config.hidden_size)
-        self.weight.sequence_parallel = config.sequence_parallel
+        self.bias = (
+            new_weight(config, moe.num_experts) if isinstance(moe, ClampedMoEConfig) else None
+        )
+        for parameter in self.parameters():
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
         # The number of tokens sent to each expert in the updates since this was last zeroed.
         self.load = torch.zeros(moe.num_experts, device=torch.cuda.current_device())
         self.replayed: Tensor | None = None  # each token's experts in the next call; -1 if free
@@ -32,8 +38,9 @@ class Router(nn.Module):
         """Return each token's weight for each expert, and the mask of its chosen experts."""
         moe, groups = self.moe, self.moe.grouped_routing
         logits = F.linear(hidden.flatten(0, 1).float(), self.weight.float())
+        logits = logits if self.bias is None else logits + self.bias
         scores = logits.sigmoid() if groups else logits.softmax(dim=-1)
-        ranked = _in_best_groups(scores.detach() + self.bias, groups) if groups else scores
+        ranked = _in_best_groups(scores.detach() + self.expert_bias, groups) if groups else scores
         chosen = ranked.topk(moe.top_k, dim=-1).indices
         if self.replayed is not None:
             chosen, self.replayed = torch.where(self.replayed < 0, chosen, self.replayed), None
@@ -74,6 +81,34 @@ class Experts(nn.Module):
         """
         inner = SwiGlu.apply(_grouped_linear(tokens, self.gate_and_up, counts))
         return _grouped_linear((inner * weights[:, None]).to(tokens.dtype), self.down, counts), None
+
+
+class ClampedExperts(Experts):
+    """Runs a rank's experts of gpt-oss, which have biases and a clamped SwiGLU."""
+
+    def __init__(self, num_local_experts: int, config: Any, pg_collection: Any) -> None:
+        super().__init__(num_local_experts, config)
+        tp = pg_collection.expt_tp
+        own = config.hidden_size // tp.size()
+        self.gate_and_up_bias = new_weight(config, *self.gate_and_up.shape[:2])
+        self.down_bias = new_weight(config, num_local_experts, own)
+        self.gate_and_up_bias.allreduce = self.down_bias.allreduce = False
+        self._others = own * tp.rank(), own * (tp.size() - 1 - tp.rank())  # other ranks' columns
+
+    def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        # Adding a bias as a product with this sums its gradient in fp32, as indexing would not.
+        identity = torch.eye(len(counts), dtype=tokens.dtype, device=tokens.device)
+        repeats = counts.to(tokens.device, non_blocking=True)
+        one_hot = identity.repeat_interleave(repeats, dim=0, output_size=len(tokens))
+        both = _grouped_linear(tokens, self.gate_and_up, counts).addmm(
+            one_hot, self.gate_and_up_bias
+        )
+        gate, up = both.unflatten(1, (both.shape[1] // 2, 2)).unbind(2)
+        gate = gate.clamp(max=CLAMP)
+        inner = (up.clamp(-CLAMP, CLAMP) + 1) * gate * torch.sigmoid(SIGMOID_SCALE * gate)
+        inner, one_hot = ((x * weights[:, None]).to(tokens.dtype) for x in (inner, one_hot))
+        output = _grouped_linear(inner, self.down, counts)
+        return output.addmm(one_hot, F.pad(self.down_bias, self._others)), None
 
 
 def _grouped_linear(tokens: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:

@@ -4,63 +4,28 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import ModuleSpec, TransformerLayer
+from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 
 from hybrid3d.job.role import Role
 from hybrid3d.models.attention import AttentionConfig, MLAConfig
+from hybrid3d.models.delta_net import GatedDeltaNetConfig
 from hybrid3d.models.layer import Sublayer
-from hybrid3d.models.mlp import DenseMLPConfig, MoEConfig
+from hybrid3d.models.mlp import ClampedMoEConfig, DenseMLPConfig, MoEConfig
+from hybrid3d.training.layers.attention import PackedSelfAttention
+from hybrid3d.training.layers.delta_net import GatedDeltaNet
+from hybrid3d.training.layers.layer import Layer
 from hybrid3d.training.layers.mla import MultiLatentAttention
-from hybrid3d.training.layers.moe import Experts, Router
-from hybrid3d.training.layers.transformer import (
-    GatedActivation,
-    PackedAttention,
-    PackedSelfAttention,
-    RMSNorm,
-)
+from hybrid3d.training.layers.moe import ClampedExperts, Experts, Router
+from hybrid3d.training.layers.transformer import GeGluActivation, RMSNorm, SwiGluActivation
 
-
-class Layer(TransformerLayer):
-    """Extends Megatron's layer with routing replay, and with recomputation that suits FSDP.
-
-    `routing_index` is the layer's position among the model's expert layers, or None if it is
-    dense. `built` is called with the finished layer before the next one is allocated.
-    """
-
-    def __init__(
-        self,
-        built: Callable[[nn.Module], None],
-        recompute: bool,
-        routing_index: int | None,
-        **options: Any,
-    ) -> None:
-        super().__init__(**options)
-        self._recompute, self._routing_index = recompute, routing_index
-        built(self)
-
-    def forward(self, hidden_states: Tensor, **options: Any) -> Any:
-        run: Any = partial(self._forward, **options)
-        if self._recompute and torch.is_grad_enabled():
-            return checkpoint(run, hidden_states, use_reentrant=False, early_stop=False)
-        return run(hidden_states)
-
-    def _forward(self, hidden_states: Tensor, **options: Any) -> Any:
-        """Give the router the experts that generation chose, if there are any, and run the layer.
-
-        A recomputation does both again, since other micro-batches may have used the router since.
-        """
-        routing = options["packed_seq_params"].routing
-        if routing and self._routing_index is not None:
-            self.mlp.router.replayed = routing[self._routing_index]
-        return super().forward(hidden_states, **options)
+ACTIVATIONS = {"swiglu": SwiGluActivation, "geglu": GeGluActivation}
 
 
 class MegatronSublayer(NamedTuple):
@@ -87,14 +52,13 @@ def _attention(attention: AttentionConfig, role: Role) -> MegatronSublayer:
     module = _default_submodules().self_attention
     module.module, parts = PackedSelfAttention, module.submodules
     parts.linear_qkv, parts.linear_proj = _linear_classes(role)
-    parts.core_attention = PackedAttention
-    if attention.qk_norm:
-        parts.q_layernorm = parts.k_layernorm = RMSNorm
+    parts.core_attention, module.params = IdentityOp, module.params | {"attention": attention}
     options = {
         "num_attention_heads": attention.num_attention_heads,
         "num_query_groups": attention.num_key_value_heads,
         "kv_channels": attention.head_dim,
-        "qk_layernorm": attention.qk_norm,
+        "qk_layernorm": bool(attention.qk_norm),  # which has their gradients summed over TP
+        "attention_output_gate": attention.output_gate,
         "add_qkv_bias": attention.qkv_bias,
     }
     return MegatronSublayer(module, options)
@@ -105,19 +69,25 @@ def _mla(mla: MLAConfig, role: Role) -> MegatronSublayer:
     return MegatronSublayer(ModuleSpec(MultiLatentAttention, params={"mla": mla}), options)
 
 
+def _delta_net(mixer: GatedDeltaNetConfig, role: Role) -> MegatronSublayer:
+    settings = {"mixer": mixer, "linear_classes": _linear_classes(role)}
+    return MegatronSublayer(ModuleSpec(GatedDeltaNet, params=settings), {})
+
+
 def _dense_mlp(mlp: DenseMLPConfig, role: Role) -> MegatronSublayer:
     module = _default_submodules().mlp
     module.submodules.linear_fc1, module.submodules.linear_fc2 = _linear_classes(role)
-    module.submodules.activation_func = GatedActivation
-    return MegatronSublayer(module, {"ffn_hidden_size": mlp.intermediate_size})
+    module.submodules.activation_func = ACTIVATIONS[mlp.activation]
+    options = {"ffn_hidden_size": mlp.intermediate_size, "add_bias_linear": mlp.bias}
+    return MegatronSublayer(module, options)
 
 
 def _moe(moe: MoEConfig, role: Role) -> MegatronSublayer:
     shared = MLPSubmodules(
-        ColumnParallelLinear, activation_func=GatedActivation, linear_fc2=RowParallelLinear
+        ColumnParallelLinear, activation_func=SwiGluActivation, linear_fc2=RowParallelLinear
     )
     parts = MoESubmodules(
-        experts=Experts,
+        experts=ClampedExperts if isinstance(moe, ClampedMoEConfig) else Experts,
         shared_experts=ModuleSpec(SharedExpertMLP, submodules=shared),
         router=partial(Router, moe),
     )
@@ -125,6 +95,7 @@ def _moe(moe: MoEConfig, role: Role) -> MegatronSublayer:
         "num_moe_experts": moe.num_experts,
         "moe_ffn_hidden_size": moe.intermediate_size,
         "moe_shared_expert_intermediate_size": moe.shared_intermediate_size or None,
+        "moe_shared_expert_gate": moe.shared_gate,
         "moe_router_topk": moe.top_k,
         "moe_router_pre_softmax": True,  # or a top k of 1 is refused; our router ignores it
         "moe_token_dispatcher_type": "alltoall",
@@ -137,8 +108,10 @@ def _moe(moe: MoEConfig, role: Role) -> MegatronSublayer:
 SUBLAYERS: dict[type[Sublayer], Callable[[Any, Role], MegatronSublayer]] = {
     AttentionConfig: _attention,
     MLAConfig: _mla,
+    GatedDeltaNetConfig: _delta_net,
     DenseMLPConfig: _dense_mlp,
     MoEConfig: _moe,
+    ClampedMoEConfig: _moe,
 }
 
 
@@ -164,11 +137,13 @@ def layer_spec(role: Role, index: int, built: Callable[[nn.Module], None]) -> Mo
     """Return the megatron-core spec from which the model's layer with this index is built."""
     layer, expert_layers = role.model.layers[index], role.model.expert_layers
     parts = _default_submodules()
-    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
+    parts.input_layernorm = RMSNorm if layer.input_norm else IdentityOp
+    parts.pre_mlp_layernorm = RMSNorm if layer.pre_mlp_norm else IdentityOp
     parts.self_attention = _translate(layer.mixer, role).module
     parts.mlp = _translate(layer.mlp, role).module
     settings = {
         "built": built,
+        "post_norms": bool(layer.post_norm),
         # Megatron recomputes around a layer, where FSDP would take it for another forward pass.
         "recompute": role.recompute and role.strategy == "fsdp2",
         "routing_index": expert_layers.index(index) if index in expert_layers else None,

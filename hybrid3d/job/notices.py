@@ -1,0 +1,40 @@
+"""Lists the settings that have no effect, or less than usual, because of what the models are."""
+
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
+
+from hybrid3d.config import Config
+from hybrid3d.config.defaults import is_left_out
+from hybrid3d.config.keys import PATH_KEYS, ROLLOUT
+from hybrid3d.config.vllm_arguments import FOR_RECURRENT_LAYERS, SECTION
+from hybrid3d.errors import InputError
+from hybrid3d.job.role import Role
+from hybrid3d.models.families import read_model_spec
+
+
+def model_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
+    """Yield the notices about a job's settings that depend on its models."""
+    rollout, recurrent = config.rollout, roles["actor"].model.recurrent
+    caching = f"{ROLLOUT}.enable_prefix_caching"
+    if recurrent and rollout.enable_prefix_caching and not is_left_out(config, caching):
+        yield f"no effect (the model has recurrent layers): {caching}"
+    if recurrent and roles["actor"].share_prompts:
+        yield "the recurrence of Gated DeltaNet layers runs over a prompt once for each response"
+    for name in FOR_RECURRENT_LAYERS:
+        if name in rollout.engine_kwargs.vllm and not recurrent:
+            yield f"no effect (the model has no recurrent layers): {SECTION}.{name}"
+    for role in roles.values():
+        if role.training:
+            key = PATH_KEYS[role.name].replace(".path", ".override_config")
+            overrides = attrgetter(key)(config)
+            if idle := [name for name in overrides if _changes_nothing(role, overrides, name)]:
+                names = ", ".join(f"{key}.{name}" for name in idle)
+                yield f"no effect (the model computes the same; an export records it): {names}"
+
+
+def _changes_nothing(role: Role, overrides: dict[str, object], name: str) -> bool:
+    others = {key: value for key, value in overrides.items() if key != name}
+    try:
+        return read_model_spec(role.folder, role.model.head, others) == role.model
+    except InputError:
+        return False
