@@ -167,8 +167,8 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         _bench,
         "time a workload, and print JSON",
-        "[grpo-1.5b | ppo-1.5b | long-tail-1.5b | grpo-7b | ppo-7b | grpo-moe | tiny | switch | "
-        "plan] [key=value ...]",
+        "[grpo-1.5b | ppo-1.5b | long-tail-1.5b | agent-1.5b | grpo-7b | ppo-7b | grpo-moe | "
+        "grpo-qwen3.5-2b | tiny | switch | plan] [key=value ...]",
     )
     bench.add_argument("--model", help="another shape: 1.5b, 7b, 30b-a3b-cut, 671b, small, tiny")
     bench.add_argument("--steps", type=int, help="timed steps or round trips, after a warm-up")

@@ -13,6 +13,7 @@ import torch
 from hybrid3d.batch.batch import Batch
 from hybrid3d.bench.workloads import write_model
 from hybrid3d.config import load_config
+from hybrid3d.models.families import read_model_spec
 from tests import oracle, ranks, tiny
 from tests.batches import batch_of, by_hand
 from tests.checkpoints import resume_and_save, stored
@@ -152,6 +153,45 @@ def test_experts_stay_together_over_five_large_updates(family, ep, models, job, 
     )
     plain.step(plain.with_routing(samples, routing))
     print(oracle.assert_same_gradients([r[1] for r in results], plain.gradients["actor"], 0.2))
+
+
+WIDE = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+WIDE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+WIDE_EXPERTS = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+KERNEL_SHAPES = {
+    "qwen3_5": WIDE,
+    "qwen3_5_moe": WIDE | WIDE_EXPERTS,
+    "qwen3_next": WIDE | WIDE_EXPERTS,
+    "glm4_moe": {"moe_intermediate_size": 128},
+    "gpt_oss": {},
+    "gemma3": {"head_dim": 256},
+    "mistral": {},
+    "olmo3": {},
+    "kimi_k2": tiny.GPU_DEEPSEEK,
+}
+
+
+def fit_and_measure_weights(world, overrides):
+    from hybrid3d.bench.memory import weight_memory
+
+    with ranks.trainer_for(world, overrides) as trainer:
+        ranks.loop(trainer).fit()
+        return weight_memory(trainer.session.engines.manager, world.device)
+
+
+@pytest.mark.parametrize("family", KERNEL_SHAPES)
+def test_each_family_trains_in_bf16_on_one_copy_of_the_weights(family, models, job, tmp_path):
+    if family.startswith("qwen3") and not find_spec("fla"):
+        pytest.skip("needs fla-core")
+    model = models(family, **tiny.GPU_SHAPE | {"num_hidden_layers": 3} | KERNEL_SHAPES[family])
+    replay = {"actor__router_replay__mode": "R3"} if read_model_spec(model).moe else {}
+    overrides = job(model, steps=3, actor__optim__lr=2e-3, actor__use_kl_loss=True, **replay)
+    (memory,) = ranks.run(1, fit_and_measure_weights, overrides, gpu=True)
+    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    gaps = [row["rollout/logprob_diff_mean"] for row in metrics]
+    print(json.dumps(memory | {"logprob_diff_mean": gaps}))
+    assert max(gaps) < 0.05 < metrics[-1]["actor/kl_loss"]
+    assert memory["peak_weight_ratio"] <= 1.2 and metrics[-1]["switch/recoveries"] == 0
 
 
 def test_a_run_resumes_under_either_layer_spec(models, job, tmp_path):

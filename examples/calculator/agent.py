@@ -9,7 +9,9 @@ FACTORS = {"a": {"type": "integer"}, "b": {"type": "integer"}}
 MULTIPLY = {"name": "multiply", "parameters": {"type": "object", "properties": FACTORS}}
 
 
-def multiply(arguments: str) -> str:
+def run_tool(name: str, arguments: str) -> str:
+    if name != "multiply":
+        return "the only tool is multiply"
     try:
         factors = json.loads(arguments)
         return str(int(factors["a"]) * int(factors["b"]))
@@ -30,5 +32,5 @@ async def solve(row: dict[str, Any], base_url: str, api_key: str) -> None:
             if not message.tool_calls:
                 return
             for call in message.tool_calls:
-                reply = multiply(call.function.arguments)
+                reply = run_tool(call.function.name, call.function.arguments)
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": reply})

@@ -15,6 +15,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "1.5b": KNOWN["Qwen/Qwen2.5-1.5B"],
     "7b": KNOWN["Qwen/Qwen2-7B"],
     "30b-a3b-cut": KNOWN["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4},  # The full model has 48.
+    "qwen3.5-2b": KNOWN["Qwen/Qwen3.5-2B"],
     "671b": KNOWN["deepseek-ai/DeepSeek-V3"],
     "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # It has 61M parameters.
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
@@ -121,6 +122,7 @@ WORKLOADS = {
             "critic.ppo_max_token_len_per_gpu=3072",
         ),
     ),
+    "grpo-qwen3.5-2b": Workload("qwen3.5-2b", prompts=128, samples=5),
     "grpo-moe": Workload("30b-a3b-cut", prompts=128, samples=5),
     "tiny": Workload("tiny", prompts=4, samples=2, prompt_tokens=16, response_tokens=8),
 }
@@ -165,5 +167,5 @@ def write_model(folder: Path, shape: str) -> None:
         for start, (name, size) in zip(starts, sizes.items(), strict=True)
     }
     for name in (name for name in tensors if name.endswith("norm.weight")):
-        tensors[name].fill_(1)
+        tensors[name].fill_(not model.final_norm.zero_centered or ".linear_attn." in name)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -5,10 +5,11 @@ from operator import attrgetter
 
 from hybrid3d.config import Config
 from hybrid3d.config.defaults import is_left_out
-from hybrid3d.config.keys import PATH_KEYS, ROLLOUT
+from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.config.vllm_arguments import FOR_RECURRENT_LAYERS, SECTION
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import Role
+from hybrid3d.job.roles import overrides_key
 from hybrid3d.models.families import read_model_spec
 
 
@@ -25,7 +26,7 @@ def model_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
             yield f"no effect (the model has no recurrent layers): {SECTION}.{name}"
     for role in roles.values():
         if role.training:
-            key = PATH_KEYS[role.name].replace(".path", ".override_config")
+            key = overrides_key(role.name)
             overrides = attrgetter(key)(config)
             if idle := [name for name in overrides if _changes_nothing(role, overrides, name)]:
                 names = ", ".join(f"{key}.{name}" for name in idle)

@@ -35,6 +35,18 @@ def read_model(
     return folder, read_model_spec(folder, head, overrides)
 
 
+def overrides_key(name: str) -> str:
+    """Return the key whose values replace those in the config.json of the actor or the critic."""
+    return PATH_KEYS[name].replace(".path", ".override_config")
+
+
+def read_role(config: Config, name: str, read: Reader) -> tuple[Path, ModelSpec]:
+    """Return the folder and architecture of the actor, the critic or the reward model."""
+    overrides = {} if name == "reward_model" else attrgetter(overrides_key(name))(config)
+    head: Head = "tokens" if name == "actor" else "scalar"
+    return read(name, attrgetter(PATH_KEYS[name])(config), head, overrides)
+
+
 def resolve_roles(config: Config, ranks: int, read: Reader) -> dict[str, Role]:
     """Return, by name, the role of each model that the config needs, laid out on `ranks` ranks."""
     actor, ref = _actor_and_reference(config, ranks, read)
@@ -97,7 +109,7 @@ def _training_fields(section: Trained, key: str, layout: Layout, config: Config)
 
 
 def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role, Role | None]:
-    folder, model = read("actor", config.model.path, "tokens", config.model.override_config)
+    folder, model = read_role(config, "actor", read)
     if (replay := config.actor.router_replay.mode == "R3") and not model.moe:
         raise InputError(f"{ACTOR}.router_replay.mode is set, but the model has no experts")
     if replay and all(x.mixer.sliding_window or not x.mixer.rope for x in model.layer_counts):
@@ -128,7 +140,7 @@ def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role
 def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | None:
     if not (critic := config.critic).enable:
         return None
-    folder, model = read("critic", critic.model.path, "scalar", critic.model.override_config)
+    folder, model = read_role(config, "critic", read)
     layout = training_layout(critic.megatron, "critic", model, ranks)
     if model.vocab_size < actor.model.vocab_size:
         raise InputError(
@@ -156,7 +168,7 @@ def _reward_model(config: Config, ranks: int, read: Reader) -> Role | None:
     if not (section := config.reward.reward_model).enable:
         return None
     key = "reward.reward_model"
-    folder, model = read("reward_model", section.model_path, "scalar", {})
+    folder, model = read_role(config, "reward_model", read)
     if len(labels := model.config.get("id2label") or [0]) != 1:
         raise InputError(f"{key}.model_path: the model has {len(labels)} labels, not one")
     layout = training_layout(section.megatron, key, model, ranks)

@@ -51,11 +51,11 @@ class ModelFiles(TensorFiles):
         return key in self.headers or key + MXFP4_BLOCKS in self.headers
 
     def expected_shapes(self, place: Stored) -> dict[str, Shape]:
-        """Return the tensors that the files need for one of the model's, as they have encoded it."""
+        """Return the tensors that the files need for one of the model's, in their encoding."""
         key, shape = place.key, place.shape
         if place.transposed and key + MXFP4_BLOCKS in self.headers:
             experts, columns, rows = shape
-            scales = experts, rows, -(-columns // MXFP4_BLOCK)
+            scales: Shape = experts, rows, -(-columns // MXFP4_BLOCK)
             return {key + MXFP4_BLOCKS: (*scales, MXFP4_BLOCK // 2), key + MXFP4_SCALES: scales}
         if not (key in self.headers and self.headers[key].fp8):
             return {key: shape}

@@ -32,6 +32,24 @@ DEEPSEEK: dict[str, Any] = {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 2048,
 }
+QWEN3_5_2B: dict[str, Any] = {"linear_num_value_heads": 16, **TIED}
+QWEN3_5_35B: dict[str, Any] = {
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+GLM_AIR: dict[str, Any] = {
+    "head_dim": 128,
+    "attention_bias": True,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1408,
+}
+GPT_OSS_20B: dict[str, Any] = {
+    "num_local_experts": 32,
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096},
+}
 KNOWN = {
     "Qwen/Qwen2.5-0.5B": config("qwen2", 24, 896, 4864, 14, 2, 151936, 32768, **TIED),
     "Qwen/Qwen2.5-1.5B": config("qwen2", 28, 1536, 8960, 12, 2, 151936, 32768, **TIED),
@@ -50,6 +68,12 @@ KNOWN = {
     "deepseek-ai/DeepSeek-V3": config(
         "deepseek_v3", 61, 7168, 18432, 128, 128, 129280, 163840, **DEEPSEEK
     ),
+    "Qwen/Qwen3.5-2B": config("qwen3_5_text", 24, 2048, 6144, 8, 2, 248320, 262144, **QWEN3_5_2B),
+    "Qwen/Qwen3.5-35B-A3B": config(
+        "qwen3_5_moe_text", 40, 2048, 512, 16, 2, 248320, 262144, **QWEN3_5_35B
+    ),
+    "zai-org/GLM-4.5-Air": config("glm4_moe", 46, 4096, 10944, 96, 8, 151552, 131072, **GLM_AIR),
+    "openai/gpt-oss-20b": config("gpt_oss", 24, 2880, 2880, 64, 8, 201088, 131072, **GPT_OSS_20B),
     "HuggingFaceTB/SmolLM2-135M": config("llama", 30, 576, 1536, 9, 3, 49152, 8192, **TIED),
 }
 

@@ -92,7 +92,7 @@ def _read_settings(config: HFConfig, support: RopeSupport) -> dict[str, Any]:
     if given.get("type", kind) != kind:
         raise config.error(f"rope_type={kind!r} contradicts type={given['type']!r}")
 
-    fixed = dict(FIXED)
+    fixed: dict[str, Any] = dict(FIXED)
     numbers = {"rope_theta": config.get("rope_theta", 1e4), **PARAMETERS[kind]}
     share = config.get("partial_rotary_factor") if support.partial else 1.0
     (numbers if support.partial else fixed)["partial_rotary_factor"] = share

@@ -6,16 +6,15 @@ from contextlib import suppress
 from functools import cache
 from itertools import product
 from math import gcd
-from operator import attrgetter
 from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.config.defaults import fill_in, is_left_out
-from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS
+from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve, resolve_in_place
 from hybrid3d.job.layouts import EP, EXPERT_TP, GENERATION_EP, GENERATION_TP, PP, TP
-from hybrid3d.job.roles import Reader, read_model
+from hybrid3d.job.roles import Reader, read_model, read_role
 from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner.estimate import (
     OPTIMIZER_OFFLOAD,
@@ -56,7 +55,9 @@ class Search:
     """Tries values for the keys that a config leaves out, without changing that config."""
 
     def __init__(self, config: Config, cluster: Cluster, load: Load, read: Reader = read_model):
-        self.cluster, self.load, self._read = cluster, load, cache(read)
+        self.cluster, self.load = cluster, load
+        read_once = cache(lambda name: read_role(config, name, read))
+        self._read: Reader = lambda name, *_: read_once(name)  # No candidate changes a model.
         self._fallbacks = Fallbacks(config)
         # Every candidate is filled into this one copy, since copying costs more than estimating.
         self._scratch = config.model_copy(deep=True)
@@ -105,7 +106,7 @@ class Search:
     def _layouts(self) -> Iterator[Settings]:
         """Yield each distinct choice of the parallel sizes that the user has left out."""
         ranks, config = self.cluster.ranks, self._scratch
-        model = self._read("actor", config.model.path, "tokens")[1]
+        model = read_role(config, "actor", self._read)[1]
         num_experts = model.moe.num_experts if model.moe else 1
         num_heads = gcd(*(layer.mixer.num_attention_heads for layer in model.layer_counts))
         has_experts = {ACTOR: True}  # by role's section; a dense actor's EP is always 1
@@ -114,7 +115,7 @@ class Search:
             ("reward_model", config.reward.reward_model),
         ):
             if section.enable:
-                spec = self._read(name, attrgetter(PATH_KEYS[name])(config), "scalar")[1]
+                spec = read_role(config, name, self._read)[1]
                 has_experts[ROLE_KEYS[name]] = bool(spec.moe)
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
         seen = []

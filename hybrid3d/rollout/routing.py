@@ -29,7 +29,7 @@ class RoutingLog:
         """Allocate a table of expert choices per KV cache slot, and hook the routers to it.
 
         Call this before CUDA graphs are captured. The table has a spare last block for padding
-        tokens, whose slot is -1. The slots are those of a full attention layer, as no other keeps all.
+        tokens, whose slot is -1. The slots are a full attention layer's, as no other keeps all.
         """
         groups = cache.kv_cache_groups
         full = (isinstance(group.kv_cache_spec, FullAttentionSpec) for group in groups)

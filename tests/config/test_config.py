@@ -568,7 +568,7 @@ def test_an_absurd_batch_is_refused_before_any_rank_starts(
 def test_a_recipes_model_thinks_only_if_it_has_room_to(path):
     recipe = yaml.safe_load(path.read_text())
     name, data = recipe["actor_rollout_ref"]["model"]["path"], recipe["data"]
-    thinks = any(family in name for family in ("Qwen3", "QwQ", "DeepSeek-R1"))
+    thinks = any(family in name for family in ("Qwen3", "QwQ", "DeepSeek-R1", "GLM", "gpt-oss"))
     if thinks and data.get("apply_chat_template_kwargs", {}).get("enable_thinking", True):
         assert data["max_response_length"] >= 8192
 
@@ -665,7 +665,7 @@ def test_a_job_that_does_not_fit_together_is_refused_by_name(changes, message, m
         ),
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"model_type": "qwen2"}, "head_dim=16"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": None}, "hidden_size"),
     ],
 )

@@ -107,11 +107,11 @@ def test_block_fp8_files_are_dequantised_and_exported_plain(models, job, tmp_pat
     extra = {"quantization_config": settings, "num_nextn_predict_layers": 1}
     model = rewritten(models("deepseek_v3"), tmp_path / "model", quantised, **extra)
     overrides = job(model, tp=2, steps=1, actor__optim__lr=0, trainer__save_freq=1)
-    assert "multi-token-prediction layer is left out" in ranks.run(2, ranks.just_fit, overrides)[0]
+    assert "pass through to exports" in ranks.run(2, ranks.just_fit, overrides)[0]
     export(tmp_path / "run/global_step_1", tmp_path / "export")
 
     stored = load_file(model / "model.safetensors")
-    for name, tensor in load_file(tmp_path / "export/model.safetensors").items():
+    for name, tensor in load_file(tmp_path / "export/model-00001-of-00002.safetensors").items():
         expected = stored[name].float()
         for row, scales in enumerate(stored.get(f"{name}_scale_inv", [])):
             for column, scale in enumerate(scales):
@@ -120,7 +120,8 @@ def test_block_fp8_files_are_dequantised_and_exported_plain(models, job, tmp_pat
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "export", output_loading_info=True
     )
-    assert not any(report.values()) and not hasattr(loaded.config, "quantization_config")
+    assert not report["missing_keys"] and not hasattr(loaded.config, "quantization_config")
+    assert set(report["unexpected_keys"]) <= {"model.layers.3.eh_proj.weight"}
 
 
 def test_fp8_without_its_scales_is_refused(models, tmp_path):

@@ -67,7 +67,7 @@ def every_nth_full(config: HFConfig, n: int, others: str) -> list[str]:
 def read_mixers(
     config: HFConfig, by_type: Mapping[str, Mixer], default: Sequence[str] = ()
 ) -> list[Mixer]:
-    """Return each layer's mixer by `layer_types`, or by `default`, or else the first of `by_type`."""
+    """Return each layer's mixer by `layer_types`, by `default`, or as the first of `by_type`."""
     count = config.size("num_hidden_layers")
     types = config.get("layer_types") or default or [next(iter(by_type))] * count
     if not isinstance(types, list) or len(types) != count:

@@ -1,0 +1,43 @@
+# GRPO on gpt-oss-20b, on 16 H100s. Check a change with: hybrid3d plan gpt-oss-20b.yaml
+data:
+  train_files: ~/data/gsm8k/train.parquet # hybrid3d data gsm8k
+  val_files: ~/data/gsm8k/test.parquet
+  train_batch_size: 256 # prompts per step
+  max_prompt_length: 512
+  max_response_length: 8192 # gpt-oss always reasons
+  filter_overlong_prompts: true
+  apply_chat_template_kwargs: {reasoning_effort: low}
+
+actor_rollout_ref:
+  model:
+    path: openai/gpt-oss-20b
+    enable_gradient_checkpointing: true
+  actor:
+    ppo_mini_batch_size: 64 # prompts per update
+    ppo_max_token_len_per_gpu: 16384 # lower it if memory runs out
+    optim: {lr: 1e-6}
+    use_kl_loss: true
+    router_replay: {mode: R3} # train on the experts that generation chose
+    megatron:
+      pipeline_model_parallel_size: 2
+      expert_model_parallel_size: 8
+      expert_tensor_parallel_size: 1
+  ref:
+    megatron: {param_offload: true}
+  rollout:
+    n: 8 # responses per prompt
+    tensor_model_parallel_size: 2
+    expert_parallel_size: 2
+    gpu_memory_utilization: 0.85 # generation weights and KV cache
+
+algorithm:
+  adv_estimator: grpo
+
+trainer:
+  nnodes: 2
+  n_gpus_per_node: 8
+  experiment_name: gpt-oss-20b
+  total_epochs: 15
+  test_freq: 10
+  save_freq: 20
+  max_actor_ckpt_to_keep: 2

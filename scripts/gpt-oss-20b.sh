@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# GRPO on gpt-oss-20b, on 16 H100s.  Usage: [sbatch] gpt-oss-20b.sh [--plan] [key=value ...]
+#SBATCH --nodes=2 --gpus-per-node=8 --ntasks-per-node=1 --exclusive --mem=0
+#SBATCH --signal=B:USR1@600 --requeue --open-mode=append
+root=${HYBRID3D_ROOT:-$(dirname "$0")/..}
+[ -e "$root/scripts/recipe.sh" ] || root=${SLURM_SUBMIT_DIR-.} # sbatch runs a copy of this file
+exec "$root/scripts/recipe.sh" gpt-oss-20b "$@"
