@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,17 +18,18 @@ TEMPLATES = Path(__file__).parent / "templates"
 
 def _train(options: argparse.Namespace) -> int:
     from hybrid3d.config import load_config
+    from hybrid3d.config.programs import SFT, TRAINING
     from hybrid3d.launch import launch, local_ranks
-    from hybrid3d.main_ppo import main
     from hybrid3d.parallel_state.environment import Place, under_launcher
     from hybrid3d.startup.rank import plan_job
 
+    module = "hybrid3d.main_sft" if options.sft else "hybrid3d.main_ppo"
     if under_launcher():
-        main(options.settings)
-    config = load_config(options.settings)
+        import_module(module).main(options.settings)
+    config = load_config(options.settings, program=SFT if options.sft else TRAINING)
     ranks = local_ranks(config)
     plan_job(config, Place(0, ranks, 0, ranks), [])  # refuse a bad config before any rank starts
-    return launch("hybrid3d.main_ppo", options.settings, ranks)
+    return launch(module, options.settings, ranks)
 
 
 def _eval(options: argparse.Namespace) -> int:
@@ -40,7 +42,7 @@ def _eval(options: argparse.Namespace) -> int:
         evaluate.main(options.settings, checkpoint, options.json)
     config = evaluate.load(options.settings, checkpoint, [])
     ranks = local_ranks(config)
-    evaluate.plan(checkpoint, config, Place(0, ranks, 0, ranks), [])  # refuse bad input early
+    evaluate.plan(config, Place(0, ranks, 0, ranks), [])  # refuse bad input early
     flags = [f"--checkpoint={checkpoint}"] * bool(checkpoint) + ["--json"] * options.json
     return launch("hybrid3d", ["eval", *flags, *options.settings], ranks)
 
@@ -76,7 +78,7 @@ def _doctor(options: argparse.Namespace) -> int:
 def _export(options: argparse.Namespace) -> int:
     from hybrid3d.checkpoint.export import export
 
-    export(options.checkpoint.expanduser(), options.out.expanduser())
+    export(options.checkpoint.expanduser(), options.out.expanduser(), options.merge, options.base)
     print(printable(f"wrote {options.out}"))
     return 0
 
@@ -121,7 +123,8 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run, settings=[])
         return command
 
-    with_settings("train", _train, "train a model")
+    with_settings("train", _train, "train a model by RL or distillation").set_defaults(sft=False)
+    with_settings("sft", _train, "fine-tune a model on conversations").set_defaults(sft=True)
 
     evaluate = with_settings("eval", _eval, "score a model or a checkpoint on data.val_files")
     evaluate.add_argument(
@@ -139,6 +142,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--prompt-tokens", type=_count, help="a typical length; default: the limit")
     plan.add_argument("--response-tokens", type=_count, help="likewise")
     plan.add_argument("--search", action="store_true", help="rank the layouts that are left open")
+    plan.add_argument("--sft", action="store_true", help="plan a job of `hybrid3d sft`")
     plan.add_argument("--json", action="store_true")
 
     init = commands.add_parser("init", help="write a template to edit, as NAME.yaml")
@@ -151,6 +155,8 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="a global_step_N folder")
     export.add_argument("out", type=Path, help="a new or empty folder")
+    export.add_argument("--merge", action="store_true", help="add LoRA adapters to their base")
+    export.add_argument("--base", help="the adapters' base model, if it has moved")
     export.set_defaults(run=_export)
 
     data = commands.add_parser("data", help="write a data set as verl's parquet rows")
@@ -168,9 +174,11 @@ def _parser() -> argparse.ArgumentParser:
         _bench,
         "time a workload, and print JSON",
         "[grpo-1.5b | ppo-1.5b | long-tail-1.5b | agent-1.5b | grpo-7b | ppo-7b | grpo-moe | "
-        "grpo-qwen3.5-2b | tiny | switch | plan] [key=value ...]",
+        "grpo-qwen3.5-2b | lora-7b | tiny | switch | plan] [key=value ...]",
     )
-    bench.add_argument("--model", help="another shape: 1.5b, 7b, 30b-a3b-cut, 671b, small, tiny")
+    bench.add_argument(
+        "--model", help="another shape: 1.5b, 7b, 14b, 30b-a3b-cut, 671b, small, tiny"
+    )
     bench.add_argument("--steps", type=int, help="timed steps or round trips, after a warm-up")
     bench.add_argument("--folder", type=Path, help="keep the model, prompts and metrics here")
     return parser

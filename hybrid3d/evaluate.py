@@ -14,9 +14,7 @@ from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import evaluation
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve
-from hybrid3d.job.roles import Overrides, Reader, read_model
-from hybrid3d.models.families import read_model_spec
-from hybrid3d.models.spec import Head, ModelSpec
+from hybrid3d.job.roles import Reader, read_model
 from hybrid3d.parallel_state.cluster import Cluster, local_card
 from hybrid3d.parallel_state.devices import hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import Place
@@ -61,20 +59,8 @@ def load(arguments: Sequence[str], checkpoint: Path | None, notices: list[str]) 
     return config
 
 
-def plan(
-    checkpoint: Path | None,
-    config: Config,
-    place: Place,
-    notices: list[str],
-    read_folder: Reader = read_model,
-) -> Job:
+def plan(config: Config, place: Place, notices: list[str], read: Reader = read_model) -> Job:
     """Build the evaluation's `Job`. On GPUs, an unset rollout TP size is chosen to fit memory."""
-
-    def read(name: str, path: str, head: Head, overrides: Overrides) -> tuple[Path, ModelSpec]:
-        if checkpoint and name == "actor":  # its folder has no weights, so it is no model by itself
-            return Path(path), read_model_spec(Path(path), head, overrides)
-        return read_folder(name, path, head, overrides)
-
     hide_gpus_if_asked(config.trainer.device)
     if not (card := local_card(place.local_size)):
         return resolve(config, place.size, read)
@@ -104,5 +90,5 @@ def main(arguments: Sequence[str], checkpoint: Path | None, as_json: bool) -> No
     run_rank(
         partial(evaluate, checkpoint, as_json, out),
         partial(load, arguments, checkpoint),
-        partial(plan, checkpoint),
+        plan,
     )

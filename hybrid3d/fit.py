@@ -3,14 +3,13 @@
 import logging
 from contextlib import closing
 
-from hybrid3d.batch.batch import Batch
 from hybrid3d.errors import RunError, StepError
 from hybrid3d.monitor.dumps import dump
 from hybrid3d.monitor.report import Report
-from hybrid3d.monitor.validation import validation_metrics
 from hybrid3d.ppo.trainer import Trainer
 from hybrid3d.runs.folder import root
 from hybrid3d.runs.stopping import StopRequest
+from hybrid3d.sft import SftTrainer
 from hybrid3d.training.learner import Metrics
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 class TrainingLoop:
     """Calls a trainer's `step` until the job is done. Every rank runs it."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer | SftTrainer) -> None:
         self._trainer, self._session = trainer, trainer.session
         self._config, self._world = trainer.config.trainer, trainer.session.world
         self._stop, session = StopRequest(root(self._config)), trainer.session
@@ -52,7 +51,7 @@ class TrainingLoop:
             self._session.step,
         )
         if session.feed.validation_size and (config.val_before_train or config.val_only):
-            report.step(session.step, self._validate())
+            report.step(session.step, self._trainer.validate(report))
         while session.step < session.total_steps and not config.val_only:
             self._check_report()
             if (status := self._stop_if_asked()) is not None:
@@ -85,33 +84,13 @@ class TrainingLoop:
                     dump(folder, session.step, batch.trajectories, session.decode, self._world)
         except StepError as error:  # reported before the next step, once this one is recorded
             self._report.problem = self._report.problem or str(error)
-        metrics |= self._performance(batch)
+        metrics |= self._trainer.performance(batch)
         self._report.record(session.step, metrics)
         return metrics
-
-    def _performance(self, batch: Batch) -> Metrics:
-        session = self._session
-        with session.timer("metrics"):
-            metrics = session.collector.replicas.take_metrics() | session.job.fallbacks.metrics()
-        flops = {name: learner.flops for name, learner in session.learners.items()}
-        metrics |= session.timer.metrics(batch.trajectories, flops)
-        if session.config.partial_rollouts:
-            metrics["training/off_policy/dropped_groups"] = session.collector.dropped
-        return metrics | {
-            "timing_s/update_weights": metrics["switch/to_generation_ms"] / 1e3,
-            "train/num_gen_batches": session.collector.rounds,
-            "training/global_step": session.step,
-            "training/epoch": session.feed.order.position.epoch,
-        }
 
     def _check_report(self) -> None:
         if problem := self._world.broadcast_from_rank0(lambda: self._report.problem):
             raise StepError(problem)
-
-    def _validate(self) -> Metrics:
-        trajectories = self._session.held_out_responses()
-        self._report.remember_answers(self._session.step, trajectories, self._session.decode)
-        return validation_metrics(trajectories, self._session.config.rollout.val_kwargs.n)
 
     def _stop_if_asked(self) -> int | None:
         """If any rank was asked to stop, save a checkpoint and return an exit status; else None."""
@@ -143,6 +122,6 @@ class TrainingLoop:
         if due(self._config.test_freq) and session.feed.validation_size:
             session.saver.finish()
             with session.timer("testing"):
-                metrics = self._validate()
+                metrics = self._trainer.validate(self._report)
         session.saver.finish(wait=False)
         return metrics | session.timer.take_phases()

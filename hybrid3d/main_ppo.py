@@ -65,13 +65,14 @@ def _first_difference(session: "Session") -> str | None:
     from hybrid3d.reshard.compare import checksums, first_difference
 
     job, actor, manager = session.job, session.engines.trained["actor"], session.engines.manager
-    assert manager is not None
+    assert manager and session.engines.replicas
     trained = checksums(((r, tensors["weight"]) for r, tensors in actor.state()), actor.dtype)
     with manager:
         weights = session.engines.replicas.engine.weights()
         generating = checksums(manager.generation_pieces(weights), actor.dtype)
-    names, groups = job.actor.model.shapes(), job.generation.groups()
-    return first_difference(names, trained, generating, groups, session.world)
+    updated = (weight for weight in job.actor.model.weights() if job.actor.trains(weight.megatron))
+    names = [name for weight in updated for name in weight.parts]
+    return first_difference(names, trained, generating, job.generation.groups(), session.world)
 
 
 def main(arguments: Sequence[str]) -> NoReturn:

@@ -32,6 +32,16 @@ def start_worker(module: str, descriptor: int) -> "subprocess.Popen[bytes]":
     )
 
 
+def supervised(command: list[str]) -> list[str]:
+    """Return a command line that runs this one, and kills it and its children if we end first."""
+    script = (
+        "import os, sys; sys.path.insert(0, sys.argv[1]); from hybrid3d.processes import "
+        "supervise; supervise(int(sys.argv[2]), 0, 1); os.execvp(sys.argv[3], sys.argv[3:])"
+    )
+    arguments = Path(__file__).parents[1], os.getpid()
+    return [sys.executable, "-P", "-c", script, *map(str, arguments), *command]
+
+
 def outlast_sigterm() -> None:
     """Ignore SIGTERM in this process, but not in those that it forks.
 

@@ -23,6 +23,7 @@ from hybrid3d.monitor.dumps import dump
 from hybrid3d.monitor.performance import Timer
 from hybrid3d.monitor.validation import validation_metrics
 from hybrid3d.parallel_state.world import World
+from hybrid3d.rollout.collector import Collector
 from hybrid3d.runs.folder import root
 from hybrid3d.startup.parts import Parts, open_for_generation, open_for_training
 from hybrid3d.startup.rank import start_in_users_process
@@ -75,7 +76,7 @@ class Session:
             parts = opener(job, world, resources)
             self._resources = resources.pop_all()
         self.tokenizer, self.feed, self.engines = parts.tokenizer, parts.feed, parts.engines
-        self.learners, self.collector, self._scorer = parts.learners, parts.collector, parts.scorer
+        self.learners, self._parts = parts.learners, parts
         self.decode, loaded = decoder(self.tokenizer), parts.loaded
         keep = config.trainer.max_actor_ckpt_to_keep or 0
         template = read_chat_template(config.model.custom_chat_template)
@@ -103,6 +104,11 @@ class Session:
         self.__exit__(None)
 
     @property
+    def collector(self) -> Collector:
+        assert self._parts.collector, "this session does not generate"
+        return self._parts.collector
+
+    @property
     def rank(self) -> int:
         return self.world.rank
 
@@ -126,8 +132,9 @@ class Session:
 
     def score(self, batch: Batch) -> Tensor:
         """Wait for the rewards, and return the score of every response of the batch."""
+        assert self._parts.scorer, "this session does not score"
         with self.timer("reward"):
-            self._scorer.finish(batch.trajectories)
+            self._parts.scorer.finish(batch.trajectories)
             return batch.scores
 
     def log_probs(self, batch: Batch) -> Tensor:
@@ -136,7 +143,34 @@ class Session:
 
     def reference_log_probs(self, batch: Batch) -> Tensor:
         """Return the reference model's log-prob of each of this rank's tokens."""
-        return self._forward("ref", "ref", batch)
+        if not self.job.actor.model.lora:
+            return self._forward("ref", "ref", batch)
+        with self.timer("ref"):
+            return self._engine("actor").forward_without_adapters(batch)[0]
+
+    def teacher_log_probs(self, batch: Batch) -> Tensor:
+        """Return the log-prob that its row's teacher gives to each of this rank's tokens."""
+        return self._teachers_outputs(batch)[0]
+
+    def add_teachers_outputs(self, batch: Batch) -> None:
+        """Add the teachers' log-probs to the batch's columns, and any top k that the loss needs."""
+        outputs, tokens = self._teachers_outputs(batch), batch.tokens
+        tokens.teacher_log_probs = outputs[0]
+        if self.config.distillation.top_k:
+            log_probs, ids = outputs[2:].T.chunk(2, dim=1)
+            tokens.teacher_top_log_probs, tokens.teacher_ids = log_probs, ids.long()
+
+    def _teachers_outputs(self, batch: Batch) -> Tensor:
+        distillation = self.config.distillation
+        if not (teachers := distillation.teachers):
+            raise InputError("this session has no teacher; set distillation.enabled=true")
+        outputs = torch.zeros(2 + 2 * distillation.top_k, len(batch.responses.run))
+        with self.timer("teacher"):
+            for name, teacher in teachers.items():
+                keys = (each.prompt.teacher_key for each in batch.trajectories)
+                if own := [i for i, key in enumerate(keys) if key in (None, teacher.key)]:
+                    outputs[:, batch.tokens_of(own)] = self._engine(name).forward(batch.select(own))
+        return outputs
 
     def values(self, batch: Batch) -> Tensor:
         """Return the critic's value of the state before each of this rank's response tokens."""
@@ -168,7 +202,15 @@ class Session:
         A checkpoint that is saved in the middle of the next step stores these.
         """
         self._position = self.feed.order.position
-        self._pending = [list(map(as_saved, group)) for group in self.collector.pending]
+        pending = self.collector.pending if self.config.generates else []
+        self._pending = [list(map(as_saved, group)) for group in pending]
+
+    def performance(self, batch: Batch) -> Metrics:
+        """End the step's timing, and return its times, throughput, memory and place in the run."""
+        flops = {name: learner.flops for name, learner in self.learners.items()}
+        metrics = self.job.fallbacks.metrics() | self.timer.metrics(batch.trajectories, flops)
+        epoch = self.feed.order.position.epoch
+        return metrics | {"training/global_step": self.step, "training/epoch": epoch}
 
     def validate(self) -> Metrics:
         """Generate and score responses to `data.val_files`, and return the metrics."""
@@ -202,6 +244,8 @@ class Session:
                 "kl_coefficient": self.kl_coefficient,
                 "schedule_steps": {name: each.steps_done for name, each in self.learners.items()},
             }
+            if adapters := self._parts.adapters:
+                run["lora"] = adapters.model_dump()
             pending = None
             if groups := self._pending:
                 places = self.feed.places_of([group[0].prompt for group in groups])
@@ -213,10 +257,10 @@ class Session:
             self.saver.finish()
         return folder
 
-    def export(self, folder: str | Path) -> None:
-        """Save a checkpoint, and write the actor from it as a Hugging Face folder."""
-        checkpoint = self.save()
-        self.world.broadcast_from_rank0(lambda: export(checkpoint, Path(folder).expanduser()))
+    def export(self, folder: str | Path, merge: bool = False) -> None:
+        """Save a checkpoint, and write the actor from it as `hybrid3d export` does."""
+        checkpoint, target = self.save(), Path(folder).expanduser()
+        self.world.broadcast_from_rank0(lambda: export(checkpoint, target, merge))
 
     def _engine(self, role: str) -> Any:
         if engine := (self.engines.trained | self.engines.frozen).get(role):

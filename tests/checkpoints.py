@@ -1,8 +1,10 @@
 """Reading and comparing what runs have stored."""
 
+from dataclasses import replace
+
 import torch
 
-from hybrid3d.checkpoint.format import KINDS, checkpoint_files
+from hybrid3d.checkpoint.format import KINDS, checkpoint_files, read_summary
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.pieces import Region
 from tests import ranks, tiny
@@ -13,7 +15,11 @@ def stored(checkpoint):
     tensors = {}
     for role in (path.parent.name for path in checkpoint.glob("*/huggingface")):
         head = "tokens" if role == "actor" else "scalar"
-        shapes = read_model_spec(checkpoint / role / "huggingface", head).shapes()
+        model = read_model_spec(checkpoint / role / "huggingface", head)
+        shapes = model.shapes()
+        if role == "actor" and (lora := read_summary(checkpoint).lora):
+            adapted = replace(model, lora=lora.config).shapes()
+            shapes = {name: adapted[name] for name in adapted.keys() - shapes.keys()}
         for kind in KINDS:
             files = checkpoint_files(checkpoint, role, kind)
             for name, shape in shapes.items():

@@ -34,7 +34,10 @@ def as_stored(model, value=lambda parameter: parameter.data):
     for name, parameter in model.named_parameters():
         if name.startswith(("model.visual.", "model.vision_tower.", "model.multi_modal_")):
             continue
-        name = name.replace(".language_model.", ".")
+        if not parameter.requires_grad:  # under LoRA
+            continue
+        name = name.replace(".language_model.", ".").replace(".default.", ".")
+        name = name.removeprefix("base_model.model.")
         layer, _, kind = name.rpartition(".experts.")
         for index, expert in enumerate(value(parameter) if layer else []):
             if model.config.model_type == "gpt_oss":
@@ -196,14 +199,15 @@ def adamw(model, optim):
 class Run:
     """Samples are dicts with uid, prompt_ids, response_ids and score, as the dumps have them."""
 
-    def __init__(self, config):
+    def __init__(self, config, actor=None):
         self.config = config
-        self.models = {"actor": load(config.model.path, **config.model.override_config)}
+        self.models = {"actor": actor or load(config.model.path, **config.model.override_config)}
         if config.critic.enable:
             self.models["critic"] = Critic(config.critic.model.path)
         self.settings = {"actor": config.actor, "critic": config.critic}
         self.optimizers = {k: adamw(m, self.settings[k].optim) for k, m in self.models.items()}
         self.reference = load(config.model.path, **config.model.override_config)
+        self.teachers = {t.key: load(t.model_path) for t in config.distillation.teachers.values()}
         self.kl_coefficient = config.algorithm.kl_ctrl.kl_coef
         self.gradients = {name: [] for name in self.models}
         self.norms, self.advantages = {name: [] for name in self.models}, []
@@ -314,10 +318,41 @@ class Run:
         policy_loss = aggregate("seq-mean-token-mean" if gspo else mode, policy, scale)
         self.logged["actor/pg_loss"].append(policy_loss.item())
         self.logged["actor/ppo_kl"].append(torch.cat(moved).mean().item())
-        return (
+        loss = (
             policy_loss
             - actor.entropy_coeff * aggregate(mode, entropies, scale)
             + actor.use_kl_loss * actor.kl_loss_coef * aggregate(mode, divergences, scale)
+        )
+        if not self.teachers:
+            return loss
+        own = self.config.distillation.distillation_loss
+        taught = aggregate(mode, [self._distillation_terms(s, own) for s in mini], scale)
+        self.logged["distillation/loss"].append(taught.item())
+        return loss + own.distillation_loss_coef * taught if own.use_task_rewards else taught
+
+    def _distillation_terms(self, sample, own):
+        """With several teachers, the sample names its own under `teacher`."""
+        prompt, response = sample["prompt_ids"], sample["response_ids"]
+        ids, at = torch.tensor([[*prompt, *response]]), slice(len(prompt) - 1, -1)
+        teacher = self.teachers[sample.get("teacher")](ids).logits[0, at].log_softmax(-1).detach()
+        student = self.models["actor"](ids).logits[0, at] / self.config.rollout.temperature
+        student, values = student.log_softmax(-1), []
+        for t, token in enumerate(response):
+            if own.loss_mode == "forward_kl_topk":
+                best = teacher[t, : student.shape[1]].topk(own.topk).indices
+                p, q = (
+                    x[t, best].clamp(min=own.log_prob_min_clamp or -1e9) for x in (teacher, student)
+                )
+                value = (p.exp() * (p - q)).sum().clamp(min=0)
+            else:
+                value = kl(own.loss_mode, student[t, token], teacher[t, token])
+            values.append(value.clamp(-(bound := own.loss_max_clamp or 1e9), bound))
+        if not own.use_policy_gradient:
+            return torch.stack(values)
+        clips = {"clip_ratio_low": own.clip_ratio_low, "clip_ratio_high": own.clip_ratio_high}
+        new, advantages = student[range(len(response)), response], [-v.item() for v in values]
+        return policy_terms(
+            self.config.actor.model_copy(update=clips), new, sample["old"], advantages
         )
 
     def _critic_loss(self, mini):

@@ -147,8 +147,8 @@ def test_train_under_torchrun_then_export(models, job, tmp_path, monkeypatch, ca
     assert "is not a checkpoint" in refused(tmp_path, tmp_path / "other")
     (checkpoint / "actor/weight-00001.safetensors").unlink()
     assert "weight-00001.safetensors" in refused(checkpoint, tmp_path / "other")
-    (checkpoint / "checkpoint.json").write_text('{"format": 3}')
-    assert "format 3" in refused(checkpoint, tmp_path / "other")
+    (checkpoint / "checkpoint.json").write_text('{"format": 99}')
+    assert "format 99" in refused(checkpoint, tmp_path / "other")
     assert not (tmp_path / "other").exists()
 
 

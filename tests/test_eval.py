@@ -52,7 +52,7 @@ def what_is_loaded(world, overrides):
     MegatronEngine.__init__ = lambda self, role, *rest: (
         made.append(role.name) or make(self, role, *rest)
     )
-    job = evaluate.plan(None, evaluate.load(overrides, None, []), world.place, [])
+    job = evaluate.plan(evaluate.load(overrides, None, []), world.place, [])
     with Session.for_generation(job, world, None) as session:
         return made, session.validate()
 
@@ -77,7 +77,7 @@ def test_training_keys_are_reported_and_cannot_refuse_the_job(models, job, tmp_p
     (notice,) = notices
     assert "pipeline_model_parallel_size" in notice and "actor_rollout_ref.rollout.n," in notice
     assert "val_files" not in notice and "max_response_length" not in notice
-    assert [*evaluate.plan(None, config, ranks.ALONE.place, []).roles] == ["actor"]
+    assert [*evaluate.plan(config, ranks.ALONE.place, []).roles] == ["actor"]
 
 
 def test_missing_files_are_named_at_once(models, tmp_path, capsys):

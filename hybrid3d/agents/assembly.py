@@ -26,6 +26,20 @@ def cache_hits(turns: Sequence[Trajectory]) -> dict[str, int]:
     return {"repeated_tokens": repeated, "cached_tokens": cached}
 
 
+def outputs_of(turns: Sequence[Trajectory]) -> list[AgentLoopOutput]:
+    """Return sampled turns as outputs, in which a turn that extends the one before it joins it."""
+    outputs: list[AgentLoopOutput] = []
+    for turn in turns:
+        context, sampled = turn.prompt.ids.tolist(), turn.tokens.ids.tolist()
+        known = outputs[-1].prompt_ids + outputs[-1].response_ids if outputs else None
+        if known is None or context[: len(known)] != known:
+            outputs.append(AgentLoopOutput(prompt_ids=context, response_ids=[], response_mask=[]))
+            known = context
+        outputs[-1].response_ids += context[len(known) :] + sampled
+        outputs[-1].response_mask += [0] * (len(context) - len(known)) + [1] * len(sampled)
+    return outputs
+
+
 def assemble(
     into: Trajectory, outputs: Sequence[AgentLoopOutput], turns: Sequence[Trajectory], limit: int
 ) -> list[Segment]:

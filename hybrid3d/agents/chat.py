@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from hybrid3d.data.messages import Message, join_parts
@@ -32,12 +33,20 @@ class Chat:
         added = tokenizer.added_tokens_decoder.values()
         self._forgeable = {
             "tool": _starts_of(token.content for token in added),
-            "user": _starts_of(token.content for token in added if token.special),
+            **dict.fromkeys(["user", "system"], _starts_of(t.content for t in added if t.special)),
         }
 
-    def start(self, messages: list[Message], tools: Tools = None) -> list[int]:
-        """Return the ids of a conversation, up to where the model's next turn begins."""
-        return self._encode(self._render(messages, tools))
+    def start(
+        self, messages: list[Message], tools: Tools = None, own: list[Message] | None = None
+    ) -> list[int]:
+        """Return the ids of a conversation, up to where the model's next turn begins.
+
+        Special tokens count only in the texts of a row's `own` messages, which by default are those
+        before the first answer.
+        """
+        if own is None:
+            own = list(takewhile(lambda message: message["role"] != "assistant", messages))
+        return self._encode(self._render(messages, tools, own))
 
     def after_turn(self, last_id: int, messages: list[Message], tools: Tools = None) -> list[int]:
         """Return the ids between a turn that ended in `last_id` and the next, with `messages`.
@@ -46,7 +55,7 @@ class Chat:
         token, that takes the place of the template's.
         """
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": ANSWER}]
-        ids = self._encode(self._render(before + messages, tools).partition(ANSWER)[2])
+        ids = self._encode(self._render(before + messages, tools, []).partition(ANSWER)[2])
         stops = [place for place, token in enumerate(ids) if token in self.stop_ids]
         if last_id in self.stop_ids and stops and not self.text(ids[: stops[0]]).strip():
             return ids[stops[0] + 1 :]
@@ -58,12 +67,11 @@ class Chat:
         ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         return self.tokenizer.decode([token for token in ids if token < known])
 
-    def _render(self, messages: list[Message], tools: Tools) -> str:
-        escaped, answered = [], False
+    def _render(self, messages: list[Message], tools: Tools, own: list[Message]) -> str:
+        escaped, trusted = [], {message.get("content") for message in join_parts(own)}
         for message in join_parts(messages):
             role, content = message["role"], message.get("content")
-            answered |= role == "assistant"
-            if content and (role == "tool" or (role == "user" and answered)):
+            if content and role in self._forgeable and (role == "tool" or content not in trusted):
                 message = message | {
                     "content": self._forgeable[role].sub(rf"\g<0>{BREAK}", content)
                 }

@@ -3,15 +3,15 @@
 import asyncio
 import json
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 from uuid import uuid4
 
 from pydantic import BaseModel
 
-from hybrid3d.agents.episode import Episode, LimitReached, warn_once
+from hybrid3d.agents.episode import Episode, LimitReached
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.parsers import FunctionCall, parse
+from hybrid3d.agents.replies import warn_once
 from hybrid3d.agents.tool_agent import limits_reached
 from hybrid3d.config.schema import MultiTurn, StopStrings
 from hybrid3d.data.messages import Message, join_parts, read_messages
@@ -55,8 +55,7 @@ class Completion(NamedTuple):
     completion_tokens: int
 
 
-@dataclass
-class _Sequence:
+class _Sequence(NamedTuple):
     """Holds requests of which each extends the one before, with the answers to them."""
 
     tools: Any
@@ -64,7 +63,16 @@ class _Sequence:
     prompt: list[int]
     ids: list[int]
     mask: list[int]
-    extending: bool = False  # A second request cannot extend it while the first is under way.
+
+
+class _Sampled(NamedTuple):
+    """An answer that becomes a part of the episode once the agent receives it."""
+
+    completion: Completion
+    earlier: _Sequence | None  # the one that it extends
+    sequence: _Sequence
+    text: str
+    events: dict[str, int]
 
 
 def _gist(message: Message) -> Any:
@@ -95,51 +103,68 @@ class Conversation:
     def __init__(self, episode: Episode, config: MultiTurn) -> None:
         self._episode, self._config = episode, config
         self._sequences: list[_Sequence] = []  # in the order of their last answers
-        self._unanswered: dict[str, asyncio.Task[Completion]] = {}
+        self._unanswered: dict[str, asyncio.Task[_Sampled]] = {}
         self.answers = self.replies = 0
-        self.last_answer = ""
+        self.last_answer = self.refusal = ""
 
     async def answer(self, request: Request) -> Completion:
         """Return the model's answer. A request that is retried gets the first try's."""
         key = request.model_dump_json()
         task = self._unanswered.pop(key, None) or asyncio.create_task(self._answer(request))
         try:
-            return await asyncio.shield(task)
+            sampled = await asyncio.shield(task)
         except asyncio.CancelledError:  # The client gave up, perhaps during a training step.
             self._unanswered[key] = task
             raise
+        self._record(sampled)
+        return sampled.completion
 
-    async def _answer(self, request: Request) -> Completion:
+    async def _answer(self, request: Request) -> _Sampled:
         episode, chat, tools = self._episode, self._episode.chat, request.tools or None
         read = join_parts(read_messages("the request", dict(request), "messages", False))
         messages = [_for_the_template(message) for message in read]
         said = [_gist(message) for message in messages]
         options = self._sampling(request)
-        if sequence := self._extended_by(said, tools):
-            between = chat.after_turn(sequence.ids[-1], messages[len(sequence.said) :], tools)
+        if earlier := self._extended_by(said, tools):
+            between = chat.after_turn(earlier.ids[-1], messages[len(earlier.said) :], tools)
+            prompt, ids, mask = (
+                earlier.prompt,
+                earlier.ids + between,
+                earlier.mask + [0] * len(between),
+            )
         else:
-            sequence, between = _Sequence(tools, [], chat.start(messages, tools), [], []), []
-        context, sequence.extending = sequence.prompt + sequence.ids + between, True
+            prompt, ids, mask = chat.start(messages, tools, own=episode.prompt.messages), [], []
         try:
-            turn = await episode.generate(episode.id, context, options)
-        finally:
-            sequence.extending = False
-        stops = [*episode.stop_strings, *(request.stop or [])]
-        message = self._message(chat.text(turn.token_ids), stops, request)
-        self.answers, self.replies = self.answers + 1, self.replies + bool(self._sequences)
-        sequence.ids += between + turn.token_ids
-        sequence.mask += [0] * len(between) + [1] * len(turn.token_ids)
-        sequence.said = [*said, _gist(_for_the_template(message))]
-        self._sequences = [each for each in self._sequences if each is not sequence] + [sequence]
+            turn = await episode.generate(episode.id, prompt + ids, options)
+        except LimitReached as error:
+            self.refusal = str(error)
+            raise
+        text, new = chat.text(turn.token_ids), turn.token_ids
+        message, events = self._message(
+            text, [*episode.stop_strings, *(request.stop or [])], request
+        )
         reason = "tool_calls" if "tool_calls" in message else turn.extra_fields["finish_reason"]
-        return Completion(message, reason, len(context), len(turn.token_ids))
+        said.append(_gist(_for_the_template(message)))
+        sequence = _Sequence(tools, said, prompt, ids + new, mask + [1] * len(new))
+        completion = Completion(message, reason, len(prompt + ids), len(new))
+        return _Sampled(completion, earlier, sequence, text, events)
+
+    def _record(self, sampled: _Sampled) -> None:
+        earlier, sequence = sampled.earlier, sampled.sequence
+        others = [each for each in self._sequences if each is not earlier]
+        if earlier and len(others) == len(self._sequences):  # Another answer has its tokens now.
+            known = len(earlier.mask)
+            sequence = sequence._replace(mask=[0] * known + sequence.mask[known:])
+        self.answers, self.replies = self.answers + 1, self.replies + bool(self._sequences)
+        self._sequences, self.last_answer = [*others, sequence], sampled.text
+        self._episode.events.update(sampled.events)
 
     def _extended_by(self, said: list[Any], tools: Any) -> _Sequence | None:
         for each in reversed(self._sequences):
             more = said[len(each.said) :]
             only_replies = more and all(role != "assistant" for role, *_ in more)
             same_start = each.tools == tools and said[: len(each.said)] == each.said
-            if same_start and only_replies and not each.extending:
+            if same_start and only_replies:
                 return each
         return None
 
@@ -157,24 +182,26 @@ class Conversation:
         most = min(room, request.max_completion_tokens or room)
         return options | {"stop": request.stop, "max_new_tokens": most}
 
-    def _message(self, text: str, stops: list[str], request: Request) -> Message:
-        """Return a sampled turn as the API's message, which leaves out a stop string."""
-        self.last_answer, calls = text, list[FunctionCall]()
+    def _message(
+        self, text: str, stops: list[str], request: Request
+    ) -> tuple[Message, dict[str, int]]:
+        """Return a sampled turn as the API's message, without a stop string, and its events."""
+        calls, events = list[FunctionCall](), {}
         if request.tools and request.tool_choice != "none":
             text, calls, broken = parse(text, self._config.format, request.tools)
             kept = calls[:1] if request.parallel_tool_calls is False else calls
             events = {"tool_calls": len(kept), "dropped_calls": len(calls) - len(kept)}
-            self._episode.events.update(events, broken_calls=broken)
-            calls = kept
+            calls, events = kept, events | {"broken_calls": broken}
         for stop in stops:
             text = text.partition(stop)[0]
         if not calls:
-            return {"role": "assistant", "content": text}
+            return {"role": "assistant", "content": text}, events
         tool_calls = [
             {"id": f"call_{uuid4().hex[:24]}", "type": "function", "function": call.model_dump()}
             for call in calls
         ]
-        return {"role": "assistant", "content": text.strip() or None, "tool_calls": tool_calls}
+        message = {"role": "assistant", "content": text.strip() or None, "tool_calls": tool_calls}
+        return message, events
 
     def outputs(self) -> list[AgentLoopOutput]:
         turns = self.answers + self.replies + 1

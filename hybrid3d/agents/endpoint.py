@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import secrets
 import socket
 import time
@@ -31,6 +32,9 @@ class Endpoint:
         self._conversations: dict[str, Conversation] = {}  # by Authorization header
         listener = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
         self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        exempt = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
+        if exempt != "*":  # A cluster's HTTP proxy could not reach this address.
+            os.environ["no_proxy"] = f"{exempt},127.0.0.1".lstrip(",")
         app = FastAPI(openapi_url=None)
         app.add_route("/v1/chat/completions", self._complete, ["POST"])
         app.add_route("/v1/models", self._list_models, ["GET"])

@@ -1,12 +1,10 @@
 """One episode's access to vLLM and to the tools, with a record of each turn that it samples."""
 
 import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import cache
 from typing import Any
 from uuid import uuid4
 
@@ -16,15 +14,13 @@ from pydantic import BaseModel, Field
 from hybrid3d.agents.chat import Chat
 from hybrid3d.agents.loops import TokenOutput
 from hybrid3d.agents.parsers import FunctionCall
-from hybrid3d.agents.replies import Reply
+from hybrid3d.agents.replies import Reply, warn_once
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.schema import StopStrings
 from hybrid3d.data.prompts import selected_tools
-
-log = logging.getLogger(__name__)
 
 # Sampling parameters that are accepted only at the value that does nothing.
 NEUTRAL = {
@@ -51,11 +47,6 @@ class _TurnParams(BaseModel, extra="forbid"):
     max_new_tokens: int | None = Field(None, ge=1)
     stop: StopStrings = []
     stop_token_ids: list[int] = []
-
-
-@cache
-def warn_once(message: str) -> None:
-    log.warning(message)
 
 
 class Episode:

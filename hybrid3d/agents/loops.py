@@ -103,7 +103,8 @@ class AgentLoopBase:
         self, messages: list[Message], tools: Tools = None, **_: Any
     ) -> list[int]:
         """Return the ids of the messages, up to where the model's turn begins."""
-        return self.server_manager.chat.start(list(messages), tools)
+        episode = self.server_manager
+        return episode.chat.start(list(messages), tools, own=episode.prompt.messages)
 
     async def ct_merge_assistant_token(
         self,

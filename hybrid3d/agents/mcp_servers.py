@@ -17,8 +17,10 @@ from pydantic import BaseModel, ValidationError
 
 from hybrid3d.agents.replies import Reply, failure
 from hybrid3d.errors import InputError
+from hybrid3d.processes import supervised
 
 CONNECT_TIMEOUT_S = 300
+TIMEOUTS_BEFORE_RESTART = 32  # in a row; calls that hang can use up a server's threads
 
 
 class _Entry(BaseModel, extra="forbid"):
@@ -57,6 +59,7 @@ class Server:
         self._where, self._entry = where, entry
         self._session: asyncio.Task[None] | None = None
         self._client: asyncio.Future[Client]
+        self._timeouts = 0  # since the last reply
 
     async def schemas(self) -> list[dict[str, Any]]:
         """Return the descriptions of the server's tools."""
@@ -84,19 +87,29 @@ class Server:
         try:
             async with limit():
                 result = await client.call_tool(name, arguments)
+        except TimeoutError:
+            self._timeouts += 1
+            if self._entry.command and self._timeouts >= TIMEOUTS_BEFORE_RESTART:
+                self._drop(session)
+            raise
         except MCPError as error:
             if error.code != CONNECTION_CLOSED:
                 return failure(name, "tool_errors", error.message)
-            if session and session is self._session:
-                self._session = None
-                session.cancel()
+            self._drop(session)
             raise ConnectionError from error
+        self._timeouts = 0
         if any(part.type != "text" for part in result.content):
             return failure(name, "tool_errors", "hybrid3d supports only text in a tool's reply")
         text = "\n".join(getattr(part, "text", "") for part in result.content)
         if not result.content and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         return Reply(text, 0.0, ("tool_errors",) * result.is_error)
+
+    def _drop(self, session: "asyncio.Task[None] | None") -> None:
+        """End a session and any server that it started, unless there is already a newer one."""
+        if session and session is self._session:
+            self._session, self._timeouts = None, 0
+            session.cancel()
 
     async def _connected(self) -> Client:
         if self._session is None or self._session.done():
@@ -124,10 +137,9 @@ class Server:
         limits = httpx2.Limits(max_connections=None)  # The toolbox limits calls, and their time.
         async with httpx2.AsyncClient(headers=entry.headers, timeout=None, limits=limits) as http:
             if entry.command:
-                options = {"args": entry.args, "env": os.environ | entry.env, "cwd": entry.cwd}
-                transport = StdioServerParameters.model_validate(
-                    {"command": entry.command} | options
-                )
+                program, *args = supervised([entry.command, *entry.args])
+                options = {"args": args, "env": os.environ | entry.env, "cwd": entry.cwd}
+                transport = StdioServerParameters.model_validate({"command": program} | options)
             elif entry.type == "sse":
                 transport = sse_client(str(entry.url), entry.headers)
             else:

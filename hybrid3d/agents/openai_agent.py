@@ -33,7 +33,8 @@ async def run_function(
             if not (episode.reached_limit and "context_length_exceeded" in f"{code} {error}"):
                 raise
     if not (outputs := conversation.outputs()):
-        raise ValueError("it got no answer from the model; does it use base_url and api_key?")
+        cause = conversation.refusal or "does it use base_url and api_key?"
+        raise ValueError(f"it got no answer from the model; {cause}")
     return outputs, result, conversation.last_answer
 
 

@@ -1,6 +1,8 @@
 """A tool's reply to the model: its text, what went wrong if anything did, and its truncation."""
 
+import logging
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 TRUNCATIONS: dict[str, Callable[[str, int], str]] = {
@@ -29,3 +31,8 @@ def shortened(reply: Reply, settings: Mapping[str, Any]) -> Reply:
         text = TRUNCATIONS[settings["tool_response_truncate_side"]](text, limit)
         events += ("truncated_replies",)
     return Reply(text.encode(errors="replace").decode(), reply.reward, events)
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)

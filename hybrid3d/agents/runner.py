@@ -6,32 +6,35 @@ each back when it has been sampled. The loop also runs during training, so tools
 
 import asyncio
 import resource
+import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from queue import Empty, SimpleQueue
-from threading import Thread
+from threading import Event, Thread
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid3d.agents.assembly import assemble, cache_hits
+from hybrid3d.agents.assembly import assemble, cache_hits, outputs_of
 from hybrid3d.agents.chat import Chat
 from hybrid3d.agents.episode import Episode
 from hybrid3d.agents.loops import AgentLoopOutput, Keys
 from hybrid3d.agents.registry import SECTION, check_agents, load_agent_function, load_loops
+from hybrid3d.agents.replies import warn_once
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.batch.trajectory import EpisodeFacts, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import AGENT_FUNCTION
 from hybrid3d.data.tokenizer import decoder
 from hybrid3d.errors import Failure, RunError, describe_exception
+from hybrid3d.rewards.builtin import why_unscorable
 from hybrid3d.rewards.results import to_details, valid_text
 
-CLOSE_TIMEOUT_S = 10
+CLOSE_TIMEOUT_S, BLOCKED_WARNING_S = 10, 30
 
 
 class Turn(NamedTuple):
@@ -65,6 +68,9 @@ class Runner:
         self._events: SimpleQueue[Turn | Ended] = SimpleQueue()
         self._running: dict[Trajectory, Future[None]] = {}
         self._endpoint: Any = None
+        self._scores_itself: set[bool] = set()  # what the agent function has done so far
+        self._ping = 0.0, Event()  # when the event loop was last asked to set this
+        self._ping[1].set()
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each episode has sockets.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._loop = asyncio.new_event_loop()
@@ -103,6 +109,7 @@ class Runner:
 
     def take_events(self, wait_s: float) -> list[Turn | Ended]:
         """Return what episodes have asked for or finished, waiting at most `wait_s` for any."""
+        self._check_the_loop_runs()
         events: list[Turn | Ended] = []
         with suppress(Empty):
             while True:
@@ -144,10 +151,46 @@ class Runner:
             cause = str(error) if isinstance(error, Failure) else describe_exception(error)
             if episode.deadline.expired():
                 cause = f"it took over {SECTION}.timeout between two turns"
-            result = Trajectory(slot.prompt, slot.group, finish_reason="stop", text="")
-            fatal = isinstance(error, RunError)
-            result.episode = EpisodeFacts(0, episode.events, failure=valid_text(cause), fatal=fatal)
+            result = self._failed(slot, episode, valid_text(cause), isinstance(error, RunError))
         self._events.put(Ended(slot, result))
+
+    def _failed(self, slot: Trajectory, episode: Episode, cause: str, fatal: bool) -> Trajectory:
+        """Return a failed episode. One that is to score 0 keeps its turns, to be trained on."""
+        result = Trajectory(
+            episode.prompt, slot.group, slot.sampling, finish_reason="stop", text=""
+        )
+        rollout, segments = self._config.rollout, []
+        turns = [turn for turn in episode.turns if turn.finish_reason]
+        if turns and rollout.agent.on_failure == "zero" and not fatal:
+            segments = assemble(result, outputs_of(turns), turns, rollout.max_model_len)
+        result.episode = EpisodeFacts(0, episode.events, {}, segments, failure=cause, fatal=fatal)
+        return result
+
+    def _check_who_scores(self, episode: Episode, score: Any) -> None:
+        """Fail an episode that a limit has left without a score, unless a reward can score it."""
+        prompt, config = episode.prompt, self._config
+        self._scores_itself.add(score is not None)
+        built_in = config.needs_rule_reward and not config.reward.custom_reward_function.path
+        unscorable = built_in and why_unscorable(prompt.data_source, prompt.ground_truth)
+        if score is None and episode.reached_limit and unscorable:
+            raise ValueError("it ended at a limit without a score, and there is no reward function")
+        if len(self._scores_itself) > 1:
+            warn_once(
+                "the agent scores some episodes and the reward function others, such as those that "
+                "end at a limit; the two must use one scale"
+            )
+
+    def _check_the_loop_runs(self) -> None:
+        """Raise if code has blocked the event loop for `agent.timeout`, which it would not heed."""
+        sent, answered = self._ping
+        if answered.is_set():
+            self._ping = time.monotonic(), Event()
+            self._loop.call_soon_threadsafe(self._ping[1].set)
+        elif (blocked := time.monotonic() - sent) > BLOCKED_WARNING_S:
+            problem = "an agent blocks the event loop, as a plain OpenAI client in `async def` does"
+            if blocked > self._config.rollout.agent.timeout:
+                raise RunError(f"{problem}, and has done so for {SECTION}.timeout")
+            warn_once(problem)
 
     async def _play(self, episode: Episode, result: Trajectory, uid: str, sample: int) -> None:
         """Run the episode's function or loop, and put what it produced into `result`."""
@@ -160,6 +203,7 @@ class Runner:
 
             found = await run_function(self._function, row, episode, self._endpoint, multi_turn)
             outputs, score, result.text = found
+            self._check_who_scores(episode, score)
         else:
             outputs = await self._run_loop_class(episode, row | {"uid": uid, "session_id": sample})
             score = outputs[-1].reward_score

@@ -47,7 +47,8 @@ class ToolAgentLoop(AgentLoopBase):
             rewards += [reply.reward for reply in results]
             messages = [{"role": "tool", "content": reply.text} for reply in results]
             between = episode.chat.after_turn(ids[-1], messages, schemas)
-            if len(ids) + len(between) >= episode.max_tokens:
+            room = min(episode.max_tokens, self.rollout_config.max_model_len - len(prompt))
+            if len(ids) + len(between) >= room:
                 episode.reached_limit = True
                 break
             ids, mask, replies = ids + between, mask + [0] * len(between), replies + 1

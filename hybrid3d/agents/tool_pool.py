@@ -8,10 +8,11 @@ import socket
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from hybrid3d.agents.replies import Reply
+from hybrid3d.agents.replies import Reply, warn_once
 from hybrid3d.agents.tool_files import SECTION
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.errors import InputError, RunError
@@ -34,6 +35,21 @@ class _Process(NamedTuple):
 async def _receive(reader: asyncio.StreamReader) -> Any:
     (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
     return pickle.loads(await reader.readexactly(size))
+
+
+def _merged(before: Any, now: Any, returned: Any) -> Any:
+    """Apply a call's change of a field to its value `now`, which a parallel call may have changed.
+
+    What either has added to a list or to a dict is kept. Otherwise the last wins.
+    """
+    if isinstance(now, list) and isinstance(returned, list):
+        known = before if isinstance(before, list) else []
+        added = now[len(known) :]
+        return returned[: len(known)] + added + returned[len(known) :]
+    if isinstance(now, dict) and isinstance(returned, dict):
+        known_keys = before if isinstance(before, dict) else {}
+        return {key: value for key, value in now.items() if key not in known_keys} | returned
+    return returned
 
 
 class ToolPool:
@@ -68,18 +84,25 @@ class ToolPool:
         Raises a ConnectionError if its process dies. A call that is cancelled kills its process.
         """
         message = pickle.dumps((name, arguments, data))
+        before = deepcopy(data.extra_fields)
         process = await self._free_process()
         try:
             async with limit():
                 process.writer.write(LENGTH.pack(len(message)) + message)
-                reply, changed, removed = await _receive(process.reader)
+                reply, changed, removed, keeps_state = await _receive(process.reader)
         except BaseException as error:
             process.kill()
             if isinstance(error, asyncio.IncompleteReadError):
                 raise ConnectionError from error
             raise
         self._idle.append(process)
-        data.extra_fields.update(changed)
+        if keeps_state:
+            warn_once(
+                f"the tool {name} keeps data in itself after a call, but an episode's next call "
+                "may run in another process; keep an episode's state in agent_data.extra_fields"
+            )
+        for key, value in changed.items():
+            data.extra_fields[key] = _merged(before.get(key), data.extra_fields.get(key), value)
         for key in removed:
             data.extra_fields.pop(key, None)
         return reply

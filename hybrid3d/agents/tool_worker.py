@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -64,10 +65,15 @@ def _serve(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, lambda *_: None)
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    if numpy := sys.modules.get("numpy.random"):  # Else each copy would draw the same numbers.
+        numpy.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
     connection.send(os.getpid())
     while True:
         name, arguments, data = connection.recv()
         before = {key: pickle.dumps(value) for key, value in data.extra_fields.items()}
+        held = _sizes(tools[name])
         try:
             reply = Reply(*call_tool(tools[name], arguments, data, loop))
             fields = data.extra_fields.items()
@@ -75,4 +81,9 @@ def _serve(
             removed = before.keys() - data.extra_fields.keys()
         except (Exception, asyncio.CancelledError) as error:
             reply, changed, removed = failure(name, "tool_errors", error), {}, set()
-        connection.send((shortened(reply, settings), changed, removed))
+        connection.send((shortened(reply, settings), changed, removed, _sizes(tools[name]) > held))
+
+
+def _sizes(tool: Any) -> int:
+    """Count the items in a tool's own containers, which grow if it keeps state between calls."""
+    return sum(len(each) for each in vars(tool).values() if isinstance(each, dict | list | set))

@@ -27,6 +27,9 @@ class PerToken(SimpleNamespace):
     old_log_probs: Tensor
     entropy: Tensor
     ref_log_probs: Tensor
+    teacher_log_probs: Tensor
+    teacher_ids: Tensor  # [tokens, k]: the teacher's top k, of which the actor gives log-probs too
+    teacher_top_log_probs: Tensor  # [tokens, k]
     values: Tensor
     rewards: Tensor
     advantages: Tensor

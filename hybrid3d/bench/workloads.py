@@ -14,6 +14,7 @@ from hybrid3d.models.known import KNOWN, TIED, config
 SHAPES: dict[str, dict[str, Any]] = {
     "1.5b": KNOWN["Qwen/Qwen2.5-1.5B"],
     "7b": KNOWN["Qwen/Qwen2-7B"],
+    "14b": KNOWN["Qwen/Qwen2.5-14B"],
     "30b-a3b-cut": KNOWN["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4},  # The full model has 48.
     "qwen3.5-2b": KNOWN["Qwen/Qwen3.5-2B"],
     "671b": KNOWN["deepseek-ai/DeepSeek-V3"],
@@ -106,6 +107,15 @@ WORKLOADS = {
             "actor_rollout_ref.ref.megatron.param_offload=true",
             "actor_rollout_ref.actor.optim.override_optimizer_config="
             "{use_precision_aware_optimizer:true,exp_avg_dtype:bf16,exp_avg_sq_dtype:bf16}",
+        ),
+    ),
+    "lora-7b": Workload(
+        "7b",
+        prompts=128,
+        samples=5,
+        settings=(
+            "actor_rollout_ref.model.lora_rank=32",
+            "actor_rollout_ref.rollout.gpu_memory_utilization=0.8",
         ),
     ),
     "ppo-7b": Workload(  # This needs eight cards of 80 GB.

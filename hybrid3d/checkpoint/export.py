@@ -1,10 +1,10 @@
-"""Convert a checkpoint into a Hugging Face model folder."""
+"""Convert a checkpoint into a Hugging Face model folder, or a PEFT folder."""
 
 import json
-import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,21 @@ from typing import Any
 import torch
 
 from hybrid3d.checkpoint.format import (
-    UNTRAINED,
+    Adapters,
     checkpoint_files,
     copy_side_files,
     find_damage,
     read_summary,
     write_tensors,
 )
+from hybrid3d.checkpoint.untrained import write_untrained
+from hybrid3d.checkpoint.weights import base_folder, merged, read
 from hybrid3d.data.tokenizer import correct_tokenizer_class
 from hybrid3d.errors import InputError
+from hybrid3d.models import peft_folder
 from hybrid3d.models.families import read_model_spec
-from hybrid3d.models.hf_config import read_json
+from hybrid3d.models.hub import ACTORS_FILES
+from hybrid3d.models.lora import A, B, can_adapt
 from hybrid3d.models.pieces import Region
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.models.storage import Stored, nested, stored_tensors
@@ -31,11 +35,18 @@ from hybrid3d.models.tensor_files import TensorFiles, open_file
 FILE_BYTES = 4 * 2**30  # This also bounds the memory used, unless one tensor is larger.
 
 
-def export(checkpoint: Path, target: Path) -> None:
-    """Write a checkpoint's actor to `target`, in the precision that it was trained in."""
+def export(checkpoint: Path, target: Path, merge: bool = False, base: str | None = None) -> None:
+    """Write a checkpoint's actor to `target`, in the precision that it was trained in.
+
+    LoRA adapters become a PEFT folder, unless `merge` adds them to their base. `base` names that
+    model if it has moved.
+    """
     if checkpoint.name == "actor":
         checkpoint = checkpoint.parent
-    dtype_name = read_summary(checkpoint).dtype
+    summary = read_summary(checkpoint)
+    if base and not summary.lora:
+        raise InputError(f"--base: {checkpoint} has a whole model, and no LoRA adapters")
+    lora = summary.lora and summary.lora.model_copy(update={"base": base} if base else {})
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder")
     if damage := find_damage(checkpoint, "actor", ["weight"]):
@@ -43,21 +54,41 @@ def export(checkpoint: Path, target: Path) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
-            _write(checkpoint, Path(scratch, "model"), dtype_name)
-            Path(scratch, "model").replace(target)
+            folder = Path(scratch, "model")
+            copy_side_files(checkpoint / ACTORS_FILES, folder)
+            correct_tokenizer_class(folder)
+            if lora and not merge:
+                _write_adapters(checkpoint, folder, summary.dtype, lora)
+            else:
+                _write_model(checkpoint, folder, summary.dtype, lora)
+            folder.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {target}: {error}") from error
 
 
-def _write(checkpoint: Path, folder: Path, dtype_name: str) -> None:
-    side_files, dtype = checkpoint / "actor/huggingface", getattr(torch, dtype_name)
-    files, model = checkpoint_files(checkpoint), read_model_spec(side_files)
-    listed = read_json(checkpoint / "actor/index.json").get("crc32", {})
-    untrained = [checkpoint / "actor" / name for name in listed if name.startswith(UNTRAINED)]
-    copy_side_files(side_files, folder)
+def _write_adapters(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapters) -> None:
+    """Write the adapters as PEFT does. Modules that share an A each get a copy of it."""
+    model = replace(read_model_spec(folder), lora=lora.config)
+    files, shapes, tensors = checkpoint_files(checkpoint), model.shapes(), {}
+    for weight in filter(can_adapt, model.base.weights()):
+        for module, name_of_a in lora.config.names_of_a(weight).items():
+            for letter, name in (A, name_of_a), (B, f"{module}{B}.weight"):
+                key = f"{peft_folder.PREFIX}{peft_folder.module_name(model, module)}{letter}.weight"
+                values = read(files, Region.whole(name, shapes[name]))
+                tensors[key] = values.to(getattr(torch, dtype_name))
+    write_tensors(tensors, folder / peft_folder.TENSORS)
+    config = peft_folder.adapter_config(model, lora.base)
+    (folder / peft_folder.CONFIG).write_text(json.dumps(config, indent=2))
+    (folder / "config.json").unlink()  # With it, transformers would look here for the base.
+
+
+def _write_model(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapters | None) -> None:
+    model, dtype = read_model_spec(folder), getattr(torch, dtype_name)
+    files = merged(checkpoint, model, lora) if lora else checkpoint_files(checkpoint)
+    source = base_folder(checkpoint, lora) if lora else checkpoint / ACTORS_FILES
+    untrained = list(write_untrained(source, model, folder, slice(None)))
     config = _exported_config(model.config, dtype_name, bool(untrained))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    correct_tokenizer_class(folder)
 
     groups = _tensors_by_file(model, dtype.itemsize)
     count = len(groups) + len(untrained)
@@ -65,8 +96,8 @@ def _write(checkpoint: Path, folder: Path, dtype_name: str) -> None:
     paths = [folder / f"{stem}.safetensors" for stem in stems]
     for group, path in zip(groups, paths, strict=False):
         write_tensors(dict(_assembled(model, group, files, dtype)), path)
-    for source, path in zip(untrained, paths[len(groups) :], strict=True):
-        shutil.copyfile(source, path)
+    for written, path in zip(untrained, paths[len(groups) :], strict=True):
+        written.rename(path)
     if count > 1:
         names = {key: path.name for path in paths for key in open_file(path, "pt").offset_keys()}
         size = sum(path.stat().st_size for path in paths)

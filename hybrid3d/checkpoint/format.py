@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -18,10 +18,12 @@ from hybrid3d.data.order import Position
 from hybrid3d.errors import InputError
 from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import SIDE_FILES
+from hybrid3d.models.lora import LoraConfig
 from hybrid3d.models.pieces import Region
 from hybrid3d.models.tensor_files import TensorFiles
 
 FORMAT, WITH_ROLLOUTS = 1, 2  # the second has a folder of pending groups, and is otherwise alike
+WITH_LORA = 3  # Its actor has only adapters. It may have pending groups too.
 KINDS = "weight", "exp_avg", "exp_avg_sq"
 UNTRAINED = "untrained-"  # begins the names of the files of tensors that pass through to an export
 
@@ -29,6 +31,21 @@ UNTRAINED = "untrained-"  # begins the names of the files of tensors that pass t
 class RolloutFiles(BaseModel):
     groups: NonNegativeInt
     crc32: dict[str, int]  # of each file in rollouts/
+
+
+class Adapters(BaseModel):
+    """This describes the actor's LoRA adapters, and identifies the frozen model under them."""
+
+    rank: PositiveInt
+    alpha: float
+    targets: list[str]
+    fused: bool
+    base: str  # an absolute path, or an id on the Hub
+    base_crc32: int
+
+    @property
+    def config(self) -> LoraConfig:
+        return LoraConfig(self.rank, self.alpha, frozenset(self.targets), self.fused)
 
 
 class Summary(BaseModel):
@@ -42,6 +59,7 @@ class Summary(BaseModel):
     schedule_steps: dict[str, NonNegativeInt]
     models: dict[str, dict[Literal["updates"], NonNegativeInt]]
     rollouts: RolloutFiles | None = None
+    lora: Adapters | None = None
 
 
 def _key(region: Region) -> str:
@@ -92,10 +110,10 @@ def read_summary(folder: Path) -> Summary:
     if not (folder / "checkpoint.json").is_file():
         raise InputError(f"{folder} is not a checkpoint: expected a global_step_N folder")
     summary = read_json(folder / "checkpoint.json")
-    if (found := summary.get("format")) not in (FORMAT, WITH_ROLLOUTS):
-        raise InputError(f"{folder} has checkpoint format {found}; this release reads 1 and 2")
-    if found == WITH_ROLLOUTS and not summary.get("rollouts"):
-        raise InputError(f"{folder}/checkpoint.json is damaged: format 2 needs `rollouts`")
+    if (found := summary.get("format")) not in (FORMAT, WITH_ROLLOUTS, WITH_LORA):
+        raise InputError(f"{folder} has checkpoint format {found}; this release reads 1 to 3")
+    if (key := {WITH_ROLLOUTS: "rollouts", WITH_LORA: "lora"}.get(found)) and not summary.get(key):
+        raise InputError(f"{folder}/checkpoint.json is damaged: format {found} needs `{key}`")
     try:
         return Summary.model_validate(summary)
     except ValidationError as error:

@@ -16,9 +16,8 @@ from torch import Tensor
 from hybrid3d.checkpoint import format as checkpoint
 from hybrid3d.checkpoint import rollouts
 from hybrid3d.checkpoint.untrained import write_untrained
-from hybrid3d.errors import RunError
+from hybrid3d.errors import InputError, RunError
 from hybrid3d.job.role import Role
-from hybrid3d.models.files import ModelFiles
 from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.pieces import Region
 from hybrid3d.parallel_state.world import World
@@ -32,7 +31,6 @@ DISK_ERRORS = OSError, SafetensorError
 class Saveable(Protocol):
     role: Role
     optimizer: Any
-    untrained_files: ModelFiles | None
 
     def state(self) -> Iterable[tuple[Region, dict[str, Tensor]]]: ...
 
@@ -69,7 +67,6 @@ class Saver:
         self._pending = pending
         self._folder, self._partial = folder, folder.with_name(f".{folder.name}.partial")
         self._roles = [engine.role for engine in engines]
-        self._untrained = {e.role.name: e.untrained_files for e in engines}.get("actor")
         models = {engine.role.name: {"updates": engine.optimizer.updates} for engine in engines}
         self._summary = {"format": checkpoint.FORMAT, **run, "models": models}
         self._world.broadcast_from_rank0(lambda: shutil.rmtree(self._partial, ignore_errors=True))
@@ -99,14 +96,14 @@ class Saver:
                 written.regions[model] = list(pieces)
                 written.checksums.setdefault(model, {})[path.name] = checkpoint.checksum(path)
                 pieces.clear()
-            if self._untrained:
-                share = slice(rank, None, self._world.size)
-                for path in write_untrained(self._untrained, self._partial / "actor", share):
+            for role in (r for r in self._roles if r.name == "actor" and not r.model.lora):
+                share, target = slice(rank, None, self._world.size), self._partial / "actor"
+                for path in write_untrained(role.folder, role.model, target, share):
                     written.checksums["actor"][path.name] = checkpoint.checksum(path)
             if self._pending:
                 name = rollouts.FOLDER
                 written.checksums[name] = self._pending.write(self._partial / name, rank)
-        except DISK_ERRORS as error:
+        except (*DISK_ERRORS, InputError) as error:
             return f"rank {rank}: {error}"
         return written
 
@@ -152,6 +149,8 @@ class Saver:
             sums = _checksums_in(rollouts.FOLDER, written)
             files = {"groups": len(self._pending.groups), "crc32": sums}
             self._summary |= {"format": checkpoint.WITH_ROLLOUTS, "rollouts": files}
+        if self._summary.get("lora"):
+            self._summary["format"] = checkpoint.WITH_LORA
         (self._partial / "checkpoint.json").write_text(json.dumps(self._summary, indent=2))
         for path in [*self._partial.rglob("*"), self._partial]:
             if path.suffix != ".safetensors":  # Each rank has already flushed its tensors.

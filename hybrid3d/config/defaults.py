@@ -22,6 +22,7 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "@ref.strategy": "@actor.strategy",
     "critic.strategy": "@actor.strategy",
     "reward.reward_model.strategy": "@actor.strategy",
+    "distillation.teacher.strategy": "@actor.strategy",
     "@ref.fsdp_config.fsdp_size": "@actor.fsdp_config.fsdp_size",
     "@ref.fsdp_config.forward_prefetch": "@actor.fsdp_config.forward_prefetch",
     "critic.model.enable_activation_offload": "@model.enable_activation_offload",
@@ -60,11 +61,23 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "@ref.megatron.pipeline_model_parallel_size": "@actor.megatron.pipeline_model_parallel_size",
     "@ref.megatron.expert_model_parallel_size": "@actor.megatron.expert_model_parallel_size",
     "@ref.megatron.expert_tensor_parallel_size": "@actor.megatron.expert_tensor_parallel_size",
+    "distillation.teacher.log_prob_use_dynamic_bsz": (
+        "true unless a micro-batch size is set",
+        lambda c: not any(micro_batch_sizes(c.distillation.teacher, "log_prob_")),
+    ),
+    "distillation.teacher.log_prob_max_token_len_per_gpu": (
+        "@rollout.log_prob_max_token_len_per_gpu"
+    ),
+    "distillation.distillation_loss.clip_ratio_low": "distillation.distillation_loss.clip_ratio",
+    "distillation.distillation_loss.clip_ratio_high": "distillation.distillation_loss.clip_ratio",
     "algorithm.rollout_correction.rollout_is": (
         "`token` with partial rollouts, else null",
         lambda c: "token" if c.partial_rollouts else None,
     ),
-    "critic.enable": ("true for `gae`", lambda c: c.algorithm.adv_estimator == "gae"),
+    "critic.enable": (
+        "true for `gae`, if the loss uses rewards",
+        lambda c: c.algorithm.adv_estimator == "gae" and c.uses_rewards,
+    ),
     "critic.model.path": "@model.path",
     "@model.enable_gradient_checkpointing": (
         "false, unless the actor's `recompute_granularity` is `full`",

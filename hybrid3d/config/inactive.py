@@ -15,7 +15,48 @@ RECOMPUTING = "only `full` acts, unless enable_gradient_checkpointing is false"
 
 # Patterns of keys, the condition under which they have no effect, and the reason to report.
 INACTIVE: list[tuple[str, Rule, str]] = [
+    (
+        "algorithm.adv_estimator algorithm.gamma algorithm.lam algorithm.*kl* algorithm.norm_* "
+        "@actor.*kl_loss* @actor.entropy_coeff @actor.policy_loss.* @actor.clip_ratio "
+        "@actor.clip_ratio_low @actor.clip_ratio_high *.distillation_loss_coef",
+        lambda c: not c.uses_rewards,
+        "use_task_rewards is off, so distillation is the only loss",
+    ),
     ("@ref.*", lambda c: not c.needs_reference, "no KL term needs a reference model"),
+    ("@ref.*", lambda c: bool(c.lora_spelling), "the reference is the actor without its adapters"),
+    (
+        "@model.lora_* @model.*_modules",
+        lambda c: not c.lora_spelling,
+        "LoRA is off",
+    ),
+    ("@model.lora.*", lambda c: c.lora_spelling != "megatron", "model.lora.rank is not in use"),
+    (
+        "@model.lora_* @model.target_modules @model.exclude_modules",
+        lambda c: c.lora_spelling == "megatron",
+        "model.lora_rank is not in use",
+    ),
+    (
+        "@model.lora_alpha @model.lora.alpha @model.*_modules @model.lora.type *_init_method",
+        lambda c: bool(c.model.lora_adapter_path or c.model.lora.adapter_path),
+        "the adapters' folder decides",
+    ),
+    ("@rollout.fused_decode", lambda c: bool(c.lora_spelling), "LoRA keeps vLLM's decode step"),
+    ("distillation.*", lambda c: not c.distillation.enabled, "distillation is not enabled"),
+    (
+        "distillation.*.topk distillation.*.log_prob_min_clamp",
+        lambda c: not c.distillation.top_k,
+        "loss_mode is not forward_kl_topk",
+    ),
+    (
+        "distillation.*.clip_ratio*",
+        lambda c: not c.distillation.distillation_loss.use_policy_gradient,
+        "use_policy_gradient is off",
+    ),
+    (
+        "distillation.teacher_key distillation.teacher_models.*.key",
+        lambda c: len(c.distillation.teachers) == 1,
+        "the only teacher gets all rows",
+    ),
     ("@actor.kl_loss_*", lambda c: not c.actor.use_kl_loss, "use_kl_loss is off"),
     (
         "algorithm.kl_ctrl.* algorithm.kl_penalty",
@@ -120,7 +161,8 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         RECOMPUTING,
     ),
     (
-        "@ref.*.recompute_* reward.*.recompute_* @ref.*.reduce_dtype reward.*.reduce_dtype",
+        "@ref.*.recompute_* reward.*.recompute_* @ref.*.reduce_dtype reward.*.reduce_dtype "
+        "distillation.*.recompute_* distillation.*.reduce_dtype",
         lambda _: True,
         "that model is not trained",
     ),
@@ -184,13 +226,19 @@ WARNINGS: list[tuple[Rule, str]] = [
         "the strategies fsdp and fsdp1 run FSDP2",
     ),
     (
-        lambda c: c.rollout.n == 1 and c.algorithm.adv_estimator in GROUP_ESTIMATORS,
+        lambda c: (
+            c.rollout.n == 1 and c.algorithm.adv_estimator in GROUP_ESTIMATORS and c.uses_rewards
+        ),
         "actor_rollout_ref.rollout.n is 1, so no response has a group to be compared with",
     ),
     (
         lambda c: c.partial_rollouts and not c.algorithm.rollout_correction.rollout_is,
         "algorithm.rollout_correction.rollout_is is null, so tokens that older weights sampled are "
         "trained on without correction",
+    ),
+    (
+        lambda c: not (c.uses_rewards or c.needs_rule_reward or c.reward.reward_model.enable),
+        "no loss and no validation needs rewards, so every score is logged as 0",
     ),
     (
         lambda c: c.critic.enable and _estimator_is_not(c, "gae"),
@@ -241,7 +289,7 @@ for role in ROLE_KEYS.values():
         lambda s: s.megatron.pipeline_model_parallel_size == 1,
         "there is no pipeline",
     )
-for role in "@rollout", "@ref":
+for role in "@rollout", "@ref", "distillation.teacher":
     _inactive_in("*micro_batch_size*", role, lambda s: s.log_prob_use_dynamic_bsz, BY_TOKENS)
     _inactive_in("*max_token_len*", role, lambda s: not s.log_prob_use_dynamic_bsz, BY_SEQUENCES)
 for role in "@actor", "critic":

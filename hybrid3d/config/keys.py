@@ -19,6 +19,15 @@ ROLE_KEYS = {role: section for role, (section, _) in _ROLES.items()}
 PATH_KEYS = {role: path for role, (_, path) in _ROLES.items()}
 
 
+ROLE_KEYS["teacher"] = TEACHER = "distillation.teacher"  # A teacher's role is `teacher:NAME`.
+
+
+def path_key(role: str) -> str:
+    """Return the key that names the model of a role."""
+    kind, _, name = role.partition(":")
+    return f"distillation.teacher_models.{name}.model_path" if name else PATH_KEYS[kind]
+
+
 def full(key: str) -> str:
     """Expand the `@` with which tables abbreviate `actor_rollout_ref.`."""
     return key.replace("@", "actor_rollout_ref.")

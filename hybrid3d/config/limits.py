@@ -17,6 +17,7 @@ MAX_EXPANDED_CHARACTERS = 2**22
 MAX_PROMPTS = 2**20  # in a batch
 MAX_RESPONSES = 2**24  # in a batch
 MAX_GROUP_SIZE = 2**16
+MAX_LORA_RANK, MAX_TOP_K = 4096, 1024
 MAX_TOKENS = 2**24  # in a sequence
 MAX_RANKS = 2**14
 MAX_PROCESSES = 1024  # on a node

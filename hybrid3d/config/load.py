@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from hybrid3d.config.defaults import fill_in
 from hybrid3d.config.inactive import VALIDATION_WARNINGS, WARNINGS, why_inactive
-from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS
+from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS, matches
 from hybrid3d.config.limits import shorten
 from hybrid3d.config.messages import as_written, unknown_keys_error
 from hybrid3d.config.overrides import MalformedValue, parse_scalar
@@ -25,7 +25,7 @@ def load_config(
     arguments: Sequence[str], notices: list[str] | None = None, program: Program = TRAINING
 ) -> Config:
     """Read `[CONFIG.yaml] [key=value ...]`. Keys that have no effect are added to `notices`."""
-    given, spelt, overruled = read_settings(arguments)
+    given, spelt, overruled = read_settings(arguments, program.rename)
     known = {key: value for key, value in given.items() if _is_in_schema(key)}
     others = {key: _typed(value) for key, value in given.items() if key not in known}
 
@@ -34,14 +34,14 @@ def load_config(
     if unknown := [key for key, reason in reasons.items() if reason is None]:
         raise unknown_keys_error(unknown, spelt)
     with as_written(spelt):
-        config = _build({**known, **program.settings})
+        config = _build_for(program, known)
     for key in sorted(spelt.keys() - known.keys()):
         other_keys.check_against_config(key, others.get(key), config)
 
     reasons |= {key: why_inactive(key, config, program) for key in known}
     if not program.keeps_unused:
         used = {key: value for key, value in known.items() if not program.why_unused(key)}
-        config = _build({**used, **program.settings})
+        config = _build_for(program, used)
     config.spelt.update(spelt)
     reasons |= check_vllm_arguments(config.rollout.engine_kwargs.vllm)
     reasons |= _check_loggers(config)
@@ -53,7 +53,7 @@ def load_config(
 
 
 def _is_in_schema(key: str) -> bool:
-    if key.startswith(OPEN_SECTIONS) and ".override_config." in key:  # Some names there are verl's.
+    if key.startswith(OPEN_SECTIONS) and matches(key, "*.override_config.* *.teacher_models.*"):
         return not other_keys.find_row(key)
     return key in KEYS or key.startswith(OPEN_SECTIONS)
 
@@ -89,6 +89,15 @@ def _check_loggers(config: Config) -> dict[str, str]:
             f"trainer.logger: {shorten(repr(unknown[0]))} is not console, tensorboard or wandb"
         )
     return {f"{name} in trainer.logger": "metrics are in metrics.jsonl" for name in others}
+
+
+def _build_for(program: Program, settings: dict[str, Any]) -> Config:
+    """Build the config from the user's settings, with a program's own defaults and settings."""
+    config = _build(settings := {**program.defaults, **settings})
+    if fixed := program.settings(config):
+        config = _build({**settings, **fixed})
+    config.fill("generates", program.generates)
+    return config
 
 
 def _build(settings: dict[str, Any]) -> Config:

@@ -1,10 +1,12 @@
-"""Which config keys are used by `hybrid3d train`, `hybrid3d eval` and a user's own loop."""
+"""Which config keys are used by `hybrid3d train`, `sft`, `eval` and a user's own loop."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hybrid3d.config.keys import PATH_KEYS, matches
+from hybrid3d.config.keys import ACTOR, PATH_KEYS, matches
+from hybrid3d.config.schema import Config
+from hybrid3d.config.verl import sft_keys
 
 
 class Program(NamedTuple):
@@ -12,10 +14,17 @@ class Program(NamedTuple):
 
     why_unused: Callable[[str], str] = lambda key: ""  # "" for a key that the program acts on
     keeps_unused: bool = True  # else they are checked, and then go back to their defaults
-    settings: Mapping[str, Any] = {}  # these win over the user's
+    settings: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # win over the user's
+    defaults: Mapping[str, Any] = {}  # in place of the schema's
+    rename: Callable[[str], str] = str  # from the program's own names for keys to the usual ones
+    generates: bool = True
 
 
-TRAINING = Program()
+SFT_ONLY = (
+    "data.max_length data.messages_key data.tools_key data.enable_thinking_key "
+    "data.ignore_input_ids_mismatch"
+)
+TRAINING = Program(lambda key: "only `hybrid3d sft` uses it" * matches(key, SFT_ONLY))
 
 # The keys that only the step and the loop of `hybrid3d train` read.
 TRAINER_KEYS = (
@@ -23,13 +32,46 @@ TRAINER_KEYS = (
     "algorithm.rollout_correction.* @actor.clip_ratio* @actor.entropy_coeff @actor.kl_loss_* "
     "@actor.policy_loss.* @actor.skip_zero_advantages critic.cliprange_value trainer.critic_warmup "
     "trainer.val_before_train trainer.test_freq trainer.save_freq trainer.logger "
-    "trainer.log_val_generations trainer.rollout_data_dir"
-)
+    "trainer.log_val_generations trainer.rollout_data_dir distillation.distillation_loss.* "
+) + SFT_ONLY
 OWN_LOOP = Program(lambda key: "unless your loop reads session.config" * matches(key, TRAINER_KEYS))
 
+SFT_KEYS = (
+    "data.*_files data.train_batch_size data.val_batch_size data.*_max_samples data.shuffle "
+    "data.seed data.truncation data.filter_overlong_prompts data.apply_chat_template_kwargs* "
+    "@model.* @strategy @nccl_timeout @actor.strategy @actor.optim.* @actor.megatron.* "
+    "@actor.fsdp_config.* @actor.checkpoint.* @actor.use_dynamic_bsz @actor.ppo_max_token_* "
+    "@actor.ppo_micro_* @actor.loss_* @actor.entropy_from_logits_with_chunking trainer.nnodes "
+    "trainer.n_gpus_per_node trainer.device trainer.total_* trainer.val_before_train "
+    "trainer.val_only trainer.*_freq trainer.max_* trainer.resume_* trainer.*_name "
+    "trainer.default_local_dir trainer.logger "
+) + SFT_ONLY
+
+
+def _sft_settings(config: Config) -> dict[str, Any]:
+    """Describe a step of SFT as one update on one response to each row."""
+    return {
+        "algorithm.adv_estimator": "grpo",  # which needs no critic
+        "data.max_prompt_length": 1,
+        "data.max_response_length": config.data.max_length - 1,
+        f"{ACTOR}.ppo_mini_batch_size": config.data.train_batch_size,
+    }
+
+
+SFT = Program(
+    lambda key: "`hybrid3d sft` does not use it" * (not matches(key, SFT_KEYS)),
+    keeps_unused=False,
+    settings=_sft_settings,
+    defaults=sft_keys.DEFAULTS,
+    rename=sft_keys.renamed,
+    generates=False,
+)
+
 EVALUATION_KEYS = (
-    "data.val_* data.max_*_length data.filter_overlong_prompts data.truncation data.*_key "
+    "data.val_* data.max_*_length data.filter_overlong_prompts data.truncation "
+    "data.prompt_key data.reward_fn_key "
     "data.shuffle data.seed data.apply_chat_template_kwargs* reward.* @nccl_timeout "
+    "@model.override_config* "
     "@model.path @model.dtype @model.trust_remote_code @model.custom_chat_template "
     "@rollout.name @rollout.seed @rollout.ignore_eos @rollout.val_kwargs.* "
     "@rollout.*_parallel_size @rollout.gpu_memory_utilization @rollout.max_* @rollout.enable_* "
@@ -53,4 +95,4 @@ def evaluation(checkpoint: Path | None) -> Program:
             return "the checkpoint has the model"
         return "" if matches(key, EVALUATION_KEYS) else "`hybrid3d eval` does not use it"
 
-    return Program(why_unused, False, settings)
+    return Program(why_unused, False, lambda _: settings)

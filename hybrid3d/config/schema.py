@@ -19,6 +19,7 @@ from pydantic import (
 from hybrid3d.config.limits import (
     MAX_COUNT,
     MAX_GROUP_SIZE,
+    MAX_LORA_RANK,
     MAX_PROCESSES,
     MAX_PROMPTS,
     MAX_RANKS,
@@ -26,6 +27,7 @@ from hybrid3d.config.limits import (
     MAX_SEED,
     MAX_TEXT_LENGTH,
     MAX_TOKENS,
+    MAX_TOP_K,
 )
 from hybrid3d.config.vllm_arguments import with_whole_cache_bytes
 
@@ -141,6 +143,15 @@ class Data(Section):
         -1, "Use only this many validation rows; -1 is all.", ge=-1, le=MAX_COUNT
     )
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Keyword arguments for the chat template.")
+    max_length: int = key(1024, "In SFT, the most tokens in a conversation.", ge=2, le=MAX_TOKENS)
+    messages_key: str = key("messages", "In SFT, the column that holds the conversation.")
+    tools_key: str = key("tools", "In SFT, the column that holds the tools' schemas.")
+    enable_thinking_key: str = key(
+        "enable_thinking", "In SFT, the column that gives the chat template `enable_thinking`."
+    )
+    ignore_input_ids_mismatch: bool = key(
+        False, "In SFT, accept assistant messages that do not begin as the generation prompt does."
+    )
 
 
 class OptimizerOverrides(Section):
@@ -232,8 +243,22 @@ class Fsdp(Section):
     )
 
 
+class MegatronLora(Section):
+    rank: int = key(0, "`lora_rank`, as verl's Megatron backend spells it.", ge=0, le=MAX_LORA_RANK)
+    alpha: float = key(32.0, "The adapters' product is scaled by this over `lora.rank`.", gt=0)
+    type: Literal["lora", "canonical_lora"] = key(
+        "lora", "Whether a fused matrix has one adapter, or one for each of its parts."
+    )
+    target_modules: Names = key(
+        ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"], "The layers that get adapters."
+    )
+    exclude_modules: Names = key([], "Layers that get no adapter, though they are targets.")
+    lora_A_init_method: Literal["xavier", "kaiming"] = key("xavier", "How A is drawn.")
+    adapter_path: str | None = key(None, "A PEFT folder whose adapters training goes on from.")
+
+
 class Model(Section):
-    path: ModelPath = key("", "The actor's Hugging Face folder or id. Required.")
+    path: ModelPath = key("", "The actor's Hugging Face folder or id, or a checkpoint. Required.")
     dtype: Annotated[Literal["bfloat16", "float32"] | None, BeforeValidator(_expand_dtype_name)] = (
         key(None, "The precision of all models; null is bfloat16 on a GPU and float32 on a CPU.")
     )
@@ -255,6 +280,17 @@ class Model(Section):
         "Run the actor's and the reference's matrix products in FP8, with Transformer Engine.",
     )
     share_prompts: bool = key(True, "Compute a group's prompt once, not once per response.")
+    lora_rank: int = key(
+        0,
+        "Train LoRA adapters of this rank, and freeze the rest; 0 is off.",
+        ge=0,
+        le=MAX_LORA_RANK,
+    )
+    lora_alpha: float = key(16.0, "The adapters' product is scaled by this over `lora_rank`.", gt=0)
+    target_modules: Names = key(["all-linear"], "The layers that get adapters.")
+    exclude_modules: Names = key([], "Layers that get no adapter, though they are targets.")
+    lora_adapter_path: str | None = key(None, "A PEFT folder whose adapters training goes on from.")
+    lora: MegatronLora = section(MegatronLora)
 
 
 class Trained(Section):
@@ -459,8 +495,8 @@ class Rollout(Sampling, LogProbPass):
     )
     fused_decode: bool = key(
         True,
-        "Decode with hybrid3d's kernels where they apply: Llama, Qwen2 and Qwen3 in bfloat16 on "
-        "Hopper. False keeps vLLM's.",
+        "Decode with hybrid3d's kernels where they apply: Llama, Mistral, Qwen2 and Qwen3 in "
+        "bfloat16 on Hopper. False keeps vLLM's.",
     )
     disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
@@ -663,6 +699,49 @@ class Reward(Section):
     )
 
 
+class TeacherModel(Section):
+    key: str | None = None
+    model_path: ModelPath | None = None
+
+
+class DistillationLoss(Section):
+    loss_mode: Literal["k1", "kl", "abs", "k2", "mse", "k3", "low_var_kl", "forward_kl_topk"] = key(
+        "k3", "An estimator of the KL from the teacher, or the forward KL over its top k."
+    )
+    topk: int = key(32, "The teacher's likeliest tokens in `forward_kl_topk`.", ge=1, le=MAX_TOP_K)
+    log_prob_min_clamp: float | None = key(None, "A floor for the top-k log-probs.", lt=0)
+    loss_max_clamp: float | None = key(None, "Bounds each token's value on both sides.", gt=0)
+    use_policy_gradient: bool = key(False, "Use minus each token's value as its advantage.")
+    policy_loss_mode: Literal["vanilla"] = key("vanilla", "The loss of those advantages.")
+    clip_ratio: float = key(0.2, "The default of that loss's two clip ratios.", ge=0)
+    clip_ratio_low: float = key(None, "That loss clips the ratio below at 1 minus this.", ge=0)
+    clip_ratio_high: float = key(None, "That loss clips the ratio above at 1 plus this.", ge=0)
+    use_task_rewards: bool = key(True, "Add this loss to the usual one; false trains on it alone.")
+    distillation_loss_coef: float = key(1.0, "Its weight beside the usual loss.", ge=0)
+
+
+class Distillation(Section):
+    enabled: bool = key(False, "Train the actor towards teachers, on its own responses.")
+    teacher_models: dict[str, TeacherModel] = key(
+        {}, "`NAME.model_path` of each teacher and, if there are several, its `NAME.key`."
+    )
+    teacher_key: str = key("data_source", "The column that equals the `key` of a row's teacher.")
+    distillation_loss: DistillationLoss = section(DistillationLoss)
+    teacher: Ref = section(Ref)
+
+    @property
+    def teachers(self) -> dict[str, TeacherModel]:
+        """The teachers that are in use, by the name of their role."""
+        named = self.teacher_models.items() if self.enabled else ()
+        return {f"teacher:{name}": each for name, each in named if each.model_path}
+
+    @property
+    def top_k(self) -> int:
+        """The number of a teacher's likeliest tokens that the loss needs at each position."""
+        loss = self.distillation_loss
+        return loss.topk * (self.enabled and loss.loss_mode == "forward_kl_topk")
+
+
 class ColocateAsync(Section):
     num_warmup_batches: float = key(
         1.0, "Batches of prompts in flight beyond a step's own; may be a fraction.", ge=0, le=64
@@ -747,7 +826,13 @@ class Config(Section):
     critic: Critic = section(Critic)
     algorithm: Algorithm = section(Algorithm)
     reward: Reward = section(Reward)
+    distillation: Distillation = section(Distillation)
     trainer: Trainer = section(Trainer)
+
+    @cached_property
+    def generates(self) -> bool:
+        """Whether the job samples its own responses, which only supervised fine-tuning does not."""
+        return True
 
     @cached_property
     def spelt(self) -> dict[str, str]:
@@ -778,10 +863,30 @@ class Config(Section):
 
     @property
     def needs_reference(self) -> bool:
-        return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+        return self.uses_rewards and (self.actor.use_kl_loss or self.algorithm.use_kl_in_reward)
+
+    @property
+    def uses_rewards(self) -> bool:
+        """Whether the loss has a term from rewards, which distillation alone does not."""
+        return not self.distillation.enabled or self.distillation.distillation_loss.use_task_rewards
+
+    @property
+    def lora_spelling(self) -> Literal["megatron", "fsdp"] | None:
+        """Which of verl's two sets of LoRA keys is on. If both are, the strategy decides."""
+        model = self.model
+        megatron, fsdp = model.lora.rank or model.lora.adapter_path, model.lora_rank
+        if (fsdp or model.lora_adapter_path) and not (
+            megatron and self.actor.strategy == "megatron"
+        ):
+            return "fsdp"
+        return "megatron" if megatron else None
 
     @property
     def needs_rule_reward(self) -> bool:
+        if not (
+            self.uses_rewards or self.data.val_files or self.reward.custom_reward_function.path
+        ):
+            return False
         return not self.reward.reward_model.enable or self.reward.reward_model.rule_weight != 0
 
 

@@ -1,6 +1,6 @@
 """Turns nested values and overrides into settings, which are pairs of a dotted key and a value."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hybrid3d.config.keys import KEYS, OPEN_SECTIONS
@@ -38,7 +38,7 @@ def _must_stay_whole(key: str, value: Mapping[Any, Any]) -> bool:
     return key.startswith(OPEN_SECTIONS) or (key in KEYS and f"{key}." not in OPEN_SECTIONS)
 
 
-def parse_override(argument: str) -> list[Setting]:
+def parse_override(argument: str, rename: Callable[[str], str] = str) -> list[Setting]:
     """Parse `a.b=v`, with or without Hydra's `+` or `++`. `~a.b` stands for `a.b=null`."""
     key, equals, text = argument.partition("=")
     if key.startswith("~"):
@@ -46,7 +46,8 @@ def parse_override(argument: str) -> list[Setting]:
     key = key.lstrip("+")
     if not equals or not all(key.split(".")):
         raise InputError(f"{shorten(repr(argument))} is not of the form key=value")
-    takes_text = getattr(KEYS.get(canonical(key)), "annotation", 0) in (str, str | None, list[str])
+    field = KEYS.get(canonical(rename(key)))
+    takes_text = getattr(field, "annotation", 0) in (str, str | None, list[str])
     try:
         if key.endswith("chat_template") and (takes_text or "{" in text):
             value = parse_template(text)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,30 +28,30 @@ class Merged(NamedTuple):
     notices: list[str]  # about values that another spelling of the same key has replaced
 
 
-def read_settings(arguments: Sequence[str]) -> Merged:
+def read_settings(arguments: Sequence[str], rename: Callable[[str], str] = str) -> Merged:
     """Read `[CONFIG.yaml] [key=value ...]`, and resolve every `${...}`."""
-    merged = _merge(_read(arguments))
+    merged = _merge(_read(arguments, rename), rename)
     resolved = interpolate(merged.given, merged.spelt)
     given = {key: value for key, value in resolved.items() if not _asks_for_default(key, value)}
     return merged._replace(given=given)
 
 
-def _read(arguments: Sequence[str]) -> Iterator[Setting]:
+def _read(arguments: Sequence[str], rename: Callable[[str], str]) -> Iterator[Setting]:
     named, arguments = take_flags(arguments)
     yield from named
     for position, argument in enumerate(arguments):
         if position == 0 and "=" not in argument and not re.match(r"~\w", argument):
             yield from read_config(Path(os.path.expanduser(argument)))
         else:
-            yield from parse_override(argument)
+            yield from parse_override(argument, rename)
 
 
-def _merge(settings: Iterable[Setting]) -> Merged:
+def _merge(settings: Iterable[Setting], rename: Callable[[str], str]) -> Merged:
     """Keep the last value of each key. A null removes a key, or all keys of a section."""
     given, spelt, overruled = dict[str, Any](), dict[str, str](), []
     sections = set[str]()
     for written, value in settings:
-        key = canonical(written)
+        key = canonical(rename(written))
         if value == "auto" and is_auto(key):
             value = None
         if key in given and spelt[key] != written and given[key] != value:

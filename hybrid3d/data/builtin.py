@@ -19,10 +19,12 @@ def _row(source: str, messages: list[tuple[str, str]], answer: int) -> dict[str,
 
 
 def sums(test: bool) -> Rows:
-    """Yield questions about the sum of two digits."""
+    """Yield questions about the sum of two digits, which also have their answers for SFT."""
     for a, b, question in product(range(10), range(10), ("What is {} + {}?", "Add {} and {}.")):
         if ((a * b + 2 * (a + b)) % 5 == 4) == test:
-            yield _row("sums", [("user", f"{question.format(a, b)} Be brief.")], a + b)
+            row = _row("sums", [("user", f"{question.format(a, b)} Be brief.")], a + b)
+            answer = {"role": "assistant", "content": f"{a} + {b} = {a + b}"}
+            yield row | {"messages": [*row["prompt"], answer]}
 
 
 def products(test: bool) -> Rows:

@@ -4,9 +4,11 @@ import json
 import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from hybrid3d.config import Config
+from hybrid3d.data.conversations import load_conversations
 from hybrid3d.data.order import Order
 from hybrid3d.data.prompts import NO_AGENTS, Agents, Prompt, load_prompts
 from hybrid3d.errors import InputError
@@ -28,7 +30,7 @@ class PromptFeed:
         agents: Agents = NO_AGENTS,
     ) -> None:
         """Load the prompts on rank 0. If `trains` is false, only validation files are read."""
-        self._data, self._world = config.data, world
+        self._config, self._data, self._world = config, config.data, world
         self._train: list[Prompt] = []
         self._validation: list[Prompt] = []
         self.training_size, crc32, self.validation_size = world.broadcast_from_rank0(
@@ -43,9 +45,19 @@ class PromptFeed:
         data = self._data
         if trains and not data.train_files:
             raise InputError("data.train_files is required: one or more files of prompts")
-        common = data, tokenizer, vocab_size, agents
-        self._train = load_prompts(data.train_files * trains, data.train_max_samples, *common)
-        self._validation = load_prompts(data.val_files, data.val_max_samples, *common)
+        common, distillation = (data, tokenizer, vocab_size), self._config.distillation
+        column = distillation.teacher_key if len(distillation.teachers) > 1 else None
+        load: Callable[..., list[Prompt]] = load_conversations
+        if self._config.generates:
+            load = partial(load_prompts, agents=agents, teacher_key=column)
+        self._train = load(data.train_files * trains, data.train_max_samples, *common)
+        self._validation = load(data.val_files, data.val_max_samples, *common)
+        keys = [each.key for each in distillation.teachers.values()]
+        for prompt in (p for p in self._train if column and p.teacher_key not in keys):
+            raise InputError(
+                f"{prompt.where}: {column}={prompt.teacher_key!r:.200} is the key of no teacher; "
+                f"they have {', '.join(map(str, keys))}"
+            )
         if agents.names and not any(prompt.agent for prompt in self._train + self._validation):
             log.warning(
                 "no row uses an agent, so the tools and loops have no effect; set "

@@ -12,7 +12,9 @@ TEXT_TYPES = "text", "input_text", "output_text"
 SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
-def read_messages(where: str, row: dict[str, Any], column: str, parquet: bool) -> list[Message]:
+def read_messages(
+    where: str, row: dict[str, Any], column: str, parquet: bool, key: str = "data.prompt_key"
+) -> list[Message]:
     """Return the row's messages, with each content a string, a list of text parts or None."""
     messages = row.get(column)
     if isinstance(messages, str) and SPELLED_OUT.match(messages):
@@ -25,7 +27,7 @@ def read_messages(where: str, row: dict[str, Any], column: str, parquet: bool) -
         columns = f"the row has {', '.join(map(str, row)):.200}"
         found = f"it is {messages!r:.200}" if column in row else columns
         raise InputError(
-            f"{where}: column {column!r} (data.prompt_key) must be a list of "
+            f"{where}: column {column!r} ({key}) must be a list of "
             f"{{role, content}} messages of text; {found}"
         )
     for kind in MEDIA:
@@ -65,7 +67,7 @@ def _clean(where: str, message: Message, parquet: bool) -> Message:
     # Parquet gives every struct the fields of all the others, as nulls, and templates ask whether
     # a field is there. A null content stays: that is how some templates know a tool call.
     message = {
-        name: _without_nulls(value) if parquet else value
+        name: without_nulls(value) if parquet else value
         for name, value in message.items()
         if value is not None or name == "content"
     }
@@ -74,10 +76,11 @@ def _clean(where: str, message: Message, parquet: bool) -> Message:
     return message
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
+    """Remove the null fields that parquet has added to the structs in a value."""
     if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _text_part(where: str, part: Any) -> dict[str, str]:

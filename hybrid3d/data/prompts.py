@@ -30,6 +30,13 @@ TRUNCATIONS: dict[str, Callable[[list[int], int], list[int]]] = {
 }
 
 
+class Labelled(NamedTuple):
+    """A sequence of a conversation for SFT, with a flag for each token that is trained on."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+
+
 class Prompt(NamedTuple):
     where: str  # file and row
     messages: list[dict[str, Any]]
@@ -41,6 +48,8 @@ class Prompt(NamedTuple):
     row: int = 0  # its index over all rows of the files, before any are left out
     agent: str | None = None  # the name of its agent loop, unless it gets a single turn
     columns: Mapping[str, Any] = {}  # the whole row, which only an agent needs
+    teacher_key: str | None = None  # the value that chooses among several teachers
+    labelled: tuple[Labelled, ...] = ()  # in SFT, in place of `ids`
 
 
 class Agents(NamedTuple):
@@ -83,8 +92,6 @@ def _agent_of(where: str, row: dict[str, Any], agents: Agents) -> str | None:
 def _parse(
     where: str, row: dict[str, Any], config: Data, parquet: bool, index: int, agents: Agents
 ) -> Prompt:
-    # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
-    row = {column: None if value != value else value for column, value in row.items()}
     messages = read_messages(where, row, config.prompt_key, parquet)
     reward, extra = (_fields(where, row, column) for column in ("reward_model", "extra_info"))
     source = row.get(config.reward_fn_key)
@@ -132,6 +139,31 @@ def _render(template: ChatTemplate, prompt: Prompt, agents: Agents) -> str:
     return template.render(prompt.where, prompt.messages, described)
 
 
+def read_prompts(
+    files: list[str],
+    max_samples: int,
+    config: Data,
+    parse: Callable[[str, dict[str, Any], bool, int], Prompt],
+) -> list[Prompt]:
+    """Return the files' rows, or `max_samples` of them.
+
+    `parse` gets a row's place, its columns, whether it is from parquet, and its index.
+    """
+    prompts: list[Prompt] = []
+    for name in files:
+        first, parquet = len(prompts), is_parquet(name)
+        for where, row in read_rows(name):
+            # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
+            columns = {column: None if value != value else value for column, value in row.items()}
+            prompts.append(parse(where, columns, parquet, len(prompts)))
+        if len(prompts) == first:
+            raise InputError(f"{name} has no rows")
+    if not 0 <= max_samples < len(prompts):
+        return prompts
+    order = np.random.default_rng(config.seed).permutation(len(prompts))
+    return [prompts[i] for i in (order[:max_samples] if config.shuffle else range(max_samples))]
+
+
 def load_prompts(
     files: list[str],
     max_samples: int,
@@ -139,21 +171,15 @@ def load_prompts(
     tokenizer: Any,
     vocab_size: int,
     agents: Agents = NO_AGENTS,
+    teacher_key: str | None = None,
 ) -> list[Prompt]:
     """Read, template and tokenize the files' rows, or `max_samples` of them."""
-    prompts: list[Prompt] = []
-    for name in files:
-        rows, parquet = enumerate(read_rows(name), len(prompts)), is_parquet(name)
-        own = [_parse(where, row, config, parquet, index, agents) for index, (where, row) in rows]
-        if not own:
-            raise InputError(f"{name} has no rows")
-        prompts += own
-    if 0 <= max_samples < len(prompts):
-        order = np.random.default_rng(config.seed).permutation(len(prompts))
-        prompts = [
-            prompts[i] for i in (order[:max_samples] if config.shuffle else range(max_samples))
-        ]
 
+    def parse(where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt:
+        prompt = _parse(where, row, config, parquet, index, agents)
+        return prompt._replace(teacher_key=str(row.get(teacher_key))) if teacher_key else prompt
+
+    prompts = read_prompts(files, max_samples, config, parse)
     limit, kept = config.max_prompt_length, []
     cut = None if config.filter_overlong_prompts else TRUNCATIONS.get(config.truncation)
     options = {"add_generation_prompt": True, **config.apply_chat_template_kwargs}

@@ -24,13 +24,13 @@ class ChatTemplate:
         self._tokenizer, self._options = tokenizer, options | {"tokenize": False}
         self._reads_parts: dict[tuple[Any, ...], bool] = {}
 
-    def render(self, where: str, messages: list[Message], tools: Any = None) -> str:
-        """Return the prompt's text. `where` names the chat in errors."""
+    def render(self, where: str, messages: list[Message], tools: Any = None, **more: Any) -> str:
+        """Return the prompt's text. `where` names the chat in errors, and `more` are options."""
         shape = tuple((m["role"], has_parts(m), *map(bool, texts(m)), *m) for m in messages)
         if shape not in self._reads_parts:
             self._reads_parts[shape] = self._try_placeholders(where, messages)
         chat = messages if self._reads_parts[shape] else join_parts(messages)
-        return self._apply_and_check(where, chat, tools)
+        return self._apply_and_check(where, chat, **more | ({"tools": tools} if tools else {}))
 
     def _try_placeholders(self, where: str, messages: list[Message]) -> bool:
         """Render the chat with placeholder texts, and return whether all appear in the prompt.
@@ -48,8 +48,8 @@ class ChatTemplate:
         self._apply_and_check(where, join_parts(chat))
         return False
 
-    def _apply_and_check(self, where: str, messages: list[Message], tools: Any = None) -> str:
-        prompt = self._apply(where, messages, tools)
+    def _apply_and_check(self, where: str, messages: list[Message], **more: Any) -> str:
+        prompt = self._apply(where, messages, **more)
         for number, message in enumerate(messages, 1):
             if not all(_contains(prompt, text) for text in _required_texts(message)):
                 raise InputError(
@@ -59,10 +59,9 @@ class ChatTemplate:
                 )
         return prompt
 
-    def _apply(self, where: str, messages: list[Message], tools: Any = None) -> str:
-        options = self._options | ({"tools": tools} if tools else {})
+    def _apply(self, where: str, messages: list[Message], **more: Any) -> str:
         try:
-            prompt = self._tokenizer.apply_chat_template(messages, **options)
+            prompt = self._tokenizer.apply_chat_template(messages, **self._options | more)
             prompt.encode()  # JSON can hold half a surrogate pair, and the tokenizer cannot
         except Exception as error:  # a template can raise anything
             raise InputError(f"{where}: the chat template failed: {error!s:.500}") from error

@@ -102,7 +102,8 @@ def stop_ids(folder: Path, tokenizer: Any) -> list[int]:
     No other setting in generation_config.json is used.
     """
     path = folder / "generation_config.json"
-    listed = read_json(path if path.exists() else folder / "config.json").get("eos_token_id")
+    settings = read_json(path if path.exists() else folder / "config.json")
+    listed = settings.get("eos_token_id", (settings.get("text_config") or {}).get("eos_token_id"))
     ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
     return sorted(ids - {None})
 

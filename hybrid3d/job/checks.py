@@ -5,11 +5,13 @@ from operator import attrgetter
 
 from hybrid3d.config import Config
 from hybrid3d.config.algorithms import BUILT_IN
-from hybrid3d.config.keys import ROLLOUT, full
+from hybrid3d.config.keys import ROLLOUT, full, path_key
 from hybrid3d.config.limits import MAX_RESPONSES, shorten
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import Role
 from hybrid3d.job.schedule import schedule_of
+from hybrid3d.models.hub import checkpoint_of
+from hybrid3d.runs.folder import root
 
 
 def check_batch_sizes(config: Config) -> None:
@@ -42,7 +44,8 @@ def check_lengths(config: Config, roles: dict[str, Role]) -> None:
     data, rollout = config.data, config.rollout
     positions = roles["actor"].model.max_positions
     longest = data.max_prompt_length + data.max_response_length
-    limits = f"data.max_prompt_length + data.max_response_length = {longest}"
+    keys = "data.max_prompt_length + data.max_response_length"
+    limits = f"{keys if config.generates else 'data.max_length'} = {longest}"
     for name, role in roles.items():
         if name != "reward_model" and longest > role.model.max_positions:
             raise InputError(
@@ -72,7 +75,7 @@ def check_algorithm(config: Config) -> None:
             raise InputError(
                 f"{full(key)}={shorten(name)} is none of {', '.join(names)}, nor file.py:function"
             )
-    if algorithm.adv_estimator == "gae" and not config.critic.enable:
+    if algorithm.adv_estimator == "gae" and config.uses_rewards and not config.critic.enable:
         raise InputError("algorithm.adv_estimator=gae needs critic.enable=true")
     filtering = algorithm.filter_groups
     if filtering.enable and filtering.metric == "seq_final_reward" and algorithm.use_kl_in_reward:
@@ -88,3 +91,39 @@ def check_algorithm(config: Config) -> None:
         )
     if config.trainer.val_only and not config.data.val_files:
         raise InputError("trainer.val_only needs data.val_files")
+
+
+def check_distillation(config: Config) -> None:
+    """Refuse distillation without a teacher for each row, or with a loss that cannot learn."""
+    section, key = config.distillation, "distillation.distillation_loss"
+    if not section.enabled:
+        return
+    if not (teachers := section.teachers):
+        raise InputError("distillation needs distillation.teacher_models.teacher_model.model_path")
+    for name, each in section.teacher_models.items():
+        if each.key and not each.model_path and name != "teacher_model":  # verl's has a default.
+            raise InputError(f"distillation.teacher_models.{name} has no model_path")
+    keys = {each.key for each in teachers.values()} - {None}
+    if len(keys) < len(teachers) > 1:
+        raise InputError("each of several distillation.teacher_models needs a key of its own")
+    loss = section.distillation_loss
+    if loss.loss_mode in ("k1", "kl") and not loss.use_policy_gradient:
+        raise InputError(
+            f"{key}.loss_mode={loss.loss_mode} needs {key}.use_policy_gradient=true, as its own "
+            "gradient does not depend on the teacher"
+        )
+    if not loss.use_task_rewards and (
+        config.critic.enable or config.algorithm.filter_groups.enable
+    ):
+        raise InputError(f"a critic and algorithm.filter_groups need {key}.use_task_rewards=true")
+
+
+def check_sources(config: Config, roles: dict[str, Role]) -> None:
+    """Refuse a model that is a checkpoint in the output folder, which the run may move or prune."""
+    for name, role in roles.items() if not config.trainer.val_only else ():
+        checkpoint = checkpoint_of(role.folder)
+        if checkpoint and checkpoint.resolve().parent == root(config.trainer).resolve():
+            raise InputError(
+                f"{path_key(name)} is a checkpoint of trainer.default_local_dir; give this run "
+                "another folder or trainer.experiment_name"
+            )

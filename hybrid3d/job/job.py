@@ -24,7 +24,7 @@ class Job:
     """Holds a checked config with the models and parallel layouts that it resolves to."""
 
     config: Config
-    roles: dict[str, Role]  # by name: actor, and any of ref, critic and reward_model
+    roles: dict[str, Role]  # by name: actor, and any of ref, critic, reward_model and teacher:NAME
     generation: GenerationLayout
     max_sequences: int  # at once, in one generation replica
     fallbacks: Fallbacks
@@ -45,8 +45,8 @@ class Job:
     def notices(self) -> list[str]:
         """Return notices about settings with no effect, and fallbacks after earlier faults."""
         found = list(model_notices(self.config, self.roles))
-        for name, role in self.roles.items():
-            key, dp = f"{ROLE_KEYS[name]}.fsdp_config.fsdp_size", role.layout.dp
+        for role in self.roles.values():
+            key, dp = f"{ROLE_KEYS[role.name]}.fsdp_config.fsdp_size", role.layout.dp
             if role.fsdp.fsdp_size > dp and not is_left_out(self.config, key):
                 found.append(f"no effect (DP is only {dp}): {self.config.spelt.get(key, key)}")
         return found + self.fallbacks.notices()
@@ -74,13 +74,15 @@ def resolve_in_place(config: Config, ranks: int, read: Reader, fallbacks: Fallba
     with as_written(config.spelt):
         checks.check_batch_sizes(config)
         checks.check_staleness(config)
+        checks.check_distillation(config)
         roles = resolve_roles(config, ranks, read)
-        if problem := why_not_generating(roles["actor"], tp, ep):
+        if config.generates and (problem := why_not_generating(roles["actor"], tp, ep)):
             raise InputError(problem)
         generation = GenerationLayout(tp, roles["actor"].layout, ep > 1)
         max_sequences = sequences_at_once(config, generation, _responses_per_round(config))
         checks.check_lengths(config, roles)
         checks.check_algorithm(config)
+        checks.check_sources(config, roles)
     return Job(config, roles, generation, max_sequences, fallbacks)
 
 

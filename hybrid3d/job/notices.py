@@ -8,6 +8,7 @@ from hybrid3d.config.defaults import is_left_out
 from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.config.vllm_arguments import FOR_RECURRENT_LAYERS, SECTION
 from hybrid3d.errors import InputError
+from hybrid3d.job.lora import with_adapters
 from hybrid3d.job.role import Role
 from hybrid3d.job.roles import overrides_key
 from hybrid3d.models.families import read_model_spec
@@ -19,11 +20,15 @@ def model_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
     caching = f"{ROLLOUT}.enable_prefix_caching"
     if recurrent and rollout.enable_prefix_caching and not is_left_out(config, caching):
         yield f"no effect (the model has recurrent layers): {caching}"
-    if recurrent and roles["actor"].share_prompts:
+    if recurrent and roles["actor"].share_prompts and rollout.n > 1:
         yield "the recurrence of Gated DeltaNet layers runs over a prompt once for each response"
     for name in FOR_RECURRENT_LAYERS:
         if name in rollout.engine_kwargs.vllm and not recurrent:
             yield f"no effect (the model has no recurrent layers): {SECTION}.{name}"
+    if config.lora_spelling and (
+        kinds := with_adapters(config, roles["actor"].model.base).left_out
+    ):
+        yield f"these matrices cannot have LoRA adapters, and stay frozen: {', '.join(kinds)}"
     for role in roles.values():
         if role.training:
             key = overrides_key(role.name)
@@ -36,6 +41,6 @@ def model_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
 def _changes_nothing(role: Role, overrides: dict[str, object], name: str) -> bool:
     others = {key: value for key, value in overrides.items() if key != name}
     try:
-        return read_model_spec(role.folder, role.model.head, others) == role.model
+        return read_model_spec(role.folder, role.model.head, others) == role.model.base
     except InputError:
         return False

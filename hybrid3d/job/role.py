@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hybrid3d.config.schema import Fsdp, Parallel, Trained
+from hybrid3d.models.lora import is_adapter
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.layout import Layout
 
@@ -27,11 +28,26 @@ class Budget(NamedTuple):
         return f"{self.sequences} sequences" if self.sequences else f"{self.tokens} tokens"
 
 
+class AdapterInit(NamedTuple):
+    """Says how LoRA adapters begin: from a PEFT folder, or else with a random A and a B of zero."""
+
+    folder: Path | None = None
+    xavier: bool = False  # A is normal with Xavier's variance, and not uniform as in PEFT
+    seed: int = 0
+
+
+class TopK(NamedTuple):
+    """Asks a teacher for its `k` likeliest tokens, among the first `vocab_size` ids."""
+
+    k: int = 0
+    vocab_size: int = 0
+
+
 @dataclass(frozen=True)
 class Role:
     """Describes one of a job's models, with its parallel layout and how it is run or trained."""
 
-    name: str  # actor, ref, critic or reward_model
+    name: str  # actor, ref, critic, reward_model or teacher
     folder: Path
     model: ModelSpec
     layout: Layout
@@ -44,12 +60,18 @@ class Role:
     fp8: bool = False
     strategy: str = "megatron"
     fsdp: Fsdp = field(default_factory=Fsdp)
+    top_k: TopK = field(default_factory=TopK)
     # The rest is for a model that is trained.
+    adapter_init: AdapterInit = field(default_factory=AdapterInit)
     training: Trained | None = None
     update_budget: Budget | None = None
     recompute: bool = False
     replay_routing: bool = False
     offload_activations: bool = False
+
+    def trains(self, parameter: str) -> bool:
+        """Tell whether the parameter of this name is updated."""
+        return bool(self.training) and (not self.model.lora or is_adapter(parameter))
 
     @property
     def offloaded(self) -> bool:

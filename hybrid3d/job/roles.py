@@ -10,12 +10,13 @@ from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.config.defaults import micro_batch_sizes
-from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT
+from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT, TEACHER, path_key
 from hybrid3d.config.schema import LogProbPass, Trained
 from hybrid3d.errors import InputError
 from hybrid3d.job.budgets import read_budget, sequences_per_rank
 from hybrid3d.job.layouts import EP, EXPERT_TP, training_layout
-from hybrid3d.job.role import Budget, Role
+from hybrid3d.job.lora import with_adapters
+from hybrid3d.job.role import Budget, Role, TopK
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.hub import model_folder
 from hybrid3d.models.spec import Head, ModelSpec
@@ -31,7 +32,7 @@ def read_model(
     name: str, path: str, head: Head, overrides: Overrides, find: Callable[..., Path] = model_folder
 ) -> tuple[Path, ModelSpec]:
     """Return the folder and architecture of the model for the role `name`, without its weights."""
-    folder = find(path, PATH_KEYS[name], weights=False)
+    folder = find(path, path_key(name), weights=False)
     return folder, read_model_spec(folder, head, overrides)
 
 
@@ -40,18 +41,26 @@ def overrides_key(name: str) -> str:
     return PATH_KEYS[name].replace(".path", ".override_config")
 
 
+def model_path(config: Config, name: str) -> str:
+    """Return the path or the Hub id of a role's model."""
+    teacher = config.distillation.teachers.get(name)
+    return str(teacher.model_path) if teacher else attrgetter(PATH_KEYS[name])(config)
+
+
 def read_role(config: Config, name: str, read: Reader) -> tuple[Path, ModelSpec]:
-    """Return the folder and architecture of the actor, the critic or the reward model."""
-    overrides = {} if name == "reward_model" else attrgetter(overrides_key(name))(config)
-    head: Head = "tokens" if name == "actor" else "scalar"
-    return read(name, attrgetter(PATH_KEYS[name])(config), head, overrides)
+    """Return the folder and architecture of a role's model, without adapters."""
+    overrides = attrgetter(overrides_key(name))(config) if name in ("actor", "critic") else {}
+    head: Head = "scalar" if name in ("critic", "reward_model") else "tokens"
+    return read(name, model_path(config, name), head, overrides)
 
 
 def resolve_roles(config: Config, ranks: int, read: Reader) -> dict[str, Role]:
     """Return, by name, the role of each model that the config needs, laid out on `ranks` ranks."""
     actor, ref = _actor_and_reference(config, ranks, read)
     roles = [actor, ref, _critic(config, actor, ranks, read), _reward_model(config, ranks, read)]
-    return {role.name: _with_strategy(role, config) for role in roles if role}
+    named = {role.name: role for role in roles if role}
+    named |= {n: _teacher(config, n, actor, ranks, read) for n in config.distillation.teachers}
+    return {name: _with_strategy(role, config) for name, role in named.items()}
 
 
 def _with_strategy(role: Role, config: Config) -> Role:
@@ -59,7 +68,7 @@ def _with_strategy(role: Role, config: Config) -> Role:
     key, layout = ROLE_KEYS[role.name], role.layout
     section = attrgetter(key)(config)
     if section.strategy == "megatron":
-        fp8 = config.model.fp8 and role.model.head == "tokens"
+        fp8 = config.model.fp8 and role.name in ("actor", "ref")
         return replace(role, transformer_engine=_uses_transformer_engine(config), fp8=fp8)
     if config.model.transformer_engine or config.model.fp8:
         setting = f"actor_rollout_ref.model.{'fp8' if config.model.fp8 else 'transformer_engine'}"
@@ -134,7 +143,45 @@ def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role
 
     ref = config.actor_rollout_ref.ref
     actor = role("actor", ACTOR, config.actor, config.rollout, ROLLOUT)
+    if config.lora_spelling:  # The reference is then the actor without its adapters.
+        adapted = with_adapters(config, model)
+        _check_each_stage_learns(adapted.model, actor.layout)
+        return replace(actor, model=adapted.model, adapter_init=adapted.init), None
     return actor, role("ref", REF, ref, ref, REF) if config.needs_reference else None
+
+
+def _check_each_stage_learns(model: ModelSpec, layout: Layout) -> None:
+    assert model.lora
+    adapted = {module.split(".")[2] for module in model.lora.targets if module.count(".") > 2}
+    for stage in range(len(layout.stages)):
+        if adapted.isdisjoint(map(str, layout.layers(stage))):
+            raise InputError(f"no layer of pipeline stage {stage} is among LoRA's target_modules")
+
+
+def _teacher(config: Config, name: str, actor: Role, ranks: int, read: Reader) -> Role:
+    (folder, model), section = read_role(config, name, read), config.distillation.teacher
+    layout, vocab_size = (
+        training_layout(section.megatron, TEACHER, model, ranks),
+        actor.model.vocab_size,
+    )
+    if model.vocab_size < vocab_size:
+        raise InputError(
+            f"{path_key(name)}: its vocabulary of {model.vocab_size} is smaller than the actor's "
+            f"{vocab_size}, and a teacher reads the actor's token ids"
+        )
+    if (count := config.distillation.top_k) > vocab_size:
+        raise InputError(f"distillation.distillation_loss.topk={count} is above {vocab_size} ids")
+    return Role(
+        "teacher",
+        folder,
+        model,
+        layout,
+        section.megatron,
+        read_budget(section, TEACHER, "log_prob_", layout.dp),
+        config.model.share_prompts,
+        chunk_logits=section.entropy_from_logits_with_chunking,
+        top_k=TopK(count, vocab_size),
+    )
 
 
 def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | None:

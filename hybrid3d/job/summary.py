@@ -22,6 +22,11 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
             f"responses, of up to {data.max_prompt_length} + {data.max_response_length} tokens"
         ),
     }
+    if not job.config.generates:
+        del rows["generation"]
+        rows["step"] = f"{data.train_batch_size} rows of up to {longest} tokens"
+    if lora := job.actor.model.lora:
+        rows["LoRA"] = f"rank {lora.rank}, alpha {lora.alpha:g}, on {len(lora.targets)} matrices"
     if job.config.partial_rollouts:
         rows["step"] += f"; partial rollouts, {schedule_of(job.config).in_flight} prompts in flight"
     for name, role in job.roles.items():
@@ -36,4 +41,4 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
                 f"{-(-responses * longest // role.layout.dp)} tokens per rank in each, "
                 f"in micro-batches of {role.update_budget}"
             )
-    return [f"{name:<14}{text}" for name, text in rows.items()]
+    return [f"{name:<13} {text}" for name, text in rows.items()]

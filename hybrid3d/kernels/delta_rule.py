@@ -3,6 +3,7 @@
 A GPU runs fla-core's kernels. The plain torch ones take one sequence at a time.
 """
 
+from functools import lru_cache
 from itertools import pairwise
 from math import inf
 
@@ -59,10 +60,16 @@ def convolve_torch(x: Tensor, weight: Tensor, ends: list[int], _: Tensor) -> Ten
     return torch.cat([convolve_one(each, weight) for each in padded])
 
 
+@lru_cache(maxsize=64)
+def _on_host(ends: tuple[int, ...]) -> Tensor:
+    """Return the same tensor to every layer, as fla-core caches its tables by that identity."""
+    return torch.tensor(ends)
+
+
 def convolve_fla(x: Tensor, weight: Tensor, ends: list[int], cu_seqlens: Tensor) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
-    lengths = {"cu_seqlens": cu_seqlens, "cu_seqlens_cpu": torch.tensor(ends)}
+    lengths = {"cu_seqlens": cu_seqlens, "cu_seqlens_cpu": _on_host(tuple(ends))}
     return causal_conv1d(x[None], weight[:, 0], activation="silu", **lengths)[0][0]
 
 
@@ -89,7 +96,7 @@ def delta_rule_fla(
 ) -> Tensor:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    lengths = {"cu_seqlens": cu_seqlens, "cu_seqlens_cpu": torch.tensor(ends)}
+    lengths = {"cu_seqlens": cu_seqlens, "cu_seqlens_cpu": _on_host(tuple(ends))}
     batched = (x[None] for x in (q, k, v, log_decay, beta))
     return chunk_gated_delta_rule(*batched, use_qk_l2norm_in_kernel=True, **lengths)[0][0]
 

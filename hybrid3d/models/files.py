@@ -20,6 +20,7 @@ FP8_SCALES = "_scale_inv"  # the suffix of the tensor that holds an FP8 matrix's
 # An MXFP4 tensor has blocks of 32 values, two in a byte, and a power of two that scales each block.
 MXFP4_BLOCKS, MXFP4_SCALES, MXFP4_BLOCK = "_blocks", "_scales", 32
 FP4_MAGNITUDES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
+STACKED = re.compile(r"model\.layers\.\d+\.mlp\.experts\.gate_up_proj")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 OTHER_FILES = "consolidated", "optimizer"  # Mistral's copy of the weights, and a trainer's state
 ROPE_BUFFERS = ".inv_freq", ".cos_cached", ".sin_cached"  # computed again from the config
@@ -41,7 +42,7 @@ class ModelFiles(TensorFiles):
 
     def __init__(self, folder: Path, model: ModelSpec) -> None:
         self._model, self.headers = model, _read_headers(folder)
-        stacked = any(".experts.gate_up_proj" in key for key in self.headers)
+        stacked = any(STACKED.match(key) for key in self.headers)
         self.places = stored_tensors(model, stacked)
         shapes = model.shapes()
         found = (name for name, place in self.places.items() if self._has_tensor(place.key))

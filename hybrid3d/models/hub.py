@@ -13,6 +13,7 @@ from hybrid3d.parallel_state.store import connect, share_answer
 
 WEIGHTS = "*.safetensors"
 SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+SUMMARY, ACTORS_FILES = "checkpoint.json", Path("actor/huggingface")  # in a checkpoint
 TIMEOUT_S = 30  # for an answer of the Hub; a download may take any time while bytes arrive
 
 
@@ -35,15 +36,24 @@ def download(name: str, progress: bool = False, **options: Any) -> Path:
         hooks.remove(limit_time)
 
 
+def checkpoint_of(folder: Path) -> Path | None:
+    """Return the checkpoint whose actor has its config and tokenizer in this folder, if any."""
+    inside = folder.parts[-2:] == ACTORS_FILES.parts and len(folder.parents) > 1
+    return folder.parents[1] if inside and (folder.parents[1] / SUMMARY).is_file() else None
+
+
 def _local_folder(name: str, key: str) -> Path | None:
-    """Return `name` as a path if it is a local folder, or None if it is an id on the Hub."""
+    """Return the folder with a local model's config.json, or None if `name` is an id on the Hub."""
     if not name:
         raise InputError(f"{key} is required: a Hugging Face folder or id")
     if (folder := Path(name).expanduser()).is_dir():
+        for inner in folder / ACTORS_FILES, folder / ACTORS_FILES.name, folder:
+            if checkpoint_of(inner):
+                return inner
         if re.search(r"global_step_\d+(/(actor|critic)(/huggingface)?)?$", str(folder)) and not any(
             folder.glob("model*.safetensors")
         ):
-            raise InputError(f"{key}: {name} is a checkpoint; `hybrid3d export` makes it a model")
+            raise InputError(f"{key}: {name} is no model, and no actor that hybrid3d has saved")
         return folder
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise InputError(f"{key}: there is no folder {name}")

@@ -55,6 +55,7 @@ KNOWN = {
     "Qwen/Qwen2.5-1.5B": config("qwen2", 28, 1536, 8960, 12, 2, 151936, 32768, **TIED),
     "Qwen/Qwen2-7B": config("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768),
     "Qwen/Qwen2.5-7B": config("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768),
+    "Qwen/Qwen2.5-14B": config("qwen2", 48, 5120, 13824, 40, 8, 152064, 32768),
     "Qwen/Qwen2.5-32B": config("qwen2", 64, 5120, 27648, 40, 8, 152064, 32768),
     "Qwen/Qwen2.5-72B": config("qwen2", 80, 8192, 29568, 64, 8, 152064, 32768),
     "meta-llama/Meta-Llama-3-8B": config("llama", 32, 4096, 14336, 32, 8, 128256, 8192),

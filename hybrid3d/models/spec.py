@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from hybrid3d.models.layer import LayerSpec, NormConfig, mlp_path
+from hybrid3d.models.lora import LoraConfig
 from hybrid3d.models.mlp import ROUTING_BIAS, MoEConfig
 from hybrid3d.models.weights import ModulePath, Shape, TPSplit, Weight
 
@@ -47,6 +48,7 @@ class ModelSpec:
     max_positions: int
     embedding_scale: float = 1.0
     head: Head = "tokens"
+    lora: LoraConfig | None = None  # With it, only the adapters are trained.
     fp8_block: tuple[int, int] | None = None  # the block of a stored FP8 weight that has one scale
     prediction_layers: int = 0  # multi-token-prediction layers in the files, which are not loaded
     # What the files of a multimodal model have in place of the prefixes of the text model's names.
@@ -58,6 +60,11 @@ class ModelSpec:
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @cached_property
+    def base(self) -> "ModelSpec":
+        """Return the model without its adapters."""
+        return replace(self, lora=None) if self.lora else self
 
     @cached_property
     def first_equal_layer(self) -> tuple[int, ...]:
@@ -103,8 +110,10 @@ class ModelSpec:
         return _unfused(*names, "vocabulary", self.vocab_size, self.hidden_size)
 
     def layer_weights(self, index: int) -> Iterator[Weight]:
-        """Yield the trained parameters of the decoder layer with this index."""
-        return self.layers[index].weights(index, self.hidden_size)
+        """Yield the parameters of the decoder layer with this index, and any adapters of theirs."""
+        for weight in self.layers[index].weights(index, self.hidden_size):
+            yield weight
+            yield from self.lora.adapters(weight) if self.lora else ()
 
     def output(self) -> Iterator[Weight]:
         """Yield the final norm's weight, and the head's unless it is the tied embedding."""
@@ -118,7 +127,7 @@ class ModelSpec:
             yield _unfused(head, "lm_head.weight", "vocabulary", self.vocab_size, hidden_size)
 
     def weights(self) -> Iterator[Weight]:
-        """Yield every trained parameter of the model, from the embedding to the head."""
+        """Yield every parameter of the model, from the embedding to the head."""
         yield self.embedding()
         for index in range(self.num_layers):
             yield from self.layer_weights(index)
@@ -156,6 +165,11 @@ class ModelSpec:
         mixing = sum(n * layer.mixer.mixing_flops(tokens, squared_lengths) for layer, n in counts)
         head = 2 * self.vocab_size * self.hidden_size * outputs
         return 3 * (self._flops_per_token * tokens + mixing + head)
+
+    def update_flops(self, tokens: int, outputs: int, squared_lengths: int) -> int:
+        """Count as `training_flops` does, but without the gradients of what LoRA freezes."""
+        frozen = self._flops_per_token * tokens + 2 * self.vocab_size * self.hidden_size * outputs
+        return self.training_flops(tokens, outputs, squared_lengths) - frozen * bool(self.lora)
 
     @cached_property
     def _flops_per_token(self) -> int:

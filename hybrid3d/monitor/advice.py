@@ -64,9 +64,9 @@ SPEED = [
 
 class Advice:
     def __init__(self, config: Config, on_gpu: bool) -> None:
-        rules = [EQUAL_IN_GROUPS if config.rollout.n > 1 else EQUAL_IN_BATCH]
+        rules = [EQUAL_IN_GROUPS if config.rollout.n > 1 else EQUAL_IN_BATCH] * config.uses_rewards
         rules += [TRUNCATED] * (not config.rollout.ignore_eos) + SPEED * on_gpu
-        self._streaks = dict.fromkeys(rules, 0)
+        self._streaks = dict.fromkeys(rules if config.generates else [], 0)
 
     def after_step(self, metrics: Metrics) -> list[str]:
         """Return the warnings that have become due with this step."""

@@ -26,12 +26,12 @@ def count_flops(role: Role, trajectories: Sequence[Trajectory]) -> dict[str, int
     """
     lengths = [len(each.prompt.ids) + each.length for each in trajectories]
     tokens, squares = sum(lengths), sum(length**2 for length in lengths)
-    nominal = role.model.training_flops(tokens, 2 * tokens, squares)  # verl counts the embedding
+    nominal = role.model.update_flops(tokens, 2 * tokens, squares)  # verl counts the embedding
     pairs = pairwise(trajectories) if role.share_prompts else []
     shared = [len(b.prompt.ids) for a, b in pairs if a.shares_prompt_with(b)]
     outputs = sum(each.trained_length for each in trajectories) * (role.model.head == "tokens")
     tokens, squares = tokens - sum(shared) - len(lengths), squares - sum(n**2 for n in shared)
-    return {"mfu": nominal, "mfu_computed": role.model.training_flops(tokens, outputs, squares)}
+    return {"mfu": nominal, "mfu_computed": role.model.update_flops(tokens, outputs, squares)}
 
 
 class Timer:
@@ -85,8 +85,9 @@ class Timer:
             "perf/total_num_tokens": tokens,
             "perf/time_per_step": seconds["step"],
             "perf/throughput": tokens / seconds["step"] / ranks,
-            "timing_per_token_ms/gen": 1e3 * seconds["gen"] / max(1, response_tokens),
         }
+        if "gen" in seconds:
+            metrics["timing_per_token_ms/gen"] = 1e3 * seconds["gen"] / max(1, response_tokens)
         for phase in seconds.keys() & PER_TOKEN_PHASES:
             metrics[f"timing_per_token_ms/{phase}"] = 1e3 * seconds[phase] / tokens
         peak = (card := card_named(self._world.device_name)) and card.flops

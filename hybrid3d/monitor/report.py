@@ -25,6 +25,9 @@ from hybrid3d.runs.folder import METRICS, read_metrics, root
 log = logging.getLogger(__name__)
 
 LINE = {
+    "train/loss": "loss {:.4f}",
+    "train/grad_norm": "grad {:.3g}",
+    "distillation/abs_loss": "gap to the teacher {:.3f}",
     "critic/score/mean": "reward {:.3f}",
     "reward/zero_variance_groups": "equal groups {:.0%}",
     "response_length/mean": "length {:.1f}",
@@ -106,6 +109,8 @@ class Report:
             for name, value in metrics.items():
                 if name.startswith("val-core/") and "/mean@" in name:
                     held_out[name.split("/")[-2]].append(value)
+            if "val/loss" in metrics:
+                held_out["loss"].append(metrics["val/loss"])
             parts += [f"held-out {what} {fmean(values):.3f}" for what, values in held_out.items()]
             self._bar.update(step - self._bar.n)
             log.info("  ".join([f"step {step}/{self._total}", *parts]))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hybrid3d.config.defaults import is_left_out
-from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS, ROLLOUT
+from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS, ROLLOUT, TEACHER
 from hybrid3d.job.job import Job
 from hybrid3d.job.layouts import GENERATION_TP, PP, TP
 from hybrid3d.parallel_state.cluster import GIB, Cluster
@@ -48,7 +48,7 @@ def estimate(job: Job, cluster: Cluster, load: Load, margin: float = 1) -> Estim
         for name, each in phases.items()
     )
     fits &= not _weights_exceed_utilization(job, cluster)
-    seconds = timing.step(job, cluster, load, phases["generation"]["kv_cache"])
+    seconds = timing.step(job, cluster, load, phases.get("generation", memory.Bytes())["kv_cache"])
     on_host = host.fullest_node(job, cluster, load)
     return Estimate(phases, seconds, on_host, fits, on_host.total() <= cluster.host_memory)
 
@@ -58,6 +58,7 @@ def _weights_exceed_utilization(job: Job, cluster: Cluster) -> bool:
     rollout = job.config.rollout
     shard = memory.item_bytes(job) * generation_parameters(job.actor.model, job.generation, 0)
     by_utilization = "kv_cache_memory_bytes" not in rollout.engine_kwargs.vllm
+    by_utilization &= job.config.generates
     return by_utilization and shard >= rollout.gpu_memory_utilization * cluster.card.memory
 
 
@@ -97,10 +98,16 @@ def gpu_advice(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
             "set actor_rollout_ref.model.enable_gradient_checkpointing=true",
         ),
         (parts["reference"] * (role.name != "ref"), f"set {REF}.{PARAM_OFFLOAD}=true"),
+        (parts["teacher"] * (role.name != "teacher"), f"set {TEACHER}.{PARAM_OFFLOAD}=true"),
         (parts["optimizer"] * (phase != "actor update"), f"set {ACTOR}.{OPTIMIZER_OFFLOAD}=true"),
         (parts["critic"] * (role.name != "critic"), f"set critic.{OPTIMIZER_OFFLOAD}=true"),
         (parts["weights"] * (phase == "generation"), f"raise {GENERATION_TP}"),
     ]
+    if not job.actor.model.lora:
+        saved = (
+            parts["optimizer"] + parts["gradients"] * (role.name == "actor") + parts["reference"]
+        )
+        options.append((saved, "train only adapters: actor_rollout_ref.model.lora_rank=32"))
     useful = [text for size, text in sorted(options, reverse=True) if size > max(over / 2, GIB)]
     sizes_open = all(is_left_out(job.config, f"{ACTOR}.{size}") for size in (TP, PP))
     last = (

@@ -24,7 +24,7 @@ def figures(job: Job, cluster: Cluster, found: Estimate) -> dict[str, Any]:
         "generation_groups": job.generation.groups(),
         "memory": {
             "card_bytes": int(cluster.card.memory),
-            "generation_bytes": totals.pop("generation"),
+            "generation_bytes": totals.pop("generation", 0),
             "training_bytes": max(totals.values()),
             "phases": found.memory,
             "host_bytes": found.host.total(),

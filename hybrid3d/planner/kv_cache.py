@@ -2,6 +2,7 @@
 
 from collections import Counter
 from math import ceil
+from typing import NamedTuple
 
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.cluster import GIB
@@ -10,13 +11,19 @@ BLOCK_TOKENS = 16  # vLLM's default
 GRAPH_BYTES = 2 * GIB  # set aside for CUDA graphs and workspaces
 
 
-def cache_bytes_for(
-    model: ModelSpec, tp: int, item_bytes: int, sequences: int, tokens_each: int
-) -> int:
-    """Return the bytes of a rank's KV cache in which `sequences` can all reach `tokens_each`.
+class Blocks(NamedTuple):
+    """Describes vLLM's pool of blocks, on which all groups of layers draw."""
 
-    vLLM puts the layers of each kind into groups of one size, and all groups draw on one pool of
-    blocks. A recurrent state takes one block, so blocks grow until they can hold one.
+    tokens: int
+    bytes: int
+    groups: dict[tuple[bool, int | None], int]  # by whether they are recurrent, and their window
+
+
+def blocks_of(model: ModelSpec, tp: int, item_bytes: int) -> Blocks:
+    """Return the size of a block of a rank's KV cache, and the groups that its layers form.
+
+    vLLM puts the layers of each kind into groups of one size. A recurrent state takes one block, so
+    blocks grow until they can hold one.
     """
     kinds: Counter[tuple[bool, int | None]] = Counter()
     per_token = state = 0
@@ -28,15 +35,21 @@ def cache_bytes_for(
     fewest, most = min(kinds.values()), max(kinds.values())
     group = most if most < 1.5 * fewest else fewest
     block = BLOCK_TOKENS * max(1, ceil(state / (BLOCK_TOKENS * per_token)))
-    blocks = 1  # vLLM keeps one block empty
-    for (recurrent, window), count in kinds.items():
+    groups = {kind: ceil(count / group) for kind, count in kinds.items()}
+    return Blocks(block, block * per_token * group, groups)
+
+
+def cache_bytes_for(
+    model: ModelSpec, tp: int, item_bytes: int, sequences: int, tokens_each: int
+) -> int:
+    """Return the bytes of a rank's KV cache in which `sequences` can all reach `tokens_each`."""
+    block, count = blocks_of(model, tp, item_bytes), 1  # vLLM keeps one block empty
+    for (recurrent, window), groups in block.groups.items():
         # While it is prefilled, a sequence may hold more than its window. One can hold it all.
-        whole, kept = (
-            n // block + 2 for n in (tokens_each, min(tokens_each, window or tokens_each))
-        )
-        each_group = sequences if recurrent else whole + (sequences - 1) * kept
-        blocks += ceil(count / group) * each_group
-    return blocks * block * per_token * group
+        lengths = tokens_each, min(tokens_each, window or tokens_each)
+        whole, kept = (length // block.tokens + 2 for length in lengths)
+        count += groups * (sequences if recurrent else whole + (sequences - 1) * kept)
+    return count * block.bytes
 
 
 def working_bytes(model: ModelSpec, tp: int, item_bytes: int, tokens: int, sequences: int) -> int:

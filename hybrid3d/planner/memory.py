@@ -20,6 +20,7 @@ CATEGORIES = [
     "reference",
     "critic",
     "reward_model",
+    "teacher",
     "other",
 ]
 CONTEXT = 2.7 * GIB  # the CUDA context, the libraries' workspaces, and vLLM's buffers and graphs
@@ -39,13 +40,22 @@ def _micro_batches(role: Role, load: Load, training: bool) -> tuple[int, float]:
     return load.micro_batches(role, prompts, budget)
 
 
+def _saved_per_token(role: Role, load: Load, index: int) -> float:
+    """Count a layer's activations per packed token. A recurrence has a copy of each prompt."""
+    model, mixer = role.model, role.model.layers[index].mixer
+    if not (model.recurrent and mixer.state_bytes(1, 1)):
+        return model.saved_per_token[index]
+    copied = load.samples * load.length / load.group_tokens(role) - 1
+    return model.saved_per_token[index] + copied * mixer.saved_per_token(model.hidden_size)
+
+
 def stored_activations(job: Job, role: Role, rank: int, load: Load) -> float:
     """Estimate the bytes that a rank's forward passes keep for their backward passes."""
     model, layout = role.model, role.layout
     parts = sizes.count_parts(model, layout, layout.own_stages(rank))
     micro_batches, tokens = _micro_batches(role, load, training=True)
     saved = sum(  # with recomputation, each layer keeps only its input
-        count * (model.hidden_size if role.recompute else model.saved_per_token[index])
+        count * (model.hidden_size if role.recompute else _saved_per_token(role, load, index))
         for index, count in parts.items()
         if isinstance(index, int)
     )
@@ -59,11 +69,13 @@ def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> 
     tokens = _micro_batches(role, load, training)[1]
     parts = sizes.count_parts(model, layout, layout.own_stages(rank))
     layers = [index for index in parts if isinstance(index, int)]
-    largest_layer = tokens * max(model.saved_per_token[i] for i in layers) * item / layout.tp
+    largest_layer = tokens * max(_saved_per_token(role, load, i) for i in layers) * item / layout.tp
     total = largest_layer
     if parts["output"] and model.head == "tokens":
         logit_tokens = min(tokens, LOGIT_ROWS) if role.chunk_logits else tokens
-        head_gradient = model.hidden_size if training and role.strategy == "fsdp2" else 0
+        head_gradient = model.hidden_size * (
+            training and role.strategy == "fsdp2" and not model.lora
+        )
         total += (logit_tokens + head_gradient) * model.vocab_size * item / layout.tp
     if not training:
         return total
@@ -75,7 +87,7 @@ def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> 
 
 def optimizer_parameters(role: Role, rank: int) -> int:
     """Count the parameters whose optimizer state a rank holds."""
-    layout, parameters = role.layout, sizes.training_parameters(role.model, role.layout, rank)
+    layout, parameters = role.layout, sizes.updated_parameters(role.model, role.layout, rank)
     if role.strategy == "fsdp2":
         return parameters.total // layout.shards
     expert_dp = layout.tp * layout.dp // (layout.ep * layout.expert_tp)
@@ -97,8 +109,9 @@ def model_state(job: Job, role: Role, rank: int) -> ModelState:
     parameters = sizes.training_parameters(role.model, layout, rank)
     always, in_passes, in_updates = Bytes(), Bytes(), Bytes()
     label = {"actor": "weights", "ref": "reference"}.get(role.name, role.name)
-    weight_bytes = 4 if fsdp and role.training else item
-    weights = weight_bytes * parameters.total // layout.shards
+    updated = sizes.updated_parameters(role.model, layout, rank)
+    in_fp32 = updated.total if fsdp and role.training else 0
+    weights = (item * parameters.total + (4 - item) * in_fp32) // layout.shards
     (in_passes if role.offloaded else always)[label], on_host = weights, weights * role.offloaded
     if fsdp:  # it gathers the embedding or head and two layers at a time, or else the whole model
         gathered = (
@@ -108,10 +121,8 @@ def model_state(job: Job, role: Role, rank: int) -> ModelState:
     if not (trained := role.training):
         return ModelState(always, in_passes, in_updates, on_host)
 
-    unreduced = (
-        (item + 4) * 2 * parameters.largest_part if fsdp else item * parameters.largest_parameter
-    )
-    in_updates["gradients"] = 4 * parameters.total // layout.shards + unreduced
+    unreduced = (item + 4) * 2 * updated.largest_part if fsdp else item * updated.largest_parameter
+    in_updates["gradients"] = 4 * updated.total // layout.shards + unreduced
     precision = trained.optim.override_optimizer_config
     moments = [precision.exp_avg_dtype, precision.exp_avg_sq_dtype]
     moment_bytes = 8 - 2 * moments.count("bf16") * precision.use_precision_aware_optimizer
@@ -138,7 +149,7 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     used["kv_cache"] = int(max(least, min(wanted, card.memory - used.total() - 2 * GIB)))
     trained = [role for role in job.roles.values() if role.training and role.strategy == "megatron"]
     gradients = max(
-        (4 * sizes.training_parameters(r.model, r.layout, rank).total for r in trained), default=0
+        (4 * sizes.updated_parameters(r.model, r.layout, rank).total for r in trained), default=0
     )
     # vLLM borrows the gradient buffer, so only the part that it leaves unused counts as gradients.
     used["gradients"] = max(0, gradients - weights - used["kv_cache"])
@@ -150,7 +161,7 @@ def phases(job: Job, card: Card, load: Load, rank: int) -> dict[str, Bytes]:
     states = {name: model_state(job, role, rank) for name, role in job.roles.items()}
     overhead = int(CONTEXT + NCCL * (job.actor.layout.size > 1))
     resident = sum((state.always for state in states.values()), Bytes(other=overhead))
-    found = {"generation": _generation(job, card, rank, resident)}
+    found = {"generation": _generation(job, card, rank, resident)} if job.config.generates else {}
     for name, (_, in_passes, in_updates, _) in states.items():
         role = job.roles[name]
         for phase, training in [(f"{name} pass", False), (f"{name} update", True)]:

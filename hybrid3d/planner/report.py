@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.config import load_config
+from hybrid3d.config.programs import SFT, TRAINING
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.roles import Overrides, read_model
@@ -36,7 +37,7 @@ def read_offline(name: str, path: str, head: Head, overrides: Overrides) -> tupl
 
 def plan(options: Namespace, settings: list[str]) -> int:
     """Estimate the job that the command line describes, print the result, and return status 0."""
-    config = load_config(settings, notices := list[str]())
+    config = load_config(settings, notices := list[str](), SFT if options.sft else TRAINING)
     per_node = options.gpus_per_node or config.trainer.n_gpus_per_node or 8
     nodes = options.nodes or config.trainer.nnodes or 1
     if nodes * per_node > MAX_PLANNED_RANKS:
@@ -88,10 +89,13 @@ def _lines(job: Job, cluster: Cluster, load: Load, result: dict[str, Any]) -> li
     lines += [
         "",
         f"{'host memory':<14}{result['memory']['host_bytes'] / GIB:.1f} GiB on a node: {host}",
-        f"{'switch':<14}receives {switch['bytes_received_max'] / GIB:.1f} GiB, in "
-        f"{1e3 * switch['least_seconds']:.0f} ms at least; a full gather "
-        f"{switch['bytes_received_full_gather'] / GIB:.1f} GiB, in "
-        f"{1e3 * switch['least_seconds_full_gather']:.0f} ms",
+        *[
+            f"{'switch':<14}receives {switch['bytes_received_max'] / GIB:.1f} GiB, in "
+            f"{1e3 * switch['least_seconds']:.0f} ms at least; a full gather "
+            f"{switch['bytes_received_full_gather'] / GIB:.1f} GiB, in "
+            f"{1e3 * switch['least_seconds_full_gather']:.0f} ms"
+        ]
+        * job.config.generates,
         f"{'a step takes':<14}{seconds['step']:.1f} s, "
         f"or {result['tokens_per_s_per_gpu']:,} tokens/s per GPU",
     ]

@@ -10,7 +10,7 @@ from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.config.defaults import fill_in, is_left_out
-from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS
+from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS, TEACHER
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve, resolve_in_place
 from hybrid3d.job.layouts import EP, EXPERT_TP, GENERATION_EP, GENERATION_TP, PP, TP
@@ -32,7 +32,7 @@ BUDGET = "ppo_max_token_len_per_gpu"
 # The actor's and the critic's token budgets, largest first. The steps between them are small, as
 # a micro-batch that is too short leaves the GPU waiting for the host.
 BUDGETS = [(16384, 32768), *((1024 * n, 1024 * n) for n in (16, 12, 10, 8, 6, 4, 3, 2))]
-FROZEN_OFFLOADS = [f"{key}.{PARAM_OFFLOAD}" for key in (REF, ROLE_KEYS["reward_model"])]
+FROZEN_OFFLOADS = [f"{key}.{PARAM_OFFLOAD}" for key in (REF, ROLE_KEYS["reward_model"], TEACHER)]
 OFFLOADS = [  # in the order in which they are turned on
     *FROZEN_OFFLOADS,
     f"critic.{PARAM_OFFLOAD}",
@@ -117,6 +117,8 @@ class Search:
             if section.enable:
                 spec = read_role(config, name, self._read)[1]
                 has_experts[ROLE_KEYS[name]] = bool(spec.moe)
+        if teachers := config.distillation.teachers:
+            has_experts[TEACHER] = all(read_role(config, t, self._read)[1].moe for t in teachers)
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
         seen = []
         for tp, pp, ep, generation_tp in product(
@@ -130,8 +132,9 @@ class Search:
                 layout |= {f"{key}.{TP}": tp, f"{key}.{PP}": pp}
                 if with_experts:
                     layout |= {f"{key}.{EP}": ep, f"{key}.{EXPERT_TP}": 1 if ep > 1 else None}
-            layout[GENERATION_TP] = generation_tp
-            layout[GENERATION_EP] = generation_tp if num_experts % generation_tp == 0 else 1
+            if config.generates:
+                layout[GENERATION_TP] = generation_tp
+                layout[GENERATION_EP] = generation_tp if num_experts % generation_tp == 0 else 1
             if ranks % (max(tp, ep) * pp) == 0 and (choice := self._left_out(layout)) not in seen:
                 seen.append(choice)
                 yield choice
@@ -190,8 +193,8 @@ def plan_for_training(config: Config, cluster: Cluster, notices: list[str], read
 
 def as_overrides(job: Job, settings: Settings) -> list[str]:
     """Write settings as `key=value` overrides, leaving out those that have no effect on the job."""
-    absent = tuple(key for name, key in ROLE_KEYS.items() if name not in job.roles)
-    budgets = {ROLE_KEYS[name]: role.update_budget for name, role in job.roles.items()}
+    budgets = {ROLE_KEYS[role.name]: role.update_budget for role in job.roles.values()}
+    absent = tuple(key for key in ROLE_KEYS.values() if key not in budgets)
     idle = tuple(f"{key}.{BUDGET}" for key, each in budgets.items() if each and each.sequences)
     return [
         f"{key}={str(value).lower()}"

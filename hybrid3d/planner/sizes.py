@@ -75,6 +75,16 @@ def training_parameters(model: ModelSpec, layout: Layout, rank: int) -> Paramete
     return ParameterCounts(dense, experts, largest_parameter, largest_part)
 
 
+def updated_parameters(model: ModelSpec, layout: Layout, rank: int) -> ParameterCounts:
+    """Count those of `training_parameters` that have gradients, which under LoRA few have."""
+    every = training_parameters(model, layout, rank)
+    if not model.lora:
+        return every
+    adapters = every.total - training_parameters(model.base, layout, rank).total
+    per_layer = adapters * layout.pp // model.num_layers
+    return ParameterCounts(adapters, 0, per_layer, per_layer)
+
+
 @cache
 def _generation_pieces(model: ModelSpec, part: Part, sharding: Sharding) -> tuple[PieceIndex, int]:
     """Return the slices of a layer, embedding or head that a vLLM rank needs, and their size."""

@@ -69,11 +69,13 @@ def _pass(job: Job, role: Role, cluster: Cluster, load: Load, prompts: int, upda
     layout, item = role.layout, item_bytes(job)
     budget = (update and role.update_budget) or role.forward_budget
     count, tokens = load.micro_batches(role, prompts, budget)
-    each = _forward(job, role, cluster, load, tokens) * (3 + role.recompute if update else 1)
-    parameters = sizes.training_parameters(role.model, layout, 0)
+    forwards = 3 + role.recompute - bool(role.model.lora)  # an update's cost, in forward passes
+    each = _forward(job, role, cluster, load, tokens) * (forwards if update else 1)
+    parameters = sizes.updated_parameters(role.model, layout, 0)
     dp_rate = cluster.link(layout.tp * layout.dp) * LINK_EFFICIENCY
     if role.strategy == "fsdp2":  # its collectives and copies overlap with the computing
-        gathered = parameters.total * layout.pp * (2 * item + 4 if update else item)
+        held = sizes.training_parameters(role.model, layout, 0).total
+        gathered = layout.pp * (held * item + (held * item + 4 * parameters.total) * update)
         rate = cluster.link(layout.tp * layout.shards) * LINK_EFFICIENCY
         each = max(each, gathered * (1 - 1 / layout.shards) / rate)
     if update and role.offload_activations and not role.recompute:
@@ -134,22 +136,25 @@ def switch_seconds(job: Job, cluster: Cluster, received_bytes: float) -> float:
 
 def step(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> dict[str, float]:
     """Estimate the seconds of each phase of a step, given the bytes of a rank's KV cache."""
-    received = item_bytes(job) * sizes.lacking(job.actor.model, job.generation, 0)
-    seconds = {
-        "switch": switch_seconds(job, cluster, received) / LINK_EFFICIENCY,
-        "generation": _generation(job, cluster, load, cache_bytes),
-    }
+    seconds = {}
+    if job.config.generates:
+        received = item_bytes(job) * sizes.lacking(job.actor.model, job.generation, 0)
+        seconds["switch"] = switch_seconds(job, cluster, received) / LINK_EFFICIENCY
+        seconds["generation"] = _generation(job, cluster, load, cache_bytes)
     for name, role in job.roles.items():
         _, in_passes, in_updates, _ = model_state(job, role, 0)
         fetch = in_passes.total() * role.offloaded / cluster.card.host
         whole = _pass(job, role, cluster, load, load.prompts, update=False) + fetch
         if not (trained := role.training):
-            seconds[f"{name} pass"] = whole
+            teachers = len(job.config.distillation.teachers) if role.name == "teacher" else 1
+            seconds[f"{name} pass"] = whole / teachers
             continue
         mini = trained.ppo_mini_batch_size
         # The first mini-batch's old log-probs come from its own update, and need no forward pass.
         skips_first = name == "actor" and not job.config.algorithm.use_kl_in_reward
         seconds[f"{name} pass"] = whole * (1 - mini / load.prompts * skips_first)
+        if role.model.lora and job.config.needs_reference:
+            seconds[f"{name} pass"] += whole
         updates = load.prompts // mini * trained.ppo_epochs
         offloaded = in_updates.total() - in_updates["gradients"]
         seconds[f"{name} update"] = 2 * (fetch + offloaded / cluster.card.host)

@@ -8,6 +8,7 @@ from torch import Tensor
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config import Config
+from hybrid3d.ppo.distillation import divergence
 from hybrid3d.ppo.kl import kl_estimate
 from hybrid3d.ppo.losses import (
     FIXED_AGGREGATION,
@@ -15,6 +16,7 @@ from hybrid3d.ppo.losses import (
     PolicyInputs,
     PolicyLoss,
     importance_weights,
+    vanilla,
 )
 from hybrid3d.training.agreement import check_log_probs
 from hybrid3d.training.learner import Learner, Metrics, Terms
@@ -42,7 +44,8 @@ class Actor:
 
         That is so with a KL penalty in the reward, or with batch-normalised importance weights.
         """
-        return self._config.algorithm.use_kl_in_reward or self._normalises
+        in_reward = self._config.algorithm.use_kl_in_reward and self._config.uses_rewards
+        return in_reward or self._normalises
 
     def add_old_log_probs(self, batch: Batch, step: int) -> None:
         """Compute the old log-probs of all responses, and check them against vLLM's."""
@@ -90,15 +93,47 @@ class Actor:
         return batch if len(self._computed) == len(batch) else batch.select(sorted(self._computed))
 
     def objective(self, outputs: Tensor, tokens: PerToken, responses: Ragged) -> Terms:
+        """Combine the loss from rewards and the loss from teachers, for each token."""
+        old, config = getattr(tokens, "old_log_probs", outputs[0].detach()), self._config
+        if not config.distillation.enabled:
+            return self._from_rewards(outputs, old, tokens, responses)
+        taught = self._from_teachers(outputs, old, tokens, responses)
+        if not config.uses_rewards:
+            return taught
+        loss, sums, means, _ = self._from_rewards(outputs, old, tokens, responses)
+        loss = loss + config.distillation.distillation_loss.distillation_loss_coef * taught.loss
+        return Terms(loss, sums | taught.sums, means | taught.means, taught.extremes)
+
+    def _from_teachers(
+        self, outputs: Tensor, old: Tensor, tokens: PerToken, responses: Ragged
+    ) -> Terms:
+        """Differentiate the divergence from the teacher, or use it as a negative advantage."""
+        config = self._config.distillation.distillation_loss
+        terms, means = values, _ = divergence(outputs, tokens, config)
+        if config.use_policy_gradient:
+            inputs = PolicyInputs(outputs[0], old, -values.detach(), responses)
+            clips = config.model_dump(include={"clip_ratio_low", "clip_ratio_high"})
+            terms, clipped = vanilla(inputs, self._config.actor.model_copy(update=clips))
+            terms, means = self._corrected(terms, old, tokens, responses), means | clipped
+        means = {f"distillation/{name}": value for name, value in means.items()}
+        loss = tokens.weights * terms
+        return Terms(loss, {"distillation/loss": loss}, means, {"distillation/loss": values})
+
+    def _corrected(self, terms: Tensor, old: Tensor, tokens: PerToken, responses: Ragged) -> Tensor:
+        """Weight a policy gradient's terms for the gap between vLLM's policy and the trainer's."""
+        if not self._correction.rollout_is:
+            return terms
+        return terms * self._importance(old, tokens, responses) * self._importance_scale
+
+    def _from_rewards(
+        self, outputs: Tensor, old: Tensor, tokens: PerToken, responses: Ragged
+    ) -> Terms:
         """Combine the policy loss, the entropy bonus and the KL loss for each token."""
-        config, (log_probs, entropy) = self._config.actor, outputs
-        old = getattr(tokens, "old_log_probs", log_probs.detach())
+        config, (log_probs, entropy) = self._config.actor, outputs[:2]
         terms, means = self._policy_loss(
             PolicyInputs(log_probs, old, tokens.advantages, responses), config
         )
-        if self._correction.rollout_is:
-            terms = terms * self._importance(old, tokens, responses) * self._importance_scale
-        loss = tokens.policy_weights * terms
+        loss = tokens.policy_weights * self._corrected(terms, old, tokens, responses)
         sums, means = {"pg_loss": loss}, means | {"ppo_kl": old - log_probs}
         if config.entropy_coeff:
             loss = loss - config.entropy_coeff * tokens.weights * entropy
@@ -130,7 +165,12 @@ class Actor:
         """
         config = self._config.actor
         skips = config.skip_zero_advantages and config.policy_loss.loss_mode in POLICY_LOSSES
-        if not skips or config.use_kl_loss or config.entropy_coeff:
+        if (
+            not skips
+            or config.use_kl_loss
+            or config.entropy_coeff
+            or self._config.distillation.enabled
+        ):
             return [True] * len(batch)
         needed = batch.sum_per_response(batch.tokens.advantages.abs()) != 0
         needed[[indices[0] for indices in self.learner.mini_batches(batch, step)]] = True
@@ -146,7 +186,7 @@ class Actor:
 
     def _record(self, batch: Batch, indices: list[int], outputs: Tensor) -> None:
         tokens = batch.tokens_of(indices)
-        batch.tokens.old_log_probs[tokens], batch.tokens.entropy[tokens] = outputs
+        batch.tokens.old_log_probs[tokens], batch.tokens.entropy[tokens] = outputs[:2]
         self._computed.update(indices)
 
     def _check(self, batch: Batch, step: int) -> None:

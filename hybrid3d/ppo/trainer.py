@@ -9,6 +9,8 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.algorithms import GROUP_ESTIMATORS
 from hybrid3d.errors import StepError
+from hybrid3d.monitor.report import Report
+from hybrid3d.monitor.validation import validation_metrics
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.algorithm import Functions
 from hybrid3d.ppo.critic import update_critic
@@ -49,6 +51,8 @@ class Trainer:
             generated.tokens.ref_log_probs = session.reference_log_probs(generated)
         if self.critic:
             generated.tokens.values = session.values(generated)
+        if config.distillation.enabled:
+            session.add_teachers_outputs(generated)
         session.score(generated)
         with timer("adv"):
             batch = generated.select(worth_training(generated.trajectories, config))
@@ -59,10 +63,11 @@ class Trainer:
         if actor.needs_all_log_probs_first or not actor_learns:
             with timer("old_log_prob"):
                 actor.add_old_log_probs(batch, step)
-        with timer("adv"):
-            mean_kl = add_rewards(batch, config.algorithm, session.kl_coefficient)
-            add_advantages(batch, self._estimator, config.algorithm)
-        metrics: Metrics = {}
+        mean_kl, metrics = None, Metrics()
+        if config.uses_rewards:
+            with timer("adv"):
+                mean_kl = add_rewards(batch, config.algorithm, session.kl_coefficient)
+                add_advantages(batch, self._estimator, config.algorithm)
         if actor_learns:
             with timer("old_log_prob"):
                 actor.add_missing_log_probs(batch, step)
@@ -90,7 +95,23 @@ class Trainer:
         self.unscored_steps = 0
         entropy = self.actor.learner.weights(computed) * computed.tokens.entropy
         metrics["actor/entropy"] = computed.sum_per_response(entropy).sum().item()
-        return metrics | reward_metrics(batch)
+        return metrics | (reward_metrics(batch) if config.uses_rewards else {})
+
+    def validate(self, report: Report) -> Metrics:
+        """Return the metrics of the held-out prompts, and show the report their responses."""
+        trajectories = self.session.held_out_responses()
+        report.remember_answers(self.session.step, trajectories, self.session.decode)
+        return validation_metrics(trajectories, self.config.rollout.val_kwargs.n)
+
+    def performance(self, batch: Batch) -> Metrics:
+        """End the step's timing, and return its figures of speed and memory."""
+        session, collector = self.session, self.session.collector
+        with session.timer("metrics"):
+            metrics = collector.replicas.take_metrics()
+        if self.config.partial_rollouts:
+            metrics["training/off_policy/dropped_groups"] = collector.dropped
+        metrics["timing_s/update_weights"] = metrics["switch/to_generation_ms"] / 1e3
+        return metrics | {"train/num_gen_batches": collector.rounds} | session.performance(batch)
 
     def _skip(self, generated: Batch) -> Metrics:
         """Finish a step that has no response to train on, and return its metrics.
@@ -115,6 +136,8 @@ def worth_training(trajectories: Sequence[Trajectory], config: Config) -> list[i
     Under a group-relative estimator such as GRPO, a response that is the only such one in its group
     is left out too. It has no baseline, so its score would become its advantage.
     """
+    if not config.uses_rewards:
+        return [index for index, each in enumerate(trajectories) if each.trained_length]
     left = Counter(each.group for each in trajectories if each.trainable)
     compared = config.rollout.n > 1 and config.algorithm.adv_estimator in GROUP_ESTIMATORS
     least = 2 if compared else 1

@@ -13,7 +13,9 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from hybrid3d.batch.trajectory import NO_TOKENS, Tokens, Trajectory
+from hybrid3d.models.shards import generation_shards
 from hybrid3d.rollout import bursts, vllm_private
+from hybrid3d.rollout.lora import make_adapters
 from hybrid3d.rollout.routing import RoutingLog
 from hybrid3d.rollout.settings import Settings
 from hybrid3d.rollout.stop_strings import length_at_stop
@@ -211,7 +213,10 @@ class Engine:
         """Start vLLM with these tensors as its parameters, and these bytes as its KV cache."""
         model, sizes = self.settings.actor.model, self.settings.fused_sizes
         register_model_class(model.family.causal_class)
-        self._memory = vllm_private.Memory(weights, cache, self._routing, sizes, {})
+        adapters, share = {}, self.settings.layout.share(self.settings.world.rank)
+        if model.lora:
+            adapters = make_adapters(model.lora, generation_shards(model, share), weights)
+        self._memory = vllm_private.Memory(weights, cache, self._routing, sizes, {}, adapters)
         with (
             self.settings.arguments(len(cache)) as arguments,
             vllm_private.starting_on(self._memory),
@@ -232,10 +237,13 @@ class Engine:
         self._cache_to_zero.zero_()
         for name, copy in self._memory.copies.items():
             copy.copy_(self._memory.weights[name])
+        for adapter in self._memory.adapters.values():
+            adapter.refresh()
 
     def weights(self) -> dict[str, Tensor]:
         """Return the tensors that vLLM computes with, in the shapes that it was given."""
-        return dict(self.internals.model.named_parameters()) | self._memory.copies
+        bound = dict(self.internals.model.named_parameters())
+        return self._memory.weights | bound | self._memory.copies
 
     def sleep(self) -> None:
         """Abort unfinished requests, and wait until training can safely reuse vLLM's memory."""

@@ -19,7 +19,7 @@ from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
-from hybrid3d.planner.kv_cache import cache_bytes_for, working_bytes
+from hybrid3d.planner.kv_cache import blocks_of, cache_bytes_for, working_bytes
 from hybrid3d.rollout.vllm_private import LOAD_FORMAT
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,8 @@ class Settings:
             config.engine_kwargs.vllm.get(name) not in (None, False) for name in DECODE_ARGUMENTS
         )
         customized = given or config.enforce_eager or envs.VLLM_BATCH_INVARIANT
-        return graph_sizes(self.max_sequences) if config.fused_decode and not customized else []
+        applies = config.fused_decode and not customized and not self.actor.model.lora
+        return graph_sizes(self.max_sequences) if applies else []
 
     def cache_bytes(self, weight_bytes: int, reserved: int, routing_bytes: int) -> int:
         """Return a KV cache size in bytes that leaves `reserved` bytes free. A collective.
@@ -140,6 +141,9 @@ class Settings:
     def _arguments(self, folder: str, cache_bytes: int) -> dict[str, Any]:
         config, sequences = self.config, self.max_sequences
         on_gpu, recurrent = self.world.device.type == "cuda", self.actor.model.recurrent
+        if recurrent:  # With CUDA graphs, vLLM refuses more sequences than it has blocks.
+            block = blocks_of(self.actor.model, self.layout.tp, self.dtype.itemsize)
+            sequences = min(sequences, cache_bytes // block.bytes // 2)  # Each needs two at least.
         arguments = {
             "model": folder,
             "dtype": self.dtype,

@@ -1,7 +1,7 @@
 """Starts vLLM on our memory and process groups, through its private names.
 
 Check it on an upgrade, together with the other files that extend vLLM: bursts.py, sampler.py,
-fused_decode.py and fused_model.py.
+fused_decode.py, fused_model.py, lora.py, routing.py and vllm_models.py.
 """
 
 import logging
@@ -23,9 +23,11 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
+from hybrid3d.models.lora import is_adapter
 from hybrid3d.rollout import fused_model
 from hybrid3d.rollout.bursts import BurstWorker
 from hybrid3d.rollout.fused_decode import FusedDecode
+from hybrid3d.rollout.lora import Adapter, attach_adapters
 from hybrid3d.rollout.routing import RoutingLog
 from hybrid3d.rollout.sampler import OnePassSampler
 
@@ -43,6 +45,7 @@ class Memory(NamedTuple):
     routing: RoutingLog | None
     fused_decode_sizes: list[int]  # the batch sizes of its CUDA graphs; with none, vLLM decodes
     copies: dict[str, Tensor]  # The loader adds vLLM's own copy of each weight that needs one.
+    adapters: dict[str, Adapter]
 
 
 # vLLM builds its loader and worker from their names, so this is how they learn of the memory.
@@ -108,6 +111,7 @@ class BindingLoader(BaseModelLoader):
         for name, parameter in model.named_parameters():  # Derived parameters must be views too.
             if parameter.untyped_storage().data_ptr() not in bound:
                 raise RuntimeError(f"vLLM made its own {name}, which no update would reach")
+        attach_adapters(model, memory.adapters)
         return model
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
@@ -117,7 +121,8 @@ class BindingLoader(BaseModelLoader):
 
 def bind(model: nn.Module, memory: Memory) -> None:
     """Make vLLM's parameters views of the weights, and note the few that must be copies."""
-    parameters, weights = dict(model.named_parameters()), memory.weights
+    parameters = dict(model.named_parameters())
+    weights = {name: weight for name, weight in memory.weights.items() if not is_adapter(name)}
     if unmatched := parameters.keys() ^ weights.keys():
         raise RuntimeError(f"the switch and vLLM disagree on having {', '.join(sorted(unmatched))}")
     for name, parameter in parameters.items():

@@ -154,6 +154,8 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 
 def held_out_score(row: Mapping[str, Any]) -> float | None:
+    if row.get("val/loss") is not None:
+        return -row["val/loss"]
     scores = [v for k, v in row.items() if k.startswith("val-core/") and "/mean@" in k]
     return fmean(scores) if scores and None not in scores else None
 

@@ -1,9 +1,9 @@
-"""Loading a job's models, and starting vLLM beside them.
+"""Starting vLLM, beside a job's models or alone.
 
 Import this only after `import_libraries`, as it imports megatron-core and vLLM.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,21 +12,13 @@ from hybrid3d.models.pieces import Region
 from hybrid3d.models.shards import generation_shards
 from hybrid3d.models.tensor_files import TensorFiles
 from hybrid3d.parallel_state.world import World
-from hybrid3d.reshard.manager import MANAGERS, MegatronVLLMShardingManager
+from hybrid3d.reshard.manager import MANAGERS
 from hybrid3d.rollout.engine import Engine
 from hybrid3d.rollout.replicas import Replicas
 from hybrid3d.rollout.settings import Settings
 from hybrid3d.startup.inputs import Inputs
-from hybrid3d.training.engine import MegatronEngine, TrainableEngine
-
-
-class Engines(NamedTuple):
-    """The models of a job, by role, and the replicas that generate."""
-
-    trained: dict[str, TrainableEngine]
-    frozen: dict[str, MegatronEngine]
-    replicas: Replicas
-    manager: MegatronVLLMShardingManager | None = None  # None where nothing trains
+from hybrid3d.startup.models import Engines, load_models
+from hybrid3d.training.engine import MegatronEngine
 
 
 def generation_engine(job: Job, world: World, stop_ids: list[int], decode: Any = None) -> Engine:
@@ -39,9 +31,7 @@ def generation_engine(job: Job, world: World, stop_ids: list[int], decode: Any =
 def load_for_training(job: Job, world: World, inputs: Inputs) -> Engines:
     """Load every model, and start vLLM on the actor's own weights. A collective."""
     engine = generation_engine(job, world, inputs.stop_ids, inputs.tokenizer.decode)
-    common = engine.settings.dtype, world, job.fallbacks
-    trained = {n: TrainableEngine(r, *common) for n, r in job.roles.items() if r.training}
-    frozen = {n: MegatronEngine(r, *common) for n, r in job.roles.items() if not r.training}
+    trained, frozen, *_ = load_models(job, world)
     gradient_bytes = max(each.contiguous_bytes() for each in trained.values())
     outside = max(each.bytes_outside_the_block() for each in (trained | frozen).values())
     # This comes last, because it sizes the KV cache by the memory that all else has left.

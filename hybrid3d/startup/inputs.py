@@ -2,20 +2,21 @@
 
 import logging
 from contextlib import ExitStack
-from operator import attrgetter
-from pathlib import Path
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from hybrid3d.agents.runner import Runner
-from hybrid3d.checkpoint.format import checkpoint_files
-from hybrid3d.config.keys import PATH_KEYS
+from hybrid3d.checkpoint.weights import open_weights
+from hybrid3d.config.keys import path_key
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import NO_AGENTS, Prompt
 from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
-from hybrid3d.models.files import model_files
-from hybrid3d.models.hub import shared_model_folder
+from hybrid3d.job.roles import model_path
+from hybrid3d.models.files import ModelFiles
+from hybrid3d.models.hub import checkpoint_of, shared_model_folder
+from hybrid3d.models.peft_folder import adapter_files
 from hybrid3d.models.tensor_files import TensorFiles
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.builtin import why_unscorable
@@ -41,6 +42,10 @@ def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> I
     tokenizer = load_tokenizer(
         job.actor.folder, model.trust_remote_code, model.custom_chat_template
     )
+    if not config.generates:
+        feed = PromptFeed(config, tokenizer, job.actor.model.vocab_size, world)
+        return Inputs(tokenizer, None, feed, [], None)
+    _check_teachers_vocabulary(job, tokenizer)
     stops, vocab_size = stop_ids(job.actor.folder, tokenizer), job.actor.model.vocab_size
     if unknown := [token for token in config.rollout.stop_token_ids if token >= vocab_size]:
         raise InputError(f"actor_rollout_ref.rollout.stop_token_ids: the model lacks {unknown[0]}")
@@ -82,25 +87,33 @@ def _check_scorable(prompt: Prompt) -> None:
         raise InputError(f"{prompt.where}: {problem}")
 
 
-def find_weights(job: Job, world: World, actor_checkpoint: Path | None = None) -> TensorFiles:
-    """Download and check every model's weight files, and return the actor's files.
+def _check_teachers_vocabulary(job: Job, tokenizer: Any) -> None:
+    for name in job.config.distillation.teachers:
+        theirs = load_tokenizer(job.roles[name].folder, job.config.model.trust_remote_code)
+        vocabulary = theirs.get_vocab()
+        for token, index in sorted(tokenizer.get_vocab().items(), key=itemgetter(1)):
+            if vocabulary.get(token) != index:
+                raise InputError(
+                    f"{path_key(name)}: the teacher has another vocabulary than the actor, whose "
+                    f"token {index} is {token!r}"
+                )
 
-    With `actor_checkpoint`, the actor's come from that checkpoint. Every rank must call this.
-    """
+
+def find_weights(job: Job, world: World) -> TensorFiles:
+    """Download and check every model's weight files, and return the actor's. A collective."""
     found, timeout = {}, job.config.actor_rollout_ref.nccl_timeout
     for name, role in job.roles.items():
-        if name == "actor" and actor_checkpoint:
-            if damage := first_damage(actor_checkpoint, name, world, ["weight"]):
-                raise InputError(damage)
-            found[name] = checkpoint_files(actor_checkpoint)
-            continue
-        key = PATH_KEYS[name]
         with world.watchdog.waiting():
-            shared_model_folder(world.place, timeout, attrgetter(key)(job.config), key)
-        found[name] = files = model_files(role.folder, role.model, role.optional_tensors)
-        if name == "actor" and (untrained := files.untrained()):
-            log.warning(
-                f"{len(untrained)} tensors, such as {untrained[0]}, are not used or trained; "
-                "they pass through to exports"
-            )
-    return found["actor"]
+            shared_model_folder(world.place, timeout, model_path(job.config, name), path_key(name))
+        checkpoint = checkpoint_of(role.folder)
+        if checkpoint and (damage := first_damage(checkpoint, "actor", world, ["weight"])):
+            raise InputError(damage)
+        found[name] = open_weights(role.folder, role.model, role.optional_tensors)
+    if folder := job.actor.adapter_init.folder:
+        adapter_files(folder, job.actor.model)
+    if isinstance(files := found["actor"], ModelFiles) and (untrained := files.untrained()):
+        log.warning(
+            f"{len(untrained)} tensors, such as {untrained[0]}, are not used or trained; "
+            "they pass through to exports"
+        )
+    return files

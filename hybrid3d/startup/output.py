@@ -77,10 +77,13 @@ def _check_checkpoint(start: Path, job: Job, world: World) -> None:
         if damage := first_damage(start, name, world):
             raise InputError(f"{damage}; {cure}")
         saved = read_model_spec(start / name / "huggingface", role.model.head)
-        if replace(saved, max_positions=role.model.max_positions) != role.model:
+        if replace(saved, max_positions=role.model.max_positions) != role.model.base:
             raise InputError(
-                f"{start / name} is not of the model in {PATH_KEYS[name]}{START_AFRESH}"
+                f"{start / name} is not of the model in {PATH_KEYS[name]}, or had another "
+                f"override_config, which its config.json shows{START_AFRESH}"
             )
+    if (run.lora and run.lora.config) != job.actor.model.lora:
+        raise InputError(f"{start} was trained with other LoRA settings than these{START_AFRESH}")
     if run.rollouts:
         share = dict(list(run.rollouts.crc32.items())[world.rank :: world.size])
         if damage := _first_on_any_rank(damage_in(start / FOLDER, share), world):

@@ -3,12 +3,15 @@
 import logging
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hybrid3d.checkpoint.format import KINDS, Summary, checkpoint_files, read_summary
+from hybrid3d.checkpoint.format import KINDS, Adapters, Summary, checkpoint_files, read_summary
+from hybrid3d.checkpoint.weights import describe_adapters
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.tokenizer import batch_decoder
+from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, sequences_at_once
 from hybrid3d.job.summary import summarize
 from hybrid3d.parallel_state.world import World
@@ -23,7 +26,7 @@ from hybrid3d.startup.rank import import_libraries
 from hybrid3d.training.learner import Learner
 
 if TYPE_CHECKING:
-    from hybrid3d.startup.engines import Engines
+    from hybrid3d.startup.models import Engines
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +38,10 @@ class Parts(NamedTuple):
     feed: PromptFeed
     engines: "Engines"
     learners: dict[str, Learner]  # by role
-    scorer: Scorer
-    collector: Collector
     loaded: Summary | None  # of the checkpoint that the weights came from
+    adapters: Adapters | None = None
+    scorer: Scorer | None = None  # This and the collector are None in SFT.
+    collector: Collector | None = None
 
 
 def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
@@ -58,11 +62,21 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
     if loaded and not config.trainer.val_only:
         pending = loaded.rollouts.groups if loaded.rollouts else 0
         has_pending = feed.order.resume(loaded.data, loaded.step, pending) and pending > 0
-    sizes = f"{feed.training_size} training and {feed.validation_size} validation prompts"
+    unit = "prompts" if config.generates else "rows"
+    sizes = f"{feed.training_size} training and {feed.validation_size} validation {unit}"
     log.info(f"{'data':<14}{sizes}; {feed.order.total_steps} steps")
     find_weights(job, world)
+    actor = job.actor.folder, job.actor.model, config.model.path
+    adapters = world.broadcast_from_rank0(lambda: describe_adapters(*actor))
+    if adapters and loaded and loaded.lora and adapters.base_crc32 != loaded.lora.base_crc32:
+        raise InputError(
+            f"{start} has adapters for other weights than those of {config.model.path}"
+        )
 
-    engines = _engines_module(world).load_for_training(job, world, inputs)
+    if config.generates:
+        engines = _import("engines", world).load_for_training(job, world, inputs)
+    else:
+        engines = _import("models", world).load_models(job, world)
     learners = {
         name: Learner(engine, engine.role.training, config, feed.order.total_steps)
         for name, engine in engines.trained.items()
@@ -74,11 +88,14 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
             learner.steps_done = loaded.schedule_steps[name]
         log.info(f"resumed from {start}")
     clear_output(job, world, start, loaded.step if loaded else 0)
+    parts = Parts(inputs.tokenizer, feed, engines, learners, loaded, adapters)
+    if not pool:
+        return parts
     scorer = _scorer(job, world, pool, inputs, engines)
     collector = Collector(config, engines.replicas, scorer)
     if start and loaded and has_pending:
         restore_pending(start, loaded.step, job, world.rank, feed, collector, scorer)
-    return Parts(inputs.tokenizer, feed, engines, learners, scorer, collector, loaded)
+    return parts._replace(scorer=scorer, collector=collector)
 
 
 def open_for_generation(
@@ -86,40 +103,44 @@ def open_for_generation(
 ) -> Parts:
     """Load the actor for vLLM alone, from `checkpoint` if there is one. A collective."""
     pool = _begin(job, world, resources)
+    assert pool
     inputs = _inputs(job, world, pool, resources, trains=False)
-    files = find_weights(job, world, checkpoint)
+    files = find_weights(job, world)
     responses = inputs.feed.validation_size * job.config.rollout.val_kwargs.n
     job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
-    engines = _engines_module(world).load_for_generation(job, world, inputs, files)
+    engines = _import("engines", world).load_for_generation(job, world, inputs, files)
     scorer = _scorer(job, world, pool, inputs, engines)
     collector = Collector(job.config, engines.replicas, scorer)
     loaded = read_summary(checkpoint) if checkpoint else None
-    return Parts(inputs.tokenizer, inputs.feed, engines, {}, scorer, collector, loaded)
+    return Parts(inputs.tokenizer, inputs.feed, engines, {}, loaded, None, scorer, collector)
 
 
-def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool:
-    """Fill in the default dtype, and start and return the pool of reward workers.
+def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool | None:
+    """Fill in the default dtype, and start and return any pool of reward workers.
 
     The workers import the reward function in the background.
     """
     model = job.config.model
     model.fill("dtype", str(world.dtype(model.dtype)).removeprefix("torch."))
+    if not job.config.generates:
+        return None
     return resources.enter_context(closing(RewardPool(job.config, world.local_size)))
 
 
-def _inputs(job: Job, world: World, pool: RewardPool, resources: ExitStack, trains: bool) -> Inputs:
+def _inputs(
+    job: Job, world: World, pool: RewardPool | None, resources: ExitStack, trains: bool
+) -> Inputs:
     with world.watchdog.waiting():
-        pool.wait_until_ready()
+        if pool:
+            pool.wait_until_ready()
     return read_inputs(job, world, resources, trains)
 
 
-def _engines_module(world: World) -> Any:
-    """Import and return `startup.engines`, which is slow as it loads megatron-core and vLLM."""
-    log.info("loading the models and starting vLLM")
+def _import(module: str, world: World) -> Any:
+    """Import `startup.models` or `startup.engines`, which is slow, and return it."""
+    log.info("loading the models" + " and starting vLLM" * (module == "engines"))
     import_libraries(world.device.type == "cuda")
-    from hybrid3d.startup import engines
-
-    return engines
+    return import_module(f"hybrid3d.startup.{module}")
 
 
 def _scorer(job: Job, world: World, pool: RewardPool, inputs: Inputs, engines: "Engines") -> Scorer:

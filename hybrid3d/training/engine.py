@@ -2,8 +2,9 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from torch import Tensor
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.batch.trajectory import Tokens, Trajectory
+from hybrid3d.checkpoint.weights import open_weights
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import Restart
 from hybrid3d.job.role import Budget, Role
-from hybrid3d.models.files import model_files
+from hybrid3d.models.lora import is_adapter
+from hybrid3d.models.peft_folder import adapter_files
 from hybrid3d.models.pieces import ParamShard, Region
 from hybrid3d.models.spec import routing_bias
 from hybrid3d.models.tensor_files import TensorFiles
@@ -28,6 +31,7 @@ from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.training.layers.model import transformer_config
 from hybrid3d.training.layers.moe import Router
 from hybrid3d.training.megatron_private import process_groups
+from hybrid3d.training.new_adapters import NewAdapters
 from hybrid3d.training.packing import MicroBatch
 from hybrid3d.training.passes import Pass
 from hybrid3d.training.strategies.base import DataParallelStrategy
@@ -58,7 +62,7 @@ class MegatronEngine:
     """Runs a frozen model. Every method is a collective, called with the same batch on all ranks.
 
     Outputs are on the CPU, with a column for each of this rank's trained tokens. A language model
-    gives two rows, log-probs and entropy, and a critic or reward model gives one.
+    gives the rows of its `LogProbHead`, and a critic or reward model gives one.
     """
 
     def __init__(self, role: Role, dtype: torch.dtype, world: World, fallbacks: Fallbacks) -> None:
@@ -85,14 +89,31 @@ class MegatronEngine:
         with self._weights_on_device(changed=False), torch.no_grad():
             return self._run(batch, self.role.forward_budget, None)
 
+    def forward_without_adapters(self, batch: Batch) -> Tensor:
+        """Run the frozen model under the LoRA adapters, which chooses its own experts."""
+        adapters, role = [each for stage in self._stages for each in stage.adapters], self.role
+        try:
+            self.role = replace(role, replay_routing=False)
+            for adapter in adapters:
+                adapter.enabled = False
+            return self.forward(batch)
+        finally:
+            self.role = role
+            for adapter in adapters:
+                adapter.enabled = True
+
     def bytes_outside_the_block(self) -> int:
         return self._strategy.side_stream_bytes()
 
     def _load_initial_weights(self) -> None:
-        files = model_files(self.role.folder, self.role.model, self.role.optional_tensors)
-        self._read(files)
-        files.close()
-        self.untrained_files = files if files.untrained() else None  # for checkpoints
+        role = self.role
+        with closing(open_weights(role.folder, role.model, role.optional_tensors)) as files:
+            self._read(files, lambda name: not is_adapter(name), role.optional_tensors)
+            self._read_constants(files)
+        if role.model.lora:
+            folder = role.adapter_init.folder
+            adapters = adapter_files(folder, role.model) if folder else NewAdapters(role)
+            self._read(adapters, is_adapter, optional=role.model.shapes())
 
     def _prepare(self) -> None:
         """Let a subclass finish its setup once the weights are loaded. By default, do nothing."""
@@ -117,12 +138,17 @@ class MegatronEngine:
             self._offload.wait()
             yield
 
-    def _read(self, files: TensorFiles) -> None:
+    def _read(
+        self, files: TensorFiles, wanted: Callable[[str], bool], optional: Container[str] = ()
+    ) -> None:
+        """Load the parameters whose names are `wanted`. The files may lack `optional` tensors."""
         for parameter, param_shard in self.param_shards.items():
             self.world.watchdog.beat()
-            for region, offset in param_shard.pieces:
-                if files.has(region) or region.name not in self.role.optional_tensors:
+            for region, offset in param_shard.pieces if wanted(param_shard.name) else ():
+                if files.has(region) or region.name not in optional:
                     files.read_into(region, parameter.data.view(-1)[offset : offset + region.size])
+
+    def _read_constants(self, files: TensorFiles) -> None:
         for name, constant in self.constants.items():
             files.read_into(Region.whole(name, constant.shape), constant)
 
@@ -160,11 +186,12 @@ class MegatronEngine:
             self._strategy.zero_gradients()
         batches = planned.micro_batches(self.world.rank, device)
         columns = planned.dispatch.columns.map(lambda column: column.to(device))
-        channels = 2 if self.role.model.head == "tokens" else 1
-        outputs = torch.zeros(channels, planned.dispatch.num_tokens, device=device)
+        outputs = torch.zeros(planned.output_rows, planned.dispatch.num_tokens, device=device)
 
         def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
             batch = next(queue)
+            if hasattr(columns, "teacher_ids"):
+                batch = replace(batch, other_labels=columns.teacher_ids[batch.tokens])
             self.world.watchdog.beat()
 
             def finish(output: Tensor) -> tuple[Tensor, int, None]:
@@ -251,7 +278,8 @@ class TrainableEngine(MegatronEngine):
         """
         self.finish_param_sync()
         with self._weights_on_device(changed=True), self.optimizer.on_device():
-            self._read(files["weight"])
+            self._read(files["weight"], self.role.trains)
+            self._read_constants(files["weight"])
             for _, region, tensors in self._optimizer_pieces():
                 for kind, source in files.items():
                     source.read_into(region, tensors[kind])

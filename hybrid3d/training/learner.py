@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_SKIPPED_UPDATES = 3
+OWN_SECTIONS = "distillation/"  # Other metrics are named under the model's role.
 
 Metrics = dict[str, float]
 
@@ -35,6 +36,7 @@ class Terms(NamedTuple):
     loss: Tensor  # already weighted, so that its sum over a mini-batch is the loss
     sums: dict[str, Tensor]  # logged as their sums over a mini-batch
     means: dict[str, Tensor]  # logged as their means
+    extremes: Mapping[str, Tensor] = {}  # logged as NAME_min and NAME_max
 
 
 # From a model's outputs, the batch's columns and the responses' lengths to the terms. It is called
@@ -111,7 +113,10 @@ class Learner:
                 self.flops.update(count_flops(self.engine.role, mini.by_segment().trajectories))
         self.steps_done += 1
         metrics = {key: fmean(values) for key, values in logged.items()} | {"lr": lr}
-        return {f"{name}/{key}": v for key, v in (metrics | self.engine.take_metrics()).items()}
+        return {
+            key if key.startswith(OWN_SECTIONS) else f"{name}/{key}": value
+            for key, value in (metrics | self.engine.take_metrics()).items()
+        }
 
     def _count_skipped(self, skipped: bool) -> None:
         self._skipped = self._skipped + 1 if skipped else 0
@@ -128,12 +133,19 @@ def _logged(mini: Batch, outputs: Tensor, objective: Objective) -> Metrics:
     columns = {}
     if count := outputs.shape[1]:
         terms = objective(outputs, mini.tokens, Ragged(mini.lengths[mini.own]))
-        for kind, values in ("mean", terms.means), ("sum", terms.sums):
+        for kind, values in (
+            ("mean", terms.means),
+            ("sum", terms.sums),
+            ("extremes", terms.extremes),
+        ):
             for name, x in values.items():
                 per_token = x if x.shape == (count,) else x.float().mean().expand(count)
                 columns[f"{kind} {name}"] = per_token
-    metrics = {}
+    metrics = Metrics()
     for key, summary in mini.summarize(columns).items():
         kind, _, name = key.partition(" ")
-        metrics[name] = getattr(summary, kind)
+        if kind == "extremes":
+            metrics |= {f"{name}_min": summary.min, f"{name}_max": summary.max}
+        else:
+            metrics[name] = getattr(summary, kind)
     return metrics

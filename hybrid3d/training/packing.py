@@ -152,6 +152,7 @@ class MicroBatch:
     # The experts to replay, as [rows, routed layers, top k]. They stay on the host until needed.
     routing: Tensor | None
     routed_layers: Sequence[int]  # the places of this rank's layers among the expert layers
+    other_labels: Tensor | None = None  # [trained tokens, k]: more ids to give log-probs for
 
 
 def pack(

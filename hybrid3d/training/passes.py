@@ -26,6 +26,7 @@ class Pass(NamedTuple):
     dispatch: Dispatch
     plans: list[MicroBatchPlan]
     lengths: list[int]
+    output_rows: int
 
     @classmethod
     def over(cls, batch: Batch, role: Role, budget: Budget, columns: PerToken) -> "Pass":
@@ -35,7 +36,9 @@ class Pass(NamedTuple):
         indices = [[i for plan in own for group in plan for i in group] for own in by_dp_rank]
         plans = by_dp_rank[layout.dp_rank(batch.world.rank)]
         lengths = padded_lengths(batch.trajectories, plans, layout)
-        return cls(role, Dispatch(batch, indices, role, columns), plans, lengths)
+        other_labels = columns.teacher_ids.shape[1] if hasattr(columns, "teacher_ids") else 0
+        rows = 2 + other_labels + 2 * role.top_k.k if role.model.head == "tokens" else 1
+        return cls(role, Dispatch(batch, indices, role, columns), plans, lengths, rows)
 
     def micro_batches(self, rank: int, device: torch.device) -> list[MicroBatch]:
         """Pack this rank's micro-batches, and copy them to the device."""

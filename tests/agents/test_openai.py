@@ -6,7 +6,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from hybrid3d.agents import runner
 from hybrid3d.batch.segments import split
+from hybrid3d.errors import RunError
 from tests import tiny
 from tests.agents.scripted import ROLLOUT, TEMPLATES, USER, call, replies, stage
 
@@ -52,8 +54,10 @@ def test_an_agent_that_goes_on_past_a_limit_is_scored_on_what_it_has(tmp_path):
     with stage(
         tmp_path, agent("with_tools"), f"{ROLLOUT}.multi_turn.max_assistant_turns=3"
     ) as found:
-        rows = [ROW, ROW | {"max_response_length": 100}]
-        by_turns, by_tokens = found.play(rows, [[call("double", a=1)] * 9] * 2)
+        scorable = ROW | {"data_source": "openai/gsm8k"}
+        rows = [scorable, scorable | {"max_response_length": 100}, ROW]
+        by_turns, by_tokens, unscorable = found.play(rows, [[call("double", a=1)] * 9] * 3)
+    assert "there is no reward function" in unscorable.episode.failure
     assert not (by_turns.failed or by_tokens.failed)
     assert (by_turns.num_turns, by_turns.finish_reason) == (6, "length")
     assert by_tokens.length <= 100 and by_tokens.finish_reason == "length"
@@ -79,3 +83,34 @@ def test_a_request_that_is_retried_is_sampled_once(tmp_path):
     with stage(tmp_path, agent("impatient")) as found:
         (episode,) = found.play([ROW], [slowly()])
     assert (episode.text, len(found.contexts[0]), episode.episode.segments) == ("late", 1, [])
+
+
+def test_an_answer_that_the_agent_never_got_is_not_trained_on(tmp_path):
+    def slowly():
+        time.sleep(4)
+        yield from ["never seen", "seen"]
+
+    with stage(tmp_path, agent("changing_its_mind")) as found:
+        (episode,) = found.play([ROW | {"gives_up": 1}], [slowly()])
+    assert (episode.text, len(found.contexts[0]), episode.episode.segments) == ("seen", 2, [])
+    assert episode.tokens.ids.tolist() == found.spelt_out("seen")
+    ends = episode.prompt.ids.tolist().count(found.tokenizer.eos_token_id)
+    assert ends == 2, "those of the system's and the user's message, and no forged one"
+
+
+@pytest.mark.parametrize(("policy", "trained"), [("zero", 3), ("skip", 0)])
+def test_a_failed_episode_keeps_its_turns_only_if_it_is_to_score_zero(policy, trained, tmp_path):
+    with stage(
+        tmp_path, agent("changing_its_mind"), f"{ROLLOUT}.agent.on_failure={policy}"
+    ) as found:
+        (episode,) = found.play([ROW | {"divisor": 0}], [["ab"]])
+    assert "ZeroDivisionError" in episode.episode.failure and episode.trained_length == trained
+
+
+def test_an_agent_that_blocks_the_event_loop_ends_the_run_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "BLOCKED_WARNING_S", 0)
+    with (
+        stage(tmp_path, agent("blocking"), f"{ROLLOUT}.agent.timeout=0.5") as found,
+        pytest.raises(RunError, match="blocks the event loop"),
+    ):
+        found.play([ROW], [[]])

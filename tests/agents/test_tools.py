@@ -88,6 +88,12 @@ def test_a_bad_call_or_an_oversized_reply_affects_only_its_episode(each_template
     )
 
 
+def test_parallel_calls_both_add_to_an_episodes_fields(each_template):
+    calls = call("note", text="a", seconds=0.3) + call("note", text="b", seconds=0.3)
+    (episode,) = each_template.play([ROW], [[call("note", text="first"), calls]])
+    assert sorted(episode.extra_fields["notes"]) == ["a", "b", "first"]
+
+
 def test_a_row_selects_its_tools(each_template):
     row = ROW | {"extra_info": {"tool_selection": ["note"]}}
     (episode,) = each_template.play([row], [[call("echo", text="x")]])

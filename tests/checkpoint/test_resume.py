@@ -185,7 +185,7 @@ def test_a_damaged_newer_or_foreign_checkpoint_is_refused_by_name(models, job, t
         damage = {f"actor/huggingface/{side}": lambda b: b + b" "}
         assert f"{side} is damaged" in refusal(files=damage)
     assert "index.json: not valid JSON" in refusal(files={"actor/index.json": lambda b: b[:-9]})
-    assert "format 3" in refusal(files={summary: lambda b: b.replace(b'mat": 1', b'mat": 3')})
+    assert "format 99" in refusal(files={summary: lambda b: b.replace(b'mat": 1', b'mat": 99')})
     assert "`rollouts`" in refusal(files={summary: lambda b: b.replace(b'mat": 1', b'mat": 2')})
     assert "damaged: data" in refusal(files={summary: lambda b: b.replace(b'"data"', b'"x"')})
     assert "actor and critic" in refusal("algorithm.adv_estimator=gae")

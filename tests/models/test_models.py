@@ -152,6 +152,7 @@ def test_the_trainers_rope_is_vllms(tmp_path):
         ("gpt_oss", {"layer_types": ["full_attention"] * 3}, "layer_types"),
         ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "softcapping"),
+        ("olmo3", {"sliding_window": None}, "sliding_window must be set"),
         ("olmo3", {"rope_theta": 1e4}, "each layer type"),
     ],
 )

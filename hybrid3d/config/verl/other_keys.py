@@ -119,8 +119,17 @@ ROWS = [
     Row("*.moe_grouped_gemm", ONE_MOE, met=(True,)),
     Row("*.moe_enable_deepep *.moe_token_dispatcher_type *.moe_shared_expert_overlap", ONE_MOE),
     # Features that hybrid3d lacks, each before the keys that tune it.
-    Row("*.lora_rank *.lora.rank *.lora_adapter_path", OFF, unsupported="LoRA"),
-    Row("*.lora_* *.lora.* *.target_modules", OFF),
+    Row("*.lora_rank *.lora.rank *.lora_adapter_path", OFF, unsupported="LoRA but in the actor"),
+    Row("@model.lora.dropout", OFF, unsupported="dropout"),
+    Row("@model.lora.lora_B_init_method", met=("zero",), unsupported="a B that starts above 0"),
+    Row("@model.lora.merge", "vLLM applies the adapters beside the base", met=(False,)),
+    Row("@model.lora.dtype", "model.dtype is for all"),
+    Row("*.lora_* *.lora.* *.target_modules *.exclude_modules", OFF),
+    Row(
+        "distillation.nnodes distillation.n_gpus_per_node distillation.*.num_replicas "
+        "distillation.teacher_models.*.inference distillation.teacher_models.*.inference.*",
+        "teachers take turns on the job's GPUs, laid out by distillation.teacher",
+    ),
     Row("data.image_key data.video_key", OFF, unsupported="images and video"),
     Row("*.freeze_vision_tower data.return_multi_modal_inputs", OFF),
     Row("data.custom_cls.* data.sampler.*", OFF, unsupported="custom data set and sampler classes"),
@@ -208,6 +217,7 @@ ROWS = [
     Row("*.override_transformer_config.recompute_*", "whole layers are recomputed, one at a time"),
     # Batches.
     Row("*.use_remove_padding", "sequences are always packed", met=(True,)),
+    Row("data.pad_mode", "sequences are always packed", met=("no_padding",)),
     Row("trainer.balance_batch", "DP ranks are always balanced", met=(True,)),
     Row("@actor.calculate_entropy", "the entropy is always computed", met=(True,)),
     Row("@actor.use_prefix_grouper", "model.share_prompts does this"),
@@ -255,7 +265,7 @@ ROWS = [
         "@rollout.update_weights_bucket_megabytes *.launch_reward_fn_async "
         "reward.reward_model.rollout.* trainer.del_local_ckpt_after_load trainer.default_hdfs_dir "
         "@rollout.mode @rollout.agent.num_workers @rollout.load_format "
-        "data.return_raw_chat data.dataloader_num_workers data.filter_overlong_prompts_workers "
+        "data.return_raw_chat data.*num_workers data.filter_overlong_prompts_workers "
         "@rollout.checkpoint_engine.* data.return_full_prompt trainer.esi_redundant_time "
         "trainer.remove_previous_ckpt_in_save *.enable_resource_pool "
         "*.use_shm *.use_reward_loop *.use_mbridge *.vanilla_mbridge *._target_ "

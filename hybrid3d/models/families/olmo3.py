@@ -28,6 +28,9 @@ def describe(config: HFConfig) -> ModelSpec:
     }
     common.refuse_head_dim_of_its_own(config, by_type[common.FULL])
     by_type[common.SLIDING] = common.with_window(config, by_type[common.SLIDING])
+    full, sliding = by_type[common.FULL], by_type[common.SLIDING]
+    if not sliding.sliding_window and sliding.rope != full.rope:  # vLLM picks a RoPE by the window.
+        raise config.error("sliding_window must be set, and shorter than the context")
     mixers = common.read_mixers(config, by_type, common.every_nth_full(config, 4, common.SLIDING))
     norm, mlp = common.read_norm(config), common.read_dense_mlp(config)
     return common.model_spec(FAMILY, config, [LayerSpec(None, x, None, mlp, norm) for x in mixers])

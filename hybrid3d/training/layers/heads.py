@@ -7,27 +7,25 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from hybrid3d.job.role import LOGIT_ROWS
+from hybrid3d.job.role import LOGIT_ROWS, Role
 from hybrid3d.kernels.log_probs import logit_gradient, softmax_sums
 from hybrid3d.training.packing import MicroBatch
 
 
 class LogProbHead(nn.Module):
-    """Computes log-probs and entropy over a vocabulary that is split across the TP ranks."""
+    """Computes log-probs and entropy over a vocabulary that is split across the TP ranks.
 
-    def __init__(
-        self,
-        weight: Tensor,
-        vocab_size: int,
-        temperature: float,
-        chunked: bool,
-        config: Any,
-        tp: Any,
-    ) -> None:
+    Its output has a column for each trained token. The rows are the token's log-prob, the entropy,
+    and the log-probs of the micro-batch's `other_labels`. A teacher with a top k takes its
+    likeliest tokens as those, and adds their ids as further rows.
+    """
+
+    def __init__(self, weight: Tensor, role: Role, config: Any, tp: Any) -> None:
         super().__init__()
         self.weight, self.tp, self.sequence_parallel = weight, tp, config.sequence_parallel
         tokens = LOGIT_ROWS if weight.is_cuda else LOGIT_ROWS // 4  # Plain torch makes copies.
-        self.scale, self.chunk = 1 / temperature, tokens if chunked else 2**31
+        self.scale, self.chunk = 1 / role.temperature, tokens if role.chunk_logits else 2**31
+        self.top_k, vocab_size = role.top_k, role.model.vocab_size
         self.vocab_start = tp.rank() * len(weight)
         # Any rows of the weight beyond this many are padding.
         self.local_vocab_size = max(0, min(len(weight), vocab_size - self.vocab_start))
@@ -39,7 +37,27 @@ class LogProbHead(nn.Module):
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp)
         hidden = hidden.flatten(0, 1).index_select(0, batch.label_rows)
-        return _LogProbs.apply(hidden, self.weight, batch.labels - self.vocab_start, self)
+        others = self._likeliest(hidden) if self.top_k.k else batch.other_labels
+        labels = batch.labels[:, None]
+        labels = labels if others is None else torch.cat([labels, others], dim=1)
+        outputs = _LogProbs.apply(hidden, self.weight, labels - self.vocab_start, self)
+        return torch.cat([outputs, labels[:, 1:].T.float()]) if self.top_k.k else outputs
+
+    def _likeliest(self, hidden: Tensor) -> Tensor:
+        """Return the ids of each position's top k, over all TP ranks, as [tokens, k]."""
+        count, tp = self.top_k.k, self.tp.size()
+        allowed = max(0, min(self.local_vocab_size, self.top_k.vocab_size - self.vocab_start))
+        best = hidden.new_full((2, len(hidden), count), -torch.inf, dtype=torch.float32)
+        for chunk in self.chunks(len(hidden)):
+            values, ids = (hidden[chunk] @ self.weight[:allowed].T).topk(min(count, allowed))
+            best[:, chunk, :allowed] = torch.stack([values.float(), ids.float() + self.vocab_start])
+        if tp > 1 and len(hidden):
+            dist.all_gather(shares := [torch.empty_like(best) for _ in range(tp)], best, self.tp)
+            best = torch.cat(shares, dim=2)
+        return best[1].gather(1, best[0].topk(count).indices).long()
+
+    def is_local(self, ids: Tensor) -> Tensor:
+        return (ids >= 0) & (ids < self.local_vocab_size)
 
     def chunks(self, tokens: int) -> list[slice]:
         """Split the tokens into chunks whose logits are computed together. The last is largest."""
@@ -51,7 +69,7 @@ class LogProbHead(nn.Module):
 
 
 class _LogProbs(torch.autograd.Function):
-    """Computes log-probs and entropy as [2, tokens], holding one chunk of logits at a time.
+    """Computes the entropy and the log-probs of [tokens, labels], a chunk of logits at a time.
 
     The backward pass recomputes the logits of all but the last chunk.
     """
@@ -61,19 +79,15 @@ class _LogProbs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: LogProbHead
     ) -> Tensor:
         z_max = hidden.new_full([len(hidden)], -torch.inf, dtype=torch.float32)
-        # With z the scaled logits and e = exp(z − max z), the rows are Σ e, Σ e·z, the label's z.
-        sums = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
+        # With z the scaled logits and e = exp(z − max z), the rows are Σ e, Σ e·z, each label's z.
+        sums = hidden.new_zeros(2 + labels.shape[1], len(hidden), dtype=torch.float32)
         buffer = hidden.new_empty(min(len(hidden), head.chunk), head.local_vocab_size)
         for chunk in head.chunks(len(hidden)):
             logits, ids = head.logits(hidden[chunk], weight, buffer), labels[chunk]
             found = softmax_sums(logits, head.scale)
             z_max[chunk], sums[:2, chunk] = found[0], found[1:]
-            picked = logits.gather(1, ids.clamp(0, head.local_vocab_size - 1)[:, None])[
-                :, 0
-            ].float()
-            sums[2, chunk] = torch.where(
-                (ids >= 0) & (ids < head.local_vocab_size), picked * head.scale, 0
-            )
+            picked = logits.gather(1, ids.clamp(0, head.local_vocab_size - 1)).float()
+            sums[2:, chunk] = torch.where(head.is_local(ids), picked * head.scale, 0).T
         if head.tp.size() > 1 and len(hidden):
             local_max = z_max.clone()
             dist.all_reduce(z_max, dist.ReduceOp.MAX, group=head.tp)
@@ -82,26 +96,37 @@ class _LogProbs(torch.autograd.Function):
         lse, mean = z_max + sums[0].log(), sums[1] / sums[0]
         ctx.save_for_backward(hidden, weight, labels, lse, mean)
         ctx.head, ctx.buffer, ctx.main_grad = head, buffer, getattr(weight, "main_grad", None)
-        return torch.stack([sums[2] - lse, lse - mean])
+        return torch.stack([sums[2] - lse, lse - mean, *(sums[3:] - lse)])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, labels, lse, mean = ctx.saved_tensors
         head: LogProbHead = ctx.head
-        terms = torch.stack([lse, mean, *gradient])
+        of_labels = torch.cat([gradient[:1], gradient[2:]])
+        terms = torch.stack([lse, mean, of_labels.sum(dim=0), gradient[1]])
+        # The kernel adds the term of a single label. Those of several are added after it.
+        several = labels.shape[1] > 1
+        single = torch.full_like(labels[:, 0], -1) if several else labels[:, 0]
         chunks, main_grad = head.chunks(len(hidden)), ctx.main_grad
         dhidden = torch.zeros_like(hidden)
-        dweight = torch.zeros_like(weight) if main_grad is None else main_grad
+        dweight = main_grad
+        if dweight is None and ctx.needs_input_grad[1]:
+            dweight = torch.zeros_like(weight)
         logits = buffer = vars(ctx).pop("buffer")
         for chunk in reversed(chunks):
             if chunk != chunks[-1]:
                 logits = head.logits(hidden[chunk], weight, buffer)
-            dlogits = logit_gradient(logits, labels[chunk], terms[:, chunk], head.scale)
+            dlogits = logit_gradient(logits, single[chunk], terms[:, chunk], head.scale)
+            if several:
+                own = of_labels[:, chunk].T * head.is_local(labels[chunk]) * head.scale
+                ids = labels[chunk].clamp(0, head.local_vocab_size - 1)
+                dlogits.scatter_add_(1, ids, own.to(dlogits.dtype))
             torch.mm(dlogits, weight[: head.local_vocab_size], out=dhidden[chunk])
-            _addmm_into(dweight[: head.local_vocab_size], dlogits.T, hidden[chunk])
+            if dweight is not None:
+                _addmm_into(dweight[: head.local_vocab_size], dlogits.T, hidden[chunk])
         if main_grad is not None:  # Megatron still expects a gradient, so it gets an empty one.
             with torch.sparse.check_sparse_tensor_invariants(False):  # This avoids a warning.
-                dweight = torch.sparse_coo_tensor(labels[None, :0], hidden[:0], weight.shape)
+                dweight = torch.sparse_coo_tensor(single[None, :0], hidden[:0], weight.shape)
         return dhidden, dweight, None, None
 
 

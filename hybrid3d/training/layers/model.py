@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hybrid3d.job.role import Role
+from hybrid3d.models.layer import layer_path
 from hybrid3d.models.pieces import ParamShard
 from hybrid3d.models.shards import padded_vocab_size, stage_shards
 from hybrid3d.training.activation_offload import offloaded_activations
 from hybrid3d.training.layers.heads import LogProbHead, ScalarHead
+from hybrid3d.training.layers.lora import add_adapters
 from hybrid3d.training.layers.rope import frequencies_of
 from hybrid3d.training.layers.spec import layer_options, layer_spec
 from hybrid3d.training.layers.transformer import PackedRow, RMSNorm
@@ -95,7 +98,15 @@ class PackedModel(GPTModel):
         built: Callable[[nn.Module], None] = lambda layer: None,
     ) -> None:
         model, layout = role.model, role.layout
-        layers = [layer_spec(role, index, built) for index in layout.layers(stage)]
+        shards, adapters = stage_shards(model, layout, stage, torch.distributed.get_rank()), []
+
+        def finish(index: int, layer: nn.Module) -> None:
+            if model.lora:
+                prefix = f"{layer_path(index).megatron}."
+                adapters.extend(add_adapters(layer, prefix, model.lora, shards))
+            built(layer)
+
+        layers = [layer_spec(role, i, partial(finish, i)) for i in layout.layers(stage)]
         super().__init__(
             config,
             TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
@@ -110,7 +121,7 @@ class PackedModel(GPTModel):
         # In the config this would ask for Apex, for an output layer that is replaced below.
         for module in self.decoder.modules():
             if hasattr(module, "fuse_wgrad_accumulation"):
-                module.fuse_wgrad_accumulation = role.training is not None
+                module.fuse_wgrad_accumulation = bool(role.training and not model.lora)
         ropes = {r: frequencies_of(r) for layer in model.layer_counts if (r := layer.mixer.rope)}
         self._ropes = {rope: (found.to(device), factor) for rope, (found, factor) in ropes.items()}
         # Both libraries round this to the model's precision.
@@ -123,10 +134,8 @@ class PackedModel(GPTModel):
         elif self.post_process:
             weight = self.output_layer.weight
             weight = self.shared_embedding_or_output_weight() if weight is None else weight
-            self.output_layer = LogProbHead(
-                weight, model.vocab_size, role.temperature, role.chunk_logits, config, self.tp_group
-            )
-        self._param_shards = stage_shards(model, layout, stage, torch.distributed.get_rank())
+            self.output_layer = LogProbHead(weight, role, config, self.tp_group)
+        self._param_shards, self.adapters = shards, adapters
         self._first_layer, self._offloads = layout.layers(stage).start, role.offload_activations
 
     def param_shards(self) -> dict[Tensor, ParamShard]:
@@ -167,6 +176,8 @@ class PackedModel(GPTModel):
             hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
         if hidden is not None and self._embedding_scale != 1:
             hidden = hidden * self._embedding_scale
+        if hidden is not None and self.adapters and torch.is_grad_enabled():
+            hidden.requires_grad_()  # or else Megatron's recomputation would have no backward pass
         offloading = self._offloads and torch.is_grad_enabled()
         with offloaded_activations(device, self.post_process) if offloading else nullcontext():
             hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=packed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
 
 from hybrid3d.job.role import Role
 from hybrid3d.models.pieces import ParamShard
 from hybrid3d.parallel_state.world import World
+from hybrid3d.reshard.placement import align
 from hybrid3d.training.layers.model import PackedModel
 from hybrid3d.training.megatron_private import optimizer_shards
 from hybrid3d.training.strategies.base import DataParallelStrategy
@@ -38,8 +41,9 @@ class DDPStrategy(DataParallelStrategy):
         for parameter, param_shard in self.param_shards.items():
             # Megatron's gradient norm reads this, but only its random initialization sets it.
             parameter.tensor_model_parallel = not param_shard.replicated  # type: ignore[attr-defined]
+            parameter.requires_grad_(role.trains(param_shard.name))
         if not role.training:
-            self.owners = [parameter.requires_grad_(False) for parameter in self.param_shards]
+            self.owners = list(self.param_shards)
             return
         settings = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -50,6 +54,11 @@ class DDPStrategy(DataParallelStrategy):
         self.wrapped = [DistributedDataParallel(config, settings, s) for s in self.stages]
         self._buffers = [b for s in self.wrapped for b in s.buffers + s.expert_parallel_buffers]
         self.owners = [buffer.param_data for buffer in self._buffers]
+        self._offsets = [{p: at[0] for p, at in b.param_index_map.items()} for b in self._buffers]
+        if frozen := [parameter for parameter in self.param_shards if not parameter.requires_grad]:
+            buffer, offsets = _flattened(frozen[::-1])  # in the order of Megatron's own buffers
+            self.owners.insert(0, buffer)
+            self._offsets.insert(0, offsets)
         self._free_gradients()
         no_sync = [stage.no_sync for stage in self.wrapped]
         config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
@@ -129,7 +138,17 @@ class DDPStrategy(DataParallelStrategy):
             self._gather_pending = False
 
     def offsets(self) -> list[list[tuple[ParamShard, int]]]:
-        return [
-            [(self.param_shards[p], indices[0]) for p, indices in b.param_index_map.items()]
-            for b in self._buffers
-        ]
+        return [[(self.param_shards[p], at) for p, at in each.items()] for each in self._offsets]
+
+
+def _flattened(parameters: list[Tensor]) -> tuple[Tensor, dict[Tensor, int]]:
+    """Move parameters that have no values yet into one new buffer; return it and their offsets."""
+    shapes = [parameter.shape for parameter in parameters]
+    *starts, size = accumulate((align(shape.numel()) for shape in shapes), initial=0)
+    for parameter in parameters:
+        parameter.data = parameter.data.new_empty(0)
+    torch.cuda.empty_cache()
+    buffer = parameters[0].data.new_zeros(size)
+    for parameter, start, shape in zip(parameters, starts, shapes, strict=True):
+        parameter.data = buffer[start : start + shape.numel()].view(shape)
+    return buffer, dict(zip(parameters, starts, strict=True))

@@ -64,12 +64,13 @@ class FSDPStrategy(DataParallelStrategy):
             for layer, following in pairwise([*stage.decoder.layers, stage]):
                 following.set_modules_to_backward_prefetch([layer])
 
-        self._dtensors: dict[Tensor, Any] = {}  # This maps each local shard to its parameter.
+        self._dtensors: dict[Tensor, Any] = {}  # This maps each trained shard to its parameter.
         self.param_shards = {}
         for stage in self.stages:
             for parameter, param_shard in stage.param_shards().items():
                 local = parameter.to_local().detach()  # type: ignore[attr-defined]
-                self._dtensors[local] = parameter
+                if parameter.requires_grad:
+                    self._dtensors[local] = parameter
                 self.param_shards[local] = param_shard.shard(*layout.shard(world.rank))
         # The owners include the padding that FSDP adds to the last shards of an uneven split.
         self.owners = [
@@ -78,11 +79,11 @@ class FSDPStrategy(DataParallelStrategy):
 
     def _shard(self, module: nn.Module) -> None:
         settings, dtype = self.role.fsdp, self._config.params_dtype
-        unsharded = [p for p in module.parameters() if type(p) is nn.Parameter]
-        self._largest_unit = max(self._largest_unit, sum(p.numel() for p in unsharded))
-        for parameter in unsharded:
-            parameter.requires_grad_(bool(self.role.training))
-            parameter.data = parameter.data.float() if self.role.training else parameter.data
+        unsharded = {name: p for name, p in module.named_parameters() if type(p) is nn.Parameter}
+        self._largest_unit = max(self._largest_unit, sum(p.numel() for p in unsharded.values()))
+        for name, parameter in unsharded.items():
+            parameter.requires_grad_(trained := self.role.trains(name))
+            parameter.data = parameter.data.float() if trained else parameter.data
         reshards = settings.reshard_after_forward and not isinstance(module, PackedModel)
         unit = fully_shard(
             module,
@@ -98,7 +99,7 @@ class FSDPStrategy(DataParallelStrategy):
     def make_optimizer(self) -> Optimizer:
         trained = self.role.training
         assert trained
-        masters = {local: local.view(-1) for local in self.param_shards if local.numel()}
+        masters = {local: local.view(-1) for local in self._dtensors if local.numel()}
         groups = [
             {
                 "params": [m for p, m in masters.items() if (p.dim() > 1) == decays],
@@ -139,7 +140,7 @@ class FSDPStrategy(DataParallelStrategy):
                 parameter.grad = vars(local)["main_grad"] = None
 
     def zero_gradients(self) -> None:
-        torch._foreach_zero_([_gradient(local) for local in self.param_shards])
+        torch._foreach_zero_([_gradient(local) for local in self._dtensors])
 
     def finish_pass(self, backward: bool) -> None:
         for unit in self._units:
@@ -150,7 +151,7 @@ class FSDPStrategy(DataParallelStrategy):
 
     def _all_reduce_replicas(self) -> None:
         if (replicas := self._mesh.get_group("copies")).size() > 1:
-            for gradient in (_gradient(local) for local in self.param_shards if local.numel()):
+            for gradient in (_gradient(local) for local in self._dtensors if local.numel()):
                 dist.all_reduce(total := gradient.to(self._reduce_dtype), group=replicas)
                 gradient.copy_(total)
 
@@ -162,8 +163,8 @@ class FSDPStrategy(DataParallelStrategy):
         """
         layout, tied = self.role.layout, self.role.model.tied
         tp_grads = []
-        for local, param_shard in self.param_shards.items():
-            name = param_shard.name
+        for local in self._dtensors:
+            name = (param_shard := self.param_shards[local]).name
             split_heads = name.endswith(("q_layernorm.weight", "k_layernorm.weight"))
             split_tokens = self._config.sequence_parallel and not name.startswith("output_layer")
             if layout.tp > 1 and param_shard.replicated and (split_heads or split_tokens):

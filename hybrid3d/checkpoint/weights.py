@@ -1,0 +1,107 @@
+"""Opens a model's weights, whether they are Hugging Face's files or a checkpoint's."""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hybrid3d.checkpoint.format import Adapters, checkpoint_files, read_summary
+from hybrid3d.errors import InputError
+from hybrid3d.models.families import read_model_spec
+from hybrid3d.models.files import model_files
+from hybrid3d.models.hub import checkpoint_of, model_folder
+from hybrid3d.models.lora import B, can_adapt
+from hybrid3d.models.pieces import Region
+from hybrid3d.models.spec import ModelSpec
+from hybrid3d.models.tensor_files import TensorFiles
+
+
+class MergedFiles(TensorFiles):
+    """Reads a base model's tensors with the product of their adapters added, in fp32."""
+
+    def __init__(self, base: TensorFiles, adapters: TensorFiles, model: ModelSpec) -> None:
+        assert model.lora
+        super().__init__(base.folder, [])
+        self._base, self._adapters, self._lora = base, adapters, model.lora
+        each = (model.lora.names_of_a(w) for w in model.base.weights() if can_adapt(w))
+        self._names_of_a = {module: name for names in each for module, name in names.items()}
+
+    def has(self, region: Region) -> bool:
+        return self._base.has(region)
+
+    def read_into(self, region: Region, out: Tensor) -> None:
+        if (module := region.name.removesuffix(".weight")) not in self._names_of_a:
+            return self._base.read_into(region, out)
+        rank = self._lora.rank
+        a = read(self._adapters, region._replace(name=self._names_of_a[module], top=0, bottom=rank))
+        b = read(self._adapters, region._replace(name=f"{module}{B}.weight", left=0, right=rank))
+        merged = read(self._base, region).addmm_(b, a, alpha=self._lora.scale)
+        out.view(merged.shape).copy_(merged)
+
+    def close(self) -> None:
+        self._base.close()
+        self._adapters.close()
+
+
+def read(files: TensorFiles, region: Region) -> Tensor:
+    """Return a slice of a tensor as a matrix in fp32."""
+    files.read_into(region, values := torch.empty(region.rows, region.columns))
+    return values
+
+
+def open_weights(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -> TensorFiles:
+    """Open the weights of the model whose config.json is in `folder`, and check them against it.
+
+    Only the tensors named in `optional` may be missing. A checkpoint's adapters are merged.
+    """
+    if not (checkpoint := checkpoint_of(folder)):
+        return model_files(folder, model.base, optional)
+    saved = read_model_spec(folder)
+    if read_model_spec(folder, model.head).shapes() != model.base.shapes():
+        raise InputError(f"{checkpoint}: override_config changes the shapes of its tensors")
+    files = checkpoint_files(checkpoint)
+    if lora := read_summary(checkpoint).lora:
+        files = merged(checkpoint, saved, lora)
+    for name, shape in model.base.shapes().items():
+        if name not in optional and not files.has(Region.whole(name, shape)):
+            raise InputError(f"{checkpoint}: {name} is missing")
+    return files
+
+
+def merged(checkpoint: Path, model: ModelSpec, lora: Adapters) -> MergedFiles:
+    """Open a LoRA checkpoint's base with its adapters, if that is still the base that it had."""
+    base = open_weights(base_folder(checkpoint, lora), model)
+    if fingerprint(base, model) != lora.base_crc32:
+        raise InputError(f"{lora.base} does not have the weights that {checkpoint} was trained on")
+    return MergedFiles(base, checkpoint_files(checkpoint), replace(model, lora=lora.config))
+
+
+def base_folder(checkpoint: Path, lora: Adapters) -> Path:
+    return model_folder(lora.base, f"the base model of {checkpoint}")
+
+
+def fingerprint(files: TensorFiles, model: ModelSpec) -> int:
+    """Return a checksum of the first row of each of a model's tensors, rounded to bf16."""
+    crc32 = 0
+    for name, shape in sorted(model.base.shapes().items()):
+        row = read(files, Region.whole(name, shape)._replace(bottom=1))
+        crc32 = zlib.crc32(row.bfloat16().view(torch.int16).numpy().tobytes(), crc32)
+    return crc32
+
+
+def describe_adapters(folder: Path, model: ModelSpec, path: str) -> Adapters | None:
+    """Return what a checkpoint records of a model's adapters. `path` is the base, as given."""
+    if not (lora := model.lora):
+        return None
+    local = Path(path).expanduser()
+    return Adapters(
+        rank=lora.rank,
+        alpha=lora.alpha,
+        targets=sorted(lora.targets),
+        fused=lora.fused,
+        base=str(local.absolute()) if local.is_dir() else path,
+        base_crc32=fingerprint(open_weights(folder, model), model),
+    )

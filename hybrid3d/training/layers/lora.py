@@ -1,0 +1,56 @@
+"""Adds LoRA adapters to Megatron's column-parallel and row-parallel linear layers."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from hybrid3d.models.lora import A, B, LoraConfig
+from hybrid3d.models.pieces import ParamShard
+from hybrid3d.training.layers.transformer import new_weight
+
+
+class Adapter:
+    """Adds an adapter's output to a linear layer's, as a forward hook.
+
+    TP ranks exchange only the narrow product with A. Of A and B, the one on the side that the layer
+    does not split is whole on every rank.
+    """
+
+    def __init__(
+        self, linear: Any, lora: LoraConfig, a: ParamShard, b: ParamShard, config: Any, tp: Any
+    ) -> None:
+        linear.lora_A, linear.lora_B = new_weight(config, *a.shape), new_weight(config, *b.shape)
+        whole = linear.lora_A if a.replicated else linear.lora_B
+        whole.sequence_parallel = config.sequence_parallel  # It then sees a part of the tokens.
+        self.enabled, self._scale, self._tp = True, lora.scale, tp
+        self._mask = torch.tensor(lora.row_mask(a, b), device=whole.device)[:, :, None]
+        self._exchange = {
+            (True, True): tensor_parallel.gather_from_sequence_parallel_region,
+            (True, False): tensor_parallel.copy_to_tensor_model_parallel_region,
+            (False, True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+            (False, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
+        }[a.replicated, config.sequence_parallel]
+        linear.register_forward_hook(self)
+
+    def __call__(self, linear: Any, inputs: tuple[Tensor], outputs: tuple[Tensor, Any]) -> Any:
+        if not self.enabled:
+            return outputs
+        (output, bias), b = outputs, (linear.lora_B[:, None] * self._mask).flatten(1)
+        narrow = self._exchange(F.linear(inputs[0], linear.lora_A), group=self._tp)
+        total = output.flatten(0, 1).addmm(narrow.flatten(0, 1), b.T, alpha=self._scale)
+        return total.view(output.shape), bias
+
+
+def add_adapters(
+    layer: nn.Module, prefix: str, lora: LoraConfig, shards: list[ParamShard]
+) -> list[Adapter]:
+    """Give a decoder layer those of the adapters in `shards` whose names begin with `prefix`."""
+    own = {s.name.removeprefix(prefix): s for s in shards if s.name.startswith(prefix)}
+    common = layer.config, layer.pg_collection.tp  # type: ignore[union-attr]
+    return [
+        Adapter(layer.get_submodule(name), lora, own[name + A], own[name + B], *common)
+        for name in (name.removesuffix(A) for name in own if name.endswith(A))
+    ]

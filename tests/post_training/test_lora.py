@@ -1,0 +1,202 @@
+"""LoRA, against PEFT on transformers."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hybrid3d.checkpoint.export import export
+from hybrid3d.config import load_config
+from hybrid3d.errors import InputError
+from hybrid3d.job.job import resolve
+from hybrid3d.models.families import read_model_spec
+from hybrid3d.models.files import model_files
+from tests import oracle, ranks, tiny
+from tests.checkpoints import stored
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+RECOMPUTE = {"model__enable_gradient_checkpointing": True}
+LAYOUTS = {  # ranks, the family, its shape, the targets, and the layout
+    "1 rank": (1, "qwen2", {}, "all-linear", {}),
+    "TP2.PP2-2": (
+        4,
+        "qwen3",
+        {"tie_word_embeddings": True},
+        "all-linear",
+        {"tp": 2, "pp": 2, "gen_tp": 2} | RECOMPUTE,
+    ),
+    "TP2-1 without SP": (
+        2,
+        "llama",
+        {},
+        ["q_proj", "v_proj", "up_proj", "down_proj"],
+        {"tp": 2, "actor__megatron__sequence_parallel": False},
+    ),
+    "EP2": (
+        2,
+        "qwen3_5_moe",
+        {},
+        r".*language_model.*(self_attn|linear_attn|shared_expert)\..*proj.*",
+        {"ep": 2, "gen_tp": 2, "gen_ep": 2, "actor__router_replay__mode": "R3"},
+    ),
+    "FSDP, DP2.TP2-1": (4, "llama", {}, "all-linear", {"actor__strategy": "fsdp2", "tp": 2}),
+}
+
+
+def peft_model(model, folder, targets):
+    """With a B that is not zero, so that A has a gradient and vLLM's adapters matter at once."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, init_lora_weights=False)
+    (adapted := peft.get_peft_model(oracle.load(model), config)).save_pretrained(folder)
+    return adapted
+
+
+def only(recorded, like):
+    """The pieces of the tensors that PEFT has. The others are rows of a B without an adapter."""
+    assert not any(values.any() for region, values in recorded if region.name not in like)
+    return [(region, values) for region, values in recorded if region.name in like]
+
+
+def logits(model):
+    return model(torch.arange(20)[None]).logits
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
+    size, family, shape, targets, settings = LAYOUTS[layout]
+    base = models(family, **shape)
+    adapted = peft_model(base, tmp_path / "adapters", targets)
+    overrides = job(
+        base,
+        model__lora_adapter_path=tmp_path / "adapters",
+        actor__ppo_mini_batch_size=2,
+        actor__ppo_max_token_len_per_gpu=70,
+        actor__use_kl_loss=True,
+        actor__kl_loss_coef=0.1,
+        actor__optim__eps=1e-2,
+        trainer__save_freq=2,
+        **settings,
+    )
+    results, plain = (
+        ranks.run(size, ranks.fit, overrides),
+        oracle.Run(load_config(overrides), adapted),
+    )
+    for step in 1, 2:
+        plain.step(tiny.read_lines(tmp_path / f"samples/{step}.jsonl"))
+    expected = plain.gradients["actor"]
+    recorded = [[only(each, expected[0]) for each in r["gradients"]["actor"]] for r in results]
+    oracle.assert_same_gradients(recorded, expected)
+    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert max(row["rollout/logprob_diff_max"] for row in metrics) < 1e-4
+    norms = torch.tensor(plain.norms["actor"]).view(2, 2).mean(1).tolist()
+    assert [row["actor/grad_norm"] for row in metrics] == pytest.approx(norms, rel=1e-4)
+
+    export(tmp_path / "run/global_step_2", tmp_path / "peft")
+    export(tmp_path / "run/global_step_2", tmp_path / "merged", merge=True)
+    for model in (
+        peft.PeftModel.from_pretrained(oracle.load(base), tmp_path / "peft"),
+        oracle.load(tmp_path / "merged"),
+    ):
+        torch.testing.assert_close(logits(model), logits(adapted), rtol=0, atol=1e-3)
+
+
+def fit_and_compare(world, overrides, folder):
+    """Returns how many of the base's slices differ from the files, and the bytes with gradients."""
+    with ranks.trainer_for(world, overrides) as trainer:
+        ranks.loop(trainer).fit()
+        engine, files = trainer.actor.learner.engine, model_files(folder, read_model_spec(folder))
+        changed = 0
+        for region, values in ranks.weight_pieces(engine):
+            if ".lora_" not in region.name:
+                files.read_into(region, loaded := torch.empty_like(values))
+                changed += not values.view(torch.int16).equal(loaded.view(torch.int16))
+        batch = trainer.session.generate()
+        log_probs = ranks.whole(batch, trainer.session.log_probs(batch))
+        first = batch.trajectories[0]
+        ids = max(world.gather(first.tokens.ids.tolist()))
+        sample = first.prompt.ids.tolist(), ids, log_probs[: len(ids)]
+        return changed, engine.contiguous_bytes(), sample
+
+
+@pytest.mark.ranks
+def test_twenty_steps_in_bf16_leave_the_base_as_it_was_loaded(models, job, tmp_path):
+    base = models("qwen2")
+    settings = {"model__dtype": "bfloat16", "tp": 2, "trainer__save_freq": 20, "steps": 20}
+    overrides = job(
+        base,
+        model__lora__rank=2,
+        model__lora__alpha=4,
+        rollout__n=2,
+        data__max_response_length=4,
+        **settings,
+    )
+    results = ranks.run(2, fit_and_compare, overrides, base)
+    assert [changed for changed, _, _ in results] == [0, 0]
+    assert results[0][1] < (base / "model.safetensors").stat().st_size / 10
+
+    export(tmp_path / "run/global_step_20", tmp_path / "peft")
+    tensors, layer = (
+        load_file(tmp_path / "peft/adapter_model.safetensors"),
+        "base_model.model.model.layers.0.self_attn",
+    )
+    assert tensors[f"{layer}.q_proj.lora_A.weight"].equal(tensors[f"{layer}.v_proj.lora_A.weight"])
+    prompt, response, ours = results[0][2]
+    loaded = peft.PeftModel.from_pretrained(oracle.load(base), tmp_path / "peft")
+    theirs, before = (
+        oracle.log_probs_and_entropy(m, prompt, response)[0] for m in (loaded, oracle.load(base))
+    )
+    assert (ours - theirs).abs().max() < 0.1 < (before - theirs).abs().max() / 3
+
+
+@pytest.mark.ranks
+def test_new_adapters_resume_exactly_and_only_on_their_own_base(models, job, tmp_path):
+    base = shutil.copytree(models("llama"), tmp_path / "base")
+    settings = {"model__lora_rank": 2, "trainer__save_freq": 1}
+    ranks.run(1, ranks.just_fit, job(base, **settings))
+    want = stored(end := tmp_path / "run/global_step_2")
+    assert all(".lora_" in str(key) for key in want)
+    shutil.rmtree(end)
+    ranks.run(1, ranks.just_fit, job(base, **settings))
+    torch.testing.assert_close(stored(end), want, rtol=0, atol=0)
+
+    shutil.copy(models("llama", seed=1) / "model.safetensors", base)
+    with pytest.raises(AssertionError, match="has adapters for other weights"):
+        ranks.run(1, ranks.just_fit, job(base, **settings))
+    with pytest.raises(InputError, match="does not have the weights"):
+        export(end, tmp_path / "merged", merge=True)
+    export(end, tmp_path / "merged", merge=True, base=str(models("llama")))
+
+
+def targets(job, model, **changes):
+    resolved = resolve(load_config(job(model, actor__use_kl_loss=True, **changes)), 1)
+    assert list(resolved.roles) == ["actor"]
+    names = {name.split(".", 3)[3] for name in resolved.actor.model.lora.targets}
+    return {name.rpartition(".")[2] for name in names}, resolved
+
+
+def test_both_of_verls_spellings_choose_the_same_matrices(models, job):
+    model, every = models("llama"), {*ATTENTION, "gate_proj", "up_proj", "down_proj"}
+    fsdp, megatron = {"model__lora_rank": 4}, {"model__lora__rank": 4}
+    assert targets(job, model, **fsdp)[0] == targets(job, model, **megatron)[0] == every
+    assert targets(job, model, **fsdp, model__exclude_modules=".*mlp.*")[0] == {*ATTENTION}
+    named = {"model__lora__target_modules": "[linear_q,*.linear_fc1]"}
+    assert targets(job, model, **megatron, **named)[0] == {"q_proj", "gate_proj", "up_proj"}
+    with pytest.raises(InputError, match=r"model\.target_modules: .* named 'qproj'"):
+        targets(job, model, **fsdp, model__target_modules="[qproj,v_proj]")
+    (notice,) = targets(job, models("qwen3_moe"), **megatron)[1].notices()
+    assert "stay frozen: mlp.experts.gate_proj" in notice
+
+
+def test_a_peft_folder_with_more_than_plain_adapters_is_refused(models, job, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=True)
+    peft.get_peft_model(oracle.load(models("llama")), config).save_pretrained(tmp_path / "dora")
+    with pytest.raises(InputError, match="use_dora"):
+        targets(job, models("llama"), model__lora_adapter_path=tmp_path / "dora")
+    peft_model(models("llama"), tmp_path / "plain", ATTENTION)
+    with pytest.raises(InputError, match=r"lora_rank=8, but .* have 3"):
+        targets(
+            job, models("llama"), model__lora_adapter_path=tmp_path / "plain", model__lora_rank=8
+        )
