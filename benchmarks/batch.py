@@ -38,6 +38,7 @@ def generate_without_a_model(trainer, layers: int, top_k: int) -> None:
         ready.append(trajectory)
 
     engine.submit, engine.step = submit, lambda: [ready.pop() for _ in range(len(ready))]
+    type(engine).unfinished = property(lambda _: len(ready))
 
 
 def train_without_a_model() -> None:

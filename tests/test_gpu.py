@@ -194,6 +194,25 @@ def test_each_family_trains_in_bf16_on_one_copy_of_the_weights(family, models, j
     assert memory["peak_weight_ratio"] <= 1.2 and metrics[-1]["switch/recoveries"] == 0
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_lora_learns_from_a_teachers_top_k_in_bf16(size, models, job, tmp_path):
+    teacher = models("llama", seed=1, **tiny.GPU_SHAPE)
+    overrides = job(
+        models("qwen3", **tiny.GPU_SHAPE),
+        steps=8,
+        tp=size,
+        model__lora_rank=8,
+        distillation__enabled=True,
+        distillation__teacher_models__teacher_model__model_path=teacher,
+        distillation__distillation_loss="{loss_mode:forward_kl_topk,use_task_rewards:false}",
+    )
+    ranks.run(size, ranks.just_fit, overrides, gpu=True)
+    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert max(row["rollout/logprob_diff_mean"] for row in metrics) < 0.05
+    assert metrics[-1]["distillation/loss"] < 0.8 * metrics[0]["distillation/loss"]
+    assert metrics[-1]["switch/recoveries"] == 0
+
+
 def test_a_run_resumes_under_either_layer_spec(models, job, tmp_path):
     model = models("qwen3", **tiny.GPU_SHAPE)
     settings = {"steps": 3, "actor__optim__lr": 2e-3, "trainer__save_freq": 1}

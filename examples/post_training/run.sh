@@ -6,7 +6,7 @@ runs=checkpoints/hybrid3d
 
 accuracy() {
   echo "Held-out accuracy of $1:"
-  hybrid3d eval "$here/grpo-lora.yaml" "actor_rollout_ref.model.path=$1" | grep val-core
+  hybrid3d eval "$here/grpo-lora.yaml" "actor_rollout_ref.model.path=$1" | grep acc/mean
 }
 
 accuracy HuggingFaceTB/SmolLM2-135M-Instruct

@@ -21,7 +21,6 @@ from hybrid3d.errors import InputError
 
 log = logging.getLogger(__name__)
 
-PROMPTS = "add_generation_prompt"
 Turn = tuple[str, str]  # the text before an assistant's message, and the text up to its end
 
 
@@ -75,11 +74,10 @@ def _sequences(row: Prompt, template: ChatTemplate, config: Data) -> list[list[T
     if not places or places[0] == 0:
         raise InputError(f"{row.where}: a conversation needs an assistant's message after another")
     for index in places:
+        chats = {True: row.messages[:index], False: row.messages[: index + 1]}
         before, whole = (
-            template.render(
-                row.where, row.messages[:end], **row.extra_info | {PROMPTS: end == index}
-            )
-            for end in (index, index + 1)
+            template.render(row.where, chat, add_generation_prompt=prompted, **row.extra_info)
+            for prompted, chat in chats.items()
         )
         if len(whole) > config.max_length * MAX_CHARACTERS_PER_TOKEN and _refuses_long_rows(config):
             raise _too_long(row.where, config)

@@ -81,10 +81,11 @@ def _lines(job: Job, cluster: Cluster, load: Load, result: dict[str, Any]) -> li
         "",
         f"Estimates for the fullest rank, at {load.prompt_tokens} + {load.response_tokens} tokens",
     ]
-    lines.append(f"{'GiB':<18}" + "".join(f"{n:>13}" for n in [*columns, "total", "seconds"]))
+    width = max(18, *map(len, phases))
+    lines.append(f"{'GiB':<{width}}" + "".join(f"{n:>13}" for n in [*columns, "total", "seconds"]))
     for phase, parts in phases.items():
         cells = [*(parts[name] / GIB for name in columns), parts.total() / GIB, seconds[phase]]
-        lines.append(f"{phase:<18}" + "".join(f"{cell:>13.1f}" for cell in cells))
+        lines.append(f"{phase:<{width}}" + "".join(f"{cell:>13.1f}" for cell in cells))
     host = ", ".join(f"{k} {n / GIB:.1f}" for k, n in result["memory"]["host_parts"].items())
     lines += [
         "",

@@ -570,7 +570,7 @@ def test_an_absurd_batch_is_refused_before_any_rank_starts(
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_a_recipes_model_thinks_only_if_it_has_room_to(path):
     recipe = yaml.safe_load(path.read_text())
-    name, data = recipe["actor_rollout_ref"]["model"]["path"], recipe["data"]
+    name, data = recipe.get("actor_rollout_ref", recipe)["model"]["path"], recipe["data"]
     thinks = any(family in name for family in ("Qwen3", "QwQ", "DeepSeek-R1", "GLM", "gpt-oss"))
     if thinks and data.get("apply_chat_template_kwargs", {}).get("enable_thinking", True):
         assert data["max_response_length"] >= 8192

@@ -77,7 +77,8 @@ def test_the_planner_counts_distinct_layers_in_any_order():
 
 
 def test_known_models_have_their_published_sizes():
-    billions = [0.494, 1.54, 7.62, 7.62, 32.8, 72.7, 8.03, 70.6, 30.5, 235, 671, 0.135]
+    billions = [0.494, 1.54, 7.62, 7.62, 14.77, 32.8, 72.7, 8.03, 70.6, 30.5, 235, 671]
+    billions += [1.88, 34.66, 106.85, 20.9, 0.135]  # without vision towers and prediction layers
     found = [sizes.whole_model(describe(config)) / 1e9 for config in KNOWN.values()]
     assert found == pytest.approx(billions, rel=0.004)
 

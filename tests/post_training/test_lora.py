@@ -13,7 +13,7 @@ from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.files import model_files
-from tests import oracle, ranks, tiny
+from tests import ROOT, oracle, ranks, tiny
 from tests.checkpoints import stored
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -168,6 +168,26 @@ def test_new_adapters_resume_exactly_and_only_on_their_own_base(models, job, tmp
     with pytest.raises(InputError, match="does not have the weights"):
         export(end, tmp_path / "merged", merge=True)
     export(end, tmp_path / "merged", merge=True, base=str(models("llama")))
+
+
+def test_a_stored_checkpoint_of_format_3_exports_as_peft_would_merge_it(tmp_path):
+    base, source = ROOT / "tests/format-1", ROOT / "tests/format-3"
+    export(base, tmp_path / "base")
+    export(source, tmp_path / "peft")
+    export(source, tmp_path / "merged", merge=True, base=str(base))
+    adapted = peft.PeftModel.from_pretrained(oracle.load(tmp_path / "base"), tmp_path / "peft")
+    torch.testing.assert_close(logits(oracle.load(tmp_path / "merged")), logits(adapted))
+    assert not torch.allclose(logits(oracle.load(tmp_path / "base")), logits(adapted), atol=1e-3)
+
+
+@pytest.mark.ranks
+def test_a_stored_checkpoint_of_format_3_resumes(job, tmp_path):
+    source = ROOT / "tests/format-3"
+    place = {"trainer__resume_mode": "resume_path", "trainer__resume_from_path": source}
+    settings = {"model__lora__rank": 2, "actor__optim__lr": 0, "trainer__save_freq": 1} | place
+    ranks.run(1, ranks.just_fit, job(ROOT / "tests/format-1", **settings))
+    before, after = stored(source), stored(tmp_path / "run/global_step_2")
+    assert all(before[key].equal(after[key]) for key in before if key[1] == "weight")
 
 
 def targets(job, model, **changes):

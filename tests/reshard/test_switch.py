@@ -79,13 +79,11 @@ def round_trips(world, overrides):
         if world.device.type == "cuda":
             assert internals.runner.cudagraph_manager.graphs
 
-        from hybrid3d.rollout.vllm_private import bind
+        from hybrid3d.rollout.vllm_private import Memory, bind
 
+        lacking = {k: v for k, v in manager.weights.items() if k != "model.norm.weight"}
         with pytest.raises(RuntimeError, match=r"model\.norm\.weight"):
-            bind(
-                internals.model,
-                {k: v for k, v in manager.weights.items() if k != "model.norm.weight"},
-            )
+            bind(internals.model, Memory(lacking, manager.cache, None, [], {}, {}))
 
         # An exception inside, with requests in flight; and one in the middle of the exchange.
         with pytest.raises(KeyError), manager:

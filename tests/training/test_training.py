@@ -282,7 +282,7 @@ def test_the_optimizer_starts_from_the_loaded_weights_and_settings(offload, mode
 
 
 def count_reads(world, overrides):
-    from hybrid3d.models import files
+    from hybrid3d.models import tensor_files as files
 
     read, open_file = [], files.open_file
 

@@ -94,7 +94,7 @@ ROWS = [
         is_off=lambda _, value: not value,
     ),
     Row(
-        "reward.*.override_config.* reward_model.*.override_config.* @ref.model.override_config.*",
+        "reward.*.override_config.* @ref.model.override_config.*",
         OFF,
         unsupported="overriding this model's config.json",
         is_off=lambda *_: False,
