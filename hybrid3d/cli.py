@@ -60,7 +60,8 @@ def _init(options: argparse.Namespace) -> int:
             file.write((TEMPLATES / target).read_bytes())
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror}") from error
-    print(f"wrote {target}; edit it, and run: hybrid3d train {target}")
+    command = "sft" if options.name == "sft" else "train"
+    print(f"wrote {target}; edit it, and run: hybrid3d {command} {target}")
     return 0
 
 

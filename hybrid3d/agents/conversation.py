@@ -1,8 +1,6 @@
 """Answers an episode's chat completion requests, and records them as sequences to train on."""
 
 import asyncio
-import json
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 from uuid import uuid4
 
@@ -14,7 +12,7 @@ from hybrid3d.agents.parsers import FunctionCall, parse
 from hybrid3d.agents.replies import warn_once
 from hybrid3d.agents.tool_agent import limits_reached
 from hybrid3d.config.schema import MultiTurn, StopStrings
-from hybrid3d.data.messages import Message, join_parts, read_messages
+from hybrid3d.data.messages import Message, join_parts, read_messages, with_parsed_arguments
 
 SAMPLING = [
     "temperature",
@@ -83,18 +81,10 @@ def _gist(message: Message) -> Any:
 
 
 def _for_the_template(message: Message) -> Message:
-    """Return a message with its calls' arguments as objects, where the API has JSON text."""
-    calls = []
-    for call in message.get("tool_calls") or []:
-        function = dict(call["function"])
-        with suppress(TypeError, ValueError):
-            function["arguments"] = json.loads(function.get("arguments"))  # type: ignore[arg-type]
-        calls.append(call | {"function": function})
-    plain = {key: value for key, value in message.items() if key != "tool_calls"}
+    """Return one of the API's messages in the form that chat templates expect."""
+    plain = {key: value for key, value in message.items() if key != "tool_calls" or value}
     plain |= {"role": "system"} if message["role"] == "developer" else {}
-    return (
-        plain | {"content": plain.get("content") or ""} | ({"tool_calls": calls} if calls else {})
-    )
+    return with_parsed_arguments(plain) | {"content": plain.get("content") or ""}
 
 
 class Conversation:

@@ -1,6 +1,7 @@
 """Convert a checkpoint into a Hugging Face model folder, or a PEFT folder."""
 
 import json
+import logging
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,12 +26,14 @@ from hybrid3d.data.tokenizer import correct_tokenizer_class
 from hybrid3d.errors import InputError
 from hybrid3d.models import peft_folder
 from hybrid3d.models.families import read_model_spec
-from hybrid3d.models.hub import ACTORS_FILES
+from hybrid3d.models.hub import ACTORS_FILES, SUMMARY
 from hybrid3d.models.lora import A, B, can_adapt
 from hybrid3d.models.pieces import Region
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.models.storage import Stored, nested, stored_tensors
 from hybrid3d.models.tensor_files import TensorFiles, open_file
+
+log = logging.getLogger(__name__)
 
 FILE_BYTES = 4 * 2**30  # This also bounds the memory used, unless one tensor is larger.
 
@@ -79,6 +82,10 @@ def _write_adapters(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapt
     write_tensors(tensors, folder / peft_folder.TENSORS)
     config = peft_folder.adapter_config(model, lora.base)
     (folder / peft_folder.CONFIG).write_text(json.dumps(config, indent=2))
+    if Path(lora.base, SUMMARY).exists():
+        log.warning(
+            f"PEFT cannot load the base {lora.base}; export that too, and name it in --base"
+        )
     (folder / "config.json").unlink()  # With it, transformers would look here for the base.
 
 

@@ -1,5 +1,6 @@
 """Opens a model's weights, whether they are Hugging Face's files or a checkpoint's."""
 
+import logging
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,6 +19,10 @@ from hybrid3d.models.pieces import Region
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.models.tensor_files import TensorFiles
 
+log = logging.getLogger(__name__)
+
+MAX_LOST = 0.25
+
 
 class MergedFiles(TensorFiles):
     """Reads a base model's tensors with the product of their adapters added, in fp32."""
@@ -25,25 +30,33 @@ class MergedFiles(TensorFiles):
     def __init__(self, base: TensorFiles, adapters: TensorFiles, model: ModelSpec) -> None:
         assert model.lora
         super().__init__(base.folder, [])
-        self._base, self._adapters, self._lora = base, adapters, model.lora
+        self.base, self.adapters, self.lora = base, adapters, model.lora
+        self._warned = False
         each = (model.lora.names_of_a(w) for w in model.base.weights() if can_adapt(w))
         self._names_of_a = {module: name for names in each for module, name in names.items()}
 
     def has(self, region: Region) -> bool:
-        return self._base.has(region)
+        return self.base.has(region)
 
     def read_into(self, region: Region, out: Tensor) -> None:
         if (module := region.name.removesuffix(".weight")) not in self._names_of_a:
-            return self._base.read_into(region, out)
-        rank = self._lora.rank
-        a = read(self._adapters, region._replace(name=self._names_of_a[module], top=0, bottom=rank))
-        b = read(self._adapters, region._replace(name=f"{module}{B}.weight", left=0, right=rank))
-        merged = read(self._base, region).addmm_(b, a, alpha=self._lora.scale)
+            return self.base.read_into(region, out)
+        rank = self.lora.rank
+        a = read(self.adapters, region._replace(name=self._names_of_a[module], top=0, bottom=rank))
+        b = read(self.adapters, region._replace(name=f"{module}{B}.weight", left=0, right=rank))
+        change = b @ a * self.lora.scale
+        merged = read(self.base, region) + change
         out.view(merged.shape).copy_(merged)
+        if not self._warned and (merged.to(out.dtype) - merged).norm() > MAX_LOST * change.norm():
+            self._warned = True
+            log.warning(
+                f"rounding to {out.dtype} alters over {MAX_LOST:.0%} of what the adapters add to "
+                f"{module}; their PEFT folder keeps all of it"
+            )
 
     def close(self) -> None:
-        self._base.close()
-        self._adapters.close()
+        self.base.close()
+        self.adapters.close()
 
 
 def read(files: TensorFiles, region: Region) -> Tensor:

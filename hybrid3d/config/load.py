@@ -11,7 +11,7 @@ from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS, matches
 from hybrid3d.config.limits import shorten
 from hybrid3d.config.messages import as_written, unknown_keys_error
 from hybrid3d.config.overrides import MalformedValue, parse_scalar
-from hybrid3d.config.programs import TRAINING, Program
+from hybrid3d.config.programs import SFT, TRAINING, Program
 from hybrid3d.config.schema import Config
 from hybrid3d.config.sources import read_settings
 from hybrid3d.config.verl import other_keys
@@ -32,6 +32,10 @@ def load_config(
     reasons = {key: other_keys.why_no_effect(key, value) for key, value in others.items()}
     reasons |= {key: None for key in spelt if key not in given and not _exists(key)}
     if unknown := [key for key, reason in reasons.items() if reason is None]:
+        if program.generates and len(of_sft := [k for k in unknown if SFT.rename(k) in KEYS]) > 1:
+            raise InputError(
+                f"{' and '.join(of_sft[:2])} are keys of `hybrid3d sft` and `plan --sft`"
+            )
         raise unknown_keys_error(unknown, spelt)
     with as_written(spelt):
         config = _build_for(program, known)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid3d.config.keys import ACTOR, PATH_KEYS, matches
+from hybrid3d.config.limits import MAX_COUNT
 from hybrid3d.config.schema import Config
 from hybrid3d.config.verl import sft_keys
 
@@ -49,8 +50,13 @@ SFT_KEYS = (
 
 
 def _sft_settings(config: Config) -> dict[str, Any]:
-    """Describe a step of SFT as one update on one response to each row."""
+    """Describe a step of SFT as one update on one response to each row.
+
+    As in verl, the last step is always saved and validated.
+    """
+    never = (name for name in ("save_freq", "test_freq") if getattr(config.trainer, name) < 1)
     return {
+        **{f"trainer.{name}": MAX_COUNT for name in never},
         "algorithm.adv_estimator": "grpo",  # which needs no critic
         "data.max_prompt_length": 1,
         "data.max_response_length": config.data.max_length - 1,
@@ -71,7 +77,7 @@ EVALUATION_KEYS = (
     "data.val_* data.max_*_length data.filter_overlong_prompts data.truncation "
     "data.prompt_key data.reward_fn_key "
     "data.shuffle data.seed data.apply_chat_template_kwargs* reward.* @nccl_timeout "
-    "@model.override_config* "
+    "@model.override_config* @model.*adapter_path "
     "@model.path @model.dtype @model.trust_remote_code @model.custom_chat_template "
     "@rollout.name @rollout.seed @rollout.ignore_eos @rollout.val_kwargs.* "
     "@rollout.*_parallel_size @rollout.gpu_memory_utilization @rollout.max_* @rollout.enable_* "
@@ -91,7 +97,7 @@ def evaluation(checkpoint: Path | None) -> Program:
         settings[PATH_KEYS["actor"]] = str(checkpoint / "actor" / "huggingface")
 
     def why_unused(key: str) -> str:
-        if checkpoint and key == PATH_KEYS["actor"]:
+        if checkpoint and matches(key, "@model.path @model.*adapter_path"):
             return "the checkpoint has the model"
         return "" if matches(key, EVALUATION_KEYS) else "`hybrid3d eval` does not use it"
 

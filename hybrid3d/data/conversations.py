@@ -8,7 +8,7 @@ import numpy as np
 
 from hybrid3d.config.schema import Data
 from hybrid3d.data.limits import json_errors
-from hybrid3d.data.messages import read_messages, without_nulls
+from hybrid3d.data.messages import read_messages, texts, with_parsed_arguments, without_nulls
 from hybrid3d.data.prompts import (
     MAX_CHARACTERS_PER_TOKEN,
     TRUNCATIONS,
@@ -16,7 +16,7 @@ from hybrid3d.data.prompts import (
     Prompt,
     read_prompts,
 )
-from hybrid3d.data.template import ChatTemplate
+from hybrid3d.data.template import ChatTemplate, contains
 from hybrid3d.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,9 @@ def load_conversations(
     def parse(where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt:
         messages = read_messages(where, row, config.messages_key, parquet, "data.messages_key")
         options = _template_options(where, row, config, parquet)
-        return Prompt(where, messages, "", None, options, row=index)
+        return Prompt(
+            where, list(map(with_parsed_arguments, messages)), "", None, options, row=index
+        )
 
     template, kept = ChatTemplate(tokenizer, config.apply_chat_template_kwargs), []
     for row in (rows := read_prompts(files, max_samples, config, parse)):
@@ -41,6 +43,16 @@ def load_conversations(
             raise InputError(f"{row.where}: the conversation has ids that the model lacks")
         if labelled := _within_the_limit(row.where, sequences, config):
             kept.append(row._replace(labelled=labelled))
+    if with_tools := next((row for row in rows if "tools" in row.extra_info), None):
+        where, messages, tools = (
+            with_tools.where,
+            with_tools.messages,
+            with_tools.extra_info["tools"],
+        )
+        if template.render(where, messages, tools) == template.render(where, messages):
+            log.warning(
+                f"no effect (the chat template does not describe tools): {config.tools_key}"
+            )
     note = f"{len(rows) - len(kept)} of {len(rows)} rows do not fit data.max_length"
     if rows and not kept:
         raise InputError(f"{', '.join(files)}: {note}")
@@ -81,6 +93,11 @@ def _sequences(row: Prompt, template: ChatTemplate, config: Data) -> list[list[T
         )
         if len(whole) > config.max_length * MAX_CHARACTERS_PER_TOKEN and _refuses_long_rows(config):
             raise _too_long(row.where, config)
+        if not all(contains(whole, part) for part in _reasoning(row.messages[index])):
+            raise InputError(
+                f"{row.where}: the chat template leaves out the reasoning of message {index + 1}; "
+                "give one that keeps it as model.custom_chat_template"
+            )
         if not whole.startswith(before) and not config.ignore_input_ids_mismatch:
             raise InputError(
                 f"{row.where}: the chat template does not begin message {index + 1} with its "
@@ -92,10 +109,16 @@ def _sequences(row: Prompt, template: ChatTemplate, config: Data) -> list[list[T
     return sequences
 
 
+def _reasoning(message: dict[str, Any]) -> list[str]:
+    """Return the texts in which a message may have its reasoning, without the tags around them."""
+    inline = (text.rpartition("</think>")[0].rpartition("<think>")[2] for text in texts(message))
+    return [*inline, str(message.get("reasoning_content") or "")]
+
+
 def _labelled(turns: list[Turn], tokenizer: Any) -> Labelled:
     """Tokenize a sequence as a whole, and mark the tokens of its assistant's messages."""
-    texts = [text for turn in turns for text in turn]
-    encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    prefixes = [text for turn in turns for text in turn]
+    encoded = tokenizer(prefixes, add_special_tokens=False, verbose=False)["input_ids"]
     ids, mask = encoded[-1], np.zeros(len(encoded[-1]), bool)
     bounds = [_common_length(each, ids) for each in encoded]
     for start, end in zip(bounds[::2], bounds[1::2], strict=True):

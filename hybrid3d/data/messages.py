@@ -1,6 +1,9 @@
 """Convert a row's prompt column to text-only chat messages."""
 
+import json
 import re
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from hybrid3d.errors import InputError
@@ -42,6 +45,15 @@ def join_parts(messages: list[Message]) -> list[Message]:
         message | {"content": "\n".join(texts(message))} if has_parts(message) else message
         for message in messages
     ]
+
+
+def with_parsed_arguments(message: Message) -> Message:
+    """Return a message with its calls' arguments as objects, where OpenAI's API has JSON text."""
+    calls = deepcopy(message.get("tool_calls"))
+    for call in calls if isinstance(calls, list) else []:
+        with suppress(KeyError, TypeError, ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message | ({"tool_calls": calls} if calls else {})
 
 
 def has_parts(message: Message) -> bool:

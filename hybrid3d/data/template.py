@@ -51,7 +51,7 @@ class ChatTemplate:
     def _apply_and_check(self, where: str, messages: list[Message], **more: Any) -> str:
         prompt = self._apply(where, messages, **more)
         for number, message in enumerate(messages, 1):
-            if not all(_contains(prompt, text) for text in _required_texts(message)):
+            if not all(contains(prompt, text) for text in _required_texts(message)):
                 raise InputError(
                     f"{where}: the chat template leaves out or alters message {number}, whose role "
                     f"is {message['role']!r:.200}; most templates know only the roles system, "
@@ -92,7 +92,7 @@ def _required_texts(message: Message) -> list[str]:
     return required
 
 
-def _contains(prompt: str, text: str) -> bool:
+def contains(prompt: str, text: str) -> bool:
     """Look for the text, allowing for changed whitespace and for quoting as a JSON string."""
     if text.strip() in prompt or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in prompt:
         return True

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from hybrid3d.config import Config
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import AdapterInit
+from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.lora import LoraConfig, can_adapt, modules_of
-from hybrid3d.models.peft_folder import read_lora
+from hybrid3d.models.peft_folder import CONFIG, read_lora
 from hybrid3d.models.spec import ModelSpec
 
 MODEL = "actor_rollout_ref.model"
@@ -56,7 +57,7 @@ def _matches(pattern: str, module: Module) -> bool:
 def _chosen(
     model: ModelSpec, key: str, targets: tuple[str, ...], excluded: tuple[str, ...], given: bool
 ) -> tuple[frozenset[str], list[str]]:
-    """Return the targeted modules that get adapters, and the kinds of those that cannot."""
+    """Return the targeted modules that get adapters, and notices about the others."""
     modules = list(_modules(model))
     for pattern in targets if given else ():
         if not any(_matches(pattern, module) for module in modules):
@@ -66,13 +67,21 @@ def _chosen(
     if not (adapted := frozenset(module.names[0] for module in named if module.adaptable)):
         raise InputError(f"{key} leaves no matrix that can have an adapter")
     others = (re.sub(r"model\.layers\.|\d+\.", "", m.names[0]) for m in named if not m.adaptable)
-    return adapted, list(dict.fromkeys(others))
+    idle = (p for p in excluded if not any(_matches(p, module) for module in modules))
+    notices = [f"no effect (no matrix has this name): {p!r} in exclude_modules" for p in idle]
+    if kinds := ", ".join(dict.fromkeys(others)):
+        notices.append(f"these matrices cannot have LoRA adapters, and stay frozen: {kinds}")
+    return adapted, notices
+
+
+def _absolute(path: str) -> Path:
+    return Path(path).expanduser().resolve()
 
 
 class Adapted(NamedTuple):
     model: ModelSpec
     init: AdapterInit
-    left_out: list[str]  # the kinds of matrix that are targeted, but get no adapter
+    notices: list[str]
 
 
 def with_adapters(config: Config, base: ModelSpec) -> Adapted:
@@ -83,14 +92,19 @@ def with_adapters(config: Config, base: ModelSpec) -> Adapted:
     else:
         prefix, rank, alpha = f"{MODEL}.lora_", model.lora_rank, model.lora_alpha
         path = model.lora_adapter_path
+    if not path and (unused := own.adapter_path or model.lora_adapter_path):
+        raise InputError(f"{prefix}rank is on, so name {unused} in {prefix}adapter_path")
     folder = Path(path).expanduser() if path else None
     init = AdapterInit(folder, megatron and own.lora_A_init_method == "xavier", config.data.seed)
     if folder:
         if rank not in (0, (lora := _read_lora(folder)).rank):
             raise InputError(f"{prefix}rank={rank}, but the adapters in {path} have {lora.rank}")
-        return Adapted(replace(base, lora=lora), init, [])
+        theirs = read_json(folder / CONFIG).get("base_model_name_or_path")
+        same = not theirs or _absolute(theirs) == _absolute(model.path)
+        other = f"the adapters in {path} were trained on {theirs}, not on {model.path}"
+        return Adapted(replace(base, lora=lora), init, [] if same else [other])
     section = own if megatron else model
-    targets, left_out = _chosen(
+    targets, notices = _chosen(
         base,
         f"{prefix if megatron else f'{MODEL}.'}target_modules",
         tuple(section.target_modules),
@@ -98,7 +112,7 @@ def with_adapters(config: Config, base: ModelSpec) -> Adapted:
         section.target_modules != type(section)().target_modules,
     )
     lora = LoraConfig(rank, alpha, targets, fused=megatron and own.type == "lora")
-    return Adapted(replace(base, lora=lora), init, left_out)
+    return Adapted(replace(base, lora=lora), init, notices)
 
 
 _read_lora = cache(read_lora)

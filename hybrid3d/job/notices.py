@@ -25,10 +25,8 @@ def model_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
     for name in FOR_RECURRENT_LAYERS:
         if name in rollout.engine_kwargs.vllm and not recurrent:
             yield f"no effect (the model has no recurrent layers): {SECTION}.{name}"
-    if config.lora_spelling and (
-        kinds := with_adapters(config, roles["actor"].model.base).left_out
-    ):
-        yield f"these matrices cannot have LoRA adapters, and stay frozen: {', '.join(kinds)}"
+    if config.lora_spelling:
+        yield from with_adapters(config, roles["actor"].model.base).notices
     for role in roles.values():
         if role.training:
             key = overrides_key(role.name)

@@ -54,6 +54,11 @@ def _local_folder(name: str, key: str) -> Path | None:
             folder.glob("model*.safetensors")
         ):
             raise InputError(f"{key}: {name} is no model, and no actor that hybrid3d has saved")
+        if not (folder / "config.json").exists():
+            if (folder / "adapter_config.json").exists():
+                raise InputError(f"{key}: {name} has only adapters; name it in lora_adapter_path")
+            if any(folder.glob(f"global_step_*/{SUMMARY}")):
+                raise InputError(f"{key}: {name} is a run's folder; name a global_step_N in it")
         return folder
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise InputError(f"{key}: there is no folder {name}")

@@ -40,6 +40,8 @@ def _headers(folder: Path) -> dict[str, tuple[str, Shape]]:
 
 def read_lora(folder: Path) -> LoraConfig:
     """Return the adapters that a PEFT folder has."""
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{folder} has no {CONFIG}; `hybrid3d export` makes one of a checkpoint")
     config = HFConfig(read_json(folder / CONFIG), str(folder / CONFIG))
     config.refuse_other_values(SUPPORTED)
     if (init := config.get("init_lora_weights", True)) not in KEEP_THE_BASE:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hybrid3d.job.job import Job
+from hybrid3d.models.lora import is_adapter
 from hybrid3d.models.pieces import Region
 from hybrid3d.models.shards import generation_shards
 from hybrid3d.models.tensor_files import TensorFiles
@@ -41,7 +42,9 @@ def load_for_training(job: Job, world: World, inputs: Inputs) -> Engines:
     return Engines(trained, frozen, Replicas(engine, manager, inputs.agents), manager)
 
 
-def load_for_generation(job: Job, world: World, inputs: Inputs, files: TensorFiles) -> Engines:
+def load_for_generation(
+    job: Job, world: World, inputs: Inputs, files: TensorFiles, adapters: TensorFiles | None
+) -> Engines:
     """Load the actor's weights directly in vLLM's layout, and start vLLM without a trainer.
 
     A reward model is loaded too, if the job has one. Every rank must call this.
@@ -53,8 +56,10 @@ def load_for_generation(job: Job, world: World, inputs: Inputs, files: TensorFil
     weights = {}
     for shard in generation_shards(model, job.generation.share(world.rank)):
         weights[shard.name] = torch.zeros(shard.shape, dtype=dtype, device=world.device)
+        source = adapters if adapters and is_adapter(shard.name) else files
         for region, at in shard.pieces:
-            files.read_into(region, weights[shard.name].view(-1)[at : at + region.size])
+            if source is files or source.has(region):  # PEFT has no B for a module without an A.
+                source.read_into(region, weights[shard.name].view(-1)[at : at + region.size])
         world.watchdog.beat()
     for name, shape in model.constants().items():
         weights[name] = torch.empty(shape, device=world.device)

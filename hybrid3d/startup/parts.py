@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid3d.checkpoint.format import KINDS, Adapters, Summary, checkpoint_files, read_summary
-from hybrid3d.checkpoint.weights import describe_adapters
+from hybrid3d.checkpoint.weights import MergedFiles, describe_adapters
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.tokenizer import batch_decoder
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, sequences_at_once
 from hybrid3d.job.summary import summarize
+from hybrid3d.models.peft_folder import adapter_files
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.model import RewardModel
 from hybrid3d.rewards.pool import RewardPool
@@ -105,10 +106,16 @@ def open_for_generation(
     pool = _begin(job, world, resources)
     assert pool
     inputs = _inputs(job, world, pool, resources, trains=False)
-    files = find_weights(job, world)
+    files, actor, adapters = find_weights(job, world), job.actor, None
+    if folder := actor.adapter_init.folder:
+        adapters = adapter_files(folder, actor.model)
+    elif isinstance(files, MergedFiles):  # Merging would round small adapters away.
+        actor = replace(actor, model=replace(actor.model, lora=files.lora))
+        job = replace(job, roles=job.roles | {"actor": actor})
+        adapters, files = files.adapters, files.base
     responses = inputs.feed.validation_size * job.config.rollout.val_kwargs.n
     job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
-    engines = _import("engines", world).load_for_generation(job, world, inputs, files)
+    engines = _import("engines", world).load_for_generation(job, world, inputs, files, adapters)
     scorer = _scorer(job, world, pool, inputs, engines)
     collector = Collector(job.config, engines.replicas, scorer)
     loaded = read_summary(checkpoint) if checkpoint else None

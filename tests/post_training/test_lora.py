@@ -1,5 +1,6 @@
 """LoRA, against PEFT on transformers."""
 
+import json
 import shutil
 
 import peft
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from hybrid3d import evaluate
 from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
@@ -190,6 +192,41 @@ def test_a_stored_checkpoint_of_format_3_resumes(job, tmp_path):
     assert all(before[key].equal(after[key]) for key in before if key[1] == "weight")
 
 
+def greedy_responses(world, overrides, checkpoint):
+    from hybrid3d.session import Session
+
+    job = evaluate.plan(evaluate.load(overrides, checkpoint, []), world.place, [])
+    with Session.for_generation(job, world, checkpoint) as session:
+        assert session.engines.replicas.engine.settings.actor.model.lora
+        return [
+            (t.prompt.ids.tolist(), t.tokens.ids.tolist()) for t in session.held_out_responses()
+        ]
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("given", ["checkpoint", "PEFT folder"])
+def test_eval_generates_with_the_adapters(given, job, tmp_path):
+    source = shutil.copytree(ROOT / "tests/format-3", tmp_path / "global_step_1")
+    summary = json.loads((source / "checkpoint.json").read_text())
+    summary["lora"] |= {"base": str(base := ROOT / "tests/format-1"), "alpha": 400}
+    (source / "checkpoint.json").write_text(json.dumps(summary))
+    export(base, tmp_path / "base")
+    export(source, tmp_path / "peft")
+    prompts = tiny.write_prompts(tmp_path / "val.jsonl", 4)
+    overrides = job(base, data__val_files=prompts, model__lora_adapter_path=tmp_path / "peft")
+    (found,) = ranks.run(1, greedy_responses, overrides, source if given == "checkpoint" else None)
+
+    def agrees(model):
+        best = (
+            (model(torch.tensor([p + r])).logits[0, len(p) - 1 : -1].argmax(-1), r)
+            for p, r in found
+        )
+        return all(ids.tolist() == response for ids, response in best)
+
+    assert not agrees(plain := oracle.load(tmp_path / "base"))
+    assert agrees(peft.PeftModel.from_pretrained(plain, tmp_path / "peft"))
+
+
 def targets(job, model, **changes):
     resolved = resolve(load_config(job(model, actor__use_kl_loss=True, **changes)), 1)
     assert list(resolved.roles) == ["actor"]
@@ -206,6 +243,10 @@ def test_both_of_verls_spellings_choose_the_same_matrices(models, job):
     assert targets(job, model, **megatron, **named)[0] == {"q_proj", "gate_proj", "up_proj"}
     with pytest.raises(InputError, match=r"model\.target_modules: .* named 'qproj'"):
         targets(job, model, **fsdp, model__target_modules="[qproj,v_proj]")
+    (notice,) = targets(job, model, **fsdp, model__exclude_modules="[dwon_proj]")[1].notices()
+    assert "'dwon_proj' in exclude_modules" in notice
+    with pytest.raises(InputError, match=r"so name x in .*lora\.adapter_path"):
+        targets(job, model, **megatron, model__lora_adapter_path="x")
     (notice,) = targets(job, models("qwen3_moe"), **megatron)[1].notices()
     assert "stay frozen: mlp.experts.gate_proj" in notice
 

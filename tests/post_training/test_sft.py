@@ -137,6 +137,7 @@ def test_the_loss_and_its_gradients_equal_transformers(layout, models, sft, tmp_
     _, *metrics = tiny.read_lines(tmp_path / "sft/metrics.jsonl")
     assert [row["train/loss"] for row in metrics] == pytest.approx(losses, rel=1e-4)
     held_out = plain_loss(model, tokenizer, conversations(3, seed=1)).item()
+    assert (tmp_path / "sft/global_step_3").is_dir(), "the last step is saved without save_freq"
     assert metrics[-1]["val/loss"] == pytest.approx(held_out, rel=1e-4)
 
 
@@ -208,10 +209,27 @@ def test_a_long_or_odd_row_is_refused_or_cut_as_the_keys_say(read):
         ("1 of 1 rows do not fit", (["aaaaaa", "b"], limit, "data.truncation=right"), {}),
         ("line 1: a conversation needs an assistant's", (["a"],), {}),
         (r"column 'chat' \(data\.messages_key\)", (["a", "b"], "data.messages_key=chat"), {}),
+        (
+            "leaves out the reasoning of message 2",
+            (["a", "why</think>b"],),
+            {"template": DROPS_REASONING.replace("loop.last", "false")},
+        ),
         ("ignore_input_ids_mismatch", (["a", "b"],), {"template": tiny.TEMPLATE}),
     ]:
         with pytest.raises(InputError, match=match):
             read(*arguments, **options)
+
+
+def test_a_calls_arguments_are_trained_as_an_object_however_the_row_has_them(tmp_path):
+    tokenizer = tiny.write_tokenizer(tmp_path, TEMPLATE.replace(".name }}", " | tojson }}"))
+    calls = ({"function": {"name": "f", "arguments": each}} for each in ({"a": 1}, '{"a": 1}'))
+    answers = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls)
+    rows = [{"messages": [{"role": "user", "content": "?"}, answer]} for answer in answers]
+    files, data = [str(tiny.write_rows(tmp_path / "rows.jsonl", rows))], load_config([]).data
+    first, second = (
+        row.labelled[0].ids for row in load_conversations(files, -1, data, tokenizer, 101)
+    )
+    assert first.tolist() == second.tolist() and '{"a": 1}' in tokenizer.decode(second)
 
 
 def test_verls_sft_keys_act_and_those_of_rl_are_reported():
