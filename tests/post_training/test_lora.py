@@ -15,6 +15,7 @@ from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.files import model_files
+from hybrid3d.models.pieces import Region
 from tests import ROOT, oracle, ranks, tiny
 from tests.checkpoints import stored
 
@@ -103,6 +104,35 @@ def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
         oracle.load(tmp_path / "merged"),
     ):
         torch.testing.assert_close(logits(model), logits(adapted), rtol=0, atol=1e-3)
+
+
+@pytest.mark.ranks
+def test_a_fused_matrixs_adapter_equals_pefts_with_a_shared_a(models, job, tmp_path):
+    from hybrid3d.training.new_adapters import NewAdapters
+
+    settings = {"model__lora__rank": 3, "model__lora__alpha": 5, "actor__optim__eps": 1e-2}
+    overrides = job(base := models("llama"), actor__ppo_mini_batch_size=2, tp=2, **settings)
+    results, config = ranks.run(2, ranks.fit, overrides), load_config(overrides)
+
+    options = peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear")
+    adapted, drawn = (
+        peft.get_peft_model(oracle.load(base), options),
+        NewAdapters(resolve(config, 2).actor),
+    )
+    for layer in adapted.base_model.model.model.layers:
+        layer.self_attn.k_proj.lora_A = layer.self_attn.v_proj.lora_A = (
+            layer.self_attn.q_proj.lora_A
+        )
+        layer.mlp.up_proj.lora_A = layer.mlp.gate_proj.lora_A
+    for name, tensor in oracle.as_stored(adapted).items():
+        if ".lora_A." in name:
+            drawn.read_into(Region.whole(name, tensor.shape), tensor)
+    plain = oracle.Run(config, adapted)
+    for step in 1, 2:
+        plain.step(tiny.read_lines(tmp_path / f"samples/{step}.jsonl"))
+    oracle.assert_same_gradients(
+        [r["gradients"]["actor"] for r in results], plain.gradients["actor"]
+    )
 
 
 def fit_and_compare(world, overrides, folder):
