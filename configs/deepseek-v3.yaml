@@ -27,8 +27,10 @@ actor_rollout_ref:
     megatron: {param_offload: true}
   rollout:
     n: 8 # responses per prompt
-    tensor_model_parallel_size: 32
-    expert_parallel_size: 32
+    tensor_model_parallel_size: 4
+    data_parallel_size: 16 # replicas that attend alone, and share out the experts
+    expert_parallel_size: 64
+    max_num_batched_tokens: 1024 # Each rank's experts get this many from every replica.
     gpu_memory_utilization: 0.85 # generation weights and KV cache
 
 algorithm:

@@ -23,6 +23,9 @@ actor_rollout_ref:
     megatron:
       tensor_model_parallel_size: 2
       pipeline_model_parallel_size: 8
+      override_transformer_config:
+        account_for_embedding_in_pipeline_split: true
+        account_for_loss_in_pipeline_split: true
       expert_model_parallel_size: 16
       expert_tensor_parallel_size: 1
       optimizer_offload: true # leaves its memory to the KV cache
@@ -30,7 +33,8 @@ actor_rollout_ref:
     megatron: {param_offload: true}
   rollout:
     n: 8 # responses per prompt
-    tensor_model_parallel_size: 16
+    tensor_model_parallel_size: 4
+    data_parallel_size: 4 # replicas that attend alone, and share out the experts
     expert_parallel_size: 16
     gpu_memory_utilization: 0.85 # generation weights and KV cache
 

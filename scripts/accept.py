@@ -45,7 +45,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="try the script on two CPU ranks")
     tiny = parser.parse_args().tiny
-    tests = ["tests/test_gpu.py", "-k", "close_to_transformers or five_large_updates"]
+    names = "close_to_transformers or five_large_updates or without_requests or equal_the_devices"
+    tests = ["-m", "gpu", "-k", names]
     (ranks, tp, pp, generation_tp), shape, size = (8, 4, 2, 2), "--model=7b", []
     if tiny:
         tests = ["tests/test_layouts.py::test_a_run_equals_transformers[TP2-1]"]

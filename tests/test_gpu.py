@@ -53,6 +53,17 @@ LAYOUTS = {
             "model__enable_gradient_checkpointing": True,
         },
     ),
+    "CP4-2": (4, "qwen2", {"cp": 4, "gen_tp": 2}),
+    "TP2.CP2.PP2-2": (8, "qwen3", {"tp": 2, "cp": 2, "pp": 2, "gen_tp": 2}),
+    "FSDP, CP2, Adam on the host": (
+        2,
+        "llama",
+        {
+            "actor__strategy": "fsdp2",
+            "cp": 2,
+            "actor__optim__override_optimizer_config__optimizer_cpu_offload": True,
+        },
+    ),
     "FP8, bf16 moments": (
         1,
         "llama",
@@ -133,11 +144,12 @@ def gaps_with_and_without_replay(world, overrides):
     return gaps, gradients[:1], routing[0]
 
 
-@pytest.mark.parametrize("ep", [1, 2])
+@pytest.mark.parametrize("ep", [1, 2, 4])
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_experts_stay_together_over_five_large_updates(family, ep, models, job, tmp_path):
     shape = tiny.GPU_SHAPE | (tiny.GPU_DEEPSEEK if family == "deepseek_v3" else {})
-    settings = {"ep": ep, "gen_tp": ep, "gen_ep": ep, "actor__router_replay__mode": "R3"}
+    settings = {"ep": ep, "gen_tp": min(ep, 2), "gen_ep": ep, "actor__router_replay__mode": "R3"}
+    settings["cp"] = 2 if ep == 4 else 1
     overrides = job(
         models(family, **shape), steps=6, actor__optim__lr=2e-3, actor__use_kl_loss=True, **settings
     )

@@ -122,6 +122,40 @@ LAYOUTS |= {  # vLLM splits the new layers too, with routing replay and under FS
     "gpt_oss, TP2-2": (2, "gpt_oss", {}, REPLAY | {"tp": 2, "gen_tp": 2}),
     "olmo3, FSDP DP2-2": (2, "olmo3", {}, FSDP | {"gen_tp": 2}),
 }
+ULYSSES = FSDP | {"actor__ulysses_sequence_parallel_size": 2}
+ON_HOST = "actor__optim__override_optimizer_config"
+ENDS = "actor__megatron__override_transformer_config"
+LAYOUTS |= {
+    "CP2-1": (2, "gpt_oss", {}, {"cp": 2} | REPLAY),
+    "CP4-2": (4, "qwen2", {}, {"cp": 4, "gen_tp": 2} | RECOMPUTE),  # with 2 KV heads
+    "CP3-1, which divides no heads": (3, "qwen3_5", {}, {"cp": 3}),
+    "TP2.CP2.PP2-2": (8, "qwen3", TIED, {"tp": 2, "cp": 2, "pp": 2, "gen_tp": 2}),
+    "DeepSeek, CP2.DP2.EP2-2x2": (
+        4,
+        "deepseek_v3",
+        {},
+        {"cp": 2, "ep": 2, "gen_tp": 2, "gen_ep": 4} | REPLAY,
+    ),
+    "FSDP, CP2.DP2-1": (4, "qwen3_next", {}, ULYSSES | {ON_HOST: "{optimizer_cpu_offload:true}"}),
+    "MoE, EP4-2x2": (4, "qwen3_moe", {}, {"ep": 4, "gen_tp": 2, "gen_ep": 4} | REPLAY),
+    "MoE, EP2.PP2-2x1, the output layer apart": (
+        4,
+        "qwen3_moe",
+        {},
+        {"ep": 2, "pp": 2, "gen_ep": 2, f"{ENDS}__pipeline_model_parallel_layout": "Et*3|L"},
+    ),
+    "PP2-1, half of Adam on the host": (
+        2,
+        "llama",
+        TIED,
+        {
+            "pp": 2,
+            ON_HOST: "{optimizer_cpu_offload:true,optimizer_offload_fraction:0.5}",
+            f"{ENDS}__account_for_embedding_in_pipeline_split": True,
+        }
+        | OFFLOAD,
+    ),
+}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -215,6 +215,7 @@ SHORT = {
     "rollout": "actor_rollout_ref.rollout",
     "tp": "actor_rollout_ref.actor.megatron.tensor_model_parallel_size",
     "pp": "actor_rollout_ref.actor.megatron.pipeline_model_parallel_size",
+    "cp": "actor_rollout_ref.actor.megatron.context_parallel_size",
     "ep": "actor_rollout_ref.actor.megatron.expert_model_parallel_size",
     "expert_tp": "actor_rollout_ref.actor.megatron.expert_tensor_parallel_size",
     "gen_ep": "actor_rollout_ref.rollout.expert_parallel_size",

@@ -109,6 +109,29 @@ WORKLOADS = {
             "{use_precision_aware_optimizer:true,exp_avg_dtype:bf16,exp_avg_sq_dtype:bf16}",
         ),
     ),
+    "host-adam-7b": Workload(  # This needs a card of 80 GB, and 110 GiB of host memory.
+        "7b",
+        prompts=128,
+        samples=5,
+        settings=(
+            "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4096",
+            "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=16384",
+            "actor_rollout_ref.ref.megatron.param_offload=true",
+            "actor_rollout_ref.actor.optim.override_optimizer_config.optimizer_cpu_offload=true",
+        ),
+    ),
+    "128k-1.5b": Workload(
+        "1.5b",
+        prompts=2,
+        samples=2,
+        prompt_tokens=130048,
+        response_tokens=512,
+        settings=(
+            "actor_rollout_ref.model.override_config.max_position_embeddings=131072",
+            "actor_rollout_ref.model.enable_gradient_checkpointing=true",
+            "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=131072",
+        ),
+    ),
     "lora-7b": Workload(
         "7b",
         prompts=128,

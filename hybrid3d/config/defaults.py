@@ -10,7 +10,7 @@ from hybrid3d.config.schema import Config
 # Keys that the planner chooses, on GPUs, when they are left out or given as `auto`.
 AUTO_PATTERNS = (
     "*.megatron.tensor_* *.megatron.pipeline_* *.megatron.expert_* @rollout.*_parallel_size "
-    "*.megatron.*_offload *_max_token_len_per_gpu"
+    "*.megatron.context_* *.megatron.*_offload *_max_token_len_per_gpu"
 )
 
 Rule = Callable[[Config], Any]
@@ -39,6 +39,10 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "@actor.clip_ratio_high": "@actor.clip_ratio",
     "@actor.megatron.overlap_grad_reduce": "@actor.megatron.overlap_param_gather",
     "@rollout.seed": "data.seed",
+    "@rollout.data_parallel_size": (
+        "`expert_parallel_size` over the generation TP",
+        lambda c: -(-c.rollout.expert_parallel_size // c.rollout.tensor_model_parallel_size),
+    ),
     "@rollout.max_model_len": (
         "the prompt and response limits together",
         lambda c: c.data.max_prompt_length + c.data.max_response_length,
@@ -59,6 +63,7 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "@ref.log_prob_max_token_len_per_gpu": "@rollout.log_prob_max_token_len_per_gpu",
     "@ref.megatron.tensor_model_parallel_size": "@actor.megatron.tensor_model_parallel_size",
     "@ref.megatron.pipeline_model_parallel_size": "@actor.megatron.pipeline_model_parallel_size",
+    "@ref.megatron.context_parallel_size": "@actor.megatron.context_parallel_size",
     "@ref.megatron.expert_model_parallel_size": "@actor.megatron.expert_model_parallel_size",
     "@ref.megatron.expert_tensor_parallel_size": "@actor.megatron.expert_tensor_parallel_size",
     "distillation.teacher.log_prob_use_dynamic_bsz": (

@@ -40,6 +40,14 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         lambda c: bool(c.model.lora_adapter_path or c.model.lora.adapter_path),
         "the adapters' folder decides",
     ),
+    (
+        "@rollout.data_parallel_size",
+        lambda c: (
+            c.rollout.data_parallel_size > 1
+            and c.rollout.expert_parallel_size <= c.rollout.tensor_model_parallel_size
+        ),
+        "replicas share experts only if expert_parallel_size is this times their TP",
+    ),
     ("@rollout.fused_decode", lambda c: bool(c.lora_spelling), "LoRA keeps vLLM's decode step"),
     ("distillation.*", lambda c: not c.distillation.enabled, "distillation is not enabled"),
     (
@@ -284,7 +292,7 @@ for role in "@actor", "critic", "reward.reward_model":
 for role in ROLE_KEYS.values():
     _inactive_in("fsdp_config.*", role, lambda s: s.strategy == "megatron", MEGATRON)
     _inactive_in(
-        "megatron.virtual_*",
+        "megatron.virtual_* megatron.*.account_for_*",
         role,
         lambda s: s.megatron.pipeline_model_parallel_size == 1,
         "there is no pipeline",
@@ -301,6 +309,12 @@ for role in "@actor", "critic":
         role,
         lambda s: not s.optim.override_optimizer_config.use_precision_aware_optimizer,
         "use_precision_aware_optimizer is off",
+    )
+    _inactive_in(
+        "optim.*.optimizer_offload_fraction",
+        role,
+        lambda s: not s.optim.override_optimizer_config.optimizer_cpu_offload,
+        "optimizer_cpu_offload is off",
     )
     _inactive_in(
         "optim.min_lr*", role, lambda s: s.optim.lr_decay_style == "constant", "nothing decays"

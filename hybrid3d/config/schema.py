@@ -162,6 +162,19 @@ class OptimizerOverrides(Section):
     exp_avg_sq_dtype: Literal["fp32", "bf16"] = key(
         "fp32", "The precision of AdamW's second moment."
     )
+    optimizer_cpu_offload: bool = key(
+        False, "Keep AdamW's state in host memory, and step it there."
+    )
+    optimizer_offload_fraction: float = key(
+        1.0,
+        "The share of the parameters that `optimizer_cpu_offload` steps on the host.",
+        ge=0,
+        le=1,
+    )
+
+    @property
+    def host_fraction(self) -> float:
+        return self.optimizer_offload_fraction * self.optimizer_cpu_offload
 
 
 class Optim(Section):
@@ -191,12 +204,29 @@ class Optim(Section):
     override_optimizer_config: OptimizerOverrides = section(OptimizerOverrides)
 
 
+def _layout_as_text(stages: Any) -> Any:
+    """Write a pipeline layout that lists each stage's layers by name in Megatron's letters."""
+    if not (isinstance(stages, list) and all(isinstance(stage, list) for stage in stages)):
+        return stages
+    letters = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
+    return "|".join("".join(letters.get(str(name), "?") for name in stage) for stage in stages)
+
+
 class TransformerOverrides(Section):
     num_layers_in_first_pipeline_stage: int | None = key(
         None, "Layers in the first pipeline stage; null is an even share.", ge=1, le=MAX_RANKS
     )
     num_layers_in_last_pipeline_stage: int | None = key(
         None, "Layers in the last pipeline stage; null is an even share.", ge=1, le=MAX_RANKS
+    )
+    account_for_embedding_in_pipeline_split: bool = key(
+        False, "Count the embedding as a layer of the first pipeline stage."
+    )
+    account_for_loss_in_pipeline_split: bool = key(
+        False, "Count the output layer as a layer of the last pipeline stage."
+    )
+    pipeline_model_parallel_layout: Annotated[str | None, BeforeValidator(_layout_as_text)] = key(
+        None, "Every stage's layers, in Megatron's notation or as its lists of names."
     )
     recompute_granularity: Literal["full", "selective"] | None = key(
         None, "`full` turns on that model's `enable_gradient_checkpointing`."
@@ -208,6 +238,9 @@ class Parallel(Section):
         1, "Ranks that split each tensor (TP).", ge=1, le=MAX_RANKS
     )
     pipeline_model_parallel_size: int = key(1, "Pipeline stages (PP).", ge=1, le=MAX_RANKS)
+    context_parallel_size: int = key(
+        1, "Ranks that split the tokens of each micro-batch (CP).", ge=1, le=MAX_RANKS
+    )
     virtual_pipeline_model_parallel_size: int = key(
         1, "Interleaved stages per rank.", ge=1, le=MAX_RANKS
     )
@@ -470,9 +503,12 @@ class Rollout(Sampling, LogProbPass):
     tensor_model_parallel_size: int = key(1, "Ranks per generation replica.", ge=1, le=MAX_RANKS)
     expert_parallel_size: int = key(
         1,
-        "1 splits each expert by TP; the replica's size gives each rank whole experts.",
+        "1 splits each expert by TP; TP or a multiple of it gives each rank whole experts.",
         ge=1,
         le=MAX_RANKS,
+    )
+    data_parallel_size: int = key(
+        None, "Replicas that share out the experts, and attend each alone.", ge=1, le=MAX_RANKS
     )
     gpu_memory_utilization: float = key(
         0.5, "The largest share of a GPU for generation's weights and KV cache.", gt=0, le=1

@@ -76,8 +76,9 @@ NO_EFFECT = {
         "vLLM runs inside each rank, with no server and no workers of its own"
     ),
     "disable_nccl_for_dp_synchronization prefill_schedule_interval eplb_config": (
-        "vLLM's data parallelism and expert load balancing are off"
+        "hybrid3d schedules the replicas, and experts are not balanced"
     ),
+    "all2all_backend": "replicas that share experts all-gather and reduce-scatter their tokens",
     "kv_offloading_backend": "the KV cache is not offloaded",
     "override_attention_dtype": "vLLM reads it only on ROCm",
 }

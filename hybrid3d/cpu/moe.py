@@ -6,6 +6,9 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
+from vllm.distributed import get_dp_group
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.cpu_fused_moe import _CPU_MOE_ACT_FN, CPUFusedMOE
 from vllm.model_executor.layers.fused_moe.layer import MoERunner
 
@@ -40,8 +43,10 @@ def _apply_local_experts(
     *__: Any,
 ) -> Tensor:
     """Apply this rank's experts. vLLM's own CPU loop does not support expert parallelism."""
-    if layer.capture:
-        layer.capture(topk_ids)
+    if layer.capture:  # of this replica's tokens, as on a GPU
+        shared = get_forward_context().dp_metadata
+        sizes = shared.num_tokens_across_dp_cpu.tolist() if shared else [len(topk_ids)]
+        layer.capture(topk_ids.split(sizes)[get_dp_group().rank_in_group])
     topk_ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
     output = torch.zeros_like(hidden)
     for expert, (up, down) in enumerate(zip(layer.gate_up_linear, layer.down_linear, strict=True)):
@@ -58,9 +63,21 @@ def _with_capture(runner: Any, *arguments: Any, **options: Any) -> Any:
     return _apply_experts(runner, *arguments, **options)
 
 
+def _all_gatherv(communicator: Any, tensors: list[Tensor], dim: int, sizes: list[int]) -> Any:
+    gathered = [each.new_empty(sum(sizes), *each.shape[1:]) for each in tensors]
+    for whole, own in zip(gathered, tensors, strict=True):
+        _uneven_all_gather(list(whole.split(sizes)), own.contiguous(), communicator.device_group)
+    return gathered
+
+
+def _reduce_scatterv(communicator: Any, whole: Tensor, dim: int, sizes: list[int]) -> Tensor:
+    return communicator.all_reduce(whole).split(sizes)[communicator.rank_in_group]
+
+
 def install() -> None:
     vars(dist)["all_gather"] = _uneven_all_gather
     MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = "none is needed"
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _sizes_to_host
     CPUFusedMOE.forward_torch = _apply_local_experts
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
     MoERunner._apply_quant_method = _with_capture

@@ -8,6 +8,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker
 
 from hybrid3d.rollout.bursts import BurstWorker
+from hybrid3d.rollout.data_parallel import AnnouncingWorker
 from hybrid3d.rollout.vllm_private import LentCache
 
 
@@ -40,7 +41,7 @@ class PlainCpuRunner(CPUModelRunner):
             generators.update(own)
 
 
-class PlainCpuWorker(LentCache, BurstWorker, CPUWorker):
+class PlainCpuWorker(LentCache, BurstWorker, AnnouncingWorker, CPUWorker):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         Worker.__init__(self, *arguments, **options)
 

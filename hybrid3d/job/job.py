@@ -8,7 +8,7 @@ from hybrid3d.config.keys import ROLE_KEYS, ROLLOUT
 from hybrid3d.config.messages import as_written
 from hybrid3d.errors import InputError
 from hybrid3d.job import checks
-from hybrid3d.job.layouts import why_not_generating
+from hybrid3d.job.layouts import CP, why_not_generating
 from hybrid3d.job.notices import model_notices
 from hybrid3d.job.role import Role
 from hybrid3d.job.roles import Reader, read_model, resolve_roles
@@ -40,7 +40,7 @@ class Job:
         A lower TP than the user's is never offered, as it might not fit in memory.
         """
         tp = self.actor.layout.tp
-        return tp > self.generation.tp and not why_not_generating(self.actor, tp, 1)
+        return tp > self.generation.tp and not why_not_generating(self.actor, tp)
 
     def notices(self) -> list[str]:
         """Return notices about settings with no effect, and fallbacks after earlier faults."""
@@ -49,6 +49,12 @@ class Job:
             key, dp = f"{ROLE_KEYS[role.name]}.fsdp_config.fsdp_size", role.layout.dp
             if role.fsdp.fsdp_size > dp and not is_left_out(self.config, key):
                 found.append(f"no effect (DP is only {dp}): {self.config.spelt.get(key, key)}")
+            if (wanted := role.parallel.context_parallel_size) != role.layout.cp:
+                key = f"{ROLE_KEYS[role.name]}.{CP}"
+                found.append(
+                    f"{self.config.spelt.get(key, key)}={wanted} does not divide the {dp} ranks "
+                    f"that TP and PP leave, so CP is {role.layout.cp}"
+                )
         return found + self.fallbacks.notices()
 
 
@@ -76,9 +82,10 @@ def resolve_in_place(config: Config, ranks: int, read: Reader, fallbacks: Fallba
         checks.check_staleness(config)
         checks.check_distillation(config)
         roles = resolve_roles(config, ranks, read)
-        if config.generates and (problem := why_not_generating(roles["actor"], tp, ep)):
+        dp = config.rollout.data_parallel_size
+        if config.generates and (problem := why_not_generating(roles["actor"], tp, ep, dp)):
             raise InputError(problem)
-        generation = GenerationLayout(tp, roles["actor"].layout, ep > 1)
+        generation = GenerationLayout(tp, roles["actor"].layout, ep > 1, max(1, ep // tp))
         max_sequences = sequences_at_once(config, generation, _responses_per_round(config))
         checks.check_lengths(config, roles)
         checks.check_algorithm(config)

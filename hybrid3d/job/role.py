@@ -9,7 +9,7 @@ from hybrid3d.models.lora import is_adapter
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.layout import Layout
 
-LOGIT_ROWS = 8192  # the most tokens whose logits are held at once, under `chunk_logits`
+LOGIT_ROWS = 8192  # the most tokens whose logits are held at once, under `chunk_logits` without CP
 OFFLOAD_WINDOW = 2**30  # the most bytes of activations in flight to or from host memory
 
 
@@ -72,6 +72,11 @@ class Role:
     def trains(self, parameter: str) -> bool:
         """Tell whether the parameter of this name is updated."""
         return bool(self.training) and (not self.model.lora or is_adapter(parameter))
+
+    @property
+    def logit_rows(self) -> int:
+        """Return the most tokens whose logits a rank holds at once."""
+        return LOGIT_ROWS // min(self.layout.cp, 8) if self.chunk_logits else 2**31
 
     @property
     def offloaded(self) -> bool:

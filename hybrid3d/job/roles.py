@@ -114,7 +114,7 @@ def _training_fields(section: Trained, key: str, layout: Layout, config: Config)
         )
     if section.megatron.overlap_param_gather and not section.megatron.overlap_grad_reduce:
         raise InputError(f"{key}.megatron.overlap_param_gather needs overlap_grad_reduce")
-    return {"training": section, "update_budget": read_budget(section, key, "ppo_", layout.dp)}
+    return {"training": section, "update_budget": read_budget(section, key, "ppo_", layout)}
 
 
 def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role, Role | None]:
@@ -132,7 +132,7 @@ def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role
             model,
             layout,
             section.megatron,
-            read_budget(passes, passes_key, "log_prob_", layout.dp),
+            read_budget(passes, passes_key, "log_prob_", layout),
             config.model.share_prompts,
             config.rollout.temperature,
             section.entropy_from_logits_with_chunking,
@@ -177,7 +177,7 @@ def _teacher(config: Config, name: str, actor: Role, ranks: int, read: Reader) -
         model,
         layout,
         section.megatron,
-        read_budget(section, TEACHER, "log_prob_", layout.dp),
+        read_budget(section, TEACHER, "log_prob_", layout),
         config.model.share_prompts,
         chunk_logits=section.entropy_from_logits_with_chunking,
         top_k=TopK(count, vocab_size),
@@ -197,14 +197,14 @@ def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | Non
     trained = _training_fields(critic, "critic", layout, config)
     sequences = trained["update_budget"].sequences
     if sequences and any(micro_batch_sizes(critic, "forward_")):
-        sequences = sequences_per_rank(critic, "critic", "forward_", layout.dp)
+        sequences = sequences_per_rank(critic, "critic", "forward_", layout.cp_groups)
     return Role(
         "critic",
         folder,
         model,
         layout,
         critic.megatron,
-        Budget(critic.forward_max_token_len_per_gpu, sequences),
+        Budget(critic.forward_max_token_len_per_gpu * layout.cp, sequences),
         config.model.share_prompts,
         recompute=critic.model.enable_gradient_checkpointing,
         **trained,
@@ -219,6 +219,8 @@ def _reward_model(config: Config, ranks: int, read: Reader) -> Role | None:
     if len(labels := model.config.get("id2label") or [0]) != 1:
         raise InputError(f"{key}.model_path: the model has {len(labels)} labels, not one")
     layout = training_layout(section.megatron, key, model, ranks)
-    sequences = None if section.use_dynamic_bsz else sequences_per_rank(section, key, "", layout.dp)
-    budget = Budget(section.forward_max_token_len_per_gpu, sequences)
+    sequences = (
+        None if section.use_dynamic_bsz else sequences_per_rank(section, key, "", layout.cp_groups)
+    )
+    budget = Budget(section.forward_max_token_len_per_gpu * layout.cp, sequences)
     return Role("reward_model", folder, model, layout, section.megatron, budget)

@@ -16,6 +16,8 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
         "generation": (
             f"TP{generation.tp} x {generation.replicas} replicas {shown}; "
             f"up to {job.max_sequences} sequences at once in each"
+            + f"; experts EP{generation.ep} over {generation.dp} replicas"
+            * (generation.dp > 1)
         ),
         "step": (
             f"{data.train_batch_size} prompts x {n} samples = {data.train_batch_size * n} "

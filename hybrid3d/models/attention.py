@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import lcm
 from typing import Literal
 
 from hybrid3d.models.layer import Mixer
@@ -77,6 +78,9 @@ class AttentionConfig(Mixer):
     def cached_per_token(self, tp: int) -> int:
         return 2 * max(1, self.num_key_value_heads // tp) * self.head_dim
 
+    def exchanged_per_token(self, ranks: int) -> int:
+        return 2 * self._q_size + 2 * lcm(self.num_key_value_heads, ranks) * self.head_dim
+
     def saved_per_token(self, hidden_size: int) -> int:
         q, kv = self._q_size, self._kv_size
         return 2 * q + 3 * kv + (q + 2 * kv if self.qk_norm else 0) + 3 * q * self.output_gate
@@ -136,6 +140,9 @@ class MLAConfig(Mixer):
 
     def saved_per_token(self, hidden_size: int) -> int:
         return 5 * self.num_attention_heads * self.qk_head_dim
+
+    def exchanged_per_token(self, ranks: int) -> int:
+        return 4 * lcm(self.num_attention_heads, ranks) * self.qk_head_dim
 
     def prefill_workspace(self, tp: int) -> int:
         return MLA_PREFILL_TOKENS * 3 * self.num_attention_heads // tp * self.qk_head_dim

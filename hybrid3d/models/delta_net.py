@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import lcm
 
 from hybrid3d.models.layer import Mixer
 from hybrid3d.models.weights import ModulePath, Shape, Weight
@@ -69,6 +70,10 @@ class GatedDeltaNetConfig(Mixer):
     def state_bytes(self, tp: int, item_bytes: int) -> int:
         convolution = sum(self.qkv_sizes) * (self.conv_kernel_dim - 1)
         return (4 * self._state_size + item_bytes * convolution) // tp
+
+    def exchanged_per_token(self, ranks: int) -> int:
+        key_size = lcm(self.num_attention_heads, ranks) * self.key_head_dim
+        return 2 * key_size + 2 * self.qkv_sizes[2]
 
     def saved_per_token(self, hidden_size: int) -> int:
         return 3 * sum(self.qkv_sizes) + 4 * self.qkv_sizes[2]

@@ -46,6 +46,10 @@ class Mixer(Sublayer):
     def cached_per_token(self, tp: int) -> int:
         """Count the elements that one token adds to the KV cache of each of `tp` ranks."""
 
+    @abstractmethod
+    def exchanged_per_token(self, ranks: int) -> int:
+        """Count the inputs and outputs per token that CP trades, with the heads over `ranks`."""
+
     def state_bytes(self, tp: int, item_bytes: int) -> int:
         """Count the bytes of one sequence's recurrent state in vLLM, on each of `tp` ranks."""
         return 0

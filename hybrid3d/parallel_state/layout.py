@@ -1,5 +1,6 @@
 """Compute which rank trains which part of a model, and which ranks generate together."""
 
+import re
 from dataclasses import dataclass
 from math import lcm
 from typing import NamedTuple
@@ -22,16 +23,17 @@ class Sharding(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Describes a training layout. As in Megatron, TP varies fastest, then DP, then PP."""
+    """Describes a training layout. As in Megatron, TP varies fastest, then CP, DP and PP."""
 
     tp: int
-    dp: int
+    dp: int  # This counts CP ranks too, since they hold and update the weights as DP ranks do.
     stages: tuple[int, ...]  # This has the number of layers in each pipeline stage.
     chunks: int = 1  # Each rank has this many stages. More than one means an interleaved pipeline.
     # A stage's ranks are grouped a second time for its experts: expert TP varies fastest, then EP.
     ep: int = 1
     expert_tp: int = 1
     shards: int = 1  # Under FSDP, each parameter is sharded over this many DP ranks.
+    cp: int = 1  # This many neighbouring DP ranks split the tokens of each micro-batch.
 
     @property
     def pp(self) -> int:
@@ -40,6 +42,18 @@ class Layout:
     @property
     def size(self) -> int:
         return self.tp * self.dp * self.pp
+
+    @property
+    def cp_groups(self) -> int:
+        """Count the groups that run micro-batches of their own, which is DP without CP."""
+        return self.dp // self.cp
+
+    def cp_group(self, rank: int) -> int:
+        return self.dp_rank(rank) // self.cp
+
+    def own_tokens(self, rank: int) -> Split:
+        """Return which run of a micro-batch's tokens CP gives to this rank."""
+        return Split(self.dp_rank(rank) % self.cp, self.cp)
 
     def tp_rank(self, rank: int) -> int:
         return rank % self.tp
@@ -78,7 +92,8 @@ class Layout:
     def __str__(self) -> str:
         stages = f" (layers {'+'.join(map(str, self.stages))})" if self.pp > 1 else ""
         experts = f"; experts EP{self.ep} x TP{self.expert_tp}" * (self.ep * self.expert_tp > 1)
-        return f"TP{self.tp} x PP{self.pp}{stages} x DP{self.dp}{experts}"
+        cp = f" x CP{self.cp}" * (self.cp > 1)
+        return f"TP{self.tp}{cp} x PP{self.pp}{stages} x DP{self.cp_groups}{experts}"
 
 
 @dataclass(frozen=True)
@@ -88,15 +103,25 @@ class GenerationLayout:
     Groups are strided, so that a rank's training shard lies inside its generation shard. That needs
     `tp` to divide the number of training shards. The experts' shards are tried first, since they
     are most of the weights, and then the dense tensors'. Failing both, groups are contiguous.
+
+    With `dp` above 1, that many neighbouring replicas share out the experts, and each attends
+    alone. vLLM needs contiguous groups for that.
     """
 
     tp: int
     training: Layout
     whole_experts: bool = False  # If set, a rank has some whole experts, not a slice of each.
+    dp: int = 1
+
+    @property
+    def ep(self) -> int:
+        return self.tp * self.dp if self.whole_experts else 1
 
     @property
     def stride(self) -> int:
         training = self.training
+        if self.dp > 1:
+            return 1
         if self.whole_experts and training.ep % self.tp == 0:
             return training.expert_tp * training.ep // self.tp
         splits = [training.expert_tp] * (not self.whole_experts and self.tp > 1) + [training.tp]
@@ -104,7 +129,8 @@ class GenerationLayout:
 
     def share(self, rank: int) -> Sharding:
         own, whole = Split(self.tp_rank(rank), self.tp), Split(0, 1)
-        return Sharding(own, own, whole) if self.whole_experts else Sharding(own, whole, own)
+        experts = Split(self.replica_index(rank) % self.dp * self.tp + own.part, self.ep)
+        return Sharding(own, experts, whole) if self.whole_experts else Sharding(own, whole, own)
 
     @property
     def replicas(self) -> int:
@@ -124,15 +150,44 @@ class GenerationLayout:
 
 
 def split_layers(
-    layers: int, pp: int, first: int | None = None, last: int | None = None
+    layers: int,
+    pp: int,
+    first: int | None = None,
+    last: int | None = None,
+    counted_ends: tuple[bool, bool] = (False, False),
 ) -> tuple[int, ...]:
     """Return the number of layers in each stage. `first` and `last` fix those of the end stages.
 
-    Leftover layers go to the earliest stages, because the last also runs the output layer.
+    `counted_ends` says whether the embedding and the loss each take the place of a layer. Leftover
+    layers go to the earliest stages, because the last also runs the output layer.
     """
     fixed = [count for count in (first, last) if count is not None]
-    rest, free = layers - sum(fixed), pp - len(fixed)
+    rest, free = layers + sum(counted_ends) - sum(fixed), pp - len(fixed)
     if free < 0 or rest < free or (free == 0 and rest):
         raise ValueError(f"{layers} layers cannot be split that way over {pp} stages")
     middle = (rest // free + (stage < rest % free) for stage in range(free))
-    return tuple(count for count in (first, *middle, last) if count is not None)
+    stages = [count for count in (first, *middle, last) if count is not None]
+    stages[0] -= counted_ends[0]
+    stages[-1] -= counted_ends[1]
+    return tuple(stages)
+
+
+def read_pipeline_layout(text: str, layers: int) -> tuple[int, ...]:
+    """Return the layers in each stage of one of Megatron's layouts, such as `Et*3|(tt|)*29,m|L`.
+
+    Prediction layers, written `m`, are left out, as none is trained.
+    """
+
+    def repeated(found: re.Match[str]) -> str:
+        part, count = found[1] or found[2], int(found[3])
+        if count > layers + 2 or len(part) * count > 4 * (layers + 2):
+            raise ValueError(f"it has more than the model's {layers} layers")
+        return part * count
+
+    text = re.sub(r"()([Etm|L])\*(\d{1,9})", repeated, text.replace(",", ""))
+    text = re.sub(r"\(([Etm|L]+)\)()\*(\d{1,9})", repeated, text)
+    if not re.fullmatch(r"E[t|]*[m|]*L", text):
+        raise ValueError("it should be E, layers as t, and L, with | between the stages")
+    if text.count("t") != layers:
+        raise ValueError(f"it has {text.count('t')} layers, and the model has {layers}")
+    return tuple(stage.count("t") for stage in text.split("|"))

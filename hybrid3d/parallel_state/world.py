@@ -13,6 +13,7 @@ from torch import Tensor
 from hybrid3d.errors import InputError, StepError
 from hybrid3d.parallel_state.environment import Place
 from hybrid3d.parallel_state.exchange import exchange_objects
+from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.parallel_state.store import HOST_TIMEOUT
 from hybrid3d.parallel_state.watchdog import Watchdog
 
@@ -36,6 +37,7 @@ class World:
     visible_devices: int = 0  # the fewest GPUs that a rank sees; Slurm may show each task one
     watchdog: Watchdog = field(default_factory=Watchdog)
     store: Any = None  # torch's key-value store, which all ranks share
+    _cp_groups: dict[tuple[int, int], Any] = field(default_factory=dict)
 
     @property
     def place(self) -> Place:
@@ -54,6 +56,15 @@ class World:
         size = self.local_size
         near = all(len({rank // size for rank in group}) == 1 for group in groups)
         return near and self.ranks_on_device == 1 and self.visible_devices >= size
+
+    def cp_group(self, layout: Layout) -> Any:
+        """Return this rank's CP group, or None without CP. The first call is a collective."""
+        tp, cp = sizes = layout.tp, layout.cp
+        if cp > 1 and sizes not in self._cp_groups:
+            firsts = (rank for rank in range(self.size) if layout.own_tokens(rank).part == 0)
+            groups = [list(range(first, first + tp * cp, tp)) for first in firsts]
+            self._cp_groups[sizes] = dist.new_subgroups_by_enumeration(groups, self.timeout)[0]
+        return self._cp_groups.get(sizes)
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""

@@ -5,13 +5,14 @@ from typing import NamedTuple
 from hybrid3d.config.defaults import is_left_out
 from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS, ROLLOUT, TEACHER
 from hybrid3d.job.job import Job
-from hybrid3d.job.layouts import GENERATION_TP, PP, TP
+from hybrid3d.job.layouts import CP, GENERATION_EP, GENERATION_TP, PP, TP
 from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner import host, memory, timing
 from hybrid3d.planner.load import Load
 from hybrid3d.planner.sizes import generation_parameters
 
 PARAM_OFFLOAD, OPTIMIZER_OFFLOAD = "megatron.param_offload", "megatron.optimizer_offload"
+HOST_ADAM = "optim.override_optimizer_config.optimizer_cpu_offload"
 
 
 class Estimate(NamedTuple):
@@ -72,7 +73,7 @@ def host_advice(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
     """Suggest changes that free host memory, starting with the one that frees the most."""
     changes = {
         "batch": "lower data.train_batch_size" + ", or raise DP or PP" * job.actor.replay_routing,
-        "offload": "turn off optimizer_offload or param_offload",
+        "offload": "turn off optimizer_offload, optimizer_cpu_offload or param_offload",
         "activations": "use recomputation instead of enable_activation_offload",
     }
     if job.config.actor.checkpoint.async_save:
@@ -91,8 +92,15 @@ def gpu_advice(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
         return [f"raise {GENERATION_TP} or {ROLLOUT}.gpu_memory_utilization"]
     over, role = parts.total() - cluster.card.memory, job.roles.get(phase.split()[0], job.actor)
     updating, key = phase.endswith("update"), ROLE_KEYS[role.name]
+    longest = job.config.data.max_prompt_length + job.config.data.max_response_length
+    budget = (updating and role.update_budget) or role.forward_budget
+    shorter = (
+        f"lower the token budget under {key}" if longest < budget.tokens else f"raise {key}.{CP}"
+    )
     options = [
-        (parts["activations"] * (phase != "generation"), f"lower the token budget under {key}"),
+        (parts["activations"] * (phase != "generation"), shorter),
+        (parts["activations"] * (phase == "generation"), f"lower {ROLLOUT}.max_num_batched_tokens"),
+        (parts["optimizer"] * (phase == "actor update"), f"set {ACTOR}.{HOST_ADAM}=true"),
         (
             parts["activations"] * (updating and not role.recompute),
             "set actor_rollout_ref.model.enable_gradient_checkpointing=true",
@@ -101,7 +109,10 @@ def gpu_advice(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
         (parts["teacher"] * (role.name != "teacher"), f"set {TEACHER}.{PARAM_OFFLOAD}=true"),
         (parts["optimizer"] * (phase != "actor update"), f"set {ACTOR}.{OPTIMIZER_OFFLOAD}=true"),
         (parts["critic"] * (role.name != "critic"), f"set critic.{OPTIMIZER_OFFLOAD}=true"),
-        (parts["weights"] * (phase == "generation"), f"raise {GENERATION_TP}"),
+        (
+            parts["weights"] * (phase == "generation"),
+            f"raise {GENERATION_TP}" + f" or {GENERATION_EP}" * bool(job.actor.model.moe),
+        ),
     ]
     if not job.actor.model.lora:
         saved = (

@@ -6,6 +6,7 @@ from hybrid3d.job.job import Job
 from hybrid3d.parallel_state.cluster import Cluster
 from hybrid3d.planner import sizes
 from hybrid3d.planner.estimate import Estimate, advice_to_fit
+from hybrid3d.planner.kv_cache import cache_bytes_for
 from hybrid3d.planner.memory import item_bytes
 from hybrid3d.planner.timing import switch_seconds
 
@@ -27,6 +28,7 @@ def figures(job: Job, cluster: Cluster, found: Estimate) -> dict[str, Any]:
             "generation_bytes": totals.pop("generation", 0),
             "training_bytes": max(totals.values()),
             "phases": found.memory,
+            "kv_cache_tokens": _cached_tokens(job, found),
             "host_bytes": found.host.total(),
             "host_parts": +found.host,
             "node_bytes": int(cluster.host_memory),
@@ -39,3 +41,13 @@ def figures(job: Job, cluster: Cluster, found: Estimate) -> dict[str, Any]:
         },
         "seconds": found.seconds | {"step": found.step_seconds},
     }
+
+
+def _cached_tokens(job: Job, found: Estimate) -> int:
+    """Count the tokens that the KV caches of all replicas hold, in sequences of the full length."""
+    if not job.config.generates:
+        return 0
+    generation, length = job.generation, job.config.rollout.max_model_len
+    shape = job.actor.model, generation.tp, item_bytes(job)
+    each = cache_bytes_for(*shape, 2, length) - cache_bytes_for(*shape, 1, length)
+    return found.memory["generation"]["kv_cache"] // each * length * generation.replicas

@@ -25,7 +25,7 @@ def batch_bytes(job: Job, load: Load, rank: int) -> int:
         owned += per_layer * len(actor.model.expert_layers)
         # A rank holds its layers' routing twice: as it has arrived, and packed.
         dispatched += 2 * per_layer * len(layers.intersection(actor.model.expert_layers))
-    per_token = owned / layout.size + dispatched / layout.dp
+    per_token = owned / layout.size + dispatched / layout.cp_groups
     if job.config.partial_rollouts:  # all ranks of a replica keep its unfinished responses
         ahead = job.config.trainer.v1.colocate_async.num_warmup_batches
         routing = owned - OWNED_TOKEN_BYTES

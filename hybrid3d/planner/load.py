@@ -27,14 +27,14 @@ class Load(NamedTuple):
         return self.samples * self.length
 
     def micro_batches(self, role: Role, prompts: int, budget: Budget) -> tuple[int, float]:
-        """Return how many micro-batches a DP rank runs for `prompts`, and the tokens in each."""
-        sequences = prompts * self.samples / role.layout.dp
-        tokens = prompts * self.group_tokens(role) / role.layout.dp
+        """Return how many micro-batches a DP rank runs for `prompts`, and its tokens in each."""
+        sequences = prompts * self.samples / role.layout.cp_groups
+        tokens = prompts * self.group_tokens(role) / role.layout.cp_groups
         if budget.sequences:
             count = ceil(sequences / budget.sequences)
         else:
             count = min(max(ceil(tokens / budget.tokens), role.layout.pp), ceil(sequences))
-        return count, max(tokens / count, self.length)
+        return count, max(tokens / count, self.length) / role.layout.cp
 
 
 def load_of(config: Config, prompt: int | None = None, response: int | None = None) -> Load:

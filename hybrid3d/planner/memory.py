@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from hybrid3d.job.job import Job
-from hybrid3d.job.role import LOGIT_ROWS, OFFLOAD_WINDOW, Budget, Role
+from hybrid3d.job.role import OFFLOAD_WINDOW, Budget, Role
 from hybrid3d.parallel_state.cluster import GIB, Card
 from hybrid3d.planner import sizes
 from hybrid3d.planner.kv_cache import GRAPH_BYTES, cache_bytes_for, working_bytes
@@ -42,11 +42,14 @@ def _micro_batches(role: Role, load: Load, training: bool) -> tuple[int, float]:
 
 def _saved_per_token(role: Role, load: Load, index: int) -> float:
     """Count a layer's activations per packed token. A recurrence has a copy of each prompt."""
-    model, mixer = role.model, role.model.layers[index].mixer
+    model, mixer, layout = role.model, role.model.layers[index].mixer, role.layout
+    saved = model.saved_per_token[index]
+    if layout.cp > 1:  # The output is kept on both sides of the exchange.
+        saved += mixer.exchanged_per_token(layout.tp * layout.cp) // 2
     if not (model.recurrent and mixer.state_bytes(1, 1)):
-        return model.saved_per_token[index]
+        return saved
     copied = load.samples * load.length / load.group_tokens(role) - 1
-    return model.saved_per_token[index] + copied * mixer.saved_per_token(model.hidden_size)
+    return saved + copied * mixer.saved_per_token(model.hidden_size)
 
 
 def stored_activations(job: Job, role: Role, rank: int, load: Load) -> float:
@@ -69,10 +72,11 @@ def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> 
     tokens = _micro_batches(role, load, training)[1]
     parts = sizes.count_parts(model, layout, layout.own_stages(rank))
     layers = [index for index in parts if isinstance(index, int)]
-    largest_layer = tokens * max(_saved_per_token(role, load, i) for i in layers) * item / layout.tp
+    most = max((_saved_per_token(role, load, i) for i in layers), default=0)
+    largest_layer = tokens * most * item / layout.tp
     total = largest_layer
     if parts["output"] and model.head == "tokens":
-        logit_tokens = min(tokens, LOGIT_ROWS) if role.chunk_logits else tokens
+        logit_tokens = min(tokens, role.logit_rows)
         head_gradient = model.hidden_size * (
             training and role.strategy == "fsdp2" and not model.lora
         )
@@ -127,7 +131,9 @@ def model_state(job: Job, role: Role, rank: int) -> ModelState:
     moments = [precision.exp_avg_dtype, precision.exp_avg_sq_dtype]
     moment_bytes = 8 - 2 * moments.count("bf16") * precision.use_precision_aware_optimizer
     master_bytes = 4 * (item < 4 and not fsdp)
-    optimizer = (moment_bytes + master_bytes) * optimizer_parameters(role, rank)
+    stepped_on_host = int(precision.host_fraction * (own := optimizer_parameters(role, rank)))
+    on_host += (moment_bytes + 4) * stepped_on_host
+    optimizer = (moment_bytes + master_bytes) * (own - stepped_on_host)
     where = in_updates if role.optimizer_offloaded else always
     where["optimizer" if role.name == "actor" else label] += optimizer
     return ModelState(always, in_passes, in_updates, on_host + optimizer * role.optimizer_offloaded)
@@ -140,7 +146,8 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     in_place = job.actor.strategy == "megatron"
     weights = item * sizes.lacking(model, job.generation, rank) if in_place else shard
     shape = model, job.generation.tp, item
-    working = working_bytes(*shape, rollout.max_num_batched_tokens, job.max_sequences) - GRAPH_BYTES
+    batch = rollout.max_num_batched_tokens, job.max_sequences, job.generation.dp
+    working = working_bytes(*shape, *batch) - GRAPH_BYTES
     used = resident + Bytes(weights=weights, activations=working)
     useful = cache_bytes_for(*shape, job.max_sequences, rollout.max_model_len)
     allowed = min(useful, rollout.gpu_memory_utilization * card.memory - shard)

@@ -13,7 +13,16 @@ from hybrid3d.config.defaults import fill_in, is_left_out
 from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS, TEACHER
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve, resolve_in_place
-from hybrid3d.job.layouts import EP, EXPERT_TP, GENERATION_EP, GENERATION_TP, PP, TP
+from hybrid3d.job.layouts import (
+    CP,
+    EP,
+    EXPERT_TP,
+    GENERATION_DP,
+    GENERATION_EP,
+    GENERATION_TP,
+    PP,
+    TP,
+)
 from hybrid3d.job.roles import Reader, read_model, read_role
 from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner.estimate import (
@@ -120,24 +129,45 @@ class Search:
         if teachers := config.distillation.teachers:
             has_experts[TEACHER] = all(read_role(config, t, self._read)[1].moe for t in teachers)
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-        seen = []
-        for tp, pp, ep, generation_tp in product(
+        seen = set()
+        # CP is slower than DP unless a rank would otherwise hold more than its token budget.
+        cp_sizes = [n for n in divisors if n == 1 or self.load.length / n > BUDGETS[0][0] / 2]
+        for tp, cp, pp, ep in product(
             [n for n in divisors if n <= self.cluster.ranks_per_node and num_heads % n == 0],
+            cp_sizes,
             [n for n in divisors if n <= model.num_layers],
             [n for n in divisors if num_experts % n == 0],
-            [n for n in divisors if n <= 64 and num_heads % n == 0],
         ):
+            if ranks % (max(tp * cp, ep) * pp):
+                continue
             layout: Settings = {}
             for key, with_experts in has_experts.items():
-                layout |= {f"{key}.{TP}": tp, f"{key}.{PP}": pp}
+                layout |= {f"{key}.{TP}": tp, f"{key}.{CP}": cp, f"{key}.{PP}": pp}
                 if with_experts:
                     layout |= {f"{key}.{EP}": ep, f"{key}.{EXPERT_TP}": 1 if ep > 1 else None}
-            if config.generates:
-                layout[GENERATION_TP] = generation_tp
-                layout[GENERATION_EP] = generation_tp if num_experts % generation_tp == 0 else 1
-            if ranks % (max(tp, ep) * pp) == 0 and (choice := self._left_out(layout)) not in seen:
-                seen.append(choice)
-                yield choice
+            for generation in self._generation_layouts(divisors, num_heads, num_experts, ep):
+                choice = self._left_out(layout | generation)
+                if (items := tuple(choice.items())) not in seen:
+                    seen.add(items)
+                    yield choice
+
+    def _generation_layouts(
+        self, divisors: list[int], num_heads: int, num_experts: int, training_ep: int
+    ) -> Iterator[Settings]:
+        """Yield each generation TP with experts of its own, and sharing them as training does."""
+        config = self._scratch
+        if not config.generates:
+            yield {}
+            return
+        sizes = [n for n in divisors if n <= 64 and num_heads % n == 0]
+        given = [config.rollout.tensor_model_parallel_size]
+        for tp in sizes if is_left_out(config, GENERATION_TP) else given:
+            shared = training_ep
+            if not is_left_out(config, GENERATION_DP):
+                shared = tp * config.rollout.data_parallel_size
+            yield {GENERATION_TP: tp, GENERATION_EP: tp if num_experts % tp == 0 else 1}
+            if tp < shared and tp <= self.cluster.ranks_per_node and num_experts > 1:
+                yield {GENERATION_TP: tp, GENERATION_EP: shared}
 
     def _best_for(self, layout: Settings) -> tuple[Settings, Estimate]:
         """Return a layout with the fastest token budgets and offloads that fit, and its estimate.

@@ -11,7 +11,7 @@ from hybrid3d.parallel_state.cluster import Cluster
 from hybrid3d.planner import sizes
 from hybrid3d.planner.kv_cache import cache_bytes_for
 from hybrid3d.planner.load import Load
-from hybrid3d.planner.memory import item_bytes, model_state
+from hybrid3d.planner.memory import item_bytes, model_state, optimizer_parameters
 
 # Fitted on one H100.
 MATMUL_EFFICIENCY, BANDWIDTH_EFFICIENCY = 0.74, 0.8  # as fractions of the card's peaks
@@ -20,6 +20,7 @@ HOST_S_PER_LAYER = 0.5e-3  # of a forward pass; shorter micro-batches wait for t
 HOST_S_PER_TOKEN, HOST_S_PER_STEP, KERNELS_S_PER_LAYER = 15e-6, 2e-3, 60e-6  # in decoding
 # Guesses.
 LINK_EFFICIENCY = 0.7
+HOST_ADAM_S = 0.5e-9  # per parameter that a rank steps on the host
 LATENCY_S = {True: 10e-6, False: 60e-6}  # of a small all-reduce, within a node and across
 
 
@@ -39,6 +40,12 @@ def _forward(job: Job, role: Role, cluster: Cluster, load: Load, tokens: float) 
     hidden_bytes, moe_layers = tokens * model.hidden_size * item, len(model.expert_layers)
     tp_bytes = (4 * model.num_layers - 2 * moe_layers) * hidden_bytes * (1 - 1 / layout.tp)
     seconds = busy / layout.tp + tp_bytes / cluster.link(layout.tp) / LINK_EFFICIENCY
+    if layout.cp > 1:
+        span, counts = layout.tp * layout.cp, model.layer_counts.items()
+        traded = (
+            tokens * item * sum(n * layer.mixer.exchanged_per_token(span) for layer, n in counts)
+        )
+        seconds += traded / layout.tp * (1 - 1 / layout.cp) / cluster.link(span) / LINK_EFFICIENCY
     if model.moe:
         span = layout.ep * layout.expert_tp
         routed = hidden_bytes / layout.tp * model.moe.top_k * layout.expert_tp
@@ -82,8 +89,10 @@ def _pass(job: Job, role: Role, cluster: Cluster, load: Load, prompts: int, upda
         each = max(each, 2 * _saved_bytes(job, role, tokens) / cluster.card.host)
     busiest = _busiest_fraction(role, load)
     seconds = each * busiest * (count + (layout.pp - 1) / layout.chunks)
-    if update:
+    if update and role.training:
         seconds += (count * 10 + 32 / layout.dp) * parameters.total / cluster.card.bandwidth
+        on_host = role.training.optim.override_optimizer_config.host_fraction
+        seconds += HOST_ADAM_S * on_host * optimizer_parameters(role, 0)
     if update and role.strategy == "megatron":
         copies = layout.tp * layout.dp / (layout.ep * layout.expert_tp)
         shared = parameters.dense * (1 - 1 / layout.dp) + parameters.experts * (1 - 1 / copies)
@@ -121,6 +130,11 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
     )
     near = tp * job.generation.stride <= cluster.ranks_per_node
     step += at_once * reduced + 2 * model.num_layers * LATENCY_S[near] * (tp > 1)
+    if (dp := job.generation.dp) > 1:  # Each expert layer all-gathers and reduce-scatters.
+        span, moe_layers = job.generation.ep, len(model.expert_layers)
+        gathered = 2 * moe_layers * (dp - 1) * model.hidden_size * item
+        reduced += (gathered := gathered / cluster.link(span) / LINK_EFFICIENCY)
+        step += at_once * gathered + 2 * moe_layers * LATENCY_S[span <= cluster.ranks_per_node]
     step = max(step, HOST_S_PER_STEP, HOST_S_PER_TOKEN * at_once)
 
     prompt_tokens = ceil(sequences / load.samples) * load.prompt_tokens

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm import SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from hybrid3d.batch.trajectory import NO_TOKENS, Tokens, Trajectory
 from hybrid3d.models.shards import generation_shards
 from hybrid3d.rollout import bursts, vllm_private
+from hybrid3d.rollout.data_parallel import Activity, busiest
 from hybrid3d.rollout.lora import make_adapters
 from hybrid3d.rollout.routing import RoutingLog
 from hybrid3d.rollout.settings import Settings
@@ -62,6 +63,8 @@ class Engine:
         try:
             yield
             self._abort_all()
+            while self._join_pass(Activity.DONE) is not Activity.DONE:
+                pass
         finally:
             gc.set_threshold(*usual)
 
@@ -116,6 +119,16 @@ class Engine:
             ended[-1].finish_reason = "stop" if kept else output.outputs[0].finish_reason
             ended[-1].cached_tokens = output.num_cached_tokens or 0
         return ended + self._end_at_stop_strings()
+
+    def serve_others(self) -> bool:
+        """Lend this idle replica's experts to the others for a pass, and say if any made one."""
+        return self._join_pass(Activity.WAITING) is Activity.RUNNING
+
+    def _join_pass(self, own: Activity) -> Activity:
+        if (activity := busiest(own)) is Activity.RUNNING:
+            self.internals.worker.execute_dummy_batch()
+        self._world.watchdog.beat()
+        return activity
 
     def _end_at_stop_strings(self) -> list[Trajectory]:
         """End the running requests that have met a stop string, and return their trajectories."""
@@ -201,8 +214,8 @@ class Engine:
         """Make vLLM's process groups, which take memory of their own. A collective."""
         if self._world.device.type == "cuda":
             vllm_private.stay_on_this_stream()
-        groups = self.settings.layout.groups()
-        vllm_private.make_groups(groups, self._world.device, self.settings.peer_access)
+        layout = self.settings.layout
+        vllm_private.make_groups(layout, self._world.device, self.settings.peer_access)
 
     def cache_bytes(self, weight_bytes: int, reserved: int) -> int:
         """Return a KV cache size in bytes that leaves `reserved` bytes free. A collective."""
@@ -221,7 +234,7 @@ class Engine:
             self.settings.arguments(len(cache)) as arguments,
             vllm_private.starting_on(self._memory),
         ):
-            self.vllm = LLMEngine.from_engine_args(EngineArgs(**arguments))
+            self.vllm = vllm_private.start_engine(arguments)
         self.internals = vllm_private.Internals(self.vllm)
         self.internals.scheduler.set_burst(self._config.decode_steps)
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep

@@ -49,11 +49,14 @@ class Episodes:
         if self._runner:
             self._runner.cancel(slot)
 
-    def advance(self, ended: list[Trajectory], slots: Sequence[Trajectory]) -> list[Trajectory]:
+    def advance(
+        self, ended: list[Trajectory], slots: Sequence[Trajectory], busy: bool
+    ) -> list[Trajectory]:
         """Hand finished turns back to their episodes, and submit the turns that are asked for.
 
         `ended` is what the engine has just finished, and `slots` are this switch's trajectories.
-        Returns those of them that are now finished, whether episodes or single responses.
+        Returns those of them that are now finished, whether episodes or single responses. If
+        the engine is not `busy`, this waits briefly for news of an episode.
         """
         finished = [each for each in ended if each not in self._episode_of]
         for sampled in (each for each in ended if each in self._episode_of):
@@ -62,7 +65,7 @@ class Episodes:
                 request.sampled.set_result(None)
         if not self.running:
             return finished
-        for index, turn in self._news(slots, wait=not (self._engine.unfinished or finished)):
+        for index, turn in self._news(slots, wait=not busy):
             if turn:
                 self._turns[slots[index]].append(turn)
                 self._episode_of[turn] = slots[index]

@@ -133,7 +133,8 @@ class Replicas:
             in_tail = (
                 claims.exhausted and max(engine.unfinished, len(episodes.running)) <= TAIL * started
             )
-            ended = episodes.advance(engine.step() if engine.unfinished else [], trajectories)
+            busy = bool(engine.unfinished) or engine.serve_others()
+            ended = episodes.advance(engine.step() if engine.unfinished else [], trajectories, busy)
             for each in ended:
                 if each not in own:
                     each.drop_tokens()

@@ -101,7 +101,8 @@ class Settings:
             torch.cuda.empty_cache()
             world.barrier()  # ranks that share a card have all made their resident state
             free, total = (n // world.ranks_on_device for n in torch.cuda.mem_get_info())
-            room = free - working_bytes(*sizes, config.max_num_batched_tokens, sequences)
+            tokens = config.max_num_batched_tokens
+            room = free - working_bytes(*sizes, tokens, sequences, self.layout.dp)
         else:
             room = total = (
                 os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.local_size
@@ -177,6 +178,8 @@ class Settings:
                 "distributed_executor_backend": "external_launcher",
                 "worker_cls": WORKERS[self.world.device.type],
                 "scheduler_cls": "hybrid3d.rollout.bursts.BurstScheduler",
+                "data_parallel_size": self.layout.dp,
+                "all2all_backend": "allgather_reducescatter",
                 "enable_expert_parallel": self.layout.whole_experts,
                 "moe_backend": "triton",  # others reorder the experts' weights
                 "load_format": LOAD_FORMAT,

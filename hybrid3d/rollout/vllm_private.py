@@ -1,7 +1,7 @@
 """Starts vLLM on our memory and process groups, through its private names.
 
 Check it on an upgrade, together with the other files that extend vLLM: bursts.py, sampler.py,
-fused_decode.py, fused_model.py, lora.py, routing.py and vllm_models.py.
+data_parallel.py, fused_decode.py, fused_model.py, lora.py, routing.py and vllm_models.py.
 """
 
 import logging
@@ -16,7 +16,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
+from vllm import EngineArgs, LLMEngine
+from vllm.config import ParallelConfig
 from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.platforms import current_platform
@@ -24,8 +27,10 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
 from hybrid3d.models.lora import is_adapter
+from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.rollout import fused_model
 from hybrid3d.rollout.bursts import BurstWorker
+from hybrid3d.rollout.data_parallel import AnnouncingWorker
 from hybrid3d.rollout.fused_decode import FusedDecode
 from hybrid3d.rollout.lora import Adapter, attach_adapters
 from hybrid3d.rollout.routing import RoutingLog
@@ -71,7 +76,7 @@ def stay_on_this_stream() -> None:
     torch.cuda.set_stream(torch.cuda.current_stream())
 
 
-def make_groups(tp_groups: list[list[int]], device: torch.device, peer_access: bool) -> None:
+def make_groups(layout: GenerationLayout, device: torch.device, peer_access: bool) -> None:
     """Give vLLM our TP groups in place of its contiguous ones. The first call is a collective.
 
     Without `peer_access`, vLLM's all-reduces go through NCCL, not through each other's memory.
@@ -87,8 +92,43 @@ def make_groups(tp_groups: list[list[int]], device: torch.device, peer_access: b
     )
     make = parallel_state.init_model_parallel_group
     alone = make([[rank] for rank in range(size)], local_rank, backend, group_name="alone")
-    parallel_state._TP = parallel_state._EP = make(tp_groups, local_rank, backend, group_name="tp")
+    parallel_state._TP = parallel_state._EP = make(
+        layout.groups(), local_rank, backend, group_name="tp"
+    )
     parallel_state._PP = parallel_state._DP = parallel_state._DCP = parallel_state._PCP = alone
+    if layout.dp > 1:
+        ranks = torch.arange(size).view(-1, layout.dp, layout.tp)
+        of_dp, of_ep = ranks.mT.flatten(0, 1).tolist(), ranks.flatten(1).tolist()
+        parallel_state._DP = dp = make(of_dp, local_rank, backend, group_name="dp")
+        parallel_state._EP = ep = make(of_ep, local_rank, backend, group_name="ep")
+        assert ep.device_communicator
+        ep.device_communicator.all2all_manager = AgRsAll2AllManager(ep.cpu_group)
+        dp.all_reduce(torch.zeros(1, device=device))  # NCCL allocates its buffers at first use.
+
+
+class _WholeRowsToExperts(ParallelConfig):
+    """Keeps vLLM from splitting a replica's tokens over its TP ranks before the experts.
+
+    It would then hold shared experts whole on every rank, and route only a part of the tokens.
+    """
+
+    use_sequence_parallel_moe = property(lambda _: False)
+
+
+def start_engine(arguments: dict[str, Any]) -> LLMEngine:
+    """Start vLLM with these keywords of its `EngineArgs`."""
+    settings, rank = EngineArgs(**arguments), os.environ["RANK"]
+    # vLLM finds its DP rank by dividing RANK, as if the job had only one group of replicas.
+    os.environ["RANK"] = str(
+        int(rank) % (settings.tensor_parallel_size * settings.data_parallel_size)
+    )
+    try:
+        config = settings.create_engine_config()
+    finally:
+        os.environ["RANK"] = rank
+    if settings.data_parallel_size > 1:
+        config.parallel_config.__class__ = _WholeRowsToExperts
+    return LLMEngine.from_vllm_config(config, disable_log_stats=settings.disable_log_stats)
 
 
 @register_model_loader(LOAD_FORMAT)
@@ -177,7 +217,7 @@ class LentCache:
         return _AllocateFromCache(memory.cache) if memory and tag == "kv_cache" else nullcontext()
 
 
-class GpuWorker(LentCache, BurstWorker, Worker):
+class GpuWorker(LentCache, BurstWorker, AnnouncingWorker, Worker):
     def compile_or_warm_up_model(self) -> Any:
         runner, memory = self.model_runner, _memory.get(None)
         fused = None

@@ -18,7 +18,8 @@ class Dispatch:
     """The part of a batch that this rank's DP replica computes on. Creating it is a collective.
 
     Every rank of the replica gets the token ids, and the expert routing of its own layers. Only the
-    last pipeline stage, which computes the loss, gets per-token tensors such as advantages.
+    last pipeline stage, which computes the loss, gets per-token tensors such as advantages. The
+    ranks of a CP group count as one DP rank here.
     """
 
     def __init__(
@@ -26,7 +27,7 @@ class Dispatch:
     ) -> None:
         """Exchange the tokens. `by_dp_rank` lists the trajectory indices of each DP rank."""
         self._batch, self._role, self._layout = batch, role, role.layout
-        rank, dp_rank = batch.world.rank, role.layout.dp_rank(batch.world.rank)
+        rank, dp_rank = batch.world.rank, role.layout.cp_group(batch.world.rank)
         self._outgoing: dict[int, list[int]] = defaultdict(list)  # own indices, by DP rank
         self._incoming: dict[int, list[int]] = defaultdict(list)  # this DP rank's, by owner
         for other, indices in enumerate(by_dp_rank):
@@ -37,7 +38,7 @@ class Dispatch:
                     self._incoming[owner].append(index)
 
         ranks = range(self._layout.size)
-        destinations = {r for r in ranks if self._layout.dp_rank(r) in self._outgoing}
+        destinations = {r for r in ranks if self._layout.cp_group(r) in self._outgoing}
         received = batch.world.exchange(
             destinations, self._incoming, lambda to: self._message(to, columns)
         )
@@ -65,7 +66,7 @@ class Dispatch:
         return [place for place, layer in enumerate(expert_layers) if layer in own]
 
     def _message(self, to: int, columns: PerToken) -> tuple[list[Any], dict[str, np.ndarray]]:
-        indices, layers = self._outgoing[self._layout.dp_rank(to)], self.routed_layers(to)
+        indices, layers = self._outgoing[self._layout.cp_group(to)], self.routed_layers(to)
         arrays = []
         for each in (self._batch.trajectories[index] for index in indices):
             routing = each.routing if self._role.replay_routing else None
@@ -85,8 +86,9 @@ class Dispatch:
         """
         batch, layout = self._batch, self._layout
         first_of_last_stage = (layout.pp - 1) * layout.tp * layout.dp
-        sources = {first_of_last_stage + dp * layout.tp: dp for dp in self._outgoing}
-        sends = self._is_last_stage(batch.world.rank) and layout.tp_rank(batch.world.rank) == 0
+        width = layout.tp * layout.cp
+        sources = {first_of_last_stage + dp * width: dp for dp in self._outgoing}
+        sends = self._is_last_stage(batch.world.rank) and batch.world.rank % width == 0
         sizes = [int(batch.lengths[indices].sum()) for indices in self._incoming.values()]
         parts = dict(zip(self._incoming, outputs.split(sizes, 1), strict=True)) if sizes else {}
         received = batch.world.exchange(

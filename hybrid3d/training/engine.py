@@ -125,7 +125,7 @@ class MegatronEngine:
 
     def _smallest_pass(self, budget: Budget, loss: LossFunction | None) -> None:
         """Run the model on one token per DP rank, with no retry if it runs out of memory."""
-        batch = _one_token_each(self.role.layout.dp, self.world)
+        batch = _one_token_each(self.role.layout.cp_groups, self.world)
         self._run_schedule(Pass.over(batch, self.role, budget, PerToken()), loss)
         self._strategy.finish_pass(backward=loss is not None)
 
@@ -191,7 +191,7 @@ class MegatronEngine:
         def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
             batch = next(queue)
             if hasattr(columns, "teacher_ids"):
-                batch = replace(batch, other_labels=columns.teacher_ids[batch.tokens])
+                batch = replace(batch, other_labels=columns.teacher_ids[batch.own(batch.tokens)])
             self.world.watchdog.beat()
 
             def finish(output: Tensor) -> tuple[Tensor, int, None]:
@@ -213,7 +213,7 @@ class MegatronEngine:
                 data_iterator=queues,
                 model=self._strategy.wrapped,
                 num_microbatches=len(batches),
-                seq_length=planned.lengths[0],
+                seq_length=planned.lengths[0] // self.role.layout.cp,
                 micro_batch_size=1,
                 forward_only=loss is None,
             )

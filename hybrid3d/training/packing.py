@@ -12,11 +12,11 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.job.role import Budget
 from hybrid3d.kernels.attention import Attention, Tiles
 from hybrid3d.kernels.attention_tiles import Tiling, tiles
-from hybrid3d.parallel_state.layout import Layout
+from hybrid3d.parallel_state.layout import Layout, Split
 
 PADDING_RUN = 128  # padding attends to itself, so it is cut into runs that cost little
 TOLERATED_PADDING = 0.03
-PLAIN_TILING = Tiling()
+PLAIN_TILING, WHOLE = Tiling(), Split(0, 1)
 
 PrefixGroup = list[int]  # the indices of trajectories that share one pass over their prompt
 MicroBatchPlan = list[PrefixGroup]
@@ -80,7 +80,7 @@ def plan_micro_batches(
     A micro-batch is a list of lists of trajectory indices that share a prompt, and may be empty. It
     exceeds a token budget only if a single trajectory is longer than that budget.
     """
-    dp, pp = layout.dp, layout.pp
+    dp, pp = layout.cp_groups, layout.pp
     multiple = dp * (pp if layout.chunks > 1 else 1)  # the interleaved schedule needs whole rounds
     live = [index for index, trajectory in enumerate(trajectories) if trajectory.trained_length]
     if budget.sequences:
@@ -108,9 +108,8 @@ def _fill_by_tokens(
     limit = min(budget, fair_share) if share else -1
     prefix_groups, sizes = _prefix_groups(trajectories, live, limit)
     needed = -(-sum(min(size, budget) for size in sizes) // budget)
-    count = max(
-        1, needed, min(layout.pp, len(prefix_groups) // layout.dp) * layout.dp
-    )  # a full pipeline
+    full_pipeline = min(layout.pp, len(prefix_groups) // layout.cp_groups) * layout.cp_groups
+    count = max(1, needed, full_pipeline)
     while True:
         count += -count % multiple
         bins = _spread(sizes, count)
@@ -129,7 +128,7 @@ def padded_lengths(
     lengths are made equal where that adds little padding, and always for the interleaved schedule,
     which requires it.
     """
-    multiple = 16 * layout.tp  # sequence parallelism splits a row evenly, and FP8 needs the 16
+    multiple = 16 * layout.tp * layout.cp  # Both split a row evenly, and FP8 needs the 16.
     tokens = [
         sum(count_tokens(trajectories, prefix_group) for prefix_group in plan) for plan in plans
     ]
@@ -140,7 +139,11 @@ def padded_lengths(
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """A micro-batch packed into one sequence on the device. "Rows" are its token positions."""
+    """A micro-batch packed into one sequence on the device. "Rows" are its token positions.
+
+    Under CP, the rows and the labels are this rank's run of them. `attention`, `tokens` and
+    `lengths` still describe the whole micro-batch.
+    """
 
     ids: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -153,6 +156,11 @@ class MicroBatch:
     routing: Tensor | None
     routed_layers: Sequence[int]  # the places of this rank's layers among the expert layers
     other_labels: Tensor | None = None  # [trained tokens, k]: more ids to give log-probs for
+    label_places: Tensor | None = None  # under CP, the places of this rank's labels among all
+
+    def own(self, per_token: Tensor) -> Tensor:
+        """Reduce a tensor over all of the trained tokens to those of this rank's labels."""
+        return per_token if self.label_places is None else per_token[self.label_places]
 
 
 def pack(
@@ -163,6 +171,7 @@ def pack(
     device: torch.device,
     routed_layers: Sequence[int] = (),
     tilings: Iterable[Tiling] = (PLAIN_TILING,),
+    own_run: Split = WHOLE,
 ) -> MicroBatch:
     """Pack the planned trajectories into one sequence of `length` tokens, padding included.
 
@@ -223,16 +232,20 @@ def pack(
         joined(keys) if key_ends[-1] > rows else None,
         {tiling: on_device(tiling) for tiling in tilings},
     )
+    start, stop = (length // own_run.parts * (own_run.part + end) for end in (0, 1))
+    all_rows, all_labels = (np.concatenate([np.empty(0, int), *x]) for x in (label_rows, labels))
+    places = np.flatnonzero((start <= all_rows) & (all_rows < stop))
     return MicroBatch(
-        joined(ids),
-        joined(positions),
+        joined([np.concatenate(ids)[start:stop]]),
+        joined([np.concatenate(positions)[start:stop]]),
         attention,
-        joined(label_rows),
-        joined(labels),
+        joined([all_rows[places] - start]),
+        joined([all_labels[places]]),
         joined(tokens),
         joined([[len(own) for own in labels]]),
-        _routing(routed, length) if routed else None,
+        _routing(routed, length)[start:stop] if routed else None,
         routed_layers,
+        label_places=joined([places]) if own_run.parts > 1 else None,
     )
 
 

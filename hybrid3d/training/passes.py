@@ -34,7 +34,7 @@ class Pass(NamedTuple):
         layout = role.layout
         by_dp_rank = plan_micro_batches(batch.trajectories, budget, layout, role.share_prompts)
         indices = [[i for plan in own for group in plan for i in group] for own in by_dp_rank]
-        plans = by_dp_rank[layout.dp_rank(batch.world.rank)]
+        plans = by_dp_rank[layout.cp_group(batch.world.rank)]
         lengths = padded_lengths(batch.trajectories, plans, layout)
         other_labels = columns.teacher_ids.shape[1] if hasattr(columns, "teacher_ids") else 0
         rows = 2 + other_labels + 2 * role.top_k.k if role.model.head == "tokens" else 1
@@ -45,8 +45,8 @@ class Pass(NamedTuple):
         tokens = self.dispatch.trajectories, self.dispatch.first_tokens
         layers = self.dispatch.routed_layers(rank)
         each = zip(self.plans, self.lengths, strict=True)
-        tilings = _tilings(self.role.model)
-        return [pack(*tokens, plan, length, device, layers, tilings) for plan, length in each]
+        rest = device, layers, _tilings(self.role.model), self.role.layout.own_tokens(rank)
+        return [pack(*tokens, plan, length, *rest) for plan, length in each]
 
 
 def _tilings(model: ModelSpec) -> set[Tiling]:

@@ -135,7 +135,7 @@ def test_each_recipe_fits_the_cluster_that_its_script_asks_for(name, plan):
 
 
 def test_a_recipes_script_plans_offline_from_a_spooled_copy(tmp_path):
-    assert len(RECIPES) == 17
+    assert len(RECIPES) == 18
     (copy := tmp_path / "slurm_script").write_bytes((ROOT / "scripts/llama3-70b.sh").read_bytes())
     env = os.environ | {"SLURM_SUBMIT_DIR": str(ROOT), "HF_HUB_OFFLINE": "1"}
     command = ["bash", copy, "--plan", "--json", "trainer.experiment_name=a b"]

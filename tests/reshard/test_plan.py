@@ -60,7 +60,9 @@ def jobs(draw):
     )
     gen_tp = one_of(*legal)
     whole_experts = bool(model.moe) and 12 % gen_tp == 0 and draw(st.booleans())
-    return model, GenerationLayout(gen_tp, layout, whole_experts)
+    sharing = (n for n in (1, 2, 3) if layout.size % (n * gen_tp) == 12 % (n * gen_tp) == 0)
+    dp = one_of(*sharing) if whole_experts else 1
+    return model, GenerationLayout(gen_tp, layout, whole_experts, dp)
 
 
 def numbered(model):

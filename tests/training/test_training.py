@@ -218,9 +218,9 @@ def one_step(world, overrides):
 
 
 def chunked(world, overrides, samples):
-    from hybrid3d.training.layers import heads
+    from hybrid3d.job import role
 
-    heads.LOGIT_ROWS = 20
+    role.LOGIT_ROWS = 20
     engine, _ = ranks.engine_for(world, overrides)
     recorded = ranks.record_gradients(engine)
     for parameter in engine.param_shards:  # as running out of memory in Megatron's hook leaves it

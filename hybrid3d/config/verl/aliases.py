@@ -40,6 +40,10 @@ for role in ROLE_KEYS.values():
     ALIASES |= {
         f"{role}.fsdp_config.tp_size": f"{role}.megatron.tensor_model_parallel_size",
         f"{role}.fsdp_config.pp_size": f"{role}.megatron.pipeline_model_parallel_size",
+        f"{role}.ulysses_sequence_parallel_size": f"{role}.megatron.context_parallel_size",
+        f"{role}.fsdp_config.ulysses_sequence_parallel_size": (
+            f"{role}.megatron.context_parallel_size"
+        ),
         f"{role}.fsdp_config.param_offload": f"{role}.megatron.param_offload",
         f"{role}.fsdp_config.mixed_precision.reduce_dtype": f"{role}.fsdp_config.reduce_dtype",
     }

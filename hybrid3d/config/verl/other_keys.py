@@ -175,7 +175,8 @@ ROWS = [
     Row("*.override_optimizer_config.foreach", FUSED_ADAM),
     Row(
         "*.override_optimizer_config.*offload* *.overlap_cpu_optimizer_d2h_h2d",
-        "Adam runs on the GPU",
+        "Adam on the host always overlaps its copies, and uses torch's kernel",
+        met=(True,),
     ),
     Row("*.optim.num_cycles", met=(0.5,), unsupported="a cosine of several cycles"),
     Row(
@@ -213,7 +214,10 @@ ROWS = [
         "*.fsdp_config.dtype *.mixed_precision.param_dtype *.megatron.dtype",
         "model.dtype is for all",
     ),
-    Row("*.ulysses_sequence_parallel_size *.context_parallel_size", "sequences are not split"),
+    Row(
+        "*.ulysses_sequence_parallel_size *.context_parallel_size",
+        "each model's megatron.context_parallel_size decides",
+    ),
     Row("*.override_transformer_config.recompute_*", "whole layers are recomputed, one at a time"),
     # Batches.
     Row("*.use_remove_padding", "sequences are always packed", met=(True,)),
@@ -233,10 +237,7 @@ ROWS = [
         "log-probs are taken after the temperature, before top-k and top-p",
     ),
     Row("@rollout.cudagraph_capture_sizes", "graphs are captured up to max_num_seqs"),
-    Row(
-        "@rollout.data_parallel_size @rollout.pipeline_model_parallel_size",
-        "a TP group is a replica",
-    ),
+    Row("@rollout.pipeline_model_parallel_size", "a TP group is a replica"),
     Row("@rollout.prompt_length", DATA_LIMITS),
     Row(
         "@rollout.response_length",

@@ -8,9 +8,9 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
-from hybrid3d.kernels.attention import attend
 from hybrid3d.kernels.rope import Rope, SplitWithRope
 from hybrid3d.models.attention import AttentionConfig
+from hybrid3d.training.layers.context_parallel import attend_across
 from hybrid3d.training.layers.transformer import PackedRow, RMSNorm, new_weight
 
 
@@ -44,7 +44,8 @@ class PackedSelfAttention(SelfAttention):
             if own.qk_norm:
                 q, k = self._normed(q, self.q_layernorm), self._normed(k, self.k_layernorm)
             q, k = _rotated(q, *cos_sin), _rotated(k, *cos_sin)
-        output = attend(q, k, v, row.runs, own.softmax_scale, own.sliding_window, self.sinks)
+        options = own.softmax_scale, own.sliding_window, self.sinks
+        output = attend_across(row.cp_group, q, k, v, row.runs, *options)
         if gate is not None:
             output = output * gate.sigmoid()
         return self.linear_proj(output.reshape(len(qkv), 1, -1))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hybrid3d.errors import InputError
 from hybrid3d.kernels.delta_rule import convolve, delta_rule
 from hybrid3d.models.delta_net import GatedDeltaNetConfig
+from hybrid3d.training.layers.context_parallel import HeadExchange
 from hybrid3d.training.layers.transformer import PackedRow, RMSNorm, new_weight
 
 
@@ -52,18 +53,33 @@ class GatedDeltaNet(nn.Module):
         qkv, z, b, a = self._project(hidden)
         log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
         beta, ends = b.sigmoid(), (runs.key_ends, runs.cu_seqlens_k)
+        exchange = HeadExchange(packed_seq_params.cp_group, b.shape[1], self.key_heads)
+        filters, sizes = self.conv1d, self.sizes
+        if exchange.group:
+            parts = [exchange.to_heads(*each).flatten(1) for each in self._by_head(qkv, 1)]
+            qkv, sizes = torch.cat(parts, dim=1), [part.shape[1] for part in parts]
+            own = (exchange.own_heads(*each) for each in self._by_head(filters, 0))
+            filters = torch.cat([each.flatten(0, 1) for each in own])
+            log_decay, beta = exchange.to_heads(log_decay), exchange.to_heads(beta)
         if runs.key_rows is not None:
             qkv, log_decay, beta = (
                 x.index_select(0, runs.key_rows) for x in (qkv, log_decay, beta)
             )
-        q, k, v = convolve(qkv, self.conv1d, *ends).split(self.sizes, dim=1)
+        q, k, v = convolve(qkv, filters, *ends).split(sizes, dim=1)
         q, k = (x.unflatten(1, (-1, mixer.key_head_dim)) for x in (q, k))
         output = delta_rule(
             q, k, v.unflatten(1, (-1, mixer.value_head_dim)), log_decay, beta, *ends
         )
         if runs.key_rows is not None:
             output = runs.own_rows(output)
-        return self.linear_proj((self.norm(output).flatten(1) * F.silu(z))[:, None])
+        output = self.norm(exchange.to_tokens(output))
+        return self.linear_proj((output.flatten(1) * F.silu(z))[:, None])
+
+    def _by_head(self, channels: Tensor, dim: int) -> list[tuple[Tensor, bool]]:
+        """Split a dimension into Q, K and V by head, and say of each if value heads share it."""
+        q, k, v = channels.split(self.sizes, dim)
+        q, k = (x.unflatten(dim, (self.key_heads, -1)) for x in (q, k))
+        return [(q, True), (k, True), (v.unflatten(dim, (-1, self.mixer.value_head_dim)), False)]
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """Return Q, K and V side by side, and Z, B and A, each as [tokens, width]."""

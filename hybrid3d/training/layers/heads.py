@@ -7,7 +7,7 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from hybrid3d.job.role import LOGIT_ROWS, Role
+from hybrid3d.job.role import Role
 from hybrid3d.kernels.log_probs import logit_gradient, softmax_sums
 from hybrid3d.training.packing import MicroBatch
 
@@ -23,8 +23,8 @@ class LogProbHead(nn.Module):
     def __init__(self, weight: Tensor, role: Role, config: Any, tp: Any) -> None:
         super().__init__()
         self.weight, self.tp, self.sequence_parallel = weight, tp, config.sequence_parallel
-        tokens = LOGIT_ROWS if weight.is_cuda else LOGIT_ROWS // 4  # Plain torch makes copies.
-        self.scale, self.chunk = 1 / role.temperature, tokens if role.chunk_logits else 2**31
+        self.scale = 1 / role.temperature
+        self.chunk = role.logit_rows // (1 if weight.is_cuda else 4)  # Plain torch makes copies.
         self.top_k, vocab_size = role.top_k, role.model.vocab_size
         self.vocab_start = tp.rank() * len(weight)
         # Any rows of the weight beyond this many are padding.

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from hybrid3d.kernels.attention import attend
 from hybrid3d.kernels.rope import Rope
 from hybrid3d.models.attention import MLAConfig
+from hybrid3d.training.layers.context_parallel import attend_across
 from hybrid3d.training.layers.transformer import PackedRow, RMSNorm, new_weight
 
 NORM_EPS = 1e-6  # transformers uses this for the latents, whatever the config says
@@ -64,5 +64,5 @@ class MultiLatentAttention(nn.Module):
         k = torch.cat([kv[..., :nope_dim], rotate(k_rope).expand(-1, q.shape[1], -1)], dim=-1)
         # The attention kernel takes one head size for queries, keys and values.
         v = F.pad(kv[..., nope_dim:], (0, mla.qk_head_dim - mla.v_head_dim))
-        output = attend(q, k, v, packed.runs, mla.softmax_scale)[..., : mla.v_head_dim]
-        return self.linear_proj(output.flatten(1)[:, None])
+        output = attend_across(packed.cp_group, q, k, v, packed.runs, mla.softmax_scale)
+        return self.linear_proj(output[..., : mla.v_head_dim].flatten(1)[:, None])

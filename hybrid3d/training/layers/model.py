@@ -18,7 +18,9 @@ from hybrid3d.job.role import Role
 from hybrid3d.models.layer import layer_path
 from hybrid3d.models.pieces import ParamShard
 from hybrid3d.models.shards import padded_vocab_size, stage_shards
+from hybrid3d.parallel_state.world import World
 from hybrid3d.training.activation_offload import offloaded_activations
+from hybrid3d.training.layers.context_parallel import gather_outputs
 from hybrid3d.training.layers.heads import LogProbHead, ScalarHead
 from hybrid3d.training.layers.lora import add_adapters
 from hybrid3d.training.layers.rope import frequencies_of
@@ -94,11 +96,11 @@ class PackedModel(GPTModel):
         role: Role,
         config: TransformerConfig,
         stage: int,
-        device: torch.device,
+        world: World,
         built: Callable[[nn.Module], None] = lambda layer: None,
     ) -> None:
         model, layout = role.model, role.layout
-        shards, adapters = stage_shards(model, layout, stage, torch.distributed.get_rank()), []
+        shards, adapters = stage_shards(model, layout, stage, world.rank), []
 
         def finish(index: int, layer: nn.Module) -> None:
             if model.lora:
@@ -123,7 +125,8 @@ class PackedModel(GPTModel):
             if hasattr(module, "fuse_wgrad_accumulation"):
                 module.fuse_wgrad_accumulation = bool(role.training and not model.lora)
         ropes = {r: frequencies_of(r) for layer in model.layer_counts if (r := layer.mixer.rope)}
-        self._ropes = {rope: (found.to(device), factor) for rope, (found, factor) in ropes.items()}
+        self._ropes = {r: (found.to(world.device), factor) for r, (found, factor) in ropes.items()}
+        self._cp_group = world.cp_group(layout)  # Megatron takes these ranks for DP ranks.
         # Both libraries round this to the model's precision.
         self._embedding_scale = torch.tensor(
             model.embedding_scale, dtype=config.params_dtype
@@ -171,7 +174,9 @@ class PackedModel(GPTModel):
         if batch.routing is not None:  # sequence parallelism splits the tokens
             own = batch.routing.chunk(self.tp_group.size())[self.tp_group.rank()].to(device)
             routing = dict(zip(batch.routed_layers, own.unbind(1), strict=True))
-        packed = PackedRow(runs=batch.attention, cos_sin=cos_sin, routing=routing)
+        packed = PackedRow(
+            runs=batch.attention, cos_sin=cos_sin, routing=routing, cp_group=self._cp_group
+        )
         with _SparseEmbeddingGradient():
             hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
         if hidden is not None and self._embedding_scale != 1:
@@ -181,4 +186,6 @@ class PackedModel(GPTModel):
         offloading = self._offloads and torch.is_grad_enabled()
         with offloaded_activations(device, self.post_process) if offloading else nullcontext():
             hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=packed)
-        return self.output_layer(hidden, batch) if self.post_process else hidden
+        if not self.post_process:
+            return hidden
+        return gather_outputs(self._cp_group, self.output_layer(hidden, batch), batch)

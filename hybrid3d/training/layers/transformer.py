@@ -21,6 +21,7 @@ class PackedRow(PackedSeqParams):
     runs: Attention
     cos_sin: dict[RopeConfig, tuple[Tensor, Tensor]]
     routing: dict[int, Tensor]  # the experts to replay for this rank's tokens, by expert layer
+    cp_group: Any = None  # the ranks over which the tokens are split
 
 
 def new_weight(config: Any, *shape: int) -> Any:

@@ -31,7 +31,7 @@ class DDPStrategy(DataParallelStrategy):
     def __init__(self, role: Role, config: Any, world: World) -> None:
         super().__init__(role, config, world)
         own = role.layout.own_stages(world.rank)
-        self.stages = self.wrapped = [PackedModel(role, config, s, world.device) for s in own]
+        self.stages = self.wrapped = [PackedModel(role, config, s, world) for s in own]
         self.param_shards = {
             p: param_shard
             for stage in self.stages
@@ -128,7 +128,9 @@ class DDPStrategy(DataParallelStrategy):
     def can_repeat_a_pass(self) -> bool:
         layout, trained = self.role.layout, self.role.training
         overlaps = trained and trained.megatron.overlap_grad_reduce
-        return layout.tp * layout.pp * layout.ep * layout.expert_tp == 1 and not overlaps
+        return (
+            max(layout.tp, layout.cp, layout.pp, layout.ep, layout.expert_tp) == 1 and not overlaps
+        )
 
     def finish_param_sync(self) -> None:
         """Complete the all-gather of updated weights that `overlap_param_gather` deferred."""

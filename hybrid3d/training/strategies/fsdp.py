@@ -55,7 +55,7 @@ class FSDPStrategy(DataParallelStrategy):
         self._largest_unit = 0
         self.stages = self.wrapped = []
         for index in layout.own_stages(world.rank):
-            stage = PackedModel(role, config, index, world.device, built=self._shard)
+            stage = PackedModel(role, config, index, world, built=self._shard)
             self._shard(stage)
             self.stages.append(stage)
             for layer, following in pairwise(stage.decoder.layers):

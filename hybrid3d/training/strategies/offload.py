@@ -10,6 +10,25 @@ import torch
 from torch import Tensor
 
 
+class Pinned:
+    """Holds tensors of zeros in one block of host memory, which is pinned if there is a GPU."""
+
+    def __init__(self, like: Sequence[Tensor], device: torch.device) -> None:
+        starts = list(accumulate((-(-t.nbytes // 64) * 64 for t in like), initial=0))
+        pages = mmap.mmap(-1, max(1, starts[-1]), mmap.MAP_PRIVATE)  # Pinning needs whole pages.
+        host = torch.frombuffer(pages, dtype=torch.uint8)
+        if device.type == "cuda" and like:  # torch's pinned allocator rounds up to a power of two.
+            cudart = torch.cuda.cudart()
+            torch.cuda.check_error(cudart.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
+            weakref.finalize(
+                self, lambda: cudart.cudaHostUnregister(host.data_ptr())
+            ).atexit = False
+        self.tensors = [
+            host[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for tensor, start in zip(like, starts, strict=False)
+        ]
+
+
 class Offload:
     """Keeps tensors in host memory, except inside `on_device`. Each must own its whole storage.
 
@@ -18,20 +37,9 @@ class Offload:
 
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         self._tensors = [tensor.detach() for tensor in tensors]
-        starts = list(accumulate((-(-t.nbytes // 64) * 64 for t in tensors), initial=0))
-        pages = mmap.mmap(-1, max(1, starts[-1]), mmap.MAP_PRIVATE)  # Pinning needs whole pages.
-        host = torch.frombuffer(pages, dtype=torch.uint8)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and tensors else None
-        if self._stream:  # torch's pinned allocator would round the size up to a power of two.
-            cudart = torch.cuda.cudart()
-            torch.cuda.check_error(cudart.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
-            weakref.finalize(
-                self, lambda: cudart.cudaHostUnregister(host.data_ptr())
-            ).atexit = False
-        self.host = [
-            host[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            for tensor, start in zip(tensors, starts, strict=False)
-        ]
+        self._pinned = Pinned(tensors, device)
+        self.host = self._pinned.tensors
         self._to_host(changed=True)
 
     @contextmanager

@@ -1,8 +1,10 @@
 """AdamW over a rank's shards. Its state is allocated up front, and can be offloaded to the host."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from hybrid3d.config.schema import Optim
 from hybrid3d.kernels.adamw import AdamStep, adamw
+from hybrid3d.training.strategies.host_adam import HostAdam
 from hybrid3d.training.strategies.offload import Offload
 
 MOMENTS = "exp_avg", "exp_avg_sq"
@@ -58,15 +61,15 @@ class Optimizer:
         for adam in self._adams if bf16_moments else []:
             adam.step = lambda adam=adam: self._step_with_bf16_moments(adam)
 
+        dtypes = {m: torch.bfloat16 if m in bf16_moments else torch.float32 for m in MOMENTS}
+        on_host, self._on_device = _divide(shards, precision.host_fraction)
+        copies = [each.master for each in on_host if each.parameter.dtype != each.master.dtype]
+        self._host = HostAdam([each.master for each in on_host], copies, dtypes, config, device)
+
         # The state is allocated now, so that none of it lands in the lent block at the first step.
         offloaded: list[Tensor] = []
-        for parameter, _, master, adam in shards:
-            moments = {
-                name: torch.zeros_like(
-                    master, dtype=torch.bfloat16 if name in bf16_moments else None
-                )
-                for name in MOMENTS
-            }
+        for parameter, _, master, adam in self._on_device:
+            moments = {name: torch.zeros_like(master, dtype=dtypes[name]) for name in MOMENTS}
             step_in_state = isinstance(adam, torch.optim.AdamW)  # FusedAdam counts steps per group.
             step = {"step": torch.zeros((), device=device)} if step_in_state else {}
             adam.state[master] = moments | step
@@ -89,7 +92,8 @@ class Optimizer:
                 torch._foreach_mul_(gradients, clip / (norm + 1e-6))  # type: ignore[arg-type]
             for group in self.groups:
                 group["lr"] = lr
-            self._apply()
+            with self._host.stepped(self.updates + 1, self.groups):
+                self._apply()
             self.updates += 1
         for shard in self._shards:
             shard.master.grad = None
@@ -101,14 +105,14 @@ class Optimizer:
             scalars = AdamStep.of(
                 update, group["lr"], config.betas, config.eps, group["weight_decay"]
             )
-            for master in group["params"]:
+            for master in (each for each in group["params"] if each.grad is not None):
                 adamw(
                     master.detach(), master.grad, *(adam.state[master][m] for m in MOMENTS), scalars
                 )
 
     def set_updates(self, updates: int) -> None:
         self.updates = updates
-        for _, _, master, adam in self._shards:
+        for _, _, master, adam in self._on_device:
             if "step" in adam.state[master]:
                 adam.state[master]["step"].fill_(updates)
         for group in self.groups:
@@ -118,5 +122,15 @@ class Optimizer:
         """Yield each parameter, the elements of it that this rank updates, and their state."""
         self._offload.wait()
         for parameter, part, master, adam in self._shards:
-            moments = {name: adam.state[master][name] for name in MOMENTS}
-            yield parameter, part, {"weight": master.detach(), **moments}
+            state = self._host.state.get(master) or {
+                "weight": master.detach(),
+                **adam.state[master],
+            }
+            yield parameter, part, {name: state[name] for name in ("weight", *MOMENTS)}
+
+
+def _divide(shards: list[Shard], fraction: float) -> tuple[list[Shard], list[Shard]]:
+    """Return the first shards that make up `fraction` of all their elements, and the others."""
+    starts = list(accumulate((len(shard.part) for shard in shards), initial=0))
+    count = bisect_left(starts, fraction * starts[-1])
+    return shards[:count], shards[count:]

@@ -1,0 +1,46 @@
+"""Generation replicas that share out the experts, and so must make each pass together."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import oracle, ranks, tiny
+from tests.agents.scripted import LOOPS, TOOLS
+from tests.agents.test_training import LONG, calls_made, mixed_rows, train_and_compare
+
+pytestmark = pytest.mark.ranks
+
+
+def generate_on_one_replica(world, overrides):
+    with ranks.trainer_for(world, overrides) as trainer:
+        replicas = trainer.session.collector.replicas
+        own = [tiny.request([5, 6, 7, 8 + seed], 9, seed) for seed in range(3)] * (world.rank > 1)
+        with replicas.switch:
+            return ranks.generate(replicas.engine, own)
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_a_replica_without_requests_keeps_the_other_going(family, gpu, models, job):
+    shape = tiny.GPU_SHAPE | (tiny.GPU_DEEPSEEK if family == "deepseek_v3" else {})
+    folder = models(family, **shape if gpu else {})
+    overrides = job(folder, ep=4, gen_tp=2, gen_ep=4, rollout__ignore_eos=True)
+    *_, generated = ranks.run(4, generate_on_one_replica, overrides, gpu=gpu)
+    model = oracle.load(folder)
+    for each in generated:
+        with torch.no_grad():
+            want, _ = oracle.log_probs_and_entropy(
+                model, each.prompt.ids.tolist(), each.tokens.ids.tolist()
+            )
+        assert each.length == 9
+        assert np.abs(each.tokens.log_probs - want.numpy()).mean() < (0.1 if gpu else 1e-5)
+
+
+def test_episodes_and_responses_span_steps(models, job, tmp_path):
+    settings = {"trainer__v1__trainer_mode": "colocate_async", "steps": 3, "ep": 2, "gen_ep": 2}
+    settings |= {"rollout__decode_steps": 2, "data__train_batch_size": 2}
+    rows = mixed_rows(tmp_path, ["eager", "single_turn_agent"])
+    overrides = [*job(models("qwen3_moe", **LONG), **rows | settings), TOOLS[0], LOOPS]
+    lines, _ = train_and_compare(2, overrides, tmp_path, 3)
+    assert any(len(set(line["versions"])) > 1 for line in lines)
+    assert set(calls_made(tmp_path).values()) == {1}
