@@ -53,6 +53,18 @@ def _plan(options: argparse.Namespace) -> int:
     return plan(options, options.settings)
 
 
+def _check(options: argparse.Namespace) -> int:
+    from hybrid3d.check import check
+
+    return check(options.settings, options.response)
+
+
+def _report(options: argparse.Namespace) -> int:
+    from hybrid3d.report.page import write_report
+
+    return write_report([run.expanduser() for run in options.runs], options.out)
+
+
 def _init(options: argparse.Namespace) -> int:
     target = Path(f"{options.name}.yaml")
     try:
@@ -146,6 +158,21 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--sft", action="store_true", help="plan a job of `hybrid3d sft`")
     plan.add_argument("--json", action="store_true")
 
+    check = with_settings("check", _check, "try the data, the reward and the tools, without GPUs")
+    check.add_argument(
+        "--response", action="append", default=[], help="a text to score; may be repeated"
+    )
+
+    report = commands.add_parser("report", help="write a page of curves, samples and likely faults")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder")
+    report.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE.html",
+        help="default: report.html in the first run's folder",
+    )
+    report.set_defaults(run=_report)
+
     init = commands.add_parser("init", help="write a template to edit, as NAME.yaml")
     names = sorted(path.stem for path in TEMPLATES.glob("*.yaml"))
     init.add_argument("name", choices=names, metavar="NAME", help=", ".join(names))
@@ -175,7 +202,8 @@ def _parser() -> argparse.ArgumentParser:
         _bench,
         "time a workload, and print JSON",
         "[grpo-1.5b | ppo-1.5b | long-tail-1.5b | agent-1.5b | grpo-7b | ppo-7b | grpo-moe | "
-        "grpo-qwen3.5-2b | lora-7b | host-adam-7b | 128k-1.5b | tiny | switch | plan] [key=value ...]",
+        "grpo-qwen3.5-2b | lora-7b | host-adam-7b | 128k-1.5b | tiny | switch | plan] "
+        "[key=value ...]",
     )
     bench.add_argument(
         "--model", help="another shape: 1.5b, 7b, 14b, 30b-a3b-cut, 671b, small, tiny"

@@ -137,6 +137,21 @@ def policy_terms(actor, new, old, advantages):
             term = -a * actor.clip_ratio_c + 0 * term
         if mode == "cispo":
             term = -ratio.clamp(low, high).detach() * a * new[t]
+        if mode == "gpg":
+            term = -a * new[t]
+        if mode == "sapo":
+            tau = actor.tau_pos if a > 0 else actor.tau_neg
+            term = -a * 4 / tau / (1 + (-tau * (ratio - 1)).exp())
+        if mode == "geo_mean":  # for a response with one advantage
+            bounds = math.exp(-actor.clip_ratio_low), math.exp(actor.clip_ratio_high)
+            each = [(min if a > 0 else max)(r, r.clamp(*bounds)) for r in (new - old).exp()]
+            term = -a * torch.stack(each).prod() ** (1 / len(each))
+        if mode.startswith("dppo"):
+            p, q = old[t].double().exp().item(), new[t].double().exp().item()
+            kl = p * math.log(p / q) + (1 - p) * math.log((1 - p) / (1 - q))
+            bound = actor.clip_ratio_high if a > 0 else actor.clip_ratio_low
+            stopped = (q > p) == (a > 0) and (abs(p - q) if mode == "dppo_tv" else kl) > bound
+            term = -a * min(ratio.item(), actor.clip_ratio_c) * new[t] * (not stopped)
         terms.append(term)
     return torch.stack(terms)
 
@@ -185,7 +200,58 @@ def estimate(algorithm, rewards, groups, values=None, baselines=None):
         advantages.append([a] * len(own))
     if name == "reinforce_plus_plus_baseline":
         advantages = whiten(advantages)
+    if name == "gpg":
+        useful = {
+            group for group, row in zip(groups, advantages, strict=True) if abs(row[0]) > 1e-12
+        }
+        scale = len(groups) / max(1, sum(group in useful for group in groups))
+        advantages = [[a * scale for a in row] for row in advantages]
     return advantages, advantages
+
+
+def gdpo(algorithm, samples):
+    grpo, totals = algorithm.model_copy(update={"adv_estimator": "grpo"}), [0] * len(samples)
+    for key, weight in zip(algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights, strict=True):
+        own, _ = estimate(grpo, [[s[key]] for s in samples], [s["uid"] for s in samples])
+        totals = [total + weight * a for total, (a,) in zip(totals, own, strict=True)]
+    return whiten([[a] * len(s["old"]) for a, s in zip(totals, samples, strict=True)])
+
+
+def optimal_token_baseline(model, temperature, samples):
+    """A token's weight is the squared norm of its log-prob's gradient in the scaled logits."""
+    for s in samples:
+        prompt, response = s["prompt_ids"], torch.tensor(s["response_ids"])
+        logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
+        logits = logits.detach().double().div(temperature).requires_grad_()
+        logits.log_softmax(-1).gather(1, response[:, None]).sum().backward()
+        s["norms"], s["to go"] = logits.grad.square().sum(1).cumsum(0), discounted(s["rewards"], 1)
+    advantages = []
+    for s in samples:
+        advantages.append([])
+        for t, own in enumerate(s["to go"]):
+            alive = [x for x in samples if x["uid"] == s["uid"] and len(x["norms"]) > t]
+            mean = sum(x["norms"][t] * x["to go"][t] for x in alive) / sum(
+                x["norms"][t] for x in alive
+            )
+            advantages[-1].append(own - mean.item() * (len(alive) > 1))
+    return advantages
+
+
+def accepted(correction, gap):
+    """Which of a response's tokens pass rejection sampling. k1 has bounds as LOWER_UPPER."""
+    kept, ratio = torch.ones(len(gap)), gap.exp()
+    rules = correction.rollout_rs.split(",") if correction.rollout_rs else []
+    for rule, bounds in zip(
+        rules, (correction.rollout_rs_threshold or "").split(","), strict=False
+    ):
+        values = {"k1": -gap, "k2": gap**2 / 2, "k3": ratio - 1 - gap}[rule[-2:]]
+        values = values if rule.startswith("token") else getattr(values, rule.split("_")[1])()
+        if rule.endswith("k1"):
+            low, high = map(float, bounds.split("_"))
+            kept = kept * (low <= values.exp()) * (values.exp() <= high)
+        else:
+            kept = kept * (values <= float(bounds))
+    return kept
 
 
 def adamw(model, optim):
@@ -262,6 +328,11 @@ class Run:
             [s["values"].tolist() for s in samples],
             [s.get("baseline") for s in samples],
         )
+        if algorithm.adv_estimator == "gdpo":
+            advantages = gdpo(algorithm, samples)
+        if algorithm.adv_estimator == "optimal_token_baseline":
+            temperature = self.config.rollout.temperature
+            advantages = optimal_token_baseline(self.models["actor"], temperature, samples)
         self.advantages.append(torch.tensor([a for row in advantages for a in row]))
         for s, own, target in zip(samples, advantages, returns, strict=True):
             s["advantages"], s["returns"] = own, torch.tensor(target)
@@ -296,25 +367,42 @@ class Run:
     def _importance(self, samples):
         correction = self.config.algorithm.rollout_correction
         for s in samples:
-            gap = s["old"] - torch.as_tensor(s.get("rollout_log_probs", s["old"]))
-            gap = gap.sum()[None] if correction.rollout_is == "sequence" else gap
-            s["weight"] = gap.exp().clamp(max=correction.rollout_is_threshold)
+            s["sampled"] = torch.as_tensor(s.get("rollout_log_probs", s["old"]))
+            s["weight"] = self._ratio(s["old"] - s["sampled"])
         mean = torch.cat([s["weight"] for s in samples]).mean()
         for s in samples:
-            s["weight"] = s["weight"] / (mean if correction.rollout_is_batch_normalize else 1)
-            s["weight"] = s["weight"] if correction.rollout_is else 1
+            s["mean weight"] = mean if correction.rollout_is_batch_normalize else 1
+            s["weight"] = s["weight"] / s["mean weight"] if correction.rollout_is else 1
+
+    def _ratio(self, gap):
+        correction = self.config.algorithm.rollout_correction
+        ratio = (gap.sum()[None] if correction.rollout_is == "sequence" else gap).exp()
+        if isinstance(bounds := correction.rollout_is_threshold, float):
+            return ratio.clamp(max=bounds)
+        low, high = map(float, bounds.split("_"))
+        return torch.where((ratio < low) | (ratio > high), 0, ratio)
 
     def _actor_loss(self, mini):
         actor, policy, entropies, divergences, moved = self.config.actor, [], [], [], []
         for s in mini:
             new, entropy = self.forward(self.models["actor"], s)
-            policy.append(s["weight"] * policy_terms(actor, new, s["old"], s["advantages"]))
-            entropies.append(entropy)
-            divergences.append(kl(actor.kl_loss_type, new, s["ref"]))
-            moved.append(s["old"] - new)
+            correction, old = self.config.algorithm.rollout_correction, s["old"]
+            gap = (new.detach() if correction.bypass_mode else old) - s["sampled"]
+            if not correction.bypass_mode:
+                terms = s["weight"] * policy_terms(actor, new, old, s["advantages"])
+            elif correction.loss_type == "ppo_clip":
+                terms = policy_terms(actor, new, old := s["sampled"], s["advantages"])
+            else:
+                old, weight = s["sampled"], self._ratio(gap) / s["mean weight"]
+                terms = -weight * torch.tensor(s["advantages"]) * new
+            kept = accepted(correction, gap)
+            policy.append(kept * terms)
+            entropies.append(kept * entropy)
+            divergences.append(kept * kl(actor.kl_loss_type, new, s["ref"]))
+            moved.append(old - new)
         mode = actor.loss_agg_mode
         scale = actor.loss_scale_factor or self.config.data.max_response_length
-        gspo = actor.policy_loss.loss_mode == "gspo"
+        gspo = actor.policy_loss.loss_mode in ("gspo", "sapo", "geo_mean")
         policy_loss = aggregate("seq-mean-token-mean" if gspo else mode, policy, scale)
         self.logged["actor/pg_loss"].append(policy_loss.item())
         self.logged["actor/ppo_kl"].append(torch.cat(moved).mean().item())

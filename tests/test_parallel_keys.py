@@ -78,7 +78,7 @@ def test_no_expert_moves_where_both_layouts_have_the_same_ep():
 
 def test_data_parallel_size_must_agree_with_ep_or_is_reported():
     with pytest.raises(
-        InputError, match="must equal .*data_parallel_size x the generation TP = 2 x 1"
+        InputError, match=r"must equal .*data_parallel_size x the generation TP = 2 x 1"
     ):
         job(8, f"{ROLLOUT}={{data_parallel_size:2,expert_parallel_size:8}}")
     assert job(8, f"{ROLLOUT}.data_parallel_size=2", notices=(notices := [])).generation.dp == 1

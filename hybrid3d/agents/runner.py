@@ -23,12 +23,14 @@ from hybrid3d.agents.assembly import assemble, cache_hits, outputs_of
 from hybrid3d.agents.chat import Chat
 from hybrid3d.agents.episode import Episode
 from hybrid3d.agents.loops import AgentLoopOutput, Keys
+from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.registry import SECTION, check_agents, load_agent_function, load_loops
-from hybrid3d.agents.replies import warn_once
+from hybrid3d.agents.replies import Reply, warn_once
 from hybrid3d.agents.toolbox import Toolbox
+from hybrid3d.agents.tools import AgentData
 from hybrid3d.batch.trajectory import EpisodeFacts, Trajectory
 from hybrid3d.config import Config
-from hybrid3d.data.prompts import AGENT_FUNCTION
+from hybrid3d.data.prompts import AGENT_FUNCTION, Prompt
 from hybrid3d.data.tokenizer import decoder
 from hybrid3d.errors import Failure, RunError, describe_exception
 from hybrid3d.rewards.builtin import why_unscorable
@@ -102,6 +104,12 @@ class Runner:
         """Start the episode of a trajectory, whose group is named `uid`."""
         empty = Trajectory(slot.prompt, slot.group, slot.sampling)
         self._running[slot] = self._on_loop(self._run(slot, empty, uid, slot.sample))
+
+    def try_tool(self, call: FunctionCall, prompt: Prompt) -> Reply:
+        """Call a tool as a row's episode would, and wait for its reply."""
+        data = AgentData("check", prompt.messages, prompt.extra_info.get("tools_kwargs") or {})
+        calling = self.toolbox.call(call, [call.name], data)
+        return asyncio.run_coroutine_threadsafe(calling, self._loop).result()
 
     def cancel(self, slot: Trajectory) -> None:
         if running := self._running.pop(slot, None):

@@ -26,6 +26,7 @@ class PerToken(SimpleNamespace):
     rollout_log_probs: Tensor
     old_log_probs: Tensor
     entropy: Tensor
+    sum_pi_squared: Tensor
     ref_log_probs: Tensor
     teacher_log_probs: Tensor
     teacher_ids: Tensor  # [tokens, k]: the teacher's top k, of which the actor gives log-probs too

@@ -79,6 +79,10 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
         "`token` with partial rollouts, else null",
         lambda c: "token" if c.partial_rollouts else None,
     ),
+    "algorithm.rollout_correction.bypass_mode": (
+        "false, unless the actor's `loss_mode` is `bypass_mode`",
+        lambda c: c.actor.policy_loss.loss_mode == "bypass_mode",
+    ),
     "critic.enable": (
         "true for `gae`, if the loss uses rewards",
         lambda c: c.algorithm.adv_estimator == "gae" and c.uses_rewards,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from hybrid3d.config.algorithms import GROUP_ESTIMATORS
-from hybrid3d.config.defaults import Rule, recomputes
+from hybrid3d.config.algorithms import FIXED_AGGREGATION, GROUP_ESTIMATORS, GRPO
+from hybrid3d.config.defaults import Rule, is_left_out, micro_batch_sizes, recomputes
 from hybrid3d.config.keys import KEYS, ROLE_KEYS, full, matches
 from hybrid3d.config.programs import Program
 from hybrid3d.config.schema import Config
@@ -111,9 +111,40 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "group filtering is off",
     ),
     (
-        "algorithm.rollout_correction.*",
+        "algorithm.rollout_correction.rollout_is_*",
         lambda c: not c.algorithm.rollout_correction.rollout_is,
         "rollout_is is not set",
+    ),
+    (
+        "algorithm.rollout_correction.rollout_is*",
+        lambda c: not c.algorithm.rollout_correction.weights_the_loss,
+        "in bypass mode, PPO's ratio does the correcting",
+    ),
+    (
+        "*.rollout_rs_threshold",
+        lambda c: not c.algorithm.rollout_correction.rollout_rs,
+        "rollout_rs is not set",
+    ),
+    (
+        "*.rollout_correction.loss_type",
+        lambda c: not c.algorithm.rollout_correction.bypass_mode,
+        "bypass_mode is off",
+    ),
+    (
+        "@actor.policy_loss.* @actor.clip_ratio* @actor.tau_*",
+        lambda c: c.policy_loss == "gpg" != c.actor.policy_loss.loss_mode,
+        "loss_type is reinforce",
+    ),
+    (
+        "@actor.tau_*",
+        lambda c: c.policy_loss.isidentifier() and c.policy_loss != "sapo",
+        "the loss is not sapo",
+    ),
+    ("@actor.clip_ratio*", lambda c: c.policy_loss in ("sapo", "gpg"), "this loss does not clip"),
+    (
+        "algorithm.gdpo_*",
+        lambda c: _estimator_is_not(c, "gdpo"),
+        "the advantage estimator does not use it",
     ),
     (
         "trainer.v1.colocate_async.* trainer.v1.sampler.*",
@@ -142,21 +173,21 @@ INACTIVE: list[tuple[str, Rule, str]] = [
     ),
     (
         "algorithm.norm_adv_by_std_in_grpo",
-        lambda c: _estimator_is_not(c, "grpo"),
+        lambda c: _estimator_is_not(c, *GRPO, "gdpo"),
         "the advantage estimator does not use it",
     ),
     (
         "@actor.clip_ratio_c",
-        lambda c: c.actor.policy_loss.loss_mode in ("gspo", "cispo"),
+        lambda c: c.actor.policy_loss.loss_mode in ("gspo", "cispo", "geo_mean"),
         "this loss has no dual clip",
     ),
     (
         "@actor.loss_agg_mode @actor.loss_scale_factor",
         lambda c: (
-            c.actor.policy_loss.loss_mode == "gspo"
+            c.policy_loss in FIXED_AGGREGATION
             and not (c.actor.use_kl_loss or c.actor.entropy_coeff or c.critic.enable)
         ),
-        "gspo has its own aggregation, and the loss has no other term",
+        "the policy loss has its own aggregation, and there is no other term",
     ),
     (
         "@actor.*.recompute_granularity",
@@ -235,12 +266,35 @@ WARNINGS: list[tuple[Rule, str]] = [
     ),
     (
         lambda c: (
+            is_left_out(c, full("@strategy"))
+            and is_left_out(c, full("@actor.strategy"))
+            and any("fsdp" in key or "ulysses" in key for key in c.spelt.values())
+        ),
+        "the settings are written for FSDP but name no strategy, so Megatron trains, with the same "
+        "gradient; add actor_rollout_ref.strategy=fsdp2 for FSDP",
+    ),
+    (
+        lambda c: c.actor.router_replay.mode == "R2",
+        "router_replay.mode=R2 runs as R3: all passes replay the experts that generation chose",
+    ),
+    (
+        lambda c: (
+            c.algorithm.adv_estimator == "gdpo"
+            and (c.algorithm.use_kl_in_reward or c.reward.reward_kwargs.overlong_buffer_cfg.enable)
+        ),
+        "gdpo learns only from algorithm.gdpo_reward_keys, and not from penalties in the score",
+    ),
+    (
+        lambda c: (
             c.rollout.n == 1 and c.algorithm.adv_estimator in GROUP_ESTIMATORS and c.uses_rewards
         ),
         "actor_rollout_ref.rollout.n is 1, so no response has a group to be compared with",
     ),
     (
-        lambda c: c.partial_rollouts and not c.algorithm.rollout_correction.rollout_is,
+        lambda c: (
+            c.partial_rollouts
+            and not ((r := c.algorithm.rollout_correction).rollout_is or r.bypass_mode)
+        ),
         "algorithm.rollout_correction.rollout_is is null, so tokens that older weights sampled are "
         "trained on without correction",
     ),
@@ -277,6 +331,19 @@ def _inactive_in(patterns: str, path: str, rule: Callable[[Any], bool], reason: 
     INACTIVE.append((keys, lambda config: rule(attrgetter(full(path))(config)), reason))
 
 
+def _by_sequences(path: str, switch: str, prefix: str) -> None:
+    """Register that turning `switch` off acts only together with a number of sequences."""
+
+    def has_size(section: Any) -> bool:
+        return any(micro_batch_sizes(section, prefix))
+
+    _inactive_in(
+        "*max_token_len*", path, lambda s: has_size(s) and not getattr(s, switch), BY_SEQUENCES
+    )
+    reason = "no micro-batch size is set, so they are sized by tokens"
+    _inactive_in(switch, path, lambda s: not (has_size(s) or getattr(s, switch)), reason)
+
+
 def _overridden_in_vllm(name: str) -> tuple[str, Rule, str]:
     reason = f"engine_kwargs.vllm.{name} wins"
     return f"@rollout.{name}", lambda c: name in c.rollout.engine_kwargs.vllm, reason
@@ -288,7 +355,8 @@ INACTIVE += map(
 BY_TOKENS, BY_SEQUENCES = "micro-batches are sized by tokens", "use_dynamic_bsz is off"
 for role in "@actor", "critic", "reward.reward_model":
     _inactive_in("*micro_batch_size*", role, lambda s: s.use_dynamic_bsz, BY_TOKENS)
-    _inactive_in("*max_token_len*", role, lambda s: not s.use_dynamic_bsz, BY_SEQUENCES)
+    prefix = "" if role.startswith("reward") else "ppo_"
+    _by_sequences(role, "use_dynamic_bsz", prefix)
 for role in ROLE_KEYS.values():
     _inactive_in("fsdp_config.*", role, lambda s: s.strategy == "megatron", MEGATRON)
     _inactive_in(
@@ -299,7 +367,7 @@ for role in ROLE_KEYS.values():
     )
 for role in "@rollout", "@ref", "distillation.teacher":
     _inactive_in("*micro_batch_size*", role, lambda s: s.log_prob_use_dynamic_bsz, BY_TOKENS)
-    _inactive_in("*max_token_len*", role, lambda s: not s.log_prob_use_dynamic_bsz, BY_SEQUENCES)
+    _by_sequences(role, "log_prob_use_dynamic_bsz", "log_prob_")
 for role in "@actor", "critic":
     _inactive_in(
         "megatron.overlap_*", role, lambda s: s.strategy != "megatron", "FSDP always overlaps"

@@ -1,24 +1,27 @@
 """Turns a command line into a validated `Config`, and reports keys that are unknown or unused."""
 
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from pydantic import ValidationError
 
+from hybrid3d.config.algorithms import unknown_algorithms
 from hybrid3d.config.defaults import fill_in
 from hybrid3d.config.inactive import VALIDATION_WARNINGS, WARNINGS, why_inactive
-from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS, matches
+from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS, matches, parents
 from hybrid3d.config.limits import shorten
-from hybrid3d.config.messages import as_written, unknown_keys_error
+from hybrid3d.config.messages import Refusals, as_written
 from hybrid3d.config.overrides import MalformedValue, parse_scalar
 from hybrid3d.config.programs import SFT, TRAINING, Program
 from hybrid3d.config.schema import Config
 from hybrid3d.config.sources import read_settings
 from hybrid3d.config.verl import other_keys
-from hybrid3d.config.vllm_arguments import check_vllm_arguments
+from hybrid3d.config.vllm_arguments import SECTION, why_argument_is_idle
 from hybrid3d.errors import InputError
 
 LOGGERS = "console", "tensorboard", "wandb", "file"  # the last is metrics.jsonl
+EXTRA_LOGGERS = "mlflow", "swanlab"  # Each needs the extra of its name.
 
 
 def load_config(
@@ -29,28 +32,31 @@ def load_config(
     known = {key: value for key, value in given.items() if _is_in_schema(key)}
     others = {key: _typed(value) for key, value in given.items() if key not in known}
 
-    reasons = {key: other_keys.why_no_effect(key, value) for key, value in others.items()}
+    refusals, reasons = Refusals(), dict[str, str | None]()
+    for key, value in others.items():
+        with refusals.noting():
+            reasons[key] = other_keys.why_no_effect(key, value)
     reasons |= {key: None for key in spelt if key not in given and not _exists(key)}
-    if unknown := [key for key, reason in reasons.items() if reason is None]:
-        if program.generates and len(of_sft := [k for k in unknown if SFT.rename(k) in KEYS]) > 1:
-            raise InputError(
-                f"{' and '.join(of_sft[:2])} are keys of `hybrid3d sft` and `plan --sft`"
-            )
-        raise unknown_keys_error(unknown, spelt)
+    unknown = [key for key, reason in reasons.items() if reason is None]
+    if program.generates and len(of_sft := [k for k in unknown if SFT.rename(k) in KEYS]) > 1:
+        raise InputError(f"{' and '.join(of_sft[:2])} are keys of `hybrid3d sft` and `plan --sft`")
+    refusals.add_unknown(unknown, spelt)
     with as_written(spelt):
-        config = _build_for(program, known)
+        config = _build_for(program, known, refusals)
     for key in sorted(spelt.keys() - known.keys()):
-        other_keys.check_against_config(key, others.get(key), config)
+        with refusals.noting():
+            other_keys.check_against_config(key, others.get(key), config)
+    of_parts = _check_parts(config, refusals)
+    refusals += unknown_algorithms(config) if refusals else []  # Otherwise `resolve` does it.
+    refusals.check(spelt)
 
     reasons |= {key: why_inactive(key, config, program) for key in known}
     if not program.keeps_unused:
         used = {key: value for key, value in known.items() if not program.why_unused(key)}
-        config = _build_for(program, used)
+        config = _build_for(program, used, refusals)
     config.spelt.update(spelt)
-    reasons |= check_vllm_arguments(config.rollout.engine_kwargs.vllm)
-    reasons |= _check_loggers(config)
     if notices is not None:
-        notices += _no_effect_notices(reasons, spelt) + overruled
+        notices += _no_effect_notices(reasons | of_parts, spelt) + overruled
         warnings = VALIDATION_WARNINGS + WARNINGS * (program is TRAINING)
         notices += [text for rule, text in warnings if rule(config)]
     return config
@@ -85,27 +91,37 @@ def _exists(key: str) -> bool:
     return in_schema or any(other_keys.find_row(name) for name in (key, f"{key}.any"))
 
 
-def _check_loggers(config: Config) -> dict[str, str]:
-    """Reject unknown loggers, and return a no-effect reason for each one that only verl has."""
-    others = [name for name in config.trainer.logger if name not in LOGGERS]
-    if unknown := [name for name in others if name not in other_keys.OTHER_LOGGERS]:
-        raise InputError(
-            f"trainer.logger: {shorten(repr(unknown[0]))} is not console, tensorboard or wandb"
-        )
-    return {f"{name} in trainer.logger": "metrics are in metrics.jsonl" for name in others}
+def _check_parts(config: Config, refusals: Refusals) -> dict[str, str]:
+    """Check vLLM's arguments and the loggers, and return why any of them has no effect."""
+    reasons = {}
+    for name, value in config.rollout.engine_kwargs.vllm.items():
+        with refusals.noting():
+            reasons[f"{SECTION}.{name}"] = why_argument_is_idle(name, value)
+    for name in (name for name in config.trainer.logger if name not in LOGGERS):
+        if name in other_keys.OTHER_LOGGERS:
+            reasons[f"{name} in trainer.logger"] = "metrics are in metrics.jsonl"
+        elif name not in EXTRA_LOGGERS:
+            known = ", ".join(LOGGERS + EXTRA_LOGGERS)
+            refusals.append(f"trainer.logger: {shorten(repr(name))} is none of {known}")
+        elif not find_spec(name):
+            reasons[f"{name} in trainer.logger"] = f"it needs the extra hybrid3d[{name}]"
+    return reasons
 
 
-def _build_for(program: Program, settings: dict[str, Any]) -> Config:
+def _build_for(program: Program, settings: dict[str, Any], refusals: Refusals) -> Config:
     """Build the config from the user's settings, with a program's own defaults and settings."""
-    config = _build(settings := {**program.defaults, **settings})
-    if fixed := program.settings(config):
-        config = _build({**settings, **fixed})
+    config = _build(settings := {**program.defaults, **settings}, refusals)
+    if not refusals and (fixed := program.settings(config)):
+        config = _build({**settings, **fixed}, refusals)
     config.fill("generates", program.generates)
     return config
 
 
-def _build(settings: dict[str, Any]) -> Config:
-    """Validate the schema's keys, and fill in the defaults that depend on them."""
+def _build(settings: dict[str, Any], refusals: Refusals) -> Config:
+    """Validate the schema's keys, and fill in the defaults that depend on them.
+
+    Keys with bad values are added to `refusals`, and get their defaults, so that checks can go on.
+    """
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         *sections, name = key.split(".")
@@ -118,9 +134,18 @@ def _build(settings: dict[str, Any]) -> Config:
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(part for part in first["loc"] if isinstance(part, str))
-        problem = first["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
-        raise InputError(f"{key}: {problem} (got {shorten(repr(first['input']))})") from None
+        bad: dict[str, str] = {}
+        for each in error.errors():
+            key = ".".join(part for part in each["loc"] if isinstance(part, str))
+            problem = each["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
+            bad.setdefault(key, f"{key}: {problem} (got {shorten(repr(each['input']))})")
+        refusals += bad.values()
+        around = {section for key in bad for section in parents(key)}
+        rest = {
+            key: value
+            for key, value in settings.items()
+            if key not in around and bad.keys().isdisjoint([key, *parents(key)])
+        }
+        return _build(rest if len(rest) < len(settings) else {}, refusals)
     fill_in(config, {})
     return config

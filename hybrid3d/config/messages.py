@@ -11,6 +11,7 @@ from hybrid3d.config.verl.aliases import ALIASES, canonical
 from hybrid3d.errors import InputError
 
 LIKELY_TYPO = 1.6  # a similarity, out of 2
+MAX_REFUSALS = 30
 
 
 @contextmanager
@@ -19,26 +20,51 @@ def as_written(spelt: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        message = shorten(error, MAX_MESSAGE_LENGTH)
-        message = re.sub(r"\w+(\.\w+)+", lambda key: spelt.get(key[0], key[0]), message)
-        raise InputError(message) from None
+        raise InputError(_as_written(str(error), spelt)) from None
 
 
-def unknown_keys_error(keys: Sequence[str], spelt: Mapping[str, str]) -> InputError:
-    """Return the error that lists the first unknown keys, each with the nearest known one."""
-    lines = [
-        f"unknown key {shorten(spelt[key])}; {_suggestion(key)}" for key in keys[:MAX_UNKNOWN_KEYS]
-    ]
-    if len(keys) > len(lines):
-        lines.append(f"and {len(keys) - len(lines)} more unknown keys")
-    return InputError("\n".join(lines))
+def _as_written(message: str, spelt: Mapping[str, str]) -> str:
+    message = shorten(message, MAX_MESSAGE_LENGTH)
+    return re.sub(r"\w+(\.\w+)+", lambda key: spelt.get(key[0], key[0]), message)
+
+
+class Refusals(list[str]):
+    """Gathers all that is wrong with a config, so that one message can list it."""
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Add the message of an `InputError` that the block raises, and go on after the block."""
+        try:
+            yield
+        except InputError as error:
+            self.append(str(error))
+
+    def add_unknown(self, keys: Sequence[str], spelt: Mapping[str, str]) -> None:
+        """Add the first unknown keys, each with the known one that it may be a typo of."""
+        shown = keys[:MAX_UNKNOWN_KEYS]
+        self += [f"unknown key {shorten(spelt[key])}{_suggestion(key)}" for key in shown]
+        self += [f"and {len(keys) - len(shown)} more unknown keys"] * (len(keys) > len(shown))
+
+    def check(self, spelt: Mapping[str, str]) -> None:
+        """Raise an `InputError` with a line for each refusal, if there are any."""
+        if self:
+            lines = [_as_written(line, spelt) for line in self[:MAX_REFUSALS]]
+            more = [f"and {len(self) - len(lines)} more"] * (len(self) > len(lines))
+            raise InputError("\n".join(lines + more))
 
 
 def _suggestion(key: str) -> str:
     aliases = (full(name) for name in ALIASES if canonical(full(name)) in KEYS)
-    nearest = max([*KEYS, *aliases], key=lambda known: _similarity(key, known))
-    is_typo = _similarity(key, nearest) > LIKELY_TYPO
-    return f"did you mean {nearest}?" if is_typo else f"the nearest is {nearest}"
+    near = [known for known in (*KEYS, *aliases) if _differs_by_a_typo(key, known)]
+    nearest = max(near, key=lambda known: _similarity(key, known), default="")
+    return f"; did you mean {nearest}?" if _similarity(key, nearest) > LIKELY_TYPO else ""
+
+
+def _differs_by_a_typo(unknown: str, known: str) -> bool:
+    """Tell whether the last components of two keys differ in only a few letters."""
+    first, second = (shorten(each).rpartition(".")[2] for each in (unknown, known))
+    unmatched = len(first + second) * (1 - difflib.SequenceMatcher(None, first, second).ratio())
+    return round(unmatched) <= 2 + len(second) // 12
 
 
 def _similarity(unknown: str, known: str) -> float:

@@ -30,6 +30,7 @@ TRAINING = Program(lambda key: "only `hybrid3d sft` uses it" * matches(key, SFT_
 # The keys that only the step and the loop of `hybrid3d train` read.
 TRAINER_KEYS = (
     "algorithm.gamma algorithm.lam algorithm.norm_adv_by_std_in_grpo algorithm.kl_* "
+    "algorithm.gdpo_* @actor.tau_* "
     "algorithm.rollout_correction.* @actor.clip_ratio* @actor.entropy_coeff @actor.kl_loss_* "
     "@actor.policy_loss.* @actor.skip_zero_advantages critic.cliprange_value trainer.critic_warmup "
     "trainer.val_before_train trainer.test_freq trainer.save_freq trainer.logger "

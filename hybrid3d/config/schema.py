@@ -3,6 +3,7 @@
 A default of None that stands for another key's value is filled in by `defaults.fill_in`.
 """
 
+import math
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -248,7 +249,10 @@ class Parallel(Section):
         1, "Ranks that share out the experts (EP).", ge=1, le=MAX_RANKS
     )
     expert_tensor_parallel_size: int | None = key(
-        None, "Ranks that split each expert's tensors; null is TP.", ge=1, le=MAX_RANKS
+        None,
+        "Ranks that split each expert's tensors; null is TP, or as much of it as EP leaves.",
+        ge=1,
+        le=MAX_RANKS,
     )
     sequence_parallel: bool = key(True, "Also split activations by token, where TP > 1.")
     override_transformer_config: TransformerOverrides = section(TransformerOverrides)
@@ -361,13 +365,15 @@ class Trained(Section):
 
 class PolicyLoss(Section):
     loss_mode: str = key(
-        "vanilla", "The policy loss: `vanilla`, `gspo`, `cispo`, or an import path."
+        "vanilla",
+        "A [policy loss](algorithms.md#losses-actorpolicy_lossloss_mode) or an import path.",
     )
 
 
 class RouterReplay(Section):
-    mode: Literal["disabled", "R3"] = key(
-        "disabled", "`R3` trains each token with the experts that generation chose for it."
+    mode: Literal["disabled", "R2", "R3"] = key(
+        "disabled",
+        "`R3` trains each token with the experts that generation chose for it; `R2` runs as `R3`.",
     )
 
 
@@ -388,7 +394,9 @@ class Actor(Trained):
     clip_ratio_high: float = key(
         None, "The importance ratio is clipped above at 1 plus this.", ge=0
     )
-    clip_ratio_c: float = key(3.0, "The dual clip's bound, for negative advantages.", gt=1)
+    clip_ratio_c: float = key(3.0, "The dual clip's bound, or the largest ratio in DPPO.", gt=1)
+    tau_pos: float = key(1.0, "The temperature of SAPO's gate for positive advantages.", gt=0)
+    tau_neg: float = key(1.05, "The temperature of SAPO's gate for negative advantages.", gt=0)
     entropy_coeff: float = key(0.0, "Weight of the entropy bonus.")
     entropy_from_logits_with_chunking: bool = key(
         True, "Compute logits for at most 8,192 tokens at a time."
@@ -620,24 +628,56 @@ class FilterGroups(Section):
     )
 
 
+def read_bounds(text: str) -> tuple[float, float]:
+    """Read `UPPER` or `LOWER_UPPER`. Without a lower bound, that is 0."""
+    *lower, upper = map(float, text.split("_"))
+    if len(lower) > 1 or not all(0 < bound <= upper < math.inf for bound in (*lower, upper)):
+        raise ValueError("Input should be a positive number, or LOWER_UPPER in that order")
+    return sum(lower), upper
+
+
+def _number_or_bounds(value: Any) -> float | str:
+    lower, upper = read_bounds(str(value))
+    return str(value) if lower else upper
+
+
 class RolloutCorrection(Section):
     rollout_is: Literal["token", "sequence"] | None = key(
         None, "Weight the loss by the ratio of the trainer's probability to vLLM's."
     )
-    rollout_is_threshold: float = key(2.0, "The largest importance weight.", gt=0)
+    rollout_is_threshold: Annotated[float | str, BeforeValidator(_number_or_bounds)] = key(
+        2.0, "The largest importance weight. With `LOWER_UPPER`, weights outside those become 0."
+    )
+    rollout_rs: str | None = key(
+        None, "Rules that reject tokens or responses, such as `seq_mean_k3`."
+    )
+    rollout_rs_threshold: str | None = key(None, "The bound of all those rules, or of each.")
+    bypass_mode: bool = key(None, "Take vLLM's log-probs as the old ones, which saves a pass.")
+    loss_type: Literal["ppo_clip", "reinforce"] = key(
+        "ppo_clip", "In bypass mode, the usual loss, or REINFORCE with importance weights."
+    )
     rollout_is_batch_normalize: bool = key(False, "Scale the importance weights to a mean of 1.")
+
+    @property
+    def weights_the_loss(self) -> bool:
+        """Whether the loss gets importance weights. In bypass mode, PPO's ratio already is one."""
+        return bool(self.rollout_is) and not (self.bypass_mode and self.loss_type == "ppo_clip")
 
 
 class Algorithm(Section):
     adv_estimator: str = key(
         "gae",
-        "The advantage estimator: `gae`, `grpo`, `rloo`, `reinforce_plus_plus`, "
-        "`reinforce_plus_plus_baseline`, `remax`, or an import path.",
+        "An [advantage estimator](algorithms.md#estimators-algorithmadv_estimator) or an import "
+        "path.",
     )
     gamma: float = key(1.0, "The discount per token.", ge=0, le=1)
     lam: float = key(1.0, "GAE's lambda.", ge=0, le=1)
     norm_adv_by_std_in_grpo: bool = key(
         True, "Divide GRPO's advantage by its group's standard deviation; false is Dr.GRPO."
+    )
+    gdpo_reward_keys: Names = key([], "The reward's components, which GDPO normalises one by one.")
+    gdpo_reward_weights: list[float] = key(
+        [], "The weight of each of GDPO's components; [] is 1 each."
     )
     use_kl_in_reward: bool = key(False, "Penalise the reward by the KL from the reference model.")
     kl_penalty: KlKind = key("kl", "The estimator of the KL penalty in the reward.")
@@ -655,7 +695,7 @@ class RewardFunction(Section):
 
 
 class RewardManager(Section):
-    name: Literal["naive", "dapo", "prime", "batch"] = key(
+    name: Literal["naive", "dapo", "gdpo", "prime", "batch"] = key(
         "naive", "`batch` calls the reward function once, with lists; `prime` calls it by position."
     )
 
@@ -847,10 +887,11 @@ class Trainer(Section):
     default_local_dir: str = key(None, "The output folder.")
     logger: Names = key(
         ["console", "tensorboard"],
-        "Any of `console`, `tensorboard` and `wandb`; `metrics.jsonl` is always written.",
+        "Any of `console`, `tensorboard`, `wandb`, `mlflow` and `swanlab`; "
+        "`metrics.jsonl` is always written.",
     )
     log_val_generations: int = key(
-        0, "Show this many validation responses before and after training.", ge=0, le=MAX_COUNT
+        0, "Send this many responses of each validation to the loggers.", ge=0, le=MAX_COUNT
     )
     rollout_data_dir: str | None = key(None, "A folder to write each step's samples to.")
     validation_data_dir: str | None = key(None, "A folder to write each validation's samples to.")
@@ -890,6 +931,13 @@ class Config(Section):
     @property
     def partial_rollouts(self) -> bool:
         return self.trainer.v1.trainer_mode == "colocate_async"
+
+    @property
+    def policy_loss(self) -> str:
+        """The name of the policy loss in use. Bypass mode's REINFORCE is the loss of GPG."""
+        correction = self.algorithm.rollout_correction
+        reinforces = correction.bypass_mode and correction.loss_type == "reinforce"
+        return "gpg" if reinforces else self.actor.policy_loss.loss_mode
 
     @property
     def draw_size_key(self) -> str:

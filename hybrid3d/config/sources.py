@@ -2,17 +2,22 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid3d.config.defaults import is_auto
 from hybrid3d.config.interpolation import interpolate
-from hybrid3d.config.keys import OPEN_SECTIONS, parents
+from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS, parents
+from hybrid3d.config.limits import MAX_EXPANDED_VALUES
 from hybrid3d.config.settings import Setting, parse_override
 from hybrid3d.config.verl.aliases import canonical
-from hybrid3d.config.verl.hydra import read_config, take_flags
+from hybrid3d.config.verl.hydra import as_strategy, read_config, take_flags
+from hybrid3d.errors import InputError
 
+SECTION_REFERENCE = re.compile(r"\$\{(?:oc\.select:)?([\w.]+)[,}]")
 # For these keys null does not ask for the default: it turns off something that is on by default.
 NULL_IS_OFF = (
     "algorithm.rollout_correction.rollout_is",
@@ -30,7 +35,8 @@ class Merged(NamedTuple):
 
 def read_settings(arguments: Sequence[str], rename: Callable[[str], str] = str) -> Merged:
     """Read `[CONFIG.yaml] [key=value ...]`, and resolve every `${...}`."""
-    merged = _merge(_read(arguments, rename), rename)
+    merged = _merge(starmap(as_strategy, _read(arguments, rename)), rename)
+    _expand_section_references(merged)
     resolved = interpolate(merged.given, merged.spelt)
     given = {key: value for key, value in resolved.items() if not _asks_for_default(key, value)}
     return merged._replace(given=given)
@@ -70,6 +76,26 @@ def _merge(settings: Iterable[Setting], rename: Callable[[str], str]) -> Merged:
         if key in given or not deleted:
             spelt[key] = written
     return Merged(given, spelt, overruled)
+
+
+def _expand_section_references(merged: Merged) -> None:
+    """Give a section that is set to `${another.section}` a reference to each key set there."""
+    given, spelt, _ = merged
+    members = defaultdict(list)
+    for key in given:
+        for section in parents(key):
+            members[section].append(key.removeprefix(section))
+    for key, value in list(given.items()):
+        if not isinstance(value, str) or key in KEYS or key.startswith(OPEN_SECTIONS):
+            continue
+        named = map(canonical, SECTION_REFERENCE.findall(value))  # `oc.select` may name several.
+        if section := next((each for each in named if each in members or each in SECTIONS), None):
+            if len(given) + len(members[section]) > MAX_EXPANDED_VALUES:
+                raise InputError(f"a config may expand to at most {MAX_EXPANDED_VALUES} values")
+            del given[key]
+            for rest in members[section]:
+                given.setdefault(key + rest, f"${{{section}{rest}}}")
+                spelt.setdefault(key + rest, spelt[key] + rest)
 
 
 def _keeps_null(key: str) -> bool:

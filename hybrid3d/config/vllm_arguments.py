@@ -14,11 +14,11 @@ MAX_CACHE_BYTES = 2**44
 
 # The switch between training and generation, or the log-prob check, depends on these.
 RESERVED = (
-    "model dtype load_format quantization hf_overrides worker_cls logprobs_mode "
-    "tensor_parallel_size pipeline_parallel_size data_parallel_size enable_sleep_mode "
-    "distributed_executor_backend gpu_memory_utilization skip_tokenizer_init enable_lora "
-    "generation_config speculative_config cpu_offload_gb scheduler_cls enable_expert_parallel "
-    "moe_backend enable_eplb enable_return_routed_experts max_num_seqs max_model_len "
+    "model dtype load_format worker_cls logprobs_mode "
+    "tensor_parallel_size pipeline_parallel_size data_parallel_size "
+    "distributed_executor_backend gpu_memory_utilization skip_tokenizer_init "
+    "generation_config scheduler_cls enable_expert_parallel "
+    "moe_backend enable_return_routed_experts max_num_seqs max_model_len "
     "max_num_batched_tokens"
 )
 
@@ -27,13 +27,15 @@ FOR_RECURRENT_LAYERS = "mamba_cache_dtype", "mamba_ssm_cache_dtype", "gdn_prefil
 # Unless they are off, these would make vLLM sample from another distribution than the trainer's.
 UNSUPPORTED = {
     "logits_processors": "logits processors, which the trainer's log-probs would leave out",
-    "spec_method spec_model spec_tokens diffusion_config": "speculative or diffusion decoding",
-    "quantization_config": "quantized weights in vLLM, which generates from the trainer's",
-    "hf_config_path model_class_overrides model_impl runner convert": (
+    "speculative_config spec_method spec_model spec_tokens": "speculative decoding",
+    "diffusion_config": "diffusion decoding",
+    "quantization quantization_config": "quantized weights, as vLLM generates from the trainer's",
+    "hf_overrides hf_config_path model_class_overrides model_impl runner convert": (
         "another model in vLLM than the one that is trained"
     ),
     "kv_transfer_config kv_offloading_size": "a KV cache that outlives the weights that made it",
-    "offload_group_size": "offloading the weights that vLLM shares with the trainer",
+    "enable_eplb": "moving experts between ranks while vLLM generates",
+    "cpu_offload_gb offload_group_size": "offloading the weights that vLLM shares with the trainer",
 }
 OFF = {"model_impl": ("auto", "vllm"), "runner": ("auto", "generate"), "convert": ("auto", "none")}
 
@@ -63,9 +65,10 @@ NO_EFFECT = {
     "mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin "
     "skip_mm_profiling video_pruning_rate mm_tensor_ipc mm_ipc_gpu_memory_gb "
     "disable_chunked_mm_input enable_mm_processor_stats ec_transfer_config": "prompts are text",
-    "max_loras max_lora_rank default_mm_loras fully_sharded_loras max_cpu_loras lora_dtype "
-    "lora_target_modules enable_tower_connector_lora specialize_active_lora "
-    "enable_mixed_moe_lora_format enable_moe_shared_loras": "LoRA is off",
+    "enable_sleep_mode": "training reuses vLLM's memory without it",
+    "enable_lora max_loras max_lora_rank default_mm_loras fully_sharded_loras max_cpu_loras "
+    "lora_dtype lora_target_modules enable_tower_connector_lora specialize_active_lora "
+    "enable_mixed_moe_lora_format enable_moe_shared_loras": "hybrid3d applies adapters itself",
     "mamba_config mamba_backend enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds "
     "kv_sharing_fast_prefill pooler_config": "no supported model has such layers",
     "mamba_block_size mamba_cache_mode": "recurrent states are not kept in the prefix cache",
@@ -84,24 +87,18 @@ NO_EFFECT = {
 }
 
 
-def check_vllm_arguments(arguments: dict[str, Any]) -> dict[str, str]:
-    """Raise an InputError for a vLLM argument that is reserved or unsupported.
+def why_argument_is_idle(name: str, value: Any) -> str:
+    """Return why an argument of vLLM's has no effect, or "" if it acts.
 
-    Return a dict from the config key of each argument that has no effect to the reason why.
+    One that is reserved or unsupported raises an InputError.
     """
-    reasons = {}
-    for name, value in arguments.items():
-        if name in RESERVED.split():
-            raise InputError(f"{SECTION}.{name} is set by hybrid3d, from its own keys")
-        if feature := _row(UNSUPPORTED, name):
-            if value and value not in OFF.get(name, ()):
-                raise InputError(
-                    f"{SECTION}.{name}={shorten(value)}: hybrid3d does not support {feature}"
-                )
-            reasons[f"{SECTION}.{name}"] = "that is what vLLM does anyway"
-        elif reason := _row(NO_EFFECT, name):
-            reasons[f"{SECTION}.{name}"] = reason
-    return reasons
+    if name in RESERVED.split():
+        raise InputError(f"{SECTION}.{name} is set by hybrid3d, from its own keys")
+    if not (feature := _row(UNSUPPORTED, name)):
+        return _row(NO_EFFECT, name) or ""
+    if value and value not in OFF.get(name, ()):
+        raise InputError(f"{SECTION}.{name}={shorten(value)}: hybrid3d does not support {feature}")
+    return "that is what vLLM does anyway"
 
 
 def with_whole_cache_bytes(arguments: dict[str, Any]) -> dict[str, Any]:

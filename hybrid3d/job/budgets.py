@@ -21,12 +21,12 @@ def read_budget(section: Any, key: str, prefix: str, layout: Layout) -> Budget:
     return Budget(tokens, sequences_per_rank(section, key, prefix, layout.cp_groups))
 
 
-def sequences_per_rank(section: Any, key: str, prefix: str, dp: int) -> int:
-    """Return a micro-batch's fixed number of sequences, which is set per GPU or over all of DP."""
+def sequences_per_rank(section: Any, key: str, prefix: str, dp: int) -> int | None:
+    """Return a micro-batch's number of sequences, if that is set per GPU or over all of DP."""
     per_gpu, total = micro_batch_sizes(section, prefix)
     name = f"{key}.{prefix}micro_batch_size"
-    if bool(per_gpu) == bool(total):
+    if per_gpu and total:
         raise InputError(f"without use_dynamic_bsz, set one of {name}_per_gpu and {name}")
     if total and total % dp:
         raise InputError(f"{name}={total} sequences cannot be split over {dp} DP ranks")
-    return per_gpu or total // dp
+    return per_gpu or (total and total // dp)

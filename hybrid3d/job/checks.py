@@ -1,12 +1,10 @@
 """Refuses settings that are each valid alone but contradict one another or the models."""
 
-import re
-from operator import attrgetter
-
 from hybrid3d.config import Config
-from hybrid3d.config.algorithms import BUILT_IN
-from hybrid3d.config.keys import ROLLOUT, full, path_key
-from hybrid3d.config.limits import MAX_RESPONSES, shorten
+from hybrid3d.config.algorithms import unknown_algorithms
+from hybrid3d.config.correction import rejection_rules
+from hybrid3d.config.keys import ROLLOUT, path_key
+from hybrid3d.config.limits import MAX_RESPONSES
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import Role
 from hybrid3d.job.schedule import schedule_of
@@ -69,12 +67,15 @@ def check_lengths(config: Config, roles: dict[str, Role]) -> None:
 def check_algorithm(config: Config) -> None:
     """Refuse an unknown estimator or loss, and algorithm settings that cannot work together."""
     algorithm, extras = config.algorithm, config.reward.reward_kwargs
-    for key, names in BUILT_IN.items():
-        name = attrgetter(full(key))(config)
-        if name not in names and not re.fullmatch(r".+[.:]\w+", name):
-            raise InputError(
-                f"{full(key)}={shorten(name)} is none of {', '.join(names)}, nor file.py:function"
-            )
+    if unknown := unknown_algorithms(config):
+        raise InputError("\n".join(unknown))
+    keys, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
+    if algorithm.adv_estimator == "gdpo" and (not keys or len(weights) not in (0, len(keys))):
+        raise InputError(
+            "gdpo needs algorithm.gdpo_reward_keys, which lists keys that the reward function "
+            "returns, and either no algorithm.gdpo_reward_weights or one for each"
+        )
+    rejection_rules(algorithm.rollout_correction)
     if algorithm.adv_estimator == "gae" and config.uses_rewards and not config.critic.enable:
         raise InputError("algorithm.adv_estimator=gae needs critic.enable=true")
     filtering = algorithm.filter_groups

@@ -8,7 +8,7 @@ from hybrid3d.config.keys import ROLE_KEYS, ROLLOUT
 from hybrid3d.config.messages import as_written
 from hybrid3d.errors import InputError
 from hybrid3d.job import checks
-from hybrid3d.job.layouts import CP, why_not_generating
+from hybrid3d.job.layouts import CP, GENERATION_EP, why_not_generating
 from hybrid3d.job.notices import model_notices
 from hybrid3d.job.role import Role
 from hybrid3d.job.roles import Reader, read_model, resolve_roles
@@ -55,6 +55,8 @@ class Job:
                     f"{self.config.spelt.get(key, key)}={wanted} does not divide the {dp} ranks "
                     f"that TP and PP leave, so CP is {role.layout.cp}"
                 )
+        if self.config.generates and self.config.rollout.expert_parallel_size < self.generation.ep:
+            found.append(f"{GENERATION_EP} is raised to the generation TP, {self.generation.tp}")
         return found + self.fallbacks.notices()
 
 
@@ -77,6 +79,7 @@ def resolve_in_place(config: Config, ranks: int, read: Reader, fallbacks: Fallba
     """
     fallbacks.apply(config)
     tp, ep = config.rollout.tensor_model_parallel_size, config.rollout.expert_parallel_size
+    ep = max(ep, tp) if ep > 1 else 1  # As in verl, any size above 1 gives ranks whole experts.
     with as_written(config.spelt):
         checks.check_batch_sizes(config)
         checks.check_staleness(config)

@@ -82,7 +82,7 @@ def _expert_sizes(parallel: Parallel, key: str, model: ModelSpec, ranks: int) ->
         if ep > 1 or parallel.expert_tensor_parallel_size not in (None, 1, tp):
             raise InputError(f"{ep_key if ep > 1 else tp_key} is set, but the model has no experts")
         return 1, 1
-    expert_tp = parallel.expert_tensor_parallel_size or tp
+    expert_tp = parallel.expert_tensor_parallel_size or gcd(tp, max(1, ranks // ep))
     for name, size, what, whole in (
         (ep_key, ep, "the model's experts", model.moe.num_experts),
         *((tp_key, expert_tp, *each) for each in model.moe.split_sizes(model.hidden_size).items()),

@@ -67,6 +67,9 @@ class Role:
     update_budget: Budget | None = None
     recompute: bool = False
     replay_routing: bool = False
+    sum_pi_squared: bool = (
+        False  # Passes without gradients also give the sum of squared probabilities.
+    )
     offload_activations: bool = False
 
     def trains(self, parameter: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.config import Config
+from hybrid3d.config.algorithms import TOKEN_BASELINES
 from hybrid3d.config.defaults import micro_batch_sizes
 from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT, TEACHER, path_key
 from hybrid3d.config.schema import LogProbPass, Trained
@@ -119,10 +120,12 @@ def _training_fields(section: Trained, key: str, layout: Layout, config: Config)
 
 def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role, Role | None]:
     folder, model = read_role(config, "actor", read)
-    if (replay := config.actor.router_replay.mode == "R3") and not model.moe:
+    if (replay := config.actor.router_replay.mode != "disabled") and not model.moe:
         raise InputError(f"{ACTOR}.router_replay.mode is set, but the model has no experts")
     if replay and all(x.mixer.sliding_window or not x.mixer.rope for x in model.layer_counts):
         raise InputError(f"{ACTOR}.router_replay.mode needs a layer with full attention")
+
+    baselines = config.uses_rewards and config.algorithm.adv_estimator in TOKEN_BASELINES
 
     def role(name: str, key: str, section: Any, passes: LogProbPass, passes_key: str) -> Role:
         layout = training_layout(section.megatron, key, model, ranks)
@@ -138,6 +141,7 @@ def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role
             section.entropy_from_logits_with_chunking,
             recompute=name == "actor" and config.model.enable_gradient_checkpointing,
             replay_routing=name == "actor" and replay,
+            sum_pi_squared=name == "actor" and baselines,
             **(_training_fields(section, key, layout, config) if name == "actor" else {}),
         )
 

@@ -1,5 +1,6 @@
 """Lists the sizes of well-known models, so that they can be planned and benchmarked offline."""
 
+import re
 from typing import Any
 
 SIZES = (
@@ -60,6 +61,8 @@ KNOWN = {
     "Qwen/Qwen2.5-72B": config("qwen2", 80, 8192, 29568, 64, 8, 152064, 32768),
     "meta-llama/Meta-Llama-3-8B": config("llama", 32, 4096, 14336, 32, 8, 128256, 8192),
     "meta-llama/Meta-Llama-3-70B": config("llama", 80, 8192, 28672, 64, 8, 128256, 8192),
+    "Qwen/Qwen3-8B": config("qwen3", 36, 4096, 12288, 32, 8, 151936, 40960, head_dim=128),
+    "Qwen/Qwen3-32B": config("qwen3", 64, 5120, 25600, 64, 8, 151936, 40960, head_dim=128),
     "Qwen/Qwen3-30B-A3B": config(
         "qwen3_moe", 48, 2048, 6144, 32, 4, 151936, 40960, moe_intermediate_size=768, **QWEN3_MOE
     ),
@@ -80,5 +83,5 @@ KNOWN = {
 
 
 def known_config(hub_id: str) -> dict[str, Any] | None:
-    """Return the config of a well-known model or of its Instruct variant, or None for any other."""
-    return KNOWN.get(hub_id.removesuffix("-Instruct"))
+    """Return the config of a well-known model or of a variant of its size, or else None."""
+    return KNOWN.get(re.sub(r"-(Base|Instruct(-2507)?)$", "", hub_id))

@@ -1,16 +1,19 @@
-"""Write metrics to TensorBoard and WandB, and phase timings to a Chrome trace."""
+"""Write metrics to TensorBoard, WandB, MLflow and SwanLab, and phase timings to a Chrome trace."""
 
 import json
 import os
+import re
+import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid3d.config import Config
 from hybrid3d.errors import InputError
 
-SAMPLES = "val/generations"
+SAMPLES, SAMPLE_COLUMNS = "val/generations", ("input", "output", "score")
 
 
 class Span(NamedTuple):
@@ -89,6 +92,22 @@ class TensorBoard:
         self._writer.close()
 
 
+def _rows(answers: list[Answer]) -> list[list[Any]]:
+    return [[str(each.question), each.text, each.score] for each in answers]
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:21]  # SwanLab's ids have this length.
+
+
+def _run_id(folder: Path, make: Callable[[], str]) -> str:
+    """Return the id that a board knows this run by. `make` is called only at the first start."""
+    if not (path := folder / "id").exists():
+        folder.mkdir(exist_ok=True)
+        path.write_text(make())
+    return path.read_text()
+
+
 def check_wandb() -> None:
     """Refuse a run that could not log in to WandB."""
     import wandb
@@ -115,13 +134,11 @@ class WandB:
     def __init__(self, config: Config, folder: Path, step: int) -> None:
         import wandb
 
-        if not (path := folder / "wandb/id").exists():
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+        name = _run_id(folder / "wandb", lambda: os.environ.get("WANDB_RUN_ID") or _new_id())
         self._run = wandb.init(
             project=config.trainer.project_name,
             name=config.trainer.experiment_name,
-            id=path.read_text(),
+            id=name,
             resume="allow",
             dir=folder,
             config=config.model_dump(mode="json"),
@@ -135,11 +152,92 @@ class WandB:
     def log_samples(self, step: int, answers: list[Answer]) -> None:
         import wandb
 
-        rows = [[str(each.question), each.text, each.score] for each in answers]
-        self._run.log({"step": step, SAMPLES: wandb.Table(["input", "output", "score"], rows)})
+        self._run.log({"step": step, SAMPLES: wandb.Table([*SAMPLE_COLUMNS], _rows(answers))})
 
     def close(self) -> None:
         self._run.finish()
 
 
-BOARDS: dict[str, type[TensorBoard | WandB]] = {"tensorboard": TensorBoard, "wandb": WandB}
+class MLflow:
+    """Logs metrics to MLFLOW_TRACKING_URI, or else to a database in the run's folder."""
+
+    def __init__(self, config: Config, folder: Path, step: int) -> None:
+        from mlflow import MlflowClient
+
+        trainer, own = config.trainer, (folder / "mlflow").absolute()
+        own.mkdir(exist_ok=True)
+        server = os.environ.get("MLFLOW_TRACKING_URI")
+        self._client = client = MlflowClient(server or f"sqlite:///{own / 'mlflow.db'}")
+
+        def create_run() -> str:
+            if found := client.get_experiment_by_name(trainer.project_name):
+                experiment = found.experiment_id
+            else:
+                artifacts = None if server else own.as_uri()
+                experiment = client.create_experiment(trainer.project_name, artifacts)
+            return client.create_run(experiment, run_name=trainer.experiment_name).info.run_id
+
+        self._id = _run_id(own, lambda: os.environ.get("MLFLOW_RUN_ID") or create_run())
+        client.update_run(self._id, status="RUNNING")
+        client.log_dict(self._id, config.model_dump(mode="json"), "config.json")
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        """Log the metrics, with the characters replaced that MLflow refuses in their names."""
+        from mlflow.entities import Metric
+
+        names = (
+            re.sub(r"[^\w/. -]|/(?=[/.]|$)", "_", name.replace("@", "_at_")) for name in metrics
+        )
+        now, values = int(1e3 * time.time()), metrics.values()
+        rows = [Metric(n[:250], float(x), now, step) for n, x in zip(names, values, strict=True)]
+        self._client.log_batch(self._id, rows)
+
+    def log_samples(self, step: int, answers: list[Answer]) -> None:
+        table = {"columns": SAMPLE_COLUMNS, "data": _rows(answers)}
+        self._client.log_dict(self._id, table, f"{SAMPLES}/{step}.json")
+
+    def close(self) -> None:
+        self._client.set_terminated(self._id)
+
+
+class SwanLab:
+    """Logs metrics to SwanLab. Its own variables, such as SWANLAB_MODE, apply."""
+
+    def __init__(self, config: Config, folder: Path, step: int) -> None:
+        import swanlab
+
+        self._run = swanlab.init(
+            project=config.trainer.project_name,
+            name=config.trainer.experiment_name,
+            id=_run_id(folder / "swanlab", _new_id),
+            resume="allow",
+            log_dir=os.environ.get("SWANLAB_LOG_DIR") or str(folder / "swanlab"),
+            config=config.model_dump(mode="json"),
+        )
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(metrics, step=step)
+
+    def log_samples(self, step: int, answers: list[Answer]) -> None:
+        import swanlab
+
+        texts = [swanlab.Text(f"{q}\n\n{text}", caption=f"score {x:g}") for q, x, text in answers]
+        self._run.log({SAMPLES: texts}, step=step)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+Board = TensorBoard | WandB | MLflow | SwanLab
+BOARDS: dict[str, type[Board]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WandB,
+    "mlflow": MLflow,
+    "swanlab": SwanLab,
+}
+
+
+def open_boards(config: Config, folder: Path, step: int) -> list[Board]:
+    """Open the boards that `trainer.logger` names, of those whose packages are installed."""
+    names = (name for name in BOARDS if name in config.trainer.logger and find_spec(name))
+    return [BOARDS[name](config, folder, step) for name in names]

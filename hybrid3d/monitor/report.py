@@ -1,4 +1,4 @@
-"""Report a run's metrics to the console, metrics.jsonl, TensorBoard and WandB."""
+"""Report a run's metrics to the console, metrics.jsonl, and boards such as TensorBoard."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.dump import dump_config
 from hybrid3d.monitor.advice import Advice
-from hybrid3d.monitor.boards import BOARDS, Answer, Span, extend_timeline
+from hybrid3d.monitor.boards import Answer, Span, extend_timeline, open_boards
 from hybrid3d.monitor.dumps import without_nan
 from hybrid3d.monitor.episodes import transcript
 from hybrid3d.parallel_state.world import World
@@ -61,8 +61,7 @@ class Report:
         log.info(f"writing to {self._folder}")
         with self.writing(self._folder):
             (self._folder / "config.yaml").write_text(dump_config(config), "utf-8")
-            chosen = (board for name, board in BOARDS.items() if name in config.trainer.logger)
-            self._boards = [board(config, self._folder, step) for board in chosen]
+            self._boards = open_boards(config, self._folder, step)
         if rows := read_metrics(self._folder):
             self._row = {k: math.nan if v is None else v for k, v in rows[-1].items()}
             self._row_start = (self._folder / METRICS).read_bytes().rfind(b"\n", 0, -1) + 1

@@ -150,7 +150,7 @@ def switch_seconds(job: Job, cluster: Cluster, received_bytes: float) -> float:
 
 def step(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> dict[str, float]:
     """Estimate the seconds of each phase of a step, given the bytes of a rank's KV cache."""
-    seconds = {}
+    seconds, algorithm = {}, job.config.algorithm
     if job.config.generates:
         received = item_bytes(job) * sizes.lacking(job.actor.model, job.generation, 0)
         seconds["switch"] = switch_seconds(job, cluster, received) / LINK_EFFICIENCY
@@ -165,8 +165,9 @@ def step(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> dict[str
             continue
         mini = trained.ppo_mini_batch_size
         # The first mini-batch's old log-probs come from its own update, and need no forward pass.
-        skips_first = name == "actor" and not job.config.algorithm.use_kl_in_reward
-        seconds[f"{name} pass"] = whole * (1 - mini / load.prompts * skips_first)
+        skips_first = name == "actor" and not (algorithm.use_kl_in_reward or role.sum_pi_squared)
+        skipped = 1 if algorithm.rollout_correction.bypass_mode else mini / load.prompts
+        seconds[f"{name} pass"] = whole * (1 - skipped * skips_first)
         if role.model.lora and job.config.needs_reference:
             seconds[f"{name} pass"] += whole
         updates = load.prompts // mini * trained.ppo_epochs

@@ -8,18 +8,16 @@ from torch import Tensor
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config import Config
+from hybrid3d.config.algorithms import FIXED_AGGREGATION, TOKEN_BASELINES
+from hybrid3d.ppo.correction import accepted, importance_weights
 from hybrid3d.ppo.distillation import divergence
+from hybrid3d.ppo.estimation import reward_components
 from hybrid3d.ppo.kl import kl_estimate
-from hybrid3d.ppo.losses import (
-    FIXED_AGGREGATION,
-    POLICY_LOSSES,
-    PolicyInputs,
-    PolicyLoss,
-    importance_weights,
-    vanilla,
-)
+from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyInputs, PolicyLoss, vanilla
 from hybrid3d.training.agreement import check_log_probs
 from hybrid3d.training.learner import Learner, Metrics, Terms
+
+COMPONENT = "reward/"  # begins the names of the columns that hold the reward's components
 
 
 class Actor:
@@ -32,8 +30,8 @@ class Actor:
     def __init__(self, learner: Learner, loss: PolicyLoss, config: Config) -> None:
         self.learner, self._policy_loss, self._config = learner, loss, config
         self._correction = config.algorithm.rollout_correction
-        self._normalises = bool(
-            self._correction.rollout_is and self._correction.rollout_is_batch_normalize
+        self._normalises = (
+            self._correction.weights_the_loss and self._correction.rollout_is_batch_normalize
         )
         self._importance_scale = 1.0
         self._computed: set[int] = set()  # the responses that have old log-probs
@@ -42,10 +40,16 @@ class Actor:
     def needs_all_log_probs_first(self) -> bool:
         """Whether every response needs its old log-probs before the first update.
 
-        That is so with a KL penalty in the reward, or with batch-normalised importance weights.
+        That is so with a KL penalty in the reward, with an estimator that may read them, or with
+        batch-normalised importance weights.
         """
-        in_reward = self._config.algorithm.use_kl_in_reward and self._config.uses_rewards
-        return in_reward or self._normalises
+        algorithm = self._config.algorithm
+        reads = (
+            algorithm.adv_estimator in TOKEN_BASELINES or not algorithm.adv_estimator.isidentifier()
+        )
+        return self._normalises or (
+            self._config.uses_rewards and (algorithm.use_kl_in_reward or reads)
+        )
 
     def add_old_log_probs(self, batch: Batch, step: int) -> None:
         """Compute the old log-probs of all responses, and check them against vLLM's."""
@@ -56,20 +60,24 @@ class Actor:
         """Compute the old log-probs that are needed outside the first mini-batch.
 
         The first mini-batch gets its own from its update. Does nothing if the batch has them.
+        Bypass mode needs none, and has only the first mini-batch's, for the check and the metrics.
         """
         if not hasattr(batch.tokens, "old_log_probs"):
             first, needed = (
                 set(self.learner.mini_batches(batch, step)[0]),
                 self._needed(batch, step),
             )
-            self._compute(batch, [i for i in range(len(batch)) if needed[i] and i not in first])
+            later = [i for i in range(len(batch)) if needed[i] and i not in first]
+            self._compute(batch, [] if self._correction.bypass_mode else later)
 
     def update(self, batch: Batch, step: int) -> Metrics:
         """Update the actor on each mini-batch of the step."""
-        needed, mode = self._needed(batch, step), self._config.actor.policy_loss.loss_mode
+        needed, mode = self._needed(batch, step), self._config.policy_loss
         missing: list[int] = []  # the current mini-batch's, if it has no old log-probs yet
         if self._normalises:
-            self._importance_scale = 1 / self._mean_importance(batch)
+            self._importance_scale = 1 / (self._mean_importance(batch) or 1)
+        for name, values in reward_components(batch).items() if mode not in POLICY_LOSSES else ():
+            setattr(batch.tokens, COMPONENT + name, batch.responses.spread(values.float()))
 
         def mini_batches() -> Iterator[Batch]:
             for indices in self.learner.mini_batches(batch, step):
@@ -77,6 +85,8 @@ class Actor:
                 mini.tokens.policy_weights = self.learner.weights(mini, FIXED_AGGREGATION.get(mode))
                 mini = mini.select([place for place, i in enumerate(indices) if needed[i]])
                 missing[:] = [i for i in indices if needed[i] and i not in self._computed]
+                if self._correction.bypass_mode and self._computed:
+                    missing.clear()
                 if missing:
                     del mini.tokens.old_log_probs
                 yield mini
@@ -93,19 +103,48 @@ class Actor:
         return batch if len(self._computed) == len(batch) else batch.select(sorted(self._computed))
 
     def objective(self, outputs: Tensor, tokens: PerToken, responses: Ragged) -> Terms:
-        """Combine the loss from rewards and the loss from teachers, for each token."""
-        old, config = getattr(tokens, "old_log_probs", outputs[0].detach()), self._config
+        """Combine the losses from rewards and from teachers, for the tokens that are accepted."""
+        correction, current = self._correction, outputs[0].detach()
+        corrected = old = getattr(tokens, "old_log_probs", current)
+        if correction.bypass_mode:
+            corrected, old = current, tokens.rollout_log_probs
+        gap = corrected - tokens.rollout_log_probs
+        scale: Tensor | float = 1.0  # of each token's policy gradient
+        if correction.weights_the_loss:
+            scale = importance_weights(gap, responses, correction) * self._importance_scale
+        if not correction.rollout_rs:
+            return self._terms(outputs, old, scale, tokens, responses)
+        kept = accepted(gap, responses, correction)
+        weights = {name: getattr(tokens, name) * kept for name in ("weights", "policy_weights")}
+        terms = self._terms(outputs, old, scale, PerToken(**vars(tokens) | weights), responses)
+        rejected = {"rollout_corr/rollout_rs_masked_fraction": ~kept}
+        return terms._replace(means=terms.means | rejected)
+
+    def _terms(
+        self,
+        outputs: Tensor,
+        old: Tensor,
+        scale: Tensor | float,
+        tokens: PerToken,
+        responses: Ragged,
+    ) -> Terms:
+        config, inputs = self._config, (outputs, old, scale, tokens, responses)
         if not config.distillation.enabled:
-            return self._from_rewards(outputs, old, tokens, responses)
-        taught = self._from_teachers(outputs, old, tokens, responses)
+            return self._from_rewards(*inputs)
+        taught = self._from_teachers(*inputs)
         if not config.uses_rewards:
             return taught
-        loss, sums, means, _ = self._from_rewards(outputs, old, tokens, responses)
+        loss, sums, means, _ = self._from_rewards(*inputs)
         loss = loss + config.distillation.distillation_loss.distillation_loss_coef * taught.loss
         return Terms(loss, sums | taught.sums, means | taught.means, taught.extremes)
 
     def _from_teachers(
-        self, outputs: Tensor, old: Tensor, tokens: PerToken, responses: Ragged
+        self,
+        outputs: Tensor,
+        old: Tensor,
+        scale: Tensor | float,
+        tokens: PerToken,
+        responses: Ragged,
     ) -> Terms:
         """Differentiate the divergence from the teacher, or use it as a negative advantage."""
         config = self._config.distillation.distillation_loss
@@ -114,45 +153,41 @@ class Actor:
             inputs = PolicyInputs(outputs[0], old, -values.detach(), responses)
             clips = config.model_dump(include={"clip_ratio_low", "clip_ratio_high"})
             terms, clipped = vanilla(inputs, self._config.actor.model_copy(update=clips))
-            terms, means = self._corrected(terms, old, tokens, responses), means | clipped
+            terms, means = terms * scale, means | clipped
         means = {f"distillation/{name}": value for name, value in means.items()}
         loss = tokens.weights * terms
         return Terms(loss, {"distillation/loss": loss}, means, {"distillation/loss": values})
 
-    def _corrected(self, terms: Tensor, old: Tensor, tokens: PerToken, responses: Ragged) -> Tensor:
-        """Weight a policy gradient's terms for the gap between vLLM's policy and the trainer's."""
-        if not self._correction.rollout_is:
-            return terms
-        return terms * self._importance(old, tokens, responses) * self._importance_scale
-
     def _from_rewards(
-        self, outputs: Tensor, old: Tensor, tokens: PerToken, responses: Ragged
+        self,
+        outputs: Tensor,
+        old: Tensor,
+        scale: Tensor | float,
+        tokens: PerToken,
+        responses: Ragged,
     ) -> Terms:
         """Combine the policy loss, the entropy bonus and the KL loss for each token."""
-        config, (log_probs, entropy) = self._config.actor, outputs[:2]
-        terms, means = self._policy_loss(
-            PolicyInputs(log_probs, old, tokens.advantages, responses), config
-        )
-        loss = tokens.policy_weights * self._corrected(terms, old, tokens, responses)
+        config, (log_probs, entropy), columns = self._config.actor, outputs[:2], vars(tokens)
+        components = {
+            k.removeprefix(COMPONENT): v for k, v in columns.items() if k.startswith(COMPONENT)
+        }
+        more = entropy, tokens.rollout_log_probs, columns.get("ref_log_probs"), components
+        inputs = PolicyInputs(log_probs, old, tokens.advantages, responses, *more)
+        terms, means = self._policy_loss(inputs, config)
+        loss = tokens.policy_weights * (terms * scale)
         sums, means = {"pg_loss": loss}, means | {"ppo_kl": old - log_probs}
         if config.entropy_coeff:
             loss = loss - config.entropy_coeff * tokens.weights * entropy
         if config.use_kl_loss:
             kl = kl_estimate(log_probs, tokens.ref_log_probs, config.kl_loss_type)
-            sums["kl_loss"], means["kl_coef"] = (
-                tokens.weights * kl,
-                torch.tensor(config.kl_loss_coef),
-            )
+            sums["kl_loss"] = tokens.weights * kl
+            means["kl_coef"] = torch.tensor(config.kl_loss_coef)
             loss = loss + config.kl_loss_coef * sums["kl_loss"]
         return Terms(loss, sums, means)
 
-    def _importance(self, old: Tensor, tokens: PerToken, responses: Ragged) -> Tensor:
-        weights = importance_weights(old, tokens.rollout_log_probs, responses, self._correction)
-        return weights.clamp(max=self._correction.rollout_is_threshold)
-
     def _mean_importance(self, batch: Batch) -> float:
-        weights = self._importance(batch.tokens.old_log_probs, batch.tokens, batch.responses)
-        sums = batch.sum_per_response(weights)
+        gap = batch.tokens.old_log_probs - batch.tokens.rollout_log_probs
+        sums = batch.sum_per_response(importance_weights(gap, batch.responses, self._correction))
         if self._correction.rollout_is == "sequence":
             return (sums / batch.lengths).mean().item()
         return (sums.sum() / batch.lengths.sum()).item()
@@ -164,7 +199,7 @@ class Actor:
         always kept, so that its log-probs can be checked against vLLM's.
         """
         config = self._config.actor
-        skips = config.skip_zero_advantages and config.policy_loss.loss_mode in POLICY_LOSSES
+        skips = config.skip_zero_advantages and self._config.policy_loss in POLICY_LOSSES
         if (
             not skips
             or config.use_kl_loss
@@ -179,6 +214,8 @@ class Actor:
     def _compute(self, batch: Batch, indices: list[int]) -> None:
         tokens = batch.tokens
         tokens.old_log_probs, tokens.entropy = torch.zeros(2, len(tokens.rollout_log_probs))
+        if self.learner.engine.role.sum_pi_squared:
+            tokens.sum_pi_squared = torch.zeros_like(tokens.entropy)
         self._computed = set()
         if indices:
             part = Batch([batch.trajectories[index] for index in indices], batch.world)
@@ -187,6 +224,8 @@ class Actor:
     def _record(self, batch: Batch, indices: list[int], outputs: Tensor) -> None:
         tokens = batch.tokens_of(indices)
         batch.tokens.old_log_probs[tokens], batch.tokens.entropy[tokens] = outputs[:2]
+        if self.learner.engine.role.sum_pi_squared:
+            batch.tokens.sum_pi_squared[tokens] = outputs[-1]
         self._computed.update(indices)
 
     def _check(self, batch: Batch, step: int) -> None:

@@ -20,5 +20,5 @@ def choose_algorithm(config: Config) -> Functions:
     loss_key = "actor_rollout_ref.actor.policy_loss.loss_mode"
     return Functions(
         choose(ESTIMATORS, config.algorithm.adv_estimator, "algorithm.adv_estimator"),
-        choose(POLICY_LOSSES, config.actor.policy_loss.loss_mode, loss_key),
+        choose(POLICY_LOSSES, config.policy_loss, loss_key),
     )

@@ -1,5 +1,9 @@
 """Running an advantage estimator on a batch whose tokens are spread over the ranks."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,8 +11,42 @@ from hybrid3d.batch.batch import Batch
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config.schema import Algorithm
 from hybrid3d.errors import StepError, describe_exception
-from hybrid3d.ppo.advantages import ESTIMATORS, Estimator, Outcomes
+from hybrid3d.monitor.validation import numbers
+from hybrid3d.ppo.advantages import ESTIMATORS, Estimator, Outcomes, gdpo, optimal_token_baseline
 from hybrid3d.ppo.kl import kl_estimate
+
+COLUMNS = [
+    "values",
+    "rollout_log_probs",
+    "ref_log_probs",
+    "old_log_probs",
+    "entropy",
+    "sum_pi_squared",
+]
+
+
+def reward_components(batch: Batch) -> dict[str, Tensor]:
+    """Return each number that the reward has, per response. It is NaN where a response lacks it."""
+    rewards = (each.reward for each in batch.trajectories)
+    rows = [numbers({"score": each.score, **each.details, **each.parts}) for each in rewards]
+    return {
+        name: torch.tensor([row.get(name, math.nan) for row in rows], dtype=torch.float64)
+        for name in dict.fromkeys(name for row in rows for name in row)
+    }
+
+
+def _checked(components: Mapping[str, Tensor], batch: Batch, keys: list[str]) -> dict[str, Tensor]:
+    """Return GDPO's components, with 0 where a timeout or a failed agent has been scored 0."""
+    stand_ins = torch.tensor([each.reward.timed_out or each.failed for each in batch.trajectories])
+    missing = torch.full_like(batch.scores, math.nan)
+    found = {name: components.get(name, missing).masked_fill(stand_ins, 0) for name in keys}
+    for name, values in found.items():
+        for index in (~values.isfinite()).nonzero().flatten().tolist():
+            raise StepError(
+                f"algorithm.gdpo_reward_keys: for {batch.trajectories[index].prompt.where} the "
+                f"reward has no finite {name!r}; its keys are {', '.join(components)}"
+            )
+    return found
 
 
 def add_rewards(batch: Batch, config: Algorithm, kl_coefficient: float) -> float | None:
@@ -28,16 +66,24 @@ def add_rewards(batch: Batch, config: Algorithm, kl_coefficient: float) -> float
 
 def add_advantages(batch: Batch, estimator: Estimator, config: Algorithm) -> None:
     """Compute per-token `advantages` and `returns` and add them to the batch. A collective."""
-    tokens = batch.tokens
-    values = tokens.values.double() if hasattr(tokens, "values") else None
-    baselines = torch.tensor([each.baseline for each in batch.trajectories], dtype=torch.float64)
+    tokens, is_custom = batch.tokens, estimator not in ESTIMATORS.values()
+    wanted = COLUMNS if is_custom or estimator is optimal_token_baseline else ["values"]
+    columns = {name: getattr(tokens, name).double() for name in wanted if hasattr(tokens, name)}
     own = Outcomes(
-        tokens.rewards, batch.responses, batch.groups, values, baselines, batch.world.sum
+        tokens.rewards,
+        batch.responses,
+        batch.groups,
+        baselines=torch.tensor([each.baseline for each in batch.trajectories], dtype=torch.float64),
+        all_reduce=batch.world.sum,
+        components=reward_components(batch) if is_custom or estimator is gdpo else {},
+        **columns,
     )
-    if estimator in ESTIMATORS.values():
-        advantages, returns = estimator(own, config)
-    else:
+    if estimator is gdpo:
+        own = own._replace(components=_checked(own.components, batch, config.gdpo_reward_keys))
+    if is_custom:
         advantages, returns = _on_the_whole_step(batch, own, estimator, config)
+    else:
+        advantages, returns = estimator(own, config)
     tokens.advantages, tokens.returns = advantages.float(), returns.float()
     means = batch.sum_per_response(tokens.advantages) / batch.lengths
     for trajectory, mean in zip(batch.trajectories, means.tolist(), strict=True):
@@ -51,7 +97,8 @@ def _on_the_whole_step(
 
     Returns the advantages and returns of this rank's tokens, as [2, tokens].
     """
-    world, columns = batch.world, [x for x in (own.rewards, own.values) if x is not None]
+    names = [name for name in ("rewards", *COLUMNS) if getattr(own, name) is not None]
+    world, columns = batch.world, [getattr(own, name) for name in names]
     shares = world.gather_on_rank0((batch.own, torch.stack(columns).numpy()))
     results: list[Tensor] = []
 
@@ -61,11 +108,10 @@ def _on_the_whole_step(
         whole = torch.empty(len(columns), len(responses.run), dtype=torch.float64)
         for place, (_, values) in zip(places, shares, strict=True):
             whole[:, place] = torch.from_numpy(values)
-        critic = whole[1] if len(columns) > 1 else None
+        fields: dict[str, Any] = dict(zip(names, whole, strict=True))
+        step = own._replace(responses=responses, all_reduce=lambda x: x, **fields)
         try:
-            found = estimator(
-                Outcomes(whole[0], responses, own.groups, critic, own.baselines), config
-            )
+            found = estimator(step, config)
             if [x.shape for x in found] != [whole[0].shape] * 2:
                 raise ValueError("it must return advantages and returns, with one item per token")
         except Exception as error:

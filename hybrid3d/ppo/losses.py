@@ -1,22 +1,28 @@
 """Policy and value losses, as pure functions that give one term per token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybrid3d.batch.ragged import Ragged
-from hybrid3d.config.schema import Actor, RolloutCorrection
+from hybrid3d.config.schema import Actor
 
 
 class PolicyInputs(NamedTuple):
     """A policy loss's input: flat per-token tensors, in which no response is cut in two."""
 
-    log_probs: Tensor  # the only one with a gradient
+    log_probs: Tensor  # This and the entropy have a gradient.
     old_log_probs: Tensor
     advantages: Tensor
     responses: Ragged
+    entropy: Tensor | None = None
+    rollout_log_probs: Tensor | None = None
+    ref_log_probs: Tensor | None = None
+    components: Mapping[
+        str, Tensor
+    ] = {}  # of the reward, repeated for each token; for custom losses
 
 
 # A loss per token, and further values per token whose means are logged under `actor/`.
@@ -57,24 +63,59 @@ def cispo(x: PolicyInputs, config: Actor) -> LossTerms:
     return -clipped * x.advantages * x.log_probs, {"pg_clipfrac": clipped != ratio}
 
 
-POLICY_LOSSES: dict[str, PolicyLoss] = {loss.__name__: loss for loss in (vanilla, gspo, cispo)}
-FIXED_AGGREGATION = {"gspo": "seq-mean-token-mean"}  # for the policy term only
+def sapo(x: PolicyInputs, config: Actor) -> LossTerms:
+    """Pass the ratio through a sigmoid gate in place of a clip (arXiv:2511.20347)."""
+    tau = torch.where(x.advantages > 0, config.tau_pos, config.tau_neg)
+    return -x.advantages * 4 / tau * (tau * (_ratio(x) - 1)).sigmoid(), {}
+
+
+def geo_mean(x: PolicyInputs, config: Actor) -> LossTerms:
+    """Take the geometric mean of a response's clipped ratios (GMPO, arXiv:2507.20673)."""
+    change, rising = x.log_probs - x.old_log_probs, x.advantages > 0
+    kept = torch.where(
+        rising, change.clamp(max=config.clip_ratio_high), change.clamp(min=-config.clip_ratio_low)
+    )
+    loss = -x.responses.mean(x.advantages) * x.responses.mean(kept).exp()
+    clipped = {"pg_clipfrac": rising, "pg_clipfrac_lower": x.advantages < 0}
+    return x.responses.spread(loss), {k: side & (kept != change) for k, side in clipped.items()}
+
+
+def gpg(x: PolicyInputs, config: Actor) -> LossTerms:
+    """Return the plain policy gradient's loss, with no ratio (arXiv:2504.02546)."""
+    return -x.advantages * x.log_probs, {}
+
+
+def _dppo(x: PolicyInputs, config: Actor, divergence: Tensor) -> LossTerms:
+    """Stop the tokens that have moved too far as their advantage asks (arXiv:2602.04879)."""
+    ratio, rising = _ratio(x).detach(), x.advantages > 0
+    stopped = torch.where(
+        rising,
+        (ratio > 1) & (divergence > config.clip_ratio_high),
+        (ratio < 1) & (divergence > config.clip_ratio_low),
+    )
+    weights = ratio.clamp(max=config.clip_ratio_c) * ~stopped
+    logged = {"pg_clipfrac": stopped, "pg_clipfrac_lower": (ratio > config.clip_ratio_c) & ~stopped}
+    return -weights * x.advantages * x.log_probs, logged
+
+
+def dppo_tv(x: PolicyInputs, config: Actor) -> LossTerms:
+    return _dppo(x, config, (x.log_probs.exp() - x.old_log_probs.exp()).abs())
+
+
+def dppo_kl(x: PolicyInputs, config: Actor) -> LossTerms:
+    """Bound the KL between the two policies' choices of the sampled token or of any other."""
+    old_rest, new_rest = (1e-8 - each.expm1() for each in (x.old_log_probs, x.log_probs))
+    of_token = x.old_log_probs.exp() * (x.old_log_probs - x.log_probs)
+    return _dppo(x, config, of_token + old_rest * (old_rest / new_rest).log())
+
+
+POLICY_LOSSES: dict[str, PolicyLoss] = {
+    loss.__name__: loss for loss in (vanilla, gspo, cispo, sapo, geo_mean, gpg, dppo_tv, dppo_kl)
+}
+POLICY_LOSSES["bypass_mode"] = vanilla
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> LossTerms:
     plain = (values - returns).square()
     clipped = (values.clamp(old_values - clip, old_values + clip) - returns).square()
     return torch.maximum(plain, clipped) / 2, {"vf_clipfrac": clipped > plain}
-
-
-def importance_weights(
-    old_log_probs: Tensor, rollout_log_probs: Tensor, responses: Ragged, config: RolloutCorrection
-) -> Tensor:
-    """Return each token's untruncated importance ratio, trainer probability over vLLM's.
-
-    With `rollout_is=sequence`, every token gets the ratio of its whole response.
-    """
-    gap = old_log_probs - rollout_log_probs
-    if config.rollout_is == "sequence":
-        gap = responses.spread(responses.sum(gap))
-    return gap.clamp(-20, 20).exp()

@@ -11,7 +11,7 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.monitor.episodes import episode_metrics
 from hybrid3d.monitor.validation import numbers
-from hybrid3d.ppo.losses import importance_weights
+from hybrid3d.ppo.correction import importance_ratios
 from hybrid3d.training.agreement import log_prob_gaps
 from hybrid3d.training.learner import Metrics
 
@@ -102,7 +102,7 @@ def agreement_metrics(batch: Batch, version: int, config: Config) -> Metrics:
     columns = {"gap": gap, "k3": gap.expm1() - gap, "chi2": (2 * gap).expm1()}
     columns |= {"p": p, "q": q, "p²": p**2, "q²": q**2, "d": (p - q).abs(), "d²": (p - q) ** 2}
     if (correction := config.algorithm.rollout_correction).rollout_is:
-        columns["is"] = importance_weights(old, rollout, batch.responses, correction)
+        columns["is"] = importance_ratios(gap, batch.responses, correction)
     found, count = batch.summarize(columns), int(batch.lengths.sum())
     mean = {name: summary.mean for name, summary in found.items()}
     metrics = {

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,12 +25,17 @@ log = logging.getLogger(__name__)
 POLICIES = {"skip": "left out of training", "zero": "scored 0"}
 
 
-def _arguments(trajectory: Trajectory, text: str | None, extra_fields: Any) -> tuple[Any, ...]:
+def reward_arguments(
+    config: Config, trajectory: Trajectory, text: str | None, extra_fields: Any
+) -> tuple[Any, ...]:
+    """Return the data source, the text, the ground truth and the extra info of a response."""
     prompt, added = (
         trajectory.prompt,
         {"num_turns": trajectory.num_turns, "rollout_reward_scores": {}},
     )
     extra = added | prompt.extra_info | dict(extra_fields or {})  # as verl adds them
+    if config.reward.reward_manager.name == "gdpo":
+        extra["experiment_name"] = config.trainer.experiment_name
     return prompt.data_source, text, prompt.ground_truth, extra
 
 
@@ -69,6 +75,7 @@ class Scorer:
         world: World,
     ) -> None:
         self._config, self._has_rule = config.reward, config.needs_rule_reward
+        self._arguments = partial(reward_arguments, config)
         self._on_failure = config.rollout.agent.on_failure
         self._pool, self._model, self._decode, self._world = pool, model, decode, world
         self._calls: WeakKeyDictionary[Trajectory, Future[Any]] = WeakKeyDictionary()
@@ -80,7 +87,7 @@ class Scorer:
             each.text = text
         if self._has_rule and not self._pool.batch_form:
             for each in filter(_needs_scoring, trajectories):
-                arguments = _arguments(each, each.text, each.extra_fields)
+                arguments = self._arguments(each, each.text, each.extra_fields)
                 self._calls[each] = self._pool.submit(each.prompt.where, *arguments)
 
     def finish(self, trajectories: Sequence[Trajectory]) -> None:
@@ -177,6 +184,6 @@ class Scorer:
         shares = self._world.gather_on_rank0({i: (t.text, t.extra_fields) for i, t in own.items()})
         if not (texts := {index: text for share in shares for index, text in share.items()}):
             return {}
-        rows = (_arguments(each, *texts[index]) for index, each in enumerate(trajectories))
+        rows = (self._arguments(each, *texts[index]) for index, each in enumerate(trajectories))
         whole = self._pool.submit("a batch", *map(list, zip(*rows, strict=True))).result()
         return dict(enumerate(whole or [None] * len(trajectories)))

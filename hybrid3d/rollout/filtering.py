@@ -11,7 +11,7 @@ def is_informative(group: Sequence[Trajectory], metric: str) -> bool:
     values = []
     for each in (each for each in group if each.trainable and not each.reward.timed_out):
         reward = each.reward
-        known = {**reward.parts, **reward.details}
+        known = {"reward": reward.score, **reward.parts, **reward.details}
         known |= dict.fromkeys(["seq_reward", "seq_final_reward"], reward.score)
         known["score"] = reward.score if reward.rule_score is None else reward.rule_score
         if metric not in known:

@@ -53,7 +53,7 @@ def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> I
     agents = runner.agents if runner else NO_AGENTS
     feed = PromptFeed(config, tokenizer, vocab_size, world, trains, agents)
     if config.needs_rule_reward and not config.reward.custom_reward_function.path:
-        feed.check_each(_check_scorable)
+        feed.check_each(check_scorable)
     reward_tokenizer = None
     if judge := job.roles.get("reward_model"):
         trusted = config.reward.reward_model.trust_remote_code
@@ -80,7 +80,8 @@ def _load_agents(
     return runner
 
 
-def _check_scorable(prompt: Prompt) -> None:
+def check_scorable(prompt: Prompt) -> None:
+    """Refuse a row that no built-in scorer can score."""
     if prompt.agent not in (None, "tool_agent"):  # It may give the score itself.
         return
     if problem := why_unscorable(prompt.data_source, prompt.ground_truth):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_SKIPPED_UPDATES = 3
-OWN_SECTIONS = "distillation/"  # Other metrics are named under the model's role.
+OWN_SECTIONS = "distillation/", "rollout_corr/"  # Other metrics are named under the model's role.
 
 Metrics = dict[str, float]
 

@@ -38,6 +38,7 @@ class Pass(NamedTuple):
         lengths = padded_lengths(batch.trajectories, plans, layout)
         other_labels = columns.teacher_ids.shape[1] if hasattr(columns, "teacher_ids") else 0
         rows = 2 + other_labels + 2 * role.top_k.k if role.model.head == "tokens" else 1
+        rows += role.sum_pi_squared and not torch.is_grad_enabled()
         return cls(role, Dispatch(batch, indices, role, columns), plans, lengths, rows)
 
     def micro_batches(self, rank: int, device: torch.device) -> list[MicroBatch]:

@@ -149,7 +149,7 @@ def test_any_override_gives_a_config_or_names_its_key(key, text):
         ("critic.checkpoint.load_contents=[model]", "a part of a checkpoint"),
         ("~data.sede", r"did you mean data\.seed\?"),
         ("actr_rollout_ref.actor.strategy=megatron", "unknown key"),
-        ("data={zzz:1,sede:2}", r"zzz; the nearest is .*\n.*sede; did you mean"),
+        ("data={zzz:1,sede:2}", r"zzz\n.*sede; did you mean"),
         ("trainer.logger=consle", "trainer.logger: 'consle'"),
         ("data=3", "data is a section"),
         ("data.seed=${data.seed}", "refers to itself"),
@@ -217,7 +217,7 @@ def test_keys_without_effect_are_reported_and_others_are_not():
         "~actor_rollout_ref.model.override_config.rope_theta",
     ]
     notices = []
-    config = load_config(idle + acting, notices)
+    config = load_config([*idle, *acting, "model_engine=megatron"], notices)
     reported = [key for notice in notices for key in notice.partition("): ")[2].split(", ")]
     assert sorted(reported) == sorted(setting.partition("=")[0] for setting in idle)
     assert config.actor.megatron.optimizer_offload and config.model.dtype is None
@@ -613,10 +613,10 @@ def test_names_stay_text_and_odd_settings_get_a_notice():
     overrides = [
         "trainer.experiment_name=1.10",
         "algorithm.adv_estimator=grpo",
-        "trainer.logger=[mlflow]",
+        "trainer.logger=[clearml]",
     ]
     assert load_config(overrides, notices).trainer.experiment_name == "1.10"
-    assert "mlflow in trainer.logger" in notices[0] and "rollout.n is 1" in notices[1]
+    assert "clearml in trainer.logger" in notices[0] and "rollout.n is 1" in notices[1]
 
 
 @pytest.mark.parametrize("dp", [1, 2])

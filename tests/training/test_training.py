@@ -86,10 +86,14 @@ def learn(world, overrides, samples):
         {"rollout_is": "token"},
         {"rollout_is": "sequence", "rollout_is_threshold": 1.2},
         {"rollout_is": "token", "rollout_is_threshold": 1.1, "rollout_is_batch_normalize": True},
+        {"rollout_is": "token", "rollout_is_threshold": "0.8_1.3"},
+        {"rollout_rs": "token_k1,seq_max_k2", "rollout_rs_threshold": "0.7_1.2,0.15"},
+        {"rollout_rs": "seq_mean_k3,seq_sum_k1", "rollout_rs_threshold": "0.06,0.3_2.0"},
+        {"bypass_mode": True, "rollout_rs": "token_k2", "rollout_rs_threshold": 0.1},
     ],
 )
 def test_masked_empty_and_unscored_responses_carry_nothing(correction, models, job):
-    """Also truncated importance sampling, which is what reads vLLM's log-probs."""
+    """Also rollout correction, which is what reads vLLM's log-probs."""
     overrides = job(
         models("qwen3"),
         actor__ppo_micro_batch_size_per_gpu=1,

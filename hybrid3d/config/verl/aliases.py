@@ -22,6 +22,7 @@ ALIASES = {
     "trainer.seed": "data.seed",
     "data.trust_remote_code": "@model.trust_remote_code",
     "@actor.megatron.router_replay": "@actor.router_replay",
+    "@actor.policy_loss.rollout_correction": "algorithm.rollout_correction",
     "@actor.megatron.seed": "@rollout.seed",
     "@actor.megatron.dtype": "@model.dtype",
     "@actor.fsdp_config.dtype": "@model.dtype",
@@ -50,6 +51,10 @@ for role in ROLE_KEYS.values():
 for role in "@actor", "critic":
     ALIASES |= {
         f"{role}.fsdp_config.optimizer_offload": f"{role}.megatron.optimizer_offload",
+        **{
+            f"{role}.optim.{name}": f"{role}.optim.override_optimizer_config.{name}"
+            for name in ("use_precision_aware_optimizer", "exp_avg_dtype", "exp_avg_sq_dtype")
+        },
         f"{role}.grad_clip": f"{role}.optim.clip_grad",
         f"{role}.optim.lr_scheduler_type": f"{role}.optim.lr_decay_style",
         f"{role}.optim.warmup_style": f"{role}.optim.lr_decay_style",

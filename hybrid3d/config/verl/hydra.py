@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from hybrid3d.config.limits import MAX_FILES, shorten
 from hybrid3d.config.settings import Setting, flatten
+from hybrid3d.config.verl.dumped import is_dump, without_placeholders
 from hybrid3d.config.yaml_file import read_yaml
 from hybrid3d.errors import InputError
 
@@ -23,6 +25,20 @@ VERL_CONFIGS = {
     **dict.fromkeys(["ppo_trainer", "dapo_trainer"], "fsdp2"),
     **dict.fromkeys(["ppo_megatron_trainer", "dapo_megatron_trainer"], "megatron"),
 }
+# verl's group `model_engine` chooses among the same configs.
+MODEL_ENGINES = {"dp": "ppo_trainer", "megatron": "ppo_megatron_trainer"}
+_ENGINE_GROUPS = {
+    str({key: engine}): name
+    for engine, name in MODEL_ENGINES.items()
+    for key in ("model_engine", "override model_engine")
+}
+
+
+def as_strategy(key: str, value: Any) -> Setting:
+    """Turn verl's `model_engine` into the strategy that it stands for, and keep any other key."""
+    if key == "model_engine" and str(value) in MODEL_ENGINES:
+        return "actor_rollout_ref.strategy", VERL_CONFIGS[MODEL_ENGINES[value]]
+    return key, value
 
 
 def take_flags(arguments: Sequence[str]) -> tuple[list[Setting], list[str]]:
@@ -73,6 +89,10 @@ def _read(path: Path, including: tuple[str, ...], files_read: list[Path]) -> Ite
         raise InputError(f"{files_read[0]}: its defaults may name at most {MAX_FILES} files in all")
     settings = [each for each in flatten("", read_yaml(path)) if each[0] != "hydra.searchpath"]
     defaults = dict(settings).get("defaults") or []
+    if isinstance(defaults, list):
+        defaults = [_ENGINE_GROUPS.get(str(each), each) for each in defaults]
+    if is_dump(settings):
+        settings = without_placeholders(settings)
     if not isinstance(defaults, list) or not all(isinstance(name, str) for name in defaults):
         raise InputError(f"{path}: defaults must list names of files; Hydra's groups are not read")
     if defaults.count("_self_") > 1:

@@ -12,8 +12,8 @@ from hybrid3d.config.limits import shorten
 from hybrid3d.config.schema import Config
 from hybrid3d.errors import InputError
 
-OTHER_SECTIONS = "ray_kwargs", "transfer_queue", "global_profiler", "hydra", "model_engine"
-OTHER_LOGGERS = "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb"
+OTHER_SECTIONS = "ray_kwargs transfer_queue global_profiler hydra model_engine sandbox_fusion skip"
+OTHER_LOGGERS = "clearml", "trackio", "vemlp_wandb", "rl_insight"
 
 
 class Row(NamedTuple):
@@ -64,6 +64,7 @@ NOT_ADAMW = "optimizers other than AdamW"
 SANDBOX = "a built-in sandbox; call yours from a tool or a reward function"
 
 ROWS = [
+    Row("*._target_", MACHINERY),
     # Sampling.
     _sampling("repetition_penalty length_penalty typical_p best_of num_beams", 1),
     _sampling("presence_penalty frequency_penalty min_p logit_bias logit_bias.*", 0),
@@ -130,15 +131,46 @@ ROWS = [
         "distillation.teacher_models.*.inference distillation.teacher_models.*.inference.*",
         "teachers take turns on the job's GPUs, laid out by distillation.teacher",
     ),
-    Row("data.image_key data.video_key", OFF, unsupported="images and video"),
+    Row(
+        "data.image_* data.video_key data.audio_key data.mm_processor_kwargs.*",
+        "prompts are text, and a row with anything else is refused",
+    ),
     Row("*.freeze_vision_tower data.return_multi_modal_inputs", OFF),
-    Row("data.custom_cls.* data.sampler.*", OFF, unsupported="custom data set and sampler classes"),
+    Row(
+        "data.custom_cls.*",
+        OFF,
+        unsupported="data set classes; docs/data.md has three lines that save one's rows as a file",
+    ),
+    Row("data.sampler.* trainer.v1.sampler.custom_sampler.*", OFF, unsupported="custom samplers"),
+    Row("*.model.mtp.enable_train", OFF, unsupported="training multi-token prediction"),
+    Row("*.mtp *.mtp.* *.mtp_num_layers", "prediction layers are not loaded, and draft no tokens"),
+    Row("@rollout.quantization*", "vLLM generates from the trainer's own weights"),
+    Row("*.model.target_parameters", OFF, unsupported="LoRA on routed experts"),
+    Row("*.model.hf_config_path", OFF, unsupported="another config.json; use override_config"),
+    Row(
+        "reward.reward_manager.module.path *.reward_loop_module_path",
+        OFF,
+        unsupported="reward manager classes; name a reward function, which may take a whole batch",
+    ),
+    Row(
+        "@rollout.agent.agent_loop_manager_class @rollout.agent.custom_async_server.* "
+        "trainer.checkpoint_callback_class",
+        OFF,
+        unsupported="classes that replace verl's machinery",
+    ),
+    Row("*.router_replay.re*_file", OFF, unsupported="routing that is kept in files"),
+    Row("*.router_replay.mode", "only the actor replays its routing", met=("disabled",)),
+    Row("@actor.policy_loss.*_cov_* *.ppo_kl_coef *.dro_beta", "its loss is not in use"),
+    Row("*.use_rollout_log_probs", OFF, unsupported="this spelling of bypass_mode"),
+    Row(
+        "*.moe_aux_loss_coeff *.moe_z_loss_coeff *.moe_router_bias_update_rate",
+        OFF,
+        unsupported="balancing the experts' load",
+    ),
+    Row("*.moe_router_load_balancing_type", "no loss balances the experts", met=("none",)),
     Row("algorithm.use_pf_ppo", OFF, unsupported="PF-PPO"),
     Row("algorithm.pf_ppo.*", OFF),
     Row("trainer.v1.separate_async.*", OFF),
-    Row("algorithm.rollout_correction.rollout_rs", OFF, unsupported="rejection sampling"),
-    Row("*.rollout_correction.rollout_rs*", OFF),
-    Row("algorithm.rollout_correction.bypass_mode", OFF, unsupported="bypass mode"),
     Row(
         "@actor.tis_imp_ratio_cap",
         OFF,
@@ -146,7 +178,7 @@ ROWS = [
         unsupported="this spelling of algorithm.rollout_correction.rollout_is=token",
     ),
     Row("*.use_dist_checkpointing", OFF, unsupported="Megatron checkpoints as initial weights"),
-    Row("*.dist_checkpointing_path", OFF),
+    Row("*.dist_checkpointing_p*", OFF),
     Row(
         "@rollout.multi_turn.enable",
         "as in verl, agent.default_agent_loop and the agent_name column choose the loop",
@@ -158,14 +190,14 @@ ROWS = [
         unsupported="verl's interactions; write an agent loop in their place",
     ),
     Row("@rollout.multi_turn.*", "no agent loop reads it"),
-    Row("*.sandbox_fusion.url", OFF, unsupported=SANDBOX),
-    Row("*.sandbox_fusion.*", OFF),
+    Row("*sandbox_fusion.url", OFF, unsupported=SANDBOX),
+    Row("*sandbox_fusion.*", OFF),
     Row(
-        "@rollout.skip_rollout *.model.external_lib",
+        "@rollout.skip_rollout skip.*.enable *.model.external_lib",
         OFF,
         unsupported="replaying dumps, or plug-ins",
     ),
-    Row("@rollout.skip_*", OFF),
+    Row("@rollout.skip_* skip.*", OFF),
     Row("*.qat.enable", OFF, unsupported="quantization-aware training"),
     Row("*.qat.*", OFF),
     # The optimizer and its schedule.
@@ -178,6 +210,15 @@ ROWS = [
         "Adam on the host always overlaps its copies, and uses torch's kernel",
         met=(True,),
     ),
+    Row("*.optim.muon_* *.optim.use_layer_wise_*", "the optimizer is AdamW"),
+    Row(
+        "*.main_grads_dtype *.main_params_dtype",
+        "gradients and master weights are fp32",
+        met=("fp32",),
+    ),
+    Row("*.optim.weight_decay_incr_style", met=("constant",), unsupported="a growing weight decay"),
+    Row("*.optim.lr_wsd_*", "the schedule is not WSD"),
+    Row("*.use_checkpoint_opt_param_scheduler", "the config sets the schedule", met=(False,)),
     Row("*.optim.num_cycles", met=(0.5,), unsupported="a cosine of several cycles"),
     Row(
         "*.optim.zero_indexed_step",
@@ -194,7 +235,10 @@ ROWS = [
     ),
     Row("*.grad_offload", "gradients exist only during an update", met=(True,)),
     # FSDP and Megatron.
-    Row("model_engine", "actor_rollout_ref.strategy chooses"),
+    Row("*.use_megatron_fsdp", "actor_rollout_ref.strategy=fsdp2 shards the weights", met=(False,)),
+    Row("*.dynamic_context_parallel *.max_seqlen_per_dp_cp_rank", "CP has one size", met=(False,)),
+    Row("*.override_transformer_config.fp8*", "actor_rollout_ref.model.fp8 turns FP8 on"),
+    Row("*model_engine", "actor_rollout_ref.strategy chooses"),
     Row(
         "*.fsdp_config.model_dtype",
         "trained shards are fp32, and frozen ones have the model's dtype",
@@ -204,11 +248,11 @@ ROWS = [
         "FSDP2 wraps each layer, one way",
     ),
     Row(
-        "*.fsdp_config.strategy *.fsdp_config.entropy_from_logits_with_chunking",
-        "the key of that name outside fsdp_config decides",
+        "*.fsdp_config.strategy *.entropy_from_logits_with_chunking",
+        "the key of that name directly under the model's section decides",
     ),
-    Row("*.fsdp_config.full_determinism", "kernels are not made deterministic"),
-    Row("*.fsdp_config.optimizer_offload", "that model has no optimizer"),
+    Row("*.full_determinism", "kernels are not made deterministic"),
+    Row("*.optimizer_offload", "that model has no optimizer"),
     Row("*.mixed_precision.buffer_dtype", "buffers are fp32"),
     Row(
         "*.fsdp_config.dtype *.mixed_precision.param_dtype *.megatron.dtype",
@@ -224,6 +268,15 @@ ROWS = [
     Row("data.pad_mode", "sequences are always packed", met=("no_padding",)),
     Row("trainer.balance_batch", "DP ranks are always balanced", met=(True,)),
     Row("@actor.calculate_entropy", "the entropy is always computed", met=(True,)),
+    Row("@actor.calculate_sum_pi_squared", "the estimator decides", met=(True, False)),
+    Row("*.rollout_n", "actor_rollout_ref.rollout.n decides"),
+    Row("*.ppo_infer_*", "the log_prob_* and forward_* keys size those passes"),
+    Row("data.tool_config_path data.function_tool_path", "rollout.multi_turn names the tools"),
+    Row("critic.model.custom_chat_template", "the critic reads the actor's token ids"),
+    Row("critic.nccl_timeout", "actor_rollout_ref.nccl_timeout is for all models"),
+    Row(
+        "*.max_inflight_gen_batches *.sync_refill_failed_groups", "DAPO's filter refills in rounds"
+    ),
     Row("@actor.use_prefix_grouper", "model.share_prompts does this"),
     Row("*.data_loader_seed", "data.seed orders the mini-batches"),
     Row("*.megatron.seed *.fsdp_config.seed data.validation_shuffle", "nothing there is random"),
@@ -238,6 +291,13 @@ ROWS = [
     ),
     Row("@rollout.cudagraph_capture_sizes", "graphs are captured up to max_num_seqs"),
     Row("@rollout.pipeline_model_parallel_size", "a TP group is a replica"),
+    Row("@rollout.moe_tensor_parallel_size", "rollout.expert_parallel_size splits the experts"),
+    Row(
+        "@rollout.nnodes @rollout.n_gpus_per_node @rollout.disaggregation.* @rollout.standalone_* "
+        "reward.reward_model.nnodes reward.reward_model.n_gpus_per_node",
+        "all models take turns on the job's GPUs",
+    ),
+    Row("@rollout.scheduling_policy", "vLLM takes requests in their order", met=("fcfs",)),
     Row("@rollout.prompt_length", DATA_LIMITS),
     Row(
         "@rollout.response_length",
@@ -258,7 +318,7 @@ ROWS = [
         ),
         is_off=_loads_everything,
     ),
-    Row("trainer.max_critic_ckpt_to_keep *.checkpoint.*", ONE_CHECKPOINT),
+    Row("trainer.max_critic_ckpt_to_keep *.checkpoint.* *_fully_reshardable*", ONE_CHECKPOINT),
     # Ray, Hydra, and code of verl's that has no counterpart here.
     Row("@hybrid_engine trainer.use_v1", MACHINERY, met=(True,)),
     Row(
@@ -269,8 +329,11 @@ ROWS = [
         "data.return_raw_chat data.*num_workers data.filter_overlong_prompts_workers "
         "@rollout.checkpoint_engine.* data.return_full_prompt trainer.esi_redundant_time "
         "trainer.remove_previous_ckpt_in_save *.enable_resource_pool "
-        "*.use_shm *.use_reward_loop *.use_mbridge *.vanilla_mbridge *._target_ "
-        "*.fsdp_config.forward_only critic.model.trust_remote_code",
+        "*.use_shm *.use_reward_loop *.use_mbridge *.vanilla_mbridge "
+        "@rollout.trace.* @rollout.prometheus.* @rollout.server.* @rollout.router_config_path "
+        "@rollout.moe_load_balance_* @rollout.enable_sleep_mode @rollout.sglang_* *.reward_loop_* "
+        "@rollout.checkpoint_manager_class reward.reward_manager.* data.return_raw_input_ids "
+        "*.forward_only critic.model.trust_remote_code",
         MACHINERY,
     ),
     Row(
@@ -280,7 +343,7 @@ ROWS = [
         "*.deallocate_pipeline_outputs *.persist_layer_norm *.override_ddp_config.* "
         "*.fused_kernel_options.* *.entropy_from_logits_chunk_size *.pad_to_length* *.tiled_mlp.* "
         "*.fsdp_config.use_no_sync_* *.fsdp_config.turbo_config.* *.fsdp_config.entropy_* "
-        "global_profiler.* *.profiler.*",
+        "global_profiler.* *.profiler.* *.profile.* *.pad_bshd_* *chunked_topk* *.use_flash_attn",
         "it tunes code that hybrid3d does not run",
     ),
 ]
@@ -288,7 +351,7 @@ ROWS = [
 
 def find_row(key: str) -> Row | None:
     """Return the first rule that matches a key, or None if the key is not one of verl's."""
-    if key.partition(".")[0] not in (*Config.model_fields, *OTHER_SECTIONS):
+    if key.partition(".")[0] not in (*Config.model_fields, *OTHER_SECTIONS.split()):
         return None
     return next((row for row in ROWS if matches(key, row.patterns)), None)
 

@@ -17,7 +17,8 @@ class LogProbHead(nn.Module):
 
     Its output has a column for each trained token. The rows are the token's log-prob, the entropy,
     and the log-probs of the micro-batch's `other_labels`. A teacher with a top k takes its
-    likeliest tokens as those, and adds their ids as further rows.
+    likeliest tokens as those, and adds their ids as further rows. For the optimal token baseline, a
+    pass without gradients ends with a row of the sums of all squared probabilities.
     """
 
     def __init__(self, weight: Tensor, role: Role, config: Any, tp: Any) -> None:
@@ -27,6 +28,7 @@ class LogProbHead(nn.Module):
         self.chunk = role.logit_rows // (1 if weight.is_cuda else 4)  # Plain torch makes copies.
         self.top_k, vocab_size = role.top_k, role.model.vocab_size
         self.vocab_start = tp.rank() * len(weight)
+        self.sum_pi_squared = role.sum_pi_squared
         # Any rows of the weight beyond this many are padding.
         self.local_vocab_size = max(0, min(len(weight), vocab_size - self.vocab_start))
 
@@ -41,6 +43,8 @@ class LogProbHead(nn.Module):
         labels = batch.labels[:, None]
         labels = labels if others is None else torch.cat([labels, others], dim=1)
         outputs = _LogProbs.apply(hidden, self.weight, labels - self.vocab_start, self)
+        if self.sum_pi_squared and not torch.is_grad_enabled():
+            return torch.cat([outputs, self._sum_pi_squared(hidden)[None]])
         return torch.cat([outputs, labels[:, 1:].T.float()]) if self.top_k.k else outputs
 
     def _likeliest(self, hidden: Tensor) -> Tensor:
@@ -55,6 +59,23 @@ class LogProbHead(nn.Module):
             dist.all_gather(shares := [torch.empty_like(best) for _ in range(tp)], best, self.tp)
             best = torch.cat(shares, dim=2)
         return best[1].gather(1, best[0].topk(count).indices).long()
+
+    def _sum_pi_squared(self, hidden: Tensor) -> Tensor:
+        """Return each position's sum of squared probabilities, from the logsumexp of z and 2z."""
+        lse = hidden.new_full((1, 2, len(hidden)), -torch.inf, dtype=torch.float32)
+        buffer = hidden.new_empty(min(len(hidden), self.chunk), self.local_vocab_size)
+        for chunk in self.chunks(len(hidden)):
+            logits = self.logits(hidden[chunk], self.weight, buffer)
+            for power in 1, 2:
+                z_max, total, _ = softmax_sums(logits, power * self.scale)
+                lse[0, power - 1, chunk] = z_max + total.log()
+        if self.tp.size() > 1 and len(hidden):
+            dist.all_gather(
+                shares := [torch.empty_like(lse) for _ in range(self.tp.size())], lse, self.tp
+            )
+            lse = torch.cat(shares)
+        plain, doubled = lse.logsumexp(dim=0)
+        return (doubled - 2 * plain).exp()
 
     def is_local(self, ids: Tensor) -> Tensor:
         return (ids >= 0) & (ids < self.local_vocab_size)

@@ -1,0 +1,163 @@
+"""`hybrid3d check`: tries a job's data, reward and tools, without its model's weights or a GPU."""
+
+import json
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+
+from hybrid3d.agents.parsers import FunctionCall
+from hybrid3d.agents.runner import Runner
+from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.config import Config, load_config
+from hybrid3d.data.feed import PromptFeed
+from hybrid3d.data.prompts import NO_AGENTS, Prompt, selected_tools
+from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
+from hybrid3d.errors import InputError, RunError
+from hybrid3d.job.checks import check_algorithm
+from hybrid3d.job.roles import read_model, read_role
+from hybrid3d.monitor.console import send_logs_to_console
+from hybrid3d.parallel_state.world import World
+from hybrid3d.ppo.algorithm import choose_algorithm
+from hybrid3d.rewards.pool import RewardPool
+from hybrid3d.rewards.scoring import reward_arguments
+from hybrid3d.startup.inputs import check_scorable
+from hybrid3d.terminal import print_error, printable
+
+ROWS, MAX_SOURCES = 3, 20  # whose rewards are tried
+WRONG_ANSWER = "I do not know."
+OWN_COMPONENTS = "rule_score", "rm_score", "overlong_reward"  # which hybrid3d adds to a reward's
+# An argument for a tool, by its type in the schema.
+EXAMPLES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+
+
+def check(arguments: Sequence[str], responses: Sequence[str]) -> int:
+    """Print what the model, the reward and the tools will see, or raise an InputError."""
+    send_logs_to_console(0)
+    config = load_config(arguments, notices := list[str]())
+    for notice in notices:
+        print_error(f"notice: {notice}")
+    check_algorithm(config)
+    choose_algorithm(config)
+    folder, model = read_role(config, "actor", read_model)
+    with ExitStack() as resources:
+        pool = resources.enter_context(closing(RewardPool(_with_one_worker(config), 1)))
+        tokenizer = load_tokenizer(
+            folder, config.model.trust_remote_code, config.model.custom_chat_template
+        )
+        runner = None
+        if config.rollout.has_agents:
+            runner = Runner(config, tokenizer, stop_ids(folder, tokenizer), model.vocab_size)
+            resources.callback(runner.close)
+        alone = World(0, 1, 1, torch.device("cpu"), 1, timedelta(0), None)
+        feed = PromptFeed(
+            config,
+            tokenizer,
+            model.vocab_size,
+            alone,
+            agents=runner.agents if runner else NO_AGENTS,
+        )
+        prompts = list[Prompt]()
+        feed.check_each(prompts.append)
+        _show_data(config, feed, prompts, tokenizer)
+        if config.needs_rule_reward:
+            pool.wait_until_ready()
+            if not config.reward.custom_reward_function.path:
+                feed.check_each(check_scorable)
+            _try_reward(config, pool, _some_rows(prompts), responses)
+        if runner and (prompt := next((each for each in prompts if each.agent), None)):
+            _try_tools(runner, prompt)
+    _show("ok", "Next, `hybrid3d plan` says whether the job fits.")
+    return 0
+
+
+def _with_one_worker(config: Config) -> Config:
+    return config.model_copy(update={"reward": config.reward.model_copy(update={"num_workers": 1})})
+
+
+def _show(title: str, text: str) -> None:
+    print(printable(f"{title:<9}{textwrap.indent(text, ' ' * 9, bool).lstrip(' ')}"), flush=True)
+
+
+def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], tokenizer: Any) -> None:
+    sources = Counter(each.data_source for each in prompts).most_common(MAX_SOURCES)
+    _show(
+        "data",
+        f"{feed.training_size} training and {feed.validation_size} validation prompts, for "
+        f"{feed.order.total_steps} steps\n" + ", ".join(f"{name}: {n}" for name, n in sources),
+    )
+    lengths = np.percentile(
+        [len(each.ids) for each in prompts], [0, 50, 90, 99, 100], method="higher"
+    )
+    _show(
+        "tokens",
+        "least {}, median {}, 90% {}, 99% {}, most {}".format(*lengths)
+        + f"; data.max_prompt_length is {config.data.max_prompt_length}",
+    )
+    _show(
+        "prompt", f"{prompts[0].where}, as the model sees it:\n{tokenizer.decode(prompts[0].ids)}"
+    )
+
+
+def _some_rows(prompts: list[Prompt]) -> list[Prompt]:
+    """Return the first row of each data source, and a few more from all over the data."""
+    by_source = {each.data_source: each for each in reversed(prompts)}
+    spread = prompts[:: -(-len(prompts) // ROWS)]
+    return list(
+        {each.where: each for each in [*spread, *by_source.values()][:MAX_SOURCES]}.values()
+    )
+
+
+def _try_reward(config: Config, pool: RewardPool, rows: list[Prompt], given: Sequence[str]) -> None:
+    """Score the user's responses, or else each row's ground truth, and a wrong and an empty one."""
+    scores = set()
+    for prompt in rows:
+        truth, lines = str(prompt.ground_truth), [prompt.where]
+        extra = {"tool_rewards": [], "turn_scores": []} if prompt.agent else {}
+        for text in given or [truth, f"#### {truth}", f"\\boxed{{{truth}}}", WRONG_ANSWER, ""]:
+            details = _score(config, pool, prompt, text, extra)
+            scores.add(details["score"])
+            lines.append(f"{text!r:<28.60} {json.dumps(details, default=str):.300}")
+        _show("reward", "\n".join(lines))
+    if len(scores) == 1 and not given:
+        _show("warning", "all these scores are equal. Try a right answer with --response TEXT.")
+
+
+def _score(config: Config, pool: RewardPool, prompt: Prompt, text: str, extra: Any) -> Any:
+    values = reward_arguments(config, Trajectory(prompt, 0), text, extra)
+    where = f"{prompt.where}, for the response {text!r:.200}"
+    try:
+        found = pool.submit(where, *([x] for x in values) if pool.batch_form else values).result()
+    except RunError as error:
+        raise InputError(str(error)) from None
+    if found is None:
+        raise InputError(
+            f"the reward took over reward.timeout={config.reward.timeout} s on {where}"
+        )
+    details = found[0] if pool.batch_form else found
+    wanted = config.algorithm.gdpo_reward_keys * (config.algorithm.adv_estimator == "gdpo")
+    if missing := [name for name in wanted if name not in details and name not in OWN_COMPONENTS]:
+        raise InputError(f"algorithm.gdpo_reward_keys: the reward has no {missing[0]!r} on {where}")
+    return details
+
+
+def _try_tools(runner: Runner, prompt: Prompt) -> None:
+    """Call each tool of a row once, with made-up arguments of the types in its schema."""
+    for name, schema in selected_tools(prompt, runner.agents.tools).items():
+        properties = (schema["function"].get("parameters") or {}).get("properties") or {}
+        arguments = json.dumps({key: _example(each) for key, each in properties.items()})
+        reply = runner.try_tool(FunctionCall(name=name, arguments=arguments), prompt)
+        _show("tool", f"{name}({arguments}) replies {reply.text!r:.500}")
+        if {"tool_timeouts", "tool_crashes"}.intersection(reply.events):
+            raise InputError(f"the tool {name} failed: {reply.text}")
+        if "tool_errors" in reply.events:
+            _show("warning", f"{name} raised an error, which may be due to the made-up arguments.")
+
+
+def _example(schema: dict[str, Any]) -> Any:
+    return (schema.get("enum") or [EXAMPLES.get(str(schema.get("type")), "1")])[0]

@@ -1,0 +1,113 @@
+"""Says in plain words what looks wrong in a run's metrics, and which key to try."""
+
+from collections.abc import Callable
+
+from hybrid3d.config.keys import ACTOR, ROLLOUT
+from hybrid3d.report.run import Run
+
+SCORE = "critic/score/mean"
+
+
+def _has_learned(run: Run) -> bool:
+    """Tell whether the reward has gone half of the way to the best that any response has had."""
+    first, best = run.at_first(SCORE), max(run.series("critic/score/max").values(), default=0)
+    return run.lately(SCORE) - first > (best - first) / 2 + 1e-6
+
+
+def _no_signal(run: Run) -> str | None:
+    equal = run.lately("reward/zero_variance_groups")
+    if run.config.rollout.n == 1:
+        equal = float(run.lately("critic/score/max") == run.lately("critic/score/min"))
+    if not equal >= 0.9 or not run.config.uses_rewards or _has_learned(run):
+        return None
+    return (
+        f"There is no signal in the groups: in {equal:.0%} of them all responses score the same, "
+        "so there is nothing to learn from. Read some samples, and try the reward with "
+        f"`hybrid3d check`. If the task is too hard or too easy, raise {ROLLOUT}.n or set "
+        "algorithm.filter_groups.enable=true."
+    )
+
+
+def _cut_off(run: Run) -> str | None:
+    share = run.lately("response/truncated_ratio")
+    if not share >= 0.4 or run.config.rollout.ignore_eos:
+        return None
+    return (
+        f"Responses are cut off: {share:.0%} reach their limit, and are scored unfinished. Raise "
+        f"data.max_response_length from {run.config.data.max_response_length}, or turn the model's "
+        "thinking off."
+    )
+
+
+def _entropy_collapse(run: Run) -> str | None:
+    first, now = run.at_first("actor/entropy"), run.lately("actor/entropy")
+    if not now < 0.2 * first or _has_learned(run):
+        return None
+    return (
+        f"Entropy is collapsing: it fell from {first:.2g} to {now:.2g} before the task was "
+        f"learned, so the model hardly explores. Lower {ACTOR}.optim.lr from "
+        f"{run.config.actor.optim.lr:g}, or raise {ACTOR}.clip_ratio_high or "
+        f"{ACTOR}.entropy_coeff."
+    )
+
+
+def _drift(run: Run) -> str | None:
+    name = "rollout/logprob_diff_mean"
+    first, now = run.at_first(name), run.lately(name)
+    if not (now > max(0.02, 3 * first) or (now > 0.1 and not run.config.model.fp8)):
+        return None
+    return (
+        f"The engines are drifting apart: vLLM's log-probs differ from the trainer's by {now:.2g} "
+        f"on average, after {first:.2g} at first. Set "
+        "algorithm.rollout_correction.rollout_is=token, and for a model with experts "
+        f"{ACTOR}.router_replay.mode=R3."
+    )
+
+
+def _long_tail(run: Run) -> str | None:
+    share = run.lately("rollout/tail_share")
+    longest, mean = run.lately("response_length/max"), run.lately("response_length/mean")
+    if not (share >= 0.3 and longest > 3 * mean) or run.config.partial_rollouts:
+        return None
+    return (
+        f"Generation has a long tail: it spends {share:.0%} of its time on the last 5% of the "
+        f"responses, which reach {longest:.0f} tokens where the mean is {mean:.0f}. Set "
+        "trainer.v1.trainer_mode=colocate_async, so that they go on in the next step."
+    )
+
+
+def _left_out(run: Run) -> str | None:
+    responses = run.config.data.train_batch_size * run.config.rollout.n
+    if not (share := run.lately("reward/left_out") / responses) >= 0.1:
+        return None
+    return (
+        f"Responses are left out: {share:.0%} have no finite score, and are not trained on. The "
+        "run's log names their rows. If the reward or an agent is slow, raise reward.timeout or "
+        f"{ROLLOUT}.agent.timeout."
+    )
+
+
+def _failing_tools(run: Run) -> str | None:
+    faults = sum(run.lately(f"agent/tool_{kind}") for kind in ("errors", "timeouts", "crashes"))
+    if not faults > 0.25 * (calls := run.lately("agent/tool_calls")):
+        return None
+    return (
+        f"Tools are failing: {faults:.0f} of a step's {calls:.0f} calls raise, time out or crash. "
+        f"Read their replies in the samples, or raise {ROLLOUT}.multi_turn.tool_timeout."
+    )
+
+
+# A metric that a run lacks is NaN, with which no comparison holds.
+RULES: list[Callable[[Run], str | None]] = [
+    _entropy_collapse,
+    _cut_off,
+    _no_signal,
+    _drift,
+    _left_out,
+    _failing_tools,
+    _long_tail,
+]
+
+
+def findings(run: Run) -> list[str]:
+    return [text for rule in RULES if (text := rule(run))]

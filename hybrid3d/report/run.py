@@ -1,0 +1,55 @@
+"""Reads what a run, finished or not, has written to its folder."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from hybrid3d.config import Config, load_config
+from hybrid3d.errors import InputError
+from hybrid3d.runs.folder import METRICS, read_metrics
+
+
+class Run(NamedTuple):
+    folder: Path
+    config: Config
+    rows: list[dict[str, Any]]  # of metrics.jsonl
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        if not (folder / "config.yaml").is_file():
+            raise InputError(f"{folder} is no run's folder: it has no config.yaml")
+        rows = [row for row in read_metrics(folder) if isinstance(row, dict) and "step" in row]
+        if not rows:
+            raise InputError(f"{folder / METRICS} has no step yet")
+        return cls(folder, load_config([str(folder.absolute() / "config.yaml")]), rows)
+
+    def series(self, name: str) -> dict[int, float]:
+        """Return a metric's finite values by step."""
+        return {row["step"]: row[name] for row in self.rows if row.get(name) is not None}
+
+    def names(self, prefix: str) -> list[str]:
+        return list(dict.fromkeys(n for row in self.rows for n in row if n.startswith(prefix)))
+
+    def at_first(self, name: str) -> float:
+        """Return a metric's mean over the first few steps, or NaN if it was never logged."""
+        values = list(self.series(name).values())
+        return fmean(values[: min(10, 1 + len(values) // 20)] or [float("nan")])
+
+    def lately(self, name: str) -> float:
+        """Return a metric's mean over the last quarter of the steps, and at most 50 of them."""
+        values = list(self.series(name).values())
+        return fmean(values[-min(50, 1 + len(values) // 4) :] or [float("nan")])
+
+    def dumps(self, key: str) -> Path | None:
+        """Return the folder that `trainer.KEY` names, even if the run has been moved since."""
+        trainer = self.config.trainer
+        if not (name := getattr(trainer, key)):
+            return None
+        path, home = (Path(each).expanduser() for each in (name, trainer.default_local_dir))
+        here, places = self.folder.resolve(), [path]
+        for old, new in zip([home, *home.parents], [here, *here.parents], strict=False):
+            if path.is_relative_to(old):
+                places.insert(-1, new / path.relative_to(old))
+            if old.name != new.name:
+                break
+        return next((place for place in places if place.is_dir()), None)

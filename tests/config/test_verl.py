@@ -1,0 +1,95 @@
+"""The keys and the dumped configs of verl 0.9.1."""
+
+import pytest
+
+from hybrid3d.config import load_config
+from hybrid3d.config.correction import rejection_rules
+from hybrid3d.errors import InputError
+from hybrid3d.job.job import resolve
+from hybrid3d.planner.report import read_offline
+
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+# It has one case of each thing that verl's dumps do and a user's file would not.
+DUMP = """
+actor_rollout_ref:
+  actor:
+    optim: {clip_grad: 0.5}
+    _target_: verl.workers.config.McoreActorConfig
+    grad_clip: 1.0
+    use_dynamic_bsz: false
+    megatron: {qat: {enable: false}, override_transformer_config: {recompute_granularity: full}}
+  ref:
+    megatron:
+      override_transformer_config: ${actor_rollout_ref.actor.megatron.override_transformer_config}
+  rollout:
+    name: ???
+    qat: ${oc.select:actor_rollout_ref.actor.fsdp_config.qat,${oc.select:actor_rollout_ref.actor.megatron.qat,null}}
+critic: {model: {path: ~/models/deepseek-llm-7b-chat}}
+"""
+
+
+def test_a_dumped_config_plans_once_a_model_is_named(tmp_path):
+    (tmp_path / "dump.yaml").write_text(DUMP)
+    given = [str(tmp_path / "dump.yaml"), "actor_rollout_ref.model.path=Qwen/Qwen3-8B"]
+    job = resolve(config := load_config(given, notices := []), 8, read_offline)
+    assert config.actor.optim.clip_grad == 0.5 and config.critic.model.path == "Qwen/Qwen3-8B"
+    assert config.actor_rollout_ref.ref.megatron.override_transformer_config.recompute_granularity
+    assert job.actor.update_budget == (16384, None)
+    assert any("sized by tokens" in text and "use_dynamic_bsz" in text for text in notices)
+
+
+def test_all_refusals_come_in_one_message():
+    settings = [
+        "data.sede=1",
+        "skip.rollout.enable=true",
+        "data.train_batch_size=x",
+        f"{ROLLOUT}.name=sglang",
+        f"{ROLLOUT}.do_sample=false",
+        f"{ROLLOUT}.engine_kwargs.vllm.speculative_config={{method:mtp}}",
+        "trainer.logger=consle",
+        "algorithm.adv_estimator=opo",
+    ]
+    with pytest.raises(InputError) as caught:
+        load_config(settings)
+    lines = str(caught.value).splitlines()
+    assert len(lines) == len(settings) and "not support speculative decoding" in str(caught.value)
+    assert all(any(each.partition("=")[0] in line for line in lines) for each in settings)
+
+
+@pytest.mark.parametrize(
+    "key", [f"{ROLLOUT}.moe_data_parallel_size", f"{ACTOR}.calculate_x", "data.z"]
+)
+def test_only_a_key_that_is_really_near_is_offered(key):
+    with pytest.raises(InputError, match=f"^unknown key {key}$"):
+        load_config([f"{key}=1"])
+
+
+@pytest.mark.parametrize(
+    ("more", "strategy", "said"),
+    [
+        ([], "megatron", True),
+        (["model_engine=dp"], "fsdp2", False),
+        (["--config-name=ppo_trainer", "model_engine=megatron"], "megatron", False),
+    ],
+)
+def test_a_line_for_fsdp_trains_with_it_or_says_that_it_does_not(more, strategy, said):
+    config = load_config([f"{ACTOR}.fsdp_config.optimizer_offload=true", *more], notices := [])
+    assert config.actor.strategy == strategy
+    assert any("written for FSDP" in text for text in notices) == said
+
+
+@pytest.mark.parametrize(
+    ("rules", "bounds"),
+    [
+        ("token_k4", "2"),
+        ("token_k1", "null"),
+        ("token_k2", "1_2"),
+        ("token_k1", "2_1"),
+        ("token_k1", "1,2"),
+    ],
+)
+def test_a_bad_rule_of_rejection_sampling_is_refused(rules, bounds):
+    key = "algorithm.rollout_correction.rollout_rs"
+    config = load_config([f"{key}={rules}", f"{key}_threshold={bounds}"])
+    with pytest.raises(InputError, match=key):
+        rejection_rules(config.algorithm.rollout_correction)

@@ -1,0 +1,72 @@
+"""`hybrid3d check`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests import tiny
+from tests.agents.scripted import ROLLOUT
+
+TOOL = """
+from hybrid3d.agents import function_tool
+
+@function_tool
+def double(number: int):
+    '''Double a number.
+
+    Args:
+        number: What to double.
+    '''
+    return f"twice is {2 * number}"
+"""
+
+
+def check(*arguments):
+    command = [sys.executable, "-m", "hybrid3d", "check", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_it_shows_the_prompt_and_calls_the_reward_and_the_tools(models, job, tmp_path):
+    rows = [tiny.row("x" * n + "\x1b[2J", truth=str(n), agent_name="tool_agent") for n in (1, 11)]
+    (tmp_path / "tool.py").write_text(TOOL)
+    (tmp_path / "reward.py").write_text(
+        "compute_score = lambda solution_str, ground_truth, **_: solution_str == ground_truth"
+    )
+    overrides = job(
+        models("llama"),
+        data__train_files=tiny.write_rows(tmp_path / "rows.jsonl", rows),
+        data__train_batch_size=2,
+        data__max_prompt_length=400,
+        custom_reward_function__path=tmp_path / "reward.py",
+    )
+    done = check(
+        *overrides, f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/tool.py", "--response=11"
+    )
+    assert done.returncode == 0, done.stderr
+    assert (
+        "2 training and 0 validation prompts" in done.stdout and "Double a number." in done.stdout
+    )
+    assert [line.count('"score": 1') for line in done.stdout.splitlines() if "'11'" in line] == [
+        0,
+        1,
+    ]
+    assert "twice is 2" in done.stdout and "\x1b" not in done.stdout
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("reward", "limit", "cause"),
+    [
+        ("int(solution_str)", 48, "line 1, for the response '#### 1'"),
+        ("0", 20, "over data.max_prompt_length=20"),
+    ],
+)
+def test_it_exits_with_2_and_the_cause(reward, limit, cause, models, job, tmp_path):
+    (tmp_path / "reward.py").write_text(f"compute_score = lambda solution_str, **_: {reward}")
+    settings = {
+        "custom_reward_function__path": tmp_path / "reward.py",
+        "data__max_prompt_length": limit,
+    }
+    done = check(*job(models("llama"), **settings))
+    assert done.returncode == 2 and cause in done.stderr

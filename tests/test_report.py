@@ -1,0 +1,113 @@
+"""`hybrid3d report`, on runs that are broken on purpose, and in a real browser."""
+
+import json
+import shutil
+
+import pytest
+
+from hybrid3d.cli import main
+from hybrid3d.config import load_config
+from hybrid3d.config.dump import dump_config
+from hybrid3d.report.run import Run
+from hybrid3d.report.samples import pick_groups
+from tests import ranks, tiny
+
+MARKUP = '</script><img src=x onerror="document.title=1"><!-- é \ud800 ${x}'
+REWARD = """
+import zlib
+def short(solution_str, **_): return -len(solution_str) / 40
+def constant(**_): return 1
+def noise(solution_str, **_): return zlib.crc32(solution_str.encode()) / 2**32
+"""
+RUNS = {
+    "Nothing looks wrong": ("short", {"actor__optim__lr": 1e-3}),
+    "There is no signal in the groups": ("constant", {"steps": 3}),
+    "Responses are cut off": ("noise", {"steps": 3, "data__max_response_length": 3}),
+    "Entropy is collapsing": ("noise", {"actor__optim__lr": 0.3}),
+    "Generation has a long tail": ("noise", {"steps": 3, "rollout__ignore_eos": True}),
+}
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("cause", RUNS)
+def test_the_report_names_the_cause(cause, models, job, tmp_path, capsys):
+    (tmp_path / "reward.py").write_text(REWARD)
+    reward, settings = RUNS[cause]
+    common = {"steps": 12, "rollout__n": 8, "data__max_response_length": 40}
+    common["custom_reward_function"] = f"{{path:{tmp_path}/reward.py,name:{reward}}}"
+    if "tail" in cause:
+        rows = [tiny.row("a", max_response_length=[4] * 7 + [4 if i else 100]) for i in range(4)]
+        common["data__train_files"] = tiny.write_rows(tmp_path / "tail.jsonl", rows)
+        common["data__max_response_length"] = 100
+    ranks.run(1, ranks.just_fit, job(models("llama"), **common | settings))
+    assert main(["report", str(tmp_path / "run")]) == 0
+    first, *others, _ = capsys.readouterr().out.splitlines()
+    assert cause in first and (not others or "Entropy" in cause)
+
+
+def write_run(folder, steps=3, groups=4):
+    """A run that was started in the parent of its folder, and is still writing."""
+    (folder / "samples").mkdir(parents=True)
+    settings = "trainer.default_local_dir=old", "trainer.rollout_data_dir=old/samples"
+    (folder / "config.yaml").write_text(dump_config(load_config(settings)))
+    metrics = {"critic/score/mean": 0.5, "timing_s/gen": 2, f"val-core/{MARKUP}/acc/mean@1": 1}
+    tiny.write_rows(folder / "metrics.jsonl", [{"step": i + 1, **metrics} for i in range(steps)])
+    turns = [{"role": role, "content": MARKUP} for role in ("assistant", "environment")]
+    for step in range(1, steps + 1):
+        lines = [
+            {
+                "uid": f"{step}-{g}",
+                "data_source": MARKUP if g else "b",
+                "input": MARKUP,
+                "score": g + i / 4,
+                "turns": turns,
+            }
+            for g in range(groups)
+            for i in range(3)
+        ]
+        tiny.write_rows(folder / f"samples/{step}.jsonl", lines)
+    for name in "metrics.jsonl", f"samples/{steps}.jsonl":
+        with (folder / name).open("a") as file:
+            file.write('{"step": 99, "uid"')
+    return folder
+
+
+def test_large_dumps_give_whole_groups_within_the_budget(tmp_path):
+    folder = Run.read(write_run(tmp_path / "run", steps=150, groups=100)).dumps("rollout_data_dir")
+    groups = pick_groups(folder, "training", 10**6)
+    assert {len(group["responses"]) for group in groups} == {3}
+    steps = {group["step"] for group in groups}
+    assert len(steps) == 100 and {1, 150} <= steps and len(json.dumps(groups)) < 10**6
+    assert max(group["responses"][0]["score"] for group in groups) > 80
+
+
+def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", str(tmp_path)])
+    assert f"{tmp_path} is no run's folder" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_in_a_browser_the_filters_work_and_text_stays_text(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    runs, out = [str(write_run(tmp_path / name)) for name in ("<b>one", "two")], tmp_path / "r.html"
+    assert main(["report", *runs, f"--out={out}"]) == 0
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        trouble = []
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("request", lambda request: trouble.append(request.url))
+        page.goto(out.as_uri())
+        page.wait_for_selector("body[data-drawn]")
+        assert trouble == [out.as_uri()] and page.title() == "hybrid3d report"
+        assert page.locator("img, b").count() == 0 and page.locator(".chart .main-svg").count()
+        assert "<img src=x" in page.locator(".legendtext").last.text_content()
+        assert page.locator("pre.environment").first.text_content().startswith(MARKUP[:45])
+        assert page.text_content("#count") == "12 of 12 groups"
+        page.select_option("#step", "training step 2")
+        page.fill("#least", "1.4")
+        assert page.text_content("#count") == "3 of 12 groups"
+        assert page.locator(".group").first.locator(".response").count() == 3
+        page.select_option("#source", "b")
+        assert page.text_content("#count") == "0 of 12 groups"
