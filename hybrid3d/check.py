@@ -118,7 +118,7 @@ def _try_reward(config: Config, pool: RewardPool, rows: list[Prompt], given: Seq
     scores = set()
     for prompt in rows:
         truth, lines = str(prompt.ground_truth), [prompt.where]
-        extra = {"tool_rewards": [], "turn_scores": []} if prompt.agent else {}
+        extra: dict[str, Any] = {"tool_rewards": [], "turn_scores": []} if prompt.agent else {}
         for text in given or [truth, f"#### {truth}", f"\\boxed{{{truth}}}", WRONG_ANSWER, ""]:
             details = _score(config, pool, prompt, text, extra)
             scores.add(details["score"])

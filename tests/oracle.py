@@ -133,7 +133,7 @@ def policy_terms(actor, new, old, advantages):
         if mode == "gspo":
             ratio = (new[t] - new[t].detach() + (new - old).mean().detach()).clamp(max=10).exp()
         term = max(-a * ratio, -a * ratio.clamp(low, high))
-        if mode == "vanilla" and a < 0 and term > -a * actor.clip_ratio_c:
+        if mode in ("vanilla", "bypass_mode") and a < 0 and term > -a * actor.clip_ratio_c:
             term = -a * actor.clip_ratio_c + 0 * term
         if mode == "cispo":
             term = -ratio.clamp(low, high).detach() * a * new[t]
@@ -172,7 +172,7 @@ def discounted(row, discount):
 
 def estimate(algorithm, rewards, groups, values=None, baselines=None):
     """Advantages and returns, as a list per response."""
-    name, gamma = algorithm.adv_estimator, algorithm.gamma
+    name, gamma = algorithm.adv_estimator.removesuffix("_vectorized"), algorithm.gamma
     if name == "gae":
         raw = [
             discounted(

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from hybrid3d.checkpoint import export
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
+from hybrid3d.config.programs import SFT, TRAINING
 from hybrid3d.config.reference import reference
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
@@ -43,7 +44,7 @@ def test_help_a_plan_and_a_bad_key_load_neither_torch_nor_vllm():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_key_of_a_template_acts(path):
     notices = []
-    load_config([str(path)], notices)
+    load_config([str(path)], notices, SFT if path.stem == "sft" else TRAINING)
     assert notices == []
 
 
@@ -221,7 +222,7 @@ def test_a_second_run_in_a_folder_loses_nothing_of_the_first(models, job, tmp_pa
     assert len(tiny.read_lines(tmp_path / "run/earlier.1/metrics.jsonl")) == 3
     assert (tmp_path / "samples/2.1.jsonl").exists()
     assert len({path.stat().st_mode for path in tmp_path.glob("run/global_step_2/actor/*.*")}) == 1
-    with pytest.raises(InputError, match="hybrid3d export"):
+    with pytest.raises(InputError, match="give this run another folder"):
         resolve(load_config(job(tmp_path / "run/global_step_2/actor")), 1)
 
 

@@ -102,7 +102,7 @@ def test_in_a_browser_the_filters_work_and_text_stays_text(tmp_path):
         page.wait_for_selector("body[data-drawn]")
         assert trouble == [out.as_uri()] and page.title() == "hybrid3d report"
         assert page.locator("img, b").count() == 0 and page.locator(".chart .main-svg").count()
-        assert "<img src=x" in page.locator(".legendtext").last.text_content()
+        assert "<img src=x" in "".join(page.locator(".legendtext").all_text_contents())
         assert page.locator("pre.environment").first.text_content().startswith(MARKUP[:45])
         assert page.text_content("#count") == "12 of 12 groups"
         page.select_option("#step", "training step 2")

@@ -89,7 +89,7 @@ def _expand_section_references(merged: Merged) -> None:
         if not isinstance(value, str) or key in KEYS or key.startswith(OPEN_SECTIONS):
             continue
         named = map(canonical, SECTION_REFERENCE.findall(value))  # `oc.select` may name several.
-        if section := next((each for each in named if each in members or each in SECTIONS), None):
+        if section := next((each for each in named if each in members or each in SECTIONS), ""):
             if len(given) + len(members[section]) > MAX_EXPANDED_VALUES:
                 raise InputError(f"a config may expand to at most {MAX_EXPANDED_VALUES} values")
             del given[key]

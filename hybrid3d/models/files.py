@@ -99,8 +99,10 @@ class ModelFiles(TensorFiles):
         source = self.stored(place.key)
         if place.transposed:
             return source[place.expert, columns, rows].T
-        values = source[rows] if place.expert is None else source[place.expert, rows]
-        return values.reshape(len(values), -1)[:, columns]
+        lead = (rows,) if place.expert is None else (place.expert, rows)
+        if len(place.shape) == len(lead) + 1:
+            return source[*lead, columns]
+        return source[lead].reshape(rows.stop - rows.start, -1)[:, columns]
 
     def _from_fp8(self, key: str, rows: slice, columns: slice) -> "Tensor":
         import torch

@@ -132,8 +132,8 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
     step += at_once * reduced + 2 * model.num_layers * LATENCY_S[near] * (tp > 1)
     if (dp := job.generation.dp) > 1:  # Each expert layer all-gathers and reduce-scatters.
         span, moe_layers = job.generation.ep, len(model.expert_layers)
-        gathered = 2 * moe_layers * (dp - 1) * model.hidden_size * item
-        reduced += (gathered := gathered / cluster.link(span) / LINK_EFFICIENCY)
+        per_token = 2 * moe_layers * (dp - 1) * model.hidden_size * item
+        reduced += (gathered := per_token / cluster.link(span) / LINK_EFFICIENCY)
         step += at_once * gathered + 2 * moe_layers * LATENCY_S[span <= cluster.ranks_per_node]
     step = max(step, HOST_S_PER_STEP, HOST_S_PER_TOKEN * at_once)
 

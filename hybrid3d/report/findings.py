@@ -8,10 +8,10 @@ from hybrid3d.report.run import Run
 SCORE = "critic/score/mean"
 
 
-def _has_learned(run: Run) -> bool:
-    """Tell whether the reward has gone half of the way to the best that any response has had."""
+def _has_learned(run: Run, share: float = 0.5) -> bool:
+    """Tell whether the reward has gone this share of the way to the best of any response."""
     first, best = run.at_first(SCORE), max(run.series("critic/score/max").values(), default=0)
-    return run.lately(SCORE) - first > (best - first) / 2 + 1e-6
+    return run.lately(SCORE) - first > share * (best - first) + 1e-6
 
 
 def _no_signal(run: Run) -> str | None:
@@ -41,7 +41,7 @@ def _cut_off(run: Run) -> str | None:
 
 def _entropy_collapse(run: Run) -> str | None:
     first, now = run.at_first("actor/entropy"), run.lately("actor/entropy")
-    if not now < 0.2 * first or _has_learned(run):
+    if not now < 0.2 * first or _has_learned(run, 0.9 if now < 0.02 * first else 0.5):
         return None
     return (
         f"Entropy is collapsing: it fell from {first:.2g} to {now:.2g} before the task was "

@@ -46,8 +46,8 @@ class Pass(NamedTuple):
         tokens = self.dispatch.trajectories, self.dispatch.first_tokens
         layers = self.dispatch.routed_layers(rank)
         each = zip(self.plans, self.lengths, strict=True)
-        rest = device, layers, _tilings(self.role.model), self.role.layout.own_tokens(rank)
-        return [pack(*tokens, plan, length, *rest) for plan, length in each]
+        tilings, own = _tilings(self.role.model), self.role.layout.own_tokens(rank)
+        return [pack(*tokens, plan, length, device, layers, tilings, own) for plan, length in each]
 
 
 def _tilings(model: ModelSpec) -> set[Tiling]:

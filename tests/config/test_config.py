@@ -15,7 +15,7 @@ from hybrid3d.config import load_config, vllm_arguments
 from hybrid3d.config.defaults import DERIVED_DEFAULTS
 from hybrid3d.config.dump import dump_config
 from hybrid3d.config.inactive import INACTIVE
-from hybrid3d.config.keys import KEYS, full, matches
+from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, full, matches
 from hybrid3d.config.overrides import parse_value
 from hybrid3d.config.verl.aliases import ALIASES
 from hybrid3d.config.verl.other_keys import ROWS, find_row
@@ -485,9 +485,9 @@ ABSURD_OVERRIDES = {
     "long name": (["trainer.experiment_name=" + "a" * 100_000], "4096 characters"),
     "long path": (["actor_rollout_ref.model.path=" + "a" * 300], "255 bytes"),
     "long number key": (["data.seed=" + "a" * 100_000], "integer"),
-    "long refused value": (["data.image_key=" + "a" * 100_000], "images"),
+    "long refused value": (["data.custom_cls.path=" + "a" * 100_000], "data set classes"),
     "long section value": (["data=" + "a" * 100_000], "is a section"),
-    "long logger": (["trainer.logger=" + "a" * 4000], "is not console"),
+    "long logger": (["trainer.logger=" + "a" * 4000], "is none of console"),
     "long file name": (["a" * 100_000], "too long"),
     "long option": (["-" * 100_000], "unknown option"),
     "cache": ([f"+{VLLM}.kv_cache_memory_bytes=lots"], "kv_cache_memory_bytes should be"),
@@ -593,7 +593,9 @@ def test_the_tables_name_real_keys():
         assert any(f"{key}.".startswith(f"{full(own)}.") for key in KEYS), own
     for patterns, *_ in INACTIVE:
         for pattern in patterns.split():
-            assert any(matches(key, pattern) for key in KEYS), pattern
+            assert pattern.startswith(OPEN_SECTIONS) or any(matches(k, pattern) for k in KEYS), (
+                pattern
+            )
 
 
 def test_a_saved_config_loads_as_itself_and_its_derived_keys_still_follow(tmp_path):
@@ -644,7 +646,10 @@ def test_the_batch_arithmetic_is_stated(dp, models, job):
         ({"tp": 4, "pp": 2}, r"4 x 2 does not divide the number of ranks \(12\)"),
         ({"pp": 4}, "pipeline_model_parallel_size=4: 3 layers"),
         ({"gen_tp": 8}, r"rollout\.tensor_model_parallel_size=8"),
-        ({"actor__use_dynamic_bsz": False}, "ppo_micro_batch_size_per_gpu"),
+        (
+            {"actor__ppo_micro_batch_size": 12, "actor__ppo_micro_batch_size_per_gpu": 1},
+            "ppo_micro_batch_size_per_gpu",
+        ),
         ({"data__max_response_length": 999}, "max_response_length = 1047 .* 256 positions"),
         ({"rollout__engine_kwargs__vllm__quantization": "fp8"}, "vllm.quantization"),
         ({"algorithm__adv_estimator": "gae", "critic__enable": False}, "critic.enable"),

@@ -23,7 +23,7 @@ actor_rollout_ref:
       override_transformer_config: ${actor_rollout_ref.actor.megatron.override_transformer_config}
   rollout:
     name: ???
-    qat: ${oc.select:actor_rollout_ref.actor.fsdp_config.qat,${oc.select:actor_rollout_ref.actor.megatron.qat,null}}
+    qat: ${oc.select:critic.fsdp.qat,${oc.select:actor_rollout_ref.actor.megatron.qat,null}}
 critic: {model: {path: ~/models/deepseek-llm-7b-chat}}
 """
 

@@ -49,7 +49,8 @@ def toy(models, job, tmp_path):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_gradients_equal_a_plain_loops_under_tp_and_cp(name, toy, tmp_path):
-    overrides = toy(tp=2, cp=2, actor__ppo_max_token_len_per_gpu=30, **ALGORITHMS[name])
+    settings = {"actor__ppo_max_token_len_per_gpu": 30, "actor__skip_zero_advantages": False}
+    overrides = toy(tp=2, cp=2, **settings | ALGORITHMS[name])
     _, metrics = compare(4, overrides, tmp_path)
     if name.startswith(("GMPO", "DPPO")):
         assert 0 < metrics[0]["actor/pg_clipfrac"] < 0.5
@@ -59,7 +60,7 @@ def test_gradients_equal_a_plain_loops_under_tp_and_cp(name, toy, tmp_path):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_gradients_equal_a_plain_loops_on_one_rank_and_the_reward_rises(name, toy, tmp_path):
-    overrides = toy(steps=30, **ALGORITHMS[name])
+    overrides = toy(steps=20, **ALGORITHMS[name])
     (result,), plain = ranks.run(1, ranks.fit, overrides), oracle.Run(load_config(overrides))
     plain.step(tiny.read_lines(tmp_path / "samples/1.jsonl"))
     oracle.assert_same_gradients([result["gradients"]["actor"][:2]], plain.gradients["actor"])

@@ -42,7 +42,10 @@ def ragged(rows):
     return Ragged(torch.tensor([len(row) for row in rows]))
 
 
-@pytest.mark.parametrize("name", [*ESTIMATORS, "Dr.GRPO"])
+# Those that need more than rewards and values are in test_algorithms.py.
+@pytest.mark.parametrize(
+    "name", [*(n for n in ESTIMATORS if "gdpo" not in n and "token" not in n), "Dr.GRPO"]
+)
 @settings(max_examples=25)
 @given(shape=shapes, seed=st.integers(0, 99), gamma=st.sampled_from([0, 0.9, 1]))
 def test_an_estimator_equals_a_plain_loop(name, shape, seed, gamma):
@@ -88,6 +91,9 @@ def test_a_loss_and_its_gradient_equal_a_plain_loop_however_the_batch_is_cut(nam
     torch.manual_seed(0)
     lengths = [1, 2, 7, 30, 3, 1]
     new, old, advantages = torch.randn(3, sum(lengths), dtype=torch.float64)
+    new, old = -new.abs(), -old.abs()
+    if name == "geo_mean":  # which takes one advantage for each response
+        advantages = advantages[Ragged(torch.tensor(lengths)).first()]
     rows = list(
         zip(*(x.split(lengths) for x in (new.requires_grad_(), old, advantages)), strict=True)
     )

@@ -89,7 +89,12 @@ def learn(world, overrides, samples):
         {"rollout_is": "token", "rollout_is_threshold": "0.8_1.3"},
         {"rollout_rs": "token_k1,seq_max_k2", "rollout_rs_threshold": "0.7_1.2,0.15"},
         {"rollout_rs": "seq_mean_k3,seq_sum_k1", "rollout_rs_threshold": "0.06,0.3_2.0"},
-        {"bypass_mode": True, "rollout_rs": "token_k2", "rollout_rs_threshold": 0.1},
+        {
+            "bypass_mode": True,
+            "rollout_rs": "token_k2",
+            "rollout_rs_threshold": 0.1,
+            "rollout_is": "token",
+        },
     ],
 )
 def test_masked_empty_and_unscored_responses_carry_nothing(correction, models, job):
@@ -98,6 +103,7 @@ def test_masked_empty_and_unscored_responses_carry_nothing(correction, models, j
         models("qwen3"),
         actor__ppo_micro_batch_size_per_gpu=1,
         actor__ppo_epochs=2,
+        actor__optim__lr=1e-3 if "bypass_mode" in correction else 1e-2,
         rollout__logprob_tolerance=1,
         **{f"algorithm__rollout_correction__{key}": value for key, value in correction.items()},
     )

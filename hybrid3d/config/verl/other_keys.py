@@ -190,8 +190,8 @@ ROWS = [
         unsupported="verl's interactions; write an agent loop in their place",
     ),
     Row("@rollout.multi_turn.*", "no agent loop reads it"),
-    Row("*sandbox_fusion.url", OFF, unsupported=SANDBOX),
-    Row("*sandbox_fusion.*", OFF),
+    Row("sandbox_fusion.url *.sandbox_fusion.url", OFF, unsupported=SANDBOX),
+    Row("sandbox_fusion.* *.sandbox_fusion.*", OFF),
     Row(
         "@rollout.skip_rollout skip.*.enable *.model.external_lib",
         OFF,
@@ -238,7 +238,7 @@ ROWS = [
     Row("*.use_megatron_fsdp", "actor_rollout_ref.strategy=fsdp2 shards the weights", met=(False,)),
     Row("*.dynamic_context_parallel *.max_seqlen_per_dp_cp_rank", "CP has one size", met=(False,)),
     Row("*.override_transformer_config.fp8*", "actor_rollout_ref.model.fp8 turns FP8 on"),
-    Row("*model_engine", "actor_rollout_ref.strategy chooses"),
+    Row("model_engine *.model_engine", "actor_rollout_ref.strategy chooses"),
     Row(
         "*.fsdp_config.model_dtype",
         "trained shards are fp32, and frozen ones have the model's dtype",
@@ -318,7 +318,9 @@ ROWS = [
         ),
         is_off=_loads_everything,
     ),
-    Row("trainer.max_critic_ckpt_to_keep *.checkpoint.* *_fully_reshardable*", ONE_CHECKPOINT),
+    Row(
+        "trainer.max_critic_ckpt_to_keep *.checkpoint.* *.dist*_fully_reshardable*", ONE_CHECKPOINT
+    ),
     # Ray, Hydra, and code of verl's that has no counterpart here.
     Row("@hybrid_engine trainer.use_v1", MACHINERY, met=(True,)),
     Row(
@@ -343,7 +345,7 @@ ROWS = [
         "*.deallocate_pipeline_outputs *.persist_layer_norm *.override_ddp_config.* "
         "*.fused_kernel_options.* *.entropy_from_logits_chunk_size *.pad_to_length* *.tiled_mlp.* "
         "*.fsdp_config.use_no_sync_* *.fsdp_config.turbo_config.* *.fsdp_config.entropy_* "
-        "global_profiler.* *.profiler.* *.profile.* *.pad_bshd_* *chunked_topk* *.use_flash_attn",
+        "global_profiler.* *.profiler.* *.profile.* *.pad_bshd_* *.*chunked_topk* *.use_flash_attn",
         "it tunes code that hybrid3d does not run",
     ),
 ]

@@ -51,7 +51,7 @@ class HostAdam:
         `groups` are the optimizer's, with their rates. A master that has left the device borrows
         the memory of its gradient. Each loses its `grad`, so the device's Adam passes over it.
         """
-        chunks = []
+        chunks: list[Any] = []
         for group in groups:
             for master in (each for each in group["params"] if each in self.state):
                 gradient, master.grad = master.grad, None
