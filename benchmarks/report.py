@@ -59,12 +59,9 @@ def main() -> None:
         figures = {"made_s": time.perf_counter() - start, "megabytes": out.stat().st_size / 1e6}
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(out.as_uri())
-        drawn = page.wait_for_selector("body[data-drawn]")
-        loaded = page.evaluate("performance.getEntriesByType('navigation')[0].loadEventEnd")
-        figures |= {
-            "usable_s": loaded / 1e3,
-            "all_drawn_s": float(drawn.get_attribute("data-drawn")) / 1e3,
-        }
+        body = page.wait_for_selector("body[data-drawn]")
+        for name in "usable", "drawn":
+            figures[f"{name}_s"] = float(body.get_attribute(f"data-{name}")) / 1e3
         if options.screenshot:
             page.screenshot(path=options.screenshot, full_page=True)
     print(json.dumps({key: round(value, 2) for key, value in figures.items()}))

@@ -104,4 +104,5 @@ byId("run").onchange = chooseRun;
 for (const id of ["step", "source", "least", "most"]) byId(id).oninput = filterGroups;
 byId("more").onclick = showMore;
 chooseRun();
-drawCharts();
+document.body.dataset.usable = performance.now();
+addEventListener("load", drawCharts); // Plotly comes after this script, as it is slow to load.

@@ -25,7 +25,7 @@ def write_report(folders: Sequence[Path], out: Path | None) -> int:
     data = {"runs": described, "curves": curves(runs), "costs": costs(runs)}
     page = Path(__file__).with_name("page.html").read_text("utf-8")
     scripts = f'<script type="application/json" id="data">{as_json(data)}</script>'
-    for code in get_plotlyjs(), Path(__file__).with_name("page.js").read_text("utf-8"):
+    for code in Path(__file__).with_name("page.js").read_text("utf-8"), get_plotlyjs():
         scripts += f"\n<script>{code}</script>"
     out = out.expanduser() if out else folders[0] / "report.html"
     try:
