@@ -115,6 +115,8 @@ def kl(kind, log_prob, ref):
 def aggregate(mode, terms, scale):
     if mode == "token-mean":
         return sum(each.sum() for each in terms) / sum(len(each) for each in terms)
+    if mode == "token-sum":
+        return sum(each.sum() for each in terms)
     if mode == "seq-mean-token-mean":
         return sum(each.mean() for each in terms) / len(terms)
     total = sum(each.sum() for each in terms) / len(terms)

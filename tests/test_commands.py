@@ -185,6 +185,14 @@ def test_bench_runs_the_trainer_on_exact_token_counts():
 
 
 @pytest.mark.ranks
+def test_bench_fine_tunes_on_ragged_rows():
+    done = hybrid3d("bench", "sft-1.5b", "--model=tiny", "--steps=1", "data.train_batch_size=1")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["tokens_per_step"] > 128 and "gen" not in result["seconds"]
+
+
+@pytest.mark.ranks
 def test_bench_switch_moves_fewer_bytes_than_a_baseline_with_the_same_output():
     sizes = "{tensor_model_parallel_size:2,pipeline_model_parallel_size:2}"
     layout = f"actor_rollout_ref.actor.megatron={sizes}"

@@ -23,6 +23,13 @@ def job(ranks, *settings, model="Qwen/Qwen3-235B-A22B", notices=None):
     )
 
 
+@pytest.mark.parametrize(("ep", "offered"), [(2, True), (32, False)])
+def test_a_fallback_never_spreads_the_experts_over_fewer_ranks(ep, offered):
+    training = f"{ACTOR}.megatron.tensor_model_parallel_size=4"
+    split = f"tensor_model_parallel_size:2,data_parallel_size:{ep // 2},expert_parallel_size:{ep}"
+    assert job(64, training, f"{ROLLOUT}={{{split}}}").could_generate_at_training_tp == offered
+
+
 @given(st.lists(st.tuples(st.sampled_from(["t", "t|", "tt|", "|"]), st.integers(1, 3)), max_size=4))
 def test_a_pipeline_layout_reads_as_megatron_reads_it(parts):
     text = "Et*2," + "".join(f"({part})*{count}" for part, count in parts) + "m|L"

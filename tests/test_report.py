@@ -8,6 +8,8 @@ import pytest
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
 from hybrid3d.config.dump import dump_config
+from hybrid3d.config.keys import ROLLOUT
+from hybrid3d.report.findings import findings
 from hybrid3d.report.run import Run
 from hybrid3d.report.samples import pick_groups
 from tests import ranks, tiny
@@ -61,6 +63,7 @@ def write_run(folder, steps=3, groups=4):
                 "input": MARKUP,
                 "score": g + i / 4,
                 "turns": turns,
+                "segment": 0,
             }
             for g in range(groups)
             for i in range(3)
@@ -74,11 +77,41 @@ def write_run(folder, steps=3, groups=4):
 
 def test_large_dumps_give_whole_groups_within_the_budget(tmp_path):
     folder = Run.read(write_run(tmp_path / "run", steps=150, groups=100)).dumps("rollout_data_dir")
-    groups = pick_groups(folder, "training", 10**6)
+    groups = pick_groups(folder, "training", 10**6, 150)
     assert {len(group["responses"]) for group in groups} == {3}
     steps = {group["step"] for group in groups}
     assert len(steps) == 100 and {1, 150} <= steps and len(json.dumps(groups)) < 10**6
     assert max(group["responses"][0]["score"] for group in groups) > 80
+
+
+def test_samples_begin_at_the_latest_step_of_this_run(tmp_path):
+    for step in range(1, 121):
+        line = {"uid": "a", "output": "x" * 12_000, "turns": 3}  # The reward has returned `turns`.
+        tiny.write_rows(tmp_path / f"{step}.jsonl", [line] * 8)
+    latest = pick_groups(tmp_path, "training", 10**6, 100)[0]
+    assert latest["step"] == 100 and latest["responses"][0]["components"] == {"turns": 3}
+
+
+def rl_step(score, entropy, grad_norm=1):
+    scores = {f"critic/score/{k}": v for k, v in {"mean": score, "min": 0, "max": 1}.items()}
+    return scores | {"actor/entropy": entropy, "actor/grad_norm": grad_norm}
+
+
+@pytest.mark.parametrize(
+    ("at", "said"),
+    [
+        (lambda x: rl_step(0.1 + 0.35 * x, 0.1 + 0.63 * (1 - x) ** 4), ""),
+        (lambda x: rl_step(0.1, 0.1 + 0.63 * (1 - x) ** 4), "Entropy is collapsing"),
+        (lambda x: rl_step(0.7 - 0.6 * x, 0.5 + 8 * x), "the reward fell"),
+        (lambda x: rl_step(0.5, 0.5, 1 if x < 0.7 else None), "Updates are being skipped"),
+        (lambda x: {"train/loss": 2 - x, "train/grad_norm": 1}, ""),
+        (lambda x: {"train/loss": 1 + 4 * x, "train/grad_norm": 1}, "the loss rose"),
+    ],
+)
+def test_a_curve_is_named_only_if_it_is_unhealthy(at, said, tmp_path):
+    rows = [{"step": step} | at(step / 100) for step in range(1, 101)]
+    found = findings(Run(tmp_path, load_config([f"{ROLLOUT}.n=8"]), rows))
+    assert [said in text for text in found] == [True] * bool(said)
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):

@@ -38,12 +38,13 @@ class Step(NamedTuple):
     grad_norm: float
 
 
-def write_inputs(folder: Path) -> tuple[Path, list[dict[str, Any]]]:
+def write_inputs(folder: Path, name: str = NAME) -> tuple[Path, list[dict[str, Any]]]:
     """Write the files that `hybrid3d bench --folder` does; return the model's path and prompts."""
-    model, prompts = folder / f"model-{WORKLOAD.shape}", folder / "prompts.jsonl"
+    workload = WORKLOADS[name]
+    model, prompts = folder / f"model-{workload.shape}", folder / "prompts.jsonl"
     if not (model / "model.safetensors").exists():
-        write_model(model, WORKLOAD.shape)
-    WORKLOAD.write_prompts(prompts, WORKLOAD.prompts * TOTAL_STEPS, WORKLOAD.prompt_tokens)
+        write_model(model, workload.shape)
+    workload.write_prompts(prompts, workload.prompts * TOTAL_STEPS, workload.prompt_tokens)
     return model, [json.loads(line) for line in prompts.read_text().splitlines()]
 
 
@@ -82,7 +83,7 @@ def summarize(steps: list[Step]) -> dict[str, Any]:
         if (step.tokens, *step.response_tokens) != (STEP_TOKENS, length, length):
             raise ValueError(
                 f"step {number} had {step.tokens} tokens and responses of {step.response_tokens}; "
-                f"{NAME} has {STEP_TOKENS} tokens and responses of exactly {length}"
+                f"the workload has {STEP_TOKENS} tokens and responses of exactly {length}"
             )
     timed = steps[WARM_UP_STEPS:]
     seconds = {"step": fmean(step.seconds for step in timed)}
@@ -97,11 +98,11 @@ def summarize(steps: list[Step]) -> dict[str, Any]:
     }
 
 
-def print_report(peer: str, steps: list[Step], **settings: Any) -> None:
+def print_report(peer: str, result: dict[str, Any], **settings: Any) -> None:
     """Print the result as one line of JSON."""
     libraries = peer, "torch", "vllm", "transformers", "liger-kernel"
     machine = {
         "device": torch.cuda.get_device_name(),
         "versions": {name: version(name) for name in libraries},
     }
-    print(json.dumps({"peer": peer} | summarize(steps) | settings | machine), flush=True)
+    print(json.dumps({"peer": peer} | result | settings | machine), flush=True)

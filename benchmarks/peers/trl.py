@@ -1,11 +1,11 @@
-"""Time TRL's GRPOTrainer on grpo-1.5b, on one GPU: python -m benchmarks.peers.trl FOLDER"""
+"""Time TRL's GRPOTrainer on one GPU: python -m benchmarks.peers.trl FOLDER"""
 
 import argparse
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -15,17 +15,34 @@ from benchmarks.peers import common
 from benchmarks.peers.common import RESPONSES, WORKLOAD, Step
 from hybrid3d.bench.workloads import compute_score
 
+
+class Tuning(NamedTuple):
+    """Holds the settings in which the workloads differ. All have steps of the same tokens."""
+
+    micro_batch: int  # This counts sequences.
+    cache_bytes: int = common.VLLM_CACHE_BYTES
+    memory_share: float = common.VLLM_MEMORY_SHARE
+    lora_rank: int = 0
+
+
+TUNINGS = {
+    "grpo-1.5b": Tuning(40),
+    "grpo-qwen3.5-2b": Tuning(20, 20 * 2**30, 0.35),
+    "lora-7b": Tuning(8, 14 * 2**30, 0.4, lora_rank=32),
+}
+
 # GRPOConfig cannot set these. Its limits are 4,096 batched tokens, and vLLM's default graph sizes.
 VLLM_ARGUMENTS = {
     "dtype": "bfloat16",
     "max_num_batched_tokens": common.VLLM_BATCHED_TOKENS,
-    "kv_cache_memory_bytes": common.VLLM_CACHE_BYTES,
     "compilation_config": {"cudagraph_capture_sizes": common.VLLM_GRAPH_SIZES},
 }
 
+OUTPUT = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
 
-def grpo_arguments(micro_batch: int) -> dict[str, Any]:
-    """Return GRPOConfig's arguments, for micro-batches of this many sequences."""
+
+def grpo_arguments(tuning: Tuning) -> dict[str, Any]:
+    """Return GRPOConfig's arguments."""
     work = {
         "max_steps": common.TOTAL_STEPS,
         "num_generations": WORKLOAD.samples,
@@ -37,9 +54,9 @@ def grpo_arguments(micro_batch: int) -> dict[str, Any]:
         "lr_scheduler_type": "constant",
         "weight_decay": common.WEIGHT_DECAY,
     }
-    tuning = {
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": RESPONSES // micro_batch,
+    speed = {
+        "per_device_train_batch_size": tuning.micro_batch,
+        "gradient_accumulation_steps": RESPONSES // tuning.micro_batch,
         "model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": "sdpa"},
         "bf16": True,
         "optim": "adamw_torch_fused",
@@ -48,33 +65,40 @@ def grpo_arguments(micro_batch: int) -> dict[str, Any]:
         "use_vllm": True,
         "vllm_mode": "colocate",
         "vllm_max_model_length": common.VLLM_MAX_MODEL_LEN,
-        "vllm_gpu_memory_utilization": common.VLLM_MEMORY_SHARE,
+        "vllm_gpu_memory_utilization": tuning.memory_share,
         "vllm_importance_sampling_correction": False,  # It would need an old log-prob pass.
     }
-    output = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    return work | tuning | output
+    return work | speed | OUTPUT
 
 
 def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
     return [compute_score(message["content"]) for (message,) in completions]
 
 
-def build_trainer(folder: Path, micro_batch: int) -> Any:
+def build_trainer(folder: Path, name: str, tuning: Tuning) -> Any:
     """Write the model and prompts into `folder`, and build a trainer with vLLM in its process."""
     from datasets import Dataset
-    from liger_kernel.transformers import apply_liger_kernel_to_qwen2
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+    from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
     from trl.generation import vllm_generation
 
-    model, rows = common.write_inputs(folder)
-    config = GRPOConfig(output_dir=str(folder / "trl-output"), **grpo_arguments(micro_batch))
+    model, rows = common.write_inputs(folder, name)
+    config = GRPOConfig(output_dir=str(folder / "trl-output"), **grpo_arguments(tuning))
+    rank = tuning.lora_rank
+    lora = LoraConfig(r=rank, lora_alpha=16, target_modules="all-linear") if rank else None
     llm = vllm_generation.LLM
-    with patch.object(vllm_generation, "LLM", lambda **own: llm(**own | VLLM_ARGUMENTS)):
+    arguments = VLLM_ARGUMENTS | {"kv_cache_memory_bytes": tuning.cache_bytes}
+    with patch.object(vllm_generation, "LLM", lambda **own: llm(**own | arguments)):
         trainer = GRPOTrainer(
-            str(model), reward_funcs=reward, args=config, train_dataset=Dataset.from_list(rows)
+            str(model),
+            reward_funcs=reward,
+            args=config,
+            train_dataset=Dataset.from_list(rows),
+            peft_config=lora,
         )
-    # TRL applies Liger's kernels to the policy, and not to the reference.
-    apply_liger_kernel_to_qwen2(model=trainer.ref_model, fused_linear_cross_entropy=False)
+    if trainer.ref_model is not None:  # TRL applies Liger's kernels to the policy alone.
+        _apply_liger_kernel_to_instance(model=trainer.ref_model, fused_linear_cross_entropy=False)
     return trainer
 
 
@@ -97,9 +121,9 @@ class Recorder(TrainerCallback):
         engine.generate = self._timed(engine.generate, "gen")
         log_probs = trainer._get_per_token_logps_and_entropies
         ref_log_probs = self._timed(log_probs, "ref")
-        trainer._get_per_token_logps_and_entropies = lambda model, *args, **kwargs: (
-            ref_log_probs if model is trainer.ref_model else log_probs
-        )(model, *args, **kwargs)
+        trainer._get_per_token_logps_and_entropies = lambda *args, **kwargs: (
+            log_probs if torch.is_grad_enabled() else ref_log_probs
+        )(*args, **kwargs)
 
     def _timed(self, function: Callable[..., Any], phase: str) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -131,16 +155,21 @@ class Recorder(TrainerCallback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="keep the model and prompts here")
-    parser.add_argument("--micro-batch", type=int, default=40, help="in sequences (default: 40)")
+    parser.add_argument("--workload", choices=TUNINGS, default=common.NAME)
+    parser.add_argument("--micro-batch", type=int, help="in sequences")
     options = parser.parse_args()
-    if options.micro_batch < 1 or RESPONSES % options.micro_batch:
+    name, tuning = options.workload, TUNINGS[options.workload]
+    if options.micro_batch is not None:
+        tuning = tuning._replace(micro_batch=options.micro_batch)
+    if tuning.micro_batch < 1 or RESPONSES % tuning.micro_batch:
         parser.error(f"--micro-batch must divide the step's {RESPONSES} sequences")
     common.prepare_process()
     with common.stdout_to_stderr():
-        trainer = build_trainer(options.folder.expanduser().resolve(), options.micro_batch)
+        trainer = build_trainer(options.folder.expanduser().resolve(), name, tuning)
         trainer.add_callback(recorder := Recorder(trainer))
         trainer.train()
-    common.print_report("trl", recorder.steps, micro_batch=options.micro_batch)
+    result = common.summarize(recorder.steps)
+    common.print_report("trl", result, workload=name, micro_batch=tuning.micro_batch)
 
 
 if __name__ == "__main__":

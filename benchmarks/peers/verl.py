@@ -172,7 +172,8 @@ def main() -> None:
     common.prepare_process()
     with common.stdout_to_stderr():
         train(configure(folder, **settings), log)
-    common.print_report("verl", read_steps(log), attention=kernels.ATTENTION_KERNEL, **settings)
+    result = common.summarize(read_steps(log))
+    common.print_report("verl", result, attention=kernels.ATTENTION_KERNEL, **settings)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ def aggregation_weights(mode: str, lengths: Tensor, scale: float) -> Tensor:
     count = len(lengths)
     divisors: dict[str, Tensor | float] = {
         "token-mean": int(lengths.sum()),
+        "token-sum": 1,
         "seq-mean-token-sum": count,
         "seq-mean-token-mean": count * lengths,
         "seq-mean-token-sum-norm": count * scale,

@@ -10,6 +10,7 @@ from typing import Any
 
 from hybrid3d.bench.workloads import SHAPES, WORKLOADS, Workload, write_config, write_model
 from hybrid3d.config import load_config
+from hybrid3d.config.programs import SFT, TRAINING, Program
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve
 from hybrid3d.launch import launch, local_ranks
@@ -35,13 +36,18 @@ def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: i
         return _workload(name, folder, shape, steps, overrides)
 
 
-def _start(module: str, settings: list[str]) -> int:
+def _program(workload: Workload) -> Program:
+    return SFT if workload.sft else TRAINING
+
+
+def _start(module: str, settings: list[str], program: Program = TRAINING) -> int:
     """Launch the ranks with their output on stderr, which leaves stdout for the JSON result."""
-    return launch(module, settings, local_ranks(load_config(settings)), stdout=sys.stderr)
+    ranks = local_ranks(load_config(settings, program=program))
+    return launch(module, settings, ranks, stdout=sys.stderr)
 
 
-def _check(settings: list[str]) -> Job:
-    config = load_config(settings)
+def _check(settings: list[str], program: Program = TRAINING) -> Job:
+    config = load_config(settings, program=program)
     return resolve(config, local_ranks(config))
 
 
@@ -58,11 +64,12 @@ def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) 
     model = folder / f"model-{workload.shape}"
     settings = [*workload.overrides(model, folder, steps), *overrides]
     write_config(model, workload.shape)
-    data = _check(settings).config.data
+    data = _check(settings, _program(workload)).config.data
     if not (model / "model.safetensors").exists():
         write_model(model, workload.shape)
     prompts = data.train_batch_size * steps
-    workload.write_prompts(folder / "prompts.jsonl", prompts, data.max_prompt_length)
+    tokens = workload.prompt_tokens if workload.sft else data.max_prompt_length
+    workload.write_prompts(folder / "prompts.jsonl", prompts, tokens)
     return settings
 
 
@@ -71,12 +78,14 @@ def _workload(
 ) -> int:
     shape = shape or WORKLOADS[name].shape
     workload = WORKLOADS[name]._replace(shape=shape)
-    config, warm_up = load_config(overrides), WARM_UP_STEPS
+    program = _program(workload)
+    config, warm_up = load_config(overrides, program=program), WARM_UP_STEPS
     if config.partial_rollouts:  # short and long steps take turns, over about this many
         warm_up = config.trainer.v1.sampler.max_off_policy_threshold or 8
     settings = prepare(workload, folder, warm_up + (steps or max(2, warm_up)), overrides)
-    config = load_config(settings)
-    if status := _start("hybrid3d.main_ppo", settings):
+    config = load_config(settings, program=program)
+    module = "hybrid3d.main_sft" if workload.sft else "hybrid3d.main_ppo"
+    if status := _start(module, settings, program):
         return status
 
     lines = Path(config.trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()

@@ -34,13 +34,25 @@ class Workload(NamedTuple):
     updates: int = 1
     estimator: str = "grpo"
     settings: tuple[str, ...] = ()
+    sft: bool = False  # If set, the responses are in the data, and `hybrid3d sft` trains on them.
 
     def overrides(self, model: Path, folder: Path, steps: int) -> list[str]:
         """Return the config overrides for this workload. All other keys keep their defaults."""
+        max_length = f"data.max_length={self.prompt_tokens + self.response_tokens}"
         return [
             f"actor_rollout_ref.model.path={model}",
             f"data.train_files={folder / 'prompts.jsonl'}",
             f"data.train_batch_size={self.prompts}",
+            *([max_length] if self.sft else self._rl_overrides()),
+            "trainer.n_gpus_per_node=1",
+            f"trainer.total_training_steps={steps}",
+            f"trainer.default_local_dir={folder / 'run'}",
+            "trainer.resume_mode=disable",
+            *self.settings,
+        ]
+
+    def _rl_overrides(self) -> list[str]:
+        return [
             f"data.max_prompt_length={self.prompt_tokens}",
             f"data.max_response_length={self.response_tokens}",
             f"actor_rollout_ref.rollout.n={self.samples}",
@@ -49,11 +61,6 @@ class Workload(NamedTuple):
             "actor_rollout_ref.actor.use_kl_loss=true",
             f"algorithm.adv_estimator={self.estimator}",
             f"custom_reward_function.path=pkg://{__name__}",
-            "trainer.n_gpus_per_node=1",
-            f"trainer.total_training_steps={steps}",
-            f"trainer.default_local_dir={folder / 'run'}",
-            "trainer.resume_mode=disable",
-            *self.settings,
         ]
 
     def write_prompts(self, path: Path, count: int, tokens: int) -> None:
@@ -65,6 +72,10 @@ class Workload(NamedTuple):
                 if median := self.median_tokens:
                     lengths = (median * rng.lognormvariate(0, 1) for _ in range(self.samples))
                     row["max_response_length"] = [math.ceil(length) for length in lengths]
+                if self.sft:
+                    length = min(row["max_response_length"][0], self.response_tokens)
+                    answer = "".join(rng.choices(string.ascii_letters, k=length))
+                    row = {"messages": [*row["prompt"], {"role": "assistant", "content": answer}]}
                 print(json.dumps(row), file=file)
 
 
@@ -140,6 +151,15 @@ WORKLOADS = {
             "actor_rollout_ref.model.lora_rank=32",
             "actor_rollout_ref.rollout.gpu_memory_utilization=0.8",
         ),
+    ),
+    "sft-1.5b": Workload(
+        "1.5b",
+        prompts=256,
+        samples=1,
+        response_tokens=3968,
+        median_tokens=512,
+        settings=("optim.lr=1e-6", "data.max_token_len_per_gpu=16384"),
+        sft=True,
     ),
     "ppo-7b": Workload(  # This needs eight cards of 80 GB.
         "7b",

@@ -26,6 +26,13 @@ BUILT_IN = {
 FIXED_AGGREGATION = dict.fromkeys(["gspo", "sapo", "geo_mean"], "seq-mean-token-mean")
 
 
+def advantages_need_log_probs(config: Config) -> bool:
+    """Tell whether a KL penalty in the reward, or the estimator, may read the old log-probs."""
+    name = config.algorithm.adv_estimator
+    reads = name in TOKEN_BASELINES or not name.isidentifier()
+    return config.uses_rewards and (config.algorithm.use_kl_in_reward or reads)
+
+
 def unknown_algorithms(config: Config) -> list[str]:
     """Return a message for an estimator or a loss that is neither built in nor an import path."""
     given = {key: attrgetter(full(key))(config) for key in BUILT_IN}

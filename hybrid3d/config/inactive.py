@@ -1,6 +1,6 @@
 """Keys of the schema that have no effect under some settings, and settings worth a warning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Any
 
@@ -268,10 +268,28 @@ WARNINGS: list[tuple[Rule, str]] = [
         lambda c: (
             is_left_out(c, full("@strategy"))
             and is_left_out(c, full("@actor.strategy"))
-            and any("fsdp" in key or "ulysses" in key for key in c.spelt.values())
+            and _is_written_for_fsdp(c.spelt.values())
         ),
-        "the settings are written for FSDP but name no strategy, so Megatron trains, with the same "
-        "gradient; add actor_rollout_ref.strategy=fsdp2 for FSDP",
+        "actor_rollout_ref.strategy is not set, so Megatron trains where verl would use FSDP, with "
+        "the same gradient; add actor_rollout_ref.strategy=fsdp2 for FSDP",
+    ),
+    (
+        lambda c: (
+            c.policy_loss == "gspo"
+            and not is_left_out(c, full("@actor.loss_agg_mode"))
+            and c.actor.loss_agg_mode != FIXED_AGGREGATION["gspo"]
+        ),
+        "gspo's policy loss is aggregated by seq-mean-token-mean, as in its paper; in verl it "
+        "follows loss_agg_mode",
+    ),
+    (
+        lambda c: (
+            bool((r := c.algorithm.rollout_correction).rollout_is)
+            and isinstance(r.rollout_is_threshold, float)
+            and r.rollout_is_threshold < 1
+        ),
+        "algorithm.rollout_correction.rollout_is_threshold is below 1, which caps nearly every "
+        "weight; if two bounds were meant, put them in quotes, as YAML reads 0.5_2 as 0.52",
     ),
     (
         lambda c: c.actor.router_replay.mode == "R2",
@@ -314,6 +332,13 @@ VALIDATION_WARNINGS: list[tuple[Rule, str]] = [
         "prompt's responses are alike: set val_kwargs.temperature",
     ),
 ]
+
+
+def _is_written_for_fsdp(keys: Collection[str]) -> bool:
+    """Return whether these keys are FSDP's, or are a verl line's and have none of Megatron's."""
+    if any("fsdp" in key or "ulysses" in key for key in keys):
+        return True
+    return full("@rollout.name") in keys and not any("megatron" in key for key in keys)
 
 
 def _estimator_is_not(config: Config, *names: str) -> bool:

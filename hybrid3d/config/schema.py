@@ -63,7 +63,11 @@ TokenIds = Annotated[
 ]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Aggregation = Literal[
-    "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+    "token-mean",
+    "token-sum",
+    "seq-mean-token-sum",
+    "seq-mean-token-mean",
+    "seq-mean-token-sum-norm",
 ]
 KlKind = Literal[
     "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3",
@@ -695,7 +699,7 @@ class RewardFunction(Section):
 
 
 class RewardManager(Section):
-    name: Literal["naive", "dapo", "gdpo", "prime", "batch"] = key(
+    name: Literal["naive", "dapo", "gdpo", "remote", "prime", "batch"] = key(
         "naive", "`batch` calls the reward function once, with lists; `prime` calls it by position."
     )
 

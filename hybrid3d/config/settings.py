@@ -47,7 +47,7 @@ def parse_override(argument: str, rename: Callable[[str], str] = str) -> list[Se
     if not equals or not all(key.split(".")):
         raise InputError(f"{shorten(repr(argument))} is not of the form key=value")
     field = KEYS.get(canonical(rename(key)))
-    takes_text = getattr(field, "annotation", 0) in (str, str | None, list[str])
+    takes_text = getattr(field, "annotation", 0) in (str, str | None, list[str], float | str)
     try:
         if key.endswith("chat_template") and (takes_text or "{" in text):
             value = parse_template(text)

@@ -101,6 +101,11 @@ def why_argument_is_idle(name: str, value: Any) -> str:
     return "that is what vLLM does anyway"
 
 
+def active_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments for vLLM, without those that are reported as having no effect."""
+    return {k: value for k, value in arguments.items() if not why_argument_is_idle(k, value)}
+
+
 def with_whole_cache_bytes(arguments: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments with `kv_cache_memory_bytes`, which hybrid3d reads too, as an int."""
     size = arguments.get("kv_cache_memory_bytes")

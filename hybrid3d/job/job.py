@@ -37,10 +37,11 @@ class Job:
     def could_generate_at_training_tp(self) -> bool:
         """Return whether generation could use training's TP, where that is higher than its own.
 
-        A lower TP than the user's is never offered, as it might not fit in memory.
+        Fewer ranks than the user's TP or EP are never offered, as they might not fit in memory.
         """
         tp = self.actor.layout.tp
-        return tp > self.generation.tp and not why_not_generating(self.actor, tp)
+        larger = tp > self.generation.tp and tp >= self.generation.ep
+        return larger and not why_not_generating(self.actor, tp)
 
     def notices(self) -> list[str]:
         """Return notices about settings with no effect, and fallbacks after earlier faults."""

@@ -54,6 +54,7 @@ GPT_OSS_20B: dict[str, Any] = {
 KNOWN = {
     "Qwen/Qwen2.5-0.5B": config("qwen2", 24, 896, 4864, 14, 2, 151936, 32768, **TIED),
     "Qwen/Qwen2.5-1.5B": config("qwen2", 28, 1536, 8960, 12, 2, 151936, 32768, **TIED),
+    "Qwen/Qwen2.5-3B": config("qwen2", 36, 2048, 11008, 16, 2, 151936, 32768, **TIED),
     "Qwen/Qwen2-7B": config("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768),
     "Qwen/Qwen2.5-7B": config("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768),
     "Qwen/Qwen2.5-14B": config("qwen2", 48, 5120, 13824, 40, 8, 152064, 32768),
@@ -61,7 +62,11 @@ KNOWN = {
     "Qwen/Qwen2.5-72B": config("qwen2", 80, 8192, 29568, 64, 8, 152064, 32768),
     "meta-llama/Meta-Llama-3-8B": config("llama", 32, 4096, 14336, 32, 8, 128256, 8192),
     "meta-llama/Meta-Llama-3-70B": config("llama", 80, 8192, 28672, 64, 8, 128256, 8192),
+    "Qwen/Qwen3-0.6B": config("qwen3", 28, 1024, 3072, 16, 8, 151936, 40960, head_dim=128, **TIED),
+    "Qwen/Qwen3-1.7B": config("qwen3", 28, 2048, 6144, 16, 8, 151936, 40960, head_dim=128, **TIED),
+    "Qwen/Qwen3-4B": config("qwen3", 36, 2560, 9728, 32, 8, 151936, 40960, head_dim=128, **TIED),
     "Qwen/Qwen3-8B": config("qwen3", 36, 4096, 12288, 32, 8, 151936, 40960, head_dim=128),
+    "Qwen/Qwen3-14B": config("qwen3", 40, 5120, 17408, 40, 8, 151936, 40960, head_dim=128),
     "Qwen/Qwen3-32B": config("qwen3", 64, 5120, 25600, 64, 8, 151936, 40960, head_dim=128),
     "Qwen/Qwen3-30B-A3B": config(
         "qwen3_moe", 48, 2048, 6144, 32, 4, 151936, 40960, moe_intermediate_size=768, **QWEN3_MOE
@@ -73,6 +78,9 @@ KNOWN = {
         "deepseek_v3", 61, 7168, 18432, 128, 128, 129280, 163840, **DEEPSEEK
     ),
     "Qwen/Qwen3.5-2B": config("qwen3_5_text", 24, 2048, 6144, 8, 2, 248320, 262144, **QWEN3_5_2B),
+    "Qwen/Qwen3.5-27B": config(
+        "qwen3_5_text", 64, 5120, 17408, 24, 4, 248320, 262144, linear_num_value_heads=48
+    ),
     "Qwen/Qwen3.5-35B-A3B": config(
         "qwen3_5_moe_text", 40, 2048, 512, 16, 2, 248320, 262144, **QWEN3_5_35B
     ),

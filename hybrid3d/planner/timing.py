@@ -5,6 +5,7 @@ The terms for communication between GPUs rest on nominal link rates, not on meas
 
 from math import ceil
 
+from hybrid3d.config.algorithms import advantages_need_log_probs
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import Cluster
@@ -165,7 +166,7 @@ def step(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> dict[str
             continue
         mini = trained.ppo_mini_batch_size
         # The first mini-batch's old log-probs come from its own update, and need no forward pass.
-        skips_first = name == "actor" and not (algorithm.use_kl_in_reward or role.sum_pi_squared)
+        skips_first = name == "actor" and not advantages_need_log_probs(job.config)
         skipped = 1 if algorithm.rollout_correction.bypass_mode else mini / load.prompts
         seconds[f"{name} pass"] = whole * (1 - skipped * skips_first)
         if role.model.lora and job.config.needs_reference:

@@ -8,7 +8,7 @@ from torch import Tensor
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config import Config
-from hybrid3d.config.algorithms import FIXED_AGGREGATION, TOKEN_BASELINES
+from hybrid3d.config.algorithms import FIXED_AGGREGATION, advantages_need_log_probs
 from hybrid3d.ppo.correction import accepted, importance_weights
 from hybrid3d.ppo.distillation import divergence
 from hybrid3d.ppo.estimation import reward_components
@@ -43,13 +43,7 @@ class Actor:
         That is so with a KL penalty in the reward, with an estimator that may read them, or with
         batch-normalised importance weights.
         """
-        algorithm = self._config.algorithm
-        reads = (
-            algorithm.adv_estimator in TOKEN_BASELINES or not algorithm.adv_estimator.isidentifier()
-        )
-        return self._normalises or (
-            self._config.uses_rewards and (algorithm.use_kl_in_reward or reads)
-        )
+        return self._normalises or advantages_need_log_probs(self._config)
 
     def add_old_log_probs(self, batch: Batch, step: int) -> None:
         """Compute the old log-probs of all responses, and check them against vLLM's."""

@@ -14,6 +14,42 @@ def _has_learned(run: Run, share: float = 0.5) -> bool:
     return run.lately(SCORE) - first > share * (best - first) + 1e-6
 
 
+def _is_still_rising(run: Run) -> bool:
+    """Tell whether the reward has risen from each stretch of steps to the next, and by much."""
+    means, best = run.means(SCORE), max(run.series("critic/score/max").values(), default=0)
+    recent = means[-3:]
+    steady = len(recent) == 3 and recent[0] < recent[1] < recent[2]
+    return steady and recent[2] - means[0] > 0.1 * (best - means[0])
+
+
+def _not_finite(run: Run) -> str | None:
+    names = "actor/grad_norm", "critic/grad_norm", "train/grad_norm"
+    if (share := max(map(run.share_not_finite, names))) < 0.25:
+        return None
+    return (
+        f"Updates are being skipped: in {share:.0%} of the last steps the gradient was not finite. "
+        f"Go back to an earlier checkpoint, and lower optim.lr from {run.config.actor.optim.lr:g}."
+    )
+
+
+def _getting_worse(run: Run) -> str | None:
+    if len(run.rows) < 12:  # Fewer steps are too noisy to tell.
+        return None
+    scores, losses = run.means(SCORE), run.means("train/loss")
+    lowest, highest = (run.series(f"critic/score/{end}").values() for end in ("min", "max"))
+    spread = max(highest, default=0) - min(lowest, default=0)
+    if scores and max(scores) - scores[-1] > 0.25 * spread > 0:
+        change = f"the reward fell from {max(scores):.2g} to {scores[-1]:.2g}"
+    elif losses and losses[-1] > 1.5 * min(losses) + 0.1:
+        change = f"the loss rose from {min(losses):.2g} to {losses[-1]:.2g}"
+    else:
+        return None
+    return (
+        f"The model is getting worse: {change}. Go back to an earlier checkpoint, and lower "
+        f"optim.lr from {run.config.actor.optim.lr:g}."
+    )
+
+
 def _no_signal(run: Run) -> str | None:
     equal = run.lately("reward/zero_variance_groups")
     if run.config.rollout.n == 1:
@@ -42,6 +78,8 @@ def _cut_off(run: Run) -> str | None:
 def _entropy_collapse(run: Run) -> str | None:
     first, now = run.at_first("actor/entropy"), run.lately("actor/entropy")
     if not now < 0.2 * first or _has_learned(run, 0.9 if now < 0.02 * first else 0.5):
+        return None
+    if now >= 0.02 * first and _is_still_rising(run):
         return None
     return (
         f"Entropy is collapsing: it fell from {first:.2g} to {now:.2g} before the task was "
@@ -99,7 +137,9 @@ def _failing_tools(run: Run) -> str | None:
 
 # A metric that a run lacks is NaN, with which no comparison holds.
 RULES: list[Callable[[Run], str | None]] = [
+    _not_finite,
     _entropy_collapse,
+    _getting_worse,
     _cut_off,
     _no_signal,
     _drift,

@@ -43,7 +43,7 @@ def _describe(run: Run, budget: int) -> dict[str, Any]:
     groups = []
     for kind, key, share in DUMPS:
         if folder := run.dumps(key):
-            groups += pick_groups(folder, kind, int(share * budget))
+            groups += pick_groups(folder, kind, int(share * budget), run.rows[-1]["step"])
     return {
         "name": str(run.folder),
         "about": f"{run.config.model.path}, up to step {run.rows[-1]['step']}",

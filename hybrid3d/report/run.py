@@ -9,6 +9,10 @@ from hybrid3d.errors import InputError
 from hybrid3d.runs.folder import METRICS, read_metrics
 
 
+def _recent(steps: int) -> int:
+    return min(50, 1 + steps // 4)
+
+
 class Run(NamedTuple):
     folder: Path
     config: Config
@@ -37,8 +41,20 @@ class Run(NamedTuple):
 
     def lately(self, name: str) -> float:
         """Return a metric's mean over the last quarter of the steps, and at most 50 of them."""
+        return (self.means(name) or [float("nan")])[-1]
+
+    def share_not_finite(self, name: str) -> float:
+        """Return the share of those steps in which a metric was logged as NaN or infinite."""
+        values = [row[name] for row in self.rows if name in row]
+        return fmean([value is None for value in values[-_recent(len(values)) :]] or [0])
+
+    def means(self, name: str) -> list[float]:
+        """Return a metric's means over equal stretches of steps, each as long as `lately`'s."""
         values = list(self.series(name).values())
-        return fmean(values[-min(50, 1 + len(values) // 4) :] or [float("nan")])
+        size = _recent(len(values))
+        return [fmean(values[end - size : end]) for end in range(len(values), size - 1, -size)][
+            ::-1
+        ]
 
     def dumps(self, key: str) -> Path | None:
         """Return the folder that `trainer.KEY` names, even if the run has been moved since."""

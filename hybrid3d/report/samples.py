@@ -17,17 +17,21 @@ NO_COMPONENTS = {*FIELDS, "step", "row", "num_turns"}
 Group = dict[str, Any]
 
 
-def pick_groups(folder: Path, kind: str, budget: int) -> list[Group]:
-    """Return groups from evenly spaced steps, whose JSON has at most `budget` bytes."""
+def pick_groups(folder: Path, kind: str, budget: int, last_step: int) -> list[Group]:
+    """Return groups from evenly spaced steps, whose JSON has at most `budget` bytes.
+
+    Dumps after `last_step` are an earlier run's.
+    """
     steps = sorted(int(path.stem) for path in folder.glob("*.jsonl") if path.stem.isdecimal())
+    steps = [step for step in steps if step <= last_step]
     places = np.linspace(len(steps) - 1, 0, min(len(steps), MAX_STEPS)).round().astype(int)
-    groups, spent = [], 0
+    groups, spent = list[Group](), 0
     for done, step in enumerate((steps[place] for place in places), 1):
         allowed = budget * done // len(places)  # A step may use what earlier ones have left.
         with suppress(OSError), (folder / f"{step}.jsonl").open("rb") as file:
             for lines in _spread_groups(file):
                 group = _shown(lines) | {"step": step, "kind": kind}
-                if spent + (size := len(as_json(group)) + 2) > allowed:
+                if spent + (size := len(as_json(group)) + 2) > (allowed if groups else budget):
                     break
                 groups.append(group)
                 spent += size
@@ -78,7 +82,9 @@ def _shown(lines: list[dict[str, Any]]) -> Group:
 
 
 def _response(line: dict[str, Any]) -> dict[str, Any]:
-    turns = line.get("turns") or [{"role": "assistant", "content": line.get("output") or ""}]
+    turns = line.get("turns")  # Without agents, this may be a key of the user's reward.
+    if not (turns and isinstance(turns, list) and "segment" in line):
+        turns = [{"role": "assistant", "content": line.get("output") or ""}]
     numbers = {
         k: v for k, v in line.items() if isinstance(v, int | float) and k not in NO_COMPONENTS
     }

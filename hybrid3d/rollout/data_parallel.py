@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from vllm.distributed import get_dp_group
 
+from hybrid3d.rollout.vllm_private import without_dummy_pass
+
 
 class Activity(IntEnum):
     DONE = 0
@@ -30,5 +32,9 @@ class AnnouncingWorker:
     """A mixin for vLLM's workers that tells the other replicas of each forward pass."""
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        busiest(Activity.RUNNING)  # vLLM makes a pass even if no token is scheduled.
-        return super().execute_model(scheduler_output)  # type: ignore[misc]
+        execute = super().execute_model  # type: ignore[misc]
+        if not scheduler_output.total_num_scheduled_tokens:
+            with without_dummy_pass(self):
+                return execute(scheduler_output)
+        busiest(Activity.RUNNING)
+        return execute(scheduler_output)

@@ -14,6 +14,7 @@ import torch
 from vllm import EngineArgs, envs
 
 from hybrid3d.config.schema import Rollout
+from hybrid3d.config.vllm_arguments import active_arguments
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import GIB
@@ -171,7 +172,7 @@ class Settings:
             fixed |= {"enable_prefix_caching": False, "mamba_block_size": None}
         return (
             arguments
-            | config.engine_kwargs.vllm
+            | active_arguments(config.engine_kwargs.vllm)
             | fixed
             | {
                 "tensor_parallel_size": self.layout.tp,

@@ -99,11 +99,23 @@ def make_groups(layout: GenerationLayout, device: torch.device, peer_access: boo
     if layout.dp > 1:
         ranks = torch.arange(size).view(-1, layout.dp, layout.tp)
         of_dp, of_ep = ranks.mT.flatten(0, 1).tolist(), ranks.flatten(1).tolist()
-        parallel_state._DP = dp = make(of_dp, local_rank, backend, group_name="dp")
+        parallel_state._DP = make(of_dp, local_rank, backend, group_name="dp")
         parallel_state._EP = ep = make(of_ep, local_rank, backend, group_name="ep")
         assert ep.device_communicator
         ep.device_communicator.all2all_manager = AgRsAll2AllManager(ep.cpu_group)
-        dp.all_reduce(torch.zeros(1, device=device))  # NCCL allocates its buffers at first use.
+
+
+@contextmanager
+def without_dummy_pass(worker: Any) -> Iterator[None]:
+    """Keep a step without tokens from running the model, whichever model runner vLLM uses.
+
+    With data parallelism, runner V1 makes a dummy pass in such a step, and runner V2 makes none.
+    """
+    worker.model_runner._dummy_run = lambda *_: None
+    try:
+        yield
+    finally:
+        del worker.model_runner._dummy_run
 
 
 class _WholeRowsToExperts(ParallelConfig):

@@ -18,7 +18,7 @@ from hybrid3d.errors import InputError
 
 JOB = "HYBRID3D_JOB"  # This variable has the same value in all restarts of one job.
 JOB_FILE, METRICS = ".job", "metrics.jsonl"
-LOGS = METRICS, "config.yaml", "tensorboard", "timeline.json", "wandb"
+LOGS = METRICS, "config.yaml", "tensorboard", "timeline.json", "wandb", "mlflow", "swanlab"
 
 
 def root(trainer: Trainer) -> Path:

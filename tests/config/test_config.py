@@ -218,6 +218,7 @@ def test_keys_without_effect_are_reported_and_others_are_not():
     ]
     notices = []
     config = load_config([*idle, *acting, "model_engine=megatron"], notices)
+    assert "gspo" in notices.pop()
     reported = [key for notice in notices for key in notice.partition("): ")[2].split(", ")]
     assert sorted(reported) == sorted(setting.partition("=")[0] for setting in idle)
     assert config.actor.megatron.optimizer_offload and config.model.dtype is None

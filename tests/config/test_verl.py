@@ -4,11 +4,13 @@ import pytest
 
 from hybrid3d.config import load_config
 from hybrid3d.config.correction import rejection_rules
+from hybrid3d.config.vllm_arguments import active_arguments
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.planner.report import read_offline
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+IS = "algorithm.rollout_correction.rollout_is"
 # It has one case of each thing that verl's dumps do and a user's file would not.
 DUMP = """
 actor_rollout_ref:
@@ -75,7 +77,7 @@ def test_only_a_key_that_is_really_near_is_offered(key):
 def test_a_line_for_fsdp_trains_with_it_or_says_that_it_does_not(more, strategy, said):
     config = load_config([f"{ACTOR}.fsdp_config.optimizer_offload=true", *more], notices := [])
     assert config.actor.strategy == strategy
-    assert any("written for FSDP" in text for text in notices) == said
+    assert any("verl would use FSDP" in text for text in notices) == said
 
 
 @pytest.mark.parametrize(
@@ -93,3 +95,42 @@ def test_a_bad_rule_of_rejection_sampling_is_refused(rules, bounds):
     config = load_config([f"{key}={rules}", f"{key}_threshold={bounds}"])
     with pytest.raises(InputError, match=key):
         rejection_rules(config.algorithm.rollout_correction)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ([f"{ROLLOUT}.name=vllm"], "verl would use FSDP"),
+        ([f"{ACTOR}.policy_loss.loss_mode=gspo", f"{ACTOR}.loss_agg_mode=token-mean"], "its paper"),
+        ([f"{IS}=token", f"{IS}_threshold=0.52"], "below 1"),
+    ],
+)
+def test_a_line_that_may_mean_something_else_gets_a_notice(settings, said):
+    load_config(settings, notices := [])
+    load_config([*settings[:-1], f"{ACTOR}.megatron.sequence_parallel=true"], others := [])
+    assert said in str(notices) and said not in str(others)
+
+
+@pytest.mark.parametrize(("text", "value"), [("0.5_2", "0.5_2"), ("1_2", "1_2"), ("3", 3.0)])
+def test_an_underscore_parts_two_bounds_and_not_digits(text, value):
+    config = load_config([f"{IS}_threshold={text}"])
+    assert config.algorithm.rollout_correction.rollout_is_threshold == value
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "data.image_key=picture",
+        "model_engine=veomni",
+        f"{ACTOR}.optimizer_offload=true",
+        "reward.reward_manager.nam=batch",
+    ],
+)
+def test_a_key_that_would_change_the_run_is_not_just_reported(setting):
+    with pytest.raises(InputError, match=setting.partition("=")[0]):
+        load_config([setting])
+
+
+def test_vllm_does_not_get_arguments_that_are_reported_as_idle():
+    given = {"enable_lora": True, "speculative_config": {}, "block_size": 32}
+    assert active_arguments(given) == {"block_size": 32}

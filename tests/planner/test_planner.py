@@ -77,8 +77,16 @@ def test_the_planner_counts_distinct_layers_in_any_order():
 
 
 def test_known_models_have_their_published_sizes():
-    billions = [0.494, 1.54, 7.62, 7.62, 14.77, 32.8, 72.7, 8.03, 70.6, 30.5, 235, 671]
-    billions += [1.88, 34.66, 106.85, 20.9, 0.135]  # without vision towers and prediction layers
+    billions = [0.494, 1.54, 3.09, 7.62, 7.62, 14.77, 32.8, 72.7, 8.03, 70.6]
+    billions += [0.596, 1.72, 4.02, 8.19, 14.8, 32.8, 30.5, 235, 671]
+    billions += [
+        1.88,
+        26.9,
+        34.66,
+        106.85,
+        20.9,
+        0.135,
+    ]  # without vision towers and prediction layers
     found = [sizes.whole_model(describe(config)) / 1e9 for config in KNOWN.values()]
     assert found == pytest.approx(billions, rel=0.004)
 
@@ -338,7 +346,7 @@ def test_a_verl_script_plans_unchanged_and_each_idle_key_is_listed_once(capsys):
     assert main(["plan", *VERL_SCRIPT.replace("@", "actor_rollout_ref.").split()]) == 0
     printed, notices = capsys.readouterr()
     assert "TP2 x PP2 (layers 14+14) x DP2" in printed and "\nfits" in printed
-    for key in "use_liger", "ulysses", "num_cpus", "optimizer_cpu_offload", "save_contents":
+    for key in "use_liger", "ulysses", "num_cpus", "save_contents":
         assert notices.count(key) == 1
     assert notices.count("moe_enable_deepep") == 1 and "moe_router_dtype" not in notices
     assert "kl_loss" not in notices and "wandb" not in notices

@@ -25,6 +25,11 @@ CASES = {  # ranks, the loss, and the layouts
         ALONE | TOP_K | {"log_prob_min_clamp": -5.5},
         {"tp": 2, "distillation__teacher__megatron__tensor_model_parallel_size": 2},
     ),
+    "top k, CP2": (
+        2,
+        ALONE | TOP_K,
+        {"cp": 2, "distillation__teacher__megatron__context_parallel_size": 2},
+    ),
     "top k as an advantage, FSDP": (
         2,
         TOP_K | {"use_policy_gradient": True},

@@ -2,6 +2,7 @@
 
 import math
 from itertools import combinations
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from hybrid3d.batch.batch import Batch
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.batch.trajectory import Reward
 from hybrid3d.config import load_config
-from hybrid3d.config.schema import KlControl, Optim, Trained
+from hybrid3d.config.schema import Aggregation, KlControl, Optim, Trained
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.monitor.performance import count_flops
@@ -30,7 +31,7 @@ from hybrid3d.training.learner import split_into_mini_batches
 from hybrid3d.training.schedule import learning_rate
 from tests import oracle, tiny
 
-MODES = "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+MODES = get_args(Aggregation)
 shapes = st.lists(st.lists(st.integers(1, 19), min_size=1, max_size=4), min_size=1, max_size=4)
 
 

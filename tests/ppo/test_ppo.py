@@ -41,6 +41,7 @@ CRITICS = {
         "optimizer_offload": True,
     },
     "TP4": {"tensor_model_parallel_size": 4},
+    "TP2.CP2": {"tensor_model_parallel_size": 2, "context_parallel_size": 2},
     "TP2.DP2": {
         "tensor_model_parallel_size": 2,
         "sequence_parallel": False,

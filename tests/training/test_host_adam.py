@@ -39,9 +39,11 @@ def three_updates(world, overrides, folder):
     resumed.load_state({k: checkpoint_files(folder / "early", kind=k) for k in KINDS}, 2)
     update(resumed, 1)
     held = [
-        sum(len(state) for adam in engine.optimizer._adams for state in adam.state.values())
+        sum("exp_avg" in state for adam in engine.optimizer._adams for state in adam.state.values())
         for engine in (on_device, resumed)
     ]
+    # Transformer Engine's Adam would fill an empty state on the device.
+    assert all(each.adam.state[each.master] for each in resumed.optimizer._shards)
     return save(on_device, "device"), save(resumed, "host"), held
 
 

@@ -23,6 +23,8 @@ ALIASES = {
     "data.trust_remote_code": "@model.trust_remote_code",
     "@actor.megatron.router_replay": "@actor.router_replay",
     "@actor.policy_loss.rollout_correction": "algorithm.rollout_correction",
+    "@actor.policy_loss.tau_pos": "@actor.tau_pos",
+    "@actor.policy_loss.tau_neg": "@actor.tau_neg",
     "@actor.megatron.seed": "@rollout.seed",
     "@actor.megatron.dtype": "@model.dtype",
     "@actor.fsdp_config.dtype": "@model.dtype",

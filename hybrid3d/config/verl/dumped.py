@@ -5,7 +5,7 @@ from hybrid3d.config.keys import KEYS
 from hybrid3d.config.settings import Setting
 from hybrid3d.config.verl.aliases import canonical
 
-PLACEHOLDERS = MISSING, "~/models/deepseek-llm-7b-chat"
+PLACEHOLDERS = MISSING, "~/models/deepseek-llm-7b-chat", "${.save_contents}"
 
 
 def is_dump(settings: list[Setting]) -> bool:

@@ -14,6 +14,7 @@ from hybrid3d.errors import InputError
 
 OTHER_SECTIONS = "ray_kwargs transfer_queue global_profiler hydra model_engine sandbox_fusion skip"
 OTHER_LOGGERS = "clearml", "trackio", "vemlp_wandb", "rl_insight"
+OTHER_BACKENDS = "veomni", "torchtitan"
 
 
 class Row(NamedTuple):
@@ -125,17 +126,22 @@ ROWS = [
     Row("@model.lora.lora_B_init_method", met=("zero",), unsupported="a B that starts above 0"),
     Row("@model.lora.merge", "vLLM applies the adapters beside the base", met=(False,)),
     Row("@model.lora.dtype", "model.dtype is for all"),
+    Row("@model.lora.freeze_*", "only the language model is loaded, and it gets the adapters"),
     Row("*.lora_* *.lora.* *.target_modules *.exclude_modules", OFF),
     Row(
         "distillation.nnodes distillation.n_gpus_per_node distillation.*.num_replicas "
         "distillation.teacher_models.*.inference distillation.teacher_models.*.inference.*",
         "teachers take turns on the job's GPUs, laid out by distillation.teacher",
     ),
+    *(
+        Row(f"data.{kind}_key", met=(f"{kind}s",), unsupported=f"prompts with {kind}s")
+        for kind in ("image", "video", "audio")
+    ),
     Row(
-        "data.image_* data.video_key data.audio_key data.mm_processor_kwargs.*",
+        "data.image_* data.mm_processor_kwargs.* data.return_multi_modal_inputs",
         "prompts are text, and a row with anything else is refused",
     ),
-    Row("*.freeze_vision_tower data.return_multi_modal_inputs", OFF),
+    Row("*.freeze_vision_tower", "a vision tower is never trained", met=(True,)),
     Row(
         "data.custom_cls.*",
         OFF,
@@ -197,11 +203,12 @@ ROWS = [
         OFF,
         unsupported="replaying dumps, or plug-ins",
     ),
+    Row("@rollout.skip_tokenizer_init", "vLLM takes and returns token ids", met=(True,)),
     Row("@rollout.skip_* skip.*", OFF),
     Row("*.qat.enable", OFF, unsupported="quantization-aware training"),
     Row("*.qat.*", OFF),
     # The optimizer and its schedule.
-    Row("*.optim.optimizer", met=("adam", "AdamW"), unsupported=NOT_ADAMW),
+    Row("*.optim.optimizer", met=("adam", "adamw", "AdamW"), unsupported=NOT_ADAMW),
     Row("*.optim.optimizer_impl", FUSED_ADAM, met=("torch.optim",), unsupported=NOT_ADAMW),
     Row("*.override_optimizer_config.fused", FUSED_ADAM, met=(True,)),
     Row("*.override_optimizer_config.foreach", FUSED_ADAM),
@@ -237,8 +244,17 @@ ROWS = [
     # FSDP and Megatron.
     Row("*.use_megatron_fsdp", "actor_rollout_ref.strategy=fsdp2 shards the weights", met=(False,)),
     Row("*.dynamic_context_parallel *.max_seqlen_per_dp_cp_rank", "CP has one size", met=(False,)),
-    Row("*.override_transformer_config.fp8*", "actor_rollout_ref.model.fp8 turns FP8 on"),
-    Row("model_engine *.model_engine", "actor_rollout_ref.strategy chooses"),
+    Row("*.override_*_config.fp8*", "actor_rollout_ref.model.fp8 turns FP8 on"),
+    Row(
+        "model_engine *.model_engine",
+        "actor_rollout_ref.strategy chooses",
+        unsupported="backends other than FSDP and Megatron",
+        is_off=lambda _, name: name not in OTHER_BACKENDS,
+    ),
+    Row(
+        " ".join(f"*.{name}.*" for name in OTHER_BACKENDS),
+        "it belongs to another backend than FSDP and Megatron",
+    ),
     Row(
         "*.fsdp_config.model_dtype",
         "trained shards are fp32, and frozen ones have the model's dtype",
@@ -252,7 +268,7 @@ ROWS = [
         "the key of that name directly under the model's section decides",
     ),
     Row("*.full_determinism", "kernels are not made deterministic"),
-    Row("*.optimizer_offload", "that model has no optimizer"),
+    Row("@ref.*.optimizer_offload reward.*.optimizer_offload", "that model has no optimizer"),
     Row("*.mixed_precision.buffer_dtype", "buffers are fp32"),
     Row(
         "*.fsdp_config.dtype *.mixed_precision.param_dtype *.megatron.dtype",
@@ -262,6 +278,7 @@ ROWS = [
         "*.ulysses_sequence_parallel_size *.context_parallel_size",
         "each model's megatron.context_parallel_size decides",
     ),
+    Row("*.override_transformer_config.sequence_parallel", "megatron.sequence_parallel decides"),
     Row("*.override_transformer_config.recompute_*", "whole layers are recomputed, one at a time"),
     # Batches.
     Row("*.use_remove_padding", "sequences are always packed", met=(True,)),
@@ -334,13 +351,16 @@ ROWS = [
         "*.use_shm *.use_reward_loop *.use_mbridge *.vanilla_mbridge "
         "@rollout.trace.* @rollout.prometheus.* @rollout.server.* @rollout.router_config_path "
         "@rollout.moe_load_balance_* @rollout.enable_sleep_mode @rollout.sglang_* *.reward_loop_* "
-        "@rollout.checkpoint_manager_class reward.reward_manager.* data.return_raw_input_ids "
+        "@rollout.checkpoint_manager_class data.return_raw_input_ids "
+        "reward.reward_manager.source reward.reward_manager.module.* "
         "*.forward_only critic.model.trust_remote_code",
         MACHINERY,
     ),
     Row(
         "*.entropy_checkpointing *.layered_summon *.use_liger *.use_torch_compile "
-        "*.use_fused_kernels *.override_transformer_config.*_fusion @rollout.multi_stage_wake_up "
+        "*.use_fused_kernels @rollout.multi_stage_wake_up "
+        "*.override_transformer_config.*_fusion* *.override_transformer_config.use_fused_* "
+        "*.tp_comm_overlap *.cp_comm_type *.moe_flex_dispatcher_backend "
         "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* "
         "*.deallocate_pipeline_outputs *.persist_layer_norm *.override_ddp_config.* "
         "*.fused_kernel_options.* *.entropy_from_logits_chunk_size *.pad_to_length* *.tiled_mlp.* "

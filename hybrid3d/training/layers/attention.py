@@ -45,7 +45,7 @@ class PackedSelfAttention(SelfAttention):
                 q, k = self._normed(q, self.q_layernorm), self._normed(k, self.k_layernorm)
             q, k = _rotated(q, *cos_sin), _rotated(k, *cos_sin)
         options = own.softmax_scale, own.sliding_window, self.sinks
-        output = attend_across(row.cp_group, q, k, v, row.runs, *options)
+        output = attend_across(row.ulysses_group, q, k, v, row.runs, *options)
         if gate is not None:
             output = output * gate.sigmoid()
         return self.linear_proj(output.reshape(len(qkv), 1, -1))

@@ -53,7 +53,7 @@ class GatedDeltaNet(nn.Module):
         qkv, z, b, a = self._project(hidden)
         log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
         beta, ends = b.sigmoid(), (runs.key_ends, runs.cu_seqlens_k)
-        exchange = HeadExchange(packed_seq_params.cp_group, b.shape[1], self.key_heads)
+        exchange = HeadExchange(packed_seq_params.ulysses_group, b.shape[1], self.key_heads)
         filters, sizes = self.conv1d, self.sizes
         if exchange.group:
             parts = [exchange.to_heads(*each).flatten(1) for each in self._by_head(qkv, 1)]

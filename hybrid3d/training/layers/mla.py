@@ -64,5 +64,5 @@ class MultiLatentAttention(nn.Module):
         k = torch.cat([kv[..., :nope_dim], rotate(k_rope).expand(-1, q.shape[1], -1)], dim=-1)
         # The attention kernel takes one head size for queries, keys and values.
         v = F.pad(kv[..., nope_dim:], (0, mla.qk_head_dim - mla.v_head_dim))
-        output = attend_across(packed.cp_group, q, k, v, packed.runs, mla.softmax_scale)
+        output = attend_across(packed.ulysses_group, q, k, v, packed.runs, mla.softmax_scale)
         return self.linear_proj(output[..., : mla.v_head_dim].flatten(1)[:, None])

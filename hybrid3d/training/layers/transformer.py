@@ -21,7 +21,7 @@ class PackedRow(PackedSeqParams):
     runs: Attention
     cos_sin: dict[RopeConfig, tuple[Tensor, Tensor]]
     routing: dict[int, Tensor]  # the experts to replay for this rank's tokens, by expert layer
-    cp_group: Any = None  # the ranks over which the tokens are split
+    ulysses_group: Any = None  # the CP ranks; Megatron would act on its own field, `cp_group`
 
 
 def new_weight(config: Any, *shape: int) -> Any:

@@ -49,7 +49,7 @@ class HostAdam:
         """Make update number `update`, and let the masters show their new values in this context.
 
         `groups` are the optimizer's, with their rates. A master that has left the device borrows
-        the memory of its gradient. Each loses its `grad`, so the device's Adam passes over it.
+        the memory of its gradient. Each loses its `grad`, so the device's Adam does not step it.
         """
         chunks: list[Any] = []
         for group in groups:

@@ -65,6 +65,8 @@ class Optimizer:
         on_host, self._on_device = _divide(shards, precision.host_fraction)
         copies = [each.master for each in on_host if each.parameter.dtype != each.master.dtype]
         self._host = HostAdam([each.master for each in on_host], copies, dtypes, config, device)
+        for each in on_host:  # Transformer Engine's Adam allocates moments for any empty state.
+            each.adam.state[each.master] = {"on_host": True}
 
         # The state is allocated now, so that none of it lands in the lent block at the first step.
         offloaded: list[Tensor] = []
