@@ -120,7 +120,7 @@ WORKLOADS = {
             "{use_precision_aware_optimizer:true,exp_avg_dtype:bf16,exp_avg_sq_dtype:bf16}",
         ),
     ),
-    "host-adam-7b": Workload(  # This needs a card of 80 GB, and 110 GiB of host memory.
+    "host-adam-7b": Workload(  # This needs a card of 80 GB, and 104 GiB of host memory.
         "7b",
         prompts=128,
         samples=5,

@@ -105,19 +105,6 @@ def make_groups(layout: GenerationLayout, device: torch.device, peer_access: boo
         ep.device_communicator.all2all_manager = AgRsAll2AllManager(ep.cpu_group)
 
 
-@contextmanager
-def without_dummy_pass(worker: Any) -> Iterator[None]:
-    """Keep a step without tokens from running the model, whichever model runner vLLM uses.
-
-    With data parallelism, runner V1 makes a dummy pass in such a step, and runner V2 makes none.
-    """
-    worker.model_runner._dummy_run = lambda *_: None
-    try:
-        yield
-    finally:
-        del worker.model_runner._dummy_run
-
-
 class _WholeRowsToExperts(ParallelConfig):
     """Keeps vLLM from splitting a replica's tokens over its TP ranks before the experts.
 
