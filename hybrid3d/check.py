@@ -15,6 +15,7 @@ from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.runner import Runner
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config, load_config
+from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import NO_AGENTS, Prompt, selected_tools
 from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
@@ -36,7 +37,9 @@ OWN_COMPONENTS = "rule_score", "rm_score", "overlong_reward"  # which hybrid3d a
 EXAMPLES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
-def check(arguments: Sequence[str], responses: Sequence[str]) -> int:
+def check(
+    arguments: Sequence[str], responses: Sequence[str], calls: Sequence[Sequence[str]]
+) -> int:
     """Print what the model, the reward and the tools will see, or raise an InputError."""
     send_logs_to_console(0)
     config = load_config(arguments, notices := list[str]())
@@ -65,14 +68,23 @@ def check(arguments: Sequence[str], responses: Sequence[str]) -> int:
         prompts = list[Prompt]()
         feed.check_each(prompts.append)
         _show_data(config, feed, prompts, tokenizer)
+        critic = ", with a critic" * config.critic.enable
+        estimator, n = config.algorithm.adv_estimator, config.rollout.n
+        _show("learning", f"adv_estimator={estimator}{critic}; rollout.n={n}")
+        warnings = _odd_rows(config, prompts)
         if config.needs_rule_reward:
             pool.wait_until_ready()
             if not config.reward.custom_reward_function.path:
                 feed.check_each(check_scorable)
-            _try_reward(config, pool, _some_rows(prompts), responses)
+            warnings += _try_reward(config, pool, _some_rows(prompts), responses)
         if runner and (prompt := next((each for each in prompts if each.agent), None)):
-            _try_tools(runner, prompt)
-    _show("ok", "Next, `hybrid3d plan` says whether the job fits.")
+            warnings += _try_tools(runner, prompt, calls)
+        elif calls:
+            raise InputError("--call: no row has tools")
+    for warning in warnings:
+        _show("warning", warning)
+    first = "Read the warnings above. " * bool(warnings)
+    _show("ok", f"{first}Next, `hybrid3d plan` says whether the job fits.")
     return 0
 
 
@@ -104,33 +116,61 @@ def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], tokenize
     )
 
 
+def _odd_rows(config: Config, prompts: list[Prompt]) -> list[str]:
+    """Return a warning for each kind of row that trains, but is seldom what was meant."""
+    kinds = {
+        "have no reward_model.ground_truth": lambda row: (
+            config.needs_rule_reward and row.ground_truth is None
+        ),
+        "end with an assistant's message, so the model may be shown the answer": lambda row: (
+            row.messages and row.messages[-1]["role"] == "assistant"
+        ),
+    }
+    warnings = [
+        f"{len(rows)} of {len(prompts)} rows {text}. The first is {rows[0].where}."
+        for text, is_odd in kinds.items()
+        if (rows := list(filter(is_odd, prompts)))
+    ]
+    if config.rollout.has_agents and not any(row.agent for row in prompts):
+        warnings.append(
+            f"no row uses the tools. Set {ROLLOUT}.agent.default_agent_loop=tool_agent."
+        )
+    return warnings
+
+
 def _some_rows(prompts: list[Prompt]) -> list[Prompt]:
-    """Return the first row of each data source, and a few more from all over the data."""
-    by_source = {each.data_source: each for each in reversed(prompts)}
+    """Return the first row of each data source and type of truth, and a few from all over."""
+    by_source = {(each.data_source, type(each.ground_truth)): each for each in reversed(prompts)}
     spread = prompts[:: -(-len(prompts) // ROWS)]
     return list(
         {each.where: each for each in [*spread, *by_source.values()][:MAX_SOURCES]}.values()
     )
 
 
-def _try_reward(config: Config, pool: RewardPool, rows: list[Prompt], given: Sequence[str]) -> None:
+def _try_reward(
+    config: Config, pool: RewardPool, rows: list[Prompt], given: Sequence[str]
+) -> list[str]:
     """Score the user's responses, or else each row's ground truth, and a wrong and an empty one."""
     scores = set()
     for prompt in rows:
-        truth, lines = str(prompt.ground_truth), [prompt.where]
+        truth, lines = str(prompt.ground_truth), [_with_truth(prompt)]
         extra: dict[str, Any] = {"tool_rewards": [], "turn_scores": []} if prompt.agent else {}
         for text in given or [truth, f"#### {truth}", f"\\boxed{{{truth}}}", WRONG_ANSWER, ""]:
             details = _score(config, pool, prompt, text, extra)
             scores.add(details["score"])
             lines.append(f"{text!r:<28.60} {json.dumps(details, default=str):.300}")
         _show("reward", "\n".join(lines))
-    if len(scores) == 1 and not given:
-        _show("warning", "all these scores are equal. Try a right answer with --response TEXT.")
+    equal = len(scores) == 1 and not given
+    return ["all the scores above are equal. Try a right answer with --response TEXT."] * equal
+
+
+def _with_truth(prompt: Prompt) -> str:
+    return f"{prompt.where}, whose ground truth is {prompt.ground_truth!r:.100}"
 
 
 def _score(config: Config, pool: RewardPool, prompt: Prompt, text: str, extra: Any) -> Any:
     values = reward_arguments(config, Trajectory(prompt, 0), text, extra)
-    where = f"{prompt.where}, for the response {text!r:.200}"
+    where = f"{_with_truth(prompt)}, for the response {text!r:.200}"
     try:
         found = pool.submit(where, *([x] for x in values) if pool.batch_form else values).result()
     except RunError as error:
@@ -146,17 +186,25 @@ def _score(config: Config, pool: RewardPool, prompt: Prompt, text: str, extra: A
     return details
 
 
-def _try_tools(runner: Runner, prompt: Prompt) -> None:
-    """Call each tool of a row once, with made-up arguments of the types in its schema."""
-    for name, schema in selected_tools(prompt, runner.agents.tools).items():
-        properties = (schema["function"].get("parameters") or {}).get("properties") or {}
-        arguments = json.dumps({key: _example(each) for key, each in properties.items()})
+def _try_tools(runner: Runner, prompt: Prompt, given: Sequence[Sequence[str]]) -> list[str]:
+    """Make the user's calls, or else call each of a row's tools with made-up arguments."""
+    tools, warnings = selected_tools(prompt, runner.agents.tools), []
+    for name, arguments in given or [(name, _made_up(each)) for name, each in tools.items()]:
         reply = runner.try_tool(FunctionCall(name=name, arguments=arguments), prompt)
         _show("tool", f"{name}({arguments}) replies {reply.text!r:.500}")
-        if {"tool_timeouts", "tool_crashes"}.intersection(reply.events):
-            raise InputError(f"the tool {name} failed: {reply.text}")
-        if "tool_errors" in reply.events:
-            _show("warning", f"{name} raised an error, which may be due to the made-up arguments.")
+        if faults := set(reply.events) - {"tool_calls", "truncated_replies"}:
+            if given or faults != {"tool_errors"}:
+                raise InputError(f"the tool {name} failed: {reply.text}")
+            warnings.append(
+                f"{name} raised an error on made-up arguments. Try real ones: --call {name} JSON"
+            )
+    return warnings
+
+
+def _made_up(schema: dict[str, Any]) -> str:
+    """Return JSON with an argument of the right type for each of a tool's parameters."""
+    properties = (schema["function"].get("parameters") or {}).get("properties") or {}
+    return json.dumps({key: _example(each) for key, each in properties.items()})
 
 
 def _example(schema: dict[str, Any]) -> Any:

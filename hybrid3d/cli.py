@@ -56,7 +56,7 @@ def _plan(options: argparse.Namespace) -> int:
 def _check(options: argparse.Namespace) -> int:
     from hybrid3d.check import check
 
-    return check(options.settings, options.response)
+    return check(options.settings, options.response, options.call)
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -90,9 +90,11 @@ def _doctor(options: argparse.Namespace) -> int:
 
 def _export(options: argparse.Namespace) -> int:
     from hybrid3d.checkpoint.export import export
+    from hybrid3d.runs.folder import latest_in
 
-    export(options.checkpoint.expanduser(), options.out.expanduser(), options.merge, options.base)
-    print(printable(f"wrote {options.out}"))
+    checkpoint = latest_in(options.checkpoint.expanduser())
+    export(checkpoint, options.out.expanduser(), options.merge, options.base)
+    print(printable(f"wrote {options.out} from {checkpoint}"))
     return 0
 
 
@@ -162,6 +164,14 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--response", action="append", default=[], help="a text to score; may be repeated"
     )
+    check.add_argument(
+        "--call",
+        action="append",
+        nargs=2,
+        default=[],
+        metavar=("TOOL", "JSON"),
+        help="a tool to call, and its arguments; may be repeated",
+    )
 
     report = commands.add_parser("report", help="write a page of curves, samples and likely faults")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder")
@@ -181,7 +191,9 @@ def _parser() -> argparse.ArgumentParser:
     with_settings("doctor", _doctor, "show versions and GPUs, and time a collective")
 
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
-    export.add_argument("checkpoint", type=Path, help="a global_step_N folder")
+    export.add_argument(
+        "checkpoint", type=Path, help="a global_step_N folder, or a run's folder for its latest"
+    )
     export.add_argument("out", type=Path, help="a new or empty folder")
     export.add_argument("--merge", action="store_true", help="add LoRA adapters to their base")
     export.add_argument("--base", help="the adapters' base model, if it has moved")
@@ -202,7 +214,7 @@ def _parser() -> argparse.ArgumentParser:
         _bench,
         "time a workload, and print JSON",
         "[grpo-1.5b | ppo-1.5b | long-tail-1.5b | agent-1.5b | grpo-7b | ppo-7b | grpo-moe | "
-        "grpo-qwen3.5-2b | lora-7b | host-adam-7b | 128k-1.5b | tiny | switch | plan] "
+        "grpo-qwen3.5-2b | lora-7b | host-adam-7b | 128k-1.5b | sft-1.5b | tiny | switch | plan] "
         "[key=value ...]",
     )
     bench.add_argument(

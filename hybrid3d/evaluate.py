@@ -19,7 +19,7 @@ from hybrid3d.parallel_state.cluster import Cluster, local_card
 from hybrid3d.parallel_state.devices import hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import Place
 from hybrid3d.planner.generation import plan_for_generation
-from hybrid3d.runs.folder import JOB, checkpoints, make_writable, root
+from hybrid3d.runs.folder import JOB, latest_in, make_writable, root
 from hybrid3d.startup.rank import run_rank
 from hybrid3d.terminal import printable
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 def find_checkpoint(folder: Path) -> Path:
     """Return a `global_step_N` folder as it is, or the latest one in a run's folder."""
     folder = folder.expanduser().absolute()
-    found = [folder, *checkpoints(folder).values()][-1]
+    found = latest_in(folder)
     if not (found / "checkpoint.json").is_file():
         raise InputError(f"--checkpoint: {folder} is no global_step_N folder, and holds none")
     return found

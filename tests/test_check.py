@@ -47,7 +47,7 @@ def test_it_shows_the_prompt_and_calls_the_reward_and_the_tools(models, job, tmp
     assert (
         "2 training and 0 validation prompts" in done.stdout and "Double a number." in done.stdout
     )
-    assert [line.count('"score": 1') for line in done.stdout.splitlines() if "'11'" in line] == [
+    assert [line.count('"score": 1') for line in done.stdout.splitlines() if "'11' " in line] == [
         0,
         1,
     ]
@@ -55,10 +55,34 @@ def test_it_shows_the_prompt_and_calls_the_reward_and_the_tools(models, job, tmp
     assert not (tmp_path / "run").exists()
 
 
+def test_odd_rows_and_unused_tools_get_warnings(models, job, tmp_path):
+    answered = tiny.row("a")
+    answered["prompt"].append({"role": "assistant", "content": "1"})
+    rows = [tiny.row("a"), answered, tiny.row("a"), tiny.row("b", truth=None)]
+    (tmp_path / "tool.py").write_text(TOOL)
+    overrides = job(models("llama"), data__train_files=tiny.write_rows(tmp_path / "r.jsonl", rows))
+    done = check(*overrides, f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/tool.py")
+    truth, answer, tools = (x for x in done.stdout.splitlines() if x.startswith("warning"))
+    assert "line 4" in truth and "line 2" in answer and "tool_agent" in tools
+
+
+@pytest.mark.parametrize(("arguments", "status"), [('{"number": 4}', 0), ('{"number": null}', 2)])
+def test_a_tool_must_not_fail_on_the_users_own_call(arguments, status, models, job, tmp_path):
+    (tmp_path / "tool.py").write_text(TOOL)
+    overrides = job(
+        models("llama"),
+        data__max_prompt_length=400,
+        rollout__agent__default_agent_loop="tool_agent",
+        rollout__multi_turn__function_tool_path=tmp_path / "tool.py",
+    )
+    done = check(*overrides, "--call", "double", arguments)
+    assert done.returncode == status and ("twice is 8" in done.stdout) == (status == 0)
+
+
 @pytest.mark.parametrize(
     ("reward", "limit", "cause"),
     [
-        ("int(solution_str)", 48, "line 1, for the response '#### 1'"),
+        ("int(solution_str)", 48, "line 1, whose ground truth is '1', for the response '#### 1'"),
         ("0", 20, "over data.max_prompt_length=20"),
     ],
 )

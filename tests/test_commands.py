@@ -128,7 +128,7 @@ def test_train_under_torchrun_then_export(models, job, tmp_path, monkeypatch, ca
     # The export, in several files, gives the last validation's greedy answers.
     checkpoint, out = tmp_path / "run/global_step_2", tmp_path / "export"
     monkeypatch.setattr(export, "FILE_BYTES", 40_000)
-    assert main(["export", str(checkpoint), str(out)]) == 0
+    assert main(["export", str(checkpoint.parent), str(out)]) == 0  # It takes the latest.
     assert len(list(out.glob("model-*.safetensors"))) > 2
     held_out = tiny.read_lines(tmp_path / "validation/2.jsonl")
     assert len({s["uid"] for s in held_out}) == 5

@@ -104,6 +104,8 @@ def rl_step(score, entropy, grad_norm=1):
         (lambda x: rl_step(0.1, 0.1 + 0.63 * (1 - x) ** 4), "Entropy is collapsing"),
         (lambda x: rl_step(0.7 - 0.6 * x, 0.5 + 8 * x), "the reward fell"),
         (lambda x: rl_step(0.5, 0.5, 1 if x < 0.7 else None), "Updates are being skipped"),
+        (lambda x: rl_step(x / 2, 0.5) | {"val-core/a/acc/mean@1": x}, ""),
+        (lambda x: rl_step(x / 2, 0.5) | {"val-core/a/acc/mean@1": 0}, "has not risen"),
         (lambda x: {"train/loss": 2 - x, "train/grad_norm": 1}, ""),
         (lambda x: {"train/loss": 1 + 4 * x, "train/grad_norm": 1}, "the loss rose"),
     ],

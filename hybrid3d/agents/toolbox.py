@@ -74,7 +74,7 @@ class Toolbox:
         for event in reply.events:
             if (name, event) not in self._reported:
                 self._reported.add((name, event))
-                log.warning(f"agent/{event} counts replies of {name} like {reply.text!r:.300}")
+                log.warning(f"{name} replied {reply.text!r:.300}; agent/{event} counts such calls")
 
     def close(self) -> None:
         if self._pool:

@@ -61,7 +61,8 @@ class PromptFeed:
         if agents.names and not any(prompt.agent for prompt in self._train + self._validation):
             log.warning(
                 "no row uses an agent, so the tools and loops have no effect; set "
-                "actor_rollout_ref.rollout.agent.default_agent_loop, or add an agent_name column"
+                "actor_rollout_ref.rollout.agent.default_agent_loop, to tool_agent for tools, or "
+                "add an agent_name column"
             )
         crc32 = 0
         for prompt in self._train:

@@ -15,6 +15,8 @@ Chart = dict[str, Any]
 CURVES = {
     "Reward": ["critic/score/mean"],
     "Held-out score": ["val-core/"],
+    "Held-out reward, and its other keys": ["val-aux/"],
+    "Tool calls in a step": [f"agent/tool_{kind}" for kind in ("calls", "errors", "timeouts")],
     "Loss": ["train/loss", "val/loss", "distillation/loss"],
     "Response length, in tokens": ["response_length/mean", "response_length/max"],
     "Entropy": ["actor/entropy"],
@@ -64,7 +66,7 @@ def curves(runs: Sequence[Run]) -> list[Chart]:
         lines = []
         for index, run in enumerate(runs):
             names = [n for name in wanted for n in (run.names(name) if name[-1] == "/" else [name])]
-            names = [name for name in names if "@" not in name or "/mean@" in name]
+            names = [name for name in names if name[:4] != "val-" or "/mean@" in name]
             found = {name: values for name in names[:MAX_LINES] if (values := run.series(name))}
             for place, (name, values) in enumerate(found.items()):
                 style = {"color": _colour(place)}

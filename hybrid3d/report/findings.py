@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from hybrid3d.config.keys import ACTOR, ROLLOUT
 from hybrid3d.report.run import Run
+from hybrid3d.runs.folder import held_out_score
 
 SCORE = "critic/score/mean"
 
@@ -47,6 +48,18 @@ def _getting_worse(run: Run) -> str | None:
     return (
         f"The model is getting worse: {change}. Go back to an earlier checkpoint, and lower "
         f"optim.lr from {run.config.actor.optim.lr:g}."
+    )
+
+
+def _held_out_flat(run: Run) -> str | None:
+    scores = [score for row in run.rows if (score := held_out_score(row)) is not None]
+    if len(scores) < 4 or not max(scores) == scores[0] < 0.9 or not _has_learned(run, 0.25):
+        return None
+    return (
+        f"The held-out score has not risen from {scores[0]:.2g}, though the reward went from "
+        f"{run.at_first(SCORE):.2g} to {run.lately(SCORE):.2g}. Read the best late responses: the "
+        "reward may pay for something that is not a right answer. If they are right, there may be "
+        "too few prompts in data.train_files."
     )
 
 
@@ -140,6 +153,7 @@ RULES: list[Callable[[Run], str | None]] = [
     _not_finite,
     _entropy_collapse,
     _getting_worse,
+    _held_out_flat,
     _cut_off,
     _no_signal,
     _drift,

@@ -35,8 +35,8 @@ async function drawCharts() {
     const bars = chart.data[0].type === "bar";
     const layout = {
       margin: { l: 50, r: 10, t: 10, b: 40 },
-      xaxis: { title: { text: chart.axis } },
-      yaxis: bars ? { automargin: true, autorange: "reversed" } : {},
+      xaxis: { title: { text: chart.axis }, dtick: !bars && chart.data[0].x.at(-1) < 10 ? 1 : null },
+      yaxis: bars ? { automargin: true, autorange: "reversed" } : { exponentformat: "e" },
       showlegend: !bars || chart.data.length > 1,
       legend: { orientation: "h", y: 1, yanchor: "bottom", font: { size: 11 } },
     };

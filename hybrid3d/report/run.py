@@ -20,6 +20,8 @@ class Run(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
+        if not folder.exists():
+            raise InputError(f"there is no folder {folder}")
         if not (folder / "config.yaml").is_file():
             raise InputError(f"{folder} is no run's folder: it has no config.yaml")
         rows = [row for row in read_metrics(folder) if isinstance(row, dict) and "step" in row]

@@ -31,6 +31,11 @@ def checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(found[1]), path) for found, path in named if found))
 
 
+def latest_in(folder: Path) -> Path:
+    """Return the latest checkpoint in a run's folder, and any other folder as it is."""
+    return [folder, *checkpoints(folder).values()][-1]
+
+
 def unused(path: Path) -> Path:
     """Return the first of NAME.1, NAME.2, ... that does not exist. The suffix is kept."""
     names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
