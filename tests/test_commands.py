@@ -19,6 +19,7 @@ from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.files import model_files
+from hybrid3d.parallel_state.layout import GenerationLayout, Layout
 from hybrid3d.terminal import printable
 from tests import ROOT, oracle, ranks, tiny
 
@@ -159,7 +160,9 @@ def stock_vllm(world, folder, prompt):
 
     from hybrid3d.rollout import settings, vllm_models, vllm_private
 
-    vllm_private.make_groups([[0]], world.device, peer_access=False)
+    vllm_private.make_groups(
+        GenerationLayout(1, Layout(1, 1, (1,))), world.device, peer_access=False
+    )
     vllm_models.register_model_class("Qwen3ForCausalLM")
     on_cpu = {
         "worker_cls": settings.WORKERS["cpu"],

@@ -90,3 +90,8 @@ def test_data_parallel_size_must_agree_with_ep_or_is_reported():
         job(8, f"{ROLLOUT}={{data_parallel_size:2,expert_parallel_size:8}}")
     assert job(8, f"{ROLLOUT}.data_parallel_size=2", notices=(notices := [])).generation.dp == 1
     assert "replicas share experts only if" in notices[0]
+
+
+def test_a_generation_ep_below_its_tp_is_raised_with_a_notice():
+    found = job(32, f"{ROLLOUT}={{tensor_model_parallel_size:4,expert_parallel_size:2}}")
+    assert found.generation.ep == 4 and "raised to the generation TP" in str(found.notices())

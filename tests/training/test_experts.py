@@ -157,7 +157,7 @@ def test_the_routing_bias_stays_fp32_in_a_bf16_run(models, job, tmp_path):
         ("llama", {"ep": 2}, "has no experts"),
         ("llama", {"actor__router_replay__mode": "R3"}, "has no experts"),
         ("qwen3_moe", {"ep": 3}, "does not divide the model's experts"),
-        ("qwen3_moe", {"gen_tp": 4, "gen_ep": 2}, "equal the generation TP"),
+        ("qwen3_moe", {"gen_tp": 2, "gen_ep": 3}, "a multiple of the generation TP"),
         ("qwen3_moe", {"ep": 2, "actor__strategy": "fsdp2"}, "model_parallel_size must be 1"),
         ("qwen3_moe", {"actor__strategy": "fsdp2", "tp": 2, "expert_tp": 1}, "size must be 2"),
         ("deepseek_v3", {"tp": 2, "actor__megatron__sequence_parallel": False}, "must be on"),
