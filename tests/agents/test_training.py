@@ -117,6 +117,23 @@ def test_with_partial_rollouts_an_episode_goes_on_across_steps(models, job, tmp_
     assert len(rows) == 12 and set(rows.values()) == {4}
 
 
+def test_an_openai_agent_goes_on_across_steps_and_a_resume_loses_no_row(models, job, tmp_path):
+    rows = [tiny.row(f"r{i}", turns=1 if i % 3 else 5) for i in range(24)]
+    settings = {"trainer__v1__trainer_mode": "colocate_async", "steps": 4, "trainer__save_freq": 4}
+    settings |= {"data__train_batch_size": 2, "data__max_response_length": 256}
+    settings |= {"data__train_files": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+    overrides = job(models("llama", **LONG), data__shuffle=False, **settings)
+    overrides.append(f"{ROLLOUT}.agent.function={USER / 'openai_agents.py'}:chatting")
+    lines, _ = train_and_compare(1, overrides, tmp_path, 4)
+    sampled_by = (np.array(x["versions"])[np.array(x["response_mask"], bool)] for x in lines)
+    assert any(len(set(versions)) > 1 for versions in sampled_by)
+    ranks.run(1, ranks.just_fit, [*overrides, "trainer.total_training_steps=12"])
+    dumps = (tiny.read_lines(tmp_path / f"samples/{step}.jsonl") for step in range(1, 13))
+    trained = Counter(line["row"] for dump in dumps for line in dump if not line["segment"])
+    # Earlier rows may have begun a second epoch, and later ones may still be in flight.
+    assert all(trained[row] == 4 for row in range(4, 14))
+
+
 def test_routing_is_replayed_across_turns_and_segments(models, job, tmp_path):
     settings = mixed_rows(tmp_path) | {"actor__router_replay__mode": "R3"}
     train_and_compare(

@@ -41,6 +41,17 @@ def summarizing(row, base_url, api_key):
         return len(ask(f"so {len(second)}")) / 7
 
 
+async def chatting(row, base_url, api_key):
+    """It asks as often as its row says, in one history."""
+    messages = list(row["prompt"])
+    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        for _ in range(row["turns"]):
+            answer = await client.chat.completions.create(model="", messages=messages, max_tokens=8)
+            text = answer.choices[0].message.content
+            messages += [{"role": "assistant", "content": text}, {"role": "user", "content": "on"}]
+    return sum(map(str.islower, text)) / 8
+
+
 def probing(row, base_url, api_key):
     """It reports how requests are refused."""
     found = {"score": 0, "url": base_url, "key": api_key}
