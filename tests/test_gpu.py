@@ -169,6 +169,7 @@ def test_experts_stay_together_over_five_large_updates(family, ep, models, job, 
 
 WIDE = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
 WIDE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+WIDE |= {"intermediate_size": 2048, "vocab_size": 4096}  # so that the switch's staging is small
 WIDE_EXPERTS = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
 KERNEL_SHAPES = {
     "qwen3_5": WIDE,

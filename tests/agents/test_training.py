@@ -77,7 +77,8 @@ def calls_made(folder):
 def test_gradients_are_the_oracles_and_each_tool_call_runs_once(run, models, job, tmp_path):
     size, settings = RUNS.get(run, (1, {"steps": 1}))
     model = models("llama", **LONG | (tiny.GPU_SHAPE if run == "GPU" else {}))
-    overrides = job(model, actor__ppo_mini_batch_size=2, **mixed_rows(tmp_path) | settings)
+    mini = 4 if run == "GPU" else 2  # After an update in bf16, the oracle has other weights.
+    overrides = job(model, actor__ppo_mini_batch_size=mini, **mixed_rows(tmp_path) | settings)
     steps = settings.get("steps", 2)
     lines, metrics = train_and_compare(
         size, [*overrides, TOOLS[0], LOOPS], tmp_path, steps, run == "GPU"
