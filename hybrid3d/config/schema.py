@@ -4,6 +4,7 @@ A default of None that stands for another key's value is filled in by `defaults.
 """
 
 import math
+import re
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -641,6 +642,8 @@ def read_bounds(text: str) -> tuple[float, float]:
 
 
 def _number_or_bounds(value: Any) -> float | str:
+    if re.fullmatch(r"\d{1,3}(_\d{3})+", str(value)):  # These underscores part thousands.
+        value = float(value)
     lower, upper = read_bounds(str(value))
     return str(value) if lower else upper
 

@@ -111,8 +111,8 @@ def test_a_line_that_may_mean_something_else_gets_a_notice(settings, said):
     assert said in str(notices) and said not in str(others)
 
 
-@pytest.mark.parametrize(("text", "value"), [("0.5_2", "0.5_2"), ("1_2", "1_2"), ("3", 3.0)])
-def test_an_underscore_parts_two_bounds_and_not_digits(text, value):
+@pytest.mark.parametrize(("text", "value"), [("0.5_2", "0.5_2"), ("1_2", "1_2"), ("1_000", 1e3)])
+def test_an_underscore_parts_two_bounds_unless_it_parts_thousands(text, value):
     config = load_config([f"{IS}_threshold={text}"])
     assert config.algorithm.rollout_correction.rollout_is_threshold == value
 
@@ -121,7 +121,6 @@ def test_an_underscore_parts_two_bounds_and_not_digits(text, value):
     "setting",
     [
         "data.image_key=picture",
-        "model_engine=veomni",
         f"{ACTOR}.optimizer_offload=true",
         "reward.reward_manager.nam=batch",
     ],

@@ -245,12 +245,7 @@ ROWS = [
     Row("*.use_megatron_fsdp", "actor_rollout_ref.strategy=fsdp2 shards the weights", met=(False,)),
     Row("*.dynamic_context_parallel *.max_seqlen_per_dp_cp_rank", "CP has one size", met=(False,)),
     Row("*.override_*_config.fp8*", "actor_rollout_ref.model.fp8 turns FP8 on"),
-    Row(
-        "model_engine *.model_engine",
-        "actor_rollout_ref.strategy chooses",
-        unsupported="backends other than FSDP and Megatron",
-        is_off=lambda _, name: name not in OTHER_BACKENDS,
-    ),
+    Row("model_engine *.model_engine", "actor_rollout_ref.strategy chooses Megatron or FSDP"),
     Row(
         " ".join(f"*.{name}.*" for name in OTHER_BACKENDS),
         "it belongs to another backend than FSDP and Megatron",
