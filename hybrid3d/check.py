@@ -192,7 +192,7 @@ def _try_tools(runner: Runner, prompt: Prompt, given: Sequence[Sequence[str]]) -
     for name, arguments in given or [(name, _made_up(each)) for name, each in tools.items()]:
         reply = runner.try_tool(FunctionCall(name=name, arguments=arguments), prompt)
         _show("tool", f"{name}({arguments}) replies {reply.text!r:.500}")
-        if faults := set(reply.events) - {"tool_calls", "truncated_replies"}:
+        if faults := set(reply.events) - {"truncated_replies"}:
             if given or faults != {"tool_errors"}:
                 raise InputError(f"the tool {name} failed: {reply.text}")
             warnings.append(

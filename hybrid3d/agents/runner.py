@@ -15,7 +15,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -54,6 +54,9 @@ class Ended(NamedTuple):
     result: Trajectory
 
 
+T = TypeVar("T")
+
+
 class Runner:
     """Starts episodes, and reports their turns and results. Only the main thread may call it."""
 
@@ -90,7 +93,7 @@ class Runner:
             with suppress(SystemExit):  # A user's task has called sys.exit, and has ended by it.
                 return self._loop.run_forever()
 
-    def _on_loop(self, coroutine: Coroutine[Any, Any, None]) -> "Future[None]":
+    def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def _open(self) -> None:
@@ -108,8 +111,7 @@ class Runner:
     def try_tool(self, call: FunctionCall, prompt: Prompt) -> Reply:
         """Call a tool as a row's episode would, and wait for its reply."""
         data = AgentData("check", prompt.messages, prompt.extra_info.get("tools_kwargs") or {})
-        calling = self.toolbox.call(call, [call.name], data)
-        return asyncio.run_coroutine_threadsafe(calling, self._loop).result()
+        return self._on_loop(self.toolbox.call(call, [call.name], data)).result()
 
     def cancel(self, slot: Trajectory) -> None:
         if running := self._running.pop(slot, None):

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from hybrid3d.bench.workloads import SHAPES, WORKLOADS, Workload, write_config, write_model
-from hybrid3d.config import load_config
+from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import SFT, TRAINING, Program
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve
@@ -40,10 +40,9 @@ def _program(workload: Workload) -> Program:
     return SFT if workload.sft else TRAINING
 
 
-def _start(module: str, settings: list[str], program: Program = TRAINING) -> int:
+def _start(module: str, settings: list[str], config: Config) -> int:
     """Launch the ranks with their output on stderr, which leaves stdout for the JSON result."""
-    ranks = local_ranks(load_config(settings, program=program))
-    return launch(module, settings, ranks, stdout=sys.stderr)
+    return launch(module, settings, local_ranks(config), stdout=sys.stderr)
 
 
 def _check(settings: list[str], program: Program = TRAINING) -> Job:
@@ -85,7 +84,7 @@ def _workload(
     settings = prepare(workload, folder, warm_up + (steps or max(2, warm_up)), overrides)
     config = load_config(settings, program=program)
     module = "hybrid3d.main_sft" if workload.sft else "hybrid3d.main_ppo"
-    if status := _start(module, settings, program):
+    if status := _start(module, settings, config):
         return status
 
     lines = Path(config.trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()
@@ -143,9 +142,10 @@ def _switch(folder: Path, shape: str | None, trips: int, overrides: list[str]) -
             f"actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes={40 * 2**30}"
         )
     settings += overrides
-    if (actor := _check(settings).actor).layout.ep > 1 or actor.strategy != "megatron":
+    job = _check(settings)
+    if job.actor.layout.ep > 1 or job.actor.strategy != "megatron":
         raise InputError("the baseline gathers over TP and PP only, not over EP or FSDP shards")
-    if status := _start("hybrid3d.bench.switch", settings):
+    if status := _start("hybrid3d.bench.switch", settings, job.config):
         return status
     result = json.loads((folder / "switch.json").read_text())
     print(json.dumps({"model": shape, "overrides": overrides} | result | hardware))

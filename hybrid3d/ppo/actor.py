@@ -1,6 +1,7 @@
 """The actor's part in a PPO step: its old log-probs and its update."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,16 @@ from hybrid3d.training.agreement import check_log_probs
 from hybrid3d.training.learner import Learner, Metrics, Terms
 
 COMPONENT = "reward/"  # begins the names of the columns that hold the reward's components
+
+
+class _LossInputs(NamedTuple):
+    """What each term of the actor's loss reads of a micro-batch, after rollout correction."""
+
+    outputs: Tensor
+    old_log_probs: Tensor
+    scale: Tensor | float  # of each token's policy gradient
+    tokens: PerToken
+    responses: Ragged
 
 
 class Actor:
@@ -103,44 +114,32 @@ class Actor:
         if correction.bypass_mode:
             corrected, old = current, tokens.rollout_log_probs
         gap = corrected - tokens.rollout_log_probs
-        scale: Tensor | float = 1.0  # of each token's policy gradient
+        scale: Tensor | float = 1.0
         if correction.weights_the_loss:
             scale = importance_weights(gap, responses, correction) * self._importance_scale
-        if not correction.rollout_rs:
-            return self._terms(outputs, old, scale, tokens, responses)
-        kept = accepted(gap, responses, correction)
-        weights = {name: getattr(tokens, name) * kept for name in ("weights", "policy_weights")}
-        terms = self._terms(outputs, old, scale, PerToken(**vars(tokens) | weights), responses)
-        rejected = {"rollout_corr/rollout_rs_masked_fraction": ~kept}
+        rejected = {}
+        if correction.rollout_rs:
+            kept = accepted(gap, responses, correction)
+            weights = {name: getattr(tokens, name) * kept for name in ("weights", "policy_weights")}
+            tokens = PerToken(**vars(tokens) | weights)
+            rejected = {"rollout_corr/rollout_rs_masked_fraction": ~kept}
+        terms = self._terms(_LossInputs(outputs, old, scale, tokens, responses))
         return terms._replace(means=terms.means | rejected)
 
-    def _terms(
-        self,
-        outputs: Tensor,
-        old: Tensor,
-        scale: Tensor | float,
-        tokens: PerToken,
-        responses: Ragged,
-    ) -> Terms:
-        config, inputs = self._config, (outputs, old, scale, tokens, responses)
+    def _terms(self, x: _LossInputs) -> Terms:
+        config = self._config
         if not config.distillation.enabled:
-            return self._from_rewards(*inputs)
-        taught = self._from_teachers(*inputs)
+            return self._from_rewards(x)
+        taught = self._from_teachers(x)
         if not config.uses_rewards:
             return taught
-        loss, sums, means, _ = self._from_rewards(*inputs)
+        loss, sums, means, _ = self._from_rewards(x)
         loss = loss + config.distillation.distillation_loss.distillation_loss_coef * taught.loss
         return Terms(loss, sums | taught.sums, means | taught.means, taught.extremes)
 
-    def _from_teachers(
-        self,
-        outputs: Tensor,
-        old: Tensor,
-        scale: Tensor | float,
-        tokens: PerToken,
-        responses: Ragged,
-    ) -> Terms:
+    def _from_teachers(self, x: _LossInputs) -> Terms:
         """Differentiate the divergence from the teacher, or use it as a negative advantage."""
+        outputs, old, scale, tokens, responses = x
         config = self._config.distillation.distillation_loss
         terms, means = values, _ = divergence(outputs, tokens, config)
         if config.use_policy_gradient:
@@ -152,15 +151,9 @@ class Actor:
         loss = tokens.weights * terms
         return Terms(loss, {"distillation/loss": loss}, means, {"distillation/loss": values})
 
-    def _from_rewards(
-        self,
-        outputs: Tensor,
-        old: Tensor,
-        scale: Tensor | float,
-        tokens: PerToken,
-        responses: Ragged,
-    ) -> Terms:
+    def _from_rewards(self, x: _LossInputs) -> Terms:
         """Combine the policy loss, the entropy bonus and the KL loss for each token."""
+        outputs, old, scale, tokens, responses = x
         config, (log_probs, entropy), columns = self._config.actor, outputs[:2], vars(tokens)
         components = {
             k.removeprefix(COMPONENT): v for k, v in columns.items() if k.startswith(COMPONENT)

@@ -9,15 +9,19 @@ from hybrid3d.runs.folder import held_out_score
 SCORE = "critic/score/mean"
 
 
+def _best_score(run: Run) -> float:
+    return max(run.series("critic/score/max").values(), default=0)
+
+
 def _has_learned(run: Run, share: float = 0.5) -> bool:
     """Tell whether the reward has gone this share of the way to the best of any response."""
-    first, best = run.at_first(SCORE), max(run.series("critic/score/max").values(), default=0)
+    first, best = run.at_first(SCORE), _best_score(run)
     return run.lately(SCORE) - first > share * (best - first) + 1e-6
 
 
 def _is_still_rising(run: Run) -> bool:
     """Tell whether the reward has risen from each stretch of steps to the next, and by much."""
-    means, best = run.means(SCORE), max(run.series("critic/score/max").values(), default=0)
+    means, best = run.means(SCORE), _best_score(run)
     recent = means[-3:]
     steady = len(recent) == 3 and recent[0] < recent[1] < recent[2]
     return steady and recent[2] - means[0] > 0.1 * (best - means[0])
@@ -37,8 +41,7 @@ def _getting_worse(run: Run) -> str | None:
     if len(run.rows) < 12:  # Fewer steps are too noisy to tell.
         return None
     scores, losses = run.means(SCORE), run.means("train/loss")
-    lowest, highest = (run.series(f"critic/score/{end}").values() for end in ("min", "max"))
-    spread = max(highest, default=0) - min(lowest, default=0)
+    spread = _best_score(run) - min(run.series("critic/score/min").values(), default=0)
     if scores and max(scores) - scores[-1] > 0.25 * spread > 0:
         change = f"the reward fell from {max(scores):.2g} to {scores[-1]:.2g}"
     elif losses and losses[-1] > 1.5 * min(losses) + 0.1:

@@ -54,9 +54,8 @@ class Run(NamedTuple):
         """Return a metric's means over equal stretches of steps, each as long as `lately`'s."""
         values = list(self.series(name).values())
         size = _recent(len(values))
-        return [fmean(values[end - size : end]) for end in range(len(values), size - 1, -size)][
-            ::-1
-        ]
+        starts = range(len(values) % size, len(values), size)  # The last stretch is a whole one.
+        return [fmean(values[start : start + size]) for start in starts]
 
     def dumps(self, key: str) -> Path | None:
         """Return the folder that `trainer.KEY` names, even if the run has been moved since."""
