@@ -188,6 +188,23 @@ def test_bench_runs_the_trainer_on_exact_token_counts():
 
 
 @pytest.mark.ranks
+def test_bench_runs_episodes_after_their_two_floors(tmp_path):
+    small = "data.train_batch_size=1", "actor_rollout_ref.actor.ppo_mini_batch_size=1"
+    small += "actor_rollout_ref.rollout.n=2", "data.max_response_length=256"
+    done = hybrid3d(
+        "bench", "agent-1.5b", "--model=tiny", "--steps=1", "--folder", tmp_path, *small
+    )
+    assert done.returncode == 0, done.stderr
+    result, episode = json.loads(done.stdout), 128 + 4 * 32 + 3 * 32
+    _, instant, slowest, timed = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert result["tokens_per_step"] == instant["perf/total_num_tokens"] == 2 * episode
+    assert slowest["perf/total_num_tokens"] == episode + 128 + 1
+    assert result["seconds"]["gen"] == pytest.approx(timed["timing_s/gen"], abs=1e-3)
+    floors = {"instant_tools": instant["timing_s/gen"], "slowest_episode": slowest["timing_s/gen"]}
+    assert result["gen_floors_s"] == pytest.approx(floors, abs=1e-3)
+
+
+@pytest.mark.ranks
 def test_bench_fine_tunes_on_ragged_rows():
     done = hybrid3d("bench", "sft-1.5b", "--model=tiny", "--steps=1", "data.train_batch_size=1")
     assert done.returncode == 0, done.stderr

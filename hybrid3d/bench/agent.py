@@ -1,11 +1,10 @@
 """The episodes of `hybrid3d bench agent-1.5b`: turns of a fixed length, and a tool that sleeps.
 
-The variable HYBRID3D_BENCH_TOOLS gives the two floors. With `instant` no tool sleeps. With
-`slowest`, only the episode whose tools sleep longest runs, and the others end after one token.
+The two steps after the warm-up give the floors. In the first no tool sleeps. In the second only the
+episode whose tools sleep longest runs, and the others end after one token.
 """
 
 import json
-import os
 import random
 from collections.abc import Sequence
 from functools import cache
@@ -14,6 +13,7 @@ from typing import Any
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.parsers import FunctionCall, Parsed
 from hybrid3d.agents.tool_agent import ToolAgentLoop
+from hybrid3d.bench.workloads import AGENT_FLOORS
 
 TURN_TOKENS, MEDIAN_S = 128, 0.5
 
@@ -30,13 +30,13 @@ class Sleeper(ToolAgentLoop):
     """Takes every turn for a call of the tool, since random weights write none."""
 
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
-        rollout, mode = self.rollout_config, os.environ.get("HYBRID3D_BENCH_TOOLS")
-        group = int(kwargs["uid"].rpartition("-")[2])
+        steps_done, group = map(int, kwargs["uid"].split("-"))
+        rollout, floor = self.rollout_config, AGENT_FLOORS.get(steps_done)
         episodes = self.data_config.train_batch_size * rollout.n
         place = (group * rollout.n + kwargs["session_id"]) % episodes
         seconds = sleeps(episodes, rollout.multi_turn.max_assistant_turns - 1)[place]
-        self._seconds = [each * (mode != "instant") for each in seconds]
-        if mode == "slowest" and place:
+        self._seconds = [each * (floor != "instant_tools") for each in seconds]
+        if floor == "slowest_episode" and place:
             self._seconds = []
         tokens = min(TURN_TOKENS, rollout.response_length // 8) if self._seconds else 1
         return await super().run(sampling_params | {"max_tokens": tokens}, **kwargs)

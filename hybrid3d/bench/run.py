@@ -81,7 +81,8 @@ def _workload(
     config, warm_up = load_config(overrides, program=program), WARM_UP_STEPS
     if config.partial_rollouts:  # short and long steps take turns, over about this many
         warm_up = config.trainer.v1.sampler.max_off_policy_threshold or 8
-    settings = prepare(workload, folder, warm_up + (steps or max(2, warm_up)), overrides)
+    untimed = warm_up + len(workload.floors)
+    settings = prepare(workload, folder, untimed + (steps or max(2, warm_up)), overrides)
     config = load_config(settings, program=program)
     module = "hybrid3d.main_sft" if workload.sft else "hybrid3d.main_ppo"
     if status := _start(module, settings, config):
@@ -89,7 +90,7 @@ def _workload(
 
     lines = Path(config.trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()
     every_step = [row for row in map(json.loads, lines) if "timing_s/step" in row]
-    timed = every_step[warm_up:] or every_step
+    timed = every_step[untimed:] or every_step
 
     def means(prefix: str) -> dict[str, float]:
         keys = dict.fromkeys(key for row in timed for key in row if key.startswith(prefix))
@@ -116,6 +117,9 @@ def _workload(
         "switch": means("switch/"),
         "rollout": means("rollout/"),
     } | ({"agent": means("agent/")} if config.rollout.has_agents else {})
+    if workload.floors and not config.partial_rollouts:
+        rows = {name: every_step[index] for index, name in workload.floors.items()}
+        result["gen_floors_s"] = {name: round(row["timing_s/gen"], 4) for name, row in rows.items()}
     print(json.dumps(result | _hardware()))
     return 0
 

@@ -5,6 +5,7 @@ import math
 import random
 import string
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
 }
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
+AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.
 
 
 class Workload(NamedTuple):
@@ -35,6 +37,7 @@ class Workload(NamedTuple):
     estimator: str = "grpo"
     settings: tuple[str, ...] = ()
     sft: bool = False  # If set, the responses are in the data, and `hybrid3d sft` trains on them.
+    floors: Mapping[int, str] = {}  # These steps generate less than the others, for comparison.
 
     def overrides(self, model: Path, folder: Path, steps: int) -> list[str]:
         """Return the config overrides for this workload. All other keys keep their defaults."""
@@ -107,6 +110,7 @@ WORKLOADS = {
             "actor_rollout_ref.rollout.multi_turn.max_assistant_turns=4",
             "actor_rollout_ref.rollout.multi_turn.max_concurrent_calls=640",
         ),
+        floors=AGENT_FLOORS,
     ),
     "grpo-7b": Workload(  # This needs a card of 141 GB.
         "7b",
