@@ -18,7 +18,6 @@ NAME = "grpo-1.5b"
 WORKLOAD = WORKLOADS[NAME]
 RESPONSES = WORKLOAD.prompts * WORKLOAD.samples
 SEQUENCE_TOKENS = WORKLOAD.prompt_tokens + WORKLOAD.response_tokens
-STEP_TOKENS = RESPONSES * SEQUENCE_TOKENS
 WARM_UP_STEPS, TOTAL_STEPS = 1, 3
 LEARNING_RATE, WEIGHT_DECAY, KL_COEF = 1e-6, 0.01, 0.001  # These are hybrid3d's defaults.
 
@@ -74,24 +73,24 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def summarize(steps: list[Step]) -> dict[str, Any]:
-    """Average the steps after the warm-up. Raise ValueError unless each did the whole workload."""
+def summarize(steps: list[Step], length: int = WORKLOAD.response_tokens) -> dict[str, Any]:
+    """Average the steps after the warm-up. Raise ValueError unless all responses had `length`."""
     if len(steps) != TOTAL_STEPS:
         raise ValueError(f"expected {TOTAL_STEPS} steps, but the peer made {len(steps)}")
-    length = WORKLOAD.response_tokens
+    tokens = RESPONSES * (WORKLOAD.prompt_tokens + length)
     for number, step in enumerate(steps, 1):
-        if (step.tokens, *step.response_tokens) != (STEP_TOKENS, length, length):
+        if (step.tokens, *step.response_tokens) != (tokens, length, length):
             raise ValueError(
                 f"step {number} had {step.tokens} tokens and responses of {step.response_tokens}; "
-                f"the workload has {STEP_TOKENS} tokens and responses of exactly {length}"
+                f"the workload has {tokens} tokens and responses of exactly {length}"
             )
     timed = steps[WARM_UP_STEPS:]
     seconds = {"step": fmean(step.seconds for step in timed)}
     seconds |= {name: fmean(step.phases[name] for step in timed) for name in timed[0].phases}
     return {
         "workload": NAME,
-        "tokens_per_s": round(STEP_TOKENS / seconds["step"]),
-        "tokens_per_step": STEP_TOKENS,
+        "tokens_per_s": round(tokens / seconds["step"]),
+        "tokens_per_step": tokens,
         "seconds": {name: round(value, 3) for name, value in seconds.items()},
         "every_step_s": [round(step.seconds, 2) for step in steps],
         "grad_norms": [round(step.grad_norm, 4) for step in steps],

@@ -69,6 +69,18 @@ BYPASS = [
     f"{ACTOR}.policy_loss.loss_mode=gpg",
 ]
 OLD_LOG_PROBS = [f"{ROLLOUT}.calculate_log_probs=false"]
+EPISODE_TOKENS = 4 * 128 + 3 * 32  # An episode has four turns, and three replies.
+AGENTS = [
+    f"data.max_response_length={EPISODE_TOKENS}",
+    "data.shuffle=false",  # A row's index chooses how long its tools sleep.
+    f"{ROLLOUT}.agent.agent_loop_config_path='{Path(__file__).with_name('verl_agent.yaml')}'",
+    f"{ROLLOUT}.agent.default_agent_loop=sleeper",
+    f"{ROLLOUT}.multi_turn.max_assistant_turns=4",
+    f"{ROLLOUT}.max_model_len=1024",
+    f"{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes={2 * common.VLLM_CACHE_BYTES}",
+    f"{ACTOR}.ppo_micro_batch_size_per_gpu=10",
+    f"{REF}.log_prob_micro_batch_size_per_gpu=20",
+]
 LOCAL_RAY = [
     "+ray_kwargs.ray_init.address=local",
     "+ray_kwargs.ray_init._node_ip_address=127.0.0.1",
@@ -103,17 +115,21 @@ def workload_overrides(model: Path, prompts: Path) -> list[str]:
     ]
 
 
-def configure(folder: Path, fused_head: bool, old_log_probs: bool, overrides: list[str]) -> Any:
+def configure(
+    folder: Path, fused_head: bool, old_log_probs: bool, agents: bool, overrides: list[str]
+) -> Any:
     """Write the model and prompts into `folder`, and compose verl's config for them."""
     from hydra import compose, initialize_config_module
 
     model, rows = common.write_inputs(folder)
     prompts = folder / "verl-prompts.parquet"
     required = {"data_source": common.NAME, "reward_model": {"ground_truth": ""}}
-    pq.write_table(pa.Table.from_pylist([row | required for row in rows]), prompts)
+    rows = [row | required | {"extra_info": {"index": index}} for index, row in enumerate(rows)]
+    pq.write_table(pa.Table.from_pylist(rows), prompts)
     settings = workload_overrides(model, prompts) + TUNING + LOCAL_RAY
     settings += FUSED_HEAD if fused_head else UNFUSED_HEAD
     settings += OLD_LOG_PROBS if old_log_probs else BYPASS
+    settings += AGENTS if agents else []
     with initialize_config_module("verl.trainer.config", version_base=None):
         return compose("ppo_trainer", settings + overrides)
 
@@ -166,13 +182,17 @@ def main() -> None:
     parser.add_argument(
         "--old-log-probs", action="store_true", help="recompute them, instead of bypass_mode"
     )
+    parser.add_argument("--agents", action="store_true", help="run agent-1.5b's episodes")
     settings = vars(parser.parse_intermixed_args())
     folder = settings.pop("folder").expanduser().resolve()
     log = folder / "verl-metrics.jsonl"
     common.prepare_process()
     with common.stdout_to_stderr():
         train(configure(folder, **settings), log)
-    result = common.summarize(read_steps(log))
+    if settings["agents"]:
+        result = common.summarize(read_steps(log), EPISODE_TOKENS) | {"workload": "agent-1.5b"}
+    else:
+        result = common.summarize(read_steps(log))
     common.print_report("verl", result, attention=kernels.ATTENTION_KERNEL, **settings)
 
 

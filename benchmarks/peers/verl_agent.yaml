@@ -1,0 +1,2 @@
+- name: sleeper
+  _target_: benchmarks.peers.verl_agent.Sleeper
