@@ -10,7 +10,7 @@ actor_rollout_ref:
     path: HuggingFaceTB/SmolLM2-1.7B-Instruct
   actor:
     ppo_mini_batch_size: 32 # prompts per update
-    optim: {lr: 3e-6}
+    optim: {lr: 1e-5}
   rollout:
     n: 8 # responses per prompt
     gpu_memory_utilization: 0.7 # the model has no grouped-query attention, so its KV cache is large
@@ -24,5 +24,5 @@ custom_reward_function:
 trainer:
   n_gpus_per_node: 1
   experiment_name: smollm2-gsm8k
-  total_training_steps: 28
-  test_freq: 4
+  total_training_steps: 21
+  test_freq: 3
