@@ -77,7 +77,7 @@ def round_trips(world, overrides):
         for name, parameter in internals.model.named_parameters():
             assert any(parameter.data_ptr() in span for span in spans), name
         if world.device.type == "cuda":
-            assert internals.runner.cudagraph_manager.graphs
+            assert internals.worker.fused_burst.__self__._graphs
 
         from hybrid3d.rollout.vllm_private import Memory, bind
 
