@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -53,7 +54,9 @@ def weight_memory(manager: Any, device: torch.device) -> dict[str, Any]:
     # Reclaiming early lets us fill the block, and keeps it from counting as a new allocation.
     assert block.reclaim()
     block.memory.fill_(SENTINEL)
-    with allocation_peak(device) as allocated, manager:
+    # Some models' KV cache is zeroed at each switch. Nothing reads it here, and it holds no weight.
+    unzeroed = patch.object(manager.rollout, "cache_to_zero", block.memory[:0].clone())
+    with unzeroed, allocation_peak(device) as allocated, manager:
         pass
     assert block.reclaim()
     touched = bytes_touched(block.memory)

@@ -71,7 +71,7 @@ class MegatronVLLMShardingManager:
         parts that are both too small. `bytes_outside_the_block` are left free for what training
         allocates on other streams.
         """
-        self._trainer, self._rollout, self._world = trainer, rollout, world
+        self._trainer, self.rollout, self._world = trainer, rollout, world
         self._min_block_bytes = least_block_bytes
         buffers = trainer.buffers()
         self._kept = [buffer for buffer, _ in buffers]
@@ -127,7 +127,7 @@ class MegatronVLLMShardingManager:
                 self._to_generation()
             else:
                 self._restart_on_new_block()
-            self._rollout.wake_up()
+            self.rollout.wake_up()
         except BaseException:
             self._to_training()
             raise
@@ -137,7 +137,7 @@ class MegatronVLLMShardingManager:
     def __exit__(self, *exception: object) -> None:
         start = time.perf_counter()
         try:
-            self._rollout.sleep()
+            self.rollout.sleep()
         finally:
             self._to_training()
         self._totals["to_training_ms"] += 1e3 * (time.perf_counter() - start)
@@ -198,7 +198,7 @@ class MegatronVLLMShardingManager:
 
     def _start_rollout(self) -> None:
         self._to_generation()  # vLLM warms up and captures its graphs on real weights.
-        self._rollout.start(self.weights | self._trainer.constants, self.cache)
+        self.rollout.start(self.weights | self._trainer.constants, self.cache)
 
     def _restart_on_new_block(self) -> None:
         """Restart vLLM on newly allocated memory, shrinking the KV cache until it fits."""
@@ -207,7 +207,7 @@ class MegatronVLLMShardingManager:
             "the lent memory did not come back at its address on every rank, as something that "
             "was allocated during training is still alive; restarting vLLM, which is slow"
         )
-        self._rollout.stop()
+        self.rollout.stop()
         cache_bytes = self.cache.numel()
         while cache_bytes:
             self.block.release()

@@ -241,13 +241,13 @@ class Engine:
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
             raise RuntimeError("vLLM put its KV cache outside the lent block")
-        self._cache_to_zero = cache[:0] if self.internals.ignores_stale_cache() else cache
+        self.cache_to_zero = cache[:0] if self.internals.ignores_stale_cache() else cache
 
     def wake_up(self) -> None:
         """Forget the cached prefixes, as the weights are new and training has used the cache."""
         if not self.vllm.reset_prefix_cache():
             raise RuntimeError("vLLM could not reset its prefix cache")
-        self._cache_to_zero.zero_()
+        self.cache_to_zero.zero_()
         for name, copy in self._memory.copies.items():
             copy.copy_(self._memory.weights[name])
         for adapter in self._memory.adapters.values():
