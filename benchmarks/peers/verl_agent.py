@@ -17,9 +17,8 @@ from hybrid3d.bench.tools import sleep
 class Sleeper(AgentLoopBase):
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
         place = (int(kwargs["index"]) * WORKLOAD.samples + kwargs["session_id"]) % RESPONSES
-        waits = list(
-            sleeps(RESPONSES, self.rollout_config.multi_turn.max_assistant_turns - 1)[place]
-        )
+        turns = self.rollout_config.multi_turn.max_assistant_turns
+        waits = list(sleeps(RESPONSES, turns - 1)[place])
         prompt = await self.ct_build_initial_tokens(list(kwargs["raw_prompt"]))
         request, reply = uuid4().hex, self.tokenizer.encode(sleep(0))
         ids, mask, log_probs = [], [], []
@@ -42,7 +41,8 @@ class Sleeper(AgentLoopBase):
             prompt_ids=prompt,
             response_ids=ids,
             response_mask=mask,
-            response_logprobs=log_probs,
+            response_logprobs=log_probs if turn.log_probs else None,
+            num_turns=2 * turns,
             metrics={},
             extra_fields=turn.extra_fields,
         )
