@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 TAIL = 0.05  # the last responses of a replica, whose share of the time is reported
 EPISODES_PER_PLACE = 2  # Some wait for tools, so a replica claims more than vLLM runs at once.
+# Scoring's threads slow the engine's short passes, so the last responses are handed over after them.
+HOLD_S = 0.25
 
 _runs = count()  # names each run's counters in the job's store
 
@@ -58,12 +60,13 @@ class Replicas:
         Without a `quota`, all of them are finished. With one, the rest are interrupted once it is
         met, and a later call continues them on the same replica, whose ranks keep their tokens.
         Each trajectory gets one rank of its replica as its owner, which passes it to `on_finished`
-        as soon as it ends. Afterwards all ranks know its owner and its length.
+        soon after it ends. Afterwards all ranks know its owner and its length.
         """
         lengths_before = [each.length for each in trajectories]
         prompts_before = [each.prompt for each in trajectories]
         with self.switch, self.engine.generating(temperature, version):
-            own = self._generate(trajectories, version, on_finished, quota)
+            own, last = self._generate(trajectories, version, on_finished, quota)
+        on_finished(last)
         finished = time.perf_counter()
         everyone = self._world.gather({index: each.progress for each, index in own.items()})
         self._waited += time.perf_counter() - finished
@@ -106,17 +109,19 @@ class Replicas:
         version: int,
         on_finished: Callable[[list[Trajectory]], None],
         quota: Quota | None,
-    ) -> dict[Trajectory, int]:
+    ) -> tuple[dict[Trajectory, int], list[Trajectory]]:
         """Feed this replica's engine until all trajectories finish or the quota is met.
 
-        Returns the trajectories that this rank owns, each mapped to its index in `trajectories`.
+        Returns the trajectories that this rank owns, each mapped to its index in `trajectories`,
+        and the finished ones that `on_finished` has not had yet.
         """
         engine, add = self.engine, partial(self._add_to_counter, next(_runs))
         new, claims = self._deal(trajectories, partial(add, "claimed"), quota is not None)
         tally = quota and Tally((each.group for each in trajectories), quota, add)
         own: dict[Trajectory, int] = {}
         started, start = 0, time.perf_counter()
-        tail_start = start
+        tail_start = held_since = start
+        held: list[Trajectory] = []
         episodes = self.episodes
         episodes.running.clear()
         while new or engine.unfinished or episodes.running:
@@ -138,7 +143,11 @@ class Replicas:
             for each in ended:
                 if each not in own:
                     each.drop_tokens()
-            on_finished([each for each in ended if each in own])
+            held_since = held_since if held else time.perf_counter()
+            held += [each for each in ended if each in own]
+            if time.perf_counter() - held_since > HOLD_S:
+                on_finished(held)
+                held = []
             tail_start = tail_start if in_tail else time.perf_counter()
             if tally and tally.has_enough([each.group for each in ended]):
                 break
@@ -146,7 +155,7 @@ class Replicas:
             new = claims.claim(0 if full else engine.room())
         end = time.perf_counter()
         self._tail_share = (end - tail_start) / (end - start) if started else 0.0
-        return own
+        return own, held
 
     def _deal(
         self, trajectories: Sequence[Trajectory], add: Callable[[int], int], whole_groups: bool
