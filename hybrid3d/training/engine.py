@@ -86,8 +86,14 @@ class MegatronEngine:
         torch.cuda.empty_cache()  # else the next model may settle in, and pin, our freed gradients
 
     def forward(self, batch: Batch) -> Tensor:
-        with self._weights_on_device(changed=False), torch.no_grad():
-            return self._run(batch, self.role.forward_budget, None)
+        role, stage = self.role, self._stages[0]
+        weights = self._weights_on_device(changed=False)
+        if role.offloaded and role.strategy == "megatron" and not role.training:
+            first = [stage.embedding] if stage.pre_process else []
+            if modules := [*first, *stage.decoder.layers]:
+                weights = self._offload.arriving_for(modules)
+        with self._groups(), weights, torch.no_grad():
+            return self._run(batch, role.forward_budget, None)
 
     def forward_without_adapters(self, batch: Batch) -> Tensor:
         """Run the frozen model under the LoRA adapters, which chooses its own experts."""

@@ -3,11 +3,16 @@
 import mmap
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import accumulate
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+EARLY_MODULES = (
+    4  # These are copied while the host prepares a pass. Its inputs would wait for more.
+)
 
 
 class Pinned:
@@ -48,13 +53,45 @@ class Offload:
 
         On exit their device memory is freed, after a copy back to the host if `changed` is set.
         """
-        for tensor in self._tensors:
-            tensor.untyped_storage().resize_(tensor.nbytes)
+        self._allocate()
         self._copy(self.host, self._tensors)
         try:
             yield
         finally:
             self._to_host(changed)
+
+    @contextmanager
+    def arriving_for(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        """Copy frozen parameters to the device while a forward pass runs, and free them on exit.
+
+        Each module waits only for its own. All other tensors must be used after the last module.
+        """
+        self._allocate()
+        left = {t.data_ptr(): (h, t) for h, t in zip(self.host, self._tensors, strict=True)}
+        groups = [[left.pop(p.data_ptr()) for p in module.parameters()] for module in modules]
+        groups[-1] += left.values()
+        copied: list[torch.cuda.Event | None] = []
+
+        def start(count: int) -> None:
+            for group in groups[len(copied) : count]:
+                self._copy([host for host, _ in group], [tensor for _, tensor in group])
+                copied.append(self._stream and self._stream.record_event())
+
+        def wait_for(index: int, *_: object) -> None:
+            start(len(groups))
+            if event := copied[index]:
+                event.wait()
+
+        with ExitStack() as stack:
+            stack.callback(self._to_host, changed=False)
+            start(EARLY_MODULES)
+            for index, module in enumerate(modules):
+                stack.enter_context(module.register_forward_pre_hook(partial(wait_for, index)))
+            yield
+
+    def _allocate(self) -> None:
+        for tensor in self._tensors:
+            tensor.untyped_storage().resize_(tensor.nbytes)
 
     def wait(self) -> None:
         """Make the current stream wait for the copies that have been started."""
