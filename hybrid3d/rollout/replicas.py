@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 TAIL = 0.05  # the last responses of a replica, whose share of the time is reported
 EPISODES_PER_PLACE = 2  # Some wait for tools, so a replica claims more than vLLM runs at once.
-# Scoring's threads slow the engine's short passes, so the last responses are handed over after them.
+# Scoring's threads slow the engine's short last passes, so finished responses wait this long.
 HOLD_S = 0.25
 
 _runs = count()  # names each run's counters in the job's store

@@ -75,7 +75,7 @@ class Offload:
         def start(count: int) -> None:
             for group in groups[len(copied) : count]:
                 self._copy([host for host, _ in group], [tensor for _, tensor in group])
-                copied.append(self._stream and self._stream.record_event())
+                copied.append(self._stream.record_event() if self._stream else None)
 
         def wait_for(index: int, *_: object) -> None:
             start(len(groups))
