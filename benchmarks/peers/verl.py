@@ -116,7 +116,7 @@ def workload_overrides(model: Path, prompts: Path) -> list[str]:
 
 
 def configure(
-    folder: Path, fused_head: bool, old_log_probs: bool, agents: bool, overrides: list[str]
+    folder: Path, fused_head: bool, bypass: bool, agents: bool, overrides: list[str]
 ) -> Any:
     """Write the model and prompts into `folder`, and compose verl's config for them."""
     from hydra import compose, initialize_config_module
@@ -128,7 +128,7 @@ def configure(
     pq.write_table(pa.Table.from_pylist(rows), prompts)
     settings = workload_overrides(model, prompts) + TUNING + LOCAL_RAY
     settings += FUSED_HEAD if fused_head else UNFUSED_HEAD
-    settings += OLD_LOG_PROBS if old_log_probs else BYPASS
+    settings += BYPASS if bypass else OLD_LOG_PROBS
     settings += AGENTS if agents else []
     with initialize_config_module("verl.trainer.config", version_base=None):
         return compose("ppo_trainer", settings + overrides)
@@ -179,9 +179,7 @@ def main() -> None:
     parser.add_argument(
         "--fused-head", action="store_true", help="use verl's Triton head and dynamic batches"
     )
-    parser.add_argument(
-        "--old-log-probs", action="store_true", help="recompute them, instead of bypass_mode"
-    )
+    parser.add_argument("--bypass", action="store_true", help="take old log-probs from vLLM")
     parser.add_argument("--agents", action="store_true", help="run agent-1.5b's episodes")
     settings = vars(parser.parse_intermixed_args())
     folder = settings.pop("folder").expanduser().resolve()
