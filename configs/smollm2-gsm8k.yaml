@@ -24,5 +24,5 @@ custom_reward_function:
 trainer:
   n_gpus_per_node: 1
   experiment_name: smollm2-gsm8k
-  total_training_steps: 15
+  total_training_steps: 12
   test_freq: 3

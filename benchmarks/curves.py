@@ -1,0 +1,41 @@
+"""Draw runs' held-out scores against steps and minutes: python -m benchmarks.curves PNG RUN ..."""
+
+import argparse
+import json
+from itertools import accumulate
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+
+def curve(run: Path) -> list[tuple[int, float, float]]:
+    """Return each validation's step, the minutes of steps before it, and its first core score."""
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    minutes = accumulate(row.get("timing_s/step", 0) / 60 for row in rows)
+    return [
+        (row["step"], elapsed, scores[0])
+        for row, elapsed in zip(rows, minutes, strict=True)
+        if (scores := [row[key] for key in row if key.startswith("val-core/")])
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("picture", type=Path)
+    parser.add_argument("runs", type=Path, nargs="+", help="each folder's name labels its curve")
+    options = parser.parse_args()
+    figure, (by_minutes, by_step) = plt.subplots(
+        1, 2, figsize=(8, 2.8), sharey=True, layout="constrained"
+    )
+    for run in options.runs:
+        steps, minutes, scores = zip(*curve(run), strict=True)
+        by_minutes.plot(minutes, scores, marker="o")
+        by_step.plot(steps, scores, marker="o", label=run.name)
+    by_minutes.set(xlabel="minutes of steps", ylabel="held-out accuracy")
+    by_step.set(xlabel="step")
+    by_step.legend(frameon=False, loc="upper left")
+    figure.savefig(options.picture, dpi=100)
+
+
+if __name__ == "__main__":
+    main()
