@@ -88,10 +88,9 @@ class MegatronEngine:
     def forward(self, batch: Batch) -> Tensor:
         role, stage = self.role, self._stages[0]
         weights = self._weights_on_device(changed=False)
-        if role.offloaded and role.strategy == "megatron" and not role.training:
-            first = [stage.embedding] if stage.pre_process else []
-            if modules := [*first, *stage.decoder.layers]:
-                weights = self._offload.arriving_for(modules)
+        frozen = role.offloaded and role.strategy == "megatron" and not role.training
+        if frozen and stage.pre_process:  # Later stages copy while they wait for the first.
+            weights = self._offload.arriving_for([stage.embedding, *stage.decoder.layers])
         with self._groups(), weights, torch.no_grad():
             return self._run(batch, role.forward_budget, None)
 

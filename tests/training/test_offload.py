@@ -37,7 +37,7 @@ def outputs_with_and_without(world, overrides):
 
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("pp", "tied"), [(1, False), (2, True)])
-def test_each_layer_waits_for_its_own_weights(pp, tied, gpu, models, job):
+def test_weights_that_arrive_during_the_pass_give_the_same_outputs(pp, tied, gpu, models, job):
     shape = (tiny.GPU_SHAPE if gpu else {}) | {"num_hidden_layers": 10}
     model = models("qwen2", tie_word_embeddings=tied, **shape)
     overrides = job(model, pp=pp, actor__use_kl_loss=True)
