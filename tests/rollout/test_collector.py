@@ -58,6 +58,30 @@ def test_whole_groups_are_counted_over_all_replicas(prompts, n, places, replicas
         assert tally.has_enough([groups[index]]) == enough
 
 
+def handed_over(world, overrides):
+    """For no hold and an endless one: what each call got, and what had finished in the end."""
+    from hybrid3d.rollout import replicas
+
+    found = []
+    with ranks.trainer_for(world, overrides) as trainer:
+        for replicas.HOLD_S in 0, np.inf:
+            calls, requests = [], [tiny.request(range(8, 12), 1 + 40 * i) for i in range(4)]
+            for group, each in enumerate(requests):
+                each.group = group
+            trainer.session.engines.replicas.run(requests, 1.0, 0, calls.append, Quota(2, set()))
+            finished = [each.group for each in requests if each.finish_reason]
+            found.append(([[each.group for each in call] for call in calls if call], finished))
+    return found
+
+
+@pytest.mark.ranks
+def test_each_finished_response_is_handed_to_scoring_once(models, job):
+    overrides = job(models("llama"), rollout__ignore_eos=True, data__max_response_length=128)
+    ((at_once, held),) = ranks.run(1, handed_over, overrides)
+    assert at_once == ([[0], [1]], [0, 1])
+    assert held == ([[0, 1]], [0, 1])
+
+
 def abort_and_go_on(world, overrides):
     def requests():
         return [tiny.request(range(8, 11 + i), 40, i, float(i % 2)) for i in range(6)]
