@@ -1,21 +1,23 @@
 """Draw runs' held-out scores against steps and minutes: python -m benchmarks.curves PNG RUN ..."""
 
 import argparse
-import json
 from itertools import accumulate
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+from hybrid3d.report.run import Run
+from hybrid3d.runs.folder import held_out_score
+
 
 def curve(run: Path) -> list[tuple[int, float, float]]:
-    """Return each validation's step, the minutes of steps before it, and its first core score."""
-    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    """Return each validation's step, the minutes of steps before it, and its held-out score."""
+    rows = Run.read(run).rows
     minutes = accumulate(row.get("timing_s/step", 0) / 60 for row in rows)
     return [
-        (row["step"], elapsed, scores[0])
+        (row["step"], elapsed, score)
         for row, elapsed in zip(rows, minutes, strict=True)
-        if (scores := [row[key] for key in row if key.startswith("val-core/")])
+        if (score := held_out_score(row)) is not None
     ]
 
 
