@@ -86,13 +86,8 @@ class MegatronEngine:
         torch.cuda.empty_cache()  # else the next model may settle in, and pin, our freed gradients
 
     def forward(self, batch: Batch) -> Tensor:
-        role, stage = self.role, self._stages[0]
-        weights = self._weights_on_device(changed=False)
-        frozen = role.offloaded and role.strategy == "megatron" and not role.training
-        if frozen and stage.pre_process:  # Later stages copy while they wait for the first.
-            weights = self._offload.arriving_for([stage.embedding, *stage.decoder.layers])
-        with self._groups(), weights, torch.no_grad():
-            return self._run(batch, role.forward_budget, None)
+        with self._weights_for_forward(), torch.no_grad():
+            return self._run(batch, self.role.forward_budget, None)
 
     def forward_without_adapters(self, batch: Batch) -> Tensor:
         """Run the frozen model under the LoRA adapters, which chooses its own experts."""
@@ -142,6 +137,19 @@ class MegatronEngine:
         with self._groups(), self._offload.on_device(changed):
             self._offload.wait()
             yield
+
+    @contextmanager
+    def _weights_for_forward(self) -> Iterator[None]:
+        """Let an offloaded frozen model's first stage start before all its weights have arrived."""
+        role, stage = self.role, self._stages[0]
+        frozen = role.offloaded and role.strategy == "megatron" and not role.training
+        if frozen and stage.pre_process:  # Later stages copy while they wait for the first.
+            modules = [stage.embedding, *stage.decoder.layers]
+            with self._groups(), self._offload.arriving_for(modules):
+                yield
+        else:
+            with self._weights_on_device(changed=False):
+                yield
 
     def _read(
         self, files: TensorFiles, wanted: Callable[[str], bool], optional: Container[str] = ()

@@ -10,9 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-EARLY_MODULES = (
-    4  # These are copied while the host prepares a pass. Its inputs would wait for more.
-)
+# This many modules are copied while the host prepares a pass. Its inputs would queue behind more.
+EARLY_MODULES = 4
 
 
 class Pinned:
