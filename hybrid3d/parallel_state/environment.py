@@ -102,6 +102,7 @@ def prepare_environment(place: Place) -> list[str]:
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "VLLM_USE_DEEP_GEMM": "0",
         "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # Otherwise its import starts two torch processes.
+        "TRITON_PRINT_AUTOTUNING": "0",  # Otherwise vLLM turns it on for the whole process.
         "TOKENIZERS_PARALLELISM": "true",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Otherwise each rank starts a compiler per core.
     }
