@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -16,9 +15,7 @@ from torch import Tensor
 
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
-from hybrid3d.batch.trajectory import Tokens, Trajectory
 from hybrid3d.checkpoint.weights import open_weights
-from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import Restart
 from hybrid3d.job.role import Budget, Role
 from hybrid3d.models.lora import is_adapter
@@ -39,6 +36,7 @@ from hybrid3d.training.strategies.ddp import DDPStrategy
 from hybrid3d.training.strategies.fsdp import FSDPStrategy
 from hybrid3d.training.strategies.offload import Offload
 from hybrid3d.training.strategies.optimizer import MOMENTS, Optimizer
+from hybrid3d.training.warm_up import warm_up_batch
 
 log = logging.getLogger(__name__)
 
@@ -47,15 +45,6 @@ log = logging.getLogger(__name__)
 LossFunction = Callable[[Tensor, PerToken, Ragged], Tensor]
 
 STRATEGIES: dict[str, type[DataParallelStrategy]] = {"megatron": DDPStrategy, "fsdp2": FSDPStrategy}
-
-
-def _one_token_each(count: int, world: World) -> Batch:
-    """Make the smallest batch that gives `count` DP ranks something to compute."""
-    zero = np.zeros(1, np.int32)
-    trajectories = [Trajectory(Prompt("", [], "", None, {}, zero), group) for group in range(count)]
-    for trajectory in trajectories:
-        trajectory.extend(Tokens(zero, np.ones(1, bool), np.zeros(1, np.float32), zero))
-    return Batch(trajectories, world)
 
 
 class MegatronEngine:
@@ -119,13 +108,14 @@ class MegatronEngine:
         """Let a subclass finish its setup once the weights are loaded. By default, do nothing."""
 
     def warm_up(self) -> None:
-        """Run a tiny pass, so that cuBLAS and NCCL allocate their buffers before vLLM starts."""
+        """Run a small pass, so that cuBLAS and NCCL allocate their buffers before vLLM starts."""
         with self._weights_on_device(changed=False), torch.no_grad():
-            self._smallest_pass(self.role.forward_budget, None)
+            self._warm_up_pass(self.role.forward_budget, None)
 
-    def _smallest_pass(self, budget: Budget, loss: LossFunction | None) -> None:
-        """Run the model on one token per DP rank, with no retry if it runs out of memory."""
-        batch = _one_token_each(self.role.layout.cp_groups, self.world)
+    def _warm_up_pass(self, budget: Budget, loss: LossFunction | None) -> None:
+        """Run the model on a made-up batch, with no retry if it runs out of memory."""
+        budget = budget.scaled(self.fallbacks.budget_scale)
+        batch, budget = warm_up_batch(self.role, budget, self.world)
         self._run_schedule(Pass.over(batch, self.role, budget, PerToken()), loss)
         self._strategy.finish_pass(backward=loss is not None)
 
@@ -248,7 +238,7 @@ class TrainableEngine(MegatronEngine):
     def warm_up(self) -> None:
         assert self.role.update_budget is not None
         with self._weights_on_device(changed=False), self._strategy.gradients():
-            self._smallest_pass(self.role.update_budget, lambda output, *_: output.sum())
+            self._warm_up_pass(self.role.update_budget, lambda output, *_: output.sum())
         self.take_metrics()
 
     @contextmanager

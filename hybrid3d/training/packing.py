@@ -119,6 +119,11 @@ def _fill_by_tokens(
         count += 1 + count // 32
 
 
+def row_multiple(layout: Layout) -> int:
+    """Return what a row's length is a multiple of. TP and CP split it evenly, and FP8 needs 16."""
+    return 16 * layout.tp * layout.cp
+
+
 def padded_lengths(
     trajectories: Sequence[Trajectory], plans: Sequence[MicroBatchPlan], layout: Layout
 ) -> list[int]:
@@ -128,7 +133,7 @@ def padded_lengths(
     lengths are made equal where that adds little padding, and always for the interleaved schedule,
     which requires it.
     """
-    multiple = 16 * layout.tp * layout.cp  # Both split a row evenly, and FP8 needs the 16.
+    multiple = row_multiple(layout)
     tokens = [
         sum(count_tokens(trajectories, prefix_group) for prefix_group in plan) for plan in plans
     ]
