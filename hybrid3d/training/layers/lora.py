@@ -12,6 +12,26 @@ from hybrid3d.models.pieces import ParamShard
 from hybrid3d.training.layers.transformer import new_weight
 
 
+class _AddProduct(torch.autograd.Function):
+    """Adds `scale * narrow @ b.T` to a linear layer's output, in that output's memory.
+
+    Autograd's own in-place product would copy the gradient, so `.data` hides the change from it.
+    That is right only because no linear layer saves its output for its backward pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, narrow: Tensor, b: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(narrow, b)
+        ctx.scale, total = scale, output.data
+        total.view(len(narrow), -1).addmm_(narrow, b.T, alpha=scale)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        (narrow, b), rows = ctx.saved_tensors, dout.flatten(0, 1)
+        return dout, rows @ b * ctx.scale, rows.T @ narrow * ctx.scale, None
+
+
 class Adapter:
     """Adds an adapter's output to a linear layer's, as a forward hook.
 
@@ -40,8 +60,7 @@ class Adapter:
             return outputs
         (output, bias), b = outputs, (linear.lora_B[:, None] * self._mask).flatten(1)
         narrow = self._exchange(F.linear(inputs[0], linear.lora_A), group=self._tp)
-        total = output.flatten(0, 1).addmm(narrow.flatten(0, 1), b.T, alpha=self._scale)
-        return total.view(output.shape), bias
+        return _AddProduct.apply(output, narrow.flatten(0, 1), b, self._scale), bias
 
 
 def add_adapters(
