@@ -1,4 +1,4 @@
-"""The convolution and the recurrence of Gated DeltaNet, over sequences that are packed in a row.
+"""Gated DeltaNet's convolution, recurrence and norm, over sequences that are packed in a row.
 
 A GPU runs fla-core's kernels. The plain torch ones take one sequence at a time.
 """
@@ -101,6 +101,17 @@ def delta_rule_fla(
     return chunk_gated_delta_rule(*batched, use_qk_l2norm_in_kernel=True, **lengths)[0][0]
 
 
-# Each takes the sequences' ends twice: on the host, and as cu_seqlens on the device.
+def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps) * F.silu(gate)
+
+
+def gated_norm_fla(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+    return rms_norm_gated(x, gate, weight, None, eps=eps)
+
+
+gated_norm = by_device(cpu=gated_norm_torch, gpu=gated_norm_fla)
+# These take the sequences' ends twice: on the host, and as cu_seqlens on the device.
 convolve = by_device(cpu=convolve_torch, gpu=convolve_fla)
 delta_rule = by_device(cpu=delta_rule_torch, gpu=delta_rule_fla)

@@ -76,4 +76,4 @@ class GatedDeltaNetConfig(Mixer):
         return 2 * key_size + 2 * self.qkv_sizes[2]
 
     def saved_per_token(self, hidden_size: int) -> int:
-        return 3 * sum(self.qkv_sizes) + 4 * self.qkv_sizes[2]
+        return 2 * sum(self.qkv_sizes) + 4 * self.qkv_sizes[2]

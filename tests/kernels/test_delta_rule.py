@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hybrid3d.kernels.delta_rule import convolve, delta_rule
+from hybrid3d.kernels.delta_rule import convolve, delta_rule, gated_norm
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE, SIZE = ("cuda", torch.bfloat16, 128) if GPU else ("cpu", torch.float32, 8)
@@ -57,3 +57,12 @@ def test_the_recurrence_starts_afresh_in_each_sequence():
     q, k, v = (torch.randn(ENDS[-1], heads, SIZE).to(DTYPE) for heads in (2, 2, 4))
     log_decay, beta = -torch.rand(ENDS[-1], 4) / 5, torch.rand(ENDS[-1], 4).to(DTYPE)
     assert_same_with_gradients(delta_rule, plain_delta_rule, [q, k, v, log_decay, beta])
+
+
+def test_the_norm_comes_before_its_gate():
+    def plain(x, gate, weight):
+        return x / (x.square().mean(-1, keepdim=True) + 0.5).sqrt() * weight * gate * gate.sigmoid()
+
+    torch.manual_seed(0)
+    x, gate, weight = *torch.randn(2, ENDS[-1], 4, SIZE).to(DTYPE), torch.randn(SIZE).to(DTYPE)
+    assert_same_with_gradients(lambda *x: gated_norm(*x[:3], 0.5), plain, [x, gate], [weight])

@@ -3,16 +3,26 @@
 from importlib.util import find_spec
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import Tensor, nn
 
 from hybrid3d.errors import InputError
-from hybrid3d.kernels.delta_rule import convolve, delta_rule
+from hybrid3d.kernels.delta_rule import convolve, delta_rule, gated_norm
 from hybrid3d.models.delta_net import GatedDeltaNetConfig
 from hybrid3d.training.layers.context_parallel import HeadExchange
-from hybrid3d.training.layers.transformer import PackedRow, RMSNorm, new_weight
+from hybrid3d.training.layers.transformer import PackedRow, new_replicated_weight, new_weight
+
+
+class GatedRMSNorm(nn.Module):
+    """Normalises each head, and multiplies it by SiLU of a gate."""
+
+    def __init__(self, config: Any, head_dim: int) -> None:
+        super().__init__()
+        self.eps, self.weight = config.layernorm_epsilon, new_replicated_weight(config, head_dim)
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_norm(x, gate, self.weight, self.eps)
 
 
 class GatedDeltaNet(nn.Module):
@@ -43,51 +53,41 @@ class GatedDeltaNet(nn.Module):
         self.in_proj_ba = ColumnParallelLinear(hidden_size, 2 * mixer.num_value_heads, **common)
         self.conv1d = new_weight(config, qkv_size // tp, 1, mixer.conv_kernel_dim)
         self.dt_bias, self.A_log = new_weight(config, heads), new_weight(config, heads)
-        self.norm = RMSNorm(config, mixer.value_head_dim, config.layernorm_epsilon, False)
+        self.norm = GatedRMSNorm(config, mixer.value_head_dim)
         self.linear_proj = row(value_size, hidden_size, input_is_parallel=True, **common)
         if self.conv1d.is_cuda and not find_spec("fla"):
             raise InputError("on a GPU, Gated DeltaNet layers need the extra hybrid3d[fla]")
 
     def forward(self, hidden: Tensor, packed_seq_params: PackedRow) -> Any:
-        mixer, runs = self.mixer, packed_seq_params.runs
-        qkv, z, b, a = self._project(hidden)
-        log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
-        beta, ends = b.sigmoid(), (runs.key_ends, runs.cu_seqlens_k)
+        runs, (*qkv, z, b, a) = packed_seq_params.runs, self._project(hidden)
         exchange = HeadExchange(packed_seq_params.ulysses_group, b.shape[1], self.key_heads)
-        filters, sizes = self.conv1d, self.sizes
-        if exchange.group:
-            parts = [exchange.to_heads(*each).flatten(1) for each in self._by_head(qkv, 1)]
-            qkv, sizes = torch.cat(parts, dim=1), [part.shape[1] for part in parts]
-            own = (exchange.own_heads(*each) for each in self._by_head(filters, 0))
-            filters = torch.cat([each.flatten(0, 1) for each in own])
-            log_decay, beta = exchange.to_heads(log_decay), exchange.to_heads(beta)
-        if runs.key_rows is not None:
-            qkv, log_decay, beta = (
-                x.index_select(0, runs.key_rows) for x in (qkv, log_decay, beta)
-            )
-        q, k, v = convolve(qkv, filters, *ends).split(sizes, dim=1)
-        q, k = (x.unflatten(1, (-1, mixer.key_head_dim)) for x in (q, k))
-        output = delta_rule(
-            q, k, v.unflatten(1, (-1, mixer.value_head_dim)), log_decay, beta, *ends
-        )
+        ends = runs.key_ends, runs.cu_seqlens_k
+
+        def whole_sequences(x: Tensor, shared: bool = False) -> Tensor:
+            x = exchange.to_heads(x, shared)
+            return x if runs.key_rows is None else x.index_select(0, runs.key_rows)
+
+        def convolved(x: Tensor, filters: Tensor, shared: bool) -> Tensor:
+            filters = exchange.own_heads(filters.unflatten(0, x.shape[1:]), shared).flatten(0, 1)
+            x = whole_sequences(x, shared)
+            return convolve(x.flatten(1), filters, *ends).reshape(x.shape)
+
+        # One at a time, Q, K and V come out contiguous, as the recurrence needs them.
+        q, k, v = map(convolved, qkv, self.conv1d.split(self.sizes), [True, True, False])
+        log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
+        output = delta_rule(q, k, v, *map(whole_sequences, [log_decay, b.sigmoid()]), *ends)
         if runs.key_rows is not None:
             output = runs.own_rows(output)
-        output = self.norm(exchange.to_tokens(output))
-        return self.linear_proj((output.flatten(1) * F.silu(z))[:, None])
+        output = self.norm(exchange.to_tokens(output), z)
+        return self.linear_proj(output.reshape(len(output), 1, -1))
 
-    def _by_head(self, channels: Tensor, dim: int) -> list[tuple[Tensor, bool]]:
-        """Split a dimension into Q, K and V by head, and say of each if value heads share it."""
-        q, k, v = channels.split(self.sizes, dim)
-        q, k = (x.unflatten(dim, (self.key_heads, -1)) for x in (q, k))
-        return [(q, True), (k, True), (v.unflatten(dim, (-1, self.mixer.value_head_dim)), False)]
-
-    def _project(self, hidden: Tensor) -> tuple[Tensor, ...]:
-        """Return Q, K and V side by side, and Z, B and A, each as [tokens, width]."""
-        qkvz, ba = self.in_proj_qkvz(hidden)[0].squeeze(1), self.in_proj_ba(hidden)[0].squeeze(1)
-        if not self.mixer.interleaved:
-            return *qkvz.split([sum(self.sizes), self.sizes[2]], dim=1), *ba.chunk(2, dim=1)
-        sizes = [size // self.key_heads for size in (*self.sizes, self.sizes[2])]
-        by_head = qkvz.unflatten(1, (self.key_heads, -1)).split(sizes, dim=2)
-        of_ba = ba.unflatten(1, (self.key_heads, -1)).chunk(2, dim=2)
-        *qkv, z, b, a = (x.flatten(1) for x in (*by_head, *of_ba))
-        return torch.cat(qkv, dim=1), z, b, a
+    def _project(self, hidden: Tensor) -> list[Tensor]:
+        """Return Q, K, V and Z as [tokens, heads, head_dim], and B and A as [tokens, heads]."""
+        qkvz, ba = self.in_proj_qkvz(hidden)[0], self.in_proj_ba(hidden)[0]
+        mixer, tokens = self.mixer, len(qkvz)
+        groups = self.key_heads if mixer.interleaved else 1
+        sizes = [size // groups for size in (*self.sizes, self.sizes[2])]
+        parts = qkvz.view(tokens, groups, -1).split(sizes, dim=2)
+        head_dims = 2 * [mixer.key_head_dim] + 2 * [mixer.value_head_dim]
+        by_head = (x.reshape(tokens, -1, size) for x, size in zip(parts, head_dims, strict=True))
+        return [*by_head, *(x.flatten(1) for x in ba.view(tokens, groups, -1).chunk(2, dim=2))]

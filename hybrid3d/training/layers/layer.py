@@ -50,10 +50,16 @@ class Layer(TransformerLayer):
         """
         if row.routing and self._routing_index is not None:
             self.mlp.router.replayed = row.routing[self._routing_index]
-        mixed = _with_bias(*self.self_attention(self.input_layernorm(hidden), row))
+        normed, hidden = _pre_norm(self.input_layernorm, hidden)
+        mixed = _with_bias(*self.self_attention(normed, row))
         hidden = hidden + self.post_attention_layernorm(mixed)
-        transformed = _with_bias(*self.mlp(self.pre_mlp_layernorm(hidden)))
-        return hidden + self.post_mlp_layernorm(transformed)
+        normed, hidden = _pre_norm(self.pre_mlp_layernorm, hidden)
+        return hidden + self.post_mlp_layernorm(_with_bias(*self.mlp(normed)))
+
+
+def _pre_norm(norm: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a block's input and its residual. Some families have no norm here."""
+    return norm(hidden, with_residual=True) if isinstance(norm, RMSNorm) else (hidden, hidden)
 
 
 def _with_bias(output: Tensor, bias: Tensor | None) -> Tensor:

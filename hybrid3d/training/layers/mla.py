@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hybrid3d.kernels.rope import Rope
 from hybrid3d.models.attention import MLAConfig
 from hybrid3d.training.layers.context_parallel import attend_across
-from hybrid3d.training.layers.transformer import PackedRow, RMSNorm, new_weight
+from hybrid3d.training.layers.transformer import PackedRow, RMSNorm, new_replicated_weight
 
 NORM_EPS = 1e-6  # transformers uses this for the latents, whatever the config says
 
@@ -32,8 +32,7 @@ class MultiLatentAttention(nn.Module):
         common = {"config": config, "init_method": None, "bias": False, "skip_bias_add": True}
         column = partial(tensor_parallel.ColumnParallelLinear, **common)
         self.down_sizes = [q_rank or 0, mla.kv_lora_rank, mla.qk_rope_head_dim]
-        down = new_weight(config, sum(self.down_sizes), hidden_size)
-        down.sequence_parallel = config.sequence_parallel
+        down = new_replicated_weight(config, sum(self.down_sizes), hidden_size)
         self.down: Any = nn.ParameterDict({"weight": down})
         self.q_norm = RMSNorm(config, q_rank, NORM_EPS) if q_rank else None
         self.q_up = column(q_rank or hidden_size, heads * mla.qk_head_dim)

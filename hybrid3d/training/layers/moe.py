@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hybrid3d.kernels.swiglu import SwiGlu
 from hybrid3d.models.mlp import ClampedMoEConfig, GroupedRouting, MoEConfig
-from hybrid3d.training.layers.transformer import new_weight
+from hybrid3d.training.layers.transformer import new_replicated_weight, new_weight
 
 CLAMP, SIGMOID_SCALE = 7.0, 1.702  # of gpt-oss's SwiGLU
 
@@ -21,12 +21,9 @@ class Router(nn.Module):
     def __init__(self, moe: MoEConfig, config: Any, **_: Any) -> None:
         super().__init__()
         self.moe = moe
-        self.weight = new_weight(config, moe.num_experts, config.hidden_size)
-        self.bias = (
-            new_weight(config, moe.num_experts) if isinstance(moe, ClampedMoEConfig) else None
-        )
-        for parameter in self.parameters():
-            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+        self.weight = new_replicated_weight(config, moe.num_experts, config.hidden_size)
+        biased = isinstance(moe, ClampedMoEConfig)
+        self.bias = new_replicated_weight(config, moe.num_experts) if biased else None
         # The number of tokens sent to each expert in the updates since this was last zeroed.
         self.load = torch.zeros(moe.num_experts, device=torch.cuda.current_device())
         self.replayed: Tensor | None = None  # each token's experts in the next call; -1 if free

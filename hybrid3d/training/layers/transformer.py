@@ -9,6 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 
 from hybrid3d.kernels.attention import Attention
+from hybrid3d.kernels.rms_norm import rms_norm
 from hybrid3d.kernels.swiglu import SwiGlu
 from hybrid3d.models.rope import RopeConfig
 
@@ -29,24 +30,27 @@ def new_weight(config: Any, *shape: int) -> Any:
     return nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
 
 
+def new_replicated_weight(config: Any, *shape: int) -> Any:
+    """Return a weight that every TP rank has whole, and applies to its own tokens or heads.
+
+    Under sequence parallelism, Megatron then sums its gradients over those ranks.
+    """
+    weight = new_weight(config, *shape)
+    weight.sequence_parallel = config.sequence_parallel
+    return weight
+
+
 class RMSNorm(nn.Module):
     """An RMSNorm that supports sequence parallelism without needing Transformer Engine."""
 
-    def __init__(
-        self, config: Any, hidden_size: int, eps: float, zero_centered: bool | None = None
-    ) -> None:
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps, self.weight = eps, new_weight(config, hidden_size)
-        default = config.layernorm_zero_centered_gamma
-        self.zero_centered = default if zero_centered is None else zero_centered
-        # Each TP rank sees a part of the tokens, so Megatron must sum this weight's gradients.
-        self.weight.sequence_parallel = config.sequence_parallel
+        self.eps, self.weight = eps, new_replicated_weight(config, hidden_size)
+        self.zero_centered = config.layernorm_zero_centered_gamma
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.zero_centered:
-            return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
-        normed = F.rms_norm(x, self.weight.shape, None, self.eps)
-        return torch.addcmul(normed, normed, self.weight)  # In bf16, 1 + weight would lose bits.
+    def forward(self, x: Tensor, with_residual: bool = False) -> Any:
+        normed, residual = rms_norm(x, self.weight, self.eps, self.zero_centered)
+        return (normed, residual) if with_residual else normed
 
 
 class SwiGluActivation(nn.Module):
