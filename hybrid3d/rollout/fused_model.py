@@ -1,13 +1,16 @@
 """One decode step of vLLM's dense models, on their own parameters and cache, with our kernels.
 
 Prefill stays vLLM's. The kernels fuse what vLLM launches separately, start while their
-predecessors finish, and read a group's prompt once for all of its responses.
+predecessors finish, and read a group's prompt once for all of its responses. Some other models
+get only the norm's kernel, in prefill too.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 from hybrid3d.kernels.decode.attention import Work, attend
@@ -39,6 +42,20 @@ def _supports_layer(layer: Any) -> bool:
         and layer.mlp.gate_up_proj.bias is None
         and all(w.is_contiguous() and w.shape[1] % 16 == w.data_ptr() % 16 == 0 for w in matrices)
     )
+
+
+def fuse_zero_centered_norms(model: Any) -> None:
+    """Give the norms of Gemma and Qwen3.5 one kernel, where vLLM uncompiled launches about ten."""
+
+    def forward(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+        if residual is None:
+            return norm.forward_native(x)
+        x, residual = x.contiguous(), residual.contiguous()
+        return add_and_norm(x[None], residual, norm.weight, norm.variance_epsilon, True), residual
+
+    for module in model.modules():
+        if type(module) is GemmaRMSNorm:
+            vars(module)["forward"] = partial(forward, module)
 
 
 def head_shape(model: Any) -> tuple[int, int, int]:

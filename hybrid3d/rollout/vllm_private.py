@@ -221,6 +221,8 @@ class GpuWorker(LentCache, BurstWorker, AnnouncingWorker, Worker):
         runner, memory = self.model_runner, _memory.get(None)
         fused = None
         sizes = memory.fused_decode_sizes if memory else []
+        if sizes:
+            fused_model.fuse_zero_centered_norms(runner.get_model())
         if sizes and self.use_v2_model_runner and fused_model.supports(runner.get_model()):
             fused = FusedDecode(runner, sizes)
             runner.capture_model = fused.capture

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrid3d.kernels.decode import attention, chunks, kv_cache, linear, norm
+from hybrid3d.kernels.decode import attention, chunks, kv_cache, linear, norm, overlap
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -40,13 +40,14 @@ def test_partial_sums_add_up_to_the_linear_layer(rows, width, depth):
     assert_near(linear.gated_linear(x, weight), F.silu(gate) * up)
 
 
+@pytest.mark.parametrize("zero_centered", [False, True])
 @pytest.mark.parametrize("splits, dtype", [(1, DTYPE), (3, torch.float32)])
-def test_the_sum_is_added_to_the_residual_and_normed(splits, dtype):
+def test_the_sum_is_added_to_the_residual_and_normed(splits, dtype, zero_centered):
     sums, residual, weight = random(splits, 5, 96, dtype=dtype), random(5, 96), random(96)
     total = sums.float().sum(0) + residual
-    found = norm.add_and_norm(sums, residual, weight, 0.5)
+    found = norm.add_and_norm(sums, residual, weight, 0.5, zero_centered)
     assert_near(residual, total)
-    assert_near(found, F.rms_norm(total, [96], weight.float(), 0.5))
+    assert_near(found, F.rms_norm(total, [96], weight.float() + zero_centered, 0.5))
 
 
 def paged(lengths, shared, kv_heads, head_dim):
@@ -140,3 +141,10 @@ def test_a_groups_prompt_is_read_once_behind_a_system_prompt_that_all_share():
     shared = np.array([0, 96, 96, 96, 32, 112, 112, 112])
     table, _ = chunks.cut(np.full(8, 120), shared, 1, 16)
     assert table[table[:, 1] > 1, :4].tolist() == [[4, 4, 0, 112], [0, 4, 0, 96]]
+
+
+@pytest.mark.parametrize("capability, overlaps", [((8, 0), False), ((9, 0), True)])
+def test_launches_overlap_only_on_gpus_that_can(capability, overlaps, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert overlap.options(torch.zeros(4, 8))["PDL"] is overlaps

@@ -16,11 +16,11 @@ from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 @triton.jit
 def _add_and_norm_kernel(
     sums, residual, weight, out, width, eps,
-    SPLITS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
+    SPLITS: tl.constexpr, WIDTH: tl.constexpr, OFFSET: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, WIDTH)
     offsets, mask = tl.program_id(0) * width + column, column < width
-    scale = tl.load(weight + column, mask).to(tl.float32)
+    scale = tl.load(weight + column, mask).to(tl.float32) + OFFSET
     wait_for_previous_kernel(PDL)
     x = load_sum(sums + offsets, mask, tl.num_programs(0) * width, SPLITS)
     x = (x + tl.load(residual + offsets, mask, 0)).to(residual.dtype.element_ty)
@@ -29,11 +29,13 @@ def _add_and_norm_kernel(
     tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / width + eps) * scale, mask)
 
 
-def add_and_norm(sums: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_and_norm(
+    sums: Tensor, residual: Tensor, weight: Tensor, eps: float, zero_centered: bool = False
+) -> Tensor:
     """Add partial sums, [splits, rows, width], to `residual` in place, and return its RMSNorm."""
     (splits, rows, width), out = sums.shape, torch.empty_like(residual)
     _add_and_norm_kernel[(rows,)](
         sums, residual, weight, out, width, eps, splits, triton.next_power_of_2(width),
-        num_warps=8, **overlap.options(out),
+        int(zero_centered), num_warps=8, **overlap.options(out),
     )  # fmt: skip
     return out
