@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 from benchmarks.peers import common
 from benchmarks.peers.common import RESPONSES, WORKLOAD, Step
 from hybrid3d.bench.workloads import compute_score
+from hybrid3d.models.families import read_model_spec
 
 
 class Tuning(NamedTuple):
@@ -83,12 +84,18 @@ def build_trainer(folder: Path, name: str, tuning: Tuning) -> Any:
     from trl import GRPOConfig, GRPOTrainer
     from trl.generation import vllm_generation
 
+    from hybrid3d.rollout.vllm_models import RECURRENT_ARGUMENTS, register_model_class
+
     model, rows = common.write_inputs(folder, name)
     config = GRPOConfig(output_dir=str(folder / "trl-output"), **grpo_arguments(tuning))
     rank = tuning.lora_rank
     lora = LoraConfig(r=rank, lora_alpha=16, target_modules="all-linear") if rank else None
     llm = vllm_generation.LLM
     arguments = VLLM_ARGUMENTS | {"kv_cache_memory_bytes": tuning.cache_bytes}
+    if (spec := read_model_spec(model)).recurrent:
+        # vLLM itself knows Qwen3.5's text model only beside a vision tower.
+        register_model_class(spec.family.causal_class)
+        arguments |= RECURRENT_ARGUMENTS
     with patch.object(vllm_generation, "LLM", lambda **own: llm(**own | arguments)):
         trainer = GRPOTrainer(
             str(model),

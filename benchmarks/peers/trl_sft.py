@@ -75,7 +75,7 @@ class Recorder(TrainerCallback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="keep the model and data here")
-    parser.add_argument("--row-tokens", type=int, default=16384, help="in a packed micro-batch")
+    parser.add_argument("--row-tokens", type=int, default=19456, help="in a packed micro-batch")
     options, workload = parser.parse_args(), WORKLOADS[NAME]
     if options.row_tokens < (longest := workload.prompt_tokens + workload.response_tokens):
         parser.error(f"--row-tokens must hold the longest conversation, of {longest} tokens")

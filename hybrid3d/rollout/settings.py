@@ -21,6 +21,7 @@ from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
 from hybrid3d.planner.kv_cache import blocks_of, cache_bytes_for, working_bytes
+from hybrid3d.rollout.vllm_models import RECURRENT_ARGUMENTS
 from hybrid3d.rollout.vllm_private import LOAD_FORMAT
 
 log = logging.getLogger(__name__)
@@ -167,8 +168,8 @@ class Settings:
             "distributed_timeout_seconds": int(self.world.timeout.total_seconds()),
         }
         fixed: dict[str, Any] = {"disable_sliding_window": False}
-        if recurrent:  # FlashInfer's prefill would need nvcc.
-            arguments |= {"gdn_prefill_backend": "triton", "mamba_ssm_cache_dtype": "float32"}
+        if recurrent:
+            arguments |= RECURRENT_ARGUMENTS
             fixed |= {"enable_prefix_caching": False, "mamba_block_size": None}
         return (
             arguments

@@ -9,6 +9,8 @@ HYBRID_METHODS = [
     "get_mamba_state_shape_from_config",
     "get_mamba_state_copy_func",
 ]
+# Qwen3.5's configs ask for states in fp32. FlashInfer's prefill would need nvcc.
+RECURRENT_ARGUMENTS = {"gdn_prefill_backend": "triton", "mamba_ssm_cache_dtype": "float32"}
 
 
 def register_model_class(name: str) -> None:
