@@ -15,3 +15,11 @@ def test_the_batch_benchmark_runs_on_two_ranks():
     result = json.loads(subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[-1])
     assert result.keys() >= {"peak_mib", "planned_mib", "cpu_seconds", "timed_share"}
     assert (result["ranks"], result["tokens"]) == (2, 10_000)
+
+
+@pytest.mark.ranks
+def test_the_activation_benchmark_runs_on_two_ranks(tmp_path):
+    command = sys.executable, "-m", "benchmarks.activations", tmp_path, "--cp=2", "--model=tiny"
+    command += "data.max_prompt_length=1024", "data.max_response_length=16"
+    result = json.loads(subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[-1])
+    assert result["cp"] == 2 and result["activations_gib"]["measured"] > 0

@@ -137,7 +137,7 @@ WORKLOADS = {
     ),
     "128k-1.5b": Workload(
         "1.5b",
-        prompts=2,
+        prompts=1,
         samples=2,
         prompt_tokens=130048,
         response_tokens=512,
@@ -162,7 +162,11 @@ WORKLOADS = {
         samples=1,
         response_tokens=3968,
         median_tokens=512,
-        settings=("optim.lr=1e-6", "data.max_token_len_per_gpu=16384"),
+        settings=(
+            "optim.lr=1e-6",
+            "data.max_token_len_per_gpu=16384",
+            "entropy_from_logits_with_chunking=false",
+        ),
         sft=True,
     ),
     "ppo-7b": Workload(  # This needs eight cards of 80 GB.

@@ -26,6 +26,8 @@ CATEGORIES = [
 CONTEXT = 2.7 * GIB  # the CUDA context, the libraries' workspaces, and vLLM's buffers and graphs
 NCCL = 1.5 * GIB  # a guess: never measured on several GPUs
 FRAGMENTATION = 0.03
+# A recomputed layer peaks at this many times what it saves, as its MLP's gradients come on top.
+RECOMPUTED_LAYER = 1.6
 
 
 def item_bytes(job: Job) -> int:
@@ -74,17 +76,18 @@ def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> 
     layers = [index for index in parts if isinstance(index, int)]
     most = max((_saved_per_token(role, load, i) for i in layers), default=0)
     largest_layer = tokens * most * item / layout.tp
-    total = largest_layer
+    logits = 0.0
     if parts["output"] and model.head == "tokens":
         logit_tokens = min(tokens, role.logit_rows)
         head_gradient = model.hidden_size * (
             training and role.strategy == "fsdp2" and not model.lora
         )
-        total += (logit_tokens + head_gradient) * model.vocab_size * item / layout.tp
+        logits = (logit_tokens + head_gradient) * model.vocab_size * item / layout.tp
+    total = largest_layer + logits
     if not training:
         return total
-    if role.recompute:  # one layer at a time is computed again
-        total += largest_layer
+    if role.recompute:  # one layer at a time is computed again, once the logits are freed
+        total = max(logits, RECOMPUTED_LAYER * largest_layer)
     stored = stored_activations(job, role, rank, load)
     return total + (min(stored, OFFLOAD_WINDOW) if role.offload_activations else stored)
 

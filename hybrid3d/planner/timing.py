@@ -119,6 +119,8 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
     products = at_once * model.training_flops(1, 1, 0) / 3 / rate
     context = load.prompt_tokens + load.response_tokens / 2
     read = at_once * (context * model.cached_per_token(tp) * item + 12 * model.vocab_size)
+    states = sum(n * layer.mixer.state_bytes(tp, item) for layer, n in model.layer_counts.items())
+    read += at_once * 2 * states  # Each is written too.
     step = max(weights, products) + read / bandwidth + KERNELS_S_PER_LAYER * model.num_layers
     reduced = (
         4
@@ -138,7 +140,8 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
         step += at_once * gathered + 2 * moe_layers * LATENCY_S[span <= cluster.ranks_per_node]
     step = max(step, HOST_S_PER_STEP, HOST_S_PER_TOKEN * at_once)
 
-    prompt_tokens = ceil(sequences / load.samples) * load.prompt_tokens
+    prefills = sequences if model.recurrent else ceil(sequences / load.samples)
+    prompt_tokens = prefills * load.prompt_tokens
     prefill = model.training_flops(prompt_tokens, 0, prompt_tokens * load.prompt_tokens) / 3 / rate
     return prefill + prompt_tokens * reduced + rounds * load.response_tokens * step
 

@@ -113,6 +113,9 @@ MEASURED = [
         2.05,
     ),
     ("grpo-moe", "", 74.4, 3.57),
+    ("grpo-qwen3.5-2b", "ppo_max_token_len_per_gpu=12288", 75.6, 12.48),
+    ("lora-7b", "ppo_max_token_len_per_gpu=12288", 70.8, 20.77),
+    ("128k-1.5b", "", 63.0, 22.75),
 ]
 
 
@@ -124,6 +127,15 @@ def test_estimates_stay_near_the_recorded_runs(name, more, gib, seconds, plan, t
     peak = max(found["memory"][f"{phase}_bytes"] for phase in ("training", "generation"))
     assert peak / GIB == pytest.approx(gib, rel=0.1)
     assert found["seconds"]["step"] == pytest.approx(seconds, rel=0.25)
+
+
+@pytest.mark.parametrize(("cp", "gib"), [(1, 24.27), (4, 6.26)])
+def test_activations_at_128k_are_planned_as_they_were_measured(cp, gib, plan, tmp_path):
+    write_config(tmp_path, "1.5b")
+    layout = f"trainer.n_gpus_per_node={cp}", f"{ACTOR}.megatron.context_parallel_size={cp}"
+    found = plan(*WORKLOADS["128k-1.5b"].overrides(tmp_path, tmp_path, 1), *layout)
+    activations = found["memory"]["phases"]["actor update"]["activations"]
+    assert activations / GIB == pytest.approx(gib, rel=0.1)
 
 
 def test_the_defaults_on_one_gpu_are_planned_as_they_were_measured(plan):
