@@ -26,16 +26,16 @@ def test_a_replica_without_requests_keeps_the_other_going(family, gpu, models, j
     folder = models(family, **shape if gpu else {})
     overrides = job(folder, ep=4, gen_tp=2, gen_ep=4, rollout__ignore_eos=True)
     *_, generated = ranks.run(4, generate_on_one_replica, overrides, gpu=gpu)
-    model = oracle.load(folder)
+    model, gaps = oracle.load(folder), []
     for each in generated:
         with torch.no_grad():
             want, _ = oracle.log_probs_and_entropy(
                 model, each.prompt.ids.tolist(), each.tokens.ids.tolist()
             )
         assert each.length == 9
-        gaps = np.abs(each.tokens.log_probs - want.numpy())
-        # In bf16, a few tokens go to other experts than the oracle's.
-        assert np.median(gaps) < 0.1 if gpu else gaps.mean() < 1e-5
+        gaps.append(np.abs(each.tokens.log_probs - want.numpy()))
+    # In bf16, some tokens go to other experts than the oracle's, which moves those after them too.
+    assert np.median(gaps) < 0.05 if gpu else all(each.mean() < 1e-5 for each in gaps)
 
 
 def test_episodes_and_responses_span_steps(models, job, tmp_path):
