@@ -17,6 +17,12 @@ from hybrid3d.config.dump import dump_config
 from hybrid3d.report.charts import CURVES, MEMORY, TIME
 
 GROUP, TOKENS = 8, 200
+# Gives the milliseconds from the start of loading until a frame has been drawn with every chart.
+OPENED = """async () => {
+    await Promise.all([...document.images].map((chart) => chart.decode()));
+    await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+    return performance.now();
+}"""
 
 
 def write_run(folder: Path, steps: int, samples: int) -> None:
@@ -57,11 +63,10 @@ def main() -> None:
             [sys.executable, "-m", "hybrid3d", "report", name], check=True, stdout=sys.stderr
         )
         figures = {"made_s": time.perf_counter() - start, "megabytes": out.stat().st_size / 1e6}
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1920, "height": 2160})  # All charts show.
         page.goto(out.as_uri())
-        body = page.wait_for_selector("body[data-drawn]")
-        for name in "usable", "drawn":
-            figures[f"{name}_s"] = float(body.get_attribute(f"data-{name}")) / 1e3
+        figures["opened_s"] = page.evaluate(OPENED) / 1e3
         if options.screenshot:
             page.screenshot(path=options.screenshot, full_page=True)
     print(json.dumps({key: round(value, 2) for key, value in figures.items()}))

@@ -4,9 +4,9 @@ import re
 import sys
 from contextlib import suppress
 
-# C0 and C1 controls but tab and newline, changes of writing direction, and lone surrogates.
+# C0 and C1 controls but tab and newline, changes of writing direction, and what XML cannot hold.
 CONTROL_CHARACTERS = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
 
 

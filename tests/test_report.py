@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from math import nan
+from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
 from hybrid3d.config.dump import dump_config
 from hybrid3d.config.keys import ROLLOUT
+from hybrid3d.report.charts import costs, curves, draw_charts
 from hybrid3d.report.findings import findings
 from hybrid3d.report.run import Run
 from hybrid3d.report.samples import pick_groups
@@ -116,6 +120,47 @@ def test_a_curve_is_named_only_if_it_is_unhealthy(at, said, tmp_path):
     assert [said in text for text in found] == [True] * bool(said)
 
 
+def test_charts_give_each_run_its_own_values(tmp_path):
+    first = [{"step": 1, "actor/entropy": 0.5}, {"step": 2, "actor/entropy": None}]
+    first.append({"step": 3, "actor/entropy": 0.25, "timing_s/update_actor": 4})
+    second = [{"step": 7, "actor/entropy": 2, "timing_s/gen": 3, "timing_s/update_actor": 1}]
+    runs = [Run(tmp_path, load_config([]), rows) for rows in (first, second)]
+    (entropy,), (time,) = curves(runs).values(), costs(runs).values()
+    assert {line.get_label(): line.get_xydata().tolist() for line in entropy.lines} == {
+        "run 1 actor/entropy, last 0.25": [[1, 0.5], [3, 0.25]],
+        "run 2 actor/entropy, last 2": [[7, 2]],
+    }
+    assert [label.get_text() for label in time.get_yticklabels()] == [
+        "generation",
+        "actor's update",
+    ]
+    assert [bar.get_width() for bar in time.patches] == pytest.approx([nan, 4, 3, 1], nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("values", "ticks"),
+    [([1, 20, 1000], "200 400"), ([1, 2, 1000], "10 100"), ([0, 2, 1000], "200 400")],
+)
+def test_a_spike_gets_a_logarithmic_axis_unless_that_would_hide_a_value(values, ticks, tmp_path):
+    rows = [{"step": step, "actor/grad_norm": value} for step, value in enumerate(values)]
+    assert ticks in text_of_only_chart(tmp_path, rows)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["<b>&amp;", "$x^$", "数学", "हिन्दी", "a\0\x1b\ud800\uffff"])
+def test_a_name_in_a_chart_stays_text_under_any_matplotlibrc(name, tmp_path):
+    with matplotlib.rc_context({"text.usetex": True}):
+        text = text_of_only_chart(tmp_path, [{"step": 1, f"val-core/{name}/acc/mean@1": 1}])
+    assert f"val-core/{name.split(chr(0))[0]}" in text
+
+
+def text_of_only_chart(folder, rows):
+    (chart,) = draw_charts([Run(folder, load_config([]), rows)])["curves"]
+    return " ".join(
+        text.text for text in ElementTree.fromstring(chart["svg"]).iterfind(".//{*}text")
+    )
+
+
 def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["report", str(tmp_path)])
@@ -134,10 +179,9 @@ def test_in_a_browser_the_filters_work_and_text_stays_text(tmp_path):
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("request", lambda request: trouble.append(request.url))
         page.goto(out.as_uri())
-        page.wait_for_selector("body[data-drawn]")
         assert trouble == [out.as_uri()] and page.title() == "hybrid3d report"
-        assert page.locator("img, b").count() == 0 and page.locator(".chart .main-svg").count()
-        assert "<img src=x" in "".join(page.locator(".legendtext").all_text_contents())
+        assert page.locator("img:not(.chart), b").count() == 0
+        assert page.evaluate("[...document.images].map((i) => i.naturalWidth > 0)") == [True] * 3
         assert page.locator("pre.environment").first.text_content().startswith(MARKUP[:45])
         assert page.text_content("#count") == "12 of 12 groups"
         page.select_option("#step", "training step 2")

@@ -21,28 +21,13 @@ function showFindings() {
   });
 }
 
-// Charts are drawn one at a time, so that the page responds meanwhile.
-async function drawCharts() {
-  const cells = ["curves", "costs"].flatMap((section) =>
-    report[section].map((chart) => {
-      const cell = add(byId(section), "div");
-      add(cell, "h3", chart.title);
-      return [add(cell, "div", "", "chart"), chart];
-    }),
-  );
-  for (const [element, chart] of cells) {
-    await new Promise((resolve) => setTimeout(resolve));
-    const bars = chart.data[0].type === "bar";
-    const layout = {
-      margin: { l: 50, r: 10, t: 10, b: 40 },
-      xaxis: { title: { text: chart.axis }, dtick: !bars && chart.data[0].x.at(-1) < 10 ? 1 : null },
-      yaxis: bars ? { automargin: true, autorange: "reversed" } : { exponentformat: "e" },
-      showlegend: !bars || chart.data.length > 1,
-      legend: { orientation: "h", y: 1, yanchor: "bottom", font: { size: 11 } },
-    };
-    await Plotly.newPlot(element, chart.data, layout, { displayModeBar: false, responsive: true });
+// A chart is an image, in which no script can run.
+function showCharts(section) {
+  for (const { title, svg } of report[section]) {
+    const cell = add(byId(section), "div");
+    add(cell, "h3", title);
+    Object.assign(add(cell, "img", "", "chart"), { alt: title, src: `data:image/svg+xml,${encodeURIComponent(svg)}` });
   }
-  document.body.dataset.drawn = performance.now();
 }
 
 function showGroup(group) {
@@ -99,10 +84,9 @@ function chooseRun() {
 }
 
 showFindings();
+["curves", "costs"].forEach(showCharts);
 byId("run").append(...report.runs.map((run, index) => new Option(runName(run, index))));
 byId("run").onchange = chooseRun;
 for (const id of ["step", "source", "least", "most"]) byId(id).oninput = filterGroups;
 byId("more").onclick = showMore;
 chooseRun();
-document.body.dataset.usable = performance.now();
-addEventListener("load", drawCharts); // Plotly comes after this script, as it is slow to load.

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from plotly.offline import get_plotlyjs
-
 from hybrid3d.errors import InputError
-from hybrid3d.report.charts import costs, curves
+from hybrid3d.report.charts import draw_charts
 from hybrid3d.report.findings import findings
 from hybrid3d.report.run import Run
 from hybrid3d.report.samples import as_json, pick_groups
@@ -22,11 +20,11 @@ def write_report(folders: Sequence[Path], out: Path | None) -> int:
     """Write the page for these runs, print what looks wrong in them, and return status 0."""
     runs = [Run.read(folder) for folder in folders]
     described = [_describe(run, SAMPLE_BYTES // len(runs)) for run in runs]
-    data = {"runs": described, "curves": curves(runs), "costs": costs(runs)}
+    data = {"runs": described, **draw_charts(runs)}
     page = Path(__file__).with_name("page.html").read_text("utf-8")
+    code = Path(__file__).with_name("page.js").read_text("utf-8")
     scripts = f'<script type="application/json" id="data">{as_json(data)}</script>'
-    for code in Path(__file__).with_name("page.js").read_text("utf-8"), get_plotlyjs():
-        scripts += f"\n<script>{code}</script>"
+    scripts += f"\n<script>{code}</script>"
     out = out.expanduser() if out else folders[0] / "report.html"
     try:
         out.write_text(page.replace("<!-- scripts -->", scripts), "utf-8")
