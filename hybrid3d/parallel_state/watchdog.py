@@ -83,22 +83,18 @@ class Watchdog:
                     self._heartbeat = store.add(f"heartbeat/{neighbour}", 0)
 
         def watch() -> None:
-            faults = [
-                f"made no progress for {seconds:.0f} s",
-                f"has not heard from rank {neighbour} for {seconds:.0f} s, so that rank (or rank "
-                "0, which hosts the store) is frozen or cut off",
-            ]
             last: dict[str, tuple[object, int]] = {}
             # Time is counted in ticks, because the clock runs on while a whole job is suspended.
             for ticks in count():
                 time.sleep(tick)
                 if self._stopped.is_set():
                     return
-                for fault, sign in zip(faults, (self._progress(), self._heartbeat), strict=True):
-                    if fault not in last or last[fault][0] != sign:
-                        last[fault] = sign, ticks
-                    elif (ticks - last[fault][1]) * tick > seconds:
-                        return stuck(fault)
+                for name, sign in ("progress", self._progress()), ("heartbeat", self._heartbeat):
+                    if name not in last or last[name][0] != sign:
+                        last[name] = sign, ticks
+                idle, silent = ((ticks - since) * tick for _, since in last.values())
+                if max(idle, silent) > seconds:
+                    return stuck(_describe(idle, silent, seconds, neighbour))
 
         # These need separate threads, because a frozen store blocks its clients.
         for target in exchange_heartbeats, watch:
@@ -114,6 +110,23 @@ class Watchdog:
         if self._mode == "beats":
             return self._beats
         return self._beats, [_activity(thread) for thread in self._threads if thread.is_alive()]
+
+
+def _describe(idle: float, silent: float, limit: float, neighbour: int) -> str:
+    """Say how long this rank has been idle, or its neighbour silent, or both.
+
+    A rank may be idle because it waits for its neighbour, which froze after the wait had begun.
+    So the neighbour is named even if it has been silent for only half of the limit.
+    """
+    faults = []
+    if idle > limit:
+        faults.append(f"made no progress for {limit:.0f} s")
+    if silent > limit / 2:
+        faults.append(
+            f"has not heard from rank {neighbour} for {min(silent, limit):.0f} s, so that rank "
+            "(or rank 0, which hosts the store) is frozen or cut off"
+        )
+    return ", and ".join(faults)
 
 
 def _activity(thread: threading.Thread) -> object:

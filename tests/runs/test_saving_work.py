@@ -179,7 +179,12 @@ def freezing(phase, how, rank):
         "save_checkpoint": (checkpoint, "flush"),
         "testing": (LLMEngine, "step"),
     }
-    ways = {"sleep": lambda: time.sleep(999), "stop": lambda: signal.raise_signal(signal.SIGSTOP)}
+
+    def stop():
+        time.sleep(1.5)  # Rank 0 is left waiting before the last heartbeat.
+        signal.raise_signal(signal.SIGSTOP)
+
+    ways = {"sleep": lambda: time.sleep(999), "stop": stop}
     if rank == 1:
         before(*places[phase], lambda *_: ways[how]())
 
