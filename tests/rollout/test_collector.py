@@ -1,5 +1,6 @@
 """Starting, aborting and sharing out trajectories."""
 
+import time
 from collections import Counter
 from functools import partial
 from itertools import count
@@ -142,6 +143,26 @@ def test_an_aborted_trajectory_keeps_its_tokens_and_can_go_on(family, gpu, model
             assert agree.float().mean() >= (0.9 if gpu else 1)
 
 
+def fit_at_one_pace(world, overrides):
+    """Train with no rank's engine far ahead of another's, however the host shares its cores."""
+    from hybrid3d.rollout.engine import Engine
+    from hybrid3d.rollout.replicas import Replicas
+
+    def keep_pace(_):
+        own = world.store.add(f"passes/{world.rank}", 1)
+        while any(world.store.add(f"passes/{rank}", 0) < own - 2 for rank in range(world.size)):
+            time.sleep(0.001)
+
+    def generate_and_leave(*arguments, generate=Replicas._generate):
+        result = generate(*arguments)
+        world.store.add(f"passes/{world.rank}", 10**6)
+        return result
+
+    ranks.before(Engine, "step", keep_pace)
+    Replicas._generate = generate_and_leave
+    ranks.just_fit(world, overrides)
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize("gen_tp", [1, 2])
 def test_replicas_share_the_long_responses_and_draw_what_one_would(gen_tp, models, job, tmp_path):
@@ -151,7 +172,7 @@ def test_replicas_share_the_long_responses_and_draw_what_one_would(gen_tp, model
     settings |= {"data__max_response_length": 60, "rollout__n": 2, "rollout__max_num_seqs": 4}
 
     def run(size, **more):
-        ranks.run(size, ranks.just_fit, job(models("llama"), **settings | more))
+        ranks.run(size, fit_at_one_pace, job(models("llama"), **settings | more))
         (metrics,) = tiny.read_lines(tmp_path / "run/metrics.jsonl")
         samples = tiny.read_lines(tmp_path / "samples/1.jsonl")
         return [(s["row"], s["response_ids"], s["score"]) for s in samples], metrics
