@@ -137,6 +137,15 @@ def test_charts_give_each_run_its_own_values(tmp_path):
     assert [bar.get_width() for bar in time.patches] == pytest.approx([nan, 4, 3, 1], nan_ok=True)
 
 
+def test_a_metric_has_one_style_in_all_runs_and_shares_it_with_no_other(tmp_path):
+    scores = {f"val-core/{source}/acc/mean@1": 0.5 for source in "abcdefghijkl"}
+    last_only = {"val-core/l/acc/mean@1": 0.5}
+    runs = [Run(tmp_path, load_config([]), [{"step": 1} | row]) for row in (scores, last_only)]
+    (chart,) = curves(runs).values()
+    *first, second = [(line.get_marker(), line.get_linestyle()) for line in chart.lines]
+    assert len(set(first)) == 12 and second == first[-1]
+
+
 @pytest.mark.parametrize(
     ("values", "ticks"),
     [([1, 20, 1000], "200 400"), ([1, 2, 1000], "10 100"), ([0, 2, 1000], "200 400")],

@@ -4,7 +4,8 @@ import io
 import textwrap
 import warnings
 from collections.abc import Sequence
-from math import isnan
+from itertools import product
+from math import ceil, isnan
 from statistics import median
 from typing import Any
 
@@ -16,6 +17,7 @@ from hybrid3d.report.run import Run
 from hybrid3d.terminal import printable
 
 Chart = dict[str, str]  # its title and its SVG
+Lines = dict[str, dict[int, float]]  # each metric's values, by step
 
 # Each chart's title, and its metrics. A name that ends with a slash stands for all under it.
 CURVES = {
@@ -53,7 +55,8 @@ TIME = {f"timing_s/{phase}": label for phase, label in PHASES.items()}
 MEMORY = {f"memory/peak_gb/{phase}": f"GPU: {label}" for phase, label in PHASES.items()}
 MEMORY |= {"memory/kv_cache_gb": "KV cache", "perf/cpu_memory_used_gb": "host, whole node"}
 MAX_LINES = 12  # of one run in one chart
-DASHES = "solid", "dotted", "dashed", "dashdot"
+MAX_MARKERS = 30  # on one line
+LINE_STYLES = list(product(["", "x", "^"], ["solid", "dotted", "dashed", "dashdot"]))
 LEGEND_COLUMNS = 60  # characters in a line of the legend
 SPIKE = 100  # A chart whose largest value is this many times its median has a logarithmic axis.
 STYLE: dict[str, Any] = {
@@ -103,32 +106,40 @@ def _svg(axes: Axes) -> str:
 
 def curves(runs: Sequence[Run]) -> dict[str, Axes]:
     """Return a chart for each kind of metric that any of the runs has, by title."""
-    charts, several = {}, len(runs) > 1
-    for title, wanted in CURVES.items():
-        axes, plotted = _new_axes("step"), list[float]()
-        for index, run in enumerate(runs):
-            names = [n for name in wanted for n in (run.names(name) if name[-1] == "/" else [name])]
-            names = [name for name in names if name[:4] != "val-" or "/mean@" in name]
-            found = {name: values for name in names[:MAX_LINES] if (values := run.series(name))}
-            for place, (name, values) in enumerate(found.items()):
-                plotted += values.values()
-                label = printable(f"{name}, last {plotted[-1]:.5g}")
-                axes.plot(
-                    list(values),
-                    list(values.values()),
-                    label=f"run {index + 1} {label}" if several else label,
-                    color=f"C{index if several else place}",
-                    linestyle=DASHES[place % len(DASHES) if several else 0],
-                    marker="o" if len(values) < 30 else "",
-                )
-        if plotted:
-            if min(plotted) > 0 and max(plotted) > SPIKE * median(plotted):
-                axes.set_yscale("log")
-                axes.yaxis.set_major_formatter("{x:g}")  # The default writes math text.
-            axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-            axes.grid()
-            charts[title] = axes
-    return charts
+    found = {title: [_lines(run, wanted) for run in runs] for title, wanted in CURVES.items()}
+    return {title: _plot(lines) for title, lines in found.items() if any(lines)}
+
+
+def _lines(run: Run, wanted: Sequence[str]) -> Lines:
+    names = [n for name in wanted for n in (run.names(name) if name[-1] == "/" else [name])]
+    names = [name for name in names if name[:4] != "val-" or "/mean@" in name]
+    return {name: values for name in names[:MAX_LINES] if (values := run.series(name))}
+
+
+def _plot(lines_by_run: Sequence[Lines]) -> Axes:
+    """Draw one chart. With several runs, colours tell the runs apart, and styles the metrics."""
+    axes, plotted, several = _new_axes("step"), list[float](), len(lines_by_run) > 1
+    names = list(dict.fromkeys(name for lines in lines_by_run for name in lines))
+    for index, lines in enumerate(lines_by_run):
+        for name, values in lines.items():
+            plotted += values.values()
+            place, label = names.index(name), printable(f"{name}, last {plotted[-1]:.5g}")
+            marker, dashes = LINE_STYLES[place % len(LINE_STYLES) if several else 0]
+            axes.plot(
+                list(values),
+                list(values.values()),
+                label=f"run {index + 1} {label}" if several else label,
+                color=f"C{index if several else place}",
+                linestyle=dashes,
+                marker=marker or ("o" if len(values) < MAX_MARKERS else ""),
+                markevery=ceil(len(values) / MAX_MARKERS),
+            )
+    if min(plotted) > 0 and max(plotted) > SPIKE * median(plotted):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")  # The default writes math text.
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    axes.grid()
+    return axes
 
 
 def costs(runs: Sequence[Run]) -> dict[str, Axes]:
