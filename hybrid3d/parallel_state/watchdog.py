@@ -92,7 +92,7 @@ class Watchdog:
                 for name, sign in ("progress", self._progress()), ("heartbeat", self._heartbeat):
                     if name not in last or last[name][0] != sign:
                         last[name] = sign, ticks
-                idle, silent = ((ticks - since) * tick for _, since in last.values())
+                idle, silent = ((ticks - last[n][1]) * tick for n in ("progress", "heartbeat"))
                 if max(idle, silent) > seconds:
                     return stuck(_describe(idle, silent, seconds, neighbour))
 
