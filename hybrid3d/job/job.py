@@ -50,8 +50,8 @@ class Job:
             key, dp = f"{ROLE_KEYS[role.name]}.fsdp_config.fsdp_size", role.layout.dp
             if role.fsdp.fsdp_size > dp and not is_left_out(self.config, key):
                 found.append(f"no effect (DP is only {dp}): {self.config.spelt.get(key, key)}")
-            if (wanted := role.parallel.context_parallel_size) != role.layout.cp:
-                key = f"{ROLE_KEYS[role.name]}.{CP}"
+            if role.cp_is_reduced:
+                key, wanted = f"{ROLE_KEYS[role.name]}.{CP}", role.parallel.context_parallel_size
                 found.append(
                     f"{self.config.spelt.get(key, key)}={wanted} does not divide the {dp} ranks "
                     f"that TP and PP leave, so CP is {role.layout.cp}"

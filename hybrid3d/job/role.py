@@ -77,6 +77,11 @@ class Role:
         return bool(self.training) and (not self.model.lora or is_adapter(parameter))
 
     @property
+    def cp_is_reduced(self) -> bool:
+        """Return whether TP and PP have left too few ranks for the configured CP."""
+        return self.layout.cp != self.parallel.context_parallel_size
+
+    @property
     def logit_rows(self) -> int:
         """Return the most tokens whose logits a rank holds at once."""
         return LOGIT_ROWS // min(self.layout.cp, 8) if self.chunk_logits else 2**31

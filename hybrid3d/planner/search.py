@@ -76,10 +76,13 @@ class Search:
         fill_in(self._scratch, settings)
         return resolve(self._scratch, self.cluster.ranks, self._read, self._fallbacks)
 
-    def _estimate(self, settings: Settings) -> Estimate:
+    def _candidate(self, settings: Settings) -> Job:
+        """Return the job that these settings give. It is valid only until the next call."""
         fill_in(self._scratch, settings)
-        job = resolve_in_place(self._scratch, self.cluster.ranks, self._read, self._fallbacks)
-        return estimate(job, self.cluster, self.load, MARGIN)
+        return resolve_in_place(self._scratch, self.cluster.ranks, self._read, self._fallbacks)
+
+    def _estimate(self, settings: Settings) -> Estimate:
+        return estimate(self._candidate(settings), self.cluster, self.load, MARGIN)
 
     def choose(self) -> tuple[Job, Settings]:
         """Return the job to run, and the settings that were chosen for it.
@@ -100,13 +103,15 @@ class Search:
     def ranked(self) -> list[tuple[Settings, Estimate]]:
         """Return every legal layout with its best token budgets and offloads, and its estimate.
 
-        Those that fit come first, sorted by step time.
+        Those that fit come first, sorted by step time. Layouts that leave too few ranks for the
+        configured CP count only if all do.
         """
-        found = []
+        whole_cp, reduced_cp = list[tuple[Settings, Estimate]](), list[tuple[Settings, Estimate]]()
         for layout in self._layouts():
             with suppress(InputError):
-                found.append(self._best_for(layout))
-        return sorted(found, key=lambda each: _preference(each[1]))
+                reduced = any(role.cp_is_reduced for role in self._candidate(layout).roles.values())
+                (reduced_cp if reduced else whole_cp).append(self._best_for(layout))
+        return sorted(whole_cp or reduced_cp, key=lambda each: _preference(each[1]))
 
     def _left_out(self, settings: Settings) -> Settings:
         """Keep only the settings whose keys the user has not set."""

@@ -179,6 +179,14 @@ def test_what_is_left_out_is_chosen_and_what_is_set_stays(plan):
     assert len(fitting) > 3 and fitting == sorted(fitting)
 
 
+def test_the_search_leaves_enough_ranks_for_a_cp_that_is_set():
+    settings = ["actor_rollout_ref.model.path=Qwen/Qwen3-30B-A3B", "algorithm.adv_estimator=grpo"]
+    settings += [f"{ACTOR}.strategy=fsdp2", f"{ACTOR}.ulysses_sequence_parallel_size=8"]
+    config = load_config([*settings, f"{ROLLOUT}.n=8"])
+    search = Search(config, Cluster(CARDS["h100"], 32, 8, 2**41), load_of(config), read_offline)
+    assert {search.job_with(each).actor.layout.cp for each, _ in search.ranked()} == {8}
+
+
 def test_the_search_changes_neither_its_config_nor_the_jobs_that_it_has_returned():
     config = load_config(SEVEN_B)
     search = Search(config, Cluster(CARDS["h100"], 8, 8), load_of(config), read_offline)
