@@ -15,12 +15,13 @@ from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.runner import Runner
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config, load_config
+from hybrid3d.config.contradictions import contradictions
 from hybrid3d.config.keys import ROLLOUT
+from hybrid3d.config.messages import Refusals
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import NO_AGENTS, Prompt, selected_tools
 from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
 from hybrid3d.errors import InputError, RunError
-from hybrid3d.job.checks import check_algorithm
 from hybrid3d.job.roles import read_model, read_role
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.parallel_state.world import World
@@ -45,7 +46,7 @@ def check(
     config = load_config(arguments, notices := list[str]())
     for notice in notices:
         print_error(f"notice: {notice}")
-    check_algorithm(config)
+    Refusals(contradictions(config)).check(config.spelt)
     choose_algorithm(config)
     folder, model = read_role(config, "actor", read_model)
     with ExitStack() as resources:

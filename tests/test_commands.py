@@ -252,11 +252,3 @@ def test_a_second_run_in_a_folder_loses_nothing_of_the_first(models, job, tmp_pa
     assert len({path.stat().st_mode for path in tmp_path.glob("run/global_step_2/actor/*.*")}) == 1
     with pytest.raises(InputError, match="give this run another folder"):
         resolve(load_config(job(tmp_path / "run/global_step_2/actor")), 1)
-
-
-@pytest.mark.ranks
-def test_an_unknown_vllm_argument_is_named(models, job):
-    with pytest.raises(AssertionError, match=r"InputError: .*vllm\.swap_spce"):
-        ranks.run(
-            1, ranks.just_fit, job(models("llama"), rollout__engine_kwargs__vllm__swap_spce=3)
-        )

@@ -9,7 +9,6 @@ from typing import Any
 from hybrid3d.agents import verl_names
 from hybrid3d.agents.chat import Chat
 from hybrid3d.agents.loops import REGISTERED
-from hybrid3d.agents.parsers import FORMATS
 from hybrid3d.agents.tool_agent import ToolAgentLoop
 from hybrid3d.config.schema import Rollout
 from hybrid3d.config.yaml_file import read_yaml_value
@@ -61,11 +60,6 @@ def check_agents(
     if default not in (None, SINGLE_TURN, *names):
         known = ", ".join([SINGLE_TURN, *names])
         raise InputError(f"{SECTION}.default_agent_loop={default!r:.200} is not one of {known}")
-    if (call_format := config.multi_turn.format) not in FORMATS:
-        raise InputError(
-            f"actor_rollout_ref.rollout.multi_turn.format={call_format!r:.200}: hybrid3d supports "
-            f"only {' and '.join(FORMATS)}"
-        )
     if schemas := list(tools.values()):
         question = [{"role": "user", "content": "?"}]
         chat.after_turn(0, [{"role": "tool", "content": "a reply"}], schemas)

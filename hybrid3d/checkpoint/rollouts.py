@@ -111,6 +111,8 @@ def _describe(group: Group, prompt: int) -> StoredGroup:
 def settings_of(config: Config) -> dict[str, Any]:
     """Return the settings that must be unchanged on resume for saved responses to be reused."""
     settings = {key: attrgetter(key)(config) for key in KEPT_KEYS}
+    if config.model_len_cuts_responses:
+        settings["max_model_len"] = config.rollout.max_model_len
     return settings | {
         "batch_size": schedule_of(config).per_round,
         "adv_estimator=remax": config.algorithm.adv_estimator == "remax",

@@ -26,17 +26,18 @@ def rejection_rules(config: RolloutCorrection) -> list[RejectionRule]:
         [part.strip() for part in (text or "").split(",") if part.strip()]
         for text in (config.rollout_rs, config.rollout_rs_threshold)
     )
+    for name in names:
+        if not re.fullmatch(r"(token|seq_sum|seq_mean)_k[123]|seq_max_k[23]", name):
+            raise InputError(
+                f"{SECTION}.rollout_rs: {shorten(repr(name))} is not token, seq_sum or seq_mean "
+                "with _k1, _k2 or _k3, nor seq_max with _k2 or _k3"
+            )
     if names and len(texts) not in (1, len(names)):
         raise InputError(f"{SECTION}.rollout_rs_threshold needs one bound, or one for each rule")
     return [_rule(name, texts[index % len(texts)]) for index, name in enumerate(names)]
 
 
 def _rule(name: str, text: str) -> RejectionRule:
-    if not re.fullmatch(r"(token|seq_sum|seq_mean)_k[123]|seq_max_k[23]", name):
-        raise InputError(
-            f"{SECTION}.rollout_rs: {shorten(repr(name))} is not token, seq_sum or seq_mean with "
-            "_k1, _k2 or _k3, nor seq_max with _k2 or _k3"
-        )
     level, _, estimator = name.rpartition("_")
     try:
         low, high = read_bounds(text)

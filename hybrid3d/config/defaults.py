@@ -1,6 +1,7 @@
 """Defaults that depend on other keys or on the planner, and how they are filled in."""
 
 from collections.abc import Callable
+from math import ceil
 from operator import attrgetter
 from typing import Any
 
@@ -100,6 +101,7 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "critic.ppo_epochs": "@actor.ppo_epochs",
     "critic.shuffle": "@actor.shuffle",
     "critic.loss_agg_mode": "@actor.loss_agg_mode",
+    "critic.loss_scale_factor": "@actor.loss_scale_factor",
     "critic.use_dynamic_bsz": (
         "true, unless a micro-batch size is set and the actor's `use_dynamic_bsz` is false",
         lambda c: _sizes_by_tokens(c, c.critic, "ppo_"),
@@ -119,6 +121,10 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "reward.reward_model.use_dynamic_bsz": (
         "true unless a micro-batch size is set",
         lambda c: not any(micro_batch_sizes(c.reward.reward_model, "")),
+    ),
+    "trainer.v1.sampler.max_off_policy_threshold": (
+        "4, or what `num_warmup_batches` needs if that is more",
+        lambda c: max(4, ceil(c.trainer.v1.colocate_async.num_warmup_batches) + 1),
     ),
     "trainer.default_local_dir": (
         "`checkpoints/PROJECT/EXPERIMENT`",

@@ -10,6 +10,7 @@ from hybrid3d.config.keys import KEYS, ROLE_KEYS, full, matches
 from hybrid3d.config.programs import Program
 from hybrid3d.config.schema import Config
 
+SCALED = "seq-mean-token-sum-norm"  # the only aggregation that reads loss_scale_factor
 MEGATRON = "the strategy is megatron"
 RECOMPUTING = "only `full` acts, unless enable_gradient_checkpointing is false"
 
@@ -190,6 +191,16 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "the policy loss has its own aggregation, and there is no other term",
     ),
     (
+        "@actor.loss_scale_factor",
+        lambda c: c.actor.loss_agg_mode != SCALED and not _critic_takes_the_actors_scale(c),
+        "loss_agg_mode does not use it",
+    ),
+    (
+        "critic.loss_scale_factor",
+        lambda c: c.critic.loss_agg_mode != SCALED,
+        "loss_agg_mode does not use it",
+    ),
+    (
         "@actor.*.recompute_granularity",
         lambda c: not (recomputes(c.actor) and c.model.enable_gradient_checkpointing),
         RECOMPUTING,
@@ -276,7 +287,7 @@ WARNINGS: list[tuple[Rule, str]] = [
     (
         lambda c: (
             c.policy_loss == "gspo"
-            and not is_left_out(c, full("@actor.loss_agg_mode"))
+            and (not is_left_out(c, full("@actor.loss_agg_mode")) or _is_verls(c.spelt.values()))
             and c.actor.loss_agg_mode != FIXED_AGGREGATION["gspo"]
         ),
         "gspo's policy loss is aggregated by seq-mean-token-mean, as in its paper; in verl it "
@@ -325,7 +336,27 @@ WARNINGS: list[tuple[Rule, str]] = [
         "critic.enable is on, but the advantage estimator does not use the critic's values",
     ),
 ]
+# These also hold for `hybrid3d eval` and a user's own loop.
 VALIDATION_WARNINGS: list[tuple[Rule, str]] = [
+    (
+        lambda c: c.model_len_cuts_responses,
+        "actor_rollout_ref.rollout.max_model_len is below the prompt and response limits together, "
+        "so it cuts the responses to long prompts short",
+    ),
+    (
+        lambda c: c.rollout.prefill_tokens > c.rollout.max_num_batched_tokens,
+        "without chunked prefill, actor_rollout_ref.rollout.max_num_batched_tokens is raised to "
+        "the longest sequence",
+    ),
+    (
+        lambda c: (
+            c.reward.reward_model.enable
+            and bool(c.reward.custom_reward_function.path)
+            and is_left_out(c, "reward.reward_model.rule_weight")
+        ),
+        "the score is the reward model's plus the reward function's, whereas verl would serve the "
+        "model as a judge for the function to call; set reward.reward_model.rule_weight to confirm",
+    ),
     (
         lambda c: (v := c.rollout.val_kwargs).n > 1 and not (v.do_sample and v.temperature),
         "actor_rollout_ref.rollout.val_kwargs.n is above 1, but validation is greedy, so a "
@@ -334,11 +365,21 @@ VALIDATION_WARNINGS: list[tuple[Rule, str]] = [
 ]
 
 
+def _critic_takes_the_actors_scale(config: Config) -> bool:
+    scaled = config.critic.enable and config.critic.loss_agg_mode == SCALED
+    return scaled and is_left_out(config, "critic.loss_scale_factor")
+
+
+def _is_verls(keys: Collection[str]) -> bool:
+    """Return whether these keys have one that verl requires, and that hybrid3d does not."""
+    return full("@rollout.name") in keys
+
+
 def _is_written_for_fsdp(keys: Collection[str]) -> bool:
     """Return whether these keys are FSDP's, or are a verl line's and have none of Megatron's."""
     if any("fsdp" in key or "ulysses" in key for key in keys):
         return True
-    return full("@rollout.name") in keys and not any("megatron" in key for key in keys)
+    return _is_verls(keys) and not any("megatron" in key for key in keys)
 
 
 def _estimator_is_not(config: Config, *names: str) -> bool:
@@ -435,12 +476,6 @@ for role in "@actor", "critic":
         role,
         lambda s: s.optim.lr_warmup_steps > 0,
         "lr_warmup_steps is set",
-    )
-    _inactive_in(
-        "loss_scale_factor",
-        role,
-        lambda s: s.loss_agg_mode != "seq-mean-token-sum-norm",
-        "loss_agg_mode does not use it",
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from hybrid3d.config.algorithms import unknown_algorithms
+from hybrid3d.config.contradictions import contradictions
 from hybrid3d.config.defaults import fill_in
 from hybrid3d.config.inactive import VALIDATION_WARNINGS, WARNINGS, why_inactive
 from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS, matches, parents
@@ -41,19 +42,23 @@ def load_config(
     if program.generates and len(of_sft := [k for k in unknown if SFT.rename(k) in KEYS]) > 1:
         raise InputError(f"{' and '.join(of_sft[:2])} are keys of `hybrid3d sft` and `plan --sft`")
     refusals.add_unknown(unknown, spelt)
+    bad_values = Refusals()
     with as_written(spelt):
-        config = _build_for(program, known, refusals)
+        config = _build_for(program, known, bad_values)
+    refusals += bad_values
     for key in sorted(spelt.keys() - known.keys()):
         with refusals.noting():
             other_keys.check_against_config(key, others.get(key), config)
     of_parts = _check_parts(config, refusals)
-    refusals += unknown_algorithms(config) if refusals else []  # Otherwise `resolve` does it.
+    reasons |= {key: why_inactive(key, config, program) for key in known}
+    if not (program.keeps_unused or bad_values):
+        used = {key: value for key, value in known.items() if not program.why_unused(key)}
+        config = _build_for(program, used, bad_values)
+    if refusals:  # Otherwise `resolve` lists these, with those that depend on the models.
+        # A default that stands in for a bad value could contradict what the user did set.
+        refusals += (unknown_algorithms if bad_values else contradictions)(config)
     refusals.check(spelt)
 
-    reasons |= {key: why_inactive(key, config, program) for key in known}
-    if not program.keeps_unused:
-        used = {key: value for key, value in known.items() if not program.why_unused(key)}
-        config = _build_for(program, used, refusals)
     config.spelt.update(spelt)
     if notices is not None:
         notices += _no_effect_notices(reasons | of_parts, spelt) + overruled

@@ -54,7 +54,9 @@ class Refusals(list[str]):
 
 
 def _suggestion(key: str) -> str:
-    aliases = (full(name) for name in ALIASES if canonical(full(name)) in KEYS)
+    aliases = [full(name) for name in ALIASES if canonical(full(name)) in KEYS]
+    if "." in key:  # An alias without a section stands for another section's key.
+        aliases = [alias for alias in aliases if "." in alias]
     near = [known for known in (*KEYS, *aliases) if _differs_by_a_typo(key, known)]
     nearest = max(near, key=lambda known: _similarity(key, known), default="")
     return f"; did you mean {nearest}?" if _similarity(key, nearest) > LIKELY_TYPO else ""

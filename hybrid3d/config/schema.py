@@ -533,7 +533,12 @@ class Rollout(Sampling, LogProbPass):
         ge=1,
         le=MAX_PROMPTS,
     )
-    max_model_len: int = key(None, "The longest sequence that vLLM accepts.", ge=2, le=MAX_TOKENS)
+    max_model_len: int = key(
+        None,
+        "The most tokens of a prompt and its response together.",
+        ge=2,
+        le=MAX_TOKENS,
+    )
     enable_chunked_prefill: bool = key(True, "Split long prompts over several vLLM steps.")
     enable_prefix_caching: bool = key(True, "Share the KV cache of equal prefixes.")
     decode_steps: int = key(
@@ -556,6 +561,12 @@ class Rollout(Sampling, LogProbPass):
         gt=0,
     )
     engine_kwargs: EngineKwargs = section(EngineKwargs)
+
+    @property
+    def prefill_tokens(self) -> int:
+        """The tokens per vLLM step. Without chunked prefill, a step must hold any sequence."""
+        whole = 0 if self.enable_chunked_prefill else self.max_model_len
+        return max(self.max_num_batched_tokens, whole)
 
     @property
     def has_agents(self) -> bool:
@@ -971,6 +982,12 @@ class Config(Section):
         ):
             return "fsdp"
         return "megatron" if megatron else None
+
+    @property
+    def model_len_cuts_responses(self) -> bool:
+        """Whether `max_model_len` may end a response before `max_response_length` does."""
+        data = self.data
+        return self.rollout.max_model_len < data.max_prompt_length + data.max_response_length
 
     @property
     def needs_rule_reward(self) -> bool:

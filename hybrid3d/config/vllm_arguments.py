@@ -1,7 +1,7 @@
 """Checks `rollout.engine_kwargs.vllm`, without importing vLLM.
 
 Arguments that hybrid3d sets itself or cannot support are rejected, and those without effect are
-reported. Any other argument is passed on to vLLM's `EngineArgs`.
+reported. The other arguments of vLLM's `EngineArgs` are passed on, and unknown ones are rejected.
 """
 
 from typing import Any
@@ -85,17 +85,55 @@ NO_EFFECT = {
     "kv_offloading_backend": "the KV cache is not offloaded",
     "override_attention_dtype": "vLLM reads it only on ROCm",
 }
+# verl gives its arguments to vLLM's server, so its users' lines have these too.
+NOT_THE_ENGINES = {
+    "enable_auto_tool_choice exclude_tools_when_tool_choice_none tool_call_parser "
+    "tool_parser_plugin": "rollout.multi_turn.format says how tool calls are read",
+    "chat_template chat_template_content_format default_chat_template_kwargs": (
+        "vLLM takes and returns token ids"
+    ),
+    "enable_log_requests enable_log_outputs max_log_len uvicorn_log_level "
+    "disable_uvicorn_access_log": "vLLM runs inside each rank, with no server",
+    "swap_space disable_mm_preprocessor_cache disable_log_requests": "only an older vLLM has it",
+}
+PASSED_ON = (
+    "trust_remote_code config_format kv_cache_dtype cudagraph_capture_sizes "
+    "max_cudagraph_capture_size ir_op_priority nnodes node_rank distributed_timeout_seconds "
+    "cpu_distributed_timeout_seconds device_ids prefill_context_parallel_size "
+    "decode_context_parallel_size dcp_comm_backend dcp_kv_cache_interleave_size "
+    "cp_kv_cache_interleave_size data_parallel_rank data_parallel_start_rank "
+    "data_parallel_size_local data_parallel_hybrid_lb data_parallel_external_lb "
+    "data_parallel_multi_port_external_lb data_parallel_backend linear_backend enable_elastic_ep "
+    "enable_dbo ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold "
+    "expert_placement_strategy _api_process_count _api_process_rank block_size "
+    "enable_prefix_caching prefix_caching_hash_algo disable_cascade_attn kv_cache_memory_bytes "
+    "max_num_scheduled_tokens max_num_partial_prefills max_long_partial_prefills "
+    "long_prefill_token_threshold use_fp64_gumbel disable_log_stats enforce_eager "
+    "disable_custom_all_reduce num_gpu_blocks_override enable_chunked_prefill "
+    "scheduler_reserve_full_isl watermark disable_hybrid_kv_cache_manager otlp_traces_endpoint "
+    "collect_detailed_traces kv_cache_metrics kv_cache_metrics_sample cudagraph_metrics "
+    "enable_layerwise_nvtx_tracing enable_mfu_metrics enable_logging_iteration_details "
+    "jit_monitor_mode jit_monitor_verbose scheduling_policy compilation_config attention_config "
+    "kernel_config enable_flashinfer_autotune enable_bf16x3_router_gemm kv_events_config "
+    "enable_cumem_allocator attention_backend calculate_kv_scales kv_cache_dtype_skip_layers "
+    "mamba_cache_dtype mamba_ssm_cache_dtype prefix_match_unit additional_config async_scheduling "
+    "optimization_level performance_mode fail_on_environ_validation gdn_prefill_backend"
+)
 
 
 def why_argument_is_idle(name: str, value: Any) -> str:
     """Return why an argument of vLLM's has no effect, or "" if it acts.
 
-    One that is reserved or unsupported raises an InputError.
+    One that is unknown, reserved or unsupported raises an InputError.
     """
     if name in RESERVED.split():
         raise InputError(f"{SECTION}.{name} is set by hybrid3d, from its own keys")
+    if name in PASSED_ON.split():
+        return ""
+    if reason := _row(NO_EFFECT | NOT_THE_ENGINES, name):
+        return reason
     if not (feature := _row(UNSUPPORTED, name)):
-        return _row(NO_EFFECT, name) or ""
+        raise InputError(f"{SECTION}.{shorten(name)}: vLLM's engine has no such argument")
     if value and value not in OFF.get(name, ()):
         raise InputError(f"{SECTION}.{name}={shorten(value)}: hybrid3d does not support {feature}")
     return "that is what vLLM does anyway"

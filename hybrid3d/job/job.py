@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from hybrid3d.config import Config
+from hybrid3d.config.contradictions import contradictions
 from hybrid3d.config.defaults import is_left_out
-from hybrid3d.config.keys import ROLE_KEYS, ROLLOUT
-from hybrid3d.config.messages import as_written
-from hybrid3d.errors import InputError
+from hybrid3d.config.keys import ROLE_KEYS
+from hybrid3d.config.messages import Refusals
 from hybrid3d.job import checks
 from hybrid3d.job.layouts import CP, GENERATION_EP, why_not_generating
 from hybrid3d.job.notices import model_notices
@@ -79,21 +79,20 @@ def resolve_in_place(config: Config, ranks: int, read: Reader, fallbacks: Fallba
     This saves the planner's search a copy for each candidate.
     """
     fallbacks.apply(config)
+    config.rollout.fill("max_num_batched_tokens", config.rollout.prefill_tokens)
     tp, ep = config.rollout.tensor_model_parallel_size, config.rollout.expert_parallel_size
     ep = max(ep, tp) if ep > 1 else 1  # As in verl, any size above 1 gives ranks whole experts.
-    with as_written(config.spelt):
-        checks.check_batch_sizes(config)
-        checks.check_staleness(config)
-        checks.check_distillation(config)
+    refusals = Refusals(contradictions(config))
+    with refusals.noting():
         roles = resolve_roles(config, ranks, read)
+        refusals += checks.lengths_past_the_context(config, roles)
+        refusals += checks.models_in_the_output_folder(config, roles)
         dp = config.rollout.data_parallel_size
         if config.generates and (problem := why_not_generating(roles["actor"], tp, ep, dp)):
-            raise InputError(problem)
-        generation = GenerationLayout(tp, roles["actor"].layout, ep > 1, max(1, ep // tp))
-        max_sequences = sequences_at_once(config, generation, _responses_per_round(config))
-        checks.check_lengths(config, roles)
-        checks.check_algorithm(config)
-        checks.check_sources(config, roles)
+            refusals.append(problem)
+    refusals.check(config.spelt)
+    generation = GenerationLayout(tp, roles["actor"].layout, ep > 1, max(1, ep // tp))
+    max_sequences = sequences_at_once(config, generation, _responses_per_round(config))
     return Job(config, roles, generation, max_sequences, fallbacks)
 
 
@@ -107,6 +106,4 @@ def sequences_at_once(config: Config, generation: GenerationLayout, responses: i
     """Return how many sequences one replica runs at once, when the job generates `responses`."""
     rollout, per_replica = config.rollout, -(-responses // generation.replicas)
     default = min(max(per_replica, 32), MAX_SEQUENCES)  # a small batch must not slow validation
-    if (rollout.max_num_seqs or 0) > rollout.max_num_batched_tokens:
-        raise InputError(f"{ROLLOUT}.max_num_seqs must not be above max_num_batched_tokens")
     return rollout.max_num_seqs or min(default, rollout.max_num_batched_tokens)

@@ -105,16 +105,8 @@ def _uses_transformer_engine(config: Config) -> bool:
     return installed and wanted is not False
 
 
-def _training_fields(section: Trained, key: str, layout: Layout, config: Config) -> dict[str, Any]:
-    """Check the update settings of the actor or critic, and return them as fields of its `Role`."""
-    batch, mini = config.data.train_batch_size, section.ppo_mini_batch_size
-    if batch % mini:
-        raise InputError(
-            f"{key}.ppo_mini_batch_size={mini} does not divide data.train_batch_size={batch}; "
-            "both count prompts"
-        )
-    if section.megatron.overlap_param_gather and not section.megatron.overlap_grad_reduce:
-        raise InputError(f"{key}.megatron.overlap_param_gather needs overlap_grad_reduce")
+def _training_fields(section: Trained, key: str, layout: Layout) -> dict[str, Any]:
+    """Return the update settings of the actor or the critic, as fields of its `Role`."""
     return {"training": section, "update_budget": read_budget(section, key, "ppo_", layout)}
 
 
@@ -142,7 +134,7 @@ def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role
             recompute=name == "actor" and config.model.enable_gradient_checkpointing,
             replay_routing=name == "actor" and replay,
             sum_pi_squared=name == "actor" and baselines,
-            **(_training_fields(section, key, layout, config) if name == "actor" else {}),
+            **(_training_fields(section, key, layout) if name == "actor" else {}),
         )
 
     ref = config.actor_rollout_ref.ref
@@ -198,7 +190,7 @@ def _critic(config: Config, actor: Role, ranks: int, read: Reader) -> Role | Non
             f"critic.model.path: its vocabulary of {model.vocab_size} is smaller than the actor's "
             f"{actor.model.vocab_size}, and the critic reads the actor's token ids"
         )
-    trained = _training_fields(critic, "critic", layout, config)
+    trained = _training_fields(critic, "critic", layout)
     sequences = trained["update_budget"].sequences
     if sequences and any(micro_batch_sizes(critic, "forward_")):
         sequences = sequences_per_rank(critic, "critic", "forward_", layout.cp_groups)

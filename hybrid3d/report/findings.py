@@ -84,10 +84,12 @@ def _cut_off(run: Run) -> str | None:
     share = run.lately("response/truncated_ratio")
     if not share >= 0.4 or run.config.rollout.ignore_eos:
         return None
+    limits = f"data.max_response_length from {run.config.data.max_response_length}"
+    if run.config.model_len_cuts_responses:
+        limits += f" and {ROLLOUT}.max_model_len from {run.config.rollout.max_model_len}"
     return (
         f"Responses are cut off: {share:.0%} reach their limit, and are scored unfinished. Raise "
-        f"data.max_response_length from {run.config.data.max_response_length}, or turn the model's "
-        "thinking off."
+        f"{limits}, or turn the model's thinking off."
     )
 
 

@@ -175,9 +175,10 @@ class Collector:
         stops = tuple(self._config.rollout.stop), tuple(self._config.rollout.stop_token_ids)
         groups: list[Group] = [[] for _ in prompts]
         for number, prompt in enumerate(prompts):
+            room = self._config.rollout.max_model_len - len(prompt.ids)
             for temperature, limit in zip(temperatures, cycle(prompt.limits or [most])):
                 options = next(seeds), temperature, sampling.top_p, sampling.top_k
-                params = SamplingParams(min(limit, most), *options, *stops)
+                params = SamplingParams(min(limit, most, room), *options, *stops)
                 groups[number].append(
                     Trajectory(prompt, number, params, sample=len(groups[number]))
                 )

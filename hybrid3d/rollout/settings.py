@@ -5,13 +5,13 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from vllm import EngineArgs, envs
+from vllm import envs
 
 from hybrid3d.config.schema import Rollout
 from hybrid3d.config.vllm_arguments import active_arguments
@@ -67,12 +67,6 @@ class Settings:
     dtype: torch.dtype
     world: World
     decode: Callable[[Sequence[int]], str] | None = None  # for stop strings
-
-    def __post_init__(self) -> None:
-        accepted = {field.name for field in fields(EngineArgs)}
-        if unknown := sorted(self.config.engine_kwargs.vllm.keys() - accepted):
-            key = f"actor_rollout_ref.rollout.engine_kwargs.vllm.{unknown[0]}"
-            raise InputError(f"{key}: this version of vLLM has no such argument")
 
     @property
     def peer_access(self) -> bool:

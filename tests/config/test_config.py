@@ -455,13 +455,13 @@ def test_a_key_that_a_vllm_argument_overrides_is_reported():
     ]
 
 
-def test_the_tables_of_vllm_arguments_name_real_ones_once():
+def test_the_tables_of_vllm_arguments_name_each_of_the_engines_once():
     from vllm import EngineArgs
 
-    rows = vllm_arguments.RESERVED, *vllm_arguments.UNSUPPORTED, *vllm_arguments.NO_EFFECT
-    names = " ".join(rows).split()
-    assert len(set(names)) == len(names)
-    assert set(names) <= {field.name for field in fields(EngineArgs)}
+    rows = [vllm_arguments.RESERVED, vllm_arguments.PASSED_ON]
+    names = " ".join([*rows, *vllm_arguments.UNSUPPORTED, *vllm_arguments.NO_EFFECT]).split()
+    assert sorted(names) == sorted(field.name for field in fields(EngineArgs))
+    assert set(names).isdisjoint(" ".join(vllm_arguments.NOT_THE_ENGINES).split())
 
 
 def doubling(first, form):

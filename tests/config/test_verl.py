@@ -1,8 +1,12 @@
 """The keys and the dumped configs of verl 0.9.1."""
 
+from operator import attrgetter
+
 import pytest
 
+from hybrid3d.agents.parsers import FORMATS
 from hybrid3d.config import load_config
+from hybrid3d.config.contradictions import TOOL_CALL_FORMATS
 from hybrid3d.config.correction import rejection_rules
 from hybrid3d.config.vllm_arguments import active_arguments
 from hybrid3d.errors import InputError
@@ -10,6 +14,7 @@ from hybrid3d.job.job import resolve
 from hybrid3d.planner.report import read_offline
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+MODEL, GRPO = "actor_rollout_ref.model.path=Qwen/Qwen3-8B", "algorithm.adv_estimator=grpo"
 IS = "algorithm.rollout_correction.rollout_is"
 # It has one case of each thing that verl's dumps do and a user's file would not.
 DUMP = """
@@ -48,6 +53,7 @@ def test_all_refusals_come_in_one_message():
         f"{ROLLOUT}.name=sglang",
         f"{ROLLOUT}.do_sample=false",
         f"{ROLLOUT}.engine_kwargs.vllm.speculative_config={{method:mtp}}",
+        f"{ROLLOUT}.engine_kwargs.vllm.swap_spce=3",
         "trainer.logger=consle",
         "algorithm.adv_estimator=opo",
     ]
@@ -58,12 +64,71 @@ def test_all_refusals_come_in_one_message():
     assert all(any(each.partition("=")[0] in line for line in lines) for each in settings)
 
 
+CONTRADICTORY = [
+    f"{ROLLOUT}.max_model_len=100",
+    "algorithm.rollout_correction.rollout_rs=geometric",
+    f"{ACTOR}.ppo_mini_batch_size=7",
+    f"{ROLLOUT}.multi_turn.format=gpt-oss",
+]
+
+
+@pytest.mark.parametrize("other", ["data.sede=1", f"{ROLLOUT}.tensor_model_parallel_size=3"])
+def test_keys_that_contradict_each_other_come_in_the_same_message(other):
+    valid = [MODEL, GRPO, f"{ROLLOUT}.agent.default_agent_loop=tool_agent"]
+    with pytest.raises(InputError) as caught:
+        resolve(load_config([*valid, *CONTRADICTORY, other]), 8, read_offline)
+    lines = str(caught.value).splitlines()
+    assert len(lines) == len(CONTRADICTORY) + 1 and "'geometric' is not" in str(caught.value)
+    assert all(each.partition("=")[0] in str(caught.value) for each in [*CONTRADICTORY, other])
+
+
+def test_the_default_that_replaces_a_bad_value_contradicts_nothing():
+    with pytest.raises(InputError, match=r"^data\.train_batch_size: [^\n]*$"):
+        load_config(["data.train_batch_size=7x", f"{ACTOR}.ppo_mini_batch_size=7"])
+
+
+def test_each_accepted_format_of_tool_calls_has_a_parser():
+    assert set(TOOL_CALL_FORMATS) == set(FORMATS)
+
+
 @pytest.mark.parametrize(
-    "key", [f"{ROLLOUT}.moe_data_parallel_size", f"{ACTOR}.calculate_x", "data.z"]
+    ("settings", "key", "value"),
+    [
+        (
+            [f"{ROLLOUT}.enable_chunked_prefill=false", "data.max_response_length=8192"],
+            f"{ROLLOUT}.max_num_batched_tokens",
+            512 + 8192,
+        ),
+        (
+            ["trainer.v1={trainer_mode:colocate_async,colocate_async:{num_warmup_batches:4}}"],
+            "trainer.v1.sampler.max_off_policy_threshold",
+            5,
+        ),
+        ([f"{ACTOR}.loss_scale_factor=100"], "critic.loss_scale_factor", 100),
+        (
+            ["data.max_response_length=40960", f"{ROLLOUT}.max_model_len=40960"],
+            "data.max_response_length",
+            40960,  # All of the model's positions.
+        ),
+    ],
+)
+def test_a_key_follows_others_as_verls_users_expect(settings, key, value):
+    job = resolve(load_config([MODEL, *settings]), 8, read_offline)
+    assert attrgetter(key)(job.config) == value
+
+
+@pytest.mark.parametrize(
+    "key",
+    [f"{ROLLOUT}.moe_data_parallel_size", f"{ACTOR}.calculate_x", "data.z"],
 )
 def test_only_a_key_that_is_really_near_is_offered(key):
     with pytest.raises(InputError, match=f"^unknown key {key}$"):
         load_config([f"{key}=1"])
+
+
+def test_a_key_in_a_section_is_not_offered_an_alias_without_one():
+    with pytest.raises(InputError, match=f"did you mean {ACTOR}.ppo_max_token_len_per_gpu"):
+        load_config(["actor_rollout_ref.ref.ppo_max_token_len_per_gpu=4"])
 
 
 @pytest.mark.parametrize(
@@ -102,7 +167,12 @@ def test_a_bad_rule_of_rejection_sampling_is_refused(rules, bounds):
     [
         ([f"{ROLLOUT}.name=vllm"], "verl would use FSDP"),
         ([f"{ACTOR}.policy_loss.loss_mode=gspo", f"{ACTOR}.loss_agg_mode=token-mean"], "its paper"),
+        ([f"{ACTOR}.policy_loss.loss_mode=gspo", f"{ROLLOUT}.name=vllm"], "its paper"),
         ([f"{IS}=token", f"{IS}_threshold=0.52"], "below 1"),
+        (["reward_model.enable=true", "custom_reward_function.path=judge.py"], "as a judge"),
+        ([f"{ROLLOUT}.max_model_len=768"], "cuts the responses"),
+        (["data.max_response_length=8192", f"{ROLLOUT}.enable_chunked_prefill=false"], "is raised"),
+        ([f"+{ROLLOUT}.engine_kwargs.vllm.tool_call_parser=hermes"], "how tool calls are read"),
     ],
 )
 def test_a_line_that_may_mean_something_else_gets_a_notice(settings, said):
@@ -131,5 +201,5 @@ def test_a_key_that_would_change_the_run_is_not_just_reported(setting):
 
 
 def test_vllm_does_not_get_arguments_that_are_reported_as_idle():
-    given = {"enable_lora": True, "speculative_config": {}, "block_size": 32}
+    given = {"enable_lora": True, "swap_space": 4, "speculative_config": {}, "block_size": 32}
     assert active_arguments(given) == {"block_size": 32}

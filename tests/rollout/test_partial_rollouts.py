@@ -99,7 +99,7 @@ def test_null_turns_the_correction_and_the_limit_off():
 
 
 def test_more_batches_ahead_than_the_limit_allows_are_refused(partial_job):
-    overrides = partial_job(trainer__v1__colocate_async__num_warmup_batches=3.5)
+    overrides = partial_job(trainer__v1__colocate_async__num_warmup_batches=3.5, **{THRESHOLD: 4})
     with pytest.raises(InputError, match=r"num_warmup_batches=3\.5 must be at least 1 below"):
         resolve(load_config(overrides), 1)
 

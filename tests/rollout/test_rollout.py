@@ -219,6 +219,16 @@ def test_a_burst_past_the_last_stop_token_counts_as_generation_and_not_as_the_sw
     assert not any(sum(tokens) for _, tokens in found), found
 
 
+def test_max_model_len_cuts_only_the_responses_to_long_prompts(models, job, tmp_path):
+    rows = [tiny.row("a" * length) for length in (1, 20)]
+    settings = {"data__train_files": tiny.write_rows(tmp_path / "own.jsonl", rows), "steps": 1}
+    settings |= {"data__train_batch_size": 2, "data__shuffle": False, "rollout__ignore_eos": True}
+    settings |= {"data__max_prompt_length": 32, "rollout__max_model_len": 33}
+    (samples,), _ = run(1, job(models("llama"), **settings), tmp_path, steps=1)
+    short, *_, long = [(len(s["prompt_ids"]), len(s["response_ids"])) for s in samples]
+    assert short[1] == 12 > long[1] and sum(long) == 33
+
+
 def test_a_row_can_lower_its_samples_limits(models, job, tmp_path):
     rows = [tiny.row("a", max_response_length=limit) for limit in (3, [1, 99, 5], None)]
     settings = {"data__train_files": tiny.write_rows(tmp_path / "own.jsonl", rows), "steps": 1}

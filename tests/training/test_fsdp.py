@@ -82,6 +82,7 @@ def test_the_rest_of_a_verl_line_acts_or_is_reported(models, job):
         "reward_model__enable": True,
         "reward_model__model__path": models("llama", classifier=True),
         "reward_model__micro_batch_size": 10,
+        "reward_model__rule_weight": 1,
     }
     resolved = resolve(load_config(job(model, **acting, **idle), notices := []), 2)
     reported = ", ".join(text.partition("): ")[2] for text in notices + resolved.notices())
