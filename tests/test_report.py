@@ -26,7 +26,7 @@ def constant(**_): return 1
 def noise(solution_str, **_): return zlib.crc32(solution_str.encode()) / 2**32
 """
 RUNS = {
-    "Nothing looks wrong": ("short", {"actor__optim__lr": 1e-3}),
+    "Nothing looks wrong.": ("short", {"actor__optim__lr": 1e-3}),
     "There is no signal in the groups": ("constant", {"steps": 3}),
     "Responses are cut off": ("noise", {"steps": 3, "data__max_response_length": 3}),
     "Entropy is collapsing": ("noise", {"actor__optim__lr": 0.3}),
@@ -168,6 +168,12 @@ def text_of_only_chart(folder, rows):
     return " ".join(
         text.text for text in ElementTree.fromstring(chart["svg"]).iterfind(".//{*}text")
     )
+
+
+@pytest.mark.parametrize(("steps", "said"), [(3, "step 3 is too early"), (12, "looks wrong.")])
+def test_a_short_run_is_not_called_healthy(steps, said, tmp_path, capsys):
+    assert main(["report", str(write_run(tmp_path / "run", steps))]) == 0
+    assert said in capsys.readouterr().out
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):

@@ -7,6 +7,7 @@ from hybrid3d.report.run import Run
 from hybrid3d.runs.folder import held_out_score
 
 SCORE = "critic/score/mean"
+TREND_STEPS = 12  # Fewer steps are too noisy to show a trend.
 
 
 def _best_score(run: Run) -> float:
@@ -38,7 +39,7 @@ def _not_finite(run: Run) -> str | None:
 
 
 def _getting_worse(run: Run) -> str | None:
-    if len(run.rows) < 12:  # Fewer steps are too noisy to tell.
+    if len(run.rows) < TREND_STEPS:
         return None
     scores, losses = run.means(SCORE), run.means("train/loss")
     spread = _best_score(run) - min(run.series("critic/score/min").values(), default=0)
@@ -170,3 +171,10 @@ RULES: list[Callable[[Run], str | None]] = [
 
 def findings(run: Run) -> list[str]:
     return [text for rule in RULES if (text := rule(run))]
+
+
+def without_findings(run: Run) -> str:
+    """Return what the report says of a run in which no rule has found anything."""
+    if (steps := run.rows[-1]["step"]) < TREND_STEPS:
+        return f"Nothing looks wrong so far, but step {steps} is too early to show a trend."
+    return "Nothing looks wrong."

@@ -17,7 +17,7 @@ function showFindings() {
     add(byId("findings"), "h3", runName(run, index));
     add(byId("findings"), "p", run.about, "note");
     for (const text of run.findings) add(byId("findings"), "p", text, "finding");
-    if (!run.findings.length) add(byId("findings"), "p", "Nothing looks wrong.", "healthy");
+    if (!run.findings.length) add(byId("findings"), "p", run.without_findings, "healthy");
   });
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hybrid3d.errors import InputError
 from hybrid3d.report.charts import draw_charts
-from hybrid3d.report.findings import findings
+from hybrid3d.report.findings import findings, without_findings
 from hybrid3d.report.run import Run
 from hybrid3d.report.samples import as_json, pick_groups
 from hybrid3d.terminal import printable
@@ -31,7 +31,7 @@ def write_report(folders: Sequence[Path], out: Path | None) -> int:
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; see --out") from error
     for run in described:
-        for text in run["findings"] or ["Nothing looks wrong."]:
+        for text in run["findings"] or [run["without_findings"]]:
             print(printable(f"{run['name']}: {text}"))
     print(printable(f"wrote {out}"))
     return 0
@@ -46,5 +46,6 @@ def _describe(run: Run, budget: int) -> dict[str, Any]:
         "name": str(run.folder),
         "about": f"{run.config.model.path}, up to step {run.rows[-1]['step']}",
         "findings": findings(run),
+        "without_findings": without_findings(run),
         "groups": groups,
     }
