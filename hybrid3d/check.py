@@ -3,7 +3,7 @@
 import json
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hybrid3d.agents.parsers import FunctionCall
+from hybrid3d.agents.parsers import FunctionCall, parse
 from hybrid3d.agents.runner import Runner
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config, load_config
@@ -72,7 +72,7 @@ def check(
         critic = ", with a critic" * config.critic.enable
         estimator, n = config.algorithm.adv_estimator, config.rollout.n
         _show("learning", f"adv_estimator={estimator}{critic}; rollout.n={n}")
-        warnings = _odd_rows(config, prompts)
+        warnings = _odd_rows(config, prompts, runner.agents.tools if runner else [])
         if config.needs_rule_reward:
             pool.wait_until_ready()
             if not config.reward.custom_reward_function.path:
@@ -117,7 +117,7 @@ def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], tokenize
     )
 
 
-def _odd_rows(config: Config, prompts: list[Prompt]) -> list[str]:
+def _odd_rows(config: Config, prompts: list[Prompt], tools: Collection[str]) -> list[str]:
     """Return a warning for each kind of row that trains, but is seldom what was meant."""
     kinds = {
         "have no reward_model.ground_truth": lambda row: (
@@ -125,6 +125,9 @@ def _odd_rows(config: Config, prompts: list[Prompt]) -> list[str]:
         ),
         "end with an assistant's message, so the model may be shown the answer": lambda row: (
             row.messages and row.messages[-1]["role"] == "assistant"
+        ),
+        f"show a call of a tool that is none of {', '.join(tools)}": lambda row: (
+            row.agent == "tool_agent" and _called_tools(config, row).difference(tools)
         ),
     }
     warnings = [
@@ -137,6 +140,13 @@ def _odd_rows(config: Config, prompts: list[Prompt]) -> list[str]:
             f"no row uses the tools. Set {ROLLOUT}.agent.default_agent_loop=tool_agent."
         )
     return warnings
+
+
+def _called_tools(config: Config, prompt: Prompt) -> set[str]:
+    """Return the names of the tools that the assistant calls in the text of a prompt."""
+    turns = (each.get("content") for each in prompt.messages if each["role"] == "assistant")
+    parsed = (parse(str(text), config.rollout.multi_turn.format, []) for text in turns)
+    return {call.name for each in parsed for call in each.calls}
 
 
 def _some_rows(prompts: list[Prompt]) -> list[Prompt]:
@@ -152,17 +162,22 @@ def _try_reward(
     config: Config, pool: RewardPool, rows: list[Prompt], given: Sequence[str]
 ) -> list[str]:
     """Score the user's responses, or else each row's ground truth, and a wrong and an empty one."""
-    scores = set()
+    flat = []  # the rows on which every response has scored the same
     for prompt in rows:
-        truth, lines = str(prompt.ground_truth), [_with_truth(prompt)]
+        truth, lines, scores = str(prompt.ground_truth), [_with_truth(prompt)], set()
         extra: dict[str, Any] = {"tool_rewards": [], "turn_scores": []} if prompt.agent else {}
         for text in given or [truth, f"#### {truth}", f"\\boxed{{{truth}}}", WRONG_ANSWER, ""]:
             details = _score(config, pool, prompt, text, extra)
             scores.add(details["score"])
             lines.append(f"{text!r:<28.60} {json.dumps(details, default=str):.300}")
         _show("reward", "\n".join(lines))
-    equal = len(scores) == 1 and not given
-    return ["all the scores above are equal. Try a right answer with --response TEXT."] * equal
+        flat += [prompt] * (len(scores) == 1)
+    if given or not flat:
+        return []
+    return [
+        f"on {len(flat)} of the {len(rows)} rows above, all responses score the same. The first is "
+        f"{_with_truth(flat[0])}. Try a right answer with --response TEXT."
+    ]
 
 
 def _with_truth(prompt: Prompt) -> str:

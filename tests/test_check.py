@@ -66,6 +66,29 @@ def test_odd_rows_and_unused_tools_get_warnings(models, job, tmp_path):
     assert "line 4" in truth and "line 2" in answer and "tool_agent" in tools
 
 
+def test_one_row_that_cannot_score_or_that_shows_an_unknown_tool_is_named(models, job, tmp_path):
+    def row(tool, truth):
+        made = tiny.row("a", truth=truth, agent_name="tool_agent")
+        call = f'<tool_call>{{"name": "{tool}", "arguments": {{}}}}</tool_call>'
+        return made | {"prompt": [{"role": "assistant", "content": call}, *made["prompt"]]}
+
+    (tmp_path / "tool.py").write_text(TOOL)
+    (tmp_path / "reward.py").write_text(
+        "compute_score = lambda solution_str, ground_truth, **_: solution_str == ground_truth"
+    )
+    rows = [row("double", "1"), row("triple", "1"), row("double", 1), row("double", "1")]
+    overrides = job(
+        models("llama", max_position_embeddings=1024),
+        data__train_files=tiny.write_rows(tmp_path / "rows.jsonl", rows),
+        data__max_prompt_length=800,
+        custom_reward_function__path=tmp_path / "reward.py",
+        rollout__multi_turn__function_tool_path=tmp_path / "tool.py",
+    )
+    tool, reward = (x for x in check(*overrides).stdout.splitlines() if x.startswith("warning"))
+    assert "1 of 4 rows show a call" in tool and "line 2" in tool
+    assert "on 1 of" in reward and "line 3" in reward
+
+
 @pytest.mark.parametrize(("arguments", "status"), [('{"number": 4}', 0), ('{"number": null}', 2)])
 def test_a_tool_must_not_fail_on_the_users_own_call(arguments, status, models, job, tmp_path):
     (tmp_path / "tool.py").write_text(TOOL)
