@@ -333,6 +333,7 @@ ROWS = [
     Row(
         "trainer.max_critic_ckpt_to_keep *.checkpoint.* *.dist*_fully_reshardable*", ONE_CHECKPOINT
     ),
+    Row("trainer.wandb_proxy", "no proxy is passed to WandB"),
     # Ray, Hydra, and code of verl's that has no counterpart here.
     Row("@hybrid_engine trainer.use_v1", MACHINERY, met=(True,)),
     Row(
@@ -357,7 +358,7 @@ ROWS = [
         "*.override_transformer_config.*_fusion* *.override_transformer_config.use_fused_* "
         "*.tp_comm_overlap *.cp_comm_type *.moe_flex_dispatcher_backend "
         "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* "
-        "*.use_cpu_initialization *.attention_softmax_in_fp32 "
+        "*.use_cpu_initialization *.attention_softmax_in_fp32 *.sum_pi_squared_checkpointing "
         "reward.max_rpm reward.max_tpm reward.max_concurrent "
         "*.deallocate_pipeline_outputs *.persist_layer_norm *.override_ddp_config.* "
         "*.fused_kernel_options.* *.entropy_from_logits_chunk_size *.pad_to_length* *.tiled_mlp.* "
