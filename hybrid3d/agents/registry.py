@@ -64,5 +64,8 @@ def check_agents(
         question = [{"role": "user", "content": "?"}]
         chat.after_turn(0, [{"role": "tool", "content": "a reply"}], schemas)
         if chat.start(question, schemas) == chat.start(question):
-            log.warning("the chat template does not describe tools, so the prompts themselves must")
+            log.warning(
+                "the chat template does not describe tools, so the model knows only the calls "
+                "that the prompts show; docs/agents.md has an example"
+            )
     return Agents(default or SINGLE_TURN, names, tools)
