@@ -54,8 +54,12 @@ def _plan(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from hybrid3d.check import check
+    from hybrid3d.check import check, check_sft
 
+    if options.sft:
+        if options.response or options.call:
+            raise InputError("--response and --call try a job of `hybrid3d train`; leave out --sft")
+        return check_sft(options.settings)
     return check(options.settings, options.response, options.call)
 
 
@@ -161,6 +165,9 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--json", action="store_true")
 
     check = with_settings("check", _check, "try the data, the reward and the tools, without GPUs")
+    check.add_argument(
+        "--sft", action="store_true", help="show which tokens `hybrid3d sft` would train on"
+    )
     check.add_argument(
         "--response", action="append", default=[], help="a text to score; may be repeated"
     )

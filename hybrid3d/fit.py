@@ -116,7 +116,7 @@ class TrainingLoop:
             last = session.step == session.total_steps
             return every > 0 and (session.step % every == 0 or last) != catching_up
 
-        if due(self._config.save_freq) and session.step:  # first, so a failing reward loses no work
+        if due(self._config.save_freq or -1) and session.step:
             with session.timer("save_checkpoint"):
                 session.save(wait=False)
         if due(self._config.test_freq) and session.feed.validation_size:

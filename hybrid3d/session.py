@@ -16,7 +16,7 @@ from hybrid3d.checkpoint.export import export
 from hybrid3d.checkpoint.rollouts import Rollouts, as_saved, settings_of
 from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.data.prompts import Prompt
-from hybrid3d.data.tokenizer import decoder, read_chat_template
+from hybrid3d.data.tokenizer import decoder
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.monitor.dumps import dump
@@ -75,12 +75,11 @@ class Session:
         with ExitStack() as resources, world.watchdog.watching_activity("start"):
             parts = opener(job, world, resources)
             self._resources = resources.pop_all()
-        self.tokenizer, self.feed, self.engines = parts.tokenizer, parts.feed, parts.engines
+        self.tokenizer, self.feed, self.engines = parts.chat.tokenizer, parts.feed, parts.engines
         self.learners, self._parts = parts.learners, parts
         self.decode, loaded = decoder(self.tokenizer), parts.loaded
         keep = config.trainer.max_actor_ckpt_to_keep or 0
-        template = read_chat_template(config.model.custom_chat_template)
-        self.saver = Saver(world, config.actor.checkpoint.async_save, keep, template)
+        self.saver = Saver(world, config.actor.checkpoint.async_save, keep, parts.chat.write_files)
 
         self.step = loaded.step if loaded else 0  # the number of finished steps
         self._saved_step = loaded.step if loaded else None

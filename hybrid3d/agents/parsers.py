@@ -68,6 +68,7 @@ def _cast(text: str, schema: Any) -> Any:
 
 
 FORMATS: dict[str, Callable[[str, Properties], tuple[str, Any]]] = {
+    "auto": _hermes,
     "hermes": _hermes,
     "qwen3_coder": _qwen3_coder,
 }

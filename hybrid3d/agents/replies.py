@@ -27,7 +27,7 @@ def failure(tool: str, event: str, cause: object) -> Reply:
 def shortened(reply: Reply, settings: Mapping[str, Any]) -> Reply:
     """Cut a reply as the keys under `multi_turn` say, and replace what is not valid Unicode."""
     text, events, limit = reply.text, reply.events, settings["max_tool_response_length"]
-    if len(text) > limit:
+    if limit and len(text) > limit:
         text = TRUNCATIONS[settings["tool_response_truncate_side"]](text, limit)
         events += ("truncated_replies",)
     return Reply(text.encode(errors="replace").decode(), reply.reward, events)

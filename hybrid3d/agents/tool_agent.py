@@ -36,7 +36,8 @@ class ToolAgentLoop(AgentLoopBase):
             if limits_reached(limits, answers, replies) or len(ids) >= episode.max_tokens:
                 break
             content, calls, broken = self.find_calls(turn.token_ids, schemas)
-            calls, dropped = calls[: limits.max_parallel_calls], calls[limits.max_parallel_calls :]
+            most = limits.max_parallel_calls or len(calls)
+            calls, dropped = calls[:most], calls[most:]
             episode.events.update(broken_calls=broken, dropped_calls=len(dropped))
             if not calls:
                 break

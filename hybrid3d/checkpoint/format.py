@@ -17,7 +17,7 @@ from torch import Tensor
 from hybrid3d.data.order import Position
 from hybrid3d.errors import InputError
 from hybrid3d.models.hf_config import read_json
-from hybrid3d.models.hub import SIDE_FILES
+from hybrid3d.models.hub import NAMED_TEMPLATES, SIDE_FILES
 from hybrid3d.models.lora import LoraConfig
 from hybrid3d.models.pieces import Region
 from hybrid3d.models.tensor_files import TensorFiles
@@ -104,6 +104,8 @@ def copy_side_files(source: Path, target: Path) -> None:
     for path in (path for pattern in SIDE_FILES for path in source.glob(pattern)):
         if not path.name.endswith(".index.json"):
             shutil.copyfile(path, target / path.name)
+    if (source / NAMED_TEMPLATES).is_dir():
+        shutil.copytree(source / NAMED_TEMPLATES, target / NAMED_TEMPLATES, dirs_exist_ok=True)
 
 
 def read_summary(folder: Path) -> Summary:

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -49,10 +49,15 @@ class Saver:
     """Saves checkpoints and prunes old ones. All ranks must call each public method together."""
 
     def __init__(
-        self, world: World, background: bool = False, keep: int = 0, template: str | None = None
+        self,
+        world: World,
+        background: bool = False,
+        keep: int = 0,
+        write_chat: Callable[[Path], None] | None = None,
     ) -> None:
+        """`write_chat` puts the run's template and stop tokens into a copy of the actor's files."""
         self._world, self._background, self._keep = world, background, keep
-        self._template = template
+        self._write_chat = write_chat
         self._thread = ThreadPoolExecutor(1, initializer=world.watchdog.follow_this_thread)
         self._writing: Future[Written | str] | None = None
 
@@ -140,10 +145,10 @@ class Saver:
             checkpoint.copy_side_files(role.folder, own / "huggingface")
             if read_json(path := own / "huggingface/config.json") != role.model.config:
                 path.write_text(json.dumps(role.model.config, indent=2))  # It has overrides.
-            if self._template and role.name == "actor":
-                (own / "huggingface/chat_template.jinja").write_text(self._template, "utf-8")
-            for path in (own / "huggingface").iterdir():
-                sums[f"huggingface/{path.name}"] = checkpoint.checksum(path)
+            if self._write_chat and role.name == "actor":
+                self._write_chat(own / "huggingface")
+            for path in filter(Path.is_file, (own / "huggingface").rglob("*")):
+                sums[str(path.relative_to(own))] = checkpoint.checksum(path)
             (own / "index.json").write_text(json.dumps({"pieces": pieces, "crc32": sums}))
         if self._pending:
             sums = _checksums_in(rollouts.FOLDER, written)

@@ -9,7 +9,7 @@ from hybrid3d.config.limits import MAX_RESPONSES, shorten
 from hybrid3d.config.schema import Config, Trained
 from hybrid3d.errors import InputError
 
-TOOL_CALL_FORMATS = "hermes", "qwen3_coder"
+TOOL_CALL_FORMATS = "auto", "hermes", "qwen3_coder"
 
 
 def contradictions(config: Config) -> list[str]:

@@ -55,7 +55,9 @@ def _sft_settings(config: Config) -> dict[str, Any]:
 
     As in verl, the last step is always saved and validated.
     """
-    never = (name for name in ("save_freq", "test_freq") if getattr(config.trainer, name) < 1)
+    never = (
+        name for name in ("save_freq", "test_freq") if (getattr(config.trainer, name) or 0) < 1
+    )
     return {
         **{f"trainer.{name}": MAX_COUNT for name in never},
         "algorithm.adv_estimator": "grpo",  # which needs no critic

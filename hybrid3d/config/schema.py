@@ -461,18 +461,26 @@ class MultiTurn(Section):
     tool_config_path: str | None = key(None, "A YAML file that lists tools, as in verl.")
     function_tool_path: str | None = key(None, "A Python file of functions under `@function_tool`.")
     mcp_config_path: str | None = key(None, "A JSON file that lists `mcpServers`.")
-    format: str = key("hermes", "How the model writes a tool call: `hermes` or `qwen3_coder`.")
+    format: str = key(
+        "auto", "[How the model writes a call](models.md#chat-formats); `auto` asks the template."
+    )
     max_assistant_turns: int | None = key(
         None, "The model's turns in an episode; null is no limit.", ge=0, le=MAX_COUNT
     )
     max_user_turns: int | None = key(
         None, "Rounds of replies in an episode; null is no limit.", ge=0, le=MAX_COUNT
     )
-    max_parallel_calls: int = key(
-        1, "Calls that are run from one turn; the rest are dropped.", ge=1, le=MAX_COUNT
+    max_parallel_calls: int | None = key(
+        None,
+        "Calls that are run from one turn; the rest get an error as their reply. Null is no limit.",
+        ge=1,
+        le=MAX_COUNT,
     )
-    max_tool_response_length: int = key(
-        256, "A tool's reply is cut to this many characters.", ge=1, le=MAX_TOKENS
+    max_tool_response_length: int | None = key(
+        None,
+        "A tool's reply is cut to this many characters; null cuts it only to fit the episode.",
+        ge=1,
+        le=MAX_TOKENS,
     )
     tool_response_truncate_side: Literal["left", "right", "middle"] = key(
         "middle", "The part of a long reply that is cut out."
@@ -883,8 +891,11 @@ class Trainer(Section):
     test_freq: int = key(
         -1, "Validate every so many steps and at the end; -1 is never.", ge=-1, le=MAX_COUNT
     )
-    save_freq: int = key(
-        -1, "Save every so many steps and at the end; -1 is never.", ge=-1, le=MAX_COUNT
+    save_freq: int | None = key(
+        None,
+        "Save every so many steps and at the end; null is every 30 minutes, and -1 is never.",
+        ge=-1,
+        le=MAX_COUNT,
     )
     max_actor_ckpt_to_keep: int | None = key(
         None,

@@ -13,6 +13,7 @@ from hybrid3d.parallel_state.store import connect, share_answer
 
 WEIGHTS = "*.safetensors"
 SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+NAMED_TEMPLATES = "additional_chat_templates"  # a subfolder, with such files as tool_use.jinja
 SUMMARY, ACTORS_FILES = "checkpoint.json", Path("actor/huggingface")  # in a checkpoint
 TIMEOUT_S = 30  # for an answer of the Hub; a download may take any time while bytes arrive
 

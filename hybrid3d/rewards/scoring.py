@@ -10,8 +10,6 @@ from itertools import groupby
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from hybrid3d.batch.trajectory import Reward, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.errors import RunError, StepError
@@ -71,20 +69,18 @@ class Scorer:
         config: Config,
         pool: RewardPool,
         model: RewardModel | None,
-        decode: Callable[[list[np.ndarray]], list[str]],
+        read: Callable[[Sequence[Trajectory]], None],
         world: World,
     ) -> None:
         self._config, self._has_rule = config.reward, config.needs_rule_reward
         self._arguments = partial(reward_arguments, config)
         self._on_failure = config.rollout.agent.on_failure
-        self._pool, self._model, self._decode, self._world = pool, model, decode, world
+        self._pool, self._model, self._read, self._world = pool, model, read, world
         self._calls: WeakKeyDictionary[Trajectory, Future[Any]] = WeakKeyDictionary()
 
     def begin(self, trajectories: Sequence[Trajectory]) -> None:
         """Decode finished trajectories, and start the reward function on them in the background."""
-        plain = [each for each in trajectories if not each.episode]  # An episode has its text.
-        for each, text in zip(plain, self._decode([t.tokens.ids for t in plain]), strict=True):
-            each.text = text
+        self._read(trajectories)
         if self._has_rule and not self._pool.batch_form:
             for each in filter(_needs_scoring, trajectories):
                 arguments = self._arguments(each, each.text, each.extra_fields)

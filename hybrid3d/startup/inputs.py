@@ -6,11 +6,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from hybrid3d.agents.runner import Runner
+from hybrid3d.chat.format import ChatFormat
 from hybrid3d.checkpoint.weights import open_weights
 from hybrid3d.config.keys import path_key
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import NO_AGENTS, Prompt
-from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
+from hybrid3d.data.tokenizer import load_tokenizer, read_chat_template, stop_ids
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.roles import model_path
@@ -30,7 +31,8 @@ class Inputs(NamedTuple):
     """The tokenizers, the prompts and the agents of a job."""
 
     tokenizer: Any
-    reward_tokenizer: Any  # None without a reward model
+    chat: ChatFormat
+    reward_chat: Any  # None without a reward model
     feed: PromptFeed
     stop_ids: list[int]
     agents: Runner | None  # on the first rank of each generation replica
@@ -42,9 +44,10 @@ def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> I
     tokenizer = load_tokenizer(
         job.actor.folder, model.trust_remote_code, model.custom_chat_template
     )
+    chat = ChatFormat(tokenizer, read_chat_template(model.custom_chat_template))
     if not config.generates:
         feed = PromptFeed(config, tokenizer, job.actor.model.vocab_size, world)
-        return Inputs(tokenizer, None, feed, [], None)
+        return Inputs(tokenizer, chat, None, feed, [], None)
     _check_teachers_vocabulary(job, tokenizer)
     stops, vocab_size = stop_ids(job.actor.folder, tokenizer), job.actor.model.vocab_size
     if unknown := [token for token in config.rollout.stop_token_ids if token >= vocab_size]:
@@ -58,7 +61,7 @@ def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> I
     if judge := job.roles.get("reward_model"):
         trusted = config.reward.reward_model.trust_remote_code
         feed.check_each(prompt_check(reward_tokenizer := load_tokenizer(judge.folder, trusted)))
-    return Inputs(tokenizer, reward_tokenizer, feed, stops, runner)
+    return Inputs(tokenizer, chat, reward_tokenizer, feed, stops, runner)
 
 
 def _load_agents(

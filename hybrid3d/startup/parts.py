@@ -7,10 +7,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hybrid3d.chat.format import ChatFormat
 from hybrid3d.checkpoint.format import KINDS, Adapters, Summary, checkpoint_files, read_summary
 from hybrid3d.checkpoint.weights import MergedFiles, describe_adapters
 from hybrid3d.data.feed import PromptFeed
-from hybrid3d.data.tokenizer import batch_decoder
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, sequences_at_once
 from hybrid3d.job.summary import summarize
@@ -18,6 +18,7 @@ from hybrid3d.models.peft_folder import adapter_files
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.model import RewardModel
 from hybrid3d.rewards.pool import RewardPool
+from hybrid3d.rewards.responses import ResponseReader
 from hybrid3d.rewards.scoring import Scorer
 from hybrid3d.rollout.collector import Collector
 from hybrid3d.startup.inputs import Inputs, find_weights, read_inputs
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 class Parts(NamedTuple):
     """The components of a `Session`, and the summary of the checkpoint that it loaded, if any."""
 
-    tokenizer: Any
+    chat: ChatFormat
     feed: PromptFeed
     engines: "Engines"
     learners: dict[str, Learner]  # by role
@@ -89,7 +90,7 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
             learner.steps_done = loaded.schedule_steps[name]
         log.info(f"resumed from {start}")
     clear_output(job, world, start, loaded.step if loaded else 0)
-    parts = Parts(inputs.tokenizer, feed, engines, learners, loaded, adapters)
+    parts = Parts(inputs.chat, feed, engines, learners, loaded, adapters)
     if not pool:
         return parts
     scorer = _scorer(job, world, pool, inputs, engines)
@@ -119,7 +120,7 @@ def open_for_generation(
     scorer = _scorer(job, world, pool, inputs, engines)
     collector = Collector(job.config, engines.replicas, scorer)
     loaded = read_summary(checkpoint) if checkpoint else None
-    return Parts(inputs.tokenizer, inputs.feed, engines, {}, loaded, None, scorer, collector)
+    return Parts(inputs.chat, inputs.feed, engines, {}, loaded, None, scorer, collector)
 
 
 def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool | None:
@@ -154,5 +155,5 @@ def _scorer(job: Job, world: World, pool: RewardPool, inputs: Inputs, engines: "
     model = None
     if engine := engines.frozen.get("reward_model"):
         limit = job.config.reward.reward_model.max_length
-        model = RewardModel(engine, inputs.reward_tokenizer, limit)
-    return Scorer(job.config, pool, model, batch_decoder(inputs.tokenizer), world)
+        model = RewardModel(engine, inputs.reward_chat, limit)
+    return Scorer(job.config, pool, model, ResponseReader(inputs.chat, job.config).read, world)

@@ -1,0 +1,1 @@
+"""All that a model family's text looks like: its template, turns, calls and reasoning."""
