@@ -5,4 +5,13 @@ set -euo pipefail
 # shellcheck source=scripts/setup.sh
 . "$(dirname "$0")/setup.sh"
 cd "$root"
+
+# The tests read the real chat templates in TRL's wheel, and compare with the renderers package.
+# These need none of their dependencies, and stay off the import path.
+packages=(trl==1.21.0 renderers==0.1.12 prime-pydantic-config==0.4.3)
+if [ "$(cat "$venv/test-packages/installed.txt" 2>/dev/null)" != "${packages[*]}" ]; then
+  uv pip install --quiet --python "$venv/bin/python" --no-deps --target "$venv/test-packages" \
+    "${packages[@]}"
+  echo "${packages[*]}" > "$venv/test-packages/installed.txt"
+fi
 exec python -m pytest "$@"

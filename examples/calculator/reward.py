@@ -4,6 +4,6 @@ import re
 from typing import Any
 
 
-def compute_score(solution_str: str, ground_truth: str, **_: Any) -> float:
-    last_turn = solution_str.rpartition("assistant\n")[2]
+def compute_score(ground_truth: str, extra_info: dict[str, Any], **_: Any) -> float:
+    last_turn = extra_info["response_messages"][-1]["content"]
     return float(re.findall(r"[0-9]+", last_turn.replace(",", ""))[-1:] == [ground_truth])

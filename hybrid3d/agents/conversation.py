@@ -1,18 +1,19 @@
 """Answers an episode's chat completion requests, and records them as sequences to train on."""
 
 import asyncio
+import json
 from typing import Any, Literal, NamedTuple
-from uuid import uuid4
 
 from pydantic import BaseModel
 
 from hybrid3d.agents.episode import Episode, LimitReached
 from hybrid3d.agents.loops import AgentLoopOutput
-from hybrid3d.agents.parsers import FunctionCall, parse
 from hybrid3d.agents.replies import warn_once
 from hybrid3d.agents.tool_agent import limits_reached
+from hybrid3d.chat.messages import REASONING, Call, Message, calls_of, join_parts, standard_messages
+from hybrid3d.chat.spelling import with_thought
 from hybrid3d.config.schema import MultiTurn, StopStrings
-from hybrid3d.data.messages import Message, join_parts, read_messages, with_parsed_arguments
+from hybrid3d.data.messages import read_messages
 
 SAMPLING = [
     "temperature",
@@ -75,16 +76,20 @@ class _Sampled(NamedTuple):
 
 def _gist(message: Message) -> Any:
     """Return what a message says, without the fields that clients add or drop when they echo it."""
-    calls = [call.get("function", call) for call in message.get("tool_calls") or []]
+    calls = [call["function"] for call in calls_of(message)]
     content = (message.get("content") or "").strip()
-    return message["role"], content, [(call.get("name"), call.get("arguments")) for call in calls]
+    return message["role"], content, [(call["name"], call.get("arguments")) for call in calls]
 
 
-def _for_the_template(message: Message) -> Message:
-    """Return one of the API's messages in the form that chat templates expect."""
-    plain = {key: value for key, value in message.items() if key != "tool_calls" or value}
-    plain |= {"role": "system"} if message["role"] == "developer" else {}
-    return with_parsed_arguments(plain) | {"content": plain.get("content") or ""}
+def _standard(messages: list[Message]) -> list[Message]:
+    """Return the API's messages in the form that `ChatFormat` takes."""
+    standard = standard_messages("the request", list(map(join_parts, messages)))
+    return [each | {"role": "system"} if each["role"] == "developer" else each for each in standard]
+
+
+def _for_the_client(call: Call) -> Call:
+    arguments = json.dumps(call["function"]["arguments"])
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 class Conversation:
@@ -111,17 +116,19 @@ class Conversation:
 
     async def _answer(self, request: Request) -> _Sampled:
         episode, chat, tools = self._episode, self._episode.chat, request.tools or None
-        read = join_parts(read_messages("the request", dict(request), "messages", False))
-        messages = [_for_the_template(message) for message in read]
+        if tools and request.tool_choice != "none":
+            chat.require_calls()
+        messages = _standard(read_messages("the request", dict(request), "messages", False))
         said = [_gist(message) for message in messages]
         options = self._sampling(request)
-        if earlier := self._extended_by(said, tools):
-            between = chat.after_turn(earlier.ids[-1], messages[len(earlier.said) :], tools)
-            prompt, ids, mask = (
-                earlier.prompt,
-                earlier.ids + between,
-                earlier.mask + [0] * len(between),
+        if earlier := self._extended_by(messages, said, tools):
+            known = len(earlier.said)
+            prompt = earlier.prompt
+            between = episode.transcript.after_turn(
+                prompt + earlier.ids, messages[:known], messages[known:], tools
             )
+            ids = earlier.ids + between
+            mask = earlier.mask + [0] * len(between)
         else:
             prompt, ids, mask = chat.start(messages, tools, own=episode.prompt.messages), [], []
         try:
@@ -130,11 +137,9 @@ class Conversation:
             self.refusal = str(error)
             raise
         text, new = chat.text(turn.token_ids), turn.token_ids
-        message, events = self._message(
-            text, [*episode.stop_strings, *(request.stop or [])], request
-        )
+        message, events = self._message(prompt + ids, new, request)
         reason = "tool_calls" if "tool_calls" in message else turn.extra_fields["finish_reason"]
-        said.append(_gist(_for_the_template(message)))
+        said.append(_gist(*_standard([message])))
         sequence = _Sequence(tools, said, prompt, ids + new, mask + [1] * len(new))
         completion = Completion(message, reason, len(prompt + ids), len(new))
         return _Sampled(completion, earlier, sequence, text, events)
@@ -149,12 +154,20 @@ class Conversation:
         self._sequences, self.last_answer = [*others, sequence], sampled.text
         self._episode.events.update(sampled.events)
 
-    def _extended_by(self, said: list[Any], tools: Any) -> _Sequence | None:
+    def _extended_by(
+        self, messages: list[Message], said: list[Any], tools: Any
+    ) -> _Sequence | None:
+        """Return the sequence that these messages go on from, whose gists are `said`."""
         for each in reversed(self._sequences):
-            more = said[len(each.said) :]
-            only_replies = more and all(role != "assistant" for role, *_ in more)
-            same_start = each.tools == tools and said[: len(each.said)] == each.said
-            if same_start and only_replies:
+            known = len(each.said)
+            roles = {message["role"] for message in messages[known:]}
+            same_start = each.tools == tools and said[:known] == each.said
+            if not (same_start and roles) or "assistant" in roles:
+                continue
+            chat = self._episode.chat
+            if roles == {"tool"} or not chat.rewrites_prompt(
+                messages[:known], messages[known:], tools
+            ):
                 return each
         return None
 
@@ -173,25 +186,35 @@ class Conversation:
         return options | {"stop": request.stop, "max_new_tokens": most}
 
     def _message(
-        self, text: str, stops: list[str], request: Request
+        self, context: list[int], turn: list[int], request: Request
     ) -> tuple[Message, dict[str, int]]:
         """Return a sampled turn as the API's message, without a stop string, and its events."""
-        calls, events = list[FunctionCall](), {}
-        if request.tools and request.tool_choice != "none":
-            text, calls, broken = parse(text, self._config.format, request.tools)
-            kept = calls[:1] if request.parallel_tool_calls is False else calls
-            events = {"tool_calls": len(kept), "dropped_calls": len(calls) - len(kept)}
-            calls, events = kept, events | {"broken_calls": broken}
-        for stop in stops:
-            text = text.partition(stop)[0]
-        if not calls:
-            return {"role": "assistant", "content": text}, events
-        tool_calls = [
-            {"id": f"call_{uuid4().hex[:24]}", "type": "function", "function": call.model_dump()}
-            for call in calls
-        ]
-        message = {"role": "assistant", "content": text.strip() or None, "tool_calls": tool_calls}
-        return message, events
+        episode = self._episode
+        may_call = bool(request.tools) and request.tool_choice != "none"
+        parsed = episode.transcript.read(context, turn, request.tools)
+        calls = parsed.calls if may_call else []
+        message: Message = {"role": "assistant", "content": parsed.content}
+        if len(calls) < len(parsed.calls) or not (calls or episode.chat.knows_reasoning):
+            message["content"] = episode.chat.text(turn)  # The agent reads the turn itself.
+        elif parsed.reasoning and episode.chat.knows_reasoning:
+            message[REASONING] = parsed.reasoning
+        elif parsed.reasoning:
+            message["content"] = with_thought(parsed.reasoning, parsed.content)
+        for stop in [*episode.stop_strings, *(request.stop or [])]:
+            message["content"] = message["content"].partition(stop)[0]
+        if not may_call:
+            return message, {}
+        if request.parallel_tool_calls is False:
+            calls = calls[:1]
+        if calls:
+            message["content"] = message["content"].strip() or None
+            message["tool_calls"] = list(map(_for_the_client, calls))
+        dropped = len(parsed.calls) - len(calls)
+        return message, {
+            "tool_calls": len(calls),
+            "dropped_calls": dropped,
+            "broken_calls": parsed.broken,
+        }
 
     def outputs(self) -> list[AgentLoopOutput]:
         turns = self.answers + self.replies + 1

@@ -11,13 +11,14 @@ from uuid import uuid4
 import numpy as np
 from pydantic import BaseModel, Field
 
-from hybrid3d.agents.chat import Chat
 from hybrid3d.agents.loops import TokenOutput
 from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.replies import Reply, warn_once
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
+from hybrid3d.agents.transcript import Transcript
 from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import Config
 from hybrid3d.config.schema import StopStrings
 from hybrid3d.data.prompts import selected_tools
@@ -56,17 +57,16 @@ class Episode:
         self,
         slot: Trajectory,
         config: Config,
-        chat: Chat,
+        chat: ChatFormat,
         toolbox: Toolbox,
         vocab_size: int,
         sample: Callable[[Trajectory], Awaitable[None]],
     ) -> None:
-        self.id, self.chat, self.prompt, self._sampling = (
-            uuid4().hex,
-            chat,
-            slot.prompt,
-            slot.sampling,
-        )
+        self.id = uuid4().hex
+        self.chat = chat
+        self.transcript = Transcript(chat)
+        self.prompt = slot.prompt
+        self._sampling = slot.sampling
         self._config, self._toolbox, self._vocab_size = config.rollout, toolbox, vocab_size
         self._sample, self.max_tokens = sample, slot.sampling.max_tokens
         self.turns: list[Trajectory] = []  # each has a turn's context as its prompt
@@ -93,7 +93,7 @@ class Episode:
         """Return the ids of the row's messages, with these tools described in them."""
         if self.prompt.agent == "tool_agent":  # They were checked and truncated with the data.
             return self.prompt.ids.tolist()
-        return self.chat.start(self.prompt.messages, schemas)
+        return self.chat.start(self.prompt.messages, schemas, own=self.prompt.messages)
 
     async def generate(
         self,

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from hybrid3d.agents.chat import Tools
-from hybrid3d.data.messages import Message
+from hybrid3d.chat.messages import Message, Tools
 
 Loop = TypeVar("Loop", bound=type)
 
@@ -130,8 +129,7 @@ class AgentLoopBase:
         """Append the messages that `new_messages` has after `old_messages`, with a mask of 0."""
         if new_messages[: len(old_messages)] != old_messages:
             raise ValueError("new_messages must begin with old_messages")
-        more = self.server_manager.chat.after_turn(
-            ids[-1], new_messages[len(old_messages) :], tools
-        )
+        added = new_messages[len(old_messages) :]
+        more = self.server_manager.transcript.after_turn(ids, old_messages, added, tools)
         merged = None if logprobs is None else [*logprobs, *[0.0] * len(more)]
         return SimpleNamespace(token_ids=[*ids, *more]), [*mask, *[0] * len(more)], merged

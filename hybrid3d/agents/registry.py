@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.agents import verl_names
-from hybrid3d.agents.chat import Chat
 from hybrid3d.agents.loops import REGISTERED
 from hybrid3d.agents.tool_agent import ToolAgentLoop
+from hybrid3d.chat.format import FORMAT_KEY, ChatFormat
 from hybrid3d.config.schema import Rollout
 from hybrid3d.config.yaml_file import read_yaml_value
 from hybrid3d.data.prompts import AGENT_FUNCTION, SINGLE_TURN, Agents
@@ -52,7 +52,7 @@ def load_agent_function(name: str) -> Callable[..., Any]:
 
 
 def check_agents(
-    config: Rollout, loops: Collection[str], tools: Mapping[str, dict[str, Any]], chat: Chat
+    config: Rollout, loops: Collection[str], tools: Mapping[str, dict[str, Any]], chat: ChatFormat
 ) -> Agents:
     """Return what rows may ask for, or raise if the config or the chat template cannot work."""
     default = AGENT_FUNCTION if config.agent.function else config.agent.default_agent_loop
@@ -60,12 +60,25 @@ def check_agents(
     if default not in (None, SINGLE_TURN, *names):
         known = ", ".join([SINGLE_TURN, *names])
         raise InputError(f"{SECTION}.default_agent_loop={default!r:.200} is not one of {known}")
-    if schemas := list(tools.values()):
-        question = [{"role": "user", "content": "?"}]
-        chat.after_turn(0, [{"role": "tool", "content": "a reply"}], schemas)
-        if chat.start(question, schemas) == chat.start(question):
-            log.warning(
-                "the chat template does not describe tools, so the model knows only the calls "
-                "that the prompts show; docs/agents.md has an example"
-            )
+    if tools:
+        _check_the_template_takes(list(tools.values()), chat)
     return Agents(default or SINGLE_TURN, names, tools)
+
+
+def _check_the_template_takes(schemas: list[dict[str, Any]], chat: ChatFormat) -> None:
+    """Raise unless an episode can describe these tools, read a call, and show its reply."""
+    chat.require_calls()
+    question = [{"role": "user", "content": "?"}]
+    chat.after_turn(0, question, [{"role": "tool", "content": "a reply"}], schemas)
+    if not chat.describes_tools:
+        log.warning(
+            "the chat template does not describe tools, so the model knows only the calls "
+            "that the prompts show; docs/agents.md has an example"
+        )
+    elif not chat.writes_calls:
+        log.warning(
+            f"the chat template writes no calls, so it cannot prove their format; they are read as "
+            f"{chat.call_format}, which {FORMAT_KEY} can change"
+        )
+    if chat.reply_notice:
+        log.warning(chat.reply_notice)

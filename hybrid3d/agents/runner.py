@@ -20,7 +20,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from hybrid3d.agents.assembly import assemble, cache_hits, outputs_of
-from hybrid3d.agents.chat import Chat
 from hybrid3d.agents.episode import Episode
 from hybrid3d.agents.loops import AgentLoopOutput, Keys
 from hybrid3d.agents.parsers import FunctionCall
@@ -29,11 +28,13 @@ from hybrid3d.agents.replies import Reply, warn_once
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.batch.trajectory import EpisodeFacts, Trajectory
+from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import AGENT_FUNCTION, Prompt
 from hybrid3d.data.tokenizer import decoder
 from hybrid3d.errors import Failure, RunError, describe_exception
 from hybrid3d.rewards.builtin import why_unscorable
+from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 from hybrid3d.rewards.results import to_details, valid_text
 
 CLOSE_TIMEOUT_S, BLOCKED_WARNING_S = 10, 30
@@ -60,16 +61,13 @@ T = TypeVar("T")
 class Runner:
     """Starts episodes, and reports their turns and results. Only the main thread may call it."""
 
-    def __init__(
-        self, config: Config, tokenizer: Any, stop_ids: list[int], vocab_size: int
-    ) -> None:
+    def __init__(self, config: Config, chat: ChatFormat, vocab_size: int) -> None:
         """Load the user's loops and tools, or raise an InputError."""
         self._config, self._vocab_size, agent = config, vocab_size, config.rollout.agent
         self.loops = load_loops(agent.agent_loop_config_path)
         self._function = load_agent_function(agent.function) if agent.function else None
-        tokenizer = deepcopy(tokenizer)  # A fast tokenizer refuses changes from two threads.
-        self._chat = Chat(tokenizer, config.data.apply_chat_template_kwargs, stop_ids)
-        self._decode, self._keys = decoder(tokenizer), _verl_config(config)
+        self._chat = deepcopy(chat)  # A fast tokenizer refuses changes from two threads.
+        self._decode, self._keys = decoder(self._chat.tokenizer), _verl_config(config)
         self._events: SimpleQueue[Turn | Ended] = SimpleQueue()
         self._running: dict[Trajectory, Future[None]] = {}
         self._endpoint: Any = None
@@ -228,7 +226,8 @@ class Runner:
         if result.text is None:
             result.text = self._decode(np.array(last.response_ids[: episode.max_tokens], np.int32))
         result.finish_reason = "length" if episode.reached_limit else "stop"
-        result.extra_fields = last.extra_fields
+        messages = episode.transcript.messages(outputs)
+        result.extra_fields = {RESPONSE_MESSAGES: messages} | last.extra_fields
         result.episode = EpisodeFacts(
             last.num_turns,
             dict(episode.events) | cache_hits(turns),

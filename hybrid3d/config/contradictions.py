@@ -9,7 +9,10 @@ from hybrid3d.config.limits import MAX_RESPONSES, shorten
 from hybrid3d.config.schema import Config, Trained
 from hybrid3d.errors import InputError
 
-TOOL_CALL_FORMATS = "auto", "hermes", "qwen3_coder"
+TOOL_CALL_FORMATS = [
+    *("auto", "hermes", "qwen3_coder", "glm", "gpt-oss", "mistral"),
+    *("deepseek_v3", "deepseek_v31", "kimi", "olmo3", "llama3_json"),
+]
 
 
 def contradictions(config: Config) -> list[str]:
@@ -55,7 +58,7 @@ def _generation(config: Config) -> Iterator[str]:
     if rollout.has_agents and rollout.multi_turn.format not in TOOL_CALL_FORMATS:
         yield (
             f"{ROLLOUT}.multi_turn.format={shorten(rollout.multi_turn.format)}: hybrid3d supports "
-            f"only {' and '.join(TOOL_CALL_FORMATS)}"
+            f"only {', '.join(TOOL_CALL_FORMATS)}"
         )
 
 

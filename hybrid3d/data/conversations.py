@@ -2,157 +2,201 @@
 
 import json
 import logging
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from tqdm import tqdm
 
+from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.labels import Answer, Labelled, Labeller, label
+from hybrid3d.chat.messages import REASONING, Message, standard_messages
 from hybrid3d.config.schema import Data
 from hybrid3d.data.limits import json_errors
-from hybrid3d.data.messages import read_messages, texts, with_parsed_arguments, without_nulls
-from hybrid3d.data.prompts import (
-    MAX_CHARACTERS_PER_TOKEN,
-    TRUNCATIONS,
-    Labelled,
-    Prompt,
-    read_prompts,
-)
-from hybrid3d.data.template import ChatTemplate, contains
+from hybrid3d.data.marks import MARKS, refuse_marked_parts, says_to_train, with_the_rows_marks
+from hybrid3d.data.messages import read_messages, without_nulls
+from hybrid3d.data.prompts import MAX_CHARACTERS_PER_TOKEN, TRUNCATIONS, Prompt, read_prompts
 from hybrid3d.errors import InputError
 
 log = logging.getLogger(__name__)
 
-Turn = tuple[str, str]  # the text before an assistant's message, and the text up to its end
+ROLES = "system", "developer", "user", "assistant", "tool"
+FIELDS = {"role", "content", REASONING, "tool_calls", "tool_call_id", "name", *MARKS}
+# Other trainers put these columns into the conversation.
+UNREAD_COLUMNS = "system", "documents", "weight"
+PROGRESS_DELAY_S = 30
+
+
+def _stop(error: InputError) -> None:
+    raise error
 
 
 def load_conversations(
-    files: list[str], max_samples: int, config: Data, tokenizer: Any, vocab_size: int
+    files: list[str],
+    max_samples: int,
+    config: Data,
+    chat: ChatFormat,
+    vocab_size: int,
+    refuse: Callable[[InputError], None] = _stop,
 ) -> list[Prompt]:
-    """Read, template and tokenize the files' rows, or `max_samples` of them."""
+    """Read, template and tokenize the files' rows, or `max_samples` of them.
+
+    `refuse` gets the error of each row that cannot be trained as it is.
+    """
+    reader = _Reader(config, chat, vocab_size)
 
     def parse(where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt:
-        messages = read_messages(where, row, config.messages_key, parquet, "data.messages_key")
-        options = _template_options(where, row, config, parquet)
-        return Prompt(
-            where, list(map(with_parsed_arguments, messages)), "", None, options, row=index
-        )
+        try:
+            messages, options = reader.conversation(where, row, parquet)
+        except InputError as error:
+            refuse(error)
+            messages, options = [], {}
+        return Prompt(where, messages, "", None, options, row=index)
 
-    template, kept = ChatTemplate(tokenizer, config.apply_chat_template_kwargs), []
-    for row in (rows := read_prompts(files, max_samples, config, parse)):
-        sequences = [_labelled(turns, tokenizer) for turns in _sequences(row, template, config)]
-        if any(each.ids.max() >= vocab_size for each in sequences):
-            raise InputError(f"{row.where}: the conversation has ids that the model lacks")
-        if labelled := _within_the_limit(row.where, sequences, config):
-            kept.append(row._replace(labelled=labelled))
-    if with_tools := next((row for row in rows if "tools" in row.extra_info), None):
-        where, messages, tools = (
-            with_tools.where,
-            with_tools.messages,
-            with_tools.extra_info["tools"],
-        )
-        if template.render(where, messages, tools) == template.render(where, messages):
-            log.warning(
-                f"no effect (the chat template does not describe tools): {config.tools_key}"
-            )
-    note = f"{len(rows) - len(kept)} of {len(rows)} rows do not fit data.max_length"
-    if rows and not kept:
-        raise InputError(f"{', '.join(files)}: {note}")
-    if len(kept) < len(rows):
-        log.warning(f"{', '.join(files)}: {note}, and are left out")
+    rows = [row for row in read_prompts(files, max_samples, config, parse) if row.messages]
+    kept = []
+    too_long = 0
+    for row in tqdm(rows, "tokenizing", delay=PROGRESS_DELAY_S, mininterval=PROGRESS_DELAY_S):
+        try:
+            if labelled := reader.labelled(row):
+                kept.append(row._replace(labelled=labelled))
+            else:
+                too_long += 1
+        except InputError as error:
+            refuse(error)
+    for notice, count in reader.notices.items():
+        log.warning(f"{', '.join(files)}: {notice} ({count} of {len(rows)} rows)")
+    note = f"{', '.join(files)}: {too_long} of {len(rows)} rows do not fit data.max_length"
+    if too_long and too_long == len(rows):
+        raise InputError(note)
+    if too_long:
+        log.warning(f"{note}, and are left out")
     return kept
 
 
-def _template_options(
-    where: str, row: dict[str, Any], config: Data, parquet: bool
-) -> dict[str, Any]:
-    tools, thinking = row.get(config.tools_key), row.get(config.enable_thinking_key)
-    if tools and isinstance(tools, str):
-        with json_errors(f"{where}: {config.tools_key}"):
-            tools = json.loads(tools)
-    if tools and not (isinstance(tools, list) and all(isinstance(t, dict) for t in tools)):
-        raise InputError(f"{where}: {config.tools_key} must be a list of the tools' schemas")
-    if thinking not in (None, True, False):
-        raise InputError(f"{where}: {config.enable_thinking_key} must be true or false")
-    options = {"tools": without_nulls(tools) if parquet else tools} if tools else {}
-    return options | ({} if thinking is None else {"enable_thinking": bool(thinking)})
+class _Reader:
+    """Reads rows, and counts in `notices` those with something that the model does not get."""
 
+    def __init__(self, config: Data, chat: ChatFormat, vocab_size: int) -> None:
+        self._config = config
+        self._chat = chat
+        self._vocab_size = vocab_size
+        self.notices: Counter[str] = Counter()
 
-def _sequences(row: Prompt, template: ChatTemplate, config: Data) -> list[list[Turn]]:
-    """Group a row's assistant messages into sequences, each with the context it would generate in.
+    def conversation(
+        self, where: str, row: dict[str, Any], parquet: bool
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """Return a row's messages in the standard form, and its options for the template."""
+        column = self._config.messages_key
+        if row.get(column) is None and row.get("completion") is not None:  # TRL's rows
+            prompt = read_messages(where, row, "prompt", parquet, "beside completion")
+            messages = [_as_context(message) for message in prompt]
+            column = "completion"
+            messages += read_messages(where, row, column, parquet, "beside prompt", "assistant")
+        else:
+            messages = read_messages(where, row, column, parquet, "data.messages_key")
+        refuse_marked_parts(where, row[column])
+        unread = (name for name in UNREAD_COLUMNS if row.get(name) not in (None, ""))
+        for name in (
+            name for name in unread if not (name in MARKS and isinstance(row[name], list))
+        ):
+            self.notices[f"no effect (SFT does not read it): the column {name}"] += 1
+        messages = with_the_rows_marks(where, row, standard_messages(where, messages))
+        return messages, self._template_options(where, row, parquet)
 
-    A new sequence begins where the template rewrites earlier turns, as Qwen3's drops reasoning.
-    """
-    sequences: list[list[Turn]] = []
-    places = [i for i, message in enumerate(row.messages) if message["role"] == "assistant"]
-    if not places or places[0] == 0:
-        raise InputError(f"{row.where}: a conversation needs an assistant's message after another")
-    for index in places:
-        chats = {True: row.messages[:index], False: row.messages[: index + 1]}
-        before, whole = (
-            template.render(row.where, chat, add_generation_prompt=prompted, **row.extra_info)
-            for prompted, chat in chats.items()
-        )
-        if len(whole) > config.max_length * MAX_CHARACTERS_PER_TOKEN and _refuses_long_rows(config):
-            raise _too_long(row.where, config)
-        if not all(contains(whole, part) for part in _reasoning(row.messages[index])):
-            raise InputError(
-                f"{row.where}: the chat template leaves out the reasoning of message {index + 1}; "
-                "give one that keeps it as model.custom_chat_template"
-            )
-        if not whole.startswith(before) and not config.ignore_input_ids_mismatch:
-            raise InputError(
-                f"{row.where}: the chat template does not begin message {index + 1} with its "
-                "generation prompt; data.ignore_input_ids_mismatch=true trains from where they part"
-            )
-        if not (sequences and before.startswith(sequences[-1][-1][1])):
-            sequences.append([])
-        sequences[-1].append((before, whole))
-    return sequences
+    def _template_options(self, where: str, row: dict[str, Any], parquet: bool) -> dict[str, Any]:
+        def column(name: str) -> Any:
+            value = row.get(name)
+            if value and isinstance(value, str):
+                with json_errors(f"{where}: {name}"):
+                    return json.loads(value)
+            return without_nulls(value) if parquet else value
 
+        config = self._config
+        options = column("chat_template_kwargs") or {}  # TRL's
+        if not isinstance(options, dict):
+            raise InputError(f"{where}: chat_template_kwargs must be an object with named fields")
+        name = config.tools_key if row.get(config.tools_key) else "functions"  # OpenAI's older name
+        if tools := column(name):
+            if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+                raise InputError(f"{where}: {name} must be a list of the tools' schemas")
+            if name != config.tools_key:
+                tools = [{"type": "function", "function": function} for function in tools]
+            options = options | {"tools": tools}
+        if (thinking := row.get(config.enable_thinking_key)) not in (None, True, False):
+            raise InputError(f"{where}: {config.enable_thinking_key} must be true or false")
+        return options if thinking is None else options | {"enable_thinking": bool(thinking)}
 
-def _reasoning(message: dict[str, Any]) -> list[str]:
-    """Return the texts in which a message may have its reasoning, without the tags around them."""
-    inline = (text.rpartition("</think>")[0].rpartition("<think>")[2] for text in texts(message))
-    return [*inline, str(message.get("reasoning_content") or "")]
-
-
-def _labelled(turns: list[Turn], tokenizer: Any) -> Labelled:
-    """Tokenize a sequence as a whole, and mark the tokens of its assistant's messages."""
-    prefixes = [text for turn in turns for text in turn]
-    encoded = tokenizer(prefixes, add_special_tokens=False, verbose=False)["input_ids"]
-    ids, mask = encoded[-1], np.zeros(len(encoded[-1]), bool)
-    bounds = [_common_length(each, ids) for each in encoded]
-    for start, end in zip(bounds[::2], bounds[1::2], strict=True):
-        mask[start:end] = True
-    return Labelled(np.array(ids, np.int32), mask)
-
-
-def _common_length(a: list[int], b: list[int]) -> int:
-    length = min(len(a), len(b))
-    return int(np.append(np.not_equal(a[:length], b[:length]), True).argmax())
-
-
-def _refuses_long_rows(config: Data) -> bool:
-    return config.truncation == "error" and not config.filter_overlong_prompts
-
-
-def _too_long(where: str, config: Data) -> InputError:
-    return InputError(
-        f"{where}: the conversation is over data.max_length={config.max_length}; raise that, or "
-        "set data.filter_overlong_prompts=true or data.truncation"
-    )
-
-
-def _within_the_limit(where: str, sequences: list[Labelled], config: Data) -> tuple[Labelled, ...]:
-    """Return a row's sequences, cut as the config says, without those that train nothing."""
-    kept = []
-    for ids, mask in sequences:
-        if len(ids) > config.max_length:
-            if _refuses_long_rows(config):
-                raise _too_long(where, config)
-            if config.filter_overlong_prompts:
+    def labelled(self, row: Prompt) -> tuple[Labelled, ...]:
+        """Return a row's sequences, cut as the config says. A row that is dropped has none."""
+        config = self._config
+        trained = _trained_messages(row)
+        mismatch = config.ignore_input_ids_mismatch
+        labeller = Labeller(self._chat, row.where, row.messages, row.extra_info, mismatch)
+        sequences = []
+        for answers in labeller.sequences(trained):
+            if (sequence := self._within_the_limit(row.where, answers)) is None:
                 return ()
-            places = TRUNCATIONS[config.truncation](list(range(len(ids))), config.max_length)
-            ids, mask = ids[places], mask[places]
-        mask[0] = False  # Nothing predicts the first token.
-        kept += [Labelled(ids, mask)] * bool(mask.any())
-    return tuple(kept)
+            sequence.mask[0] = False  # Nothing predicts the first token.
+            if sequence.ids.max() >= self._vocab_size:
+                raise InputError(f"{row.where}: the conversation has ids that the model lacks")
+            if sequence.mask.any():
+                sequences.append(sequence)
+        self.notices.update(labeller.notices | self._unused_in(row))
+        return tuple(sequences)
+
+    def _within_the_limit(self, where: str, answers: list[Answer]) -> Labelled | None:
+        config = self._config
+        cuts = config.truncation != "error" and not config.filter_overlong_prompts
+        characters = sum(len(answer.context) + len(answer.body) for answer in answers)
+        if cuts or characters <= config.max_length * MAX_CHARACTERS_PER_TOKEN:
+            ids, mask = label(self._chat, where, answers)
+            if len(ids) <= config.max_length:
+                return Labelled(ids, mask)
+            if cuts:
+                places = TRUNCATIONS[config.truncation](list(range(len(ids))), config.max_length)
+                return Labelled(ids[places], mask[places])
+        if config.filter_overlong_prompts:
+            return None
+        raise InputError(
+            f"{where}: the conversation is over data.max_length={config.max_length}; raise that, "
+            "or set data.filter_overlong_prompts=true or data.truncation"
+        )
+
+    def _unused_in(self, row: Prompt) -> set[str]:
+        """Return a notice for each thing in a row that the model does not get as it is written."""
+        chat = self._chat
+        notices = set()
+        if "tools" in row.extra_info and not chat.describes_tools:
+            key = self._config.tools_key
+            notices.add(f"no effect (the chat template does not describe tools): {key}")
+        for message in row.messages:
+            role = message["role"]
+            for name in message.keys() - FIELDS:
+                if name not in chat.template.source:
+                    notices.add(f"no effect (the chat template does not read it): the field {name}")
+            if role not in ROLES:
+                notices.add(f"messages with the role {role!r:.200} are not trained")
+            elif role != "assistant" and says_to_train(row.where, message):
+                notices.add(
+                    f"a {role}'s message is marked as trained, but only the assistant's are"
+                )
+            if role == "tool" and chat.reply_notice:
+                notices.add(chat.reply_notice)
+        return notices
+
+
+def _as_context(message: Message) -> Message:
+    return message | {"weight": 0} if message["role"] == "assistant" else message
+
+
+def _trained_messages(row: Prompt) -> list[int]:
+    """Return the indices of the assistant's messages that are not marked as context."""
+    answers = [i for i, message in enumerate(row.messages) if message["role"] == "assistant"]
+    marks = {i: says_to_train(f"{row.where}: message {i + 1}", row.messages[i]) for i in answers}
+    trained = [index for index in answers if marks[index] is not False]
+    if answers and not trained:
+        raise InputError(f"{row.where}: each of the assistant's messages is marked as not trained")
+    if not trained or trained[0] == 0:
+        raise InputError(f"{row.where}: a conversation needs an assistant's message after another")
+    return trained

@@ -1,34 +1,44 @@
 """Convert a row's prompt column to text-only chat messages."""
 
-import json
 import re
-from contextlib import suppress
-from copy import deepcopy
 from typing import Any
 
+from hybrid3d.chat.messages import CALL_FIELDS, REASONING, REASONING_FIELDS, Message, has_parts
 from hybrid3d.errors import InputError
-
-Message = dict[str, Any]
 
 MEDIA = "images", "videos", "audios"
 TEXT_TYPES = "text", "input_text", "output_text"
+REASONING_TYPES = "thinking", "reasoning", "reasoning_text"
+# An assistant's message that has one of these needs no content.
+IN_PLACE_OF_CONTENT = *CALL_FIELDS, *REASONING_FIELDS, "refusal", "function_calls"
 SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
 def read_messages(
-    where: str, row: dict[str, Any], column: str, parquet: bool, key: str = "data.prompt_key"
+    where: str,
+    row: dict[str, Any],
+    column: str,
+    parquet: bool,
+    key: str = "data.prompt_key",
+    role: str = "user",
 ) -> list[Message]:
-    """Return the row's messages, with each content a string, a list of text parts or None."""
+    """Return the row's messages, with each content a string, a list of text parts or None.
+
+    A column of plain text is one message of this `role`.
+    """
     messages = row.get(column)
     if isinstance(messages, str) and SPELLED_OUT.match(messages):
         raise InputError(
             f"{where}: column {column!r} is text that spells out messages; store the list itself"
         )
     if isinstance(messages, str) and messages:
-        messages = [{"role": "user", "content": messages}]
+        messages = [{"role": role, "content": messages}]
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         columns = f"the row has {', '.join(map(str, row)):.200}"
         found = f"it is {messages!r:.200}" if column in row else columns
+        if isinstance(messages, list) and messages:
+            number, odd = next((n, m) for n, m in enumerate(messages, 1) if not _is_message(m))
+            found = f"message {number} is {odd!r:.200}"
         raise InputError(
             f"{where}: column {column!r} ({key}) must be a list of "
             f"{{role, content}} messages of text; {found}"
@@ -39,38 +49,12 @@ def read_messages(
     return [_clean(where, message, parquet) for message in messages]
 
 
-def join_parts(messages: list[Message]) -> list[Message]:
-    """Return the messages with their text parts joined by newlines, as vLLM's server does."""
-    return [
-        message | {"content": "\n".join(texts(message))} if has_parts(message) else message
-        for message in messages
-    ]
-
-
-def with_parsed_arguments(message: Message) -> Message:
-    """Return a message with its calls' arguments as objects, where OpenAI's API has JSON text."""
-    calls = deepcopy(message.get("tool_calls"))
-    for call in calls if isinstance(calls, list) else []:
-        with suppress(KeyError, TypeError, ValueError):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return message | ({"tool_calls": calls} if calls else {})
-
-
-def has_parts(message: Message) -> bool:
-    return isinstance(message.get("content"), list)
-
-
-def texts(message: Message) -> list[str]:
-    """List the text of each of a message's parts. A string is one part."""
-    content = message.get("content") or []
-    return [content] if isinstance(content, str) else [part["text"] for part in content]
-
-
 def _is_message(message: Any) -> bool:
     if not (isinstance(message, dict) and message.get("role")):
         return False
-    content = message.get("content")
-    return isinstance(content, str | list) or (content is None and bool(message.get("tool_calls")))
+    if (content := message.get("content")) is None:
+        return any(map(message.get, IN_PLACE_OF_CONTENT))
+    return isinstance(content, str | list)
 
 
 def _clean(where: str, message: Message, parquet: bool) -> Message:
@@ -84,7 +68,12 @@ def _clean(where: str, message: Message, parquet: bool) -> Message:
         if value is not None or name == "content"
     }
     if has_parts(message):
-        message["content"] = [_text_part(where, part) for part in message["content"]] or ""
+        parts = message["content"]
+        if role == "assistant" and not message.get(REASONING):
+            if thoughts := [text for part in parts if (text := _reasoning_in(part))]:
+                message[REASONING] = "\n".join(thoughts)
+            parts = [part for part in parts if _reasoning_in(part) is None]
+        message["content"] = [_text_part(where, part) for part in parts] or ""
     return message
 
 
@@ -95,7 +84,15 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _text_part(where: str, part: Any) -> dict[str, str]:
+def _reasoning_in(part: Any) -> str | None:
+    """Return the text of a part that is reasoning, as Mistral's and Anthropic's messages have."""
+    if not (isinstance(part, dict) and part.get("type") in REASONING_TYPES):
+        return None
+    fields = (part.get(name) for name in (*REASONING_TYPES, "text"))
+    return next((text for text in fields if isinstance(text, str)), None)
+
+
+def _text_part(where: str, part: Any) -> dict[str, Any]:
     match part:
         case str(text):
             return {"type": "text", "text": text}

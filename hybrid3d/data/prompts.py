@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
+from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.labels import Labelled
+from hybrid3d.chat.messages import join_parts
 from hybrid3d.config.schema import Data
 from hybrid3d.data.limits import check_limits, json_errors
-from hybrid3d.data.messages import join_parts, read_messages
+from hybrid3d.data.messages import read_messages
 from hybrid3d.data.rows import is_parquet, read_rows
-from hybrid3d.data.template import ChatTemplate
 from hybrid3d.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -28,13 +30,6 @@ TRUNCATIONS: dict[str, Callable[[list[int], int], list[int]]] = {
     "right": lambda ids, limit: ids[:limit],
     "middle": lambda ids, limit: ids[: limit // 2] + ids[limit // 2 - limit :],
 }
-
-
-class Labelled(NamedTuple):
-    """A sequence of a conversation for SFT, with a flag for each token that is trained on."""
-
-    ids: np.ndarray
-    mask: np.ndarray
 
 
 class Prompt(NamedTuple):
@@ -133,10 +128,10 @@ def _ends(text: str, length: int) -> str:
     return text if len(text) <= 2 * length else text[:length] + text[-length:]
 
 
-def _render(template: ChatTemplate, prompt: Prompt, agents: Agents) -> str:
+def _render(chat: ChatFormat, prompt: Prompt, agents: Agents) -> str:
     tools = selected_tools(prompt, agents.tools) if prompt.agent else {}
     described = list(tools.values()) if prompt.agent == "tool_agent" else None
-    return template.render(prompt.where, prompt.messages, described)
+    return chat.prompt(prompt.where, prompt.messages, described)
 
 
 def read_prompts(
@@ -168,7 +163,7 @@ def load_prompts(
     files: list[str],
     max_samples: int,
     config: Data,
-    tokenizer: Any,
+    chat: ChatFormat,
     vocab_size: int,
     agents: Agents = NO_AGENTS,
     teacher_key: str | None = None,
@@ -182,14 +177,11 @@ def load_prompts(
     prompts = read_prompts(files, max_samples, config, parse)
     limit, kept = config.max_prompt_length, []
     cut = None if config.filter_overlong_prompts else TRUNCATIONS.get(config.truncation)
-    options = {"add_generation_prompt": True, **config.apply_chat_template_kwargs}
-    template, enough = ChatTemplate(tokenizer, options), (limit + 1) * MAX_CHARACTERS_PER_TOKEN
+    enough = (limit + 1) * MAX_CHARACTERS_PER_TOKEN
     for start in range(0, len(prompts), TOKENIZER_BATCH):
         batch = prompts[start : start + TOKENIZER_BATCH]
-        texts = [_ends(_render(template, prompt, agents), enough) for prompt in batch]
-        # The template has put in whatever special tokens the model wants.
-        encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        for prompt, ids in zip(batch, encoded, strict=True):
+        texts = [_ends(_render(chat, prompt, agents), enough) for prompt in batch]
+        for prompt, ids in zip(batch, chat.encode(texts), strict=True):
             if len(ids) > limit and cut:
                 ids = cut(ids, limit)
             elif len(ids) > limit and config.filter_overlong_prompts:
@@ -204,7 +196,7 @@ def load_prompts(
                 raise InputError(
                     f"{prompt.where}: the prompt is empty, or has ids that the model lacks"
                 )
-            messages = join_parts(prompt.messages)  # a reward model's template may need strings
+            messages = list(map(join_parts, prompt.messages))  # as an agent is given them
             kept.append(prompt._replace(messages=messages, ids=np.array(ids, np.int32)))
 
     dropped = len(prompts) - len(kept)

@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template, and the ids that end a response."""
+"""Loads a model's tokenizer and chat template."""
 
 import json
 from collections.abc import Callable
@@ -7,26 +7,56 @@ from typing import Any
 
 from hybrid3d.errors import InputError
 from hybrid3d.models.hf_config import read_json
+from hybrid3d.models.hub import NAMED_TEMPLATES
 
 TEMPLATE_KEY = "actor_rollout_ref.model.custom_chat_template"
+TEMPLATE_FILE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+PROCESSORS_TEMPLATE = "chat_template.json"  # where a multimodal model may have its only one
 MAX_TEMPLATE_BYTES = 16 * 2**20  # a tokenizer_config.json, too, is far smaller
 SAMPLE_TEXT = "What's 12345 + 6.78?  I'LL say:\n\n\tf(x_1) = cafe\u0301, 你好 🙂 \r\n"
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool, chat_template: str | None = None) -> Any:
+def load_tokenizer(
+    folder: Path,
+    trust_remote_code: bool,
+    chat_template: str | None = None,
+    adapters: Path | None = None,
+) -> Any:
     """Load a model's tokenizer, following its tokenizer.json exactly if there is one.
 
     `chat_template`, which is Jinja text or a file name, replaces the tokenizer's own template.
+    So does one in the folder of the model's `adapters`.
     """
-    template = read_chat_template(chat_template)
-    _, tokenizer = _load_both(folder, trust_remote_code)
-    tokenizer.chat_template = template or tokenizer.chat_template
+    custom = read_chat_template(chat_template)
+    _, tokenizer = _load_both(tokenizer_folder(folder, adapters), trust_remote_code)
+    adapted = adapters and _template_in(adapters)
+    tokenizer.chat_template = custom or adapted or tokenizer.chat_template or _template_in(folder)
     if not tokenizer.chat_template:
         raise InputError(
             f"{folder}: the tokenizer has no chat template; the actor's can be given as "
             f"{TEMPLATE_KEY}"
         )
     return tokenizer
+
+
+def tokenizer_folder(folder: Path, adapters: Path | None) -> Path:
+    """Return the adapters' folder if a tokenizer was saved with them, and else the model's."""
+    return adapters if adapters and (adapters / "tokenizer.json").exists() else folder
+
+
+def _template_in(folder: Path) -> str | dict[str, str] | None:
+    """Return a folder's chat template, or its templates by name, wherever it keeps them."""
+    if (folder / TEMPLATE_FILE).exists():
+        paths = {path.stem: path for path in (folder / NAMED_TEMPLATES).glob("*.jinja")}
+        paths["default"] = folder / TEMPLATE_FILE
+        named = {name: path.read_text("utf-8") for name, path in paths.items()}
+        return named if len(named) > 1 else named["default"]
+    for path in filter(Path.exists, [folder / TOKENIZER_CONFIG, folder / PROCESSORS_TEMPLATE]):
+        if isinstance(template := read_json(path).get("chat_template"), list):
+            return {each["name"]: each["template"] for each in template}
+        if template:
+            return template
+    return None
 
 
 def _load_both(folder: Path, trust_remote_code: bool) -> tuple[Any, Any]:
@@ -57,7 +87,7 @@ def correct_tokenizer_class(folder: Path) -> None:
     If the class named in tokenizer_config.json encodes or decodes a sample differently, it is
     replaced there by PreTrainedTokenizerFast.
     """
-    path = folder / "tokenizer_config.json"
+    path = folder / TOKENIZER_CONFIG
     if not path.exists() or "auto_map" in (config := read_json(path)):
         return
     auto, exact = _load_both(folder, trust_remote_code=False)
@@ -94,18 +124,6 @@ def read_chat_template(value: str | None) -> str | None:
 
 def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
-
-
-def stop_ids(folder: Path, tokenizer: Any) -> list[int]:
-    """Return the EOS token ids of the tokenizer and of generation_config.json (or config.json).
-
-    No other setting in generation_config.json is used.
-    """
-    path = folder / "generation_config.json"
-    settings = read_json(path if path.exists() else folder / "config.json")
-    listed = settings.get("eos_token_id", (settings.get("text_config") or {}).get("eos_token_id"))
-    ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-    return sorted(ids - {None})
 
 
 def decoder(tokenizer: Any) -> Callable[[Any], str]:

@@ -12,7 +12,7 @@ from hybrid3d.parallel_state.environment import Place
 from hybrid3d.parallel_state.store import connect, share_answer
 
 WEIGHTS = "*.safetensors"
-SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+SIDE_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken", "*.py"]
 NAMED_TEMPLATES = "additional_chat_templates"  # a subfolder, with such files as tool_use.jinja
 SUMMARY, ACTORS_FILES = "checkpoint.json", Path("actor/huggingface")  # in a checkpoint
 TIMEOUT_S = 30  # for an answer of the Hub; a download may take any time while bytes arrive
@@ -75,7 +75,10 @@ def model_folder(name: str, key: str, weights: bool = True, revision: str | None
         return folder
     patterns = {"allow_patterns": SIDE_FILES + [WEIGHTS] * weights, "ignore_patterns": ["*/*"]}
     try:
-        return download(name, progress=weights, revision=revision, **patterns)
+        folder = download(name, progress=weights, revision=revision, **patterns)
+        if not weights:  # The tokenizer needs these, though they are in a subfolder.
+            download(name, revision=folder.name, allow_patterns=f"{NAMED_TEMPLATES}/*.jinja")
+        return folder
     except InputError as error:
         hint = " For a plan, a folder with its config.json is enough." * (not weights)
         raise InputError(f"{key}: {name} is no folder, and the hub says: {error}{hint}") from error

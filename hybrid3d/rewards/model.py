@@ -1,38 +1,61 @@
 """A learned reward model, which reads each chat through its own template and tokenizer."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hybrid3d.batch.batch import Batch
 from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
-from hybrid3d.data.messages import join_parts
+from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.messages import REASONING, Message
+from hybrid3d.chat.reading import THINK
 from hybrid3d.data.prompts import Prompt
-from hybrid3d.data.template import ChatTemplate
+from hybrid3d.errors import InputError
+from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 
 if TYPE_CHECKING:
     from hybrid3d.training.engine import MegatronEngine
 
-Chat = list[dict[str, Any]]
+
+def _render(chat: ChatFormat, prompt: Prompt, response: list[Message]) -> str:
+    where = f"{prompt.where}, for the reward model"
+    return chat.render(where, chat.prepare(where, [*prompt.messages, *response]))
 
 
-def prompt_check(tokenizer: Any) -> Callable[[Prompt], object]:
+def prompt_check(chat: ChatFormat) -> Callable[[Prompt], object]:
     """Return a function that checks a prompt against the reward model's chat template.
 
     It raises an InputError if the template fails on the prompt, or drops or alters a message.
     """
-    template, answer = ChatTemplate(tokenizer, {}), {"role": "assistant", "content": "an answer"}
-    return lambda prompt: template.render(
-        f"{prompt.where}, for the reward model", join_parts([*prompt.messages, answer])
+    return lambda prompt: _render(chat, prompt, [{"role": "assistant", "content": "an answer"}])
+
+
+def text_to_score(chat: ChatFormat, response: Trajectory) -> str:
+    """Return a prompt and its response as the reward model's template writes them.
+
+    As in verl, the response's text is one message. But that text runs an episode's turns together,
+    and also reasoning and answer where special tokens part them. Those are given as messages, if
+    the template can show them.
+    """
+    text = response.text or ""
+    messages = (response.extra_fields or {}).get(RESPONSE_MESSAGES, [])
+    runs_together = THINK.closing not in text and any(
+        message.get(REASONING) and message["content"] for message in messages
     )
+    if len(messages) > 1 or runs_together:
+        with suppress(InputError):
+            return _render(chat, response.prompt, messages)
+    whole = [*response.prompt.messages, {"role": "assistant", "content": text}]
+    return chat.template.apply(response.prompt.where, chat.prepare(response.prompt.where, whole))
 
 
 class RewardModel:
     """Scores responses with a sequence-classification model."""
 
-    def __init__(self, engine: "MegatronEngine", tokenizer: Any, max_length: int | None) -> None:
-        self._engine, self._tokenizer = engine, tokenizer
+    def __init__(self, engine: "MegatronEngine", chat: ChatFormat, max_length: int | None) -> None:
+        self._engine, self._chat = engine, chat
         self._max_length = max_length or engine.role.model.max_positions
         self._pad_id = engine.role.model.text_config.get("pad_token_id")
 
@@ -40,9 +63,7 @@ class RewardModel:
         """Return the model's score for each response. A collective."""
         world = self._engine.world
         chats = {
-            index: self._encode(
-                [*each.prompt.messages, {"role": "assistant", "content": each.text}]
-            )
+            index: self._encode(each)
             for index, each in enumerate(trajectories)
             if each.owner == world.rank
         }
@@ -63,9 +84,8 @@ class RewardModel:
         batch = Batch(inputs, world)
         return batch.sum_per_response(self._engine.forward(batch)[0]).tolist()
 
-    def _encode(self, chat: Chat) -> np.ndarray:
-        text = self._tokenizer.apply_chat_template(join_parts(chat), tokenize=False)
-        ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    def _encode(self, response: Trajectory) -> np.ndarray:
+        (ids,) = self._chat.encode([text_to_score(self._chat, response)])
         while len(ids) > 1 and ids[-1] == self._pad_id:  # transformers reads the last other token
             ids.pop()
         return np.array(ids[-self._max_length :], np.int32)

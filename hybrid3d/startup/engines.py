@@ -31,7 +31,7 @@ def generation_engine(job: Job, world: World, stop_ids: list[int], decode: Any =
 
 def load_for_training(job: Job, world: World, inputs: Inputs) -> Engines:
     """Load every model, and start vLLM on the actor's own weights. A collective."""
-    engine = generation_engine(job, world, inputs.stop_ids, inputs.chat.tokenizer.decode)
+    engine = generation_engine(job, world, inputs.chat.stop_ids, inputs.chat.tokenizer.decode)
     trained, frozen, *_ = load_models(job, world)
     gradient_bytes = max(each.contiguous_bytes() for each in trained.values())
     outside = max(each.bytes_outside_the_block() for each in (trained | frozen).values())
@@ -49,7 +49,7 @@ def load_for_generation(
 
     A reward model is loaded too, if the job has one. Every rank must call this.
     """
-    engine = generation_engine(job, world, inputs.stop_ids, inputs.chat.tokenizer.decode)
+    engine = generation_engine(job, world, inputs.chat.stop_ids, inputs.chat.tokenizer.decode)
     dtype, model, frozen = engine.settings.dtype, job.actor.model, {}
     if role := job.roles.get("reward_model"):
         frozen[role.name] = MegatronEngine(role, dtype, world, job.fallbacks)

@@ -6,12 +6,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from hybrid3d.agents.runner import Runner
+from hybrid3d.chat.files import actors_chat_format, load_chat_format
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.checkpoint.weights import open_weights
 from hybrid3d.config.keys import path_key
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import NO_AGENTS, Prompt
-from hybrid3d.data.tokenizer import load_tokenizer, read_chat_template, stop_ids
+from hybrid3d.data.tokenizer import load_tokenizer
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.roles import model_path
@@ -28,45 +29,37 @@ log = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
-    """The tokenizers, the prompts and the agents of a job."""
+    """The chat formats, the prompts and the agents of a job."""
 
-    tokenizer: Any
     chat: ChatFormat
-    reward_chat: Any  # None without a reward model
+    reward_chat: ChatFormat | None  # a reward model's
     feed: PromptFeed
-    stop_ids: list[int]
     agents: Runner | None  # on the first rank of each generation replica
 
 
 def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> Inputs:
     """Load the tokenizers and prompts, and refuse rows that could not be scored. A collective."""
-    config, model = job.config, job.config.model
-    tokenizer = load_tokenizer(
-        job.actor.folder, model.trust_remote_code, model.custom_chat_template
-    )
-    chat = ChatFormat(tokenizer, read_chat_template(model.custom_chat_template))
+    config = job.config
+    chat = actors_chat_format(job.actor.folder, config)
+    vocab_size = job.actor.model.vocab_size
     if not config.generates:
-        feed = PromptFeed(config, tokenizer, job.actor.model.vocab_size, world)
-        return Inputs(tokenizer, chat, None, feed, [], None)
-    _check_teachers_vocabulary(job, tokenizer)
-    stops, vocab_size = stop_ids(job.actor.folder, tokenizer), job.actor.model.vocab_size
+        return Inputs(chat, None, PromptFeed(config, chat, vocab_size, world), None)
+    _check_teachers_vocabulary(job, chat.tokenizer)
     if unknown := [token for token in config.rollout.stop_token_ids if token >= vocab_size]:
         raise InputError(f"actor_rollout_ref.rollout.stop_token_ids: the model lacks {unknown[0]}")
-    runner = _load_agents(job, world, resources, tokenizer, stops)
+    runner = _load_agents(job, world, resources, chat)
     agents = runner.agents if runner else NO_AGENTS
-    feed = PromptFeed(config, tokenizer, vocab_size, world, trains, agents)
+    feed = PromptFeed(config, chat, vocab_size, world, trains, agents)
     if config.needs_rule_reward and not config.reward.custom_reward_function.path:
         feed.check_each(check_scorable)
-    reward_tokenizer = None
+    reward_chat = None
     if judge := job.roles.get("reward_model"):
-        trusted = config.reward.reward_model.trust_remote_code
-        feed.check_each(prompt_check(reward_tokenizer := load_tokenizer(judge.folder, trusted)))
-    return Inputs(tokenizer, chat, reward_tokenizer, feed, stops, runner)
+        reward_chat = load_chat_format(judge.folder, config.reward.reward_model.trust_remote_code)
+        feed.check_each(prompt_check(reward_chat))
+    return Inputs(chat, reward_chat, feed, runner)
 
 
-def _load_agents(
-    job: Job, world: World, resources: ExitStack, tokenizer: Any, stops: list[int]
-) -> Runner | None:
+def _load_agents(job: Job, world: World, resources: ExitStack, chat: ChatFormat) -> Runner | None:
     """Load the job's loops and tools, if it has any, on each replica's first rank. A collective."""
     if not job.config.rollout.has_agents:
         return None
@@ -74,7 +67,7 @@ def _load_agents(
     if world.rank in (ranks[0] for ranks in job.generation.groups()):
         try:
             with world.watchdog.waiting():
-                runner = Runner(job.config, tokenizer, stops, job.actor.model.vocab_size)
+                runner = Runner(job.config, chat, job.actor.model.vocab_size)
             resources.callback(runner.close)
         except InputError as error:
             problem = str(error)

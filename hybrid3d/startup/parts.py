@@ -153,7 +153,7 @@ def _import(module: str, world: World) -> Any:
 
 def _scorer(job: Job, world: World, pool: RewardPool, inputs: Inputs, engines: "Engines") -> Scorer:
     model = None
-    if engine := engines.frozen.get("reward_model"):
+    if inputs.reward_chat:
         limit = job.config.reward.reward_model.max_length
-        model = RewardModel(engine, inputs.reward_chat, limit)
-    return Scorer(job.config, pool, model, ResponseReader(inputs.chat, job.config).read, world)
+        model = RewardModel(engines.frozen["reward_model"], inputs.reward_chat, limit)
+    return Scorer(job.config, pool, model, ResponseReader(inputs.chat).read, world)

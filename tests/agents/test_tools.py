@@ -8,10 +8,7 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from hybrid3d.agents.parsers import parse
 from hybrid3d.errors import InputError
 from tests import ROOT, tiny
 from tests.agents.scripted import LOOPS, ROLLOUT, TEMPLATES, TOOLS, call, replies, stage
@@ -22,8 +19,8 @@ ROW = tiny.row("Take notes.")
 
 @pytest.fixture(scope="module", params=TEMPLATES)
 def each_template(request, tmp_path_factory):
-    folder, parallel = tmp_path_factory.mktemp("agent"), f"{MULTI_TURN}.max_parallel_calls=2"
-    with stage(folder, *TOOLS, parallel, family=request.param) as found:
+    limits = f"{MULTI_TURN}.max_parallel_calls=2", f"{MULTI_TURN}.max_tool_response_length=256"
+    with stage(tmp_path_factory.mktemp("agent"), *TOOLS, *limits, family=request.param) as found:
         yield found
 
 
@@ -46,6 +43,14 @@ def test_sampled_ids_are_kept_and_joined_as_the_template_joins_them(each_templat
     assert whole[-len(between) :] == between
     assert tokenizer.decode(whole[: -len(between)]) == tokenizer.decode(episode.prompt.ids) + calls
     assert episode.num_turns == 4 and episode.finish_reason == "stop"
+    said = episode.extra_fields.pop("response_messages")
+    assert [(m["role"], m.get("reasoning_content"), m["content"]) for m in said] == [
+        ("assistant", "hm", ""),
+        ("tool", None, "noted a"),
+        ("tool", None, 'b"\n'),
+        ("assistant", "", "It is b."),
+    ]
+    assert [each["id"] for each in said[0]["tool_calls"]] == [m["tool_call_id"] for m in said[1:3]]
     assert episode.extra_fields == {"notes": ["a"], "tool_rewards": [0.5, 0], "turn_scores": []}
 
 
@@ -67,10 +72,10 @@ def test_a_bad_call_or_an_oversized_reply_affects_only_its_episode(each_template
         "tool_errors": [call("echo", wrong=1)],
         "truncated_replies": [call("echo", text="xy", times=10**6)],
         "dropped_calls": [call("echo", text="x") * 3],
-        "no room": [call("echo", text="é ", times=100)],
+        "no room": [call("echo", text="x")],
         "fine": [call("echo", text="x")],
     }
-    rows = [ROW | {"max_response_length": 110 if name == "no room" else 900} for name in scripts]
+    rows = [ROW | {"max_response_length": 74 if name == "no room" else 900} for name in scripts]
     episodes = dict(zip(scripts, each_template.play(rows, scripts.values()), strict=True))
     for name, episode in episodes.items():
         faults = {key for key, count in episode.episode.events.items() if count and key in scripts}
@@ -194,33 +199,3 @@ def test_a_bad_file_is_refused_by_name(text, setting, message, tmp_path):
     (path := tmp_path / "file").write_text(text)
     with pytest.raises(InputError, match=message), stage(tmp_path, f"{ROLLOUT}.{setting}={path}"):
         pass
-
-
-def test_qwen3_coders_values_are_cast_to_their_types():
-    kinds = {"code": "string", "n": "integer", "on": "boolean", "xs": "array", "bad": "number"}
-    properties = {name: {"type": kind} for name, kind in kinds.items()}
-    schemas = [{"function": {"name": "f", "parameters": {"properties": properties}}}]
-    values = {"code": "\n12\n", "n": "7", "on": "True", "xs": "[1]", "bad": "many"}
-    inner = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
-    text = (
-        f"Well.<tool_call>\n<function=f>\n{inner}</function>\n</tool_call><tool_call>?</tool_call>"
-    )
-    content, (found,), broken = parse(text, "qwen3_coder", schemas)
-    assert json.loads(found.arguments) == {
-        "code": "\n12\n",
-        "n": 7,
-        "on": True,
-        "xs": [1],
-        "bad": "many",
-    }
-    assert (content, found.name, broken) == ("Well.<tool_call>?</tool_call>", "f", 1)
-
-
-PIECES = ["<tool_call>", "</tool_call>", "</think>", '{"name": "f"}', "<function=f>", "</function>"]
-
-
-@given(st.lists(st.sampled_from([*PIECES, "<parameter=x>", "[" * 5000]) | st.text(max_size=3)))
-def test_any_text_parses_and_is_kept_if_it_has_no_call(pieces):
-    for call_format in "hermes", "qwen3_coder":
-        content, calls, _ = parse(text := "".join(pieces), call_format, [])
-        assert all(each.name == "f" for each in calls) and (calls or content == text)

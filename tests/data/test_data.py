@@ -12,6 +12,7 @@ import pytest
 import tokenizers
 import transformers
 
+from hybrid3d.chat.format import ChatFormat
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
 from hybrid3d.config.schema import Data
@@ -36,7 +37,9 @@ def load(tmp_path):
         paths = [
             tiny.write_rows(tmp_path / "rows.jsonl", f) if isinstance(f, list) else f for f in files
         ]
-        return load_prompts([*map(str, paths)], samples, Data(**settings), tokenizer, 101)
+        data = Data(**settings)
+        chat = ChatFormat(tokenizer, options=data.apply_chat_template_kwargs)
+        return load_prompts([*map(str, paths)], samples, data, chat, 101)
 
     load.tokenizer = standard
     return load
@@ -65,7 +68,11 @@ def test_a_file_reads_the_same_however_it_was_saved(name, content, tmp_path):
         ("a.jsonl", LINES + '\n{"prompt": \n', "line 4"),
         ("a.jsonl", LINES + "5", "line 3: expected an object"),
         ("a.jsonl", LINES + '{"question": "x"}', "line 3: column 'prompt'.* has question"),
-        ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1: column 'prompt'.*it is .*user"),
+        (
+            "a.jsonl",
+            '{"prompt": [{"role": "user"}]}',
+            "line 1: column 'prompt'.*message 1 is .*user",
+        ),
         ("a.jsonl", '{"prompt": "x", "reward_model": 3}', "line 1: reward_model"),
         ("a.jsonl", '{"prompt": "x", "images": ["a"]}', "line 1: .*images"),
         ("a.jsonl", '{"prompt": "\\ud800"}', "line 1"),
@@ -162,7 +169,7 @@ def test_epochs_draw_each_prompt_once_in_a_new_order(load, tmp_path):
         )
         settings = [f"data.train_files={path}", "data.train_batch_size=4", "trainer.total_epochs=2"]
         alone = SimpleNamespace(broadcast_from_rank0=lambda make: make())
-        return PromptFeed(load_config([*settings, *more]), load.tokenizer, 101, alone)
+        return PromptFeed(load_config([*settings, *more]), ChatFormat(load.tokenizer), 101, alone)
 
     prompts = feed()
     drawn = [prompt.ground_truth for batch in iter(prompts.draw, []) for prompt in batch]

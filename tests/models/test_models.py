@@ -10,12 +10,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from hybrid3d.chat.files import load_chat_format
 from hybrid3d.data.tokenizer import (
     batch_decoder,
     correct_tokenizer_class,
     decoder,
     load_tokenizer,
-    stop_ids,
 )
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import FAMILIES, describe, read_model_spec
@@ -68,7 +68,7 @@ def test_a_batch_is_decoded_as_each_response_would_be_alone(tmp_path):
 
 def test_a_tokenizer_class_still_gives_its_default_eos(tmp_path):
     write_byte_level_tokenizer(tmp_path, "llama", tokenizer_class="LlamaTokenizerFast")
-    assert stop_ids(tmp_path, load_tokenizer(tmp_path, False)) == [0]
+    assert load_chat_format(tmp_path).stop_ids == [0]
 
 
 def test_an_export_keeps_a_tokenizer_class_that_is_right(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import load_config
 from hybrid3d.config.programs import SFT
 from hybrid3d.data.conversations import load_conversations
@@ -180,7 +181,7 @@ def read(tmp_path):
             [str(tiny.write_rows(tmp_path / "rows.jsonl", rows))],
             load_config(settings, program=SFT).data,
         )
-        (row,) = load_conversations(files, -1, data, tokenizer, 101)
+        (row,) = load_conversations(files, -1, data, ChatFormat(tokenizer), 101)
         texts = (
             "".join(
                 f"[{tokenizer.decode(i)}]" if trained else tokenizer.decode(i)
@@ -227,7 +228,8 @@ def test_a_calls_arguments_are_trained_as_an_object_however_the_row_has_them(tmp
     rows = [{"messages": [{"role": "user", "content": "?"}, answer]} for answer in answers]
     files, data = [str(tiny.write_rows(tmp_path / "rows.jsonl", rows))], load_config([]).data
     first, second = (
-        row.labelled[0].ids for row in load_conversations(files, -1, data, tokenizer, 101)
+        row.labelled[0].ids
+        for row in load_conversations(files, -1, data, ChatFormat(tokenizer), 101)
     )
     assert first.tolist() == second.tolist() and '{"a": 1}' in tokenizer.decode(second)
 

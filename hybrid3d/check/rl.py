@@ -1,35 +1,35 @@
-"""`hybrid3d check`: tries a job's data, reward and tools, without its model's weights or a GPU."""
+"""Tries an RL job's data, reward and tools."""
 
 import json
-import textwrap
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 
-from hybrid3d.agents.parsers import FunctionCall, parse
+from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.runner import Runner
 from hybrid3d.batch.trajectory import Trajectory
-from hybrid3d.config import Config, load_config
-from hybrid3d.config.contradictions import contradictions
+from hybrid3d.chat.files import actors_chat_format
+from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.messages import Message, calls_of
+from hybrid3d.check.common import conclude, leaks, read_config, show, show_format, spread
+from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLLOUT
-from hybrid3d.config.messages import Refusals
+from hybrid3d.config.programs import TRAINING
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import NO_AGENTS, Prompt, selected_tools
-from hybrid3d.data.tokenizer import load_tokenizer, stop_ids
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.job.roles import read_model, read_role
-from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.parallel_state.world import World
 from hybrid3d.ppo.algorithm import choose_algorithm
 from hybrid3d.rewards.pool import RewardPool
+from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 from hybrid3d.rewards.scoring import reward_arguments
 from hybrid3d.startup.inputs import check_scorable
-from hybrid3d.terminal import print_error, printable
 
 ROWS, MAX_SOURCES = 3, 20  # whose rewards are tried
 WRONG_ANSWER = "I do not know."
@@ -42,50 +42,45 @@ def check(
     arguments: Sequence[str], responses: Sequence[str], calls: Sequence[Sequence[str]]
 ) -> int:
     """Print what the model, the reward and the tools will see, or raise an InputError."""
-    send_logs_to_console(0)
-    config = load_config(arguments, notices := list[str]())
-    for notice in notices:
-        print_error(f"notice: {notice}")
-    Refusals(contradictions(config)).check(config.spelt)
+    config = read_config(arguments, TRAINING)
     choose_algorithm(config)
     folder, model = read_role(config, "actor", read_model)
     with ExitStack() as resources:
         pool = resources.enter_context(closing(RewardPool(_with_one_worker(config), 1)))
-        tokenizer = load_tokenizer(
-            folder, config.model.trust_remote_code, config.model.custom_chat_template
-        )
+        chat = actors_chat_format(folder, config)
         runner = None
         if config.rollout.has_agents:
-            runner = Runner(config, tokenizer, stop_ids(folder, tokenizer), model.vocab_size)
+            runner = Runner(config, chat, model.vocab_size)
             resources.callback(runner.close)
         alone = World(0, 1, 1, torch.device("cpu"), 1, timedelta(0), None)
         feed = PromptFeed(
             config,
-            tokenizer,
+            chat,
             model.vocab_size,
             alone,
             agents=runner.agents if runner else NO_AGENTS,
         )
         prompts = list[Prompt]()
         feed.check_each(prompts.append)
-        _show_data(config, feed, prompts, tokenizer)
+        _show_data(config, feed, prompts, chat)
         critic = ", with a critic" * config.critic.enable
         estimator, n = config.algorithm.adv_estimator, config.rollout.n
-        _show("learning", f"adv_estimator={estimator}{critic}; rollout.n={n}")
-        warnings = _odd_rows(config, prompts, runner.agents.tools if runner else [])
+        show("learning", f"adv_estimator={estimator}{critic}; rollout.n={n}")
+        warnings = _odd_rows(config, chat, prompts, runner.agents.tools if runner else [])
+        warnings += leaks(prompts[: feed.training_size], prompts[feed.training_size :])
         if config.needs_rule_reward:
             pool.wait_until_ready()
             if not config.reward.custom_reward_function.path:
                 feed.check_each(check_scorable)
-            warnings += _try_reward(config, pool, _some_rows(prompts), responses)
+            rows = _some_rows(prompts)
+            warnings += _try_reward(config, chat, pool, rows, responses)
+            if runner and runner.agents.tools:
+                warnings += _try_replies(config, chat, pool, [row for row in rows if row.agent])
         if runner and (prompt := next((each for each in prompts if each.agent), None)):
             warnings += _try_tools(runner, prompt, calls)
         elif calls:
             raise InputError("--call: no row has tools")
-    for warning in warnings:
-        _show("warning", warning)
-    first = "Read the warnings above. " * bool(warnings)
-    _show("ok", f"{first}Next, `hybrid3d plan` says whether the job fits.")
+    conclude(warnings, "hybrid3d plan")
     return 0
 
 
@@ -93,31 +88,22 @@ def _with_one_worker(config: Config) -> Config:
     return config.model_copy(update={"reward": config.reward.model_copy(update={"num_workers": 1})})
 
 
-def _show(title: str, text: str) -> None:
-    print(printable(f"{title:<9}{textwrap.indent(text, ' ' * 9, bool).lstrip(' ')}"), flush=True)
-
-
-def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], tokenizer: Any) -> None:
+def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], chat: ChatFormat) -> None:
     sources = Counter(each.data_source for each in prompts).most_common(MAX_SOURCES)
-    _show(
+    show(
         "data",
         f"{feed.training_size} training and {feed.validation_size} validation prompts, for "
         f"{feed.order.total_steps} steps\n" + ", ".join(f"{name}: {n}" for name, n in sources),
     )
-    lengths = np.percentile(
-        [len(each.ids) for each in prompts], [0, 50, 90, 99, 100], method="higher"
-    )
-    _show(
-        "tokens",
-        "least {}, median {}, 90% {}, 99% {}, most {}".format(*lengths)
-        + f"; data.max_prompt_length is {config.data.max_prompt_length}",
-    )
-    _show(
-        "prompt", f"{prompts[0].where}, as the model sees it:\n{tokenizer.decode(prompts[0].ids)}"
-    )
+    lengths = spread([len(each.ids) for each in prompts])
+    show("tokens", f"{lengths}; data.max_prompt_length is {config.data.max_prompt_length}")
+    show_format(chat)
+    show("prompt", f"{prompts[0].where}, as the model sees it:\n{chat.decode(prompts[0].ids)}")
 
 
-def _odd_rows(config: Config, prompts: list[Prompt], tools: Collection[str]) -> list[str]:
+def _odd_rows(
+    config: Config, chat: ChatFormat, prompts: list[Prompt], tools: Collection[str]
+) -> list[str]:
     """Return a warning for each kind of row that trains, but is seldom what was meant."""
     kinds = {
         "have no reward_model.ground_truth": lambda row: (
@@ -127,7 +113,7 @@ def _odd_rows(config: Config, prompts: list[Prompt], tools: Collection[str]) -> 
             row.messages and row.messages[-1]["role"] == "assistant"
         ),
         f"show a call of a tool that is none of {', '.join(tools)}": lambda row: (
-            row.agent == "tool_agent" and _called_tools(config, row).difference(tools)
+            row.agent == "tool_agent" and _called_tools(chat, row).difference(tools)
         ),
     }
     warnings = [
@@ -142,36 +128,44 @@ def _odd_rows(config: Config, prompts: list[Prompt], tools: Collection[str]) -> 
     return warnings
 
 
-def _called_tools(config: Config, prompt: Prompt) -> set[str]:
-    """Return the names of the tools that the assistant calls in the text of a prompt."""
-    turns = (each.get("content") for each in prompt.messages if each["role"] == "assistant")
-    parsed = (parse(str(text), config.rollout.multi_turn.format, []) for text in turns)
-    return {call.name for each in parsed for call in each.calls}
+def _called_tools(chat: ChatFormat, prompt: Prompt) -> set[str]:
+    """Return the names of the tools that the assistant calls in a prompt."""
+    calls = []
+    for message in chat.prepare(prompt.where, prompt.messages):
+        if message["role"] == "assistant":
+            calls += calls_of(message) + chat.read(message.get("content") or "", "").calls
+    return {call["function"]["name"] for call in calls}
 
 
 def _some_rows(prompts: list[Prompt]) -> list[Prompt]:
     """Return the first row of each data source and type of truth, and a few from all over."""
     by_source = {(each.data_source, type(each.ground_truth)): each for each in reversed(prompts)}
-    spread = prompts[:: -(-len(prompts) // ROWS)]
+    scattered = prompts[:: -(-len(prompts) // ROWS)]
     return list(
-        {each.where: each for each in [*spread, *by_source.values()][:MAX_SOURCES]}.values()
+        {each.where: each for each in [*scattered, *by_source.values()][:MAX_SOURCES]}.values()
     )
 
 
 def _try_reward(
-    config: Config, pool: RewardPool, rows: list[Prompt], given: Sequence[str]
+    config: Config, chat: ChatFormat, pool: RewardPool, rows: list[Prompt], given: Sequence[str]
 ) -> list[str]:
     """Score the user's responses, or else each row's ground truth, and a wrong and an empty one."""
     flat = []  # the rows on which every response has scored the same
+    any_finite = False
     for prompt in rows:
-        truth, lines, scores = str(prompt.ground_truth), [_with_truth(prompt)], set()
-        extra: dict[str, Any] = {"tool_rewards": [], "turn_scores": []} if prompt.agent else {}
-        for text in given or [truth, f"#### {truth}", f"\\boxed{{{truth}}}", WRONG_ANSWER, ""]:
-            details = _score(config, pool, prompt, text, extra)
-            scores.add(details["score"])
+        lines = [_with_truth(prompt)]
+        scores = set()
+        for text in given or [*_right_answers(prompt), WRONG_ANSWER, ""]:
+            message = chat.read(text, "").message
+            details = _score(config, pool, prompt, text, [message])
+            scores.add(str(details["score"]))  # NaN equals itself as text.
+            any_finite |= math.isfinite(details["score"])
             lines.append(f"{text!r:<28.60} {json.dumps(details, default=str):.300}")
-        _show("reward", "\n".join(lines))
-        flat += [prompt] * (len(scores) == 1)
+        show("reward", "\n".join(lines))
+        if len(scores) == 1:
+            flat.append(prompt)
+    if not any_finite:
+        raise InputError("no score above is a finite number, so nothing would be trained")
     if given or not flat:
         return []
     return [
@@ -180,11 +174,45 @@ def _try_reward(
     ]
 
 
+def _right_answers(prompt: Prompt) -> list[str]:
+    truth = str(prompt.ground_truth)
+    return [truth, f"#### {truth}", f"\\boxed{{{truth}}}"]
+
+
+def _try_replies(
+    config: Config, chat: ChatFormat, pool: RewardPool, rows: list[Prompt]
+) -> list[str]:
+    """Return a warning if a tool's reply earns the reward for a model that gives no answer."""
+
+    def score(prompt: Prompt, reply: str) -> float:
+        messages = [{"role": "tool", "name": "tool", "tool_call_id": "call_0", "content": reply}]
+        between = chat.after_turn(-1, prompt.messages, messages)
+        text = chat.decode(between, skip_special_tokens=True) + WRONG_ANSWER
+        messages = [chat.read("", "").message, *messages, chat.read(WRONG_ANSWER, "").message]
+        return _score(config, pool, prompt, text, messages)["score"]
+
+    for prompt in rows:
+        baseline = score(prompt, WRONG_ANSWER)
+        for reply in _right_answers(prompt):
+            if score(prompt, reply) > baseline:
+                return [
+                    f"a tool's reply alone earns the reward: on {prompt.where}, the reply "
+                    f"{reply!r:.100} and then {WRONG_ANSWER!r} scores more than a wrong reply. "
+                    f"solution_str has the replies; score extra_info[{RESPONSE_MESSAGES!r}][-1]."
+                ]
+    return []
+
+
 def _with_truth(prompt: Prompt) -> str:
     return f"{prompt.where}, whose ground truth is {prompt.ground_truth!r:.100}"
 
 
-def _score(config: Config, pool: RewardPool, prompt: Prompt, text: str, extra: Any) -> Any:
+def _score(
+    config: Config, pool: RewardPool, prompt: Prompt, text: str, messages: list[Message]
+) -> Any:
+    extra: dict[str, Any] = {RESPONSE_MESSAGES: messages}
+    if prompt.agent:
+        extra |= {"tool_rewards": [], "turn_scores": []}
     values = reward_arguments(config, Trajectory(prompt, 0), text, extra)
     where = f"{_with_truth(prompt)}, for the response {text!r:.200}"
     try:
@@ -207,7 +235,7 @@ def _try_tools(runner: Runner, prompt: Prompt, given: Sequence[Sequence[str]]) -
     tools, warnings = selected_tools(prompt, runner.agents.tools), []
     for name, arguments in given or [(name, _made_up(each)) for name, each in tools.items()]:
         reply = runner.try_tool(FunctionCall(name=name, arguments=arguments), prompt)
-        _show("tool", f"{name}({arguments}) replies {reply.text!r:.500}")
+        show("tool", f"{name}({arguments}) replies {reply.text!r:.500}")
         if faults := set(reply.events) - {"truncated_replies"}:
             if given or faults != {"tool_errors"}:
                 raise InputError(f"the tool {name} failed: {reply.text}")

@@ -1,0 +1,58 @@
+"""Keeps the messages that an episode's tokens stand for, which a reward is given."""
+
+from collections.abc import Sequence
+from itertools import count, groupby
+
+from hybrid3d.agents.loops import AgentLoopOutput
+from hybrid3d.chat.calls import looks_like_a_call
+from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.messages import Message, Tools
+from hybrid3d.chat.reading import Parsed
+
+
+class Transcript:
+    """Reads an episode's turns and writes what follows them, and remembers the messages of both."""
+
+    def __init__(self, chat: ChatFormat) -> None:
+        self._chat = chat
+        self._known: dict[tuple[int, ...], list[Message]] = {}  # by a run's place, then its ids
+        self._call_numbers = count()
+
+    def read(self, context: Sequence[int], turn: Sequence[int], tools: Tools) -> Parsed:
+        """Split a sampled turn into its parts, and give each of its calls an id.
+
+        A turn with no call but with the looks of one, in whatever format, counts as broken.
+        """
+        text = self._chat.text(turn)
+        parsed = self._chat.read(text, self._chat.end_of(context), tools)
+        calls = [{"id": f"call_{next(self._call_numbers)}"} | call for call in parsed.calls]
+        broken = parsed.broken or int(not calls and looks_like_a_call(parsed.content, tools))
+        parsed = parsed._replace(calls=calls, broken=broken)
+        self._known[len(context), *turn] = [parsed.message]
+        return parsed
+
+    def after_turn(
+        self, ids: Sequence[int], history: list[Message], new: list[Message], tools: Tools
+    ) -> list[int]:
+        """Return the ids of `new` messages, which follow the `ids` of a history."""
+        between = self._chat.after_turn(ids[-1], history, new, tools)
+        self._known[len(ids), *between] = new
+        return between
+
+    def messages(self, outputs: Sequence[AgentLoopOutput]) -> list[Message]:
+        """Return all that follows the outputs' prompts as messages."""
+        messages = []
+        for output in outputs:
+            ids = output.prompt_ids + output.response_ids
+            start = len(output.prompt_ids)
+            for sampled, flags in groupby(output.response_mask):
+                run = ids[start : start + len(list(flags))]
+                if known := self._known.get((start, *run)):
+                    messages += known
+                elif sampled:
+                    messages.append(self.read(ids[:start], run, None).message)
+                else:  # A loop has made these ids itself.
+                    text = self._chat.decode(run, skip_special_tokens=True)
+                    messages.append({"role": "user", "content": text})
+                start += len(run)
+        return messages

@@ -1,0 +1,129 @@
+"""Chat messages in one standard form, whichever of the usual spellings they came in.
+
+That form is transformers': reasoning is in `reasoning_content`, and calls are in `tool_calls`, with
+their arguments as objects.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from hybrid3d.errors import InputError
+
+Message = dict[str, Any]
+Call = dict[str, Any]  # {"id": ..., "type": "function", "function": {"name", "arguments"}}
+Tools = Sequence[dict[str, Any]] | None  # the JSON schema of each
+
+REASONING = "reasoning_content"
+REASONING_FIELDS = REASONING, "thinking", "reasoning", "thought"
+CALL_FIELDS = "tool_calls", "function_call", "tool_call"
+ARGUMENT_FIELDS = "arguments", "parameters", "args", "input"
+
+
+class ParsedArguments(dict[str, Any]):
+    """Arguments that came as JSON `text`, which a template that wants text is given unchanged."""
+
+    text: str
+
+
+def texts(message: Message) -> list[str]:
+    """List the text of each of a message's parts. A string is one part."""
+    content = message.get("content") or []
+    return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def has_parts(message: Message) -> bool:
+    return isinstance(message.get("content"), list)
+
+
+def join_parts(message: Message) -> Message:
+    """Return a message with its text parts joined by newlines, as vLLM's server does."""
+    return message | {"content": "\n".join(texts(message))} if has_parts(message) else message
+
+
+def calls_of(message: Message) -> list[Call]:
+    return message.get("tool_calls") or []
+
+
+def make_call(name: str, arguments: Any, call_id: str | None = None) -> Call:
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": call_id, **call} if call_id else call
+
+
+def standard_messages(where: str, messages: Sequence[Message]) -> list[Message]:
+    """Return the messages in the standard form, or raise if one of them contradicts itself."""
+    numbered = enumerate(messages, 1)
+    return [_standard(f"{where}: message {number}", message) for number, message in numbered]
+
+
+def _standard(where: str, message: Message) -> Message:
+    if message["role"] == "function":
+        message = message | {"role": "tool"}
+    if message.keys() <= {"role", "content"}:
+        return message
+    fields = *REASONING_FIELDS, *CALL_FIELDS
+    standard = {name: value for name, value in message.items() if name not in fields}
+    thoughts = {name: message[name] for name in REASONING_FIELDS if message.get(name)}
+    if thoughts:
+        standard[REASONING] = _only(where, thoughts)
+        if not isinstance(standard[REASONING], str):
+            raise InputError(f"{where}: {next(iter(thoughts))} must be text")
+    calls = {name: _calls(f"{where}: {name}", message.get(name)) for name in CALL_FIELDS}
+    if calls := {name: found for name, found in calls.items() if found}:
+        standard["tool_calls"] = _only(where, calls)
+    if standard.get("refusal") and not standard.get("content"):  # OpenAI's API has it apart.
+        standard["content"] = standard.pop("refusal")
+    return standard
+
+
+def _only(where: str, given: dict[str, Any]) -> Any:
+    """Return the value that all of these fields have."""
+    first, *others = given.values()
+    if any(other != first for other in others):
+        raise InputError(f"{where}: {' and '.join(given)} differ; keep one of them")
+    return first
+
+
+def _calls(where: str, given: Any) -> list[Call]:
+    if isinstance(given, str):
+        given = _parsed(given)
+    if not given:
+        return []
+    return [_call(where, each) for each in (given if isinstance(given, list) else [given])]
+
+
+def _call(where: str, given: Any) -> Call:
+    if isinstance(given, str):
+        given = _parsed(given)
+    nested = isinstance(given, dict) and isinstance(given.get("function"), dict)
+    fields = dict(given["function"] if nested else given) if isinstance(given, dict) else {}
+    if not (isinstance(name := fields.pop("name", None), str) and name):
+        raise InputError(f"{where} must hold calls that have a name; it has {given!r:.200}")
+    outer = given if nested else {key: fields.pop(key) for key in ("id", "type") if key in fields}
+    function: dict[str, Any] = {"name": name}
+    if key := next((key for key in ARGUMENT_FIELDS if key in fields), None):
+        function["arguments"] = _arguments(fields.pop(key))
+    return outer | {"function": function | fields}
+
+
+def _arguments(given: Any) -> Any:
+    """Return a call's arguments as an object, or as they are if they hold none."""
+    if given is None or (isinstance(given, str) and not given.strip()):
+        return {}
+    if not isinstance(given, str):
+        return given
+    parsed = _parsed(given)
+    if isinstance(parsed, str) and parsed != given:  # They were made into JSON twice.
+        return _arguments(parsed)
+    if not isinstance(parsed, dict):
+        return given
+    arguments = ParsedArguments(parsed)
+    arguments.text = given
+    return arguments
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text

@@ -1,0 +1,41 @@
+"""Applies a tokenizer's chat template."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hybrid3d.chat.messages import Message
+from hybrid3d.chat.spelling import Spelling
+from hybrid3d.errors import InputError
+
+
+@dataclass(frozen=True)
+class Template:
+    """A tokenizer's chat template, with the job's options for it and the spelling that it takes."""
+
+    tokenizer: Any
+    options: dict[str, Any] = field(default_factory=dict)
+    spelling: Spelling = field(default_factory=Spelling)
+
+    @property
+    def source(self) -> str:
+        """Its Jinja text. A tokenizer may have several templates, by name."""
+        template = self.tokenizer.chat_template
+        return "\n".join(template.values()) if isinstance(template, dict) else template
+
+    def apply(self, where: str, messages: list[Message], **options: Any) -> str:
+        """Return the text of linked messages. `where` names them in an error."""
+        options = self.options | options | {"tokenize": False}
+        try:
+            options["tools"] = self.spelling.write_tools(options.get("tools")) or None
+            text = self.tokenizer.apply_chat_template(self.spelling.write(messages), **options)
+            text.encode()  # JSON can hold half a surrogate pair, and the tokenizer cannot
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"{where}: the chat template failed: {error!s:.500}") from error
+        return text
+
+    def attempt(self, *messages: Message, **options: Any) -> str:
+        """Return the text of standard messages, which is empty if the template refuses them."""
+        try:
+            return self.apply("", self.spelling.link(list(messages)), **options)
+        except InputError:
+            return ""
