@@ -41,9 +41,11 @@ class Writer:
             self._add({"role": "system", "content": self._text()})
         for _ in range(rng.choice([1, 1, 2, 4])):
             self._add({"role": "user", "content": self._text()})
-            while calls and rounds and rng.random() < 0.7:
+            while calls and rounds and (not odd or rng.random() < 0.7):
                 self._call_tools()
                 rounds -= 1
+                if rng.random() < 0.5 and len(self.plain) > 5:
+                    break
             self._answer([])
 
     @property
@@ -79,7 +81,7 @@ class Writer:
 
     def _call_tools(self):
         rng, calls = self._rng, []
-        for _ in range(rng.randint(1, self._calls)):
+        for _ in range(rng.randint(1 if self._odd else min(2, self._calls), self._calls)):
             call_id = "".join(rng.choices(string.ascii_letters, k=9))
             calls.append(call(rng.choice(TOOLS)["function"]["name"], self._arguments(), call_id))
         self._answer(calls)
@@ -90,10 +92,10 @@ class Writer:
 
     def _answer(self, calls):
         rng = self._rng
-        silent = self._oddly(0.1) or (calls and not (self._talks and rng.random() < 0.5))
+        silent = self._oddly(0.1) or (calls and not self._talks)
         plain = {"role": "assistant", "content": "" if silent else self._text()}
         written = dict(plain)
-        if self._reasoning and rng.random() < 0.7:
+        if self._reasoning and (len(self.plain) < 3 or rng.random() < 0.7):
             plain["reasoning_content"] = self._text()
             field = rng.choice(["reasoning_content", "reasoning", "thinking"])
             written[field] = plain["reasoning_content"]

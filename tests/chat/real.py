@@ -114,7 +114,7 @@ def call(name, arguments, call_id=None):
 
 
 def tool(name, **properties):
-    described = {key: {"description": "A value."} | schema for key, schema in properties.items()}
+    described = {key: schema | {"description": "A value."} for key, schema in properties.items()}
     parameters = {"type": "object", "properties": described, "required": []}
     function = {"name": name, "description": "A tool.", "parameters": parameters}
     return {"type": "function", "function": function}

@@ -75,6 +75,10 @@ def write_base_model(folder, family):
         shape = tiny.GPU_SHAPE | {"num_hidden_layers": 3} | KERNEL_SHAPES.get(family, {})
         shape |= tiny.GPU_DEEPSEEK if family == "deepseek_v3" else {}
     shape |= {"vocab_size": 1024, "max_position_embeddings": 1024}
+    own = tiny.OWN_SHAPES.get(family.replace("kimi_k2", "deepseek_v3"), {})
+    for key in "rope_parameters", "rope_scaling":
+        if "factor" in own.get(key, {}):
+            shape[key] = own[key] | {"factor": 4.0, "original_max_position_embeddings": 256}
     if family in ("mistral", "gpt_oss", "gemma3", "olmo3"):
         shape["sliding_window"] = 64
     tiny.write_model(folder, family, generation={"eos_token_id": tokenizer.eos_token_id}, **shape)
