@@ -73,12 +73,12 @@ def model_folder(name: str, key: str, weights: bool = True, revision: str | None
     """
     if folder := _local_folder(name, key):
         return folder
-    patterns = {"allow_patterns": SIDE_FILES + [WEIGHTS] * weights, "ignore_patterns": ["*/*"]}
+    wanted = SIDE_FILES + [WEIGHTS] * weights
+    nested = [f"*/{pattern}" for pattern in wanted if pattern != "*.jinja"]  # but named templates
     try:
-        folder = download(name, progress=weights, revision=revision, **patterns)
-        if not weights:  # The tokenizer needs these, though they are in a subfolder.
-            download(name, revision=folder.name, allow_patterns=f"{NAMED_TEMPLATES}/*.jinja")
-        return folder
+        return download(
+            name, weights, revision=revision, allow_patterns=wanted, ignore_patterns=nested
+        )
     except InputError as error:
         hint = " For a plan, a folder with its config.json is enough." * (not weights)
         raise InputError(f"{key}: {name} is no folder, and the hub says: {error}{hint}") from error
