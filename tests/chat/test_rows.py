@@ -185,6 +185,19 @@ def test_the_eos_is_trained_under_a_template_that_writes_no_stop_token(tmp_path,
     assert texts == ["yo<eos>"] * 2 and "no stop token" in caplog.text
 
 
+def test_a_rewrite_of_a_turn_before_the_last_one_also_begins_a_sequence(tmp_path):
+    tokenizer = real.tokenizer_for(
+        "qwen3"
+    )  # Without an empty thought, the last turn shows no change.
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        "loop.last or (not loop.last and", "("
+    )
+    chat, messages = ChatFormat(tokenizer), [HI, calling(NOTE, reasoning="hm"), OK, YO, HI, YO]
+    (row,) = real.load(chat, tmp_path, {"messages": messages})
+    assert ["hm" in chat.decode(each.ids) for each in row.labelled] == [True, False]
+    assert len(real.trained_runs(row)) == 3
+
+
 @pytest.mark.parametrize(("name", "sequences"), [("qwen2_5", 1), ("qwen3", 4), ("gptoss", 4)])
 def test_loading_renders_text_in_proportion_to_the_sequences_that_result(name, sequences, tmp_path):
     def rendered_per_character(rounds):

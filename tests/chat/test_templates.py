@@ -29,7 +29,6 @@ KINDS = {  # as the arguments of `Writer`
 }
 CAUSES = (
     "leaves out (call|the (content|reasoning|tool calls)|or alters)|chat template failed: ."
-    "|tool would get"
     "|at which generation would stop|does not begin message|marked as not trained"
 )
 
