@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hybrid3d.masking import mask
 from hybrid3d.terminal import print_error
 
 
@@ -15,7 +16,7 @@ class Failure(Exception):
     exit_status = 1
 
     def __init__(self, message: str, on_all_ranks: bool = True) -> None:
-        super().__init__(message)
+        super().__init__(mask(message))
         self.on_all_ranks = on_all_ranks
 
 
@@ -47,7 +48,7 @@ def describe_exception(error: BaseException) -> str:
     """Format an exception from user code, with its last 12 traceback frames outside hybrid3d."""
     package, frames = os.path.dirname(__file__) + os.sep, traceback.extract_tb(error.__traceback__)
     lines = traceback.format_list([f for f in frames if not f.filename.startswith(package)][-12:])
-    return "".join([*traceback.format_exception_only(error), *lines]).rstrip()
+    return mask("".join([*traceback.format_exception_only(error), *lines]).rstrip())
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hybrid3d.config.defaults import DERIVED_DEFAULTS
 from hybrid3d.config.keys import KEYS, SECTIONS, full, parents
@@ -26,17 +27,46 @@ from hybrid3d.errors import InputError
 
 MISSING = "???"  # OmegaConf's mark for a value that must be given
 _NOT_SET = object()
+_MARK = "\0"  # A pair of these encloses an expression that has been left unresolved.
 
 
-def interpolate(given: Mapping[str, Any], spelt: Mapping[str, str]) -> dict[str, Any]:
+class Resolved(NamedTuple):
+    value: Any
+    variables: list[str]  # the environment variables that it has been made from
+
+
+def interpolate(given: Mapping[str, Any], spelt: Mapping[str, str]) -> dict[str, Resolved]:
     """Return the settings with every `${...}` replaced. `spelt` has each key as it was written."""
-    resolver, resolved = _Resolver(given, spelt), {}
+    resolver = _Resolver(given, spelt)
+    resolved = {}
     for key in given:
+        resolver.variables = []
         try:
-            resolved[key] = resolver.setting(key, _Place((), (), 0))
+            value = resolver.setting(key, _Place((), (), 0))
         except MalformedValue as error:
             raise InputError(f"{spelt[key]}: {error}") from None
+        resolved[key] = Resolved(value, resolver.variables)
     return resolved
+
+
+def with_references(key: str, given: Mapping[str, Any], spelt: Mapping[str, str]) -> Any:
+    """Return a key's value as a file should have it: resolved, except for the environment."""
+    return _restore(escape(_ReferenceKeeper(given, spelt).setting(key, _Place((), (), 0))))
+
+
+def _restore(value: Any) -> Any:
+    """Turn each marked expression in nested data back into a `${...}`."""
+    if isinstance(value, dict):
+        return {name: _restore(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_restore(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    return re.sub(
+        rf"(\\*){_MARK}([0-9a-f]+){_MARK}",
+        lambda found: f"{found[1]}{found[1]}${{{bytes.fromhex(found[2]).decode()}}}",
+        value,
+    )
 
 
 def escape(value: Any, key: str = "") -> Any:
@@ -81,6 +111,7 @@ class _Resolver:
         self._given, self._spelt = given, spelt
         self._sections = SECTIONS | {section for key in given for section in parents(key)}
         self._values = self._characters = 0
+        self.variables: list[str] = []  # those that have been read from the environment
 
     def setting(self, key: str, place: _Place) -> Any:
         if key in place.referrers:
@@ -145,6 +176,8 @@ class _Resolver:
         if resolver == "oc.env":
             value = os.environ.get(str(first), _NOT_SET)
             self._count(value, place)
+            if value is not _NOT_SET:
+                self.variables.append(str(first))
         else:
             value = self._look_up(str(first), place, or_default=True)
         if value is not _NOT_SET:
@@ -182,6 +215,22 @@ class _Resolver:
             return KEYS[key].get_default(call_default_factory=True)
         rule = DERIVED_DEFAULTS[key]  # a rule that is a function needs the finished config
         return self._value_of(full(rule), place) if isinstance(rule, str) else _NOT_SET
+
+
+class _ReferenceKeeper(_Resolver):
+    """Resolves all but the expressions that read the environment, which it marks instead."""
+
+    def _evaluate(self, expression: str, place: _Place) -> Any:
+        resolver = _Resolver(self._given, self._spelt)
+        value = resolver._evaluate(expression, place)
+        if not resolver.variables:
+            return value
+        if re.fullmatch(r"[\w.\[\]]+", expression):  # The key that it names may not be written.
+            with suppress(MalformedValue):
+                return super()._evaluate(expression, place)
+        if re.match(r"oc\.env\s*:", expression) and value == os.environ[resolver.variables[-1]]:
+            expression = f"oc.env:{resolver.variables[-1]}"  # Its default may be a secret too.
+        return _MARK + expression.encode().hex() + _MARK  # In hex, `escape` leaves it alone.
 
 
 def _item(value: Any, names: list[str]) -> Any:

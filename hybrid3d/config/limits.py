@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from hybrid3d.masking import mask
+
 # On the text of a config.
 MAX_FILE_BYTES = 2**20
 MAX_FILES = 64  # read through `defaults` lists
@@ -32,5 +34,5 @@ MAX_MESSAGE_LENGTH = 1000
 
 def shorten(value: Any, length: int = MAX_QUOTED_LENGTH) -> str:
     """Return the value as text, with its middle left out if it is longer than `length`."""
-    text = str(value)
+    text = mask(str(value))
     return text if len(text) <= length else f"{text[: length // 2]}...{text[-length // 2 :]}"

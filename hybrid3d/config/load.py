@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,7 +17,7 @@ from hybrid3d.config.messages import Refusals, as_written
 from hybrid3d.config.overrides import MalformedValue, parse_scalar
 from hybrid3d.config.programs import SFT, TRAINING, Program
 from hybrid3d.config.schema import Config
-from hybrid3d.config.sources import read_settings
+from hybrid3d.config.sources import Merged, read_settings
 from hybrid3d.config.verl import other_keys
 from hybrid3d.config.vllm_arguments import SECTION, why_argument_is_idle
 from hybrid3d.errors import InputError
@@ -29,7 +30,16 @@ def load_config(
     arguments: Sequence[str], notices: list[str] | None = None, program: Program = TRAINING
 ) -> Config:
     """Read `[CONFIG.yaml] [key=value ...]`. Keys that have no effect are added to `notices`."""
-    given, spelt, overruled = read_settings(arguments, program.rename)
+    return _load(read_settings(arguments, program.rename), notices, program)
+
+
+def read_recorded_config(path: Path) -> Config:
+    """Read a config that a run has written, without needing the secrets that the run was given."""
+    return _load(read_settings([str(path.absolute())], without_secrets=True), None, TRAINING)
+
+
+def _load(settings: Merged, notices: list[str] | None, program: Program) -> Config:
+    given, spelt, overruled, references = settings
     known = {key: value for key, value in given.items() if _is_in_schema(key)}
     others = {key: _typed(value) for key, value in given.items() if key not in known}
 
@@ -60,6 +70,9 @@ def load_config(
     refusals.check(spelt)
 
     config.spelt.update(spelt)
+    for key, value in references.items():
+        if key in known and (program.keeps_unused or not program.why_unused(key)):
+            config.references[key] = value
     if notices is not None:
         notices += _no_effect_notices(reasons | of_parts, spelt) + overruled
         warnings = VALIDATION_WARNINGS + WARNINGS * (program is TRAINING)

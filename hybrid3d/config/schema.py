@@ -799,6 +799,16 @@ class Reward(Section):
         "skip",
         "When a reward times out: leave the response out of training, score it 0, or end the run.",
     )
+    retries: int = key(
+        5,
+        "How often a call is made again, with back-off, if it raises, returns no number or dies.",
+        ge=0,
+        le=1000,
+    )
+    on_error: Literal["stop", "skip", "zero"] = key(
+        "stop",
+        "If the retries fail too: end the run, leave the response out of training, or score it 0.",
+    )
 
 
 class TeacherModel(Section):
@@ -943,6 +953,11 @@ class Config(Section):
     @cached_property
     def spelt(self) -> dict[str, str]:
         """Map each key that is set to the name under which the user has written it."""
+        return {}
+
+    @cached_property
+    def references(self) -> dict[str, Any]:
+        """Map each key that has a secret from the environment to its value with `${oc.env:...}`."""
         return {}
 
     @property

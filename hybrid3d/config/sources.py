@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid3d.config.defaults import is_auto
-from hybrid3d.config.interpolation import interpolate
+from hybrid3d.config.interpolation import MISSING, interpolate
 from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS, parents
 from hybrid3d.config.limits import MAX_EXPANDED_VALUES
+from hybrid3d.config.secrets import find_secrets
 from hybrid3d.config.settings import Setting, parse_override
 from hybrid3d.config.verl.aliases import canonical
 from hybrid3d.config.verl.hydra import as_strategy, read_config, take_flags
@@ -31,15 +32,31 @@ class Merged(NamedTuple):
     given: dict[str, Any]  # each key's last value
     spelt: dict[str, str]  # each key as it was written; it also has those that were set to null
     notices: list[str]  # about values that another spelling of the same key has replaced
+    references: dict[str, Any]  # see `Config.references`
 
 
-def read_settings(arguments: Sequence[str], rename: Callable[[str], str] = str) -> Merged:
-    """Read `[CONFIG.yaml] [key=value ...]`, and resolve every `${...}`."""
-    merged = _merge(starmap(as_strategy, _read(arguments, rename)), rename)
+def read_settings(
+    arguments: Sequence[str], rename: Callable[[str], str] = str, without_secrets: bool = False
+) -> Merged:
+    """Read `[CONFIG.yaml] [key=value ...]`, and resolve every `${...}`.
+
+    `without_secrets` leaves out the keys that need the environment, or whose value is hidden.
+    """
+    settings: Iterable[Setting] = starmap(as_strategy, _read(arguments, rename))
+    if without_secrets:
+        settings = [(key, value) for key, value in settings if not _needs_a_secret(value)]
+    merged = _merge(settings, rename)
     _expand_section_references(merged)
     resolved = interpolate(merged.given, merged.spelt)
-    given = {key: value for key, value in resolved.items() if not _asks_for_default(key, value)}
-    return merged._replace(given=given)
+    references = find_secrets(resolved, merged.given, merged.spelt)
+    given = {
+        key: value for key, (value, _) in resolved.items() if not _asks_for_default(key, value)
+    }
+    return merged._replace(given=given, references=references)
+
+
+def _needs_a_secret(value: Any) -> bool:
+    return value == MISSING or re.search(r"\$\{\s*oc\.", str(value)) is not None
 
 
 def _read(arguments: Sequence[str], rename: Callable[[str], str]) -> Iterator[Setting]:
@@ -75,12 +92,12 @@ def _merge(settings: Iterable[Setting], rename: Callable[[str], str]) -> Merged:
             given[key] = value
         if key in given or not deleted:
             spelt[key] = written
-    return Merged(given, spelt, overruled)
+    return Merged(given, spelt, overruled, {})
 
 
 def _expand_section_references(merged: Merged) -> None:
     """Give a section that is set to `${another.section}` a reference to each key set there."""
-    given, spelt, _ = merged
+    given, spelt = merged.given, merged.spelt
     members = defaultdict(list)
     for key in given:
         for section in parents(key):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid3d.config import Config
+from hybrid3d.config.dump import arguments_for_loggers, config_for_loggers
 from hybrid3d.errors import InputError
 
 SAMPLES, SAMPLE_COLUMNS = "val/generations", ("input", "output", "score")
@@ -134,6 +136,7 @@ class WandB:
     def __init__(self, config: Config, folder: Path, step: int) -> None:
         import wandb
 
+        sys.argv[1:] = arguments_for_loggers(sys.argv[1:])  # WandB records these.
         name = _run_id(folder / "wandb", lambda: os.environ.get("WANDB_RUN_ID") or _new_id())
         self._run = wandb.init(
             project=config.trainer.project_name,
@@ -141,7 +144,7 @@ class WandB:
             id=name,
             resume="allow",
             dir=folder,
-            config=config.model_dump(mode="json"),
+            config=config_for_loggers(config),
         )
         # WandB drops steps that it has seen, and a resumed run repeats some.
         self._run.define_metric("*", step_metric="step")
@@ -179,7 +182,7 @@ class MLflow:
 
         self._id = _run_id(own, lambda: os.environ.get("MLFLOW_RUN_ID") or create_run())
         client.update_run(self._id, status="RUNNING")
-        client.log_dict(self._id, config.model_dump(mode="json"), "config.json")
+        client.log_dict(self._id, config_for_loggers(config), "config.json")
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """Log the metrics, with the characters replaced that MLflow refuses in their names."""
@@ -206,13 +209,18 @@ class SwanLab:
     def __init__(self, config: Config, folder: Path, step: int) -> None:
         import swanlab
 
+        # SwanLab records the command line, which it reads from /proc, with the rest of "runtime".
+        settings = None
+        if arguments_for_loggers(sys.orig_argv) != sys.orig_argv:
+            settings = swanlab.Settings(probe=swanlab.Settings.Probe(runtime=False))
         self._run = swanlab.init(
+            settings=settings,
             project=config.trainer.project_name,
             name=config.trainer.experiment_name,
             id=_run_id(folder / "swanlab", _new_id),
             resume="allow",
             log_dir=os.environ.get("SWANLAB_LOG_DIR") or str(folder / "swanlab"),
-            config=config.model_dump(mode="json"),
+            config=config_for_loggers(config),
         )
 
     def log(self, step: int, metrics: dict[str, float]) -> None:

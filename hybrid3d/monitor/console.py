@@ -2,9 +2,8 @@
 
 import logging
 import sys
-from contextlib import suppress
 
-from hybrid3d.terminal import printable
+from hybrid3d.terminal import guard_console, printable
 
 
 class _Console(logging.Handler):
@@ -13,13 +12,17 @@ class _Console(logging.Handler):
 
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
-        with suppress(OSError):  # a job's log on a full disk is no reason to stop training
-            tqdm.write(printable("notice: " * warning + record.getMessage()), stream)
-            stream.flush()
+        prefix = "notice: " if warning else ""
+        tqdm.write(printable(prefix + record.getMessage()), stream)
+        stream.flush()
 
 
 def send_logs_to_console(rank: int) -> None:
-    """Print hybrid3d's log on rank 0, and discard it on other ranks, which log the same."""
+    """Print hybrid3d's log on rank 0, and discard it on other ranks, which log the same.
+
+    From now on, a console that is closed or on a full disk does not stop training.
+    """
+    guard_console()
     logger = logging.getLogger("hybrid3d")
     logger.handlers = [_Console() if rank == 0 else logging.NullHandler()]
     logger.setLevel(logging.INFO)

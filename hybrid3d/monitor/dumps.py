@@ -11,6 +11,7 @@ import numpy as np
 from hybrid3d.batch.segments import split
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.errors import StepError
+from hybrid3d.masking import mask_data
 from hybrid3d.monitor.episodes import turns_of
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.folder import unused
@@ -25,6 +26,10 @@ def without_nan(value: Any) -> Any:
     if isinstance(value, list):
         return [without_nan(inner) for inner in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _safe(fields: dict[str, Any]) -> dict[str, Any]:
+    return mask_data(without_nan(fields))
 
 
 def _lines(
@@ -49,7 +54,7 @@ def _line(
 ) -> str:
     prompt, tokens = trajectory.prompt, trajectory.tokens
     log_probs = tokens.log_probs.tolist()
-    record = without_nan(
+    record = _safe(
         {
             "score": trajectory.score,
             "input": decode(prompt.ids),
@@ -73,7 +78,7 @@ def _line(
         else without_nan(log_probs),
         "versions": tokens.versions.tolist(),
     }
-    logged = without_nan(trajectory.reward.logged)
+    logged = _safe(trajectory.reward.logged)
     theirs = {f"reward/{key}" if key in record else key: value for key, value in logged.items()}
     return json.dumps(theirs | record, default=str) + "\n"
 

@@ -4,7 +4,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from hybrid3d.config import Config, load_config
+from hybrid3d.config import Config
+from hybrid3d.config.load import read_recorded_config
 from hybrid3d.errors import InputError
 from hybrid3d.runs.folder import METRICS, read_metrics
 
@@ -27,7 +28,7 @@ class Run(NamedTuple):
         rows = [row for row in read_metrics(folder) if isinstance(row, dict) and "step" in row]
         if not rows:
             raise InputError(f"{folder / METRICS} has no step yet")
-        return cls(folder, load_config([str(folder.absolute() / "config.yaml")]), rows)
+        return cls(folder, read_recorded_config(folder / "config.yaml"), rows)
 
     def series(self, name: str) -> dict[int, float]:
         """Return a metric's finite values by step."""
