@@ -12,6 +12,16 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from hybrid3d.errors import InputError
+from hybrid3d.pinning import Pins, Snapshot
+
+_pins: Pins | None = None  # Only workers have them.
+
+
+def pin_code(snapshot: Snapshot | None) -> Pins:
+    """Import the user's code from `snapshot` from now on. Without one, begin to record it."""
+    global _pins
+    _pins = Pins(snapshot)
+    return _pins
 
 
 class _LibraryFinder:
@@ -57,6 +67,8 @@ def _make_importable(folder: Path) -> None:
         sys.path[:] = before if is_listed else [*before, str(folder)]
     if _LibraryFinder not in sys.meta_path:
         sys.meta_path.insert(0, _LibraryFinder)
+    if _pins:
+        _pins.add_folder(folder)
 
 
 def _belongs_to_another(name: str, path: Path) -> bool:
@@ -72,7 +84,7 @@ def _belongs_to_another(name: str, path: Path) -> bool:
 
 def _import_file(path: Path) -> ModuleType:
     """Import a file so that its siblings can be imported and its functions can be pickled."""
-    if not path.is_file():
+    if not (path.is_file() or (_pins and _pins.has(path))):
         raise FileNotFoundError(f"{path} is not a Python file")
     _make_importable(path.parent)
     _make_importable(Path.cwd())
@@ -81,7 +93,10 @@ def _import_file(path: Path) -> ModuleType:
         name = f"user_{name}"
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
+    if _pins and path.suffix == ".py":
+        spec = _pins.spec_of(name, path)
+    else:
+        spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise FileNotFoundError(f"{path} is not a Python file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -101,7 +116,10 @@ def load_module(where: str, key: str) -> ModuleType:
     try:
         if where.startswith("pkg://"):
             _make_importable(Path.cwd())
-            return importlib.import_module(where.removeprefix("pkg://").replace("/", "."))
+            name = where.removeprefix("pkg://").replace("/", ".")
+            if _pins:
+                _pins.add_package(name)
+            return importlib.import_module(name)
         return _import_file(Path(where.removeprefix("file://")).expanduser().resolve())
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"

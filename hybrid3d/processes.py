@@ -1,6 +1,7 @@
 """Make sure that child processes never outlive their parent."""
 
 import ctypes
+import json
 import os
 import signal
 import subprocess
@@ -9,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from hybrid3d.relay import Relay
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 KILL_ALL = signal.SIGUSR2  # This signal tells a supervisor to kill its descendants.
@@ -20,26 +23,51 @@ WORKER_SCRIPT = (
     "import sys; sys.path.insert(0, sys.argv[1]); import hybrid3d; del sys.path[0]; "
     "import {} as worker; worker.main(*map(int, sys.argv[2:]))"
 )
+SUPERVISOR_SCRIPT = (
+    "import sys; sys.path.insert(0, sys.argv[1]); from hybrid3d.processes import run_supervised; "
+    "run_supervised(int(sys.argv[2]), sys.argv[3:])"
+)
+PYTHON_VARIABLES = "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH"  # It may need these to start.
+COMMAND_ENVIRONMENT = "HYBRID3D_COMMAND_ENVIRONMENT"
 
 
-def start_worker(module: str, descriptor: int) -> "subprocess.Popen[bytes]":
-    """Start a process that calls the module's `main` with a file descriptor and this one's id."""
-    arguments = Path(__file__).parents[1], descriptor, os.getpid()
-    # -P keeps files in the current folder from hiding libraries.
-    command = [sys.executable, "-P", "-u", "-c", WORKER_SCRIPT.format(module), *map(str, arguments)]
-    return subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], start_new_session=True
-    )
+class WorkerProcess(subprocess.Popen[bytes]):
+    """A process that calls a module's `main` with a file descriptor and this process's id."""
+
+    def __init__(self, module: str, descriptor: int) -> None:
+        arguments = map(str, [Path(__file__).parents[1], descriptor, os.getpid()])
+        # -P keeps files in the current folder from hiding libraries.
+        command = [sys.executable, "-P", "-u", "-c", WORKER_SCRIPT.format(module), *arguments]
+        with Relay(to_stderr=False) as stdout, Relay(to_stderr=True) as stderr:
+            self.relays = stdout, stderr
+            super().__init__(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout.pipe,
+                stderr=stderr.pipe,
+                pass_fds=[descriptor],
+                start_new_session=True,
+            )
 
 
-def supervised(command: list[str]) -> list[str]:
-    """Return a command line that runs this one, and kills it and its children if we end first."""
-    script = (
-        "import os, sys; sys.path.insert(0, sys.argv[1]); from hybrid3d.processes import "
-        "supervise; supervise(int(sys.argv[2]), 0, 1); os.execvp(sys.argv[3], sys.argv[3:])"
-    )
-    arguments = Path(__file__).parents[1], os.getpid()
-    return [sys.executable, "-P", "-c", script, *map(str, arguments), *command]
+def supervised(command: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """Return the command line and environment of a supervisor that runs `command` with `env`.
+
+    It kills the command and its children when we end, or when we send it SIGTERM.
+    """
+    arguments = map(str, [Path(__file__).parents[1], os.getpid()])
+    own = {name: os.environ[name] for name in PYTHON_VARIABLES if name in os.environ}
+    own[COMMAND_ENVIRONMENT] = json.dumps(env)
+    return [sys.executable, "-P", "-c", SUPERVISOR_SCRIPT, *arguments, *command], own
+
+
+def run_supervised(parent: int, command: list[str]) -> None:
+    """Become the supervisor that `supervised` describes."""
+    supervise(parent, 0, 1)
+    try:
+        os.execvpe(command[0], command, json.loads(os.environ[COMMAND_ENVIRONMENT]))
+    except OSError as error:
+        sys.exit(f"cannot run {command[0]}: {error.strerror}")
 
 
 def outlast_sigterm() -> None:
@@ -71,7 +99,7 @@ def supervise(parent: int, *descriptors: int) -> None:
     itself. The supervisor adopts orphans, so it also kills processes that started a new session. It
     closes its copies of the file `descriptors`, which only the child uses.
     """
-    awaited = {KILL_ALL, signal.SIGCHLD}
+    awaited = {KILL_ALL, signal.SIGCHLD, signal.SIGTERM}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*awaited, *STOP_SIGNALS})
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
@@ -86,11 +114,18 @@ def supervise(parent: int, *descriptors: int) -> None:
     try:
         for descriptor in descriptors:
             os.close(descriptor)
-        while signal.sigwait(awaited) == signal.SIGCHLD and child not in _reap():
+        while not _is_the_end(signal.sigwaitinfo(awaited), parent, child):
             pass
         _kill_descendants()
     finally:
         os._exit(0)
+
+
+def _is_the_end(received: signal.struct_siginfo, parent: int, child: int) -> bool:
+    """Tell whether a signal means that a supervisor must now kill its descendants."""
+    if received.si_signo == signal.SIGTERM:  # Slurm's own does not: the step must be finished.
+        return received.si_pid == parent
+    return received.si_signo == KILL_ALL or child in _reap()
 
 
 def _reap() -> list[int]:
@@ -111,10 +146,12 @@ def _kill_descendants() -> None:
         _reap()
 
 
-def stop_supervised(*supervisors: "subprocess.Popen[bytes]") -> None:
+def stop_supervised(*supervisors: WorkerProcess) -> None:
     """Have children that called `supervise` kill all their descendants, and wait for that."""
     for supervisor in supervisors:
         supervisor.send_signal(KILL_ALL)
     for supervisor in supervisors:
         with suppress(subprocess.TimeoutExpired):
             supervisor.wait(KILL_TIMEOUT_S)
+        for relay in supervisor.relays:
+            relay.wait()

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hybrid3d.agents import verl_names
 from hybrid3d.agents.tools import (
@@ -14,6 +14,7 @@ from hybrid3d.agents.tools import (
     OpenAIFunctionToolSchema,
     ToolResponse,
 )
+from hybrid3d.config.secrets import with_environment
 from hybrid3d.config.yaml_file import read_yaml
 from hybrid3d.errors import InputError, describe_exception
 from hybrid3d.imports import load_class, load_module
@@ -21,10 +22,29 @@ from hybrid3d.imports import load_class, load_module
 SECTION = "actor_rollout_ref.rollout.multi_turn"
 
 
-def load_tools(yaml_path: str | None, functions_path: str | None) -> dict[str, Any]:
+class ToolList(NamedTuple):
+    """The entries of verl's YAML file of tools, with the environment's values filled in."""
+
+    path: Path
+    entries: list[Any]
+
+
+def read_tool_list(yaml_path: str) -> ToolList:
+    """Read verl's YAML file of tools, and have the secrets in it masked from now on."""
+    path = Path(yaml_path).expanduser()
+    entries = read_yaml(path).get("tools")
+    if not (entries and isinstance(entries, list)):
+        raise InputError(f"{path}: expected a list under `tools`")
+    for number, entry in enumerate(entries, 1):
+        if isinstance(entry, dict) and "config" in entry:
+            entry["config"] = with_environment(entry["config"], f"{path}, tool {number}")
+    return ToolList(path, entries)
+
+
+def load_tools(listed: ToolList | None, functions_path: str | None) -> dict[str, Any]:
     """Return each `BaseTool` and `FunctionTool` of the two files, by name."""
     verl_names.install()
-    found = _from_yaml(Path(yaml_path).expanduser()) if yaml_path else []
+    found = _from_list(*listed) if listed else []
     if functions_path:
         load_module(functions_path, f"{SECTION}.function_tool_path")
         if not FUNCTION_TOOLS:
@@ -37,10 +57,8 @@ def load_tools(yaml_path: str | None, functions_path: str | None) -> dict[str, A
     return tools
 
 
-def _from_yaml(path: Path) -> list[Any]:
-    entries, tools = read_yaml(path).get("tools"), []
-    if not (entries and isinstance(entries, list)):
-        raise InputError(f"{path}: expected a list under `tools`")
+def _from_list(path: Path, entries: list[Any]) -> list[Any]:
+    tools = []
     for number, entry in enumerate(entries, 1):
         where = f"{path}, tool {number}"
         match entry:

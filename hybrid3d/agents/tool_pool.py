@@ -13,10 +13,11 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from hybrid3d.agents.replies import Reply, warn_once
-from hybrid3d.agents.tool_files import SECTION
+from hybrid3d.agents.tool_files import SECTION, ToolList
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.errors import InputError, RunError
-from hybrid3d.processes import start_worker, stop_supervised
+from hybrid3d.masking import known_replacements
+from hybrid3d.processes import WorkerProcess, stop_supervised
 
 LENGTH = struct.Struct("!i")  # A multiprocessing `Connection` puts this before each message.
 
@@ -55,13 +56,13 @@ def _merged(before: Any, now: Any, returned: Any) -> Any:
 class ToolPool:
     """Keeps the processes of `tool_worker`, and reuses those whose calls have returned."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, Any], listed: ToolList | None) -> None:
         """Start to load the tools. `settings` has the keys under `multi_turn`."""
         self._control, theirs = socket.socketpair()
         with theirs:
-            self._supervisor = start_worker("hybrid3d.agents.tool_worker", theirs.fileno())
+            self._supervisor = WorkerProcess("hybrid3d.agents.tool_worker", theirs.fileno())
         self._setup = Connection(os.dup(self._control.fileno()))
-        self._setup.send(settings)
+        self._setup.send((settings, listed, known_replacements()))
         self._idle: list[_Process] = []
         self._forking = asyncio.Lock()
 
@@ -89,12 +90,15 @@ class ToolPool:
         try:
             async with limit():
                 process.writer.write(LENGTH.pack(len(message)) + message)
-                reply, changed, removed, keeps_state = await _receive(process.reader)
+                answer = await _receive(process.reader)
+            if isinstance(answer, str):
+                raise RunError(f"the tool {name} cannot go on: {answer}")
         except BaseException as error:
             process.kill()
             if isinstance(error, asyncio.IncompleteReadError):
                 raise ConnectionError from error
             raise
+        reply, changed, removed, keeps_state = answer
         self._idle.append(process)
         if keeps_state:
             warn_once(

@@ -17,6 +17,9 @@ from typing import Any
 from hybrid3d.agents.replies import Reply, failure, shortened
 from hybrid3d.agents.tool_files import call_tool, load_tools, schema_of
 from hybrid3d.errors import InputError
+from hybrid3d.imports import pin_code
+from hybrid3d.masking import add_replacements, mask
+from hybrid3d.pinning import CodeChanged
 from hybrid3d.processes import outlast_sigterm, supervise
 
 
@@ -26,11 +29,14 @@ def main(descriptor: int, parent: int) -> None:
     outlast_sigterm()
     os.set_inheritable(descriptor, False)
     control = Connection(os.dup(descriptor))
-    settings = control.recv()
+    settings, listed, secrets = control.recv()
+    add_replacements(secrets)
+    pins = pin_code(None)
     try:
-        tools = load_tools(settings["tool_config_path"], settings["function_tool_path"])
+        tools = load_tools(listed, settings["function_tool_path"])
     except InputError as error:
         return control.send(str(error))
+    pins.snapshot()  # A copy that imports a module later then gets it as it is now.
     _in_a_copy(_describe, tools, control)  # It may import transformers, which slows every fork.
     control.close()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -79,8 +85,11 @@ def _serve(
             fields = data.extra_fields.items()
             changed = {k: v for k, v in fields if pickle.dumps(v) != before.get(k)}
             removed = before.keys() - data.extra_fields.keys()
+        except CodeChanged as error:
+            return connection.send(str(error))
         except (Exception, asyncio.CancelledError) as error:
             reply, changed, removed = failure(name, "tool_errors", error), {}, set()
+        reply = reply._replace(text=mask(reply.text))
         connection.send((shortened(reply, settings), changed, removed, _sizes(tools[name]) > held))
 
 

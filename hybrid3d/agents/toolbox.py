@@ -9,11 +9,12 @@ from typing import Any
 
 from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.replies import Reply, failure, shortened
-from hybrid3d.agents.tool_files import SECTION
+from hybrid3d.agents.tool_files import SECTION, read_tool_list
 from hybrid3d.agents.tool_pool import ToolPool
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.config.schema import MultiTurn
 from hybrid3d.errors import InputError, RunError
+from hybrid3d.masking import mask, mask_data
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,7 @@ class Toolbox:
 
     def __init__(self, config: MultiTurn) -> None:
         self._config, self._settings = config, config.model_dump()
-        has_files = config.tool_config_path or config.function_tool_path
-        self._pool = ToolPool(self._settings) if has_files else None
+        self._pool: ToolPool | None = None
         self._places = asyncio.Semaphore(config.max_concurrent_calls)
         self._sources: dict[str, Any] = {}  # the `ToolPool` or the MCP `Server` of each tool
         self._reported: set[tuple[str, str]] = set()
@@ -32,13 +32,20 @@ class Toolbox:
 
     async def load(self) -> None:
         """Fill in `schemas`, and raise an InputError if a file or a server is at fault."""
-        found: list[tuple[Any, Any]] = [(self._pool, self._pool.schemas())] if self._pool else []
-        if path := self._config.mcp_config_path:
+        config = self._config
+        servers = []
+        if config.mcp_config_path:  # This comes first, so that the pool knows the file's secrets.
             from hybrid3d.agents.mcp_servers import read_servers
 
-            found += [(server, await server.schemas()) for server in read_servers(path)]
+            servers = read_servers(config.mcp_config_path)
+        found: list[tuple[Any, Any]] = []
+        if config.tool_config_path or config.function_tool_path:
+            listed = read_tool_list(config.tool_config_path) if config.tool_config_path else None
+            self._pool = ToolPool(self._settings, listed)
+            found.append((self._pool, self._pool.schemas()))
+        found += [(server, await server.schemas()) for server in servers]
         for source, schemas in found:
-            for schema in schemas:
+            for schema in mask_data(schemas):
                 if (name := schema["function"]["name"]) in self.schemas:
                     raise InputError(f"{SECTION}: two tools are named {name!r}")
                 self.schemas[name], self._sources[name] = schema, source
@@ -52,6 +59,7 @@ class Toolbox:
             reply = failure(name, "broken_calls", "the arguments must be a JSON object")
         else:
             reply = await self._run(name, arguments, data)
+            reply = reply._replace(text=mask(reply.text))
             self._report_the_first(name, reply)
         return reply if "truncated_replies" in reply.events else shortened(reply, self._settings)
 
@@ -77,5 +85,6 @@ class Toolbox:
                 log.warning(f"{name} replied {reply.text!r:.300}; agent/{event} counts such calls")
 
     def close(self) -> None:
+        """Kill the tools' processes. An MCP server ends when its task is cancelled."""
         if self._pool:
             self._pool.close()

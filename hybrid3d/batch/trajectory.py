@@ -78,11 +78,17 @@ class Reward:
     rule_score: float | None = None  # the reward function's score alone
     timed_out: bool = False
     parts: Mapping[str, float] = field(default_factory=dict)  # if the score has several
+    error: str | None = None  # why the reward function gave no score, after all its retries
 
     @property
     def logged(self) -> dict[str, Any]:
         """The values beside the score that validation metrics and dumps show."""
-        return {**self.details, **self.parts} | ({"timed_out": True} if self.timed_out else {})
+        logged = {**self.details, **self.parts}
+        if self.timed_out:
+            logged["timed_out"] = True
+        if self.error:
+            logged["reward_error"] = self.error
+        return logged
 
 
 UNSCORED = Reward(math.nan)
@@ -154,6 +160,12 @@ class Trajectory:
     def scored(self) -> bool:
         """Whether its reward has been set, even if to a score that is not finite."""
         return self.reward is not UNSCORED
+
+    @property
+    def has_true_score(self) -> bool:
+        """Whether its score is finite, and does not stand in for a timeout or a failure."""
+        stands_in = self.failed or self.reward.timed_out or self.reward.error
+        return math.isfinite(self.score) and not stands_in
 
     @property
     def score(self) -> float:

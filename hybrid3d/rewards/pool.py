@@ -1,48 +1,21 @@
-"""Calling the reward function in worker processes, in parallel and under a time limit."""
+"""Calling the reward function in worker processes, in parallel, with a time limit and retries."""
 
 import itertools
-import math
 import os
-import pickle
-import queue
 import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from dataclasses import dataclass
-from multiprocessing import Pipe
+from concurrent.futures import Future
 from typing import Any
 
 from hybrid3d.config import Config
 from hybrid3d.errors import InputError, RunError
-from hybrid3d.processes import start_worker, stop_supervised
-from hybrid3d.rewards.worker import AWAITING, FAILED, TIMED_OUT, Request, Setup
+from hybrid3d.masking import known_replacements
+from hybrid3d.pinning import Snapshot
+from hybrid3d.processes import stop_supervised
+from hybrid3d.rewards.calls import ENDED, Call, CallQueue, back_off_s
+from hybrid3d.rewards.worker import Request, Setup
+from hybrid3d.rewards.worker_handle import DIED, WorkerHandle
 
-ASYNC_CALLS = 64  # at once in each worker
-GRACE_S = 1.0  # for a worker to report an async call's timeout by itself
 IMPORT_TIMEOUT_S = 1800.0  # enough to load a judge model
-ENDED = "the run has ended"
-
-
-@dataclass
-class Call:
-    where: str
-    request: Request
-    result: "Future[Any]"
-    deadline: float = 0.0
-    is_awaiting: bool = False
-    had_company: bool = False  # so another call may have blocked its event loop
-    runs_alone: bool = False
-
-    def succeed(self, answer: Any) -> None:
-        with suppress(InvalidStateError):  # the caller has cancelled it
-            self.result.set_result(answer)
-
-    def fail(self, cause: object) -> None:
-        error = RunError(f"the reward function failed on {self.where}: {cause}")
-        with suppress(InvalidStateError):
-            self.result.set_exception(error)
 
 
 class RewardPool:
@@ -57,16 +30,18 @@ class RewardPool:
         )
         self.batch_form = self._setup.manager == "batch"
         self._timeout = reward.timeout
-        self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._retries = reward.retries
+        self._calls = CallQueue()
         self._numbers = itertools.count()
-        self._workers: set[_Worker] = set()
+        self._workers: set[WorkerHandle] = set()
+        self._code: Snapshot | None = None  # as the first worker has loaded it
         self._lock = threading.Lock()  # so that no worker starts unseen while the pool closes
-        self._closed = False
+        self._closed = threading.Event()
         cores = len(os.sched_getaffinity(0)) // ranks_per_node
         count = 1 if self.batch_form else reward.num_workers or min(max(cores, 2), 8)
-        self._ready: list[Future[None]] = [
-            Future() for _ in range(count * config.needs_rule_reward)
-        ]
+        if not config.needs_rule_reward:
+            count = 0
+        self._ready: list[Future[None]] = [Future() for _ in range(count)]
         for ready in self._ready:
             threading.Thread(target=self._serve, args=[ready], daemon=True).start()
 
@@ -79,168 +54,81 @@ class RewardPool:
         """Queue a call of the reward function, and return a future of its result.
 
         `values` are data_source, solution_str, ground_truth and extra_info, and `where` names the
-        row in errors. The future gives a dict with a "score", gives None after a timeout, or raises
-        a RunError. For a batch function each argument and the result are lists, and the timeout is
+        row in errors. The future gives a dict with a "score", or None after a timeout. It raises a
+        RewardError once `reward.retries` are used up, and a plain RunError if the pool cannot go
+        on. For a batch function each argument and the result are lists, and the timeout is
         multiplied by their length.
         """
         responses = len(values[1]) if self.batch_form else 1
         request = Request(next(self._numbers), values, responses, self._timeout * max(responses, 1))
-        self._enqueue(call := Call(where, request, Future()))
+        call = Call(where, request, Future())
+        self._calls.put(call)
         return call.result
 
     def close(self) -> None:
         """Kill the workers and their subprocesses, and fail the calls that have not finished."""
         with self._lock:
-            self._closed = True
+            self._closed.set()
             workers = list(self._workers)
-        for _ in self._ready:
-            self._calls.put(None)
+        self._calls.close()
         stop_supervised(*(worker.process for worker in workers))
 
-    def _enqueue(self, call: Call) -> None:
-        if self._closed:
-            call.fail(ENDED)
+    def _after_failure(self, call: Call, cause: str) -> None:
+        """Make a call again after a back-off, or fail it if its retries are used up."""
+        call.failures += 1
+        if call.scored and all(call.scored):
+            call.succeed(call.scored)
+        elif call.failures > self._retries and not self._closed.is_set():
+            call.give_up(cause)
         else:
-            self._calls.put(call)
+            self._calls.put(call, back_off_s(call.failures))
 
-    def _start_worker(self) -> "_Worker":
+    def _start_worker(self) -> WorkerHandle:
         with self._lock:
-            if self._closed:
+            if self._closed.is_set():
                 raise InputError(ENDED)
             self._workers = {each for each in self._workers if each.process.returncode is None}
-            self._workers.add(worker := _Worker(self._timeout, self._enqueue))
-        worker.load(self._setup)
+            worker = WorkerHandle(self._timeout, self._calls.put, self._after_failure)
+            self._workers.add(worker)
+        setup = self._setup._replace(code=self._code, secrets=known_replacements())
+        self._compare_code(worker.load(setup, IMPORT_TIMEOUT_S))
         return worker
+
+    def _compare_code(self, loaded: Snapshot) -> None:
+        """Keep the first worker's code, and refuse other code in one that started beside it."""
+        with self._lock:
+            self._code = first = self._code or loaded
+        for path, source in first.sources.items():
+            if loaded.sources.get(path, source) != source:
+                raise InputError(f"{path} was changed while the reward's workers were starting")
+
+    def _replace_worker(self) -> WorkerHandle:
+        """Start a worker. Importing a reward may need its judge, so this too is retried."""
+        for failures in range(1, self._retries + 1):
+            try:
+                return self._start_worker()
+            except InputError:
+                self._closed.wait(back_off_s(failures))
+        return self._start_worker()
 
     def _serve(self, ready: "Future[None]") -> None:
         """Feed calls to one worker, and to its replacements, until the pool closes."""
         try:
             worker = self._start_worker()
             ready.set_result(None)
+            unused = 0  # the workers in a row that have died before their first call
             while True:
                 if not worker.wait_for_room():
-                    if not worker.was_called:
-                        raise RunError("its process died")
-                    worker = self._start_worker()
+                    unused = 0 if worker.was_called else unused + 1
+                    if unused > self._retries:
+                        raise RunError(DIED)
+                    worker = self._replace_worker()
                 elif (call := self._calls.get()) is None:
                     return
                 elif not worker.send(call):
-                    self._enqueue(call)
+                    self._calls.put(call)
         except Exception as error:
             if not ready.done():
                 ready.set_exception(error)
             while call := self._calls.get():
-                call.fail(error)
-
-
-class _Worker:
-    """One worker process, with a thread that collects its results and enforces the timeout.
-
-    After a timeout the worker takes no more calls, and is killed once its other calls have ended.
-    Killing it is the only way to end the subprocesses and threads that a cancelled async call
-    leaves behind.
-    """
-
-    def __init__(self, timeout: float, retry: Callable[[Call], None]) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self.process = start_worker("hybrid3d.rewards.worker", theirs.fileno())
-        self.was_called = False
-        self._poll_s = min(timeout, 1.0)  # no call's deadline can pass unseen within it
-        self._retry = retry
-        self._running: dict[int, Call] = {}  # oldest first
-        self._changed = threading.Condition()
-        self._takes_calls = True
-
-    def load(self, setup: Setup) -> None:
-        """Have the process import the function, and raise an InputError if it cannot."""
-        importing = f"custom_reward_function.path: importing {setup.path}"
-        status, problem = FAILED, f"{importing} took over {IMPORT_TIMEOUT_S:g} s"
-        try:
-            self._connection.send(setup)
-            if self._connection.poll(IMPORT_TIMEOUT_S):
-                status, problem = self._connection.recv()
-        except (EOFError, OSError):
-            problem = f"{importing} exits"
-        if status == FAILED:
-            stop_supervised(self.process)
-            raise InputError(problem)
-        threading.Thread(target=self._collect, daemon=True).start()
-
-    def wait_for_room(self) -> bool:
-        """Wait until the worker can start a call, and return False if it never will again."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._takes_calls or self._has_room())
-            return self._takes_calls
-
-    def _has_room(self) -> bool:
-        newest = next(reversed(self._running.values()), None)
-        is_free = newest is None or (newest.is_awaiting and not newest.runs_alone)
-        return is_free and len(self._running) < ASYNC_CALLS
-
-    def send(self, call: Call) -> bool:
-        """Start a call, or return False if the worker takes no more."""
-        try:
-            message = pickle.dumps(call.request)
-        except Exception as error:
-            call.fail(f"its arguments cannot be sent to its process: {error}")
-            return True
-        with self._changed:
-            if call.runs_alone:
-                self._changed.wait_for(lambda: not (self._takes_calls and self._running))
-            if not self._takes_calls:
-                return False
-            if newest := next(reversed(self._running.values()), None):
-                newest.had_company = True
-            call.is_awaiting, call.had_company = False, newest is not None
-            call.deadline = time.monotonic() + call.request.seconds
-            self._running[call.request.number] = call
-            self.was_called = True
-        with suppress(OSError):  # the process has died, which the other thread reports
-            self._connection.send_bytes(message)
-        return True
-
-    def _collect(self) -> None:
-        failure = None
-        try:
-            while self._collect_one():
-                pass
-        except Exception as error:
-            failure = "its process died" if isinstance(error, EOFError | OSError) else repr(error)
-        stop_supervised(self.process)  # first, so that its memory is free for its replacement
-        with self._changed:
-            self._takes_calls = False
-            unanswered, self._running = self._running.values(), {}
-            self._changed.notify()
-        for call in unanswered:
-            if failure:
-                call.fail(failure)
-            elif call.had_company:  # alone, it shows whether it was the one that blocked the loop
-                call.runs_alone = True
-                self._retry(call)
-            else:
-                call.succeed(None)
-
-    def _collect_one(self) -> bool:
-        """Wait for one message, and return False when it is time to kill the process."""
-        with self._changed:
-            oldest = next(iter(self._running.values()), None)
-            if not (oldest or self._takes_calls):
-                return False
-        deadline = oldest.deadline + GRACE_S * oldest.is_awaiting if oldest else math.inf
-        if not self._connection.poll(max(0, min(deadline - time.monotonic(), self._poll_s))):
-            return time.monotonic() < deadline
-        number, status, answer = self._connection.recv()
-        with self._changed:
-            call = self._running[number]
-            if status == AWAITING:
-                call.is_awaiting = True
-            else:
-                del self._running[number]
-            self._takes_calls &= status != TIMED_OUT
-            self._changed.notify()
-        if status == FAILED:
-            call.fail(answer)
-        elif status != AWAITING:
-            call.succeed(answer)
-        return True
+                call.abort(error)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from hybrid3d.masking import mask
+
 Details = dict[str, Any]  # always has a float under "score"
 
 # A value that is past either limit is recorded as a short description.
@@ -14,14 +16,33 @@ MAX_SIZE = 1_000_000  # items and characters
 MAX_INT_BITS = 1000  # a larger number becomes text, since no float could hold it
 
 
+class IncompleteBatch(Exception):
+    """A batch function has returned no number for some responses, which are None in `scored`."""
+
+    def __init__(self, cause: str, scored: list[Details | None]) -> None:
+        super().__init__(cause)
+        self.scored = scored
+
+
+class _ShortRepr(reprlib.Repr):
+    """Masks a text before it cuts it, since a part of a secret would not be recognised."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(mask(x), level)
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        text = mask(repr(x))
+        return text if len(text) <= self.maxother else f"{text[: self.maxother]}..."
+
+
 def valid_text(text: str) -> str:
-    """Escape lone surrogates, which cannot be written to a UTF-8 file."""
-    return str.encode(text, errors="backslashreplace").decode()
+    """Mask secrets, and escape lone surrogates, which cannot be written to a UTF-8 file."""
+    return mask(str.encode(text, errors="backslashreplace").decode())
 
 
 def _description(value: Any) -> str:
     try:
-        return valid_text(reprlib.repr(value))
+        return valid_text(_ShortRepr().repr(value))
     except Exception:
         return f"<{type(value).__name__}>"
 
@@ -96,4 +117,14 @@ def to_batch_details(results: Any, count: int) -> list[Details]:
         raise TypeError(f"it must return a list of scores: {_description(results)}")
     if len(results := list(results)) != count:
         raise ValueError(f"it returned {len(results)} scores for {count}")
-    return [to_details(each) for each in results]
+    scored: list[Details | None] = []
+    causes = []
+    for index, result in enumerate(results):
+        try:
+            scored.append(to_details(result))
+        except TypeError as error:
+            scored.append(None)
+            causes.append(f"for response {index}, {error}")
+    if causes:
+        raise IncompleteBatch(causes[0], scored)
+    return [details for details in scored if details]

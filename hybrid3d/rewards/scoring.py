@@ -14,9 +14,10 @@ from hybrid3d.batch.trajectory import Reward, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.errors import RunError, StepError
 from hybrid3d.parallel_state.world import World
+from hybrid3d.rewards.calls import RewardError
 from hybrid3d.rewards.model import RewardModel
 from hybrid3d.rewards.pool import RewardPool
-from hybrid3d.rewards.worker import Details
+from hybrid3d.rewards.results import Details
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +48,23 @@ def _reward_of(details: Details) -> Reward:
     return Reward(details["score"], others, details["score"])
 
 
+def _stand_in(policy: str) -> float:
+    """Return the score of a response that has none. NaN leaves it out of training."""
+    return 0.0 if policy == "zero" else math.nan
+
+
+def _policy(wanted: str, config: Config) -> str:
+    """Return what to do about a response without a score, when a key asks for `wanted`.
+
+    A job that only validates first writes all its responses and metrics, and stops afterwards.
+    """
+    return "skip" if wanted == "stop" and config.trainer.val_only else wanted
+
+
 def _some_rows(trajectories: Sequence[Trajectory]) -> str:
     rows = list(dict.fromkeys(each.prompt.where for each in trajectories))
-    return "; ".join(rows[:5]) + f" and {len(rows) - 5} more rows" * (len(rows) > 5)
+    shown = "; ".join(rows[:5])
+    return f"{shown} and {len(rows) - 5} more rows" if len(rows) > 5 else shown
 
 
 def overlong_penalty(tokens: int, limit: int, buffer: int, factor: float) -> float:
@@ -74,7 +89,9 @@ class Scorer:
     ) -> None:
         self._config, self._has_rule = config.reward, config.needs_rule_reward
         self._arguments = partial(reward_arguments, config)
-        self._on_failure = config.rollout.agent.on_failure
+        self._on_failure = _policy(config.rollout.agent.on_failure, config)
+        self._on_timeout = _policy(config.reward.on_timeout, config)
+        self._on_error = _policy(config.reward.on_error, config)
         self._pool, self._model, self._read, self._world = pool, model, read, world
         self._calls: WeakKeyDictionary[Trajectory, Future[Any]] = WeakKeyDictionary()
 
@@ -100,7 +117,8 @@ class Scorer:
             rules = self._rule(unscored) if self._has_rule else [Reward(0.0)] * len(unscored)
         for trajectory, rule, score in zip(unscored, rules, learned, strict=True):
             trajectory.reward = self._combine(rule, score, trajectory.response_length)
-        if broken := [t for t in unscored if not (math.isfinite(t.score) or t.reward.timed_out)]:
+        answered = (each for each in unscored if not (each.reward.timed_out or each.reward.error))
+        if broken := [each for each in answered if not math.isfinite(each.score)]:
             log.warning(
                 f"{len(broken)} scores are not finite, and are left out: {_some_rows(broken)}"
             )
@@ -121,7 +139,7 @@ class Scorer:
                     _reward_of(each.episode.score), None, each.response_length
                 )
             else:
-                each.reward = Reward(0.0 if policy == "zero" else math.nan)
+                each.reward = Reward(_stand_in(policy))
 
     def _combine(self, rule: Reward, learned: float | None, length: int) -> Reward:
         score, parts, extras = rule.score, {}, self._config.reward_kwargs
@@ -141,45 +159,59 @@ class Scorer:
     def _rule(self, trajectories: Sequence[Trajectory]) -> list[Reward]:
         """Wait for the reward function, and return every trajectory's `Reward` on all ranks.
 
-        If the function failed on any rank, all ranks raise a StepError. Timeouts are handled as
-        `reward.on_timeout` says.
+        Timeouts and errors are handled as `reward.on_timeout` and `reward.on_error` say. If the run
+        must stop, all ranks raise a StepError.
         """
-        own: dict[int, Details | None] | str
+        own: dict[int, Reward] | str
         try:
-            own = self._own_results(trajectories)
+            own = self._own_rewards(trajectories)
         except RunError as error:
             own = str(error)
-        results: dict[int, Details | None] = {}
+        found: dict[int, Reward] = {}
         for share in self._world.gather(own):
             if isinstance(share, str):
                 raise StepError(share)
-            results |= share
+            found |= share
+        rewards = [found[index] for index in range(len(trajectories))]
 
-        policy = self._config.on_timeout
-        if late := [each for index, each in enumerate(trajectories) if results[index] is None]:
+        pairs = list(zip(trajectories, rewards, strict=True))
+        if late := [each for each, reward in pairs if reward.timed_out]:
             problem = f"the reward took over reward.timeout={self._config.timeout} s"
-            problem += " a response" * self._pool.batch_form
-            if policy == "stop":
+            if self._pool.batch_form:
+                problem += " a response"
+            if self._on_timeout == "stop":
                 raise StepError(f"{problem} on {_some_rows(late)}")
-            log.warning(
-                f"{problem} on {len(late)} responses, {POLICIES[policy]}: {_some_rows(late)}"
-            )
-        stand_in = 0.0 if policy == "zero" else math.nan
-        return [
-            _reward_of(found)
-            if (found := results[index])
-            else Reward(stand_in, rule_score=stand_in, timed_out=True)
-            for index in range(len(trajectories))
-        ]
+            outcome = POLICIES[self._on_timeout]
+            log.warning(f"{problem} on {len(late)} responses, {outcome}: {_some_rows(late)}")
+        if errors := [reward.error for reward in rewards if reward.error]:
+            outcome = POLICIES[self._on_error]
+            log.warning(f"{len(errors)} responses got no score, {outcome}; {errors[0]}")
+        return rewards
 
-    def _own_results(self, trajectories: Sequence[Trajectory]) -> dict[int, Details | None]:
+    def _own_rewards(self, trajectories: Sequence[Trajectory]) -> dict[int, Reward]:
         own = {i: each for i, each in enumerate(trajectories) if each.owner == self._world.rank}
         if not self._pool.batch_form:
-            return {index: self._calls[each].result() for index, each in own.items()}
+            return {index: self._wait(self._calls[each], 1)[0] for index, each in own.items()}
         # A function of the batch form may compare responses, so one call on rank 0 gets them all.
         shares = self._world.gather_on_rank0({i: (t.text, t.extra_fields) for i, t in own.items()})
         if not (texts := {index: text for share in shares for index, text in share.items()}):
             return {}
         rows = (self._arguments(each, *texts[index]) for index, each in enumerate(trajectories))
-        whole = self._pool.submit("a batch", *map(list, zip(*rows, strict=True))).result()
-        return dict(enumerate(whole or [None] * len(trajectories)))
+        call = self._pool.submit("a batch", *map(list, zip(*rows, strict=True)))
+        return dict(enumerate(self._wait(call, len(trajectories))))
+
+    def _wait(self, call: "Future[Any]", responses: int) -> list[Reward]:
+        """Return the rewards of a call's responses, with stand-ins for those that have none."""
+        try:
+            result = call.result()
+        except RewardError as error:
+            if self._on_error == "stop":
+                raise
+            score = _stand_in(self._on_error)
+            failed = Reward(score, rule_score=score, error=str(error))
+            scored = error.scored or [None] * responses
+            return [_reward_of(details) if details else failed for details in scored]
+        if result is None:
+            score = _stand_in(self._on_timeout)
+            return [Reward(score, rule_score=score, timed_out=True)] * responses
+        return list(map(_reward_of, result if self._pool.batch_form else [result]))

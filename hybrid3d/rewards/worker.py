@@ -8,19 +8,29 @@ answered that call, or has said that the call is awaiting something.
 import asyncio
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from hybrid3d.errors import InputError, describe_exception
-from hybrid3d.imports import binding_problem, load_function
+from hybrid3d.imports import binding_problem, load_function, pin_code
+from hybrid3d.masking import add_replacements
+from hybrid3d.pinning import CodeChanged, Snapshot
 from hybrid3d.processes import outlast_sigterm, supervise
-from hybrid3d.rewards.results import Details, to_batch_details, to_details, valid_text
+from hybrid3d.rewards.results import (
+    Details,
+    IncompleteBatch,
+    to_batch_details,
+    to_details,
+    valid_text,
+)
 
-__all__ = ["AWAITING", "DONE", "FAILED", "TIMED_OUT", "Details", "Request", "Setup", "main"]
-
-DONE, FAILED, TIMED_OUT, AWAITING = "done", "failed", "timed out", "awaiting"
+DONE = "done"
+FAILED = "failed"
+ABORTED = "aborted"  # No retry can help, and the run must end.
+TIMED_OUT = "timed out"
+AWAITING = "awaiting"
 KEYWORDS = ["data_source", "solution_str", "ground_truth", "extra_info"]
 
 
@@ -31,6 +41,15 @@ class Setup(NamedTuple):
     name: str
     manager: str
     reward_kwargs: dict[str, Any]
+    code: Snapshot | None = None  # The run's first workers have none, and read the files.
+    secrets: Mapping[str, str] = {}
+
+
+class Fault(NamedTuple):
+    """The answer to a call that has failed."""
+
+    cause: str
+    scored: list[Details | None] | None = None  # what a batch function did return
 
 
 class Request(NamedTuple):
@@ -79,6 +98,15 @@ def _load(setup: Setup) -> Callable[[tuple[Any, ...]], Any]:
     return by_keyword
 
 
+def _failure(error: BaseException) -> tuple[str, Any]:
+    """Return the status and the answer of a call that has raised."""
+    if isinstance(error, CodeChanged):
+        return ABORTED, valid_text(str(error))
+    if isinstance(error, IncompleteBatch):
+        return FAILED, Fault(valid_text(str(error)), error.scored)
+    return FAILED, Fault(valid_text(describe_exception(error)))
+
+
 def _run_until_readable(loop: asyncio.AbstractEventLoop, connection: Connection) -> None:
     loop.add_reader(connection.fileno(), loop.stop)
     loop.run_forever()
@@ -90,14 +118,16 @@ def _run_until_readable(loop: asyncio.AbstractEventLoop, connection: Connection)
 def serve(connection: Connection) -> None:
     """Load the reward function, then answer requests until the connection closes."""
     setup: Setup = connection.recv()
+    add_replacements(setup.secrets)
+    pins = pin_code(setup.code)
     # One loop serves all calls, since users keep clients that are bound to it.
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
     tasks: set[asyncio.Task[None]] = set()
     try:
         call = _load(setup)
-    except InputError as error:
+    except (InputError, CodeChanged) as error:
         return connection.send((FAILED, valid_text(str(error))))
-    connection.send((DONE, None))
+    connection.send((DONE, pins.snapshot()))
 
     def outcome(request: Request, result: Any) -> tuple[str, Any]:
         if setup.manager == "batch":
@@ -110,8 +140,8 @@ def serve(connection: Connection) -> None:
                 while inspect.isawaitable(result):
                     result = await result
             reply = outcome(request, result)
-        except (Exception, asyncio.CancelledError) as error:
-            reply = FAILED, valid_text(describe_exception(error))
+        except (Exception, asyncio.CancelledError, CodeChanged) as error:
+            reply = _failure(error)
         connection.send((request.number, *((TIMED_OUT, None) if limit.expired() else reply)))
 
     def report_if_awaiting(request: Request, task: "asyncio.Task[None]") -> None:
@@ -125,8 +155,8 @@ def serve(connection: Connection) -> None:
         try:  # outside the loop, so that a plain function may run a loop of its own
             result = call(request.values)
             reply = None if inspect.isawaitable(result) else outcome(request, result)
-        except Exception as error:
-            reply = FAILED, valid_text(describe_exception(error))
+        except (Exception, CodeChanged) as error:
+            reply = _failure(error)
         if reply:
             connection.send((request.number, *reply))
             continue

@@ -262,7 +262,7 @@ def test_a_call_that_never_returns_costs_only_itself(kind, tmp_path):
     ],
 )
 def test_a_broken_reward_is_named(body, error, message, tmp_path):
-    with pool(tmp_path, body) as rewards, pytest.raises(error, match=message):
+    with pool(tmp_path, body, "reward.retries=0") as rewards, pytest.raises(error, match=message):
         score_all(rewards, "x")
 
 
@@ -375,7 +375,8 @@ def test_an_import_that_never_ends_is_stopped_also_in_a_restarted_worker(tmp_pat
             time.sleep(999)
     """
     message = "importing .*reward.py took over 0.5 s"
-    with pool(tmp_path, code, "reward.num_workers=1", "reward.timeout=0.1") as rewards:
+    settings = "reward.num_workers=1", "reward.timeout=0.1", "reward.retries=1"
+    with pool(tmp_path, code, *settings) as rewards:
         rewards.wait_until_ready()
         monkeypatch.setattr("hybrid3d.rewards.pool.IMPORT_TIMEOUT_S", 0.5)
         (tmp_path / "hang").touch()
@@ -433,7 +434,8 @@ def test_a_broken_math_verify_is_an_error_and_not_a_wrong_answer(damage, tmp_pat
         def compute_score(**_):
             return hybrid3d.rewards.compute_score("boxed", r"\\boxed{{1+1}}", "2")
     """
-    with pool(tmp_path, code) as rewards, pytest.raises(RunError, match="need math_verify"):
+    broken = pool(tmp_path, code, "reward.retries=0")
+    with broken as rewards, pytest.raises(RunError, match="need math_verify"):
         score_all(rewards, "x")
 
 
