@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import evaluation
-from hybrid3d.errors import InputError
+from hybrid3d.errors import InputError, RunError, StepError
 from hybrid3d.job.job import Job, resolve
 from hybrid3d.job.roles import Reader, read_model
 from hybrid3d.parallel_state.cluster import Cluster, local_card
@@ -21,7 +21,7 @@ from hybrid3d.parallel_state.environment import Place
 from hybrid3d.planner.generation import plan_for_generation
 from hybrid3d.runs.folder import JOB, latest_in, make_writable, root
 from hybrid3d.startup.rank import run_rank
-from hybrid3d.terminal import printable
+from hybrid3d.terminal import guard_console, printable
 
 if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
@@ -68,23 +68,38 @@ def plan(config: Config, place: Place, notices: list[str], read: Reader = read_m
 
 
 def evaluate(checkpoint: Path | None, as_json: bool, out: TextIO, job: Job, world: "World") -> None:
-    """Validate once, and print the metrics to `out` on rank 0."""
-    from hybrid3d.monitor.dumps import without_nan
+    """Validate once, and print the metrics to `out` on rank 0.
+
+    A reward that fails ends the command only afterwards, so that no response is lost.
+    """
+    from hybrid3d.monitor.validation import validation_metrics, validation_problem
     from hybrid3d.session import Session
 
     if dumps := job.config.trainer.validation_data_dir:
         world.broadcast_from_rank0(lambda: make_writable("validation_data_dir", dumps))
     with Session.for_generation(job, world, checkpoint) as session:
-        metrics = dict(sorted(session.validate().items(), key=lambda m: "val-aux/" in m[0]))
-    if world.rank > 0:
-        return
+        responses = session.held_out_responses()
+    metrics = validation_metrics(responses, job.config.rollout.val_kwargs.n)
+    world.broadcast_from_rank0(lambda: _print_metrics(metrics, as_json, out))
+    if problem := validation_problem(responses, job.config):
+        raise RunError(f"{problem}\nThe responses are in {dumps}" if dumps else problem)
+
+
+def _print_metrics(metrics: dict[str, float], as_json: bool, out: TextIO) -> None:
+    from hybrid3d.monitor.dumps import without_nan
+
+    metrics = dict(sorted(metrics.items(), key=lambda item: "val-aux/" in item[0]))
     width = max(map(len, metrics), default=0)
     table = "\n".join(printable(f"{name:<{width}}  {value:.4f}") for name, value in metrics.items())
-    print(json.dumps(without_nan(metrics)) if as_json else table, file=out, flush=True)
+    try:
+        print(json.dumps(without_nan(metrics)) if as_json else table, file=out, flush=True)
+    except OSError as error:
+        raise StepError(f"cannot print the metrics: {error.strerror}") from error
 
 
 def main(arguments: Sequence[str], checkpoint: Path | None, as_json: bool) -> NoReturn:
     """Run one rank of `hybrid3d eval`, and exit. Only the metrics go to standard output."""
+    guard_console()
     out = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     run_rank(

@@ -6,7 +6,8 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -14,11 +15,13 @@ from tqdm import tqdm
 
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
-from hybrid3d.config.dump import dump_config
+from hybrid3d.config.dump import dump_config, dump_config_with_literals
+from hybrid3d.masking import mask, mask_data
 from hybrid3d.monitor.advice import Advice
 from hybrid3d.monitor.boards import Answer, Span, extend_timeline, open_boards
 from hybrid3d.monitor.dumps import without_nan
 from hybrid3d.monitor.episodes import transcript
+from hybrid3d.monitor.validation import count_unscored, validation_problem
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.folder import METRICS, read_metrics, root
 
@@ -41,15 +44,31 @@ LINE = {
 }
 
 
+def _write_config(path: Path, config: Config) -> None:
+    """Write the config to resume from. If it has a literal secret, only its owner may read it."""
+    text = dump_config_with_literals(config)
+    path.touch()
+    if text != dump_config(config):
+        with suppress(OSError):  # Some file systems have no modes.
+            path.chmod(0o600)
+    path.write_text(text, "utf-8")
+
+
+def _answer(trajectory: Trajectory, decode: Any) -> Answer:
+    question = mask_data(trajectory.prompt.messages[-1].get("content"))
+    return Answer(question, trajectory.score, mask(transcript(trajectory, decode)))
+
+
 class Report:
     """Writes a run's logs on rank 0. `step` is the number of steps finished at its start."""
 
     def __init__(self, config: Config, step: int, total_steps: int, world: World) -> None:
         self._trainer, self._total, self._active = config.trainer, total_steps, world.rank == 0
         self._answers: list[tuple[int, list[Answer]]] = []  # of the first validation and the latest
+        self._config = config
         self._world = world
         self._advice = Advice(config, world.device.type == "cuda")
-        self.problem: str | None = None  # the first failure to write
+        self.problem: str | None = None  # the first fault that must end the run
         self._console = self._active and "console" in config.trainer.logger
         quiet = None if self._console else True
         self._bar = tqdm(total=total_steps, initial=step, unit="step", disable=quiet, leave=False)
@@ -60,7 +79,7 @@ class Report:
             return
         log.info(f"writing to {self._folder}")
         with self.writing(self._folder):
-            (self._folder / "config.yaml").write_text(dump_config(config), "utf-8")
+            _write_config(self._folder / "config.yaml", config)
             self._boards = open_boards(config, self._folder, step)
         if rows := read_metrics(self._folder):
             self._row = {k: math.nan if v is None else v for k, v in rows[-1].items()}
@@ -111,6 +130,8 @@ class Report:
             if "val/loss" in metrics:
                 held_out["loss"].append(metrics["val/loss"])
             parts += [f"held-out {what} {fmean(values):.3f}" for what, values in held_out.items()]
+            if unscored := count_unscored(metrics):
+                parts.append(f"({unscored} without a score, counted as wrong)")
             self._bar.update(step - self._bar.n)
             log.info("  ".join([f"step {step}/{self._total}", *parts]))
 
@@ -123,13 +144,14 @@ class Report:
         """Gather validation responses on rank 0, if `trainer.log_val_generations` is set.
 
         The boards get that many. The first validation and the latest are kept for the console.
-        Every rank must call this.
+        In a run that only validates, responses without a score may set `problem`. Every rank must
+        call this.
         """
+        if self._trainer.val_only:
+            self.problem = self.problem or validation_problem(trajectories, self._config)
         if self._trainer.log_val_generations:
             own = {
-                index: Answer(
-                    each.prompt.messages[-1].get("content"), each.score, transcript(each, decode)
-                )
+                index: _answer(each, decode)
                 for index, each in enumerate(trajectories)
                 if each.owner == self._world.rank
             }

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from hybrid3d.config.keys import ACTOR, ROLLOUT
+from hybrid3d.monitor.validation import count_unscored
 from hybrid3d.report.run import Run
 from hybrid3d.runs.folder import held_out_score
 
@@ -140,7 +141,19 @@ def _left_out(run: Run) -> str | None:
     return (
         f"Responses are left out: {share:.0%} have no finite score, and are not trained on. The "
         "run's log names their rows. If the reward or an agent is slow, raise reward.timeout or "
-        f"{ROLLOUT}.agent.timeout."
+        f"{ROLLOUT}.agent.timeout; if a judge is failing, raise reward.retries."
+    )
+
+
+def _held_out_unscored(run: Run) -> str | None:
+    counts = {row["step"]: count for row in run.rows if (count := count_unscored(row))}
+    if not counts:
+        return None
+    step = max(counts, key=counts.__getitem__)
+    return (
+        f"Held-out responses have no score: as many as {counts[step]}, at step {step}. They count "
+        "as wrong, so the held-out score is too low there. The run's log names their rows. If a "
+        "judge is failing or slow, raise reward.retries or reward.timeout."
     )
 
 
@@ -164,6 +177,7 @@ RULES: list[Callable[[Run], str | None]] = [
     _no_signal,
     _drift,
     _left_out,
+    _held_out_unscored,
     _failing_tools,
     _long_tail,
 ]
