@@ -11,6 +11,7 @@ from hybrid3d.agents.loops import REGISTERED
 from hybrid3d.agents.tool_agent import ToolAgentLoop
 from hybrid3d.chat.format import FORMAT_KEY, ChatFormat
 from hybrid3d.config.schema import Rollout
+from hybrid3d.config.secrets import with_environment
 from hybrid3d.config.yaml_file import read_yaml_value
 from hybrid3d.data.prompts import AGENT_FUNCTION, SINGLE_TURN, Agents
 from hybrid3d.errors import InputError
@@ -34,6 +35,7 @@ def load_loops(config_path: str | None) -> dict[str, Callable[..., Any]]:
                 case {"name": str(name), "_target_": str(target)}:
                     loop = load_class(target, path.parent, f"{path}, loop {number}")
                     options = {key: value for key, value in entry.items() if key != "_target_"}
+                    options = with_environment(options, f"{path}, loop {number}")
                     listed[name] = partial(loop, **options)
                 case _:
                     raise InputError(f"{path}, loop {number} needs a name and a _target_")

@@ -36,8 +36,8 @@ def reward_components(batch: Batch) -> dict[str, Tensor]:
 
 
 def _checked(components: Mapping[str, Tensor], batch: Batch, keys: list[str]) -> dict[str, Tensor]:
-    """Return GDPO's components, with 0 where a timeout or a failed agent has been scored 0."""
-    stand_ins = torch.tensor([each.reward.timed_out or each.failed for each in batch.trajectories])
+    """Return GDPO's components, with 0 where a timeout or a failure has been scored 0."""
+    stand_ins = torch.tensor([not each.has_true_score for each in batch.trajectories])
     missing = torch.full_like(batch.scores, math.nan)
     found = {name: components.get(name, missing).masked_fill(stand_ins, 0) for name in keys}
     for name, values in found.items():

@@ -49,6 +49,7 @@ def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) 
         "response/aborted_ratio": fmean(each.length == 0 for each in trajectories),
         "response/truncated_ratio": fmean(each.finish_reason == "length" for each in trajectories),
         "reward/timeouts": sum(each.reward.timed_out for each in trajectories),
+        "reward/errors": sum(bool(each.reward.error) for each in trajectories),
         "reward/left_out": len(trajectories) - kept,
         "training/rollout_probs_diff_valid": float(kept > 0),
     }

@@ -9,7 +9,7 @@ from hybrid3d.errors import StepError
 def is_informative(group: Sequence[Trajectory], metric: str) -> bool:
     """Tell whether a group's responses differ in the metric. A group of one always counts."""
     values = []
-    for each in (each for each in group if each.trainable and not each.reward.timed_out):
+    for each in (each for each in group if each.trainable and each.has_true_score):
         reward = each.reward
         known = {"reward": reward.score, **reward.parts, **reward.details}
         known |= dict.fromkeys(["seq_reward", "seq_final_reward"], reward.score)

@@ -200,6 +200,7 @@ def test_a_held_out_answer_that_timed_out_is_not_right():
         "val-core/s/acc/mean@1": 0.25,
         "val-aux/s/reward/mean@1": 0.25,
         "val-aux/s/timed_out/mean@1": 0.75,
+        "val-aux/s/unscored/count": 3,
     }
     voted = validation_metrics(samples([right | {"pred": "a"}] * 2, [late] * 2), 2)
     assert voted["val-core/s/acc/maj@2/mean"] == 0.5

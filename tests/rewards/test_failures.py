@@ -235,3 +235,30 @@ def test_a_validation_without_any_score_does_not_exit_0(program, models, job, tm
     status, said = command(*program, *overrides, "reward.on_error=zero")
     assert status == 1 and "none of the 2 validation responses got a score" in said
     assert len(tiny.read_lines(tmp_path / "answers/0.jsonl")) == 2
+
+
+FAILS_ON_SOME = """
+    import zlib
+
+    def compute_score(solution_str, **_):
+        if (number := zlib.crc32(solution_str.encode())) % 4 == 0:
+            raise ConnectionError("503")
+        return {"score": number % 7, "style": number % 5}
+"""
+
+
+@pytest.mark.ranks
+def test_an_error_scored_0_is_counted_and_passes_gdpo_and_the_filter(models, job, tmp_path):
+    overrides = job(
+        models("llama"),
+        custom_reward_function__path=write(tmp_path, FAILS_ON_SOME),
+        reward="{retries:0,on_error:zero}",
+        algorithm__adv_estimator="gdpo",
+        algorithm__gdpo_reward_keys="[style]",
+        algorithm__filter_groups="{enable:true,metric:style,max_num_gen_batches:9}",
+        steps=1,
+    )
+    ranks.Launched(1, overrides).succeeds()
+    (row,) = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    failed = [s for s in tiny.read_lines(tmp_path / "samples/1.jsonl") if "reward_error" in s]
+    assert row["reward/errors"] == len(failed) > 0 and {s["score"] for s in failed} == {0}

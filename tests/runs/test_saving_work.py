@@ -59,7 +59,7 @@ def compute_score(solution_str, **_):
 def test_a_reward_that_raises_loses_no_step_and_no_prompt(models, job, tmp_path):
     (tmp_path / "reward.py").write_text(FAILS_LATER)
     settings = {"steps": 3, "custom_reward_function__path": tmp_path / "reward.py", "pp": 2}
-    overrides = job(models("llama"), trainer__save_freq=9, **settings)
+    overrides = job(models("llama"), trainer__save_freq=9, reward__retries=0, **settings)
     run = ranks.Launched(2, overrides, FAILS_ON="1").until_rank_0_ends()
     assert run.statuses()[0] == 1 and [*checkpoints(tmp_path / "run")] == [2]
     assert run.output().count("error:") == 1 and "Traceback" not in run.output()
