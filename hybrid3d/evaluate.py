@@ -15,13 +15,14 @@ from hybrid3d.config.programs import evaluation
 from hybrid3d.errors import InputError, RunError, StepError
 from hybrid3d.job.job import Job, resolve
 from hybrid3d.job.roles import Reader, read_model
+from hybrid3d.monitor.advice import UNREAD_CALLS
 from hybrid3d.parallel_state.cluster import Cluster, local_card
 from hybrid3d.parallel_state.devices import hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import Place
 from hybrid3d.planner.generation import plan_for_generation
 from hybrid3d.runs.folder import JOB, latest_in, make_writable, root
 from hybrid3d.startup.rank import run_rank
-from hybrid3d.terminal import guard_console, printable
+from hybrid3d.terminal import guard_console, print_error, printable
 
 if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
@@ -80,6 +81,8 @@ def evaluate(checkpoint: Path | None, as_json: bool, out: TextIO, job: Job, worl
     with Session.for_generation(job, world, checkpoint) as session:
         responses = session.held_out_responses()
     metrics = validation_metrics(responses, job.config.rollout.val_kwargs.n)
+    if world.rank == 0 and UNREAD_CALLS.holds(metrics):
+        print_error(f"notice: {UNREAD_CALLS.text}")
     world.broadcast_from_rank0(lambda: _print_metrics(metrics, as_json, out))
     if problem := validation_problem(responses, job.config):
         raise RunError(f"{problem}\nThe responses are in {dumps}" if dumps else problem)

@@ -117,3 +117,33 @@ def test_it_exits_with_2_and_the_cause(reward, limit, cause, models, job, tmp_pa
     }
     done = check(*job(models("llama"), **settings))
     assert done.returncode == 2 and cause in done.stderr
+
+
+def test_it_does_not_say_ok_of_scores_or_validation_that_would_mislead(models, job, tmp_path):
+    (tmp_path / "tool.py").write_text(TOOL)
+    (reward := tmp_path / "reward.py").write_text(
+        "in_text = lambda solution_str, ground_truth, **_: ground_truth in solution_str\n"
+        "last = lambda extra_info, ground_truth, **_: "
+        "ground_truth in extra_info['response_messages'][-1]['content']\n"
+        "unknown = lambda **_: float('nan')"
+    )
+
+    def check_with(name, **more):
+        overrides = job(
+            models("llama"),
+            data__max_prompt_length=400,
+            custom_reward_function=f"{{path:{reward},name:{name}}}",
+            rollout__agent__default_agent_loop="tool_agent",
+            rollout__multi_turn__function_tool_path=tmp_path / "tool.py",
+            **more,
+        )
+        return check(*overrides)
+
+    assert check_with("last").stdout.splitlines()[-1].startswith("ok")
+    *_, leak, reply, last = check_with(
+        "in_text", data__val_files=tmp_path / "prompts.jsonl"
+    ).stdout.splitlines()
+    assert "40 of 40 validation rows are also training rows" in leak
+    assert "a tool's reply alone earns the reward" in reply and not last.startswith("ok")
+    done = check_with("unknown")
+    assert done.returncode == 2 and "no score above is a finite number" in done.stderr

@@ -85,7 +85,11 @@ def check(
 
 
 def _with_one_worker(config: Config) -> Config:
-    return config.model_copy(update={"reward": config.reward.model_copy(update={"num_workers": 1})})
+    """Return the config with one reward worker, which gives up on a failing call soon."""
+    reward = config.reward.model_copy(
+        update={"num_workers": 1, "retries": min(config.reward.retries, 2)}
+    )
+    return config.model_copy(update={"reward": reward})
 
 
 def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], chat: ChatFormat) -> None:

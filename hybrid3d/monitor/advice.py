@@ -43,6 +43,16 @@ TRUNCATED = Rule(
     "data.max_response_length, or turn a model's thinking off",
     steps=1,
 )
+UNREAD_CALLS = Rule(
+    lambda m: any(
+        m.get(f"{prefix}agent/broken_calls") and not m.get(f"{prefix}agent/tool_calls")
+        for prefix in ("", "val-aux/")
+    ),
+    "the model writes what looks like tool calls, but none could be read, so no tool has run: "
+    f"compare some responses (trainer.rollout_data_dir) with the {ROLLOUT}.multi_turn.format that "
+    "`hybrid3d check` prints",
+    steps=1,
+)
 SPEED = [
     Rule(
         _slow_switch,
@@ -66,6 +76,7 @@ class Advice:
     def __init__(self, config: Config, on_gpu: bool) -> None:
         rules = [EQUAL_IN_GROUPS if config.rollout.n > 1 else EQUAL_IN_BATCH] * config.uses_rewards
         rules += [TRUNCATED] * (not config.rollout.ignore_eos) + SPEED * on_gpu
+        rules.append(UNREAD_CALLS)
         self._streaks = dict.fromkeys(rules if config.generates else [], 0)
 
     def after_step(self, metrics: Metrics) -> list[str]:

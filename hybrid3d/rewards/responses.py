@@ -6,9 +6,20 @@ import numpy as np
 
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.messages import REASONING, Message, calls_of, texts
 from hybrid3d.data.tokenizer import batch_decoder
 
 RESPONSE_MESSAGES = "response_messages"  # in a reward's `extra_info`
+
+
+def what_the_model_wrote(messages: Sequence[Message]) -> str:
+    """Return the text of an episode without its environment's, which a built-in scorer reads."""
+    parts = []
+    for message in messages:
+        if message["role"] == "assistant":
+            parts += [message.get(REASONING), *texts(message)]
+            parts += [str(call["function"]["arguments"]) for call in calls_of(message)]
+    return "\n".join(filter(None, parts))
 
 
 class ResponseReader:

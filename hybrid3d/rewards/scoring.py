@@ -12,11 +12,13 @@ from weakref import WeakKeyDictionary
 
 from hybrid3d.batch.trajectory import Reward, Trajectory
 from hybrid3d.config import Config
+from hybrid3d.data.prompts import AGENT_FUNCTION
 from hybrid3d.errors import RunError, StepError
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.calls import RewardError
 from hybrid3d.rewards.model import RewardModel
 from hybrid3d.rewards.pool import RewardPool
+from hybrid3d.rewards.responses import RESPONSE_MESSAGES, what_the_model_wrote
 from hybrid3d.rewards.results import Details
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,12 @@ def reward_arguments(
     extra = added | prompt.extra_info | dict(extra_fields or {})  # as verl adds them
     if config.reward.reward_manager.name == "gdpo":
         extra["experiment_name"] = config.trainer.experiment_name
+    has_replies = prompt.agent not in (
+        None,
+        AGENT_FUNCTION,
+    )  # A function's text is its last answer.
+    if has_replies and not config.reward.custom_reward_function.path:
+        text = what_the_model_wrote(extra[RESPONSE_MESSAGES])
     return prompt.data_source, text, prompt.ground_truth, extra
 
 

@@ -4,8 +4,12 @@ import re
 
 import pytest
 
+from hybrid3d.monitor.advice import Advice
+from hybrid3d.monitor.episodes import episode_metrics
+from hybrid3d.rewards import compute_score
 from hybrid3d.rewards.model import text_to_score
 from hybrid3d.rewards.responses import ResponseReader
+from hybrid3d.rewards.scoring import reward_arguments
 from tests import tiny
 from tests.agents.scripted import ROLLOUT, TOOLS, USER, replies, stage
 from tests.agents.scripted import call as hermes_call
@@ -102,10 +106,35 @@ def test_by_default_a_reply_is_cut_only_to_leave_the_episode_room_for_an_answer(
     assert 600 < cut.length < 750 and cut.finish_reason == "stop" and cut.text.endswith("So.")
 
 
-def test_a_call_in_another_format_counts_as_broken(tmp_path):
+def test_calls_in_another_format_count_as_broken_and_get_a_warning_in_the_first_step(tmp_path):
+    scripts = [
+        [hermes_call("echo", text="a")],
+        ["No echo."],
+        ['{"name": "echo", "parameters": {"text": "a"}}'],
+    ]
     with stage(tmp_path, *TOOLS, family="llama3_2") as found:
-        other, none = found.play([ROW] * 2, [[hermes_call("echo", text="a")], ["No echo."]])
+        other, none, read = found.play([ROW] * 3, scripts)
     assert (other.episode.events["broken_calls"], none.episode.events["broken_calls"]) == (1, 0)
+    for episodes, warns in ([other, none], True), ([none], False), ([other, read], False):
+        advice = Advice(found.config, on_gpu=False).after_step(episode_metrics(episodes, False))
+        assert any("none could be read" in text for text in advice) == warns
+
+
+def test_a_built_in_scorer_reads_only_what_the_model_wrote(tmp_path):
+    row = tiny.row("How many?", "72", "openai/gsm8k")
+    asks = hermes_call("echo")
+    (tools := tmp_path / "tools.py").write_text(
+        "from hybrid3d.agents import function_tool\n"
+        f"function_tool(schema={real.tool('echo')})(lambda **_: '#### 72')"
+    )
+    setting = f"{ROLLOUT}.multi_turn.function_tool_path={tools}"
+    with stage(tmp_path, setting, TOOLS[2]) as found:
+        episodes = found.play([row] * 2, [[asks, "I do not know."], [asks, "#### 72"]])
+    given = [
+        reward_arguments(found.config, each, each.text, each.extra_fields) for each in episodes
+    ]
+    assert [compute_score(*arguments) for arguments in given] == [0, 1]
+    assert compute_score("openai/gsm8k", episodes[0].text, "72") == 1, "a user's text has replies"
 
 
 @pytest.mark.parametrize("name", ["glm4moe", "gptoss", "mistral_nemo", "kimi_k2", "qwen3_5_think"])
