@@ -12,6 +12,7 @@ from hybrid3d.agents.replies import warn_once
 from hybrid3d.agents.tool_agent import limits_reached
 from hybrid3d.chat.messages import REASONING, Call, Message, calls_of, join_parts, standard_messages
 from hybrid3d.chat.spelling import with_thought
+from hybrid3d.chat.splicing import first_ids, rewrites_prompt
 from hybrid3d.config.schema import MultiTurn, StopStrings
 from hybrid3d.data.messages import read_messages
 
@@ -130,7 +131,11 @@ class Conversation:
             ids = earlier.ids + between
             mask = earlier.mask + [0] * len(between)
         else:
-            prompt, ids, mask = chat.start(messages, tools, own=episode.prompt.messages), [], []
+            prompt, ids, mask = (
+                first_ids(chat, messages, tools, own=episode.prompt.messages),
+                [],
+                [],
+            )
         try:
             turn = await episode.generate(episode.id, prompt + ids, options)
         except LimitReached as error:
@@ -165,8 +170,8 @@ class Conversation:
             if not (same_start and roles) or "assistant" in roles:
                 continue
             chat = self._episode.chat
-            if roles == {"tool"} or not chat.rewrites_prompt(
-                messages[:known], messages[known:], tools
+            if roles == {"tool"} or not rewrites_prompt(
+                chat, messages[:known], messages[known:], tools
             ):
                 return each
         return None

@@ -19,6 +19,7 @@ from hybrid3d.agents.tools import AgentData
 from hybrid3d.agents.transcript import Transcript
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.splicing import first_ids
 from hybrid3d.config import Config
 from hybrid3d.config.schema import StopStrings
 from hybrid3d.data.prompts import selected_tools
@@ -93,7 +94,7 @@ class Episode:
         """Return the ids of the row's messages, with these tools described in them."""
         if self.prompt.agent == "tool_agent":  # They were checked and truncated with the data.
             return self.prompt.ids.tolist()
-        return self.chat.start(self.prompt.messages, schemas, own=self.prompt.messages)
+        return first_ids(self.chat, self.prompt.messages, schemas, own=self.prompt.messages)
 
     async def generate(
         self,

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from hybrid3d.chat.messages import Message, Tools
+from hybrid3d.chat.splicing import first_ids
 
 Loop = TypeVar("Loop", bound=type)
 
@@ -103,7 +104,7 @@ class AgentLoopBase:
     ) -> list[int]:
         """Return the ids of the messages, up to where the model's turn begins."""
         episode = self.server_manager
-        return episode.chat.start(list(messages), tools, own=episode.prompt.messages)
+        return first_ids(episode.chat, list(messages), tools, own=episode.prompt.messages)
 
     async def ct_merge_assistant_token(
         self,

@@ -10,6 +10,7 @@ from hybrid3d.agents import verl_names
 from hybrid3d.agents.loops import REGISTERED
 from hybrid3d.agents.tool_agent import ToolAgentLoop
 from hybrid3d.chat.format import FORMAT_KEY, ChatFormat
+from hybrid3d.chat.splicing import ids_after_turn
 from hybrid3d.config.schema import Rollout
 from hybrid3d.config.secrets import with_environment
 from hybrid3d.config.yaml_file import read_yaml_value
@@ -71,7 +72,7 @@ def _check_the_template_takes(schemas: list[dict[str, Any]], chat: ChatFormat) -
     """Raise unless an episode can describe these tools, read a call, and show its reply."""
     chat.require_calls()
     question = [{"role": "user", "content": "?"}]
-    chat.after_turn(0, question, [{"role": "tool", "content": "a reply"}], schemas)
+    ids_after_turn(chat, 0, question, [{"role": "tool", "content": "a reply"}], schemas)
     if not chat.describes_tools:
         log.warning(
             "the chat template does not describe tools, so the model knows only the calls "

@@ -8,6 +8,7 @@ from hybrid3d.chat.calls import looks_like_a_call
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import Message, Tools
 from hybrid3d.chat.reading import Parsed
+from hybrid3d.chat.splicing import ids_after_turn
 
 
 class Transcript:
@@ -35,7 +36,7 @@ class Transcript:
         self, ids: Sequence[int], history: list[Message], new: list[Message], tools: Tools
     ) -> list[int]:
         """Return the ids of `new` messages, which follow the `ids` of a history."""
-        between = self._chat.after_turn(ids[-1], history, new, tools)
+        between = ids_after_turn(self._chat, ids[-1], history, new, tools)
         self._known[len(ids), *between] = new
         return between
 

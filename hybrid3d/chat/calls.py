@@ -10,17 +10,18 @@ that is broken.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from hybrid3d.chat.messages import Call, Tools, make_call
-from hybrid3d.chat.values import cast, parameters_of, read_literal
+from hybrid3d.chat.values import cast, parameters_of, properties_of, read_literal
 
 UNREADABLE = ValueError, RecursionError
-NAME = r"(?P<name>[^\s<>\[\](){}\"]+)"
-MAX_LITERAL_ENDS = 1000  # places that are tried as the end of one Python literal
+NAME = r"(?P<name>[^\s<>\[\](){}\"](?:[^\n<>\[\](){}\"]{0,200}?[^\s<>\[\](){}\"])??)"
+MAX_BROKEN = 32  # A model that loops on broken calls is read no further.
+PYTHON_TOKEN = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|[][(){},\n]""")
 
 
 class Cursor:
@@ -42,10 +43,10 @@ class Cursor:
             return match
         raise ValueError(f"expected {pattern}")
 
-    def until(self, pattern: str) -> str:
-        """Return the text up to the next match of a pattern, and move past the match."""
-        match = re.compile(pattern).search(self.text, self.at)
-        if not match:
+    def until(self, pattern: str, next_call: str) -> str:
+        """Return the text up to a pattern, which must come before `next_call`, and move past it."""
+        match = re.compile(f"{pattern}|(?P<next>{next_call})").search(self.text, self.at)
+        if not match or match["next"]:
             raise ValueError(f"expected {pattern}")
         value = self.text[self.at : match.start()]
         self.at = match.end()
@@ -61,14 +62,15 @@ class CallFormat(NamedTuple):
     """Says where a family's calls begin, and reads those that follow such a place."""
 
     opening: str  # a regular expression, as is `wrapping`
-    read: Callable[[Cursor, Tools], list[Call]]
+    read: Callable[[Cursor, Tools], Sequence[Call | None]]  # None stands for a broken call
     wrapping: str = "(?!)"  # the markers around all of a turn's calls, which are no content
+    has_channels: bool = False  # Its turn is a series of messages, as gpt-oss's is.
 
 
 def _from_object(given: Any) -> Call:
     """Read a call that is a JSON object with its name inside."""
     match given:
-        case {"name": str(name), **rest}:
+        case {"name": str(name), **rest} if name:
             call_id = rest.pop("id", None)
             rest.pop("type", None)
         case _:
@@ -101,54 +103,77 @@ def _named_json(before: str, after: str, cursor: Cursor, _: Tools) -> list[Call]
     return [call]
 
 
-def _mistral(cursor: Cursor, tools: Tools) -> list[Call]:
+def _unless_broken(read: Callable[[Any], Call], source: Any) -> Call | None:
+    with suppress(*UNREADABLE):
+        return read(source)
+    return None
+
+
+def _mistral(cursor: Cursor, tools: Tools) -> Sequence[Call | None]:
     if cursor.accept(r"(?=\[)"):
-        return [_from_object(each) for each in cursor.json()]
+        return [_unless_broken(_from_object, each) for each in cursor.json()]
     return _named_json(NAME + r"\s*(?:\[CALL_ID\]\s*(?P<id>\w+)\s*)?\[ARGS\]", "", cursor, tools)
 
 
 def _qwen3_coder(cursor: Cursor, tools: Tools) -> list[Call]:
-    name = cursor.expect(r"<function=([^<>\n]+)>")[1].strip()
+    calls = [_qwen3_function(cursor, tools)]
+    while not cursor.accept("</tool_call>"):  # Models sometimes put several into one block.
+        calls.append(_qwen3_function(cursor, tools))
+    return calls
+
+
+def _qwen3_function(cursor: Cursor, tools: Tools) -> Call:
+    name = cursor.expect(r"<function=\s*([^<>\s][^<>\n]*)>")[1].strip()
     parameters = parameters_of(tools, name) or {}
-    declared = "|".join(map(re.escape, parameters.get("properties") or [])) or "(?!)"
-    closing = r"</function>\s*</tool_call>"
+    declared = "|".join(map(re.escape, properties_of(parameters))) or "(?!)"
     ends = [
-        rf"\n?</parameter>(?=\s*(?:<parameter=[^<>\n]+>|{closing}))",
+        r"\n?</parameter>(?=\s*(?:<parameter=[^<>\n]+>|</function>\s*(?:</tool_call>|<function=)))",
         # Models sometimes leave </parameter> out.
         rf"\n(?=<parameter=(?:{declared})>\n)",
-        rf"\n?(?={closing}\s*(?:<tool_call>|\Z))",
+        r"\n?(?=</function>\s*</tool_call>\s*(?:<tool_call>|\Z))",
     ]
     arguments = {}
     while opened := cursor.accept(r"<parameter=([^<>\n]+)>\n?"):
         key = opened[1].strip()
-        arguments[key] = cast(cursor.until("|".join(ends)), key, parameters)
-    cursor.expect(closing)
-    return [make_call(name, arguments)]
+        text = cursor.until("|".join(ends), next_call=r"<function=[^<>\n]+>\s*<parameter=")
+        arguments[key] = cast(text, key, parameters)
+    cursor.expect("</function>")
+    return make_call(name, arguments)
 
 
 def _glm(cursor: Cursor, tools: Tools) -> list[Call]:
-    name = cursor.expect(NAME)["name"]
+    name = cursor.expect(NAME + r"(?=\s*<)")["name"]
     parameters = parameters_of(tools, name) or {}
+    end = r"</arg_value>(?=\s*(?:<arg_key>|</tool_call>))"
     arguments = {}
     while opened := cursor.accept(r"<arg_key>([^<\n]*)</arg_key>\s*<arg_value>"):
         key = opened[1].strip()
-        text = cursor.until(r"</arg_value>(?=\s*(?:<arg_key>|</tool_call>))")
+        text = cursor.until(end, next_call=r"<tool_call>[^<>]{1,200}<arg_key>")
         arguments[key] = cast(text, key, parameters)
     cursor.expect("</tool_call>")
     return [make_call(name, arguments)]
 
 
-def _olmo(cursor: Cursor, _: Tools) -> list[Call]:
-    calls = []
+def _olmo(cursor: Cursor, _: Tools) -> list[Call | None]:
+    calls: list[Call | None] = []
     while not cursor.accept("</function_calls>"):
-        name = cursor.expect(NAME + r"\(")["name"]
-        arguments = {}
-        while not cursor.accept(r"\)[,;]?"):
-            key = cursor.expect(r"([^=,()\n]+)=")[1].strip()
-            arguments[key] = _json_or_python(cursor)
-            cursor.accept(",")
-        calls.append(make_call(name, arguments))
+        start = cursor.at
+        calls.append(_unless_broken(_python_call, cursor))
+        if not calls[-1]:  # The next call is on the next line.
+            cursor.at = start
+            cursor.accept("")
+            cursor.until(r"\n|(?=</function_calls>)", next_call="<function_calls>")
     return calls
+
+
+def _python_call(cursor: Cursor) -> Call:
+    name = cursor.expect(NAME + r"\(")["name"]
+    arguments = {}
+    while not cursor.accept(r"\)[,;]?"):
+        key = cursor.expect(r"([^=,()\n]+)=")[1].strip()
+        arguments[key] = _json_or_python(cursor)
+        cursor.accept(",")
+    return make_call(name, arguments)
 
 
 def _json_or_python(cursor: Cursor) -> Any:
@@ -158,18 +183,18 @@ def _json_or_python(cursor: Cursor) -> Any:
         value = cursor.json()
         cursor.expect(r"(?=[,)])")
         return value
-    ends = re.compile(r"[,)]").finditer(cursor.text, start)
-    for _, end in zip(range(MAX_LITERAL_ENDS), ends, strict=False):
-        with suppress(ValueError):
-            value = read_literal(cursor.text[start : end.start()])
-            cursor.at = end.start()
-            return value
+    depth = 0
+    for token in PYTHON_TOKEN.finditer(cursor.text, start):
+        if depth == 0 and token[0] in ",)\n":
+            cursor.at = token.start()
+            return read_literal(cursor.text[start : cursor.at])
+        depth += (token[0] in "([{") - (token[0] in ")]}")
     raise ValueError("an argument needs a literal")
 
 
 def _harmony(cursor: Cursor, tools: Tools) -> list[Call]:
     """Read a message that has a recipient, which may stand before or after its channel."""
-    header = rf"(?:(?!<\|message\|>)[^\n])*?to=(?:functions\.)?{NAME}[^\n]*?<\|message\|>"
+    header = r"[^\n]{0,200}?\bto=(?:functions\.)?(?P<name>[^\s<>]+)[^\n]{0,200}?<\|message\|>"
     return _named_json(header, r"<\|end\|>|<\|call\|>|\Z", cursor, tools)
 
 
@@ -182,8 +207,9 @@ FORMATS = {
     "qwen3_coder": CallFormat("<tool_call>", _qwen3_coder),
     "glm": CallFormat("<tool_call>", _glm),
     "gpt-oss": CallFormat(
-        r"(?:\A|<\|start\|>)(?=(?:(?!<\|message\|>)[^\n]){0,200}?\bto=[^\n]*?<\|message\|>)",
+        r"(?:\A|<\|start\|>)(?=(?:(?!<\|message\|>)[^\n]){0,200}?\bto=[^\n]{0,400}?<\|message\|>)",
         _harmony,
+        has_channels=True,
     ),
     "mistral": CallFormat(r"\[TOOL_CALLS\]", _mistral),
     "deepseek_v3": CallFormat(
@@ -229,17 +255,18 @@ def find_calls(text: str, call_format: CallFormat, tools: Tools) -> tuple[list[F
     opening = re.compile(call_format.opening)
     found: list[Found] = []
     broken = at = 0
-    while at <= len(text) and (match := opening.search(text, at)):
+    while broken < MAX_BROKEN and at <= len(text) and (match := opening.search(text, at)):
         cursor = Cursor(text, match.end())
         try:
-            calls = call_format.read(cursor, tools)
+            read = call_format.read(cursor, tools) or [None]
         except UNREADABLE:
-            calls = []
+            read = [None]
+        calls = [call for call in read if call]
+        broken += len(read) - len(calls)
         if calls:
             found.append(Found(match.start(), cursor.at, calls))
             at = cursor.at
         else:
-            broken += 1
             at = max(match.end(), match.start() + 1)
     return found, broken
 

@@ -50,7 +50,7 @@ class ContextCheck:
         self._content_is_thought = probes.takes_content_as_thought(template)
         self._shapes: set[int] = set()  # the hashes of those that have passed
 
-    def check(self, where: str, messages: list[Message], prompt: str, **options: Any) -> None:
+    def check(self, where: str, messages: list[Message], prompt: str, /, **options: Any) -> None:
         """Check the `prompt` that the template made of these linked messages and options."""
         self._search(where, messages, prompt)
         shape = hash((bool(options.get("tools")), *map(_shape, messages)))

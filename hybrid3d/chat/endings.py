@@ -49,7 +49,10 @@ class Endings:
         inside = thinking.partition(probes.THOUGHT)[2].partition(ANSWER)[0]
         markers = self._marker.findall(self._after_answer)
         if not self._stops.intersection(markers):
-            self._stops.update([each for each in markers if each not in inside][:1])
+            outside = [
+                each for each in markers if each not in inside
+            ]  # The others end a part of it.
+            self._stops.update(outside[:1])
         calls = [CALL, CALL] if probes.shows_several_calls(template) else [CALL]
         text = template.attempt(USER, probes.calling(*calls), tools=probes.TOOLS)
         before, shown, after = text.rpartition(probes.QUESTION)[2].rpartition(VALUE)
@@ -72,11 +75,6 @@ class Endings:
             if (marker := self._marker.search(text)) and not text[: marker.start()].strip():
                 self._next_roles[role] = text[: marker.end()]
                 self._stops.add(marker[0])
-
-    @property
-    def writes_no_stop(self) -> bool:
-        """Whether the template ends an answer with no token at which generation could stop."""
-        return not (self._next_roles or self.pattern.search(self._after_answer))
 
     def split(self, text: str, next_role: str) -> tuple[str, str, str]:
         """Split what a template wrote for a last turn into its body, its end, and any rest.

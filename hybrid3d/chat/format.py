@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +12,20 @@ from hybrid3d.chat import probes
 from hybrid3d.chat.calls import FORMATS
 from hybrid3d.chat.context import ContextCheck
 from hybrid3d.chat.endings import Endings, any_of
-from hybrid3d.chat.messages import Message, Tools, join_parts, make_call, standard_messages
+from hybrid3d.chat.messages import Message, Tools, standard_messages
 from hybrid3d.chat.reading import Parsed, read_turn
 from hybrid3d.chat.template import Template
 from hybrid3d.errors import InputError
 
 AUTO = "auto"
 FORMAT_KEY = "actor_rollout_ref.rollout.multi_turn.format"
-AGENT = "an agent's messages"
-BREAK = "Qz7break4Xk"  # stands for a place that no token may span
 CONTEXT_END = 16  # tokens, which show whether a generation prompt has opened a thought
 
 
 class ChatFormat:
     """Says how a conversation renders, what ends a turn, and how calls and reasoning are read.
+
+    `labels.py` and `splicing.py` build on it for SFT and for episodes.
 
     It learns all of this from the tokenizer's chat template. `own_stop_ids` are those of the
     model's files, and `options` go to the template.
@@ -45,7 +44,7 @@ class ChatFormat:
         self.think_tags = probes.think_tags(self.template)
         self.writes_calls = bool(probes.written_call(self.template))
         self.describes_tools = probes.describes_tools(self.template)
-        self._several_calls = probes.shows_several_calls(self.template)
+        self.writes_several_calls = probes.shows_several_calls(self.template)
         self._context_check = ContextCheck(self.template)
         self._named = call_format
         self._proven = probes.formats_that_read(self.template)
@@ -110,7 +109,7 @@ class ChatFormat:
         """Return messages in the standard form, with each reply linked to its call."""
         return self.template.spelling.link(standard_messages(where, messages))
 
-    def render(self, where: str, messages: list[Message], **options: Any) -> str:
+    def render(self, where: str, messages: list[Message], /, **options: Any) -> str:
         """Return the text of prepared messages, or raise if the template leaves a part out."""
         text = self.template.apply(where, messages, **options)
         self._context_check.check(where, messages, text, **options)
@@ -127,85 +126,13 @@ class ChatFormat:
         """Tokenize rendered texts, in which the template has put all the special tokens."""
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def start(self, messages: list[Message], tools: Tools, own: list[Message]) -> list[int]:
-        """Return the ids of an agent's conversation, up to where the model's next turn begins.
-
-        Special tokens count only in the texts of a row's `own` messages.
-        """
-        return self._encode_escaped(self.prompt(AGENT, self._escaped(messages, own), tools))
-
-    def after_turn(
-        self, last_id: int, history: list[Message], new: list[Message], tools: Tools = None
-    ) -> list[int]:
-        """Return the ids between a sampled turn and the next, which hold the `new` messages.
-
-        `history` is the conversation up to that turn, which ended in `last_id` and is never
-        tokenized again. A stop token that the model sampled takes the place of the template's.
-        """
-        stand_in, following = self._stand_in(history, self._escaped(new, []))
-        alone = self.template.apply(AGENT, stand_in, tools=tools, add_generation_prompt=False)
-        closing, _, _ = self.endings.split(alone.partition(probes.ANSWER)[2], "user")
-        whole = self.render(AGENT, stand_in + following, tools=tools, add_generation_prompt=True)
-        ids = self._encode_escaped(whole.partition(probes.ANSWER)[2].removeprefix(closing))
-        for place, token in enumerate(ids):
-            if self.endings.replaces(last_id, token):
-                return ids[place + 1 :]
-            if self.decode([token]).strip():
-                break
-        return ids
-
-    def rewrites_prompt(self, history: list[Message], new: list[Message], tools: Tools) -> bool:
-        """Tell whether `new` messages change the text before the model's first turn.
-
-        Mistral's templates move the tools and the system message to the last user's message.
-        """
-        stand_in, following = self._stand_in(history, new)
-        chats = _before_the_first_answer(stand_in), stand_in, stand_in + following
-        first, alone, whole = (self.template.apply(AGENT, chat, tools=tools) for chat in chats)
-        return not whole.startswith(commonprefix([first, alone]))
-
-    def _stand_in(
-        self, history: list[Message], new: list[Message]
-    ) -> tuple[list[Message], list[Message]]:
-        """Return a short conversation that renders what follows it as `history` does, and `new`.
-
-        Its last turn ends in a known word. So nothing that a model wrote can make a template fail.
-        """
-        prepared = self.prepare(AGENT, [*history, *new])
-        earlier, following = prepared[: len(history)], prepared[len(history) :]
-        stand_in = _before_the_first_answer(earlier) or [probes.USER]
-        replies = [message for message in following if message["role"] == "tool"]
-        if not (self.writes_calls and replies):
-            return [*stand_in, probes.ASSISTANT], following
-        if any(message["role"] == "tool" for message in earlier):
-            stand_in += self.template.spelling.link([probes.calling(probes.CALL), probes.TOOL])
-        answered = replies if self._several_calls else replies[:1]
-        calls = [make_call(each.get("name", "tool"), {}, each["tool_call_id"]) for each in answered]
-        calls[-1]["function"]["arguments"] = {"text": probes.ANSWER}
-        return [*stand_in, probes.calling(*calls)], following
-
-    def _escaped(self, messages: list[Message], own: list[Message]) -> list[Message]:
-        """Keep what the environment wrote as text, by breaking up any token that it could forge."""
-        trusted = {join_parts(message).get("content") for message in own}
-        escaped = []
-        for message in map(join_parts, messages):
-            role, content = message["role"], message.get("content")
-            if content and role != "assistant" and (role == "tool" or content not in trusted):
-                forgeable = self._added if role in ("tool", "function") else self._special
-                message = message | {"content": forgeable.sub(rf"\g<0>{BREAK}", content)}
-            escaped.append(message)
-        return escaped
-
     @cached_property
-    def _added(self) -> re.Pattern[str]:
+    def added_token_start(self) -> re.Pattern[str]:
         return _starts_of(list(self.tokenizer.added_tokens_decoder.values()))
 
     @cached_property
-    def _special(self) -> re.Pattern[str]:
+    def special_token_start(self) -> re.Pattern[str]:
         return _starts_of([t for t in self.tokenizer.added_tokens_decoder.values() if t.special])
-
-    def _encode_escaped(self, text: str) -> list[int]:
-        return [token for ids in self.encode(text.split(BREAK)) for token in ids]
 
     @cached_property
     def _vocabulary_size(self) -> int:
@@ -226,12 +153,8 @@ class ChatFormat:
 
     def read(self, text: str, context: str, tools: Tools = None) -> Parsed:
         """Split a turn's text into its reasoning, its content and its calls."""
+        tools = tools or self.template.options.get("tools")
         return read_turn(text, context, FORMATS[self.call_format], self.think_tags, tools)
-
-
-def _before_the_first_answer(messages: list[Message]) -> list[Message]:
-    roles = [message["role"] for message in messages]
-    return messages[: roles.index("assistant")] if "assistant" in roles else list(messages)
 
 
 def _starts_of(tokens: list[Any]) -> re.Pattern[str]:

@@ -18,7 +18,8 @@ Tools = Sequence[dict[str, Any]] | None  # the JSON schema of each
 REASONING = "reasoning_content"
 REASONING_FIELDS = REASONING, "thinking", "reasoning", "thought"
 CALL_FIELDS = "tool_calls", "function_call", "tool_call"
-ARGUMENT_FIELDS = "arguments", "parameters", "args", "input"
+ARGUMENT_FIELDS = "arguments", "parameters", "args", "kwargs", "input"
+REPLY_ROLES = "function", "ipython"  # OpenAI's older name for `tool`, and Llama's
 
 
 class ParsedArguments(dict[str, Any]):
@@ -51,6 +52,17 @@ def make_call(name: str, arguments: Any, call_id: str | None = None) -> Call:
     return {"id": call_id, **call} if call_id else call
 
 
+def opening_length(messages: Sequence[Message]) -> int:
+    """Count the messages before the first answer to a user's, or else before the first answer."""
+    asked = False
+    for index, message in enumerate(messages):
+        if asked and message["role"] == "assistant":
+            return index
+        asked |= message["role"] == "user"
+    roles = [message["role"] for message in messages]
+    return roles.index("assistant") if "assistant" in roles and not asked else len(messages)
+
+
 def standard_messages(where: str, messages: Sequence[Message]) -> list[Message]:
     """Return the messages in the standard form, or raise if one of them contradicts itself."""
     numbered = enumerate(messages, 1)
@@ -58,7 +70,7 @@ def standard_messages(where: str, messages: Sequence[Message]) -> list[Message]:
 
 
 def _standard(where: str, message: Message) -> Message:
-    if message["role"] == "function":
+    if message["role"] in REPLY_ROLES:
         message = message | {"role": "tool"}
     if message.keys() <= {"role", "content"}:
         return message
@@ -100,10 +112,20 @@ def _call(where: str, given: Any) -> Call:
     fields = dict(given["function"] if nested else given) if isinstance(given, dict) else {}
     if not (isinstance(name := fields.pop("name", None), str) and name):
         raise InputError(f"{where} must hold calls that have a name; it has {given!r:.200}")
-    outer = given if nested else {key: fields.pop(key) for key in ("id", "type") if key in fields}
+    outer = (
+        dict(given) if nested else {key: fields.pop(key) for key in ("id", "type") if key in fields}
+    )
     function: dict[str, Any] = {"name": name}
-    if key := next((key for key in ARGUMENT_FIELDS if key in fields), None):
-        function["arguments"] = _arguments(fields.pop(key))
+    for holder in fields, outer:
+        for key in holder.keys() & ARGUMENT_FIELDS:
+            arguments = _arguments(holder.pop(key))
+            if function.setdefault("arguments", arguments) != arguments:
+                raise InputError(f"{where}: a call of {name!r:.200} has two sets of arguments")
+    if "arguments" not in function and (stray := fields.keys() - {"index", "description"}):
+        raise InputError(
+            f"{where}: a call of {name!r:.200} has {min(stray)!r:.200} but no arguments; put its "
+            "values under that name"
+        )
     return outer | {"function": function | fields}
 
 

@@ -76,6 +76,8 @@ def _fit_content(template: Template) -> Template:
 
 def _fit_system(template: Template) -> Template:
     system = {"role": "system", "content": VALUE}
+    if VALUE not in template.attempt(system | {"role": "developer"}, USER):
+        template = _spelt(template, developer_role="system")
     asking = template.attempt(system, USER)
     answered = template.attempt(system, USER, ASSISTANT)
     moved = _spelt(template, system_in_last_user=True)
@@ -83,17 +85,22 @@ def _fit_system(template: Template) -> Template:
 
 
 def _fit_tools(template: Template) -> Template:
-    bare = [{"type": "function", "function": {"name": NAME, "parameters": PARAMETERS}}]
-    needs = describes_tools(template) and not template.attempt(USER, tools=bare)
-    return _spelt(template, needs_descriptions=needs)
+    if not describes_tools(template):
+        return template
+    undescribed = {"type": "function", "function": {"name": NAME, "parameters": PARAMETERS}}
+    return _spelt(
+        template,
+        needs_descriptions=not template.attempt(USER, tools=[undescribed]),
+        needs_wrapped_tools=NAME not in template.attempt(USER, tools=[FUNCTION]),
+    )
 
 
 def _fit_reasoning(template: Template) -> Template:
     turns = THINKING, calling(CALL) | {REASONING: THOUGHT}  # Kimi's shows it only beside calls.
     for turn, field in product(turns, REASONING_FIELDS):
         spelt = _spelt(template, reasoning_field=field)
-        if THOUGHT in (text := spelt.attempt(USER, turn, enable_thinking=True)):
-            return _spelt(spelt, splits_thoughts=THINK.closing in text.partition(THOUGHT)[2])
+        if THOUGHT in spelt.attempt(USER, turn, enable_thinking=True):
+            return spelt
     inline = _spelt(template, reasoning_field=INLINE)
     if THINK.left_open_by(template.attempt(USER, add_generation_prompt=True)):
         return inline
@@ -163,4 +170,17 @@ def takes_content_as_thought(template: Template) -> bool:
 
 def think_tags(template: Template) -> ThinkTags:
     text = template.attempt(USER, THINKING, enable_thinking=True).partition(THOUGHT)[2]
-    return next((tags for tags in THINK_TAGS if tags.closing in text), THINK)
+    tags = next((tags for tags in THINK_TAGS if tags.closing in text), THINK)
+    return tags._replace(may_be_unopened=template.spelling.reasoning_field is not None)
+
+
+def reads_field(template: Template, message: Message, name: str) -> bool:
+    """Tell whether a field of a standard message changes what the template writes."""
+    without = {key: value for key, value in message.items() if key != name}
+    before = {
+        "assistant": [USER],
+        "tool": [USER, calling(CALL) if written_call(template) else ASSISTANT],
+    }
+    after = [USER] if message["role"] in ("system", "developer") else []
+    chats = ([*before.get(message["role"], []), each, *after] for each in (message, without))
+    return len({template.attempt(*chat) for chat in chats}) > 1

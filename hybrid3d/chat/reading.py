@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from hybrid3d.chat.calls import FORMATS, CallFormat, Found, find_calls
+from hybrid3d.chat.calls import CallFormat, Found, find_calls
 from hybrid3d.chat.messages import REASONING, Call, Message, Tools
 
-CHANNEL = re.compile(r"(?:\A|<\|start\|>)((?:(?!<\|start\|>)[^\n]){0,200}?)<\|message\|>")
+CHANNEL = re.compile(r"(?:\A|<\|start\|>|<\|end\|>)((?:(?!<\|start\|>)[^\n]){0,200}?)<\|message\|>")
 
 
 class ThinkTags(NamedTuple):
@@ -14,6 +14,7 @@ class ThinkTags(NamedTuple):
 
     opening: str
     closing: str
+    may_be_unopened: bool = False  # The family's models reason, and may leave the first tag out.
 
     def left_open_by(self, context: str) -> bool:
         return context.rstrip().endswith(self.opening)
@@ -44,7 +45,7 @@ def read_turn(
 
     A call within a thought is no call, but a thought that is never closed ends at the first one.
     """
-    if call_format is FORMATS["gpt-oss"]:
+    if call_format.has_channels:
         return _read_channels(text, call_format, tools)
     reasoning, answer = _split_thought(text, context, call_format, tags, tools)
     found, broken = find_calls(answer, call_format, tools)
@@ -68,14 +69,15 @@ def _split_thought(
         found, _ = find_calls(text, call_format, tools)
         end = found[0].start if found else len(text)
         return re.sub(call_format.wrapping, "", text[:end]), text[end:]
-    if tags.closing not in text or context.rstrip().endswith(tags.closing):
+    before, closed, _ = text.partition(tags.closing)
+    already_closed = context.rstrip().endswith(tags.closing)
+    if not (closed and tags.may_be_unopened) or already_closed or tags.opening in before:
         return "", text
     # Some models close a thought that nobody opened. The tag may also be in a call's arguments.
     found, _ = find_calls(text, call_format, tools)
     for tag in re.finditer(re.escape(tags.closing), text):
         if not any(each.start <= tag.start() < each.end for each in found):
-            before, _, thought = text[: tag.start()].rpartition(tags.opening)
-            return thought, before + text[tag.end() :]
+            return text[: tag.start()], text[tag.end() :]
     return "", text
 
 

@@ -34,12 +34,13 @@ class Spelling:
     needs_parts: bool = False  # It shows no content that is a string.
     roles_with_parts: frozenset[str] = frozenset()  # The others' text parts are joined.
     reasoning_field: str | None = None
-    splits_thoughts: bool = False  # It writes think tags itself, so content must have none.
     arguments_as_text: bool = False
     no_content: str | None = ""  # beside calls
     ids: IdStyle = "any"
     reply_role: str = "tool"
+    developer_role: str = "developer"
     system_in_last_user: bool = False
+    needs_wrapped_tools: bool = False  # as {"type": "function", "function": ...}
     needs_descriptions: bool = False  # of tools, which OpenAI's API does not
 
     def link(self, messages: list[Message]) -> list[Message]:
@@ -54,12 +55,31 @@ class Spelling:
             if message["role"] == "tool":
                 linked.append(self._reply(message, unanswered))
                 continue
+            if not (
+                linked and calls_of(linked[-1])
+            ):  # Some data sets have a message for each call.
+                unanswered = []
             given = calls_of(message)
             calls = [self._with_id(call, count + index) for index, call in enumerate(given)]
             count += len(calls)
-            unanswered = [(old.get("id"), new) for old, new in zip(given, calls, strict=True)]
+            unanswered += [(old.get("id"), new) for old, new in zip(given, calls, strict=True)]
+            message = self._with_thought_apart(message)
             linked.append(message | {"tool_calls": calls} if calls else message)
         return _in_order_of_calls(linked) if count > 1 else linked
+
+    def _with_thought_apart(self, message: Message) -> Message:
+        """Take a thought out of the content, if the template has its own way of writing one."""
+        content = message.get("content")
+        if self.reasoning_field in (None, INLINE) or message["role"] != "assistant":
+            return message
+        if not (isinstance(content, str) and content.lstrip().startswith(THINK.opening)):
+            return message
+        thought, closed, answer = (
+            content.lstrip().removeprefix(THINK.opening).partition(THINK.closing)
+        )
+        if not closed or message.get(REASONING, thought).strip() != thought.strip():
+            return message
+        return message | {REASONING: thought.strip("\n"), "content": answer.lstrip("\n")}
 
     def _with_id(self, call: Call, number: int) -> Call:
         function = call["function"]
@@ -85,7 +105,9 @@ class Spelling:
 
         def likeness(index: int) -> tuple[bool, bool]:
             call_id, call = unanswered[index]
-            return given is not None and call_id == given, call["function"]["name"] == name
+            return given is not None and str(call_id) == str(given), call["function"][
+                "name"
+            ] == name
 
         _, call = unanswered.pop(max(range(len(unanswered)), key=likeness))
         return {"name": call["function"]["name"]} | reply | {"tool_call_id": call["id"]}
@@ -102,18 +124,21 @@ class Spelling:
         return written
 
     def write_tools(self, tools: Tools) -> Tools:
-        if not (self.needs_descriptions and tools):
-            return tools
-        return [
-            tool | {"function": {"description": ""} | tool["function"]}
-            if "function" in tool
-            else tool
-            for tool in tools
-        ]
+        return tools and [self._tool(tool) for tool in tools]
+
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        if self.needs_wrapped_tools and "function" not in tool:
+            function = {name: value for name, value in tool.items() if name != "type"}
+            tool = {"type": "function", "function": function}
+        if self.needs_descriptions and "function" in tool:
+            tool = tool | {"function": {"description": ""} | tool["function"]}
+        return tool
 
     def _message(self, message: Message) -> Message:
         if not (self.needs_parts or message["role"] in self.roles_with_parts):
             message = join_parts(message)
+        if message["role"] == "developer":
+            return message | {"role": self.developer_role}
         if message["role"] != "assistant":
             return message
         message = self._with_reasoning(message)
@@ -123,12 +148,7 @@ class Spelling:
         return message | {"tool_calls": list(map(self._call, calls))} if calls else message
 
     def _with_reasoning(self, message: Message) -> Message:
-        content, reasoning = message.get("content"), message.get(REASONING)
-        if self.splits_thoughts and not reasoning and isinstance(content, str):
-            thought, closed, answer = content.lstrip().partition(THINK.closing)
-            if closed and thought.startswith(THINK.opening):
-                reasoning = thought.removeprefix(THINK.opening).strip("\n")
-                message = message | {REASONING: reasoning, "content": answer.lstrip("\n")}
+        reasoning = message.get(REASONING)
         if not reasoning or self.reasoning_field in (None, REASONING):
             return message
         others = {name: value for name, value in message.items() if name != REASONING}
@@ -148,14 +168,17 @@ class Spelling:
 def _in_order_of_calls(messages: list[Message]) -> list[Message]:
     keys = []
     turn = 0
-    places: dict[str, int] = {}
+    places: dict[str, int] = {}  # of the calls since the last reply
     for index, message in enumerate(messages):
         if message["role"] == "tool":
             keys.append((turn, places.get(message["tool_call_id"], len(places)), index))
-        else:
-            turn = index
-            places = {call["id"]: place for place, call in enumerate(calls_of(message))}
-            keys.append((turn, -1, index))
+            continue
+        if not (index and calls_of(messages[index - 1])):
+            places = {}
+        for call in calls_of(message):
+            places.setdefault(call["id"], len(places))
+        turn = index
+        keys.append((turn, -1, index))
     return [messages[index] for *_, index in sorted(keys)]
 
 

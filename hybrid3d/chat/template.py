@@ -22,7 +22,7 @@ class Template:
         template = self.tokenizer.chat_template
         return "\n".join(template.values()) if isinstance(template, dict) else template
 
-    def apply(self, where: str, messages: list[Message], **options: Any) -> str:
+    def apply(self, where: str, messages: list[Message], /, **options: Any) -> str:
         """Return the text of linked messages. `where` names them in an error."""
         options = self.options | options | {"tokenize": False}
         try:

@@ -29,6 +29,11 @@ def parameters_of(tools: Tools, name: str) -> dict[str, Any] | None:
     return None
 
 
+def properties_of(parameters: dict[str, Any]) -> dict[str, Any]:
+    properties = parameters.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
 def read_literal(text: str) -> Any:
     """Read JSON, or the same data as Python prints it. Raises a ValueError for other text."""
     try:
@@ -37,6 +42,8 @@ def read_literal(text: str) -> Any:
         except ValueError:
             with warnings.catch_warnings(action="ignore"):  # such as of an unknown escape
                 value = ast.literal_eval(text.strip())
+            if isinstance(value, tuple) and not text.lstrip().startswith("("):  # such as 1,000
+                raise
         return json.loads(json.dumps(value, allow_nan=False))
     except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise ValueError("it is no literal") from error
@@ -44,8 +51,7 @@ def read_literal(text: str) -> Any:
 
 def cast(text: str, key: str, parameters: dict[str, Any]) -> Any:
     """Read the value of the argument `key` as the type that the tool's schema gives it."""
-    properties = parameters.get("properties")
-    schema = properties.get(key) if isinstance(properties, dict) else None
+    schema = properties_of(parameters).get(key)
     choices = _alternatives(schema or parameters.get("additionalProperties"), parameters)
     if any(text in _listed(each) for each in choices):
         return text
@@ -61,7 +67,7 @@ def cast(text: str, key: str, parameters: dict[str, Any]) -> Any:
     if isinstance(value, str) or ("string" in types and JSON_TYPES[type(value)] not in types):
         return text
     if not types and text.strip() not in (json.dumps(value), str(value)) and text[:1] not in "[{":
-        return text  # Nothing says that it is more than text, such as "1,2" or "0x10".
+        return text  # Nothing says that it is more than text, such as "1_000" or "0x10".
     return value
 
 

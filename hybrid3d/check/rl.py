@@ -16,6 +16,7 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.chat.files import actors_chat_format
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import Message, calls_of
+from hybrid3d.chat.splicing import ids_after_turn
 from hybrid3d.check.common import conclude, leaks, read_config, show, show_format, spread
 from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLLOUT
@@ -190,7 +191,7 @@ def _try_replies(
 
     def score(prompt: Prompt, reply: str) -> float:
         messages = [{"role": "tool", "name": "tool", "tool_call_id": "call_0", "content": reply}]
-        between = chat.after_turn(-1, prompt.messages, messages)
+        between = ids_after_turn(chat, -1, prompt.messages, messages)
         text = chat.decode(between, skip_special_tokens=True) + WRONG_ANSWER
         messages = [chat.read("", "").message, *messages, chat.read(WRONG_ANSWER, "").message]
         return _score(config, pool, prompt, text, messages)["score"]

@@ -38,10 +38,9 @@ def check_sft(arguments: Sequence[str]) -> int:
     show_format(chat)
     if training:
         _show_tokens(training, data.max_length)
+        _show_row(chat, training[0])
         with_calls = (row for row in training if any(map(calls_of, row.messages)))
-        for row in {
-            row.where: row for row in [training[0], next(with_calls, training[0])]
-        }.values():
+        if (row := next(with_calls, training[0])) is not training[0]:
             _show_row(chat, row)
     if refused:
         _show_refusals(refused)

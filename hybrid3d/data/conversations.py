@@ -8,12 +8,22 @@ from typing import Any
 
 from tqdm import tqdm
 
+from hybrid3d.chat.answers import Answer
+from hybrid3d.chat.calls import looks_like_a_call
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.labels import Answer, Labelled, Labeller, label
-from hybrid3d.chat.messages import REASONING, Message, standard_messages
+from hybrid3d.chat.labels import Labelled, Labeller, label
+from hybrid3d.chat.messages import REASONING, REASONING_FIELDS, Message, standard_messages, texts
+from hybrid3d.chat.probes import reads_field
 from hybrid3d.config.schema import Data
 from hybrid3d.data.limits import json_errors
-from hybrid3d.data.marks import MARKS, refuse_marked_parts, says_to_train, with_the_rows_marks
+from hybrid3d.data.marks import (
+    COLUMNS,
+    MARKS,
+    listed_marks,
+    refuse_marked_parts,
+    says_to_train,
+    with_the_rows_marks,
+)
 from hybrid3d.data.messages import read_messages, without_nulls
 from hybrid3d.data.prompts import MAX_CHARACTERS_PER_TOKEN, TRUNCATIONS, Prompt, read_prompts
 from hybrid3d.errors import InputError
@@ -22,9 +32,15 @@ log = logging.getLogger(__name__)
 
 ROLES = "system", "developer", "user", "assistant", "tool"
 FIELDS = {"role", "content", REASONING, "tool_calls", "tool_call_id", "name", *MARKS}
-# Other trainers put these columns into the conversation.
-UNREAD_COLUMNS = "system", "documents", "weight"
+# Other trainers put these columns into the conversation, or weigh its row by them.
+UNREAD_COLUMNS = {"system", "system_prompt", "documents", *REASONING_FIELDS, *COLUMNS}
+MANY_SEQUENCES = 5  # of one row
 PROGRESS_DELAY_S = 30
+REWRITTEN = (
+    f"the chat template rewrites earlier turns, so a row becomes {MANY_SEQUENCES} or more "
+    "sequences that each repeat its start; a template that keeps those turns, given as "
+    "model.custom_chat_template, trains faster"
+)
 
 
 def _stop(error: InputError) -> None:
@@ -81,6 +97,7 @@ class _Reader:
         self._config = config
         self._chat = chat
         self._vocab_size = vocab_size
+        self._reads_field: dict[tuple[str, str], bool] = {}  # by role and name
         self.notices: Counter[str] = Counter()
 
     def conversation(
@@ -96,11 +113,10 @@ class _Reader:
         else:
             messages = read_messages(where, row, column, parquet, "data.messages_key")
         refuse_marked_parts(where, row[column])
-        unread = (name for name in UNREAD_COLUMNS if row.get(name) not in (None, ""))
-        for name in (
-            name for name in unread if not (name in MARKS and isinstance(row[name], list))
-        ):
-            self.notices[f"no effect (SFT does not read it): the column {name}"] += 1
+        for name in row.keys() & UNREAD_COLUMNS:
+            is_read = name in COLUMNS and listed_marks(row[name]) is not None
+            if row[name] not in (None, "") and not is_read:
+                self.notices[f"no effect (SFT does not read it): the column {name}"] += 1
         messages = with_the_rows_marks(where, row, standard_messages(where, messages))
         return messages, self._template_options(where, row, parquet)
 
@@ -118,6 +134,9 @@ class _Reader:
             raise InputError(f"{where}: chat_template_kwargs must be an object with named fields")
         name = config.tools_key if row.get(config.tools_key) else "functions"  # OpenAI's older name
         if tools := column(name):
+            if isinstance(tools, list):
+                with json_errors(f"{where}: {name}"):
+                    tools = [json.loads(each) if isinstance(each, str) else each for each in tools]
             if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
                 raise InputError(f"{where}: {name} must be a list of the tools' schemas")
             if name != config.tools_key:
@@ -142,6 +161,8 @@ class _Reader:
                 raise InputError(f"{row.where}: the conversation has ids that the model lacks")
             if sequence.mask.any():
                 sequences.append(sequence)
+        if len(sequences) >= MANY_SEQUENCES:
+            self.notices[REWRITTEN] += 1
         self.notices.update(labeller.notices | self._unused_in(row))
         return tuple(sequences)
 
@@ -170,11 +191,19 @@ class _Reader:
         if "tools" in row.extra_info and not chat.describes_tools:
             key = self._config.tools_key
             notices.add(f"no effect (the chat template does not describe tools): {key}")
+        if row.messages[0]["role"] == "assistant":
+            notices.add("an assistant's message that opens a conversation is context only")
         for message in row.messages:
             role = message["role"]
-            for name in message.keys() - FIELDS:
-                if name not in chat.template.source:
+            for name in filter(message.get, message.keys() - FIELDS):
+                if (role, name) not in self._reads_field:
+                    self._reads_field[role, name] = reads_field(chat.template, message, name)
+                if not self._reads_field[role, name]:
                     notices.add(f"no effect (the chat template does not read it): the field {name}")
+            if role == "assistant" and "tools" in row.extra_info and self._has_odd_call(message):
+                notices.add(
+                    f"a message's text has a call that cannot be read as {chat.call_format}"
+                )
             if role not in ROLES:
                 notices.add(f"messages with the role {role!r:.200} are not trained")
             elif role != "assistant" and says_to_train(row.where, message):
@@ -185,6 +214,10 @@ class _Reader:
                 notices.add(chat.reply_notice)
         return notices
 
+    def _has_odd_call(self, message: Message) -> bool:
+        text = "\n".join(texts(message))
+        return looks_like_a_call(text, None) and not self._chat.read(text, "").calls
+
 
 def _as_context(message: Message) -> Message:
     return message | {"weight": 0} if message["role"] == "assistant" else message
@@ -192,11 +225,10 @@ def _as_context(message: Message) -> Message:
 
 def _trained_messages(row: Prompt) -> list[int]:
     """Return the indices of the assistant's messages that are not marked as context."""
-    answers = [i for i, message in enumerate(row.messages) if message["role"] == "assistant"]
-    marks = {i: says_to_train(f"{row.where}: message {i + 1}", row.messages[i]) for i in answers}
-    trained = [index for index in answers if marks[index] is not False]
-    if answers and not trained:
-        raise InputError(f"{row.where}: each of the assistant's messages is marked as not trained")
-    if not trained or trained[0] == 0:
+    answers = [i for i, message in enumerate(row.messages) if message["role"] == "assistant" and i]
+    if not answers:
         raise InputError(f"{row.where}: a conversation needs an assistant's message after another")
+    marks = {i: says_to_train(f"{row.where}: message {i + 1}", row.messages[i]) for i in answers}
+    if not (trained := [index for index in answers if marks[index] is not False]):
+        raise InputError(f"{row.where}: each of the assistant's messages is marked as not trained")
     return trained

@@ -1,16 +1,26 @@
 """Convert a row's prompt column to text-only chat messages."""
 
+import json
 import re
 from typing import Any
 
-from hybrid3d.chat.messages import CALL_FIELDS, REASONING, REASONING_FIELDS, Message, has_parts
+from hybrid3d.chat.messages import (
+    CALL_FIELDS,
+    REASONING,
+    REASONING_FIELDS,
+    REPLY_ROLES,
+    Message,
+    has_parts,
+)
 from hybrid3d.errors import InputError
 
 MEDIA = "images", "videos", "audios"
 TEXT_TYPES = "text", "input_text", "output_text"
+PART_TYPES = *TEXT_TYPES, "image", "image_url", "input_image", "video", "audio", "input_audio"
 REASONING_TYPES = "thinking", "reasoning", "reasoning_text"
 # An assistant's message that has one of these needs no content.
 IN_PLACE_OF_CONTENT = *CALL_FIELDS, *REASONING_FIELDS, "refusal", "function_calls"
+REPLIES = "tool", *REPLY_ROLES
 SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
@@ -52,6 +62,8 @@ def read_messages(
 def _is_message(message: Any) -> bool:
     if not (isinstance(message, dict) and message.get("role")):
         return False
+    if message["role"] in REPLIES:
+        return True
     if (content := message.get("content")) is None:
         return any(map(message.get, IN_PLACE_OF_CONTENT))
     return isinstance(content, str | list)
@@ -67,6 +79,8 @@ def _clean(where: str, message: Message, parquet: bool) -> Message:
         for name, value in message.items()
         if value is not None or name == "content"
     }
+    if role in REPLIES:
+        message["content"] = _reply_text(message.get("content"))
     if has_parts(message):
         parts = message["content"]
         if role == "assistant" and not message.get(REASONING):
@@ -75,6 +89,16 @@ def _clean(where: str, message: Message, parquet: bool) -> Message:
             parts = [part for part in parts if _reasoning_in(part) is None]
         message["content"] = [_text_part(where, part) for part in parts] or ""
     return message
+
+
+def _reply_text(content: Any) -> Any:
+    """Return a tool's reply as text or as parts. Other data becomes JSON, as in an episode."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = content if isinstance(content, list) else []
+    if parts and all(isinstance(part, dict) and part.get("type") in PART_TYPES for part in parts):
+        return content
+    return json.dumps(content, ensure_ascii=False, default=str)
 
 
 def without_nulls(value: Any) -> Any:
@@ -88,8 +112,13 @@ def _reasoning_in(part: Any) -> str | None:
     """Return the text of a part that is reasoning, as Mistral's and Anthropic's messages have."""
     if not (isinstance(part, dict) and part.get("type") in REASONING_TYPES):
         return None
-    fields = (part.get(name) for name in (*REASONING_TYPES, "text"))
-    return next((text for text in fields if isinstance(text, str)), None)
+    for text in (part.get(name) for name in (*REASONING_TYPES, "text")):
+        match text:
+            case str():
+                return text
+            case [{"text": str()}, *_] if all(isinstance(each, dict) for each in text):
+                return "\n".join(str(each.get("text")) for each in text)
+    return None
 
 
 def _text_part(where: str, part: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from hybrid3d.batch.batch import Batch
 from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.messages import REASONING, Message
+from hybrid3d.chat.messages import Message
 from hybrid3d.chat.reading import THINK
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
@@ -41,14 +41,18 @@ def text_to_score(chat: ChatFormat, response: Trajectory) -> str:
     """
     text = response.text or ""
     messages = (response.extra_fields or {}).get(RESPONSE_MESSAGES, [])
-    runs_together = THINK.closing not in text and any(
-        message.get(REASONING) and message["content"] for message in messages
-    )
-    if len(messages) > 1 or runs_together:
+    if len(messages) > 1 or any(_is_run_together(text, message) for message in messages):
         with suppress(InputError):
             return _render(chat, response.prompt, messages)
     whole = [*response.prompt.messages, {"role": "assistant", "content": text}]
     return chat.template.apply(response.prompt.where, chat.prepare(response.prompt.where, whole))
+
+
+def _is_run_together(text: str, message: Message) -> bool:
+    """Tell whether a turn's text has lost the special tokens that set its content apart."""
+    content = message["content"].strip()
+    keeps_markers = THINK.closing in text or message["tool_calls"]
+    return bool(content) and content != text.strip() and not keeps_markers
 
 
 class RewardModel:

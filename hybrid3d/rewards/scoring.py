@@ -42,7 +42,7 @@ def reward_arguments(
         AGENT_FUNCTION,
     )  # A function's text is its last answer.
     if has_replies and not config.reward.custom_reward_function.path:
-        text = what_the_model_wrote(extra[RESPONSE_MESSAGES])
+        text = what_the_model_wrote(extra_fields[RESPONSE_MESSAGES])
     return prompt.data_source, text, prompt.ground_truth, extra
 
 

@@ -45,8 +45,10 @@ def written(name, folder, *calls, tools=NOTE):
     return chat, chat.text(turn)
 
 
-def read(text, call_format, tools=NOTE, context=""):
-    return read_turn(text, context, FORMATS[call_format], THINK, tools)
+def read(text, call_format, tools=NOTE, context="", reasons=True):
+    return read_turn(
+        text, context, FORMATS[call_format], THINK._replace(may_be_unopened=reasons), tools
+    )
 
 
 def arguments(parsed):
@@ -131,6 +133,7 @@ def test_kimis_template_here_writes_what_the_renderers_package_does(monkeypatch)
         ({"$ref": "#/$defs/circle"}, "7", 7),
         ({}, "1,2", "1,2"),
         ({}, "NaN", "NaN"),
+        ({"type": "integer"}, "1,000", "1,000"),
     ],
 )
 def test_a_value_that_is_bare_text_gets_the_type_of_its_schema(schema, text, value):
@@ -184,12 +187,68 @@ CALL = '<tool_call>{"name": "note", "arguments": {"text": "</think>"}}</tool_cal
             '<think><tool_call>{"name": "f"}</tool_call></think>',
             ('<tool_call>{"name": "f"}</tool_call>', "", 0),
         ),
+        ("", "Use <think> and </think>.", ("", "Use <think> and </think>.", 0)),
         ("", " plain\n", ("", " plain\n", 0)),
     ],
 )
 def test_thought_is_told_from_answer_wherever_it_was_opened(context, text, parts):
     parsed = read(text, "hermes", context=context)
     assert (parsed.reasoning, parsed.content, len(parsed.calls)) == parts
+
+
+def test_a_closing_tag_alone_ends_no_thought_in_a_family_that_has_none():
+    parsed = read(f"{CALL} closes with </think>", "hermes", reasons=False)
+    assert (parsed.reasoning, parsed.content, len(parsed.calls)) == ("", "closes with </think>", 1)
+
+
+QWEN = "<function=note>\n<parameter=count>\n%d\n</parameter>\n"
+GLM = "<tool_call>note\n<arg_key>count</arg_key>\n<arg_value>"
+
+
+@pytest.mark.parametrize(
+    ("call_format", "text", "counts", "broken"),
+    [
+        (
+            "qwen3_coder",
+            f"<tool_call>{QWEN % 1}</tool_call><tool_call>{QWEN % 2}</function></tool_call>",
+            [2],
+            1,
+        ),
+        (
+            "qwen3_coder",
+            f"<tool_call>{QWEN % 1}</function><tool_call>{QWEN % 2}</function></tool_call>",
+            [2],
+            1,
+        ),
+        (
+            "qwen3_coder",
+            f"<tool_call>{QWEN % 1}</function>{QWEN % 2}</function></tool_call>",
+            [1, 2],
+            0,
+        ),
+        ("glm", f"{GLM}1\n</tool_call>\n{GLM}2</arg_value></tool_call>", [2], 1),
+        ("mistral", '[TOOL_CALLS][{"name": "note", "arguments": {"count": 1}}, {"a": 1}]', [1], 1),
+        (
+            "olmo3",
+            "<function_calls>note(count=1)\nnote(count=oops)\nnote(count=3)</function_calls>",
+            [1, 3],
+            1,
+        ),
+        ("hermes", '<tool_call>{"name": "", "arguments": {}}</tool_call>', [], 1),
+        ("olmo3", "<function_calls>f(a=x," * 5000, [], 32),
+        ("gpt-oss", "<|start|>to=a" * 5000, [], 0),
+    ],
+    ids=lambda value: f"{value!s:.20}",
+)
+def test_a_malformed_call_costs_no_other(call_format, text, counts, broken):
+    parsed = read(text, call_format)
+    assert (arguments(parsed), parsed.broken) == ([{"count": each} for each in counts], broken)
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "olmo3_instruct", "deepseekv3_v4", "deepseekv3_v5"])
+def test_a_tools_name_may_have_spaces(name, tmp_path):
+    chat, text = written(name, tmp_path, call("Get Top News", {"n": 1}), tools=[])
+    assert [each["function"]["name"] for each in chat.read(text, "").calls] == ["Get Top News"]
 
 
 PIECES = [*MARKERS.split(), '{"name": "f"}', "<function=f>", "</function>", "<parameter=x>", "f(x="]

@@ -74,6 +74,14 @@ def test_a_reply_has_the_id_that_mistral_gave_its_call_or_else_one_that_fits(tmp
     assert ids[0] == "abcDEF123"
 
 
+def test_a_prompt_may_begin_with_the_assistants_greeting(tmp_path):
+    greeting = [{"role": "system", "content": "Help."}, {"role": "assistant", "content": "Hello!"}]
+    turn = "</think><tool_call><function=echo><parameter=text>a</parameter></function></tool_call>"
+    with stage(tmp_path, *TOOLS, family="qwen3_5_think") as found:
+        (episode,) = found.play([ROW | {"prompt": greeting + ROW["prompt"]}], [[turn]])
+    assert "<tool_response>\na\n" in replies(found, episode)
+
+
 def test_gemma_has_no_role_for_tools_and_gets_their_replies_as_a_users_message(tmp_path):
     with stage(tmp_path, *TOOLS, family="gemma3") as found:
         (episode,) = found.play([ROW], [[hermes_call("echo", text="a") * 2]])
@@ -173,3 +181,11 @@ def test_a_reward_can_tell_thought_from_answer(name, tmp_path):
     whole.prompt = whole.prompt._replace(messages=ROW["prompt"])
     judged = text_to_score(real.chat_for("qwen3"), whole)
     assert judged.endswith("assistant\n<think>\n3, or 4\n</think>\n\nIt is 5.<|im_end|>\n")
+
+
+def test_a_reward_model_does_not_read_the_names_of_gpt_osss_channels():
+    chat = real.chat_for("gptoss")
+    (ids,) = chat.encode(["<|channel|>final<|message|>It is 5.<|return|>"])
+    ResponseReader(chat).read([response := tiny.trajectory(0, [1], ids)])
+    response.prompt = response.prompt._replace(messages=ROW["prompt"])
+    assert text_to_score(real.chat_for("qwen2_5"), response).endswith("\nIt is 5.<|im_end|>\n")

@@ -42,7 +42,8 @@ def trained(tmp_path):
 
 def test_glms_turn_ends_with_the_next_roles_token(trained):
     assert trained("glm4moe", HI, YO) == ["\n<think></think>\nyo<|user|>"]
-    assert trained("glm4moe", HI, calling(NOTE))[0].endswith("</tool_call><|observation|>")
+    for following in [], [OK, YO], [HI, YO]:
+        assert trained("glm4moe", HI, calling(NOTE), *following)[0].endswith("><|observation|>")
 
 
 @pytest.mark.parametrize(
@@ -60,8 +61,11 @@ def test_a_marked_message_is_context_only(mark, trained):
 
 def test_marks_are_also_read_from_a_column_and_from_parquet(trained, tmp_path):
     messages = [HI, YO | {"content": "no"}, HI, YO]
-    for marks in [0, 0, 0, 1], [False, True]:
+    for marks in [0, 0, 0, 1], [False, True], "[0, 1]":
         assert trained("qwen2_5", *messages, loss_mask=marks) == ["yo<|im_end|>"]
+    for column in {"mask": [0, 1]}, {"train": False}, {"label": False}, {"weights": [1, 1, 1]}:
+        with pytest.raises(InputError, match=f"line 1: .*{next(iter(column))}"):
+            trained("qwen2_5", *messages, **column)
     messages[1] |= {"weight": 0}  # The other messages get a null.
     pq.write_table(pa.Table.from_pylist([{"messages": messages}]), path := tmp_path / "a.parquet")
     (row,) = load_conversations([str(path)], -1, Data(), chat := real.chat_for("qwen2_5"), 10**6)
@@ -89,6 +93,8 @@ def test_arguments_reach_each_template_in_the_form_that_it_expects(name, shown, 
     [
         *(YO | {field: "hm"} for field in ("thinking", "reasoning", "reasoning_content")),
         YO | {"content": "<think>hm</think>yo"},
+        YO | {"content": "<think>hm</think>yo", "reasoning": "hm"},
+        YO | {"content": [{"type": "thinking", "thinking": [{"text": "hm"}]}, "yo"]},
         YO | {"content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "yo"}]},
     ],
 )
@@ -96,8 +102,10 @@ def test_reasoning_is_trained_wherever_a_row_has_it(message, trained):
     assert trained("qwen3", HI, message) == ["<think>\nhm\n</think>\n\nyo<|im_end|>"]
 
 
-def test_reasoning_is_written_as_each_template_takes_it(trained):
-    message = YO | {"reasoning": "hm"}
+@pytest.mark.parametrize(
+    "message", [YO | {"reasoning": "hm"}, YO | {"content": "<think>\nhm\n</think>\n\nyo"}]
+)
+def test_reasoning_is_written_as_each_template_takes_it(message, trained):
     channels = (
         "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>"
     )
@@ -112,6 +120,7 @@ def test_reasoning_is_written_as_each_template_takes_it(trained):
         {"function_call": {"name": "note", "arguments": '{"text": "a"}'}},
         {"function_call": json.dumps(NOTE["function"])},
         {"tool_calls": json.dumps([NOTE])},
+        {"tool_calls": [{"function": {"name": "note"}, "arguments": {"text": "a"}}]},
         {"tool_calls": [{"name": "note", "parameters": {"text": "a"}}]},
     ],
 )
@@ -121,12 +130,14 @@ def test_a_call_is_trained_wherever_a_row_has_it(fields, trained):
     assert turns == [HERMES, "yo<|im_end|>"]
 
 
-def test_ids_are_fitted_to_the_template_and_replies_follow_their_calls(tmp_path):
+@pytest.mark.parametrize("in_one_message", [True, False])
+def test_ids_are_fitted_to_the_template_and_replies_follow_their_calls(in_one_message, tmp_path):
     ids = "call_0a1b2c3d4e5f", "call_0a1b2c3d4e60"
-    calls = calling(*(call("note", {"text": "a"}, each) for each in ids))
+    calls = [call("note", {"text": "a"}, each) for each in ids]
+    turns = [calling(*calls)] if in_one_message else list(map(calling, calls))
     replies = [OK | {"tool_call_id": each, "content": each[-1]} for each in reversed(ids)]
     chat = real.chat_for("mistral_nemo")
-    (row,) = real.load(chat, tmp_path, {"messages": [HI, calls, *replies, YO], "tools": TOOLS})
+    (row,) = real.load(chat, tmp_path, {"messages": [HI, *turns, *replies, YO], "tools": TOOLS})
     text = chat.decode(row.labelled[0].ids)
     first, second = re.findall(r'"id": "([A-Za-z0-9]{9})"', text)
     answered = re.findall(r'"content": (.), "call_id": "(\w+)"', text)
@@ -144,6 +155,7 @@ def test_ids_are_fitted_to_the_template_and_replies_follow_their_calls(tmp_path)
         ("smollm2", calling(NOTE), "leaves out the tool calls of message 2"),
         ("qwen3_coder", calling(call("note", {"text": 5})), "a tool would get .*'5'"),
         ("qwen3", calling(call("note", "{oops")), "arguments of call 1 of message 2"),
+        ("qwen3", calling({"name": "note", "text": "a"}), "has 'text' but no arguments"),
         ("qwen3", calling({"arguments": {}}), "message 2: tool_calls must hold calls"),
         ("qwen3", YO | {"thinking": "a", "reasoning": "b"}, "thinking and reasoning differ"),
         ("qwen3", YO | {"reasoning": "a</think>b"}, "which would end it"),
@@ -165,6 +177,9 @@ def test_a_part_that_would_vanish_or_change_is_named(name, message, cause, train
     ("name", "messages", "notice"),
     [
         ("qwen3", [HI, YO | {"plan": "a"}], "does not read it.: the field plan"),
+        ("gptoss", [HI, YO | {"channel": "analysis"}], "does not read it.: the field channel"),
+        ("qwen2_5", [YO, HI, YO], "that opens a conversation is context only"),
+        ("qwen3", [HI, YO] * 5, "becomes 5 or more sequences"),
         ("qwen2", [HI, {"role": "gpt", "content": "a"}, HI, YO], "role 'gpt' are not trained"),
         ("qwen3", [HI | {"weight": 1}, YO], "a user's message is marked as trained"),
         ("gemma3", [HI, YO, OK, YO], "their replies are a user's message"),
@@ -176,6 +191,23 @@ def test_what_is_trained_otherwise_than_a_row_suggests_gets_a_notice(
     name, messages, notice, trained, caplog
 ):
     assert "yo" in trained(name, *messages)[-1] and re.search(notice, caplog.text)
+
+
+def test_a_call_that_is_text_in_another_format_gets_a_notice(trained, caplog):
+    trained("qwen2_5", HI, turn := YO | {"content": HERMES.removesuffix("<|im_end|>")}, tools=TOOLS)
+    assert not caplog.text
+    trained("qwen3_coder", HI, turn, tools=TOOLS)
+    assert "cannot be read as qwen3_coder" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "gptoss", "mistral_nemo"])
+def test_roles_replies_and_tools_are_read_as_other_apis_write_them(name, tmp_path):
+    chat, bare = real.chat_for(name), {"type": "function"} | TOOLS[0]["function"]
+    reply = {"role": "ipython", "content": [{"text": "Zq1", "likes": 2}]}
+    messages = [{"role": "developer", "content": "Zq0"}, HI, calling(NOTE), reply, YO]
+    (row,) = real.load(chat, tmp_path, {"messages": messages, "tools": [json.dumps(bare)]})
+    text = chat.decode(row.labelled[-1].ids)
+    assert all(part in text for part in ("Zq0", "Zq1", "likes", "A tool."))
 
 
 def test_the_eos_is_trained_under_a_template_that_writes_no_stop_token(tmp_path, caplog):

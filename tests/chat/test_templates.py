@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from hybrid3d.chat.splicing import first_ids, ids_after_turn, rewrites_prompt
 from hybrid3d.errors import InputError
 from tests.chat import real
 from tests.chat.conversations import Writer
@@ -177,11 +178,11 @@ def check_episode(name, chat, writer, turns, prompts):
         history, new = messages[: index + 1], messages[index + 1 : following]
         if any(message["role"] == "assistant" for message in new):
             continue  # No episode says an untrained turn.
-        if chat.rewrites_prompt(history, new, tools):
+        if rewrites_prompt(chat, history, new, tools):
             assert re.match("mistral_(7b|nemo)", name)
-            assert tokenizer.decode(chat.start(history + new, tools, history + new)) == wanted
+            assert tokenizer.decode(first_ids(chat, history + new, tools, history + new)) == wanted
             continue
-        between = chat.after_turn(turn[-1], history, new, tools)
+        between = ids_after_turn(chat, turn[-1], history, new, tools)
         got = tokenizer.decode(context + turn + between)
         if re.match(f"{TWO_MODES}|{CANNOT_CLOSE}", name):
             got, wanted = without_thought(got), without_thought(wanted)
@@ -195,7 +196,7 @@ def check_episode(name, chat, writer, turns, prompts):
             closers = ["<|im_end|>", "<|end|>", "<｜tool▁call▁end｜>"]
             assert last == turn[-1] or tokenizer.decode(last) in closers
     first, _ = turns[0]
-    start = tokenizer.decode(chat.start(messages[:first], tools, messages))
+    start = tokenizer.decode(first_ids(chat, messages[:first], tools, messages))
     if re.match(f"{TWO_MODES}|{CANNOT_CLOSE}", name):
         start, prompts = without_thought(start), [without_thought(prompts[0])]
     assert start == prompts[0]
