@@ -33,11 +33,21 @@ def _train(options: argparse.Namespace) -> int:
 
 
 def _eval(options: argparse.Namespace) -> int:
+    from hybrid3d.runs.folder import latest_in
+    from hybrid3d.runs.reading import reading_one_of
+
+    if not options.checkpoint:
+        return _evaluate(options, None)
+    with reading_one_of(options.checkpoint.expanduser(), latest_in) as folder:
+        return _evaluate(options, folder)
+
+
+def _evaluate(options: argparse.Namespace, folder: Path | None) -> int:
     from hybrid3d import evaluate
     from hybrid3d.launch import launch, local_ranks
     from hybrid3d.parallel_state.environment import Place, under_launcher
 
-    checkpoint = options.checkpoint and evaluate.find_checkpoint(options.checkpoint)
+    checkpoint = evaluate.find_checkpoint(folder) if folder else None
     if under_launcher():
         evaluate.main(options.settings, checkpoint, options.json)
     config = evaluate.load(options.settings, checkpoint, [])
@@ -94,10 +104,13 @@ def _doctor(options: argparse.Namespace) -> int:
 
 def _export(options: argparse.Namespace) -> int:
     from hybrid3d.checkpoint.export import export
+    from hybrid3d.runs.best import best_checkpoint
     from hybrid3d.runs.folder import latest_in
+    from hybrid3d.runs.reading import reading_one_of
 
-    checkpoint = latest_in(options.checkpoint.expanduser())
-    export(checkpoint, options.out.expanduser(), options.merge, options.base)
+    choose = best_checkpoint if options.best else latest_in
+    with reading_one_of(options.checkpoint.expanduser(), choose) as checkpoint:
+        export(checkpoint, options.out.expanduser(), options.merge, options.base)
     print(printable(f"wrote {options.out} from {checkpoint}"))
     return 0
 
@@ -202,6 +215,9 @@ def _parser() -> argparse.ArgumentParser:
         "checkpoint", type=Path, help="a global_step_N folder, or a run's folder for its latest"
     )
     export.add_argument("out", type=Path, help="a new or empty folder")
+    export.add_argument(
+        "--best", action="store_true", help="take the run's checkpoint with the best validation"
+    )
     export.add_argument("--merge", action="store_true", help="add LoRA adapters to their base")
     export.add_argument("--base", help="the adapters' base model, if it has moved")
     export.set_defaults(run=_export)

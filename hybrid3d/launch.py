@@ -21,6 +21,23 @@ from hybrid3d.runs.folder import JOB
 from hybrid3d.terminal import print_error
 
 MOST_RESTARTS = sum(limit or 0 for limit, _ in KINDS.values())
+SAME_REQUEST_S = 1  # Shells and supervisors send several signals for one request within this time.
+
+
+class StopSignals:
+    """Tells one request to stop, which may arrive as several signals, from a second one."""
+
+    def __init__(self) -> None:
+        self.first: int | None = None
+        self.insisted = False
+        self._first_time = 0.0
+
+    def hear(self, number: int, _: object) -> None:
+        if self.first is None:
+            self.first = number
+            self._first_time = time.monotonic()
+        elif number != signal.SIGHUP:  # A terminal that closes does not ask for haste.
+            self.insisted |= time.monotonic() - self._first_time >= SAME_REQUEST_S
 
 
 def local_ranks(config: Config) -> int:
@@ -41,12 +58,12 @@ def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | 
     """Run `python -m module` on each rank, and return the exit status.
 
     The first rank to fail ends the others and sets the status. All are started again if it asks
-    for a restart. A first stop signal is forwarded to the ranks, and a second one kills them.
+    for a restart. A first stop signal is forwarded to the ranks, and a later one kills them.
     """
-    signals: list[int] = []
+    signals = StopSignals()
     # Signals that are ignored, as under nohup, stay ignored.
     wanted = [n for n in STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
-    before = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in wanted}
+    before = {n: signal.signal(n, signals.hear) for n in wanted}
     shared = {JOB: uuid.uuid4().hex} | os.environ
     shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
     # Files in the current folder must not hide libraries, unless it is the checkout that runs.
@@ -57,7 +74,7 @@ def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | 
                 print_error("hybrid3d: restarting")
             command = [sys.executable, *safe_path, "-m", module, *arguments]
             status = _run_once(command, ranks, shared, stdout, signals)
-            if status != Restart.exit_status or signals:
+            if status != Restart.exit_status or signals.first:
                 break
     finally:
         for number, handler in before.items():
@@ -70,7 +87,7 @@ def _run_once(
     ranks: int,
     env: Mapping[str, str],
     stdout: IO[str] | None,
-    signals: list[int],
+    signals: StopSignals,
 ) -> int:
     processes, forwarded = [], False
     with tempfile.TemporaryDirectory(prefix="hybrid3d-") as folder:
@@ -81,8 +98,8 @@ def _run_once(
                 processes.append(
                     subprocess.Popen(command, env=own, stdout=stdout, start_new_session=True)
                 )
-            while len(signals) < 2:
-                if signals and not forwarded:
+            while not signals.insisted:
+                if signals.first and not forwarded:
                     note = "stopping after this step and a save; a second signal stops at once"
                     print_error(f"hybrid3d: {note}")
                     for process in processes:
@@ -90,13 +107,13 @@ def _run_once(
                     forwarded = True
                 statuses = [process.poll() for process in processes]
                 if failed := [(rank, status) for rank, status in enumerate(statuses) if status]:
-                    if signals and abs(failed[0][1]) % 128 == signal.SIGTERM:
+                    if signals.first and abs(failed[0][1]) % 128 == signal.SIGTERM:
                         break
                     return _report_exit(*failed[0], alone=ranks == 1)
                 if None not in statuses:
-                    return 0
+                    break
                 time.sleep(0.1)
-            return 128 + signals[0]
+            return 128 + signals.first if signals.first else 0
         finally:
             for process in processes:
                 kill_group(process)

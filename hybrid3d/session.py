@@ -4,17 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
-from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.trajectory import Group, Trajectory
 from hybrid3d.checkpoint.export import export
 from hybrid3d.checkpoint.rollouts import Rollouts, as_saved, settings_of
 from hybrid3d.checkpoint.saver import Saver
+from hybrid3d.checkpoint.schedule import Save, state_bytes
+from hybrid3d.data.order import Position
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.data.tokenizer import decoder
 from hybrid3d.errors import InputError
@@ -24,7 +26,8 @@ from hybrid3d.monitor.performance import Timer
 from hybrid3d.monitor.validation import validation_metrics
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rollout.collector import Collector
-from hybrid3d.runs.folder import root
+from hybrid3d.runs.folder import checkpoints, root
+from hybrid3d.startup.experiment import Experiment
 from hybrid3d.startup.parts import Parts, open_for_generation, open_for_training
 from hybrid3d.startup.rank import start_in_users_process
 from hybrid3d.training.agreement import check_log_probs
@@ -35,6 +38,15 @@ Loss = Callable[[Any], Tensor | tuple[Tensor, dict[str, Tensor]]]
 
 OUTPUTS = {"actor": ("log_probs", "entropy"), "critic": ("values",)}  # what a loss gets from each
 ENABLED_BY = {"ref": "actor_rollout_ref.actor.use_kl_loss", "critic": "critic.enable"}
+
+
+class Finished(NamedTuple):
+    """The state after the last finished step, which a save in the middle of the next one stores."""
+
+    step: int
+    position: Position
+    pending: list[Group]  # the groups in flight
+    updates_applied: int
 
 
 class Session:
@@ -82,9 +94,20 @@ class Session:
         self.saver = Saver(world, config.actor.checkpoint.async_save, keep, parts.chat.write_files)
 
         self.step = loaded.step if loaded else 0  # the number of finished steps
-        self._saved_step = loaded.step if loaded else None
+        # A run may have resumed from a checkpoint that its own folder does not have.
+        saved = world.broadcast_from_rank0(lambda: checkpoints(root(config.trainer)))
+        self._saved_step = self.step if self.step in saved else None
+        self.changes = parts.changes
+        self.between_rounds: Callable[[], None] = lambda: None  # of generation, within a step
+        self.checkpoint_bytes = 0
+        self._resources.callback(self.saver.close)
         if self.learners:
-            self._remember_the_data()
+            self._remember_the_step()
+        if self.learners and not config.trainer.val_only:
+            roles = [each.engine.role for each in self.learners.values()]
+            with world.watchdog.watching_activity("start"):
+                base_files = self.saver.prepare(roles, root(config.trainer))
+            self.checkpoint_bytes = state_bytes(roles) + base_files.size
         control = config.algorithm.kl_ctrl
         adapted = loaded and control.type == "adaptive"
         self.kl_coefficient = loaded.kl_coefficient if loaded and adapted else control.kl_coef
@@ -96,6 +119,7 @@ class Session:
         with self._resources:
             if failure is None:  # else the other ranks may be anywhere, so no collective is safe
                 self.saver.finish()
+                self.saver.close()  # Once one rank has ended, a launcher may kill the others.
                 self.world.barrier()
 
     def close(self) -> None:
@@ -106,6 +130,11 @@ class Session:
     def collector(self) -> Collector:
         assert self._parts.collector, "this session does not generate"
         return self._parts.collector
+
+    @property
+    def experiment(self) -> Experiment:
+        assert self._parts.experiment, "this session does not train"
+        return self._parts.experiment
 
     @property
     def rank(self) -> int:
@@ -123,7 +152,9 @@ class Session:
         """
         with self.timer("gen"):
             if prompts is None:
-                trajectories = self.collector.collect(self.feed.draw, self.step)
+                trajectories = self.collector.collect(
+                    self.feed.draw, self.step, self.between_rounds
+                )
             else:
                 trajectories = self.collector.generate(prompts, self.step)
             self.saver.finish(wait=False)
@@ -145,7 +176,7 @@ class Session:
         if not self.job.actor.model.lora:
             return self._forward("ref", "ref", batch)
         with self.timer("ref"):
-            return self._engine("actor").forward_without_adapters(batch)[0]
+            return self._engine("actor").forward_as_reference(batch)[0]
 
     def teacher_log_probs(self, batch: Batch) -> Tensor:
         """Return the log-prob that its row's teacher gives to each of this rank's tokens."""
@@ -193,16 +224,36 @@ class Session:
     def finish_step(self) -> None:
         """Count a step as finished, so that a checkpoint resumes after its prompts."""
         self.step += 1
-        self._remember_the_data()
+        self._remember_the_step()
 
-    def _remember_the_data(self) -> None:
-        """Record the data position and the pending rollout groups as of the last finished step.
+    def skip_step(self) -> None:
+        """Count a step that had nothing to train on.
 
-        A checkpoint that is saved in the middle of the next step stores these.
+        Until a later step is finished, checkpoints stay before it, so a resumed run tries it again.
         """
-        self._position = self.feed.order.position
-        pending = self.collector.pending if self.config.generates else []
-        self._pending = [list(map(as_saved, group)) for group in pending]
+        self.step += 1
+
+    def _remember_the_step(self) -> None:
+        groups = self.collector.pending if self.config.generates else []
+        pending = [list(map(as_saved, group)) for group in groups]
+        self._finished = Finished(self.step, self.feed.order.position, pending, self._updates())
+
+    def _updates(self) -> int:
+        return sum(learner.updates_applied for learner in self.learners.values())
+
+    @property
+    def finished_step(self) -> int:
+        """The last step that was not skipped, which is the one that a save would store."""
+        return self._finished.step
+
+    @property
+    def has_unsaved_steps(self) -> bool:
+        return self.finished_step not in (0, self._saved_step)
+
+    @property
+    def is_amid_updates(self) -> bool:
+        """Whether an unfinished step has already changed some weights."""
+        return self._updates() != self._finished.updates_applied
 
     def performance(self, batch: Batch) -> Metrics:
         """End the step's timing, and return its times, throughput, memory and place in the run."""
@@ -232,29 +283,40 @@ class Session:
 
     def save(self, wait: bool = True) -> Path:
         """Save a checkpoint of the finished steps, unless there is one, and return its folder."""
-        folder = root(self.config.trainer) / f"global_step_{self.step}"
-        if self.step != self._saved_step:
-            assert self.learners, "this session does not train"
-            run = {
-                "step": self.step,
-                "dtype": self.config.model.dtype,
-                "model_path": self.config.model.path,
-                "data": self._position.model_dump(),
-                "kl_coefficient": self.kl_coefficient,
-                "schedule_steps": {name: each.steps_done for name, each in self.learners.items()},
-            }
-            if adapters := self._parts.adapters:
-                run["lora"] = adapters.model_dump()
-            pending = None
-            if groups := self._pending:
-                places = self.feed.places_of([group[0].prompt for group in groups])
-                pending = Rollouts(groups, places, settings_of(self.config))
-            self.saver.save(folder, [each.engine for each in self.learners.values()], run, pending)
-            self._saved_step = self.step
-            self.job.fallbacks.note_saved(self.world)
+        assert self.learners, "this session does not train"
+        if self.finished_step != self._saved_step:
+            self.start_saving(Save())
         if wait:
             self.saver.finish()
-        return folder
+        return self._checkpoint_folder()
+
+    def _checkpoint_folder(self) -> Path:
+        return root(self.config.trainer) / f"global_step_{self.finished_step}"
+
+    def start_saving(self, save: Save) -> None:
+        """Save the finished steps. Under `async_save`, `saver.finish` completes the checkpoint."""
+        run = {
+            "step": self.finished_step,
+            "dtype": self.config.model.dtype,
+            "model_path": self.config.model.path,
+            "data": self._finished.position.model_dump(),
+            "kl_coefficient": self.kl_coefficient,
+            "schedule_steps": {name: each.steps_done for name, each in self.learners.items()},
+            "origin": self.experiment.origin.model_dump(),
+            "inputs": self.experiment.inputs,
+            "timed": save.timed,
+        }
+        if adapters := self._parts.adapters:
+            run["lora"] = adapters.model_dump()
+        pending = None
+        if groups := self._finished.pending:
+            places = self.feed.places_of([group[0].prompt for group in groups])
+            pending = Rollouts(groups, places, settings_of(self.config))
+        engines = [each.engine for each in self.learners.values()]
+        folder = self._checkpoint_folder()
+        self.saver.save(folder, engines, run, pending, self.experiment.config, save.keep_timed)
+        self._saved_step = self.finished_step
+        self.job.fallbacks.note_saved(self.world)
 
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Save a checkpoint, and write the actor from it as `hybrid3d export` does."""

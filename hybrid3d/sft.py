@@ -36,8 +36,6 @@ def cross_entropy(outputs: Tensor, tokens: PerToken, _: Ragged) -> Terms:
 class SftTrainer:
     """Trains the actor on the assistant's messages of the data, through a `Session`."""
 
-    unscored_steps = 0
-
     def __init__(self, session: Session) -> None:
         self.session, self.config = session, session.config
 

@@ -248,6 +248,24 @@ def overrides(model, prompts, out, **changes):
     return [f"{key}={value}" for key, value in zip(full, settings.values(), strict=True)]
 
 
+def sft_overrides(model, out, rows):
+    """One epoch of SFT in batches of 4, on rows that it writes to `out`/sft.jsonl."""
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<eos>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    (out / "sft.jinja").write_text(template)
+    turns = ({"user": f"say {n}", "assistant": string.ascii_letters[n] * 3} for n in range(rows))
+    chats = ([{"role": role, "content": text} for role, text in each.items()] for each in turns)
+    write_rows(out / "sft.jsonl", ({"messages": chat} for chat in chats))
+    return [
+        f"model.path={model}",
+        f"model.custom_chat_template={out / 'sft.jinja'}",
+        f"data.train_files={out / 'sft.jsonl'}",
+        f"trainer.default_local_dir={out / 'run'}",
+        *["data.train_batch_size=4", "data.max_length=64"],
+        *["trainer.total_epochs=1", "trainer.logger=console"],
+    ]
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 

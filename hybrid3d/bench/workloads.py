@@ -51,6 +51,7 @@ class Workload(NamedTuple):
             f"trainer.total_training_steps={steps}",
             f"trainer.default_local_dir={folder / 'run'}",
             "trainer.resume_mode=disable",
+            "trainer.save_freq=-1",
             *self.settings,
         ]
 

@@ -15,13 +15,14 @@ import torch
 from hybrid3d.checkpoint.format import (
     Adapters,
     checkpoint_files,
-    copy_side_files,
     find_damage,
+    read_side_files,
     read_summary,
+    write_side_files,
     write_tensors,
 )
 from hybrid3d.checkpoint.untrained import write_untrained
-from hybrid3d.checkpoint.weights import base_folder, merged, read
+from hybrid3d.checkpoint.weights import absolute_if_local, base_folder, merged, open_base, read
 from hybrid3d.data.tokenizer import correct_tokenizer_class
 from hybrid3d.errors import InputError
 from hybrid3d.models import peft_folder
@@ -32,6 +33,7 @@ from hybrid3d.models.pieces import Region
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.models.storage import Stored, nested, stored_tensors
 from hybrid3d.models.tensor_files import TensorFiles, open_file
+from hybrid3d.runs.reading import reading
 
 log = logging.getLogger(__name__)
 
@@ -46,19 +48,28 @@ def export(checkpoint: Path, target: Path, merge: bool = False, base: str | None
     """
     if checkpoint.name == "actor":
         checkpoint = checkpoint.parent
+    with reading(checkpoint):
+        _export(checkpoint, target, merge, base)
+
+
+def _export(checkpoint: Path, target: Path, merge: bool, base: str | None) -> None:
     summary = read_summary(checkpoint)
     if base and not summary.lora:
         raise InputError(f"--base: {checkpoint} has a whole model, and no LoRA adapters")
-    lora = summary.lora and summary.lora.model_copy(update={"base": base} if base else {})
+    lora = summary.lora
+    if lora and base:
+        lora = lora.model_copy(update={"base": absolute_if_local(base)})
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder")
     if damage := find_damage(checkpoint, "actor", ["weight"]):
         raise InputError(damage)
+    if lora:
+        _check_base(checkpoint, lora, needed=merge or bool(base))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
             folder = Path(scratch, "model")
-            copy_side_files(checkpoint / ACTORS_FILES, folder)
+            write_side_files(read_side_files(checkpoint / ACTORS_FILES), folder)
             correct_tokenizer_class(folder)
             if lora and not merge:
                 _write_adapters(checkpoint, folder, summary.dtype, lora)
@@ -67,6 +78,20 @@ def export(checkpoint: Path, target: Path, merge: bool = False, base: str | None
             folder.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {target}: {error}") from error
+
+
+def _check_base(checkpoint: Path, lora: Adapters, needed: bool) -> None:
+    """Refuse a base that is not the one under the adapters.
+
+    Unless it is `needed`, it may be missing, and is not downloaded just to be checked.
+    """
+    if needed or Path(lora.base).is_dir():
+        try:
+            open_base(checkpoint, read_model_spec(checkpoint / ACTORS_FILES), lora).close()
+        except InputError as error:
+            raise InputError(f"{error}; name the adapters' own base model in --base") from error
+    elif Path(lora.base).is_absolute():
+        log.warning(f"the adapters' base is no longer in {lora.base}; name its place in --base")
 
 
 def _write_adapters(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapters) -> None:

@@ -1,10 +1,10 @@
 """The checkpoint format: slices of weights and Adam moments in safetensors, by Hugging Face name.
 
-docs/checkpoints.md has the details. A change needs a new FORMAT, and a reader for the old one.
+docs/checkpoints.md has the details. A change that an older release would misread needs a new
+FORMAT, and a reader for the old one.
 """
 
 import os
-import shutil
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -48,6 +48,13 @@ class Adapters(BaseModel):
         return LoraConfig(self.rank, self.alpha, frozenset(self.targets), self.fused)
 
 
+class Origin(BaseModel):
+    """This says what a run began with. Runs that differ in it are different experiments."""
+
+    command: str  # train or sft
+    weights: dict[str, int]  # a checksum of each trained model's starting weights
+
+
 class Summary(BaseModel):
     """This is the schema of checkpoint.json."""
 
@@ -60,6 +67,9 @@ class Summary(BaseModel):
     models: dict[str, dict[Literal["updates"], NonNegativeInt]]
     rollouts: RolloutFiles | None = None
     lora: Adapters | None = None
+    origin: Origin | None = None
+    inputs: dict[str, int] = {}  # checksums of the reward's code, the truths and the template
+    timed: bool = False
 
 
 def _key(region: Region) -> str:
@@ -98,14 +108,18 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
 
 
-def copy_side_files(source: Path, target: Path) -> None:
-    """Copy a model's config, tokenizer and generation settings unchanged."""
-    target.mkdir(parents=True, exist_ok=True)
-    for path in (path for pattern in SIDE_FILES for path in source.glob(pattern)):
-        if not path.name.endswith(".index.json"):
-            shutil.copyfile(path, target / path.name)
-    if (source / NAMED_TEMPLATES).is_dir():
-        shutil.copytree(source / NAMED_TEMPLATES, target / NAMED_TEMPLATES, dirs_exist_ok=True)
+def read_side_files(folder: Path) -> dict[Path, bytes]:
+    """Return a model's config, tokenizer and generation settings, by their paths in its folder."""
+    paths = [path for pattern in SIDE_FILES for path in folder.glob(pattern)]
+    paths += (folder / NAMED_TEMPLATES).rglob("*")
+    wanted = (path for path in paths if path.is_file() and not path.name.endswith(".index.json"))
+    return {path.relative_to(folder): path.read_bytes() for path in wanted}
+
+
+def write_side_files(files: Mapping[Path, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def read_summary(folder: Path) -> Summary:

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from hybrid3d.checkpoint import format as checkpoint
 from hybrid3d.checkpoint import rollouts
-from hybrid3d.checkpoint.untrained import write_untrained
-from hybrid3d.errors import InputError, RunError
+from hybrid3d.checkpoint.base_files import BaseFiles
+from hybrid3d.errors import RunError
 from hybrid3d.job.role import Role
 from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.pieces import Region
 from hybrid3d.parallel_state.world import World
-from hybrid3d.runs.folder import prune
+from hybrid3d.runs.folder import CONFIG
+from hybrid3d.runs.pruning import prune
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,19 @@ class Saver:
         self._write_chat = write_chat
         self._thread = ThreadPoolExecutor(1, initializer=world.watchdog.follow_this_thread)
         self._writing: Future[Written | str] | None = None
+        self._base_files: BaseFiles | None = None
+
+    def prepare(self, roles: Sequence[Role], output: Path) -> BaseFiles:
+        """Take what checkpoints need from the models' folders, which no later save reads again."""
+        if not self._base_files:
+            self._base_files = BaseFiles(roles, output, self._world)
+        return self._base_files
+
+    def close(self) -> None:
+        """Delete what `prepare` has put into the output folder. This is no collective."""
+        if self._base_files:
+            self._base_files.close()
+        self._base_files = None
 
     def save(
         self,
@@ -67,11 +81,20 @@ class Saver:
         engines: Sequence[Saveable],
         run: Mapping[str, Any],
         pending: rollouts.Rollouts | None = None,
+        config: str | None = None,
+        keep_timed: int = 0,
     ) -> None:
+        """Save the engines, with `run` in checkpoint.json and `config` as config.yaml.
+
+        If `keep_timed` is set, only that many of the latest timed saves are kept afterwards.
+        """
         self.finish()
         self._pending = pending
+        self._config = config
+        self._keep_timed = keep_timed
         self._folder, self._partial = folder, folder.with_name(f".{folder.name}.partial")
         self._roles = [engine.role for engine in engines]
+        self._base = self.prepare(self._roles, folder.parent)
         models = {engine.role.name: {"updates": engine.optimizer.updates} for engine in engines}
         self._summary = {"format": checkpoint.FORMAT, **run, "models": models}
         self._world.broadcast_from_rank0(lambda: shutil.rmtree(self._partial, ignore_errors=True))
@@ -101,14 +124,12 @@ class Saver:
                 written.regions[model] = list(pieces)
                 written.checksums.setdefault(model, {})[path.name] = checkpoint.checksum(path)
                 pieces.clear()
-            for role in (r for r in self._roles if r.name == "actor" and not r.model.lora):
-                share, target = slice(rank, None, self._world.size), self._partial / "actor"
-                for path in write_untrained(role.folder, role.model, target, share):
-                    written.checksums["actor"][path.name] = checkpoint.checksum(path)
+            for path in self._base.write_untrained(self._partial / "actor"):
+                written.checksums["actor"][path.name] = checkpoint.checksum(path)
             if self._pending:
                 name = rollouts.FOLDER
                 written.checksums[name] = self._pending.write(self._partial / name, rank)
-        except (*DISK_ERRORS, InputError) as error:
+        except DISK_ERRORS as error:
             return f"rank {rank}: {error}"
         return written
 
@@ -124,16 +145,22 @@ class Saver:
             except DISK_ERRORS as error:
                 problem = str(error)
             shutil.rmtree(self._partial, ignore_errors=True)
-            if self._keep and not problem:
-                try:
-                    prune(self._folder.parent, self._keep)
-                except OSError as error:
-                    log.warning(f"cannot remove an old checkpoint: {error}")
+            if not problem:
+                self._prune()
             return problem
 
         if problem := self._world.broadcast_from_rank0(complete):
             raise RunError(f"cannot save {self._folder} ({problem}); earlier checkpoints are whole")
         log.info(f"saved {self._folder}")
+
+    def _prune(self) -> None:
+        try:
+            if self._keep:
+                prune(self._folder.parent, self._keep)
+            if self._keep_timed:
+                prune(self._folder.parent, self._keep_timed, only_timed=True)
+        except OSError as error:
+            log.warning(f"cannot remove an old checkpoint: {error}")
 
     def _write_metadata_and_rename(self, written: list[Written]) -> None:
         for role in self._roles:
@@ -142,7 +169,7 @@ class Saver:
             if unseen := next((name for name in sums if not (own / name).exists()), None):
                 raise OSError(f"rank 0 cannot see {unseen}: all nodes must share the folder")
             pieces = [each.regions[role.name] for each in written]
-            checkpoint.copy_side_files(role.folder, own / "huggingface")
+            self._base.write_side_files(role.name, own / "huggingface")
             if read_json(path := own / "huggingface/config.json") != role.model.config:
                 path.write_text(json.dumps(role.model.config, indent=2))  # It has overrides.
             if self._write_chat and role.name == "actor":
@@ -156,6 +183,8 @@ class Saver:
             self._summary |= {"format": checkpoint.WITH_ROLLOUTS, "rollouts": files}
         if self._summary.get("lora"):
             self._summary["format"] = checkpoint.WITH_LORA
+        if self._config:
+            (self._partial / CONFIG).write_text(self._config, "utf-8")
         (self._partial / "checkpoint.json").write_text(json.dumps(self._summary, indent=2))
         for path in [*self._partial.rglob("*"), self._partial]:
             if path.suffix != ".safetensors":  # Each rank has already flushed its tensors.

@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +22,8 @@ from hybrid3d.models.tensor_files import TensorFiles
 log = logging.getLogger(__name__)
 
 MAX_LOST = 0.25
+SAMPLED_BLOCKS = 4  # of rows, in each tensor
+SAMPLED_BLOCK_SIZE = 2**14  # in elements, unless one row has more
 
 
 class MergedFiles(TensorFiles):
@@ -86,10 +88,16 @@ def open_weights(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -
 
 def merged(checkpoint: Path, model: ModelSpec, lora: Adapters) -> MergedFiles:
     """Open a LoRA checkpoint's base with its adapters, if that is still the base that it had."""
+    base = open_base(checkpoint, model, lora)
+    return MergedFiles(base, checkpoint_files(checkpoint), replace(model, lora=lora.config))
+
+
+def open_base(checkpoint: Path, model: ModelSpec, lora: Adapters) -> TensorFiles:
+    """Open the model that `lora.base` names, and refuse any but the one that was adapted."""
     base = open_weights(base_folder(checkpoint, lora), model)
     if fingerprint(base, model) != lora.base_crc32:
         raise InputError(f"{lora.base} does not have the weights that {checkpoint} was trained on")
-    return MergedFiles(base, checkpoint_files(checkpoint), replace(model, lora=lora.config))
+    return base
 
 
 def base_folder(checkpoint: Path, lora: Adapters) -> Path:
@@ -105,16 +113,53 @@ def fingerprint(files: TensorFiles, model: ModelSpec) -> int:
     return crc32
 
 
+def sampled_checksum(files: TensorFiles, model: ModelSpec, share: slice) -> int:
+    """Return a sum of checksums over a share of those of a model's tensors that `files` has.
+
+    The shares of several ranks add up to the same sum in any layout. Each tensor is sampled in a
+    few places and rounded to bf16, so a checkpoint and its export have the same sum.
+    """
+    if isinstance(files, MergedFiles):  # The rounding of a merge may depend on the machine.
+        of_adapters = sampled_checksum(files.adapters, replace(model, lora=files.lora), share)
+        return sampled_checksum(files.base, model, share) + of_adapters
+    total = 0
+    for name, shape in sorted(model.shapes().items())[share]:
+        if not files.has(whole := Region.whole(name, shape)):
+            continue
+        crc32 = zlib.crc32(name.encode())
+        for block in _sampled_blocks(whole):
+            values = read(files, block).bfloat16().view(torch.int16)
+            crc32 = zlib.crc32(values.numpy().tobytes(), crc32)
+        total += crc32
+    return total
+
+
+def _sampled_blocks(whole: Region) -> Iterator[Region]:
+    """Yield a small tensor whole, and of a large one some rows from its first to its last."""
+    rows = max(1, SAMPLED_BLOCK_SIZE // whole.columns)
+    if whole.rows <= SAMPLED_BLOCKS * rows:
+        yield whole
+        return
+    for number in range(SAMPLED_BLOCKS):
+        top = (whole.rows - rows) * number // (SAMPLED_BLOCKS - 1)
+        yield whole._replace(top=top, bottom=top + rows)
+
+
+def absolute_if_local(path: str) -> str:
+    """Return a model's folder as an absolute path, and an id on the Hub as it is."""
+    local = Path(path).expanduser()
+    return str(local.absolute()) if local.is_dir() else path
+
+
 def describe_adapters(folder: Path, model: ModelSpec, path: str) -> Adapters | None:
     """Return what a checkpoint records of a model's adapters. `path` is the base, as given."""
     if not (lora := model.lora):
         return None
-    local = Path(path).expanduser()
     return Adapters(
         rank=lora.rank,
         alpha=lora.alpha,
         targets=sorted(lora.targets),
         fused=lora.fused,
-        base=str(local.absolute()) if local.is_dir() else path,
+        base=absolute_if_local(path),
         base_crc32=fingerprint(open_weights(folder, model), model),
     )

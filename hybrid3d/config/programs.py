@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hybrid3d.config.defaults import is_left_out
 from hybrid3d.config.keys import ACTOR, PATH_KEYS, matches
 from hybrid3d.config.limits import MAX_COUNT
 from hybrid3d.config.schema import Config
@@ -53,18 +54,20 @@ SFT_KEYS = (
 def _sft_settings(config: Config) -> dict[str, Any]:
     """Describe a step of SFT as one update on one response to each row.
 
-    As in verl, the last step is always saved and validated.
+    As in verl, the last step is always saved and validated. The default rate suits what is trained.
     """
-    never = (
-        name for name in ("save_freq", "test_freq") if (getattr(config.trainer, name) or 0) < 1
-    )
-    return {
-        **{f"trainer.{name}": MAX_COUNT for name in never},
+    settings: dict[str, Any] = {
         "algorithm.adv_estimator": "grpo",  # which needs no critic
         "data.max_prompt_length": 1,
         "data.max_response_length": config.data.max_length - 1,
         f"{ACTOR}.ppo_mini_batch_size": config.data.train_batch_size,
     }
+    for name in "save_freq", "test_freq":
+        if getattr(config.trainer, name) in (-1, 0):
+            settings[f"trainer.{name}"] = MAX_COUNT
+    if is_left_out(config, rate := f"{ACTOR}.optim.lr"):
+        settings[rate] = sft_keys.LORA_LR if config.lora_spelling else sft_keys.WHOLE_MODEL_LR
+    return settings
 
 
 SFT = Program(

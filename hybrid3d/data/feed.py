@@ -64,11 +64,17 @@ class PromptFeed:
                 "actor_rollout_ref.rollout.agent.default_agent_loop, to tool_agent for tools, or "
                 "add an agent_name column"
             )
-        crc32 = 0
-        for prompt in self._train:
-            text = json.dumps(prompt.messages, sort_keys=True, default=str)
-            crc32 = zlib.crc32(text.encode(), crc32)
-        return len(self._train), crc32, len(self._validation)
+        return len(self._train), _checksum(p.messages for p in self._train), len(self._validation)
+
+    def checksums(self) -> dict[str, int]:
+        """Return checksums of the parts of the rows that the data's position does not cover."""
+        return self._world.broadcast_from_rank0(
+            lambda: {
+                "training_truths": _checksum(map(_truth, self._train)),
+                "validation_rows": _checksum(prompt.messages for prompt in self._validation),
+                "validation_truths": _checksum(map(_truth, self._validation)),
+            }
+        )
 
     def check_each(self, check: Callable[[Prompt], object]) -> None:
         """Call a function that may raise an InputError on every prompt. A collective."""
@@ -103,3 +109,15 @@ class PromptFeed:
         for start in range(0, self.validation_size, size):
             batch = self._validation[start : start + size]
             yield self._world.broadcast_from_rank0(batch.copy)
+
+
+def _truth(prompt: Prompt) -> tuple[Any, ...]:
+    """Return what a reward is told about a prompt's row."""
+    return prompt.data_source, prompt.ground_truth, prompt.extra_info
+
+
+def _checksum(items: Iterable[Any]) -> int:
+    crc32 = 0
+    for item in items:
+        crc32 = zlib.crc32(json.dumps(item, sort_keys=True, default=str).encode(), crc32)
+    return crc32

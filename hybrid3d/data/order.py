@@ -39,32 +39,39 @@ class Order:
         drops_stale = config.partial_rollouts and strategy == "drop"
         self._replaces_groups = config.algorithm.filter_groups.enable or drops_stale
         self._size: int = getattr(config.data, self._size_key)
-        if rows < self._size:
+        self._drops_last = config.generates
+        if rows < self._size and self._drops_last:
             raise InputError(
                 f"data.{self._size_key}={self._size} is more than the {rows} prompts "
                 "of data.train_files"
             )
+        if not rows:
+            raise InputError("data.train_files has no rows")
         start = Position(epoch=0, drawn=0, rows=rows, crc32=crc32, batch_size=self._size)
         self._begin_epoch(start, 0)
 
     @property
     def total_steps(self) -> int:
         trainer, at = self._config.trainer, self.position
-        steps = at.step_offset + trainer.total_epochs * (at.rows // self._size)
+        steps = at.step_offset + trainer.total_epochs * self._batches_in(at.rows)
         return min(steps, trainer.total_training_steps or steps)
+
+    def _batches_in(self, rows: int) -> int:
+        return rows // self._size if self._drops_last else -(-rows // self._size)
 
     def draw(self) -> np.ndarray:
         """Return the next batch's prompt indices, or an empty array after the last epoch.
 
-        An incomplete batch at the end of an epoch is dropped.
+        RL drops an incomplete batch at the end of an epoch, and SFT trains on it.
         """
-        if self.position.drawn + self._size > self.position.rows:
+        if not self._batches_in(self.position.rows - self.position.drawn):
             if self.position.epoch + 1 >= self._config.trainer.total_epochs:
                 return self._order[:0]
             self._begin_epoch(self.position, self.position.epoch + 1)
         start = self.position.drawn
-        self.position = self.position.model_copy(update={"drawn": start + self._size})
-        return self._order[start : start + self._size]
+        batch = self._order[start : start + self._size]
+        self.position = self.position.model_copy(update={"drawn": start + len(batch)})
+        return batch
 
     def resume(self, saved: Position, step: int, pending: int = 0) -> bool:
         """Restore a checkpoint's data position, and return whether the prompts are unchanged.
@@ -102,7 +109,8 @@ class Order:
                 f"goes on after prompt {at.drawn} of epoch {at.epoch}, in batches of the new size"
             )
         if resized or not self._replaces_groups:  # else a step may have drawn several batches
-            whole, left = at.rows // self._size, (at.rows - at.drawn) // self._size
+            whole = self._batches_in(at.rows)
+            left = self._batches_in(at.rows - at.drawn)
             at.step_offset = batches - (at.epoch + 1) * whole + left
         if at.shuffle != now.shuffle or (at.shuffle and at.seed != now.seed):
             log.warning(

@@ -139,7 +139,7 @@ def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role
 
     ref = config.actor_rollout_ref.ref
     actor = role("actor", ACTOR, config.actor, config.rollout, ROLLOUT)
-    if config.lora_spelling:  # The reference is then the actor without its adapters.
+    if config.lora_spelling:  # The reference is then the actor, with its adapters as they began.
         adapted = with_adapters(config, model)
         _check_each_stage_learns(adapted.model, actor.layout)
         return replace(actor, model=adapted.model, adapter_init=adapted.init), None

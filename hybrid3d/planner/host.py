@@ -36,7 +36,7 @@ def batch_bytes(job: Job, load: Load, rank: int) -> int:
 def _checkpoint_bytes(job: Job, rank: int) -> int:
     """Count the fp32 copies that a rank makes of the state that it saves.
 
-    A job without `save_freq` also saves, when it is asked to stop.
+    A job with `save_freq=-1` also saves, when it is asked to stop.
     """
     shares = [optimizer_parameters(role, rank) for role in job.roles.values() if role.training]
     return 12 * sum(shares) if job.config.actor.checkpoint.async_save else 4 * max(shares)

@@ -22,6 +22,7 @@ from hybrid3d.ppo.metrics import (
     reward_metrics,
     staleness_metrics,
 )
+from hybrid3d.rollout.filtering import has_own_score
 from hybrid3d.session import Session
 from hybrid3d.training.learner import Metrics
 
@@ -37,7 +38,6 @@ class Trainer:
         self.session, self.config, self._estimator = session, session.config, functions.estimator
         self.actor = Actor(session.learners["actor"], functions.policy_loss, session.config)
         self.critic = session.learners.get("critic")
-        self.unscored_steps = 0  # in a row
 
     def step(self) -> tuple[Batch, Metrics] | None:
         """Make one RL step. Returns its responses and metrics, or None if the prompts ran out."""
@@ -92,7 +92,6 @@ class Trainer:
         if config.partial_rollouts:
             metrics |= staleness_metrics(batch.trajectories, session.step)
         metrics |= agreement_metrics(computed, session.step, config)
-        self.unscored_steps = 0
         entropy = self.actor.learner.weights(computed) * computed.tokens.entropy
         metrics["actor/entropy"] = computed.sum_per_response(entropy).sum().item()
         return metrics | (reward_metrics(batch) if config.uses_rewards else {})
@@ -114,19 +113,17 @@ class Trainer:
         return metrics | {"train/num_gen_batches": collector.rounds} | session.performance(batch)
 
     def _skip(self, generated: Batch) -> Metrics:
-        """Finish a step that has no response to train on, and return its metrics.
+        """Skip a step that has no response to train on, and return its metrics.
 
         Raises once `MAX_UNSCORED_STEPS` such steps have come in a row.
         """
-        log.warning(
-            f"step {self.session.step + 1} has no response with a score, and trains nothing"
-        )
-        self.unscored_steps += 1
-        if self.unscored_steps == MAX_UNSCORED_STEPS:
+        step = self.session.step + 1
+        log.warning(f"step {step} has no response with a score, and trains nothing")
+        if step - self.session.finished_step == MAX_UNSCORED_STEPS:
             raise StepError(
                 f"no response got a finite score in {MAX_UNSCORED_STEPS} steps in a row"
             )
-        self.session.finish_step()
+        self.session.skip_step()
         return response_metrics(generated.trajectories, 0, self.config)
 
 
@@ -134,10 +131,13 @@ def worth_training(trajectories: Sequence[Trajectory], config: Config) -> list[i
     """Return the indices of the responses that have a finite score and tokens to train on.
 
     Under a group-relative estimator such as GRPO, a response that is the only such one in its group
-    is left out too. It has no baseline, so its score would become its advantage.
+    is left out too. It has no baseline, so its score would become its advantage. Zeros that stand
+    in for failures are trained on only if some response of the step has a score of its own.
     """
     if not config.uses_rewards:
         return [index for index, each in enumerate(trajectories) if each.trained_length]
+    if not any(map(has_own_score, trajectories)):
+        return []
     left = Counter(each.group for each in trajectories if each.trainable)
     compared = config.rollout.n > 1 and config.algorithm.adv_estimator in GROUP_ESTIMATORS
     least = 2 if compared else 1

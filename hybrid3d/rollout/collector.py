@@ -14,7 +14,7 @@ from hybrid3d.errors import StepError
 from hybrid3d.job.schedule import schedule_of
 from hybrid3d.rewards.scoring import Scorer
 from hybrid3d.rollout.claims import Quota
-from hybrid3d.rollout.filtering import is_informative
+from hybrid3d.rollout.filtering import FilterWatch, is_informative
 from hybrid3d.rollout.replicas import Replicas
 
 TRAINING, VALIDATION = 0, 1  # the two streams of random numbers
@@ -27,20 +27,26 @@ class Collector:
     group is all the responses to one prompt.
     """
 
-    def __init__(self, config: Config, replicas: Replicas, scorer: Scorer) -> None:
+    def __init__(
+        self, config: Config, replicas: Replicas, scorer: Scorer, prompts_per_epoch: int
+    ) -> None:
         self._config, self.replicas, self._scorer = config, replicas, scorer
         self._schedule = schedule_of(config)
+        self._watch = FilterWatch(config, prompts_per_epoch)
         # Groups that are drawn and not yet trained on. Only partial rollouts keep any for long.
         self.pending: list[Group] = []
         self._version, self._draws = -1, 0  # batches of prompts, under that version
         self._longest: dict[str, int] = {}  # the last group's longest response, by file and row
         self.rounds = self.dropped = 0  # in the last step: switches, and groups that were too stale
 
-    def collect(self, draw: Callable[[], list[Prompt]], version: int) -> list[Trajectory] | None:
+    def collect(
+        self, draw: Callable[[], list[Prompt]], version: int, between_rounds: Callable[[], None]
+    ) -> list[Trajectory] | None:
         """Return a training step's trajectories, or None if the prompts run out first.
 
         It generates until `train_batch_size` groups have all their responses finished and pass
-        DAPO's filter, if that is on. The oldest such groups are returned.
+        DAPO's filter, if that is on. The oldest such groups are returned. `between_rounds` may
+        raise on all ranks, to abandon the step.
         """
         filtering, wanted = self._config.algorithm.filter_groups, self._config.data.train_batch_size
         self.dropped = self._drop_stale(version)
@@ -50,6 +56,7 @@ class Collector:
                 self._top_up(draw, version)
             running = self._unscored()[: self._schedule.in_flight]
             if kept + len(running) < wanted and len(running) < self._schedule.per_round:
+                self._watch.at_the_end_of_the_prompts(version)
                 return None
             self._run_a_round(running, kept < wanted, version)
             if filtering.enable:
@@ -63,6 +70,8 @@ class Collector:
                     f"{len(whole)} of {wanted} groups have differing scores: the task is too easy "
                     "or too hard"
                 )
+            between_rounds()
+        self._watch.after_step(self.rounds)
         taken = sorted(whole, key=lambda group: -_lag(group, version))[:wanted]
         self._remove(taken)
         self.dropped += self._drop_stale(version + 1)
@@ -142,8 +151,12 @@ class Collector:
 
     def _filter(self, metric: str) -> None:
         """Score the finished groups, and drop those whose responses are all equal in `metric`."""
-        self.score(whole := [group for group in self.pending if _is_whole(group)])
-        self._remove([g for g in whole if not is_informative(self._responses([g]), metric)])
+        whole = [group for group in self.pending if _is_whole(group)]
+        new = [group for group in whole if not _is_scored(group)]
+        self.score(whole)
+        dropped = [g for g in whole if not is_informative(self._responses([g]), metric)]
+        self._remove(dropped)
+        self._watch.after_round(new, kept=len(set(map(id, new)) - set(map(id, dropped))))
 
     def _drop_stale(self, version: int) -> int:
         """Drop the groups too stale to train on after `version` steps, and return how many."""

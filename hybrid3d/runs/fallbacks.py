@@ -66,13 +66,15 @@ class Fallbacks:
         ):  # The user has started a new job since.
             self.counts["failed_collective"] = 0
         self._expired = dict.fromkeys(KINDS, 0)  # Metrics still count these expired faults.
+        self._claimed = False
 
     def _too_many_failed_collectives(self) -> bool:
         return self.counts["failed_collective"] > (KINDS["failed_collective"][0] or 0)
 
-    def write_to(self, folder: Path) -> None:
-        """Record further faults under `folder`, instead of the output folder that was read."""
+    def claim(self, folder: Path) -> None:
+        """Record further faults under `folder`, which no other job is using."""
         self._folder = folder / "fallbacks"
+        self._claimed = True
 
     def tidy(self) -> None:
         """Move the files of expired faults to `lapsed/`. Only one rank may call this."""
@@ -171,6 +173,8 @@ class Fallbacks:
     # counted as a network fault.
 
     def note_own_failure(self) -> None:
+        if not self._claimed:  # The mark would keep the folder's own job from restarting.
+            return
         with suppress(OSError):
             (self._folder.parent / ".failed").touch()
 

@@ -1,4 +1,4 @@
-"""Manage a run's output folder: find where to resume, move old output aside, and prune."""
+"""Manage a run's output folder: find where to resume, and move old output aside."""
 
 import fcntl
 import json
@@ -17,18 +17,34 @@ from hybrid3d.config.schema import Trainer
 from hybrid3d.errors import InputError
 
 JOB = "HYBRID3D_JOB"  # This variable has the same value in all restarts of one job.
-JOB_FILE, METRICS = ".job", "metrics.jsonl"
-LOGS = METRICS, "config.yaml", "tensorboard", "timeline.json", "wandb", "mlflow", "swanlab"
+JOB_FILE = ".job"
+METRICS = "metrics.jsonl"
+CONFIG = "config.yaml"  # The run's folder has one, and so has each checkpoint.
+SCORINGS = ".scorings.json"  # This says how each validation in the metrics was scored.
+SUMMARY = "checkpoint.json"
+PRUNED = "PRUNED"  # This marks a global_step_N folder in which only others' files are left.
+LOGS = METRICS, SCORINGS, CONFIG, "tensorboard", "timeline.json", "wandb", "mlflow", "swanlab"
 
 
 def root(trainer: Trainer) -> Path:
     return Path(trainer.default_local_dir).expanduser()
 
 
+def step_of(path: Path) -> int | None:
+    """Return the N of a path that is named global_step_N, or else None."""
+    found = re.fullmatch(r"global_step_(\d+)", path.name)
+    return int(found[1]) if found else None
+
+
+def _step_folders(folder: Path) -> dict[int, Path]:
+    steps = ((step_of(path), path) for path in folder.glob("global_step_*"))
+    return dict(sorted((step, path) for step, path in steps if step is not None))
+
+
 def checkpoints(folder: Path) -> dict[int, Path]:
     """Return the folder's complete checkpoints by step, in ascending order."""
-    named = ((re.fullmatch(r"global_step_(\d+)", p.name), p) for p in folder.glob("global_step_*"))
-    return dict(sorted((int(found[1]), path) for found, path in named if found))
+    found = _step_folders(folder)
+    return {step: path for step, path in found.items() if not os.path.exists(path / PRUNED)}
 
 
 def latest_in(folder: Path) -> Path:
@@ -117,36 +133,54 @@ def lock(folder: Path) -> int:
     return descriptor
 
 
-def make_way(trainer: Trainer, start: Path | None, step: int) -> Path | None:
+def make_way(trainer: Trainer, start: Path | None, step: int, rescores: bool) -> Path | None:
     """Move other runs' checkpoints and logs, and those after `step`, to an `earlier.N` folder.
 
-    `start` is the checkpoint that this run resumes from, if any, and `step` is its step. Return the
-    new folder, or None if nothing was moved.
+    `start` is the checkpoint that this run resumes from, if any, and `step` is its step. With
+    `rescores`, that step is about to be validated in a new way, so its old scores are moved too.
+    Return the new folder, or None if nothing was moved.
     """
     folder, aside = root(trainer), unused(root(trainer) / "earlier")
     same_run = start is not None and start.absolute().parent.resolve() == folder.resolve()
-    moved = [path for at, path in checkpoints(folder).items() if at > step or not same_run]
+    moved = [path for at, path in _step_folders(folder).items() if at > step or not same_run]
     moved += [folder / name for name in LOGS if not same_run and (folder / name).exists()]
     for path in moved:
         aside.mkdir(exist_ok=True)
         path.rename(aside / path.name)
-    rows = read_metrics(folder)
-    if any(row["step"] > step for row in rows):
-        aside.mkdir(exist_ok=True)
-        shutil.copyfile(folder / METRICS, aside / METRICS)
     if same_run:
-        kept = "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step)
-        (folder / ".metrics").write_text(kept)
-        (folder / ".metrics").replace(folder / METRICS)
-    for path in folder.glob(".global_step_*"):  # An interrupted save or removal left these.
-        _remove(path)
+        _cut_metrics(folder, step, rescores, aside)
+    for path in folder.glob(".global_step_*"):
+        if path.suffix in (".partial", ".old"):  # An interrupted save or removal left these.
+            remove(path)
     (folder / JOB_FILE).write_text(_job())
     return aside if aside.exists() else None
 
 
-def _remove(path: Path) -> None:
-    """Remove a checkpoint. If it is a symlink, remove only the link."""
-    path.unlink() if path.is_symlink() else shutil.rmtree(path)
+def _cut_metrics(folder: Path, step: int, rescores: bool, aside: Path) -> None:
+    rows = read_metrics(folder)
+    kept = [row for row in rows if row["step"] <= step]
+    if rescores and kept and kept[-1]["step"] == step:
+        kept[-1] = {k: v for k, v in kept[-1].items() if not k.startswith(("val-", "val/"))}
+    if kept != rows:
+        aside.mkdir(exist_ok=True)
+        shutil.copyfile(folder / METRICS, aside / METRICS)
+    (folder / ".metrics").write_text("".join(json.dumps(row) + "\n" for row in kept))
+    (folder / ".metrics").replace(folder / METRICS)
+
+
+def keep_config_of(checkpoint: Path) -> None:
+    """Copy the run's config.yaml to config.N.yaml, if its checkpoint has no config of its own."""
+    path = checkpoint.parent / CONFIG
+    if path.is_file() and not (checkpoint / CONFIG).exists():
+        shutil.copyfile(path, unused(path))
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a whole folder. Of a symlink, only the link is removed."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -163,13 +197,3 @@ def held_out_score(row: Mapping[str, Any]) -> float | None:
         return -row["val/loss"]
     scores = [v for k, v in row.items() if k.startswith("val-core/") and "/mean@" in k]
     return fmean(scores) if scores and None not in scores else None
-
-
-def prune(folder: Path, keep: int) -> None:
-    """Delete all checkpoints but the last `keep` and the one with the best validation score."""
-    saved = checkpoints(folder)
-    scores = ((held_out_score(row), row["step"]) for row in read_metrics(folder))
-    _, best = max(((s, at) for s, at in scores if s is not None and at in saved), default=(0, -1))
-    for step in [*saved][:-keep]:
-        if step != best:  # Renaming first means that a half-deleted checkpoint is never loaded.
-            _remove(saved[step].rename(folder / f".{saved[step].name}.old"))

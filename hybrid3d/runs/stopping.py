@@ -11,6 +11,14 @@ from hybrid3d.processes import STOP_SIGNALS
 STOP_FILE = "STOP"
 
 
+class AskedToStop(Exception):
+    """All ranks raise this together to leave the training loop, at a point where they can save."""
+
+    def __init__(self, exit_status: int) -> None:
+        super().__init__(exit_status)
+        self.exit_status = exit_status
+
+
 class StopRequest:
     heard = 0  # This is the number of the last stop signal that the process received.
 

@@ -13,10 +13,15 @@ from hybrid3d.job.job import Job
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs import folder
+from hybrid3d.runs.reading import reading
+from hybrid3d.startup.experiment import Changes, check_command
 
 log = logging.getLogger(__name__)
 
-START_AFRESH = "; to start afresh, set trainer.resume_mode=disable"
+START_AFRESH = (
+    "; to start afresh, give this run its own trainer.experiment_name or "
+    "trainer.default_local_dir, or set trainer.resume_mode=disable"
+)
 
 
 def claim_output(job: Job, world: World) -> Path | None:
@@ -31,24 +36,33 @@ def claim_output(job: Job, world: World) -> Path | None:
     apart = trainer.val_only and on_rank0(lambda: folder.holds_a_run(root))
     if not apart:
         on_rank0(lambda: folder.lock(root.resolve()))
+        job.fallbacks.claim(root)
     if start := on_rank0(lambda: folder.starting_checkpoint(trainer)):
-        _check_checkpoint(start, job, world)
+        with reading(start):
+            _check_checkpoint(start, job, world)
     if apart:
         trainer.default_local_dir = str(on_rank0(lambda: folder.new_validation_folder(root)))
-        job.fallbacks.write_to(folder.root(trainer))
+        job.fallbacks.claim(folder.root(trainer))
     return start
 
 
-def clear_output(job: Job, world: World, start: Path | None, step: int) -> None:
+def clear_output(
+    job: Job, world: World, start: Path | None, step: int, changes: Changes, finished: bool
+) -> None:
     """Move other runs' checkpoints and logs, and those after `step`, to an `earlier.N` folder.
 
-    `start` is the checkpoint that this run resumes from, if any. Every rank must call this.
+    `start` is the checkpoint that this run resumes from, if any. A `finished` run has no step
+    left, and so keeps its config and its scores. Every rank must call this.
     """
     trainer = job.config.trainer
+    goes_on = start is not None and not finished and not trainer.val_only
+    rescores = goes_on and changes.of_scoring and trainer.val_before_train
+    if start and goes_on and changes.listed and start.parent == folder.root(trainer):
+        world.broadcast_from_rank0(lambda: folder.keep_config_of(start))
     if not start and world.broadcast_from_rank0(lambda: folder.is_restart(trainer)):
-        log.warning("there is no checkpoint, so the run starts over; see trainer.save_freq")
+        log.warning("there is no checkpoint, so the run starts over")
     world.broadcast_from_rank0(job.fallbacks.tidy)
-    if aside := world.broadcast_from_rank0(lambda: folder.make_way(trainer, start, step)):
+    if aside := world.broadcast_from_rank0(lambda: folder.make_way(trainer, start, step, rescores)):
         log.warning(f"output that does not lead up to this start has been moved to {aside}")
 
 
@@ -69,6 +83,7 @@ def _first_on_any_rank(damage: str | None, world: World) -> str | None:
 
 def _check_checkpoint(start: Path, job: Job, world: World) -> None:
     run, trained = read_summary(start), {n: r for n, r in job.roles.items() if r.training}
+    check_command(start, run, job.config, world)
     if not trained.keys() == run.models.keys() == run.schedule_steps.keys():
         have, want = (" and ".join(names) for names in (run.models, trained))
         raise InputError(f"{start} holds the {have}, and this run trains the {want}{START_AFRESH}")
@@ -88,5 +103,3 @@ def _check_checkpoint(start: Path, job: Job, world: World) -> None:
         share = dict(list(run.rollouts.crc32.items())[world.rank :: world.size])
         if damage := _first_on_any_rank(damage_in(start / FOLDER, share), world):
             raise InputError(f"{damage}; {cure}")
-    if run.model_path not in (None, path := job.config.model.path):
-        log.warning(f"{start} was trained from {run.model_path}, not from {path}{START_AFRESH}")

@@ -1,7 +1,7 @@
 """Create the components of a `Session`, checking the input before the slow model loading."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +14,7 @@ from hybrid3d.data.feed import PromptFeed
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, sequences_at_once
 from hybrid3d.job.summary import summarize
+from hybrid3d.models.hub import checkpoint_of
 from hybrid3d.models.peft_folder import adapter_files
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.model import RewardModel
@@ -21,8 +22,17 @@ from hybrid3d.rewards.pool import RewardPool
 from hybrid3d.rewards.responses import ResponseReader
 from hybrid3d.rewards.scoring import Scorer
 from hybrid3d.rollout.collector import Collector
+from hybrid3d.runs.reading import reading
+from hybrid3d.startup.experiment import (
+    NO_CHANGES,
+    Changes,
+    Experiment,
+    check_starting_weights,
+    describe_experiment,
+    find_changes,
+)
 from hybrid3d.startup.inputs import Inputs, find_weights, read_inputs
-from hybrid3d.startup.output import claim_output, clear_output
+from hybrid3d.startup.output import START_AFRESH, claim_output, clear_output
 from hybrid3d.startup.pending import restore_pending
 from hybrid3d.startup.rank import import_libraries
 from hybrid3d.training.learner import Learner
@@ -44,6 +54,8 @@ class Parts(NamedTuple):
     adapters: Adapters | None = None
     scorer: Scorer | None = None  # This and the collector are None in SFT.
     collector: Collector | None = None
+    experiment: Experiment | None = None  # This is None in a session that only generates.
+    changes: Changes = NO_CHANGES
 
 
 def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
@@ -51,14 +63,20 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
 
     Return the session's components. Every rank must call this.
     """
-    config, pool = job.config, _begin(job, world, resources)
-    for line in summarize(job, world.device_name, str(config.model.dtype)):
+    pool = _begin(job, world, resources)
+    for line in summarize(job, world.device_name, str(job.config.model.dtype)):
         log.info(line)
     start = claim_output(job, world)
-    loaded, inputs = (
-        read_summary(start) if start else None,
-        _inputs(job, world, pool, resources, trains=True),
-    )
+    with reading(start) if start else nullcontext():
+        return _load_for_training(job, world, resources, pool, start)
+
+
+def _load_for_training(
+    job: Job, world: World, resources: ExitStack, pool: RewardPool | None, start: Path | None
+) -> Parts:
+    config = job.config
+    loaded = read_summary(start) if start else None
+    inputs = _inputs(job, world, pool, resources, trains=True)
     feed = inputs.feed
     has_pending = False
     if loaded and not config.trainer.val_only:
@@ -73,7 +91,13 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
     if adapters and loaded and loaded.lora and adapters.base_crc32 != loaded.lora.base_crc32:
         raise InputError(
             f"{start} has adapters for other weights than those of {config.model.path}"
+            f"{START_AFRESH}"
         )
+    experiment = describe_experiment(job, world, inputs.chat.tokenizer, feed)
+    changes = NO_CHANGES
+    if start and loaded:
+        check_starting_weights(start, loaded, job, experiment.origin, world)
+        changes = world.broadcast_from_rank0(lambda: find_changes(start, loaded, experiment))
 
     if config.generates:
         engines = _import("engines", world).load_for_training(job, world, inputs)
@@ -89,12 +113,14 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
             learner.engine.load_state(files, loaded.models[name]["updates"])
             learner.steps_done = loaded.schedule_steps[name]
         log.info(f"resumed from {start}")
-    clear_output(job, world, start, loaded.step if loaded else 0)
+    step = loaded.step if loaded else 0
+    clear_output(job, world, start, step, changes, finished=step >= feed.order.total_steps)
     parts = Parts(inputs.chat, feed, engines, learners, loaded, adapters)
+    parts = parts._replace(experiment=experiment, changes=changes)
     if not pool:
         return parts
     scorer = _scorer(job, world, pool, inputs, engines)
-    collector = Collector(config, engines.replicas, scorer)
+    collector = Collector(config, engines.replicas, scorer, feed.training_size)
     if start and loaded and has_pending:
         restore_pending(start, loaded.step, job, world.rank, feed, collector, scorer)
     return parts._replace(scorer=scorer, collector=collector)
@@ -104,6 +130,8 @@ def open_for_generation(
     job: Job, world: World, resources: ExitStack, checkpoint: Path | None
 ) -> Parts:
     """Load the actor for vLLM alone, from `checkpoint` if there is one. A collective."""
+    if not world.agrees_on(checkpoint):
+        raise InputError("--checkpoint: the run has saved meanwhile; name one global_step_N of it")
     pool = _begin(job, world, resources)
     assert pool
     inputs = _inputs(job, world, pool, resources, trains=False)
@@ -118,7 +146,7 @@ def open_for_generation(
     job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
     engines = _import("engines", world).load_for_generation(job, world, inputs, files, adapters)
     scorer = _scorer(job, world, pool, inputs, engines)
-    collector = Collector(job.config, engines.replicas, scorer)
+    collector = Collector(job.config, engines.replicas, scorer, inputs.feed.training_size)
     loaded = read_summary(checkpoint) if checkpoint else None
     return Parts(inputs.chat, inputs.feed, engines, {}, loaded, None, scorer, collector)
 
@@ -126,8 +154,12 @@ def open_for_generation(
 def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool | None:
     """Fill in the default dtype, and start and return any pool of reward workers.
 
-    The workers import the reward function in the background.
+    The workers import the reward function in the background. Models that are checkpoints of
+    another run are protected from its pruning until the session ends.
     """
+    for role in job.roles.values():
+        if checkpoint := checkpoint_of(role.folder):
+            resources.enter_context(reading(checkpoint))
     model = job.config.model
     model.fill("dtype", str(world.dtype(model.dtype)).removeprefix("torch."))
     if not job.config.generates:

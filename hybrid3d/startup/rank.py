@@ -3,6 +3,7 @@
 import faulthandler
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -82,6 +83,8 @@ def run_rank(
         status = exit.code if isinstance(exit.code, int) else 1
         if status == InputError.exit_status and REFUSED in os.environ:
             Path(os.environ[REFUSED]).touch()
+    except KeyboardInterrupt:  # It came before the first step, or after the last save.
+        status = 128 + signal.SIGINT
     except BaseException:
         print_error(f"hybrid3d: rank {place.rank} failed:\n{traceback.format_exc()}")
     finally:
@@ -176,7 +179,8 @@ def _restarting_after_failed_collectives(fallbacks: Fallbacks, world: "World") -
         yield
     except Exception as error:
         if not _is_failed_collective(error):
-            fallbacks.note_own_failure()
+            if not isinstance(error, InputError):  # A refused job leaves no trace.
+                fallbacks.note_own_failure()
             raise
         time.sleep(PEER_PATIENCE_S)
         where = "".join(traceback.format_tb(error.__traceback__))

@@ -69,6 +69,7 @@ class MegatronEngine:
         for router in self._routers if shapes else []:
             router.expert_bias = self.constants[routing_bias(router.layer_number - 1)]
         self._load_initial_weights()
+        self._loaded_adapters = self._adapters_on_host() if role.adapter_init.folder else {}
         self._prepare()
         self._offload = Offload(self._strategy.owners if role.offloaded else [], world.device)
         self.warm_up()
@@ -78,18 +79,48 @@ class MegatronEngine:
         with self._weights_for_forward(), torch.no_grad():
             return self._run(batch, self.role.forward_budget, None)
 
-    def forward_without_adapters(self, batch: Batch) -> Tensor:
-        """Run the frozen model under the LoRA adapters, which chooses its own experts."""
-        adapters, role = [each for stage in self._stages for each in stage.adapters], self.role
+    def forward_as_reference(self, batch: Batch) -> Tensor:
+        """Run a LoRA model as it was before any training. It chooses its own experts."""
+        role = self.role
+        adapters = self._first_adapters() if role.adapter_init.folder else self._no_adapters()
         try:
             self.role = replace(role, replay_routing=False)
-            for adapter in adapters:
-                adapter.enabled = False
-            return self.forward(batch)
+            with self._weights_on_device(changed=False), adapters, torch.no_grad():
+                return self._run(batch, role.forward_budget, None)
         finally:
             self.role = role
+
+    @contextmanager
+    def _no_adapters(self) -> Iterator[None]:
+        """Turn the adapters off, which is how new ones begin, as their B is zero."""
+        adapters = [each for stage in self._stages for each in stage.adapters]
+        try:
+            for adapter in adapters:
+                adapter.enabled = False
+            yield
+        finally:
             for adapter in adapters:
                 adapter.enabled = True
+
+    @contextmanager
+    def _first_adapters(self) -> Iterator[None]:
+        """Give the adapters the values that they were loaded with, inside this context."""
+        self._strategy.finish_param_sync()
+        trained = self._adapters_on_host()
+        try:
+            for parameter, values in self._loaded_adapters.items():
+                parameter.data.copy_(values)
+            yield
+        finally:
+            for parameter, values in trained.items():
+                parameter.data.copy_(values)
+
+    def _adapters_on_host(self) -> dict[Tensor, Tensor]:
+        return {
+            parameter: parameter.data.to("cpu", copy=True)
+            for parameter, param_shard in self.param_shards.items()
+            if is_adapter(param_shard.name)
+        }
 
     def bytes_outside_the_block(self) -> int:
         return self._strategy.side_stream_bytes()

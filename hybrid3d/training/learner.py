@@ -15,7 +15,7 @@ from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Trained
-from hybrid3d.errors import RunError
+from hybrid3d.errors import StepError
 from hybrid3d.monitor.performance import count_flops
 from hybrid3d.training.schedule import learning_rate
 
@@ -71,7 +71,13 @@ class Learner:
         self._total_steps = total_steps
         self.steps_done = 0  # moves the learning rate's schedule
         self._skipped = 0  # updates in a row
+        self.updates_applied = 0  # since this process started
         self.flops: Counter[str] = Counter()  # of the last step's updates, by way of counting
+
+    @property
+    def has_only_skipped(self) -> bool:
+        """Whether there have been updates, and all of them were skipped."""
+        return self._skipped > 0 and self.updates_applied == 0
 
     def mini_batches(self, batch: Batch, step: int) -> list[list[int]]:
         return split_into_mini_batches(batch, self.settings, [self._data.seed, step])
@@ -107,10 +113,17 @@ class Learner:
                 if before_step:
                     before_step(mini, outputs)
                 norm = self.engine.step(lr)
-                self._count_skipped(not math.isfinite(norm))
+                self._count_update(applied=math.isfinite(norm))
+                if self._skipped >= MAX_SKIPPED_UPDATES:
+                    break
                 for key, value in (_logged(mini, outputs, objective) | {"grad_norm": norm}).items():
                     logged[key].append(value)
                 self.flops.update(count_flops(self.engine.role, mini.by_segment().trajectories))
+        if self._skipped >= MAX_SKIPPED_UPDATES:
+            raise StepError(
+                f"the {name}'s gradient is not finite, {self._skipped} times in a row; no weight "
+                "has been harmed"
+            )
         self.steps_done += 1
         metrics = {key: fmean(values) for key, values in logged.items()} | {"lr": lr}
         return {
@@ -118,14 +131,15 @@ class Learner:
             for key, value in (metrics | self.engine.take_metrics()).items()
         }
 
-    def _count_skipped(self, skipped: bool) -> None:
-        self._skipped = self._skipped + 1 if skipped else 0
+    def _count_update(self, applied: bool) -> None:
+        if applied:
+            self._skipped = 0
+            self.updates_applied += 1
+            return
+        self._skipped += 1
         fault = f"the {self.engine.role.name}'s gradient is not finite"
-        if skipped:
-            log.warning(f"{fault}, so this update is skipped")
-            self.engine.fallbacks.record("skipped_update", fault)
-        if self._skipped == MAX_SKIPPED_UPDATES:
-            raise RunError(f"{fault}, {self._skipped} times in a row; no weight has been harmed")
+        log.warning(f"{fault}, so this update is skipped")
+        self.engine.fallbacks.record("skipped_update", fault)
 
 
 def _logged(mini: Batch, outputs: Tensor, objective: Objective) -> Metrics:

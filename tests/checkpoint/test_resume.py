@@ -13,7 +13,7 @@ import torch
 
 from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
-from hybrid3d.runs.folder import checkpoints, prune, starting_checkpoint
+from hybrid3d.runs.folder import checkpoints, starting_checkpoint
 from tests import ROOT, ranks, tiny
 from tests.checkpoints import assert_same_end, learning, resume_and_save, stored
 
@@ -151,6 +151,7 @@ def test_a_signal_to_one_rank_or_the_stop_file_saves_and_ends_all(models, job, t
     run = ranks.Launched(2, overrides).until((folder / "metrics.jsonl").exists)
     intruder = ranks.Launched(1, overrides)
     assert intruder.statuses() == [2] and "another run is using" in intruder.output()
+    assert not (folder / ".failed").exists(), "it would keep the first job from restarting"
     assert run.signal(signal.SIGTERM, slice(1, 2)).statuses() == [143, 143]
     (first,) = checkpoints(folder)
     assert first == learning(folder)[-1]["step"] < 299
@@ -192,9 +193,6 @@ def test_a_damaged_newer_or_foreign_checkpoint_is_refused_by_name(models, job, t
     assert "is not of the model" in refusal(f"actor_rollout_ref.model.path={models('qwen3')}")
     other_rope = models("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
     assert "is not of the model" in refusal(f"actor_rollout_ref.model.path={other_rope}")
-    same_shape = f"actor_rollout_ref.model.path={models('llama', seed=1)}"
-    said = ranks.Launched(1, [*overrides, same_shape]).succeeds()
-    assert f"was trained from {models('llama')}, not from" in said
 
 
 @slow
@@ -211,19 +209,6 @@ def test_a_stored_checkpoint_of_format_1_exports_and_resumes(job, tmp_path):
     summary = json.loads((tmp_path / "run/global_step_2/checkpoint.json").read_text())
     assert (summary["data"]["drawn"], summary["models"]["critic"]["updates"]) == (8, 2)
     assert summary["kl_coefficient"] == 0.25 and [*checkpoints(tmp_path / "run")] == [1, 2]
-
-
-def test_the_last_checkpoints_and_the_best_are_kept(tmp_path):
-    scores = {1: 0.2, 2: 0.9, 3: 0.4, 10: None, 11: 0.5}
-    for step in scores:
-        (tmp_path / f"global_step_{step}").mkdir()
-    rows = [{"step": s, "val-core/a/acc/mean@1": v} for s, v in (scores | {7: 1.0}).items()]
-    tiny.write_rows(tmp_path / "metrics.jsonl", rows)
-    (tmp_path / "elsewhere").mkdir()
-    (tmp_path / "global_step_4").symlink_to(tmp_path / "elsewhere")
-    prune(tmp_path, keep=2)
-    assert (tmp_path / "elsewhere").exists()
-    assert [*checkpoints(tmp_path)] == [2, 10, 11]
 
 
 @pytest.mark.parametrize("mode", ["disable", "resume_path"])

@@ -1,12 +1,13 @@
 """LoRA, against PEFT on transformers."""
 
+import copy
 import json
 import shutil
 
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from hybrid3d import evaluate
 from hybrid3d.checkpoint.export import export
@@ -17,7 +18,7 @@ from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.files import model_files
 from hybrid3d.models.pieces import Region
 from tests import ROOT, oracle, ranks, tiny
-from tests.checkpoints import stored
+from tests.checkpoints import learning, stored
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 RECOMPUTE = {"model__enable_gradient_checkpointing": True}
@@ -87,6 +88,7 @@ def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
         ranks.run(size, ranks.fit, overrides),
         oracle.Run(load_config(overrides), adapted),
     )
+    plain.reference = copy.deepcopy(adapted)
     for step in 1, 2:
         plain.step(tiny.read_lines(tmp_path / f"samples/{step}.jsonl"))
     expected = plain.gradients["actor"]
@@ -104,6 +106,41 @@ def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
         oracle.load(tmp_path / "merged"),
     ):
         torch.testing.assert_close(logits(model), logits(adapted), rtol=0, atol=1e-3)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"actor__megatron__overlap_param_gather": True},
+        {"actor__strategy": "fsdp2", "actor__fsdp_config__offload_policy": True},
+    ],
+    ids=["overlapped gather", "FSDP offload"],
+)
+def test_the_reference_is_the_starting_policy_also_after_a_resume(settings, models, job, tmp_path):
+    peft_model(base := models("llama"), tmp_path / "adapters", "all-linear")
+    overrides = job(
+        base,
+        model__lora_adapter_path=tmp_path / "adapters",
+        algorithm__use_kl_in_reward=True,
+        algorithm__kl_penalty="abs",
+        trainer__save_freq=1,
+        **settings,
+    )
+    ranks.run(2, ranks.just_fit, overrides)
+    first, second = learning(tmp_path / "run")
+    assert first["actor/reward_kl_penalty"] < 1e-5 and second["actor/reward_kl_penalty"] > 1e-2
+    want = stored(end := tmp_path / "run/global_step_2")
+    shutil.rmtree(end)
+    ranks.run(2, ranks.just_fit, overrides)
+    torch.testing.assert_close(stored(end), want, rtol=0, atol=0)
+    assert learning(tmp_path / "run") == [first, second]
+
+    path = tmp_path / "adapters/adapter_model.safetensors"
+    save_file({name: 2 * tensor for name, tensor in load_file(path).items()}, tmp_path / "other")
+    (tmp_path / "other").replace(path)
+    with pytest.raises(AssertionError, match="was trained from other weights"):
+        ranks.run(1, ranks.just_fit, overrides)
 
 
 @pytest.mark.ranks
@@ -210,6 +247,24 @@ def test_a_stored_checkpoint_of_format_3_exports_as_peft_would_merge_it(tmp_path
     adapted = peft.PeftModel.from_pretrained(oracle.load(tmp_path / "base"), tmp_path / "peft")
     torch.testing.assert_close(logits(oracle.load(tmp_path / "merged")), logits(adapted))
     assert not torch.allclose(logits(oracle.load(tmp_path / "base")), logits(adapted), atol=1e-3)
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_an_export_takes_only_the_adapters_own_base(merge, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = ROOT / "tests/format-3"
+    export(ROOT / "tests/format-1", tmp_path / "base")
+    wrong = shutil.copytree(tmp_path / "base", tmp_path / "wrong")
+    tensors = load_file(tmp_path / "base/model.safetensors")
+    save_file({name: tensor + 1 for name, tensor in tensors.items()}, wrong / "model.safetensors")
+    for base, problem in ("wrong", "does not have the weights"), ("./gone", "there is no folder"):
+        with pytest.raises(InputError, match=f"{problem}.*--base"):
+            export(source, tmp_path / "out", merge, base)
+        assert not (tmp_path / "out").exists()
+    export(source, tmp_path / "out", merge, "base")
+    if not merge:
+        config = json.loads((tmp_path / "out/adapter_config.json").read_text())
+        assert config["base_model_name_or_path"] == str(tmp_path / "base")
 
 
 @pytest.mark.ranks

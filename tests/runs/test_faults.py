@@ -103,6 +103,7 @@ def test_fallbacks_are_bounded(fault, message, counted, models, job, tmp_path):
     if counted:
         last = last_metrics(tmp_path)
         assert (last["step"], last["fallback/skipped_update"]) == (4, counted)
+        assert (tmp_path / "run/global_step_4").is_dir(), "the finished steps are saved"
 
 
 def misplacing(only_if_moved, value, rank):

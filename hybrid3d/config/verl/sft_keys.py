@@ -1,4 +1,4 @@
-"""The names and the defaults that verl's SFT trainer has for the schema's keys."""
+"""The names that verl's SFT trainer has for the schema's keys, and SFT's own defaults."""
 
 from hybrid3d.config.keys import ACTOR, KEYS, full
 from hybrid3d.config.verl.aliases import canonical
@@ -6,12 +6,14 @@ from hybrid3d.config.verl.other_keys import find_row
 
 DEFAULTS = {
     "data.train_batch_size": 256,
-    f"{ACTOR}.optim.lr": 1e-3,
     f"{ACTOR}.use_dynamic_bsz": True,
     f"{ACTOR}.ppo_micro_batch_size_per_gpu": 4,
     "trainer.total_epochs": 4,
-    "trainer.experiment_name": "sft",  # so that a later RL run does not resume from this one
+    "trainer.experiment_name": "sft",  # so that a later RL run gets a folder of its own
 }
+# verl's rate of 1e-3 wrecks a pretrained model. Adapters start at zero, and need a higher one.
+WHOLE_MODEL_LR = 1e-5
+LORA_LR = 1e-4
 WHOLE_KEYS = {
     **dict.fromkeys(["engine", "engine.strategy"], "@strategy"),
     **dict.fromkeys(["optim", "model"], "model_engine"),  # They choose one of Hydra's groups.
