@@ -26,3 +26,4 @@ trainer:
   total_epochs: 15
   test_freq: 10
   save_freq: 50
+  max_actor_ckpt_to_keep: 2

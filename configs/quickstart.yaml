@@ -27,4 +27,4 @@ trainer:
   test_freq: 5
   log_val_generations: 1
   experiment_name: quickstart
-  resume_mode: disable # always start afresh; auto goes on from the latest checkpoint
+  resume_mode: disable # start afresh, and move earlier output aside; auto goes on from it

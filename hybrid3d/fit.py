@@ -148,7 +148,8 @@ class TrainingLoop:
         self._validated_step = session.step
         if self._world.rank == 0:
             with self._report.writing(self._folder / SCORINGS):
-                note_scoring(self._folder, session.step, session.experiment.scoring)
+                scoring = session.experiment.scoring
+                note_scoring(self._folder, session.step, scoring, session.changes.of_scoring)
         return metrics
 
     def _check_that_it_trained(self) -> None:

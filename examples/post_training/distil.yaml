@@ -19,6 +19,5 @@ distillation:
 trainer:
   n_gpus_per_node: 1 # a CPU process, where there is no GPU
   total_training_steps: 12
-  save_freq: 12
   experiment_name: sums-distil
   resume_mode: disable

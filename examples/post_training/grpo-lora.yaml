@@ -20,6 +20,5 @@ trainer:
   n_gpus_per_node: 1
   total_training_steps: 8
   val_before_train: false
-  save_freq: 8
   experiment_name: sums-lora
   resume_mode: disable

@@ -11,6 +11,5 @@ trainer:
   n_gpus_per_node: 1 # a CPU process, where there is no GPU
   total_training_steps: 2
   test_freq: 2
-  save_freq: 2
   experiment_name: sums-sft
   resume_mode: disable

@@ -62,8 +62,8 @@ class SaveSchedule:
         )
         if free < self._size:
             raise InputError(
-                f"trainer.default_local_dir: {sizes}; make room, name a folder on another disk, "
-                "or set trainer.save_freq=-1 to train without saving"
+                f"trainer.default_local_dir: {sizes}; make room, or name a folder on another disk. "
+                "`hybrid3d train` also runs without saving, under trainer.save_freq=-1"
             )
         saves = -(-total_steps // self._every) - step // self._every if self._every else 1
         if self._keep:

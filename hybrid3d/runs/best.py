@@ -19,9 +19,15 @@ class Validation(NamedTuple):
     scoring: int | None  # This is None if the run did not record it.
 
 
-def note_scoring(folder: Path, step: int, scoring: int) -> None:
-    """Record the scoring under which a step has been validated."""
-    scorings = _read_scorings(folder) | {str(step): scoring}
+def note_scoring(folder: Path, step: int, scoring: int, changed: bool) -> None:
+    """Record the scoring under which a step has been validated.
+
+    If the run has recorded none yet, its earlier validations get this one, unless it has `changed`.
+    """
+    scorings = _read_scorings(folder)
+    if not scorings and not changed:
+        scorings = {str(each.step): scoring for each in _validations(folder)}
+    scorings[str(step)] = scoring
     scratch = folder / f"{SCORINGS}.new"
     scratch.write_text(json.dumps(scorings))
     scratch.replace(folder / SCORINGS)

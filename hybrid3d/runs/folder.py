@@ -141,7 +141,7 @@ def make_way(trainer: Trainer, start: Path | None, step: int, rescores: bool) ->
     Return the new folder, or None if nothing was moved.
     """
     folder, aside = root(trainer), unused(root(trainer) / "earlier")
-    same_run = start is not None and start.absolute().parent.resolve() == folder.resolve()
+    same_run = start is not None and _is_in(folder, start)
     moved = [path for at, path in _step_folders(folder).items() if at > step or not same_run]
     moved += [folder / name for name in LOGS if not same_run and (folder / name).exists()]
     for path in moved:
@@ -168,10 +168,14 @@ def _cut_metrics(folder: Path, step: int, rescores: bool, aside: Path) -> None:
     (folder / ".metrics").replace(folder / METRICS)
 
 
-def keep_config_of(checkpoint: Path) -> None:
-    """Copy the run's config.yaml to config.N.yaml, if its checkpoint has no config of its own."""
-    path = checkpoint.parent / CONFIG
-    if path.is_file() and not (checkpoint / CONFIG).exists():
+def _is_in(folder: Path, checkpoint: Path) -> bool:
+    return checkpoint.absolute().parent.resolve() == folder.resolve()
+
+
+def keep_config_of(checkpoint: Path, folder: Path) -> None:
+    """Copy a run's config.yaml to config.N.yaml, if this checkpoint of it has no config."""
+    path = folder / CONFIG
+    if _is_in(folder, checkpoint) and path.is_file() and not (checkpoint / CONFIG).exists():
         shutil.copyfile(path, unused(path))
 
 

@@ -57,8 +57,8 @@ def clear_output(
     trainer = job.config.trainer
     goes_on = start is not None and not finished and not trainer.val_only
     rescores = goes_on and changes.of_scoring and trainer.val_before_train
-    if start and goes_on and changes.listed and start.parent == folder.root(trainer):
-        world.broadcast_from_rank0(lambda: folder.keep_config_of(start))
+    if start and goes_on and changes.listed:
+        world.broadcast_from_rank0(lambda: folder.keep_config_of(start, folder.root(trainer)))
     if not start and world.broadcast_from_rank0(lambda: folder.is_restart(trainer)):
         log.warning("there is no checkpoint, so the run starts over")
     world.broadcast_from_rank0(job.fallbacks.tidy)

@@ -80,8 +80,10 @@ def test_the_best_is_chosen_among_the_steps_that_were_scored_as_the_latest(tmp_p
         best_checkpoint(run / "global_step_1")
     log_scores(run, {1: 0.9, 2: 0.8, 3: 0.1, 4: 0.3, 5: 0.2})
     assert best_checkpoint(run).name == "global_step_1"
+    note_scoring(run, 5, 66, changed=False)
+    assert best_checkpoint(run).name == "global_step_1"
     for step in 3, 4, 5:
-        note_scoring(run, step, 77)
+        note_scoring(run, step, 77, changed=True)
     assert main(["export", str(run), str(tmp_path / "out"), "--best"]) == 0
     assert capsys.readouterr().out.endswith("global_step_4\n")
     prune(run, keep=1)
