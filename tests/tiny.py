@@ -241,6 +241,7 @@ def overrides(model, prompts, out, **changes):
         "trainer__default_local_dir": out / "run",
         "trainer__rollout_data_dir": out / "samples",
         "trainer__logger": "console",
+        "trainer__save_freq": -1,  # else a test's second run would resume its first
         "steps": 2,
     } | changes
     keys = (key.split("__") for key in settings)

@@ -46,7 +46,7 @@ def test_a_run_keeps_two_timed_saves_and_its_last_without_its_models_folder(mode
     save_file(untrained, model / "prediction.safetensors")
     (model / "additional_chat_templates").mkdir()
     (model / "additional_chat_templates/other.jinja").write_text("other")
-    overrides = job(model, steps=7, data__max_response_length=4)
+    overrides = job(model, steps=7, trainer__save_freq="null", data__max_response_length=4)
     size = state_bytes([resolve(load_config(overrides), 2).actor])
 
     run = ranks.Launched(2, overrides, slow_steps_and_a_model_that_goes_away, MODEL=str(model))
@@ -74,7 +74,8 @@ def with_free_bytes(free, *_):
 def test_a_run_without_room_is_refused_before_its_first_step_unless_it_never_saves(
     models, job, tmp_path
 ):
-    overrides, fault = job(models("llama"), steps=1), partial(with_free_bytes, 1000)
+    overrides = job(models("llama"), steps=1, trainer__save_freq="null")
+    fault = partial(with_free_bytes, 1000)
     run = ranks.Launched(1, overrides, fault)
     assert run.statuses() == [2] and "GiB free, and a checkpoint takes" in run.output()
     assert not (tmp_path / "run/metrics.jsonl").exists()

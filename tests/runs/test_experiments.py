@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import yaml
@@ -44,6 +45,7 @@ def assert_refused(overrides, folder, reason):
 def test_a_run_resumes_unasked_only_from_its_own_weights_wherever_they_lie(models, job, tmp_path):
     run, model = tmp_path / "run", shutil.copytree(models("llama"), tmp_path / "model")
     other = models("llama", seed=1)
+    job = partial(job, trainer__save_freq="null")
     ranks.Launched(1, job(model, steps=1)).succeeds()
     assert_refused(job(other), run, "was trained from other weights")
 

@@ -53,7 +53,9 @@ def test_the_filter_under_a_constant_reward_fails_the_run(once, saved, judged, t
 
 @pytest.mark.ranks
 def test_a_run_without_one_finite_gradient_fails_and_is_not_saved(models, job, tmp_path):
-    run = ranks.Launched(1, job(models("llama")), partial(overflowing, (1, 2)))
+    run = ranks.Launched(
+        1, job(models("llama"), trainer__save_freq="null"), partial(overflowing, (1, 2))
+    )
     assert run.statuses() == [1] and "nothing has been trained" in run.output()
     assert not checkpoints(tmp_path / "run")
 

@@ -105,7 +105,7 @@ def test_a_signal_at_any_moment_saves_every_finished_step_and_leaves_no_process(
     if command == "sft":
         settings = tiny.sft_overrides(models("llama"), tmp_path, rows=4 * STEPS)
     else:
-        settings = job(models("llama"), steps=STEPS, trainer__save_freq=-1)
+        settings = job(models("llama"), steps=STEPS)
     settings += [f"trainer.n_gpus_per_node={size}", "trainer.val_before_train=false"]
     if moment == "filtering":
         settings += ["algorithm.filter_groups.enable=true", with_reward(tmp_path, "return 0")]
