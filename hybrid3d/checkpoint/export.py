@@ -15,10 +15,9 @@ import torch
 from hybrid3d.checkpoint.format import (
     Adapters,
     checkpoint_files,
+    copy_side_files,
     find_damage,
-    read_side_files,
     read_summary,
-    write_side_files,
     write_tensors,
 )
 from hybrid3d.checkpoint.untrained import write_untrained
@@ -69,7 +68,7 @@ def _export(checkpoint: Path, target: Path, merge: bool, base: str | None) -> No
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
             folder = Path(scratch, "model")
-            write_side_files(read_side_files(checkpoint / ACTORS_FILES), folder)
+            copy_side_files(checkpoint / ACTORS_FILES, folder)
             correct_tokenizer_class(folder)
             if lora and not merge:
                 _write_adapters(checkpoint, folder, summary.dtype, lora)

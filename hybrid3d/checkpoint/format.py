@@ -122,6 +122,11 @@ def write_side_files(files: Mapping[Path, bytes], folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
+def copy_side_files(source: Path, target: Path) -> None:
+    """Copy a model's config, tokenizer and generation settings unchanged."""
+    write_side_files(read_side_files(source), target)
+
+
 def read_summary(folder: Path) -> Summary:
     if not (folder / "checkpoint.json").is_file():
         raise InputError(f"{folder} is not a checkpoint: expected a global_step_N folder")
