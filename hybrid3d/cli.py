@@ -64,7 +64,8 @@ def _plan(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from hybrid3d.check import check, check_sft
+    from hybrid3d.check.rl import check
+    from hybrid3d.check.sft import check_sft
 
     if options.sft:
         if options.response or options.call:

@@ -12,13 +12,13 @@ from torch import Tensor
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.batch.trajectory import Group, Trajectory
+from hybrid3d.chat.tokenizer import decoder
 from hybrid3d.checkpoint.export import export
 from hybrid3d.checkpoint.rollouts import Rollouts, as_saved, settings_of
 from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.checkpoint.schedule import Save, state_bytes
 from hybrid3d.data.order import Position
 from hybrid3d.data.prompts import Prompt
-from hybrid3d.data.tokenizer import decoder
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.monitor.dumps import dump

@@ -19,6 +19,7 @@ HELD_OUT, EXPLAINED = "val-core/hybrid3d/sums/acc/mean@8", "critic/vf_explained_
 # Two updates per step, so that the clipping rules differ.
 COMMON = [
     "trainer={n_gpus_per_node:1,total_training_steps:26,total_epochs:999,test_freq:2}",
+    "trainer.save_freq=-1",
     "data.train_batch_size=32",
     "actor_rollout_ref.rollout.val_kwargs.n=8",
     f"{ACTOR}.megatron.pipeline_model_parallel_size=1",

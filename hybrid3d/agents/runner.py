@@ -29,9 +29,9 @@ from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.batch.trajectory import EpisodeFacts, Trajectory
 from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.tokenizer import decoder
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import AGENT_FUNCTION, Prompt
-from hybrid3d.data.tokenizer import decoder
 from hybrid3d.errors import Failure, RunError, describe_exception
 from hybrid3d.rewards.builtin import why_unscorable
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES

@@ -78,7 +78,7 @@ class Workload(NamedTuple):
                     row["max_response_length"] = [math.ceil(length) for length in lengths]
                 if self.sft:
                     length = min(row["max_response_length"][0], self.response_tokens)
-                    answer = "".join(rng.choices(string.ascii_letters, k=length))
+                    answer = "".join(rng.choices(string.ascii_letters, k=length - 1))  # and the EOS
                     row = {"messages": [*row["prompt"], {"role": "assistant", "content": answer}]}
                 print(json.dumps(row), file=file)
 

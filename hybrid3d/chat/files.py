@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.chat.format import AUTO, ChatFormat
-from hybrid3d.config import Config
-from hybrid3d.data.tokenizer import (
+from hybrid3d.chat.tokenizer import (
     PROCESSORS_TEMPLATE,
     TEMPLATE_FILE,
     TOKENIZER_CONFIG,
     load_tokenizer,
+    template_in,
     tokenizer_folder,
 )
+from hybrid3d.config import Config
 from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import NAMED_TEMPLATES
 
@@ -61,6 +62,16 @@ def load_chat_format(
     chat.files |= _template_files(folder, source, tokenizer.chat_template)
     chat.files |= _generation_files(folder, chat)
     return chat
+
+
+def complete_stop_tokens(folder: Path) -> None:
+    """Add the template's stop tokens to an export's, which its checkpoint may not have listed.
+
+    A tokenizer that needs the model's own code is not loaded.
+    """
+    config = folder / TOKENIZER_CONFIG
+    if config.exists() and "auto_map" not in read_json(config) and template_in(folder):
+        load_chat_format(folder).write_files(folder)
 
 
 def _tokenizer_files(folder: Path) -> Iterator[Path]:

@@ -18,6 +18,7 @@ Tools = Sequence[dict[str, Any]] | None  # the JSON schema of each
 REASONING = "reasoning_content"
 REASONING_FIELDS = REASONING, "thinking", "reasoning", "thought"
 CALL_FIELDS = "tool_calls", "function_call", "tool_call"
+PART_FIELDS = *REASONING_FIELDS, *CALL_FIELDS
 ARGUMENT_FIELDS = "arguments", "parameters", "args", "kwargs", "input"
 REPLY_ROLES = "function", "ipython"  # OpenAI's older name for `tool`, and Llama's
 
@@ -47,6 +48,11 @@ def calls_of(message: Message) -> list[Call]:
     return message.get("tool_calls") or []
 
 
+def without_empty_parts(message: Message) -> Message:
+    """Leave out empty reasoning and calls, since templates ask whether those fields are there."""
+    return {name: value for name, value in message.items() if value or name not in PART_FIELDS}
+
+
 def make_call(name: str, arguments: Any, call_id: str | None = None) -> Call:
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"id": call_id, **call} if call_id else call
@@ -74,8 +80,8 @@ def _standard(where: str, message: Message) -> Message:
         message = message | {"role": "tool"}
     if message.keys() <= {"role", "content"}:
         return message
-    fields = *REASONING_FIELDS, *CALL_FIELDS
-    standard = {name: value for name, value in message.items() if name not in fields}
+    moved = [name for name in PART_FIELDS if message.get(name)]
+    standard = {name: value for name, value in message.items() if name not in moved}
     thoughts = {name: message[name] for name in REASONING_FIELDS if message.get(name)}
     if thoughts:
         standard[REASONING] = _only(where, thoughts)

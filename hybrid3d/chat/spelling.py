@@ -16,6 +16,7 @@ from hybrid3d.chat.messages import (
     has_parts,
     join_parts,
     texts,
+    without_empty_parts,
 )
 from hybrid3d.chat.reading import THINK
 
@@ -51,7 +52,7 @@ class Spelling:
         linked: list[Message] = []
         unanswered: list[tuple[Any, Call]] = []  # each call's id as it was given, and the call
         count = 0
-        for message in messages:
+        for message in map(without_empty_parts, messages):
             if message["role"] == "tool":
                 linked.append(self._reply(message, unanswered))
                 continue
@@ -79,7 +80,8 @@ class Spelling:
         )
         if not closed or message.get(REASONING, thought).strip() != thought.strip():
             return message
-        return message | {REASONING: thought.strip("\n"), "content": answer.lstrip("\n")}
+        parts = {REASONING: thought.strip("\n"), "content": answer.lstrip("\n")}
+        return without_empty_parts(message | parts)
 
     def _with_id(self, call: Call, number: int) -> Call:
         function = call["function"]

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from hybrid3d.chat.files import complete_stop_tokens
+from hybrid3d.chat.tokenizer import correct_tokenizer_class
 from hybrid3d.checkpoint.format import (
     Adapters,
     checkpoint_files,
@@ -22,7 +24,6 @@ from hybrid3d.checkpoint.format import (
 )
 from hybrid3d.checkpoint.untrained import write_untrained
 from hybrid3d.checkpoint.weights import absolute_if_local, base_folder, merged, open_base, read
-from hybrid3d.data.tokenizer import correct_tokenizer_class
 from hybrid3d.errors import InputError
 from hybrid3d.models import peft_folder
 from hybrid3d.models.families import read_model_spec
@@ -70,6 +71,7 @@ def _export(checkpoint: Path, target: Path, merge: bool, base: str | None) -> No
             folder = Path(scratch, "model")
             copy_side_files(checkpoint / ACTORS_FILES, folder)
             correct_tokenizer_class(folder)
+            complete_stop_tokens(folder)
             if lora and not merge:
                 _write_adapters(checkpoint, folder, summary.dtype, lora)
             else:

@@ -24,7 +24,7 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "use_task_rewards is off, so distillation is the only loss",
     ),
     ("@ref.*", lambda c: not c.needs_reference, "no KL term needs a reference model"),
-    ("@ref.*", lambda c: bool(c.lora_spelling), "the reference is the actor without its adapters"),
+    ("@ref.*", lambda c: bool(c.lora_spelling), "the reference is the actor as its adapters began"),
     (
         "@model.lora_* @model.*_modules",
         lambda c: not c.lora_spelling,

@@ -909,7 +909,8 @@ class Trainer(Section):
     )
     max_actor_ckpt_to_keep: int | None = key(
         None,
-        "Keep this many of the latest checkpoints, and the best; null is all.",
+        "Keep this many of the latest checkpoints, and the best. 0 is all, and null is all but "
+        "older timed saves.",
         ge=0,
         le=MAX_COUNT,
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import Config
 from hybrid3d.data.conversations import load_conversations
 from hybrid3d.data.order import Order
@@ -23,7 +24,7 @@ class PromptFeed:
     def __init__(
         self,
         config: Config,
-        tokenizer: Any,
+        chat: ChatFormat,
         vocab_size: int,
         world: World,
         trains: bool = True,
@@ -34,18 +35,18 @@ class PromptFeed:
         self._train: list[Prompt] = []
         self._validation: list[Prompt] = []
         self.training_size, crc32, self.validation_size = world.broadcast_from_rank0(
-            lambda: self._load(tokenizer, vocab_size, trains, agents)
+            lambda: self._load(chat, vocab_size, trains, agents)
         )
         if trains:
             self.order = Order(config, self.training_size, crc32)
 
     def _load(
-        self, tokenizer: Any, vocab_size: int, trains: bool, agents: Agents
+        self, chat: ChatFormat, vocab_size: int, trains: bool, agents: Agents
     ) -> tuple[int, int, int]:
         data = self._data
         if trains and not data.train_files:
             raise InputError("data.train_files is required: one or more files of prompts")
-        common, distillation = (data, tokenizer, vocab_size), self._config.distillation
+        common, distillation = (data, chat, vocab_size), self._config.distillation
         column = distillation.teacher_key if len(distillation.teachers) > 1 else None
         load: Callable[..., list[Prompt]] = load_conversations
         if self._config.generates:

@@ -4,14 +4,7 @@ import json
 import re
 from typing import Any
 
-from hybrid3d.chat.messages import (
-    CALL_FIELDS,
-    REASONING,
-    REASONING_FIELDS,
-    REPLY_ROLES,
-    Message,
-    has_parts,
-)
+from hybrid3d.chat.messages import PART_FIELDS, REASONING, REPLY_ROLES, Message, has_parts
 from hybrid3d.errors import InputError
 
 MEDIA = "images", "videos", "audios"
@@ -19,7 +12,7 @@ TEXT_TYPES = "text", "input_text", "output_text"
 PART_TYPES = *TEXT_TYPES, "image", "image_url", "input_image", "video", "audio", "input_audio"
 REASONING_TYPES = "thinking", "reasoning", "reasoning_text"
 # An assistant's message that has one of these needs no content.
-IN_PLACE_OF_CONTENT = *CALL_FIELDS, *REASONING_FIELDS, "refusal", "function_calls"
+IN_PLACE_OF_CONTENT = *PART_FIELDS, "refusal", "function_calls"
 REPLIES = "tool", *REPLY_ROLES
 SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 

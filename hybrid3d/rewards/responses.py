@@ -7,7 +7,7 @@ import numpy as np
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import REASONING, Message, calls_of, texts
-from hybrid3d.data.tokenizer import batch_decoder
+from hybrid3d.chat.tokenizer import batch_decoder
 
 RESPONSE_MESSAGES = "response_messages"  # in a reward's `extra_info`
 

@@ -13,13 +13,13 @@ CAUSES = "the reward may be constant, or the task too easy or too hard"
 
 def has_own_score(response: Trajectory) -> bool:
     """Tell whether a response has a finite score that does not stand in for a failure."""
-    return response.trainable and not (response.reward.timed_out or response.failed)
+    return response.trainable and response.has_true_score
 
 
 def is_informative(group: Sequence[Trajectory], metric: str) -> bool:
     """Tell whether a group's responses differ in the metric. A group of one always counts."""
     values = []
-    for each in (each for each in group if each.trainable and each.has_true_score):
+    for each in filter(has_own_score, group):
         reward = each.reward
         known = {"reward": reward.score, **reward.parts, **reward.details}
         known |= dict.fromkeys(["seq_reward", "seq_final_reward"], reward.score)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from hybrid3d.agents.runner import Runner
 from hybrid3d.chat.files import actors_chat_format, load_chat_format
 from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.tokenizer import load_tokenizer
 from hybrid3d.checkpoint.weights import open_weights
 from hybrid3d.config.keys import path_key
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import NO_AGENTS, Prompt
-from hybrid3d.data.tokenizer import load_tokenizer
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.roles import model_path

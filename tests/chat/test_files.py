@@ -7,8 +7,10 @@ import pytest
 import transformers
 
 from hybrid3d.chat.files import actors_chat_format, load_chat_format
-from hybrid3d.checkpoint.format import copy_side_files
+from hybrid3d.checkpoint.export import export
+from hybrid3d.checkpoint.format import checksum, copy_side_files
 from hybrid3d.config import load_config
+from tests import ROOT
 from tests.chat import real
 
 
@@ -85,3 +87,17 @@ def test_what_adapters_were_saved_with_wins_over_the_bases(with_tokenizer, base,
     assert tokenizer.chat_template == real.TEMPLATES["qwen3"] and stop in chat.stop_ids
     assert tokenizer.pad_token == ("<bos>" if with_tokenizer else None)
     assert set(stop_tokens(target)) == {"<eos>", "<|im_end|>", "</tool_call>"}
+
+
+def test_an_export_stops_at_the_templates_token_even_if_its_checkpoint_does_not_list_it(tmp_path):
+    checkpoint = shutil.copytree(ROOT / "tests/format-1", tmp_path / "global_step_1")
+    files = checkpoint / "actor/huggingface"
+    (files / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<bos>{% endfor %}"
+    )
+    (files / "generation_config.json").write_text('{"eos_token_id": 0}')
+    index = json.loads((checkpoint / "actor/index.json").read_text())
+    index["crc32"] |= {f"huggingface/{path.name}": checksum(path) for path in files.iterdir()}
+    (checkpoint / "actor/index.json").write_text(json.dumps(index))
+    export(checkpoint, tmp_path / "model")
+    assert stop_tokens(tmp_path / "model") == ["<eos>", "<bos>"]

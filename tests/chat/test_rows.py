@@ -210,6 +210,12 @@ def test_roles_replies_and_tools_are_read_as_other_apis_write_them(name, tmp_pat
     assert all(part in text for part in ("Zq0", "Zq1", "likes", "A tool."))
 
 
+def test_a_row_in_the_standard_form_keeps_the_messages_that_a_checkpoints_checksum_covers(tmp_path):
+    messages = [HI, calling(NOTE, reasoning_content=""), OK, YO | {"tool_calls": [], "weight": 1}]
+    (row,) = real.load(real.chat_for("llama3_2"), tmp_path, {"messages": messages})
+    assert row.messages == messages
+
+
 def test_the_eos_is_trained_under_a_template_that_writes_no_stop_token(tmp_path, caplog):
     tokenizer = real.tokenizer_for("qwen2")
     tokenizer.chat_template = tokenizer.chat_template.replace("<|im_", "<|not_a_token_")

@@ -13,13 +13,13 @@ import tokenizers
 import transformers
 
 from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.tokenizer import load_tokenizer, read_chat_template
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
 from hybrid3d.config.schema import Data
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import load_prompts
 from hybrid3d.data.rows import read_rows
-from hybrid3d.data.tokenizer import load_tokenizer, read_chat_template
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.startup.inputs import read_inputs

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from hybrid3d.chat.tokenizer import batch_decoder, load_tokenizer
 from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
-from hybrid3d.data.tokenizer import batch_decoder, load_tokenizer
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.models.families import read_model_spec

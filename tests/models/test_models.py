@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from hybrid3d.chat.files import load_chat_format
-from hybrid3d.data.tokenizer import (
+from hybrid3d.chat.tokenizer import (
     batch_decoder,
     correct_tokenizer_class,
     decoder,

@@ -29,8 +29,8 @@ def load_tokenizer(
     """
     custom = read_chat_template(chat_template)
     _, tokenizer = _load_both(tokenizer_folder(folder, adapters), trust_remote_code)
-    adapted = adapters and _template_in(adapters)
-    tokenizer.chat_template = custom or adapted or tokenizer.chat_template or _template_in(folder)
+    adapted = adapters and template_in(adapters)
+    tokenizer.chat_template = custom or adapted or tokenizer.chat_template or template_in(folder)
     if not tokenizer.chat_template:
         raise InputError(
             f"{folder}: the tokenizer has no chat template; the actor's can be given as "
@@ -44,7 +44,7 @@ def tokenizer_folder(folder: Path, adapters: Path | None) -> Path:
     return adapters if adapters and (adapters / "tokenizer.json").exists() else folder
 
 
-def _template_in(folder: Path) -> str | dict[str, str] | None:
+def template_in(folder: Path) -> str | dict[str, str] | None:
     """Return a folder's chat template, or its templates by name, wherever it keeps them."""
     if (folder / TEMPLATE_FILE).exists():
         paths = {path.stem: path for path in (folder / NAMED_TEMPLATES).glob("*.jinja")}
