@@ -76,13 +76,16 @@ class AnswerRenderer:
         split = (
             _split_after(prompt, whole)
             or self._where_history_changes(prompt, whole, message)
-            or self._in_the_other_mode(history, whole)
+            or self._in_the_other_mode(history, prompt, whole, [True, False])
             or self._where_they_part(prompt, whole)
             or self._in_an_open_thought(history, prompt, whole, index)
         )
         if not split:
             raise self._mismatch(prompt, whole, index)
         context, turn = split
+        if THINK.left_open_by(context) and turn.startswith(f"\n{THINK.closing}"):
+            # Qwen3.5's empty thought has two newlines, which are not the prompt's token for one.
+            self._in_the_other_mode(history, prompt, whole, [False])
         following = self.messages[index + 1 : index + 2]
         awaits_reply = calls_of(message) or any(each["role"] == "tool" for each in following)
         body, end, rest = self._chat.endings.split(turn, "tool" if awaits_reply else "user")
@@ -106,12 +109,15 @@ class AnswerRenderer:
             (prompt, turn) if prompt.endswith(opening) and whole.endswith(opening + turn) else None
         )
 
-    def _in_the_other_mode(self, history: list[Message], whole: str) -> Split | None:
+    def _in_the_other_mode(
+        self, history: list[Message], prompt: str, whole: str, modes: list[bool]
+    ) -> Split | None:
         """Find the mode in which Qwen3.5 or GLM-4.7 writes a message with or without thought."""
         if self._mode_is_set:
             return None
-        for thinks in True, False:
-            if split := _split_after(self.prompt(history, enable_thinking=thinks), whole):
+        for thinks in modes:
+            other = self.prompt(history, enable_thinking=thinks)
+            if other != prompt and (split := _split_after(other, whole)):
                 self.notices.add(OTHER_MODE.format(str(thinks).lower()))
                 return split
         return None

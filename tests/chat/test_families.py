@@ -32,6 +32,7 @@ TEMPLATES = {
     "olmo3": "olmo3_instruct",
     "kimi_k2": "kimi_k2",
 }
+THINKING = "qwen3", "qwen3_5_moe", "glm4_moe", "gpt_oss"
 ALWAYS = "glm4_moe", "gpt_oss", "mistral"
 ROLLOUT = "actor_rollout_ref.rollout"
 
@@ -52,14 +53,17 @@ def compute_score(ground_truth, extra_info, **_):
 """
 
 
-def conversation(chat, place, weather):
+def conversation(family, chat, place, weather):
     turn = {"content": "", "tool_calls": [real.call("f", {"place": place}, "abcdefghi")]}
     if not chat.writes_calls:
         turn = {
             "content": f"<tool_call>{json.dumps(turn['tool_calls'][0]['function'])}</tool_call>"
         }
+    answer = {"role": "assistant", "content": weather}
+    if family in THINKING:
+        turn["reasoning"] = answer["reasoning"] = "hm"
     messages = [{"role": "user", "content": place}, {"role": "assistant"} | turn]
-    messages += [{"role": "tool", "content": weather}, {"role": "assistant", "content": weather}]
+    messages += [{"role": "tool", "content": weather}, answer]
     return {"messages": messages, "tools": [SCHEMA]}
 
 
@@ -98,15 +102,17 @@ def test_after_sft_and_export_a_model_calls_its_tool_reads_the_reply_and_stops(f
     base, run, exported = (tmp_path / name for name in ("base", "sft", "exported"))
     write_base_model(base, family)
     chat = real.chat_for(TEMPLATES[family])
-    rows = [conversation(chat, *pair) for pair in product(WEATHER, WEATHER.values())]
+    rows = [conversation(family, chat, *pair) for pair in product(WEATHER, WEATHER.values())]
     hybrid3d(
         "sft",
         f"model.path={base}",
         f"data.train_files={tiny.write_rows(tmp_path / 'sft.jsonl', rows)}",
         f"trainer.default_local_dir={run}",
-        *["data.train_batch_size=4", "trainer.total_epochs=100", "optim.lr=3e-3"],
+        *["data.train_batch_size=4", "trainer.total_epochs=100", "optim.lr_warmup_steps=10"],
+        *[f"optim.lr={5e-4 if torch.cuda.is_available() else 5e-3}", "optim.lr_decay_style=cosine"],
         *["trainer.logger=console", "trainer.n_gpus_per_node=1"],
     )
+    assert tiny.read_lines(run / "metrics.jsonl")[-1]["train/loss"] < 0.02
     hybrid3d("export", run, exported)
 
     (tmp_path / "tool.py").write_text(TOOL)

@@ -184,6 +184,7 @@ def test_a_part_that_would_vanish_or_change_is_named(name, message, cause, train
         ("qwen3", [HI | {"weight": 1}, YO], "a user's message is marked as trained"),
         ("gemma3", [HI, YO, OK, YO], "their replies are a user's message"),
         ("deepseekv3", [HI, YO], "opens a thought when the model generates"),
+        ("qwen3_6", [HI, YO], "enable_thinking=false"),
         ("qwen3_5_nothink", [HI, YO | {"thinking": "hm"}], "enable_thinking=true"),
     ],
 )
@@ -191,6 +192,10 @@ def test_what_is_trained_otherwise_than_a_row_suggests_gets_a_notice(
     name, messages, notice, trained, caplog
 ):
     assert "yo" in trained(name, *messages)[-1] and re.search(notice, caplog.text)
+
+
+def test_a_template_with_one_mode_gets_no_notice_of_another(trained, caplog):
+    assert trained("qwen3_thinking_2507", HI, YO) and not caplog.text
 
 
 def test_a_call_that_is_text_in_another_format_gets_a_notice(trained, caplog):
