@@ -52,7 +52,8 @@ def _is_run_together(text: str, message: Message) -> bool:
     """Tell whether a turn's text has lost the special tokens that set its content apart."""
     content = message["content"].strip()
     keeps_markers = THINK.closing in text or message["tool_calls"]
-    return bool(content) and content != text.strip() and not keeps_markers
+    follows_other_text = text.lstrip().find(content) > 0
+    return follows_other_text and not keeps_markers
 
 
 class RewardModel:

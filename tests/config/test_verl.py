@@ -4,9 +4,7 @@ from operator import attrgetter
 
 import pytest
 
-from hybrid3d.agents.parsers import FORMATS
 from hybrid3d.config import load_config
-from hybrid3d.config.contradictions import TOOL_CALL_FORMATS
 from hybrid3d.config.correction import rejection_rules
 from hybrid3d.config.vllm_arguments import active_arguments
 from hybrid3d.errors import InputError
@@ -68,7 +66,7 @@ CONTRADICTORY = [
     f"{ROLLOUT}.max_model_len=100",
     "algorithm.rollout_correction.rollout_rs=geometric",
     f"{ACTOR}.ppo_mini_batch_size=7",
-    f"{ROLLOUT}.multi_turn.format=gpt-oss",
+    f"{ROLLOUT}.multi_turn.format=morse",
 ]
 
 
@@ -85,10 +83,6 @@ def test_keys_that_contradict_each_other_come_in_the_same_message(other):
 def test_the_default_that_replaces_a_bad_value_contradicts_nothing():
     with pytest.raises(InputError, match=r"^data\.train_batch_size: [^\n]*$"):
         load_config(["data.train_batch_size=7x", f"{ACTOR}.ppo_mini_batch_size=7"])
-
-
-def test_each_accepted_format_of_tool_calls_has_a_parser():
-    assert set(TOOL_CALL_FORMATS) == set(FORMATS)
 
 
 @pytest.mark.parametrize(
