@@ -22,6 +22,8 @@ VOCABULARY_NAME = re.compile(
 COLUMN_NAME = re.compile(r"[a-z]+([_.][a-z]+)*")
 URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 NAMED_VALUE = re.compile(r"(?:[?&;]|--)([\w-]+)=([^\s&#;]+)")  # in a URL's query, or a flag
+URL_AFTER_HOST = re.compile(r"://[^\s/?]*([/?]\S*)")
+RANDOM_WORD = re.compile(r"(?=[\w%-]*\d)[\w%-]{16,}")  # such as the key in a webhook's path
 AUTHORIZATION = re.compile(r"(?:bearer|basic|token)\s+(\S+)", re.IGNORECASE)
 
 # This maps each spelling of a secret to what is written in its place, the longest first.
@@ -64,6 +66,8 @@ def _is_distinctive(text: str) -> bool:
 def _spellings(secret: str) -> Iterator[str]:
     """Yield the forms in which an error or a reply may quote a secret, or a secret part of it."""
     parts = [secret, *secret.splitlines(), *embedded_credentials(secret)]
+    for rest in URL_AFTER_HOST.findall(secret):  # HTTP clients' errors quote it without the host.
+        parts += RANDOM_WORD.findall(rest)
     if found := AUTHORIZATION.fullmatch(secret.strip()):
         parts.append(found[1])
     for part in filter(_is_distinctive, map(str.strip, parts)):

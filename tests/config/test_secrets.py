@@ -129,3 +129,14 @@ def test_an_error_about_a_key_does_not_quote_its_secret(monkeypatch):
     with pytest.raises(InputError, match=r"data.seed: .*\$\{oc.env:MY_TOKEN\}") as caught:
         load_config(["data.seed=${oc.env:MY_TOKEN}"])
     assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize("rest", ["/hooks/{}/score", "/score?code={}&n=1"])
+def test_the_key_in_a_secret_address_is_masked_where_an_error_quotes_only_the_path(
+    rest, monkeypatch
+):
+    rest = rest.format("2c26b46b68ffc68ff99b453c")
+    monkeypatch.setenv("JUDGE", f"https://judge.invalid{rest}")
+    load_config(["+custom_reward_function.reward_kwargs.judge=${oc.env:JUDGE}"])
+    masked = mask(f"Max retries exceeded with url: {rest}")
+    assert "2c26b46b68" not in masked and "score" in masked
