@@ -37,10 +37,8 @@ def reward_arguments(
     extra = added | prompt.extra_info | dict(extra_fields or {})  # as verl adds them
     if config.reward.reward_manager.name == "gdpo":
         extra["experiment_name"] = config.trainer.experiment_name
-    has_replies = prompt.agent not in (
-        None,
-        AGENT_FUNCTION,
-    )  # A function's text is its last answer.
+    # The text of an agent function's episode is its last answer.
+    has_replies = prompt.agent not in (None, AGENT_FUNCTION)
     if has_replies and not config.reward.custom_reward_function.path:
         text = what_the_model_wrote(extra_fields[RESPONSE_MESSAGES])
     return prompt.data_source, text, prompt.ground_truth, extra
