@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NoReturn
 
 from hybrid3d.checkpoint.schedule import Save, SaveSchedule
-from hybrid3d.errors import RunError, StepError
+from hybrid3d.errors import InputError, RunError, StepError
 from hybrid3d.monitor.dumps import dump
 from hybrid3d.monitor.report import Report
 from hybrid3d.ppo.trainer import Trainer
@@ -50,9 +50,7 @@ class TrainingLoop:
             with closing(self._report):
                 return self._only_validate()
         if session.step >= session.total_steps and session.changes.listed:
-            log.warning(f"no step is trained with these changes, so {CONFIG} stays as it was")
-            self._name_checkpoints()
-            return 0
+            return self._leave_finished()
         self._world.broadcast_from_rank0(
             lambda: self._saves.check_room(session.step, session.total_steps)
         )
@@ -65,6 +63,20 @@ class TrainingLoop:
                 self._save_and_fail(error)
             self._name_checkpoints()
         return status
+
+    def _leave_finished(self) -> int:
+        """Leave a finished run as it is. That is an error if the job asks for other training."""
+        if self._session.changes.of_training:
+            raise InputError(
+                f"the run is finished at step {self._session.step}, so nothing would be trained "
+                "with these changes. To go on, do one of these:\n"
+                "  give this run its own trainer.experiment_name or trainer.default_local_dir\n"
+                "  set trainer.resume_mode=disable, which moves the earlier output aside\n"
+                "  train further, with a higher trainer.total_training_steps or total_epochs"
+            )
+        log.warning(f"no step is trained with these changes, so {CONFIG} stays as it was")
+        self._name_checkpoints()
+        return 0
 
     def _only_validate(self) -> int:
         if self._session.feed.validation_size:

@@ -1,12 +1,12 @@
 """Refuses settings that contradict the models."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLLOUT, path_key
 from hybrid3d.job.role import Role
-from hybrid3d.models.hub import checkpoint_of
-from hybrid3d.runs.folder import root
+from hybrid3d.runs.folder import root, step_of
 
 
 def lengths_past_the_context(config: Config, roles: dict[str, Role]) -> Iterator[str]:
@@ -25,11 +25,20 @@ def lengths_past_the_context(config: Config, roles: dict[str, Role]) -> Iterator
 
 
 def models_in_the_output_folder(config: Config, roles: dict[str, Role]) -> Iterator[str]:
-    """Yield a message for each model that is a checkpoint which the run may move or prune."""
-    for name, role in roles.items() if not config.trainer.val_only else ():
-        checkpoint = checkpoint_of(role.folder)
-        if checkpoint and checkpoint.resolve().parent == root(config.trainer).resolve():
-            yield (
-                f"{path_key(name)} is a checkpoint of trainer.default_local_dir; give this run "
-                "another folder or trainer.experiment_name"
-            )
+    """Yield a message for each model that lies in a checkpoint which the run may move or prune."""
+    if config.trainer.val_only:
+        return
+    output = root(config.trainer).resolve()
+    for name, role in roles.items():
+        folders = {path_key(name): role.folder, "lora_adapter_path": role.adapter_init.folder}
+        for key, folder in folders.items():
+            if folder and _is_in_a_checkpoint(folder.resolve(), output):
+                yield (
+                    f"{key} lies in a checkpoint of trainer.default_local_dir; give this run "
+                    "another folder or trainer.experiment_name"
+                )
+
+
+def _is_in_a_checkpoint(folder: Path, output: Path) -> bool:
+    enclosing = folder, *folder.parents
+    return any(each.parent == output and step_of(each) is not None for each in enclosing)

@@ -16,6 +16,11 @@ Settings = dict[str, Any]
 
 # These keys say where and how a job starts, and nothing about its training.
 PLACE_KEYS = "trainer.resume_* trainer.default_local_dir trainer.val_only"
+# These keys say where a job's files lie, how it is laid out, and what it logs and saves.
+RUNNING_KEYS = (
+    "trainer.* *.path *_path data.*_files *.strategy *.megatron.* *.fsdp_config.* *_parallel_size "
+    "*.checkpoint.* *_per_gpu reward.num_workers @rollout.gpu_memory_utilization"
+)
 # The score that given weights get in validation depends on these keys and on these inputs.
 SCORING_KEYS = (
     "reward.custom_reward_function.name reward.custom_reward_function.reward_kwargs.* "
@@ -26,9 +31,17 @@ SCORING_KEYS = (
     "@rollout.multi_turn.format @rollout.multi_turn.max_*_turns @rollout.multi_turn.*_response_* "
     "@rollout.multi_turn.max_parallel_calls @rollout.agent.default_agent_loop"
 )
-SCORING_INPUTS = "reward_code", "agent_code", "template", "validation_rows", "validation_truths"
+SCORING_INPUTS = (
+    "reward_code",
+    "reward_arguments",
+    "agent_code",
+    "template",
+    "validation_rows",
+    "validation_truths",
+)
 INPUT_NAMES = {
     "reward_code": "the reward's code",
+    "reward_arguments": "the values of the reward's arguments",
     "agent_code": "the files of the tools and agents",
     "template": "the chat template",
     "training_truths": "the truths of data.train_files",
@@ -53,6 +66,15 @@ def changed_settings(before: Settings, now: Settings) -> Iterator[str]:
             yield key
         elif _may_be_left_out(key) or (key in before and key in now):  # Else the release differs.
             yield f"{key}: {_shown(before, key)} -> {_shown(now, key)}"
+
+
+def changes_the_training(before: Settings, now: Settings) -> bool:
+    """Tell whether two dumped configs differ in more than how the job is run."""
+
+    def of_training(settings: Settings) -> Settings:
+        return {key: value for key, value in settings.items() if not matches(key, RUNNING_KEYS)}
+
+    return any(changed_settings(of_training(before), of_training(now)))
 
 
 def _may_be_left_out(key: str) -> bool:

@@ -10,10 +10,10 @@ from hybrid3d.pinning import module_files, with_imports
 
 
 def code_checksum(where: str | None) -> int:
-    """Return a checksum of a file, and of the modules beside it that it imports, at any depth.
+    """Return a checksum of a file, and of the user's modules that it imports, at any depth.
 
-    `where` is a path, file://FILE or pkg://MODULE. The result does not depend on where the files
-    lie, and is 0 if there are none.
+    Those lie beside it or in the current folder. `where` is a path, file://FILE or pkg://MODULE.
+    The result does not depend on where the files lie, and is 0 if there are none.
     """
     if not where:
         return 0
@@ -25,7 +25,7 @@ def code_checksum(where: str | None) -> int:
     except OSError:  # Loading the code reports this.
         return 0
     if first.suffix == ".py":
-        sources = with_imports(sources, [root] if root else [])
+        sources = with_imports(sources, [root, Path.cwd()] if root else [])
     return zlib.crc32(b"".join(sorted(sources.values())))
 
 

@@ -12,11 +12,13 @@ from hybrid3d.checkpoint.weights import open_weights, sampled_checksum
 from hybrid3d.config import Config
 from hybrid3d.config.dump import dump_config
 from hybrid3d.config.keys import PATH_KEYS
+from hybrid3d.config.settings import flatten
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import Role
 from hybrid3d.job.roles import model_path
+from hybrid3d.masking import secret_variables, without_credentials
 from hybrid3d.models.hub import model_folder
 from hybrid3d.models.peft_folder import adapter_files
 from hybrid3d.parallel_state.world import World
@@ -45,9 +47,10 @@ class Changes(NamedTuple):
 
     listed: list[str]
     of_scoring: bool  # whether validation scores are measured in another way from now on
+    of_training: bool  # whether a run from the start would give other weights or scores
 
 
-NO_CHANGES = Changes([], of_scoring=False)
+NO_CHANGES = Changes([], of_scoring=False, of_training=False)
 
 
 def describe_experiment(job: Job, world: World, tokenizer: Any, feed: PromptFeed) -> Experiment:
@@ -83,8 +86,25 @@ def _code_checksums(config: Config) -> dict[str, int]:
     files.append(agent.agent_loop_config_path)
     return {
         "reward_code": code_checksum(config.reward.custom_reward_function.path),
+        "reward_arguments": _reward_arguments_checksum(config),
         "agent_code": changes.checksum_of([code_checksum(each) for each in files]),
     }
+
+
+def _reward_arguments_checksum(config: Config) -> int:
+    """Identify the reward's arguments, of which a dumped config may have only the references.
+
+    Keys and addresses are left out, since they change while the judge stays the same. The checksum
+    has too few bits to confirm a guess of any other secret.
+    """
+    arguments = without_credentials(config.reward.custom_reward_function.reward_kwargs)
+    keys = list(secret_variables().values())
+    values = {
+        name: value
+        for name, value in flatten("", arguments)
+        if value not in keys and "://" not in str(value)
+    }
+    return changes.checksum_of(values) % 2**16
 
 
 def _is_asked_for(start: Path, config: Config) -> bool:
@@ -164,15 +184,18 @@ def find_changes(start: Path, saved: Summary, now: Experiment) -> Changes:
     """Compare an experiment with the one that saved `start`, and log the differences."""
     settings = changes.settings_in(now.config)
     before = _saved_settings(start) or settings
-    listed = changes.changed_inputs(saved.inputs, now.inputs)
-    listed += changes.changed_settings(before, settings)
+    inputs = changes.changed_inputs(saved.inputs, now.inputs)
+    listed = [*inputs, *changes.changed_settings(before, settings)]
+    of_training = bool(inputs) or changes.changes_the_training(before, settings)
+    if not saved.origin:  # The release that saved it had other defaults, which are no change.
+        of_training = False
     of_scoring = changes.scoring_checksum(before, now.inputs | saved.inputs) != now.scoring
     if listed:
         lines = [f"these have changed since {start} was saved:", *(f"  {x}" for x in listed)]
         if of_scoring:
             lines.append("so later validation scores are not compared with earlier ones")
         log.warning("\n".join(lines))
-    return Changes(listed, of_scoring)
+    return Changes(listed, of_scoring, of_training)
 
 
 def _saved_settings(start: Path) -> changes.Settings:

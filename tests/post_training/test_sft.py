@@ -163,7 +163,7 @@ def test_a_run_resumes_exactly_and_its_checkpoint_is_a_model_for_rl(
     oracle.assert_same_gradients([results[0]["gradients"]["actor"]], plain.gradients["actor"])
     export(tmp_path / "run/global_step_1", tmp_path / "final")
     assert not any(oracle.from_pretrained(tmp_path / "final", output_loading_info=True)[1].values())
-    with pytest.raises(InputError, match="is a checkpoint of trainer"):
+    with pytest.raises(InputError, match="lies in a checkpoint of trainer"):
         resolve(load_config(job(end, trainer__default_local_dir=end.parent)), 1)
 
 

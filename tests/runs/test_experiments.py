@@ -12,10 +12,13 @@ from hybrid3d.checkpoint.export import export
 from hybrid3d.checkpoint.weights import open_weights, sampled_checksum
 from hybrid3d.config import load_config
 from hybrid3d.config.dump import dump_config
+from hybrid3d.errors import InputError
+from hybrid3d.job.job import resolve
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.runs.changes import SCORING_INPUTS, changed_settings, scoring_checksum, settings_in
 from hybrid3d.runs.folder import checkpoints
 from hybrid3d.runs.source_code import code_checksum
+from hybrid3d.startup.experiment import _code_checksums
 from tests import ROOT, ranks, tiny
 from tests.forked_launcher import hybrid3d
 from tests.runs.test_saving_work import contents
@@ -100,8 +103,10 @@ def test_a_resume_lists_its_changes_and_the_best_is_not_chosen_across_them(model
     )
 
     finished = contents(run)
-    said = ranks.Launched(1, [*overrides, f"{RATE}=0.5"]).succeeds()
-    assert f"{RATE}: 0.01 -> 0.5" in said and "not compared" not in said
+    sweep = ranks.Launched(1, [*overrides, f"{RATE}=0.5"])
+    assert sweep.statuses() == [2] and "trainer.resume_mode=disable" in sweep.output()
+    assert f"{RATE}: 0.01 -> 0.5" in sweep.output() and "not compared" not in sweep.output()
+    ranks.Launched(1, [*overrides, "trainer.log_val_generations=1"]).succeeds()
     assert contents(run) == finished
 
     (tmp_path / "helper.py").write_text("SCALE = 1")
@@ -170,6 +175,49 @@ def test_the_codes_checksum_follows_imports_and_not_the_place(where, tmp_path, m
         return code_checksum(where.format(tmp_path / name))
 
     assert checksum("a") == checksum("b", unused="Y = 2") != checksum("c", far="X = 2")
+
+
+def test_the_codes_checksum_covers_modules_in_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rewards").mkdir()
+    (tmp_path / "rewards/main.py").write_text("import helper")
+    (tmp_path / "helper.py").write_text("SCALE = 1")
+    before = code_checksum("rewards/main.py")
+    (tmp_path / "helper.py").write_text("SCALE = 2")
+    assert code_checksum("rewards/main.py") != before
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "values", "comparable"),
+    [
+        ("scale", "SCALE", ["100", "1"], False),
+        ("judge", "JUDGE_MODEL", ["small-judge", "large-judge"], False),
+        ("judge", "JUDGE", ["http://node1.invalid/v1", "http://node2.invalid/v1"], True),
+        ("api_key", "JUDGE", ["2c26b46b68ff", "fcde2b2edba5"], True),
+        ("judge", "JUDGE_TOKEN", ["2c26b46b68ff", "fcde2b2edba5"], True),
+    ],
+)
+def test_a_rewards_variable_changes_the_scoring_unless_it_is_a_key_or_an_address(
+    name, variable, values, comparable, monkeypatch
+):
+    monkeypatch.setattr("hybrid3d.masking._replacements", {})
+    found = []
+    for value in values:
+        monkeypatch.setenv(variable, value)
+        setting = f"+custom_reward_function.reward_kwargs.{name}=${{oc.env:{variable}}}"
+        inputs = dict.fromkeys(SCORING_INPUTS, 0) | _code_checksums(load_config([setting]))
+        found.append(scoring_checksum(dumped(setting), inputs))
+    assert (found[0] == found[1]) == comparable
+
+
+def test_an_export_in_one_of_the_runs_own_checkpoints_is_refused_as_its_model(
+    models, job, tmp_path
+):
+    model = shutil.copytree(models("llama"), tmp_path / "run/global_step_4/exported")
+    with pytest.raises(InputError, match="lies in a checkpoint of trainer"):
+        resolve(load_config(job(model, trainer__resume_mode="disable")), 1)
+    beside = model.rename(tmp_path / "run/exported")
+    resolve(load_config(job(beside)), 1)
 
 
 def test_weights_are_known_by_their_values_in_any_form_and_layout(models, tmp_path):
