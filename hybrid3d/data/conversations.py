@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from tqdm import tqdm
-
+from hybrid3d import progress
 from hybrid3d.chat.answers import Answer
 from hybrid3d.chat.calls import looks_like_a_call
 from hybrid3d.chat.format import ChatFormat
@@ -35,7 +34,6 @@ FIELDS = {"role", "content", REASONING, "tool_calls", "tool_call_id", "name", *M
 # Other trainers put these columns into the conversation, or weigh its row by them.
 UNREAD_COLUMNS = {"system", "system_prompt", "documents", *REASONING_FIELDS, *COLUMNS}
 MANY_SEQUENCES = 5  # of one row
-PROGRESS_DELAY_S = 30
 REWRITTEN = (
     f"the chat template rewrites earlier turns, so a row becomes {MANY_SEQUENCES} or more "
     "sequences that each repeat its start; a template that keeps those turns, given as "
@@ -72,14 +70,15 @@ def load_conversations(
     rows = [row for row in read_prompts(files, max_samples, config, parse) if row.messages]
     kept = []
     too_long = 0
-    for row in tqdm(rows, "tokenizing", delay=PROGRESS_DELAY_S, mininterval=PROGRESS_DELAY_S):
-        try:
-            if labelled := reader.labelled(row):
-                kept.append(row._replace(labelled=labelled))
-            else:
-                too_long += 1
-        except InputError as error:
-            refuse(error)
+    with progress.phase("tokenizing", "rows", len(rows)) as shown:
+        for row in shown.counting(rows):
+            try:
+                if labelled := reader.labelled(row):
+                    kept.append(row._replace(labelled=labelled))
+                else:
+                    too_long += 1
+            except InputError as error:
+                refuse(error)
     for notice, count in reader.notices.items():
         log.warning(f"{', '.join(files)}: {notice} ({count} of {len(rows)} rows)")
     note = f"{', '.join(files)}: {too_long} of {len(rows)} rows do not fit data.max_length"

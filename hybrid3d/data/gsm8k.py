@@ -34,9 +34,7 @@ def write_gsm8k(out: Path, source: Path | None) -> dict[Path, int]:
 
 def _download() -> Path:
     try:
-        return (
-            download(SOURCE, progress=True, repo_type="dataset", allow_patterns="main/*") / "main"
-        )
+        return download(SOURCE, repo_type="dataset", allow_patterns="main/*") / "main"
     except InputError as error:
         raise InputError(f"cannot download {SOURCE} ({error}); use --source FOLDER") from error
 

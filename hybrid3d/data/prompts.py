@@ -2,13 +2,14 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
+from hybrid3d import progress
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.labels import Labelled
 from hybrid3d.chat.messages import join_parts
@@ -134,6 +135,17 @@ def _render(chat: ChatFormat, prompt: Prompt, agents: Agents) -> str:
     return chat.prompt(prompt.where, prompt.messages, described)
 
 
+def _tokenized(
+    prompts: list[Prompt], chat: ChatFormat, agents: Agents, limit: int
+) -> Iterator[tuple[Prompt, list[int]]]:
+    """Yield each prompt with its ids. One that is far over `limit` tokens loses its middle."""
+    enough = (limit + 1) * MAX_CHARACTERS_PER_TOKEN
+    for start in range(0, len(prompts), TOKENIZER_BATCH):
+        batch = prompts[start : start + TOKENIZER_BATCH]
+        texts = [_ends(_render(chat, prompt, agents), enough) for prompt in batch]
+        yield from zip(batch, chat.encode(texts), strict=True)
+
+
 def read_prompts(
     files: list[str],
     max_samples: int,
@@ -147,10 +159,11 @@ def read_prompts(
     prompts: list[Prompt] = []
     for name in files:
         first, parquet = len(prompts), is_parquet(name)
-        for where, row in read_rows(name):
-            # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
-            columns = {column: None if value != value else value for column, value in row.items()}
-            prompts.append(parse(where, columns, parquet, len(prompts)))
+        with progress.phase(f"reading {name}", "rows") as shown:
+            for where, row in shown.counting(read_rows(name)):
+                # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
+                columns = {key: None if value != value else value for key, value in row.items()}
+                prompts.append(parse(where, columns, parquet, len(prompts)))
         if len(prompts) == first:
             raise InputError(f"{name} has no rows")
     if not 0 <= max_samples < len(prompts):
@@ -177,11 +190,8 @@ def load_prompts(
     prompts = read_prompts(files, max_samples, config, parse)
     limit, kept = config.max_prompt_length, []
     cut = None if config.filter_overlong_prompts else TRUNCATIONS.get(config.truncation)
-    enough = (limit + 1) * MAX_CHARACTERS_PER_TOKEN
-    for start in range(0, len(prompts), TOKENIZER_BATCH):
-        batch = prompts[start : start + TOKENIZER_BATCH]
-        texts = [_ends(_render(chat, prompt, agents), enough) for prompt in batch]
-        for prompt, ids in zip(batch, chat.encode(texts), strict=True):
+    with progress.phase("tokenizing", "rows", len(prompts)) as shown:
+        for prompt, ids in shown.counting(_tokenized(prompts, chat, agents, limit)):
             if len(ids) > limit and cut:
                 ids = cut(ids, limit)
             elif len(ids) > limit and config.filter_overlong_prompts:

@@ -2,11 +2,10 @@
 
 import json
 import re
-import sys
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from hybrid3d import progress
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.environment import Place
 from hybrid3d.parallel_state.store import connect, share_answer
@@ -18,7 +17,7 @@ SUMMARY, ACTORS_FILES = "checkpoint.json", Path("actor/huggingface")  # in a che
 TIMEOUT_S = 30  # for an answer of the Hub; a download may take any time while bytes arrive
 
 
-def download(name: str, progress: bool = False, **options: Any) -> Path:
+def download(name: str, **options: Any) -> Path:
     """Download a repository from the Hub, or use the cached copy if the Hub does not answer."""
     from huggingface_hub import get_session, snapshot_download  # slow to import
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -29,12 +28,33 @@ def download(name: str, progress: bool = False, **options: Any) -> Path:
 
     (hooks := get_session().event_hooks["request"]).append(limit_time)
     try:
-        with nullcontext() if progress and sys.stderr.isatty() else disable_progress_bars():
-            return Path(snapshot_download(name, **options))
+        with disable_progress_bars(), progress.phase(f"downloading {name}") as shown:
+            return Path(snapshot_download(name, tqdm_class=_bar_that_reports_to(shown), **options))
     except Exception as error:  # the client raises many kinds, some from its HTTP library
         raise InputError(" ".join(str(error).split())) from error
     finally:
         hooks.remove(limit_time)
+
+
+def _bar_that_reports_to(shown: progress.Phase) -> Any:
+    """Return a class for the Hub client's hidden bars, which counts their bytes in `shown`."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            self._counts_bytes = options.get("unit") == "B"
+            self._bytes = 0
+
+        def update(self, n: float | None = 1) -> None:
+            if self._counts_bytes:
+                self._bytes += int(n or 0)
+                shown.unit = "MB"
+                # One bar counts the bytes that have arrived, and another those that are written.
+                shown.done = max(shown.done, self._bytes // 10**6)
+                shown.total = max(shown.done, int(self.total or 0) // 10**6)
+
+    return Bar
 
 
 def checkpoint_of(folder: Path) -> Path | None:
@@ -76,9 +96,7 @@ def model_folder(name: str, key: str, weights: bool = True, revision: str | None
     wanted = SIDE_FILES + [WEIGHTS] * weights
     nested = [f"*/{pattern}" for pattern in wanted if pattern != "*.jinja"]  # but named templates
     try:
-        return download(
-            name, weights, revision=revision, allow_patterns=wanted, ignore_patterns=nested
-        )
+        return download(name, revision=revision, allow_patterns=wanted, ignore_patterns=nested)
     except InputError as error:
         hint = " For a plan, a folder with its config.json is enough." * (not weights)
         raise InputError(f"{key}: {name} is no folder, and the hub says: {error}{hint}") from error

@@ -1,20 +1,25 @@
-"""Print log messages on the terminal, above the progress bar."""
+"""Print log messages on the console, and word the tool figures of a step's line."""
 
 import logging
 import sys
+from collections.abc import Mapping
 
+from hybrid3d import display
+from hybrid3d.config.schema import MultiTurn
 from hybrid3d.terminal import guard_console, printable
+
+FAILED_CALLS = "broken_calls", "unknown_tools", "tool_errors", "tool_timeouts", "tool_crashes"
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
         prefix = "notice: " if warning else ""
-        tqdm.write(printable(prefix + record.getMessage()), stream)
+        stream.write(printable(prefix + record.getMessage()) + "\n")
         stream.flush()
+        if not warning:  # Standard error may go to another file.
+            display.postpone_line()
 
 
 def send_logs_to_console(rank: int) -> None:
@@ -27,3 +32,17 @@ def send_logs_to_console(rank: int) -> None:
     logger.handlers = [_Console() if rank == 0 else logging.NullHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def tool_figures(metrics: Mapping[str, float], tools: MultiTurn) -> list[str]:
+    """Return what a step's line says of its tool calls, which is nothing in a job without tools."""
+    calls = metrics.get("agent/tool_calls")
+    has_tools = tools.tool_config_path or tools.function_tool_path or tools.mcp_config_path
+    if calls is None or not (calls or has_tools):
+        return []
+    failed = sum(metrics[f"agent/{name}"] for name in FAILED_CALLS)
+    return [
+        f"tool calls {calls:,.0f}",
+        f"failed {failed:,.0f}",
+        f"in tools {metrics['timing_s/agent_loop/tool_calls/mean']:.1f} s/episode",
+    ]

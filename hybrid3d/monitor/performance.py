@@ -9,6 +9,7 @@ from itertools import pairwise
 import psutil
 import torch
 
+from hybrid3d import progress
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.job.role import Role
 from hybrid3d.monitor.boards import Span
@@ -49,6 +50,7 @@ class Timer:
         start, wall_clock = time.perf_counter(), time.time()
         if not self._seconds:
             self._start, self._peaks = start, {}
+            progress.steps.start_clock()
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
         with self._world.watchdog.watching(phase):

@@ -10,6 +10,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
+from hybrid3d import progress
+
 # The mode says what counts as progress. In "beats", only calls of `beat` do. In "activity", so does
 # any change in a followed thread's stack or I/O counters. In "waiting", the rank is never stuck.
 Mode = Literal["beats", "activity", "waiting"]
@@ -46,7 +48,7 @@ class Watchdog:
     def watching(self, phase: str) -> Iterator[None]:
         """Enter `phase`, in which the rank counts as stuck if `beat` is not called in time."""
         self.phase = phase
-        with self._in_mode("beats"):
+        with self._in_mode("beats"), progress.phase(phase):
             yield
 
     @contextmanager
@@ -56,7 +58,7 @@ class Watchdog:
         This is for code that cannot call `beat`, such as a library's startup or a write to disk.
         """
         self.phase = phase or self.phase
-        with self._in_mode("activity"):
+        with self._in_mode("activity"), progress.phase(self.phase):
             yield
 
     @contextmanager

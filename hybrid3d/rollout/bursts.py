@@ -41,12 +41,19 @@ class BurstScheduler(AsyncScheduler):
         self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)
         self.set_burst(1)
         self.preemptions = 0
+        self._sampled_tokens = 0  # including those that a burst samples past a stop token
         self._admit_threshold = 0  # Waiting requests start once at most this many are running.
         self._admitted_all = False  # in the last pass
         self.before_freeing: Callable[[str, Sequence[list[int]], int], None] | None = None
 
     def set_burst(self, steps: int) -> None:
         self.num_lookahead_tokens = steps - 1  # vLLM reserves KV cache for these tokens.
+
+    def take_sampled_tokens(self) -> int:
+        """Return the number of tokens that have been sampled since the last call."""
+        count = self._sampled_tokens
+        self._sampled_tokens = 0
+        return count
 
     def schedule(self, *arguments: Any) -> Any:
         prefilling = any(request.is_prefill_chunk for request in self.running)
@@ -135,6 +142,7 @@ class BurstScheduler(AsyncScheduler):
             self.before_freeing(request.request_id, blocks, tokens_fed)
 
     def update_from_output(self, step: Any, output: Any) -> Any:
+        self._sampled_tokens += sum(map(len, output.sampled_token_ids))
         if output.logprobs is not None:
             rows = zip(
                 output.req_ids, output.sampled_token_ids, output.logprobs.logprobs, strict=True

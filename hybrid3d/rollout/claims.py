@@ -40,7 +40,12 @@ class Claims:
             order = sorted(indices[:dealt], key=lambda index: groups[index] % replicas)
             self.first = order[dealt * replica // replicas : dealt * (replica + 1) // replicas]
             self._rest = _runs(indices[dealt:], groups)
-        self._add, self.exhausted = add_to_counter, not self._rest
+        self._add = add_to_counter
+        self.unclaimed = len(self._rest)  # groups, when this replica last claimed some
+
+    @property
+    def exhausted(self) -> bool:
+        return self.unclaimed == 0
 
     def claim(self, room: int) -> list[int]:
         """Claim about `room` more trajectories, never splitting a group, and return their indices.
@@ -51,7 +56,7 @@ class Claims:
             return []
         count = -(-room // len(self._rest[-1]))
         end = self._add(count)
-        self.exhausted = end >= len(self._rest)
+        self.unclaimed = max(0, len(self._rest) - end)
         return [index for members in self._rest[end - count : end] for index in members]
 
 
@@ -79,7 +84,10 @@ class Tally:
         self, groups: Iterable[int], quota: Quota, add_to_counter: Callable[[str, int], int]
     ) -> None:
         """Start counting towards `quota`. `groups` gives each unfinished trajectory's group."""
-        self._unfinished, self._quota, self._add = Counter(groups), quota, add_to_counter
+        self._unfinished = Counter(groups)
+        self._add = add_to_counter
+        self.quota = quota
+        self.whole = 0  # the job's finished groups, when this replica last asked
 
     def has_enough(self, ended: list[int]) -> bool:
         """Record newly finished trajectories, and return whether the job's quota is now met.
@@ -87,6 +95,7 @@ class Tally:
         `ended` gives the group of each trajectory that has just finished on this replica.
         """
         self._unfinished.subtract(ended)
-        whole, (wanted, due) = {g for g in ended if not self._unfinished[g]}, self._quota
+        whole, (wanted, due) = {g for g in ended if not self._unfinished[g]}, self.quota
         all_due = not due or self._add("due", len(whole.intersection(due))) == len(due)
-        return self._add("whole", len(whole)) >= wanted and all_due
+        self.whole = self._add("whole", len(whole))
+        return self.whole >= wanted and all_due

@@ -12,6 +12,7 @@ from vllm import SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
+from hybrid3d import progress
 from hybrid3d.batch.trajectory import NO_TOKENS, Tokens, Trajectory
 from hybrid3d.models.shards import generation_shards
 from hybrid3d.rollout import bursts, vllm_private
@@ -47,6 +48,7 @@ class Engine:
             str, int
         ] = {}  # the tokens searched so far, for those with stop strings
         self._temperature, self._version, self._peak_usage = 1.0, 0, 0.0
+        self._sampled_tokens = 0
 
     @contextmanager
     def generating(self, temperature: float, version: int) -> Iterator[None]:
@@ -71,6 +73,10 @@ class Engine:
     @property
     def unfinished(self) -> int:
         return len(self._active)
+
+    def count_sampled_tokens(self) -> int:
+        """Return the number of tokens that vLLM has sampled so far. Any thread may call this."""
+        return self._sampled_tokens
 
     def room(self) -> int:
         """Return how many more trajectories should be submitted to vLLM now.
@@ -110,6 +116,7 @@ class Engine:
     def step(self) -> list[Trajectory]:
         """Make one pass of vLLM's scheduler, and return the trajectories that ended in it."""
         outputs, ended = self.vllm.step(), []
+        self._sampled_tokens += self.internals.scheduler.take_sampled_tokens()
         self._world.watchdog.beat()
         self._peak_usage = max(self._peak_usage, self.internals.cache_usage())
         for output in outputs:
@@ -231,6 +238,7 @@ class Engine:
             adapters = make_adapters(model.lora, generation_shards(model, share), weights)
         self._memory = vllm_private.Memory(weights, cache, self._routing, sizes, {}, adapters)
         with (
+            progress.phase("compiling and warming up vLLM"),
             self.settings.arguments(len(cache)) as arguments,
             vllm_private.starting_on(self._memory),
         ):

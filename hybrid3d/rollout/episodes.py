@@ -49,6 +49,10 @@ class Episodes:
         if self._runner:
             self._runner.cancel(slot)
 
+    def count_waiting(self) -> int:
+        """Count the running episodes that have no turn in the engine. Any thread may call this."""
+        return sum(not self._turns.get(slot) for slot in list(self.running))
+
     def advance(
         self, ended: list[Trajectory], slots: Sequence[Trajectory], busy: bool
     ) -> list[Trajectory]:

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from hybrid3d import progress
 from hybrid3d.agents.runner import Runner
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.rollout.claims import Claims, Quota, Tally
 from hybrid3d.rollout.episodes import Episodes
+from hybrid3d.rollout.status import generation_details, responses_unit
 
 if TYPE_CHECKING:
     from hybrid3d.rollout.engine import Engine
@@ -64,16 +66,21 @@ class Replicas:
         """
         lengths_before = [each.length for each in trajectories]
         prompts_before = [each.prompt for each in trajectories]
-        with self.switch, self.engine.generating(temperature, version):
-            own, last = self._generate(trajectories, version, on_finished, quota)
+        with (
+            self.switch,
+            self.engine.generating(temperature, version),
+            progress.phase("gen", responses_unit(self._layout.replicas)) as shown,
+        ):
+            own, last = self._generate(trajectories, version, on_finished, quota, shown)
         on_finished(last)
         finished = time.perf_counter()
-        everyone = self._world.gather({index: each.progress for each, index in own.items()})
+        with progress.phase(progress.OTHER_RANKS):
+            everyone = self._world.gather({index: each.progress for each, index in own.items()})
         self._waited += time.perf_counter() - finished
         for owner, share in enumerate(everyone):
-            for index, progress in share.items():
+            for index, reached in share.items():
                 each = trajectories[index]
-                each.progress, each.owner = progress, owner
+                each.progress, each.owner = reached, owner
                 each.routing = each.routing if each in own else None
                 self._tokens[self.replica_of(each)] += each.length - lengths_before[index]
         if any(prompt.agent for prompt in prompts_before):
@@ -109,6 +116,7 @@ class Replicas:
         version: int,
         on_finished: Callable[[list[Trajectory]], None],
         quota: Quota | None,
+        shown: progress.Phase,
     ) -> tuple[dict[Trajectory, int], list[Trajectory]]:
         """Feed this replica's engine until all trajectories finish or the quota is met.
 
@@ -124,6 +132,9 @@ class Replicas:
         held: list[Trajectory] = []
         episodes = self.episodes
         episodes.running.clear()
+        shown.details = generation_details(
+            shown, engine.count_sampled_tokens, claims, tally, episodes
+        )
         while new or engine.unfinished or episodes.running:
             for index in new:
                 each = trajectories[index]
@@ -135,11 +146,13 @@ class Replicas:
                 else:
                     engine.submit(each)
                 started += 1
+            shown.total = started
             in_tail = (
                 claims.exhausted and max(engine.unfinished, len(episodes.running)) <= TAIL * started
             )
             busy = bool(engine.unfinished) or engine.serve_others()
             ended = episodes.advance(engine.step() if engine.unfinished else [], trajectories, busy)
+            shown.done += len(ended)
             for each in ended:
                 if each not in own:
                     each.drop_tokens()

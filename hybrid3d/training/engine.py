@@ -13,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
+from hybrid3d import progress
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.checkpoint.weights import open_weights
@@ -56,7 +57,17 @@ class MegatronEngine:
 
     def __init__(self, role: Role, dtype: torch.dtype, world: World, fallbacks: Fallbacks) -> None:
         self.role, self.dtype, self.world, self.fallbacks = role, dtype, world, fallbacks
-        self._config = transformer_config(role, dtype)
+        with progress.phase(f"loading the {role.name}"):
+            self._load()
+        with progress.phase(f"compiling and warming up the {role.name}"):
+            self.warm_up()
+        torch.cuda.empty_cache()  # else the next model may settle in, and pin, our freed gradients
+
+    def _load(self) -> None:
+        """Build the model, and read its weights."""
+        role = self.role
+        world = self.world
+        self._config = transformer_config(role, self.dtype)
         with self._groups():
             model_parallel_cuda_manual_seed(0)  # Megatron needs it; nothing here is random
             self._strategy = STRATEGIES[role.strategy](role, self._config, world)
@@ -72,8 +83,6 @@ class MegatronEngine:
         self._loaded_adapters = self._adapters_on_host() if role.adapter_init.folder else {}
         self._prepare()
         self._offload = Offload(self._strategy.owners if role.offloaded else [], world.device)
-        self.warm_up()
-        torch.cuda.empty_cache()  # else the next model may settle in, and pin, our freed gradients
 
     def forward(self, batch: Batch) -> Tensor:
         with self._weights_for_forward(), torch.no_grad():
@@ -176,11 +185,15 @@ class MegatronEngine:
         self, files: TensorFiles, wanted: Callable[[str], bool], optional: Container[str] = ()
     ) -> None:
         """Load the parameters whose names are `wanted`. The files may lack `optional` tensors."""
-        for parameter, param_shard in self.param_shards.items():
-            self.world.watchdog.beat()
-            for region, offset in param_shard.pieces if wanted(param_shard.name) else ():
-                if files.has(region) or region.name not in optional:
-                    files.read_into(region, parameter.data.view(-1)[offset : offset + region.size])
+        with progress.phase(unit="tensors", total=len(self.param_shards)) as shown:
+            for parameter, param_shard in shown.counting(self.param_shards.items()):
+                self.world.watchdog.beat()
+                if not wanted(param_shard.name):
+                    continue
+                for region, offset in param_shard.pieces:
+                    if files.has(region) or region.name not in optional:
+                        target = parameter.data.view(-1)[offset : offset + region.size]
+                        files.read_into(region, target)
 
     def _read_constants(self, files: TensorFiles) -> None:
         for name, constant in self.constants.items():
@@ -242,15 +255,17 @@ class MegatronEngine:
         self._config.variable_seq_lengths = len(set(planned.lengths)) > 1
         queues = [iter(batches) for _ in self._stages]
         try:
-            get_forward_backward_func()(
-                forward_step_func=forward_step,
-                data_iterator=queues,
-                model=self._strategy.wrapped,
-                num_microbatches=len(batches),
-                seq_length=planned.lengths[0] // self.role.layout.cp,
-                micro_batch_size=1,
-                forward_only=loss is None,
-            )
+            with progress.phase(unit="micro-batches", total=len(batches)) as shown:
+                queues[-1] = shown.counting(batches)
+                get_forward_backward_func()(
+                    forward_step_func=forward_step,
+                    data_iterator=queues,
+                    model=self._strategy.wrapped,
+                    num_microbatches=len(batches),
+                    seq_length=planned.lengths[0] // self.role.layout.cp,
+                    micro_batch_size=1,
+                    forward_only=loss is None,
+                )
         finally:
             for stage in self._stages:
                 stage.forget_batch()
@@ -311,7 +326,11 @@ class TrainableEngine(MegatronEngine):
         `files` has the keys weight, exp_avg and exp_avg_sq. `updates` is Adam's step count.
         """
         self.finish_param_sync()
-        with self._weights_on_device(changed=True), self.optimizer.on_device():
+        with (
+            progress.phase(f"loading the {self.role.name}'s checkpoint"),
+            self._weights_on_device(changed=True),
+            self.optimizer.on_device(),
+        ):
             self._read(files["weight"], self.role.trains)
             self._read_constants(files["weight"])
             for _, region, tensors in self._optimizer_pieces():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from hybrid3d import progress
 from hybrid3d.batch.aggregation import aggregation_weights
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
@@ -69,6 +70,7 @@ class Learner:
     ) -> None:
         self.engine, self.settings, self._data = engine, settings, config.data
         self._total_steps = total_steps
+        self._planned = 1  # mini-batches in a step; SFT, which never splits its batch, has one
         self.steps_done = 0  # moves the learning rate's schedule
         self._skipped = 0  # updates in a row
         self.updates_applied = 0  # since this process started
@@ -80,7 +82,9 @@ class Learner:
         return self._skipped > 0 and self.updates_applied == 0
 
     def mini_batches(self, batch: Batch, step: int) -> list[list[int]]:
-        return split_into_mini_batches(batch, self.settings, [self._data.seed, step])
+        mini_batches = split_into_mini_batches(batch, self.settings, [self._data.seed, step])
+        self._planned = len(mini_batches)
+        return mini_batches
 
     def weights(self, batch: Batch, mode: str | None = None) -> Tensor:
         """Return each token's weight in the batch's loss, under `mode` or else `loss_agg_mode`."""
@@ -107,8 +111,9 @@ class Learner:
         name, logged = self.engine.role.name, defaultdict(list)
         lr = learning_rate(self.settings.optim, self.steps_done, self._total_steps)
         self.flops.clear()
-        with self.engine.updating():
-            for mini in mini_batches:
+        with self.engine.updating(), progress.phase(unit="mini-batches") as shown:
+            for mini in shown.counting(mini_batches):
+                shown.total = self._planned  # A generator splits its batch only when it is read.
                 outputs = self.engine.backward(mini, lambda *inputs: objective(*inputs).loss.sum())
                 if before_step:
                     before_step(mini, outputs)
