@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+from hybrid3d import screen
 from hybrid3d.config import Config
 from hybrid3d.errors import InputError, Restart
 from hybrid3d.parallel_state.devices import hide_gpus_if_asked
@@ -117,6 +118,7 @@ def _run_once(
         finally:
             for process in processes:
                 kill_group(process)
+            screen.erase()  # A rank that was killed has left its progress bars.
 
 
 def _report_exit(rank: int, status: int, alone: bool) -> int:

@@ -10,6 +10,7 @@ import threading
 from contextlib import suppress
 from typing import Self, TextIO
 
+from hybrid3d import screen
 from hybrid3d.masking import mask
 
 CHUNK_BYTES = 2**16
@@ -27,6 +28,7 @@ class Relay:
         stream = sys.__stderr__ if to_stderr else sys.__stdout__
         # In a process that began without the stream, its number may be that of any file.
         self._target = stream.fileno() if stream else None
+        self._erase = screen.ERASE if screen.can_draw_on(stream) else ""  # any progress bars
         source, sink = os.pipe()
         self.pipe: TextIO = os.fdopen(sink, "w")
         self._thread = threading.Thread(target=self._copy, args=[source], daemon=True)
@@ -56,7 +58,9 @@ class Relay:
         os.close(source)
 
     def _write(self, lines: bytes) -> None:
-        text = mask(lines.decode(errors="surrogateescape"))
+        if not lines:
+            return
+        text = self._erase + mask(lines.decode(errors="surrogateescape"))
         rest = text.encode(errors="surrogateescape")
         with suppress(OSError):
             while rest and self._target is not None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TextIO
 
+from hybrid3d import screen
 from hybrid3d.masking import mask
 
 # C0 and C1 controls but tab and newline, changes of writing direction, and what XML cannot hold.
@@ -33,6 +34,7 @@ class _GuardedStream:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._write: Callable[[str], int] = stream.write
+        self._write_unhooked = stream.write
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -53,6 +55,8 @@ class _GuardedStream:
         self._attempt(self._stream.flush)
 
     def _write_masked(self, write: Callable[[str], int], text: str) -> int:
+        if text and screen.can_draw_on(self._stream):  # Some rank may have drawn its progress.
+            self._attempt(partial(self._write_unhooked, screen.ERASE))
         # Libraries write bytes to see whether a stream refuses them.
         self._attempt(partial(write, mask(text) if isinstance(text, str) else text))
         return len(text)
