@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hybrid3d import __version__
+from hybrid3d import __version__, display
 from hybrid3d.errors import InputError, exit_on_error
 from hybrid3d.parallel_state.cluster import CARDS
 from hybrid3d.terminal import printable
@@ -27,8 +27,9 @@ def _train(options: argparse.Namespace) -> int:
     if under_launcher():
         import_module(module).main(options.settings)
     config = load_config(options.settings, program=SFT if options.sft else TRAINING)
-    ranks = local_ranks(config)
-    plan_job(config, Place(0, ranks, 0, ranks), [])  # refuse a bad config before any rank starts
+    with display.showing("planning the job", wanted="console" in config.trainer.logger):
+        ranks = local_ranks(config)
+        plan_job(config, Place(0, ranks, 0, ranks), [])  # refuse a bad config before a rank starts
     return launch(module, options.settings, ranks)
 
 
@@ -51,8 +52,9 @@ def _evaluate(options: argparse.Namespace, folder: Path | None) -> int:
     if under_launcher():
         evaluate.main(options.settings, checkpoint, options.json)
     config = evaluate.load(options.settings, checkpoint, [])
-    ranks = local_ranks(config)
-    evaluate.plan(config, Place(0, ranks, 0, ranks), [])  # refuse bad input early
+    with display.showing("planning the job"):
+        ranks = local_ranks(config)
+        evaluate.plan(config, Place(0, ranks, 0, ranks), [])  # refuse bad input early
     flags = [f"--checkpoint={checkpoint}"] * bool(checkpoint) + ["--json"] * options.json
     return launch("hybrid3d", ["eval", *flags, *options.settings], ranks)
 
@@ -103,6 +105,7 @@ def _doctor(options: argparse.Namespace) -> int:
     return launch("hybrid3d.doctor", [], local_ranks(load_config(options.settings)))
 
 
+@display.showing("exporting")
 def _export(options: argparse.Namespace) -> int:
     from hybrid3d.checkpoint.export import export
     from hybrid3d.runs.best import best_checkpoint
@@ -116,6 +119,7 @@ def _export(options: argparse.Namespace) -> int:
     return 0
 
 
+@display.showing("preparing the data")
 def _data(options: argparse.Namespace) -> int:
     from hybrid3d.data.gsm8k import write_gsm8k
 

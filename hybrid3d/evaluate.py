@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from hybrid3d import display
 from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import evaluation
 from hybrid3d.errors import InputError, RunError, StepError
@@ -94,6 +95,7 @@ def _print_metrics(metrics: dict[str, float], as_json: bool, out: TextIO) -> Non
     metrics = dict(sorted(metrics.items(), key=lambda item: "val-aux/" in item[0]))
     width = max(map(len, metrics), default=0)
     table = "\n".join(printable(f"{name:<{width}}  {value:.4f}") for name, value in metrics.items())
+    display.stop()  # `out` may be the terminal that has the bars.
     try:
         print(json.dumps(without_nan(metrics)) if as_json else table, file=out, flush=True)
     except OSError as error:

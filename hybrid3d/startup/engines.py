@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hybrid3d import progress
 from hybrid3d.job.job import Job
 from hybrid3d.models.lora import is_adapter
 from hybrid3d.models.pieces import Region
@@ -54,13 +55,15 @@ def load_for_generation(
     if role := job.roles.get("reward_model"):
         frozen[role.name] = MegatronEngine(role, dtype, world, job.fallbacks)
     weights = {}
-    for shard in generation_shards(model, job.generation.share(world.rank)):
-        weights[shard.name] = torch.zeros(shard.shape, dtype=dtype, device=world.device)
-        source = adapters if adapters and is_adapter(shard.name) else files
-        for region, at in shard.pieces:
-            if source is files or source.has(region):  # PEFT has no B for a module without an A.
-                source.read_into(region, weights[shard.name].view(-1)[at : at + region.size])
-        world.watchdog.beat()
+    shards = list(generation_shards(model, job.generation.share(world.rank)))
+    with progress.phase("loading the model", "tensors", len(shards)) as shown:
+        for shard in shown.counting(shards):
+            weights[shard.name] = torch.zeros(shard.shape, dtype=dtype, device=world.device)
+            source = adapters if adapters and is_adapter(shard.name) else files
+            for region, at in shard.pieces:
+                if source is files or source.has(region):  # PEFT has no B for a module with no A.
+                    source.read_into(region, weights[shard.name].view(-1)[at : at + region.size])
+            world.watchdog.beat()
     for name, shape in model.constants().items():
         weights[name] = torch.empty(shape, device=world.device)
         files.read_into(Region.whole(name, shape), weights[name])

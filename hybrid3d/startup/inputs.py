@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from hybrid3d import progress
 from hybrid3d.agents.runner import Runner
 from hybrid3d.chat.files import actors_chat_format, load_chat_format
 from hybrid3d.chat.format import ChatFormat
@@ -66,7 +67,7 @@ def _load_agents(job: Job, world: World, resources: ExitStack, chat: ChatFormat)
     runner, problem = None, ""
     if world.rank in (ranks[0] for ranks in job.generation.groups()):
         try:
-            with world.watchdog.waiting():
+            with world.watchdog.waiting(), progress.phase("loading the agents and tools"):
                 runner = Runner(job.config, chat, job.actor.model.vocab_size)
             resources.callback(runner.close)
         except InputError as error:

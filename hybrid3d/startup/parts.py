@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hybrid3d import progress
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.checkpoint.format import KINDS, Adapters, Summary, checkpoint_files, read_summary
 from hybrid3d.checkpoint.weights import MergedFiles, describe_adapters
@@ -170,7 +171,7 @@ def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool | None:
 def _inputs(
     job: Job, world: World, pool: RewardPool | None, resources: ExitStack, trains: bool
 ) -> Inputs:
-    with world.watchdog.waiting():
+    with world.watchdog.waiting(), progress.phase("importing the reward function"):
         if pool:
             pool.wait_until_ready()
     return read_inputs(job, world, resources, trains)
@@ -179,8 +180,9 @@ def _inputs(
 def _import(module: str, world: World) -> Any:
     """Import `startup.models` or `startup.engines`, which is slow, and return it."""
     log.info("loading the models" + " and starting vLLM" * (module == "engines"))
-    import_libraries(world.device.type == "cuda")
-    return import_module(f"hybrid3d.startup.{module}")
+    with progress.phase("importing the engines"):
+        import_libraries(world.device.type == "cuda")
+        return import_module(f"hybrid3d.startup.{module}")
 
 
 def _scorer(job: Job, world: World, pool: RewardPool, inputs: Inputs, engines: "Engines") -> Scorer:

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from hybrid3d import display, progress
 from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import OWN_LOOP
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
@@ -75,7 +76,7 @@ def run_rank(
     faulthandler.enable(sys.__stderr__ or 2)  # the stacks, if a library aborts the process
     status = 1
     try:
-        with exit_on_error(patience_s=10 * (place.rank > 0)):
+        with exit_on_error(patience_s=10 * (place.rank > 0)), progress.phase():
             job, world = _start(place, load, plan)
             with _restarting_after_failed_collectives(job.fallbacks, world):
                 status = work(job, world) or 0
@@ -98,11 +99,13 @@ def start_in_users_process(arguments: Sequence[str]) -> tuple[Job, "World"]:
     """
     place = find_place()
     send_logs_to_console(place.rank)
-    return _start(place, partial(load_config, arguments, program=OWN_LOOP), plan_job)
+    with progress.phase("start"):
+        return _start(place, partial(load_config, arguments, program=OWN_LOOP), plan_job)
 
 
 def _exit(status: int) -> NoReturn:
     """End the process at once, as tearing down NCCL would wait for ranks that may be gone."""
+    display.stop()
     for stream in sys.stdout, sys.stderr:
         with suppress(OSError):
             stream.flush()
@@ -113,9 +116,12 @@ def _start(place: Place, load: Loader, plan: Planner) -> tuple[Job, "World"]:
     notices = prepare_environment(place)
     config = load(notices)
     _check_place(config, place)
+    if place.rank == 0 and "console" in config.trainer.logger:
+        display.start()
     timeout = config.actor_rollout_ref.nccl_timeout
     read = partial(read_model, find=partial(shared_model_folder, place, timeout))
-    job = plan(config, place, notices, read)
+    with progress.phase("planning the job"):
+        job = plan(config, place, notices, read)
     for notice in notices + job.notices():
         log.warning(notice)
     if job.fallbacks.counts["failed_collective"]:
@@ -126,7 +132,8 @@ def _start(place: Place, load: Loader, plan: Planner) -> tuple[Job, "World"]:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", connections)
 
     if not _joined:  # a user's process may try again after bad input
-        _joined.append(_join(job, place))
+        with progress.phase("importing torch and meeting the ranks"):
+            _joined.append(_join(job, place))
     world = _joined[0]
     if not world.agrees_on(job.fallbacks.counts):
         # A network file system may just be slow to show a new file.
