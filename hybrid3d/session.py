@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from hybrid3d import progress
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.batch.trajectory import Group, Trajectory
@@ -94,6 +95,8 @@ class Session:
         self.saver = Saver(world, config.actor.checkpoint.async_save, keep, parts.chat.write_files)
 
         self.step = loaded.step if loaded else 0  # the number of finished steps
+        if self.learners and not config.trainer.val_only:
+            progress.steps.plan(self.step, self.total_steps)
         # A run may have resumed from a checkpoint that its own folder does not have.
         saved = world.broadcast_from_rank0(lambda: checkpoints(root(config.trainer)))
         self._saved_step = self.step if self.step in saved else None
@@ -224,6 +227,7 @@ class Session:
     def finish_step(self) -> None:
         """Count a step as finished, so that a checkpoint resumes after its prompts."""
         self.step += 1
+        progress.steps.finish_one()
         self._remember_the_step()
 
     def skip_step(self) -> None:
@@ -232,6 +236,7 @@ class Session:
         Until a later step is finished, checkpoints stay before it, so a resumed run tries it again.
         """
         self.step += 1
+        progress.steps.finish_one()
 
     def _remember_the_step(self) -> None:
         groups = self.collector.pending if self.config.generates else []

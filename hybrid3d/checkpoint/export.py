@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from hybrid3d import progress
 from hybrid3d.chat.files import complete_stop_tokens
 from hybrid3d.chat.tokenizer import correct_tokenizer_class
 from hybrid3d.checkpoint.format import (
@@ -48,7 +49,7 @@ def export(checkpoint: Path, target: Path, merge: bool = False, base: str | None
     """
     if checkpoint.name == "actor":
         checkpoint = checkpoint.parent
-    with reading(checkpoint):
+    with reading(checkpoint), progress.phase("exporting"):
         _export(checkpoint, target, merge, base)
 
 
@@ -127,8 +128,9 @@ def _write_model(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapters
     count = len(groups) + len(untrained)
     stems = [f"model-{n:05}-of-{count:05}" for n in range(1, count + 1)] if count > 1 else ["model"]
     paths = [folder / f"{stem}.safetensors" for stem in stems]
-    for group, path in zip(groups, paths, strict=False):
-        write_tensors(dict(_assembled(model, group, files, dtype)), path)
+    with progress.phase(unit="tensors", total=sum(map(len, groups))) as shown:
+        for group, path in zip(groups, paths, strict=False):
+            write_tensors(dict(shown.counting(_assembled(model, group, files, dtype))), path)
     for written, path in zip(untrained, paths[len(groups) :], strict=True):
         written.rename(path)
     if count > 1:

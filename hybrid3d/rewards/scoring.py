@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from hybrid3d import progress
 from hybrid3d.batch.trajectory import Reward, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import AGENT_FUNCTION
@@ -119,7 +120,7 @@ class Scorer:
             return
         # The reward model goes first, so that the reward function's calls run meanwhile.
         learned = self._model.score(unscored) if self._model else [None] * len(unscored)
-        with self._world.watchdog.waiting():
+        with self._world.watchdog.waiting(), progress.phase("reward"):
             rules = self._rule(unscored) if self._has_rule else [Reward(0.0)] * len(unscored)
         for trajectory, rule, score in zip(unscored, rules, learned, strict=True):
             trajectory.reward = self._combine(rule, score, trajectory.response_length)
@@ -174,7 +175,9 @@ class Scorer:
         except RunError as error:
             own = str(error)
         found: dict[int, Reward] = {}
-        for share in self._world.gather(own):
+        with progress.phase(progress.OTHER_RANKS):
+            shares = self._world.gather(own)
+        for share in shares:
             if isinstance(share, str):
                 raise StepError(share)
             found |= share
@@ -197,14 +200,18 @@ class Scorer:
     def _own_rewards(self, trajectories: Sequence[Trajectory]) -> dict[int, Reward]:
         own = {i: each for i, each in enumerate(trajectories) if each.owner == self._world.rank}
         if not self._pool.batch_form:
-            return {index: self._wait(self._calls[each], 1)[0] for index, each in own.items()}
+            calls = {index: self._calls[each] for index, each in own.items()}
+            unit = "calls" if self._world.size == 1 else f"calls on 1 of {self._world.size} ranks"
+            with progress.awaiting(calls.values(), unit):
+                return {index: self._wait(call, 1)[0] for index, call in calls.items()}
         # A function of the batch form may compare responses, so one call on rank 0 gets them all.
         shares = self._world.gather_on_rank0({i: (t.text, t.extra_fields) for i, t in own.items()})
         if not (texts := {index: text for share in shares for index, text in share.items()}):
             return {}
         rows = (self._arguments(each, *texts[index]) for index, each in enumerate(trajectories))
         call = self._pool.submit("a batch", *map(list, zip(*rows, strict=True)))
-        return dict(enumerate(self._wait(call, len(trajectories))))
+        with progress.awaiting([call], "calls"):
+            return dict(enumerate(self._wait(call, len(trajectories))))
 
     def _wait(self, call: "Future[Any]", responses: int) -> list[Reward]:
         """Return the rewards of a call's responses, with stand-ins for those that have none."""
