@@ -11,14 +11,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tqdm import tqdm
-
+from hybrid3d import progress
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.dump import dump_config, dump_config_with_literals
 from hybrid3d.masking import mask, mask_data
 from hybrid3d.monitor.advice import Advice
 from hybrid3d.monitor.boards import Answer, Span, extend_timeline, open_boards
+from hybrid3d.monitor.console import tool_figures
 from hybrid3d.monitor.dumps import without_nan
 from hybrid3d.monitor.episodes import transcript
 from hybrid3d.monitor.validation import count_unscored, validation_problem
@@ -70,8 +70,6 @@ class Report:
         self._advice = Advice(config, world.device.type == "cuda")
         self.problem: str | None = None  # the first fault that must end the run
         self._console = self._active and "console" in config.trainer.logger
-        quiet = None if self._console else True
-        self._bar = tqdm(total=total_steps, initial=step, unit="step", disable=quiet, leave=False)
         self._folder, self._boards, self._start = root(config.trainer), [], step
         self._row: dict[str, Any] = {"step": None}  # the last line of metrics.jsonl
         self._row_start = 0
@@ -123,6 +121,8 @@ class Report:
         if self._console:
             shown = LINE if step > self._start else {}  # a resumed step has not run again
             parts = [form.format(metrics[name]) for name, form in shown.items() if name in metrics]
+            if shown:
+                parts += tool_figures(metrics, self._config.rollout.multi_turn)
             held_out = defaultdict(list)  # by what is measured, over the data sources
             for name, value in metrics.items():
                 if name.startswith("val-core/") and "/mean@" in name:
@@ -132,7 +132,7 @@ class Report:
             parts += [f"held-out {what} {fmean(values):.3f}" for what, values in held_out.items()]
             if unscored := count_unscored(metrics):
                 parts.append(f"({unscored} without a score, counted as wrong)")
-            self._bar.update(step - self._bar.n)
+            parts += progress.steps.time_left()
             log.info("  ".join([f"step {step}/{self._total}", *parts]))
 
     def timeline(self, spans_by_rank: list[list[Span]]) -> None:
@@ -174,7 +174,6 @@ class Report:
                 log.info(f"  {label} (step {step}, reward {answer.score:g}): {answer.text!r}")
 
     def close(self) -> None:
-        self._bar.close()
         for board in self._boards:
             with self.writing(f"to {type(board).__name__}"):
                 board.close()
