@@ -32,17 +32,18 @@ class Row(NamedTuple):
 
 def describe(phases: Sequence[progress.Phase]) -> list[Row]:
     """Return a row for the open phases, and one for the run's steps if it has any."""
-    titled = [each for each in phases if each.title] or [phases[0]]
-    titles = dict.fromkeys(each.title or "working" for each in titled)
-    parts = [" > ".join(titles)]
+    titled = [each for each in phases if each.title]
+    titles = dict.fromkeys(each.title for each in titled)  # A phase may be opened again within it.
+    parts = [" > ".join(titles) or "working"]
     for each in phases:
         parts += each.figures()
-    parts.append(f"for {progress.duration(titled[-1].seconds)}")
+    if titled:
+        parts.append(f"for {progress.duration(titled[-1].seconds)}")
     text = " ".join(printable(", ".join(parts)).split())
     measured = next((each for each in phases if each.total), phases[-1])
     rows = [Row(text, measured.done, measured.total or None)]
     steps = progress.steps
-    if steps.total:
+    if steps.total and steps.done <= steps.total:  # A user's own loop may go on for longer.
         parts = [f"{steps.done}/{steps.total} steps done", *steps.time_left()]
         rows.append(Row(", ".join(parts), steps.done, steps.total))
     return rows
