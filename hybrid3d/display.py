@@ -148,10 +148,10 @@ def stop() -> None:
 
 
 @contextmanager
-def showing(title: str, wanted: bool = True) -> Iterator[None]:
-    """Show one phase of a command that has no ranks yet, leaving its standard output alone."""
+def showing(title: str, wanted: bool = True, to_stderr: bool = True) -> Iterator[None]:
+    """Show progress during one phase of a command that has no ranks, or none yet."""
     if wanted:
-        start(to_stderr=True)
+        start(to_stderr)
     try:
         with progress.phase(title):
             yield
