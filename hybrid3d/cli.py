@@ -27,7 +27,8 @@ def _train(options: argparse.Namespace) -> int:
     if under_launcher():
         import_module(module).main(options.settings)
     config = load_config(options.settings, program=SFT if options.sft else TRAINING)
-    with display.showing("planning the job", wanted="console" in config.trainer.logger):
+    wanted = "console" in config.trainer.logger
+    with display.showing("planning the job", wanted, to_stderr=False):
         ranks = local_ranks(config)
         plan_job(config, Place(0, ranks, 0, ranks), [])  # refuse a bad config before a rank starts
     return launch(module, options.settings, ranks)
