@@ -1,51 +1,87 @@
 """Writes the report as one HTML file that needs no network."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from plotly.offline import get_plotlyjs
+
 from hybrid3d.errors import InputError
-from hybrid3d.report.charts import draw_charts
-from hybrid3d.report.findings import findings, without_findings
+from hybrid3d.monitor.excerpts import as_json
+from hybrid3d.report import charts, comparison
 from hybrid3d.report.run import Run
-from hybrid3d.report.samples import as_json, pick_groups
+from hybrid3d.report.samples import pick_samples
+from hybrid3d.report.verdict import Finding, Verdict, verdict_of
 from hybrid3d.terminal import printable
 
-SAMPLE_BYTES = 8 * 2**20  # over all runs
-# Each kind of dump, its key under `trainer`, and its share of those bytes.
-DUMPS = [("training", "rollout_data_dir", 0.75), ("validation", "validation_data_dir", 0.25)]
+SAMPLE_BYTES = 12 * 10**6  # over all runs
+SCRIPTS = "elements.js", "samples.js", "charts.js", "page.js"  # Each uses those before it.
 
 
 def write_report(folders: Sequence[Path], out: Path | None) -> int:
     """Write the page for these runs, print what looks wrong in them, and return status 0."""
     runs = [Run.read(folder) for folder in folders]
-    described = [_describe(run, SAMPLE_BYTES // len(runs)) for run in runs]
-    data = {"runs": described, **draw_charts(runs)}
-    page = Path(__file__).with_name("page.html").read_text("utf-8")
-    code = Path(__file__).with_name("page.js").read_text("utf-8")
-    scripts = f'<script type="application/json" id="data">{as_json(data)}</script>'
-    scripts += f"\n<script>{code}</script>"
+    verdicts = [verdict_of(run) for run in runs]
+    page = _html(_page_data(runs, verdicts))
     out = out.expanduser() if out else folders[0] / "report.html"
     try:
-        out.write_text(page.replace("<!-- scripts -->", scripts), "utf-8")
+        out.write_text(page, "utf-8")
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; see --out") from error
-    for run in described:
-        for text in run["findings"] or [run["without_findings"]]:
-            print(printable(f"{run['name']}: {text}"))
+    for run, verdict in zip(runs, verdicts, strict=True):
+        for line in verdict.lines():
+            print(printable(f"{run.folder}: {line}"))
     print(printable(f"wrote {out}"))
     return 0
 
 
-def _describe(run: Run, budget: int) -> dict[str, Any]:
-    groups = []
-    for kind, key, share in DUMPS:
-        if folder := run.dumps(key):
-            groups += pick_groups(folder, kind, int(share * budget), run.rows[-1]["step"])
+def _html(data: dict[str, Any]) -> str:
+    here = Path(__file__).parent
+    code = "\n".join((here / name).read_text("utf-8") for name in SCRIPTS)
+    scripts = [
+        f'<script type="application/json" id="data">{as_json(data)}</script>',
+        f"<script>{get_plotlyjs()}</script>",
+        f"<script>{code}</script>",
+    ]
+    return (here / "page.html").read_text("utf-8").replace("<!-- scripts -->", "\n".join(scripts))
+
+
+def _page_data(runs: Sequence[Run], verdicts: Sequence[Verdict]) -> dict[str, Any]:
+    budget = SAMPLE_BYTES // max(1, sum(run.has_responses for run in runs))
+    named = zip(comparison.run_names(runs), runs, verdicts, strict=True)
+    metrics = [each.metric for verdict in verdicts for each in verdict.findings if each.metric]
     return {
-        "name": str(run.folder),
-        "about": f"{run.config.model.path}, up to step {run.rows[-1]['step']}",
-        "findings": findings(run),
-        "without_findings": without_findings(run),
-        "groups": groups,
+        "runs": [_describe_run(name, run, verdict, budget) for name, run, verdict in named],
+        "scores": comparison.validation_scores(runs),
+        "differences": comparison.config_differences(runs),
+        "curves": charts.curves(runs, metrics),
+        "costs": charts.costs(runs),
+    }
+
+
+def _describe_run(name: str, run: Run, verdict: Verdict, budget: int) -> dict[str, Any]:
+    samples = None
+    if run.has_responses:
+        steps = [each.step for each in verdict.findings if each.step is not None]
+        samples = pick_samples(run, budget, steps)._asdict()
+    return {
+        "name": name,
+        "about": printable(f"{run.folder}: {run.config.model.path}, up to step {run.last_step}"),
+        "findings": [_describe_finding(each) for each in verdict.findings],
+        "summary": verdict.summary,
+        "checked": verdict.checked,
+        "unchecked": verdict.unchecked,
+        "samples": samples,
+    }
+
+
+def _describe_finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "title": finding.title,
+        "evidence": finding.evidence,
+        "advice": finding.advice,
+        "overrides": shlex.join(finding.overrides),  # as a shell needs them
+        "step": finding.step,
+        "metric": finding.metric,
     }

@@ -1,95 +1,108 @@
-"""Picks whole groups of responses from a run's dumps, without reading all of those."""
+"""Picks the steps and the groups that the page shows, from a run's dumps and its kept samples."""
 
 import json
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import groupby, islice
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
-import numpy as np
+from hybrid3d.monitor import excerpts
+from hybrid3d.monitor.excerpts import STEP_BYTES, GroupExcerpt, StepExcerpt, as_json
+from hybrid3d.monitor.kept_samples import Kind, kept_files
+from hybrid3d.monitor.selection import spread
+from hybrid3d.report.dump_file import read_dump
+from hybrid3d.report.run import Run
 
-MAX_STEPS, MAX_GROUP_LINES, MAX_CHARACTERS = 100, 64, 12_000
-GROUPS_PER_STEP = 64
-FIELDS = "score", "advantage", "finish_reason", "failure", "segment"
-NO_COMPONENTS = {*FIELDS, "step", "row", "num_turns"}
-
-Group = dict[str, Any]
+DUMP_KEYS: dict[Kind, str] = {"training": "rollout_data_dir", "validation": "validation_data_dir"}
+VALIDATION_SHARE = 0.25  # of the budget, if there are training samples too
+READ_PER_PAGE_BYTE = 200  # This bounds the time: 12 MB of samples come from 2.4 GB of dumps.
 
 
-def pick_groups(folder: Path, kind: str, budget: int, last_step: int) -> list[Group]:
-    """Return groups from evenly spaced steps, whose JSON has at most `budget` bytes.
+class Samples(NamedTuple):
+    steps: list[dict[str, Any]]  # each a `StepExcerpt` with its `kind` and `step`
+    steps_found: dict[Kind, int]  # how many steps have samples on disk
 
-    Dumps after `last_step` are an earlier run's.
+
+def pick_samples(run: Run, budget: int, wanted_steps: Sequence[int] = ()) -> Samples:
+    """Return excerpts whose JSON has at most `budget` bytes.
+
+    The last step and `wanted_steps` come first, and then evenly spaced ones.
     """
-    steps = sorted(int(path.stem) for path in folder.glob("*.jsonl") if path.stem.isdecimal())
-    steps = [step for step in steps if step <= last_step]
-    places = np.linspace(len(steps) - 1, 0, min(len(steps), MAX_STEPS)).round().astype(int)
-    groups, spent = list[Group](), 0
-    for done, step in enumerate((steps[place] for place in places), 1):
-        allowed = budget * done // len(places)  # A step may use what earlier ones have left.
-        with suppress(OSError), (folder / f"{step}.jsonl").open("rb") as file:
-            for lines in _spread_groups(file):
-                group = _shown(lines) | {"step": step, "kind": kind}
-                if spent + (size := len(as_json(group)) + 2) > (allowed if groups else budget):
-                    break
-                groups.append(group)
-                spent += size
-    return groups
+    training = _files(run, "training")
+    validation = _files(run, "validation")
+    share = int(VALIDATION_SHARE * budget) if training else budget
+    steps = _pick_steps(validation, "validation", share, wanted_steps)
+    steps += _pick_steps(training, "training", budget - len(as_json(steps)), wanted_steps)
+    steps.sort(key=lambda each: (each["kind"], -each["step"]))
+    return Samples(steps, {"training": len(training), "validation": len(validation)})
 
 
-def as_json(value: Any) -> str:
-    """Write ASCII JSON that can stand inside an HTML script element, whatever text it holds."""
-    return json.dumps(value, allow_nan=False).replace("<", "\\u003c")
+def _files(run: Run, kind: Kind) -> dict[int, Path]:
+    """Return each step's dump, or else its kept samples. Later steps' are an earlier run's."""
+    files = kept_files(run.folder, kind)
+    if folder := run.dumps(DUMP_KEYS[kind]):
+        files |= {int(path.stem): path for path in folder.glob("*.jsonl") if path.stem.isdecimal()}
+    return {step: path for step, path in files.items() if step <= run.last_step}
 
 
-def _records(file: BinaryIO) -> Iterator[dict[str, Any]]:
-    for line in file:
-        with suppress(ValueError):  # The first line after a seek is a part, and so may the last be.
-            if isinstance(record := json.loads(line, parse_constant=lambda _: None), dict):
-                yield record
+def _pick_steps(
+    files: dict[int, Path], kind: Kind, budget: int, wanted_steps: Sequence[int]
+) -> list[dict[str, Any]]:
+    if not files:
+        return []
+    steps = sorted(files)
+    nearest = [min(steps, key=lambda step: abs(step - wanted)) for wanted in wanted_steps]
+    order = dict.fromkeys([steps[-1], *nearest, *(steps[place] for place in spread(len(steps)))])
+    bytes_to_read = READ_PER_PAGE_BYTE * budget
+    picked: list[dict[str, Any]] = []
+    for done, step in enumerate(order):
+        try:
+            bytes_to_read -= files[step].stat().st_size
+            excerpt = _read_step(files[step], budget // (len(order) - done), budget)
+        except (OSError, ValueError):  # The run may have just thinned its samples out.
+            continue
+        shown = {"kind": kind, "step": step, **excerpt}
+        size = len(as_json(shown)) + 1
+        if size > budget and not picked:  # Some of the last step is better than nothing.
+            excess = size - budget
+            room = len(as_json(excerpt["groups"])) - excess - 1
+            shown["groups"] = excerpts.first_that_fit(excerpt["groups"], room)
+            return [shown] if shown["groups"] else []
+        if size > budget:
+            break
+        if excerpt["groups"]:
+            picked.append(shown)
+            budget -= size
+        if bytes_to_read < 0 and done > len(nearest):
+            break
+    return picked
 
 
-def _spread_groups(file: BinaryIO) -> Iterator[list[dict[str, Any]]]:
-    """Yield the lines of groups from all over a dump, in an order that is spread at any point."""
-    size, seen, bits = file.seek(0, 2), set(), GROUPS_PER_STEP.bit_length() - 1
-    for index in range(GROUPS_PER_STEP):
-        place = int(f"{index:0{bits}b}"[::-1], 2)  # Reversing the bits gives 0, 1/2, 1/4, 3/4, ...
-        file.seek(size * place // GROUPS_PER_STEP)
-        runs = groupby(_records(file), lambda record: str(record.get("uid")))
-        # After a seek, the first group may lack its start.
-        for uid, lines in islice(runs, bool(place), 1 + bool(place)):
-            if uid not in seen:
-                seen.add(uid)
-                yield list(islice(lines, MAX_GROUP_LINES))
+def _read_step(path: Path, share: int, budget: int) -> StepExcerpt:
+    if path.suffix == ".json":
+        kept: StepExcerpt = json.loads(path.read_bytes())
+        return _fill(kept, kept["groups"], share, budget)
+    with path.open("rb", buffering=2**20) as file:
+        counts, groups = read_dump(file)
+        return _fill(counts, groups, share, budget)
 
 
-def _cut(value: Any) -> str:
-    text, half = value if isinstance(value, str) else json.dumps(value), MAX_CHARACTERS // 2
-    if len(text) <= MAX_CHARACTERS:
-        return text
-    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters are left out]\n{text[-half:]}"
-
-
-def _shown(lines: list[dict[str, Any]]) -> Group:
-    first = lines[0]
-    return {
-        "source": _cut(first.get("data_source", "unknown")),
-        "input": _cut(first.get("input", "")),
-        "truth": _cut(first.get("gts")),
-        "responses": [_response(line) for line in lines],
-    }
-
-
-def _response(line: dict[str, Any]) -> dict[str, Any]:
-    turns = line.get("turns")  # Without agents, this may be a key of the user's reward.
-    if not (turns and isinstance(turns, list) and "segment" in line):
-        turns = [{"role": "assistant", "content": line.get("output") or ""}]
-    numbers = {
-        k: v for k, v in line.items() if isinstance(v, int | float) and k not in NO_COMPONENTS
-    }
-    return {name: line.get(name) for name in FIELDS} | {
-        "tokens": len(line.get("response_ids") or ()),
-        "components": numbers,
-        "turns": [[turn["role"], _cut(turn["content"])] for turn in turns],
-    }
+def _fill(
+    counts: StepExcerpt, groups: Iterable[GroupExcerpt], share: int, budget: int
+) -> StepExcerpt:
+    """Take all notable groups, even beyond the step's `share` of bytes, and others within it."""
+    notable = []
+    others = []
+    excerpt: StepExcerpt = {**counts, "groups": []}
+    overhead = len(as_json({"kind": "validation", "step": 10**9, **excerpt}))
+    room = share - overhead
+    for group in groups:
+        room -= len(as_json(group)) + 1
+        if group["why"]:
+            notable.append(group)
+        elif room >= 0:
+            others.append(group)
+        else:
+            break
+    size = min(max(share, STEP_BYTES), budget) - overhead
+    excerpt["groups"] = excerpts.shorten(notable, size) + others
+    return excerpt
