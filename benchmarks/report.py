@@ -93,12 +93,18 @@ def time_opening(file: Path, screenshot: Path | None) -> dict[str, float]:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1920, "height": 1080})
+        devtools = page.context.new_cdp_session(page)
+        devtools.send("Performance.enable")
         page.goto(file.as_uri())
         figures = {
             "opened_s": page.evaluate("performance.now()") / 1e3,
             "all_charts_s": page.evaluate(OPENED) / 1e3,
             "steps_shown": page.locator("#step option").count() - 1,
         }
+        metrics = devtools.send("Performance.getMetrics")["metrics"]
+        figures["all_charts_cpu_s"] = next(
+            m["value"] for m in metrics if m["name"] == "ProcessTime"
+        )
         if screenshot:
             page.screenshot(path=screenshot, full_page=True)
     return figures

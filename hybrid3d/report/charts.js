@@ -1,7 +1,8 @@
 // Draws the charts with plotly.js. The legends are plain HTML, which wraps and scrolls.
 
 const DASHES = ["", "2,3", "7,3", "9,3,2,3", "13,4", "9,3,2,3,2,3"];
-const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "cross", "star"];
+const GLYPHS = { "circle": "", "square": "■ ", "diamond": "◆ ", "triangle-up": "▲ ", "star": "★ " };
+const SYMBOLS = Object.keys(GLYPHS);
 const MAX_MARKERS = 30; // on one line
 const DOUBLE_CLICK_MS = 300;
 const RED = "#b91c1c";
@@ -29,7 +30,8 @@ function styleOf(line) {
 
 function lineTrace(line, index) {
   const { colour, dashes, symbol } = styleOf(line);
-  const hasMarkers = line.steps.length <= MAX_MARKERS || line.values.includes(null);
+  const hasGaps = line.values.includes(null); // A value between two gaps is only seen as a marker.
+  const hasMarkers = hasGaps || line.steps.length <= MAX_MARKERS || symbol !== "circle";
   return {
     meta: index,
     name: asPlotlyText(lineName(line)),
@@ -37,7 +39,7 @@ function lineTrace(line, index) {
     y: line.values,
     mode: hasMarkers ? "lines+markers" : "lines",
     line: { color: colour, width: 1.4, dash: dashes ? dashes.replace(/\d+/g, "$&px") : "solid" },
-    marker: { size: line.steps.length <= MAX_MARKERS ? 5 : 3, symbol },
+    marker: { size: hasGaps ? 3 : 5, symbol, maxdisplayed: hasGaps ? 0 : MAX_MARKERS },
     hovertemplate: "%{fullData.name}<br>step %{x}: %{y:.6~g}<extra></extra>",
   };
 }
@@ -88,12 +90,13 @@ function baseLayout() {
   };
 }
 
-function addLegendEntry(legend, text, { colour, dashes }) {
+function addLegendEntry(legend, text, { colour, dashes, symbol }) {
   const entry = add(legend, "button");
   const svg = entry.appendChild(document.createElementNS("http://www.w3.org/2000/svg", "svg"));
   const stroke = svg.appendChild(document.createElementNS(svg.namespaceURI, "path"));
   stroke.setAttribute("d", "M0 4H30");
   Object.assign(stroke.style, { stroke: colour, strokeWidth: 2, strokeDasharray: dashes });
+  add(entry, "span", GLYPHS[symbol]).style.color = colour;
   add(entry, "span", text);
   entry.setAttribute("aria-pressed", "true");
   return entry;
@@ -120,12 +123,28 @@ function openSamplesOnClick(plot, chart) {
   plot.on("plotly_doubleclick", () => clearTimeout(timer));
 }
 
+function describeLast(line) {
+  const step = line.steps.at(-1);
+  const last = `last ${number(line.values.at(-1))}`;
+  return step < report.runs[line.run].last_step ? `${last} at step ${step}` : last;
+}
+
+function valueAxis(chart) {
+  const isConstant = new Set(chart.lines.flatMap((line) => line.values)).size === 1;
+  return {
+    type: chart.logarithmic ? "log" : "linear",
+    rangemode: isConstant ? "tozero" : "normal", // Otherwise 1e-6 would lie between -1 and 1.
+    tickformat: ".6~g",
+    zeroline: false,
+    automargin: true,
+  };
+}
+
 function prepareLines(chart, plot, legend) {
   plot.style.height = "240px";
   chart.lines.forEach((line, index) => {
-    const last = line.values.at(-1);
-    const entry = addLegendEntry(legend, `${lineName(line)}, last ${number(last)}`, styleOf(line));
-    entry.classList.toggle("not-finite", last === null);
+    const entry = addLegendEntry(legend, `${lineName(line)}, ${describeLast(line)}`, styleOf(line));
+    entry.classList.toggle("not-finite", line.values.at(-1) === null);
     toggleOnClick(entry, plot, index);
   });
   const lastStep = Math.max(...chart.lines.map((line) => line.steps.at(-1)));
@@ -135,7 +154,7 @@ function prepareLines(chart, plot, legend) {
     margin: { l: 52, r: 14, t: 22, b: 36 },
     hoverdistance: -1, // Anywhere in the chart stands for the nearest point.
     xaxis: { title: { text: "step", standoff: 4 }, zeroline: false, dtick: lastStep < 8 ? 1 : undefined },
-    yaxis: { type: chart.logarithmic ? "log" : "linear", zeroline: false, exponentformat: "e" },
+    yaxis: valueAxis(chart),
     yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
   };
   return async () => {

@@ -14,7 +14,11 @@ const count = (value) => value.toLocaleString("en-US");
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 // JSON has no NaN, so null stands for any value that is not finite.
-const number = (value) => (value === null ? "NaN" : String(+Number(value).toPrecision(4)));
+function number(value) {
+  if (value === null) return "NaN";
+  const isLongWhole = Math.abs(value) >= 1e4 && Math.abs(value) < 1e9;
+  return String(isLongWhole ? Math.round(value) : +Number(value).toPrecision(4));
+}
 
 function add(parent, tag, text = "", className = "") {
   const element = Object.assign(document.createElement(tag), { textContent: text, className });

@@ -68,6 +68,7 @@ def _describe_run(name: str, run: Run, verdict: Verdict, budget: int) -> dict[st
     return {
         "name": name,
         "about": printable(f"{run.folder}: {run.config.model.path}, up to step {run.last_step}"),
+        "last_step": run.last_step,
         "findings": [_describe_finding(each) for each in verdict.findings],
         "summary": verdict.summary,
         "checked": verdict.checked,

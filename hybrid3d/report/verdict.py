@@ -37,7 +37,6 @@ def verdict_of(run: Run) -> Verdict:
         if text := rule(run):
             title, _, rest = text.replace(", though", ": though", 1).partition(": ")
             evidence, _, advice = rest.partition(". ")
-            evidence = f"{evidence[:1].upper()}{evidence[1:]}."
-            findings.append(Finding(kind, f"{title}.", evidence, advice))
+            findings.append(Finding(kind, f"{title}:", f"{evidence}.", advice))
     checked = [kind.replace("_", " ") for kind in kinds]
     return Verdict(findings, without_findings(run), checked, [])

@@ -143,9 +143,11 @@ def test_a_finding_is_marked_and_leads_to_its_samples(open_report, tmp_path, mon
 def test_sft_shows_its_nan_and_no_word_of_samples(open_report, tmp_path):
     losses = {1: 2, 2: 1.5, 3: None}
     rows = [{"step": step, "train/loss": loss} for step, loss in losses.items()]
+    rows[1]["val/loss"] = 1.75
     page = open_report(write_metrics(tmp_path / "run", rows))
     chart = chart_of(page, "Loss")
-    assert chart.locator(".legend").inner_text() == "train/loss, last NaN"
+    legend = chart.locator(".legend button").all_text_contents()
+    assert legend == ["train/loss, last NaN", "val/loss, last 1.75 at step 2"]
     page.mouse.move(*middle_of(chart.locator(".point").last))
     expect(chart.locator(".hovertext")).to_contain_text("step 3: NaN")
     assert "samples" not in page.inner_text("body").lower()
