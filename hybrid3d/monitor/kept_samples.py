@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -18,7 +18,9 @@ from hybrid3d.monitor import excerpts
 from hybrid3d.monitor.episodes import turns_of
 from hybrid3d.monitor.excerpts import STEP_BYTES, GroupExcerpt, Response, StepExcerpt
 from hybrid3d.monitor.selection import Outline, in_reading_order
-from hybrid3d.parallel_state.world import World
+
+if TYPE_CHECKING:  # `hybrid3d report` starts faster without torch.
+    from hybrid3d.parallel_state.world import World
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ def kept_files(run: Path, kind: Kind) -> dict[int, Path]:
 class SampleKeeper:
     """Writes `kept_samples/STEP.KIND.json` in a run's folder. A failure to write only warns."""
 
-    def __init__(self, run: Path, kind: Kind, decode: Decode, world: World) -> None:
+    def __init__(self, run: Path, kind: Kind, decode: Decode, world: "World") -> None:
         self._run = run
         self._kind = kind
         self._decode = decode
