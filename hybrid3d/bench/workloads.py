@@ -65,6 +65,7 @@ class Workload(NamedTuple):
             "actor_rollout_ref.actor.use_kl_loss=true",
             f"algorithm.adv_estimator={self.estimator}",
             f"custom_reward_function.path=pkg://{__name__}",
+            "trainer.keep_samples=false",
         ]
 
     def write_prompts(self, path: Path, count: int, tokens: int) -> None:

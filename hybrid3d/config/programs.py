@@ -35,6 +35,7 @@ TRAINER_KEYS = (
     "algorithm.rollout_correction.* @actor.clip_ratio* @actor.entropy_coeff @actor.kl_loss_* "
     "@actor.policy_loss.* @actor.skip_zero_advantages critic.cliprange_value trainer.critic_warmup "
     "trainer.val_before_train trainer.test_freq trainer.save_freq trainer.logger "
+    "trainer.keep_samples "
     "trainer.log_val_generations trainer.rollout_data_dir distillation.distillation_loss.* "
 ) + SFT_ONLY
 OWN_LOOP = Program(lambda key: "unless your loop reads session.config" * matches(key, TRAINER_KEYS))

@@ -933,6 +933,9 @@ class Trainer(Section):
     log_val_generations: int = key(
         0, "Send this many responses of each validation to the loggers.", ge=0, le=MAX_COUNT
     )
+    keep_samples: bool = key(
+        True, "Keep a few groups of each step and validation for `hybrid3d report`."
+    )
     rollout_data_dir: str | None = key(None, "A folder to write each step's samples to.")
     validation_data_dir: str | None = key(None, "A folder to write each validation's samples to.")
 

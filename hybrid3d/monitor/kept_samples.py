@@ -18,6 +18,7 @@ from hybrid3d.monitor import excerpts
 from hybrid3d.monitor.episodes import turns_of
 from hybrid3d.monitor.excerpts import STEP_BYTES, GroupExcerpt, Response, StepExcerpt
 from hybrid3d.monitor.selection import Outline, in_reading_order
+from hybrid3d.runs.folder import KEPT_SAMPLES
 
 if TYPE_CHECKING:  # `hybrid3d report` starts faster without torch.
     from hybrid3d.parallel_state.world import World
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 Kind = Literal["training", "validation"]
 Decode = Callable[[np.ndarray], str]
 
-KEPT_SAMPLES = "kept_samples"
 MIN_GROUPS = 4  # Ordinary groups fill up to this number.
 MAX_GROUPS = 128
 RUN_BYTES = 64 * 2**20  # for each kind

@@ -9,6 +9,7 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.algorithms import GROUP_ESTIMATORS
 from hybrid3d.errors import StepError
+from hybrid3d.monitor.kept_samples import SampleKeeper
 from hybrid3d.monitor.report import Report
 from hybrid3d.monitor.validation import validation_metrics
 from hybrid3d.ppo.actor import Actor
@@ -23,6 +24,7 @@ from hybrid3d.ppo.metrics import (
     staleness_metrics,
 )
 from hybrid3d.rollout.filtering import has_own_score
+from hybrid3d.runs.folder import root
 from hybrid3d.session import Session
 from hybrid3d.training.learner import Metrics
 
@@ -38,6 +40,9 @@ class Trainer:
         self.session, self.config, self._estimator = session, session.config, functions.estimator
         self.actor = Actor(session.learners["actor"], functions.policy_loss, session.config)
         self.critic = session.learners.get("critic")
+        folder = root(self.config.trainer)
+        self._step_samples = SampleKeeper(folder, "training", session.decode, session.world)
+        self._held_out_samples = SampleKeeper(folder, "validation", session.decode, session.world)
 
     def step(self) -> tuple[Batch, Metrics] | None:
         """Make one RL step. Returns its responses and metrics, or None if the prompts ran out."""
@@ -57,6 +62,7 @@ class Trainer:
         with timer("adv"):
             batch = generated.select(worth_training(generated.trajectories, config))
         if not len(batch):
+            self._keep_samples(step, generated)
             return generated, self._skip(generated)
 
         # Old log-probs usually wait for the advantages, which tell which responses need them.
@@ -79,7 +85,13 @@ class Trainer:
         with timer("metrics"):
             metrics |= self._finish(generated, batch, mean_kl)
         session.finish_step()
+        self._keep_samples(step, generated)
         return generated, metrics
+
+    def _keep_samples(self, step: int, generated: Batch) -> None:
+        if self.config.trainer.keep_samples:
+            with self.session.timer("metrics"):
+                self._step_samples.keep(step, generated.trajectories)
 
     def _finish(self, generated: Batch, batch: Batch, mean_kl: float | None) -> Metrics:
         """Adapt the KL coefficient for the next step, and return this step's metrics."""
@@ -99,6 +111,8 @@ class Trainer:
     def validate(self, report: Report) -> Metrics:
         """Return the metrics of the held-out prompts, and show the report their responses."""
         trajectories = self.session.held_out_responses()
+        if self.config.trainer.keep_samples:
+            self._held_out_samples.keep(self.session.step, trajectories)
         report.remember_answers(self.session.step, trajectories, self.session.decode)
         return validation_metrics(trajectories, self.config.rollout.val_kwargs.n)
 

@@ -21,6 +21,7 @@ JOB_FILE = ".job"
 METRICS = "metrics.jsonl"
 CONFIG = "config.yaml"  # The run's folder has one, and so has each checkpoint.
 SCORINGS = ".scorings.json"  # This says how each validation in the metrics was scored.
+KEPT_SAMPLES = "kept_samples"  # Its files are named STEP.KIND.json.
 SUMMARY = "checkpoint.json"
 PRUNED = "PRUNED"  # This marks a global_step_N folder in which only others' files are left.
 LOGS = METRICS, SCORINGS, CONFIG, "tensorboard", "timeline.json", "wandb", "mlflow", "swanlab"
@@ -143,12 +144,14 @@ def make_way(trainer: Trainer, start: Path | None, step: int, rescores: bool) ->
     folder, aside = root(trainer), unused(root(trainer) / "earlier")
     same_run = start is not None and _is_in(folder, start)
     moved = [path for at, path in _step_folders(folder).items() if at > step or not same_run]
-    moved += [folder / name for name in LOGS if not same_run and (folder / name).exists()]
+    logs = [*LOGS, KEPT_SAMPLES]
+    moved += [folder / name for name in logs if not same_run and (folder / name).exists()]
     for path in moved:
         aside.mkdir(exist_ok=True)
         path.rename(aside / path.name)
     if same_run:
         _cut_metrics(folder, step, rescores, aside)
+        _cut_kept_samples(folder, step, rescores, aside)
     for path in folder.glob(".global_step_*"):
         if path.suffix in (".partial", ".old"):  # An interrupted save or removal left these.
             remove(path)
@@ -166,6 +169,15 @@ def _cut_metrics(folder: Path, step: int, rescores: bool, aside: Path) -> None:
         shutil.copyfile(folder / METRICS, aside / METRICS)
     (folder / ".metrics").write_text("".join(json.dumps(row) + "\n" for row in kept))
     (folder / ".metrics").replace(folder / METRICS)
+
+
+def _cut_kept_samples(folder: Path, step: int, rescores: bool, aside: Path) -> None:
+    for path in list((folder / KEPT_SAMPLES).glob("*.json")):
+        number = path.name.partition(".")[0]
+        is_later = number.isdecimal() and int(number) > step
+        if is_later or (rescores and path.name == f"{step}.validation.json"):
+            (aside / KEPT_SAMPLES).mkdir(parents=True, exist_ok=True)
+            path.rename(aside / KEPT_SAMPLES / path.name)
 
 
 def _is_in(folder: Path, checkpoint: Path) -> bool:
