@@ -54,7 +54,10 @@ def train(job: Job, world: "World") -> int:
             raise Restart(job.fallbacks.record("logprob_mismatch", fault))
         if tensor := _first_difference(trainer.session):
             raise RunError(f"{fault}. The first tensor that differs is {tensor}")
-        raise RunError(f"{fault}. All weights are equal, so the two differ in how they compute")
+        cause = "All weights are equal, so the two differ in how they compute"
+        if trainer.session.step:
+            cause += ", or training has diverged, which `hybrid3d report` shows"
+        raise RunError(f"{fault}. {cause}")
 
 
 def _first_difference(session: "Session") -> str | None:

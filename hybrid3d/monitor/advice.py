@@ -1,4 +1,4 @@
-"""Warnings that a run learns nothing or is slow, each given once."""
+"""Warnings about unread tool calls and about the use of the GPUs, each given once."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -23,33 +23,13 @@ def _slow_switch(m: Metrics) -> bool:
     return each > max(100, 2 * m["switch/least_ms"])
 
 
-NO_SIGNAL = (
-    "so the reward prefers no response to another. Read some responses (trainer.rollout_data_dir): "
-    "the reward may not find the answer in them, or the task may be too hard or too easy"
-)
-EQUAL_IN_GROUPS = Rule(
-    lambda m: m.get("reward/zero_variance_groups") == 1,
-    f"every group's scores are equal, {NO_SIGNAL}",
-    steps=1,
-)
-EQUAL_IN_BATCH = Rule(
-    lambda m: m.get("critic/score/max", 1) == m.get("critic/score/min", 0),
-    f"all of a step's scores are equal, {NO_SIGNAL}",
-    steps=1,
-)
-TRUNCATED = Rule(
-    lambda m: m.get("response/truncated_ratio", 0) > 0.5,
-    "most responses are cut off at the limit, and are scored unfinished: raise "
-    "data.max_response_length, or turn a model's thinking off",
-    steps=1,
-)
 UNREAD_CALLS = Rule(
     lambda m: any(
         m.get(f"{prefix}agent/broken_calls") and not m.get(f"{prefix}agent/tool_calls")
         for prefix in ("", "val-aux/")
     ),
     "the model writes what looks like tool calls, but none could be read, so no tool has run: "
-    f"compare some responses (trainer.rollout_data_dir) with the {ROLLOUT}.multi_turn.format that "
+    f"compare some responses (`hybrid3d report`) with the {ROLLOUT}.multi_turn.format that "
     "`hybrid3d check` prints",
     steps=1,
 )
@@ -74,9 +54,7 @@ SPEED = [
 
 class Advice:
     def __init__(self, config: Config, on_gpu: bool) -> None:
-        rules = [EQUAL_IN_GROUPS if config.rollout.n > 1 else EQUAL_IN_BATCH] * config.uses_rewards
-        rules += [TRUNCATED] * (not config.rollout.ignore_eos) + SPEED * on_gpu
-        rules.append(UNREAD_CALLS)
+        rules = [UNREAD_CALLS, *SPEED * on_gpu]
         self._streaks = dict.fromkeys(rules if config.generates else [], 0)
 
     def after_step(self, metrics: Metrics) -> list[str]:

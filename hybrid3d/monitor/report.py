@@ -15,6 +15,7 @@ from hybrid3d import progress
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.dump import dump_config, dump_config_with_literals
+from hybrid3d.diagnosis.watch import Watch
 from hybrid3d.masking import mask, mask_data
 from hybrid3d.monitor.advice import Advice
 from hybrid3d.monitor.boards import Answer, Span, extend_timeline, open_boards
@@ -71,6 +72,7 @@ class Report:
         self.problem: str | None = None  # the first fault that must end the run
         self._console = self._active and "console" in config.trainer.logger
         self._folder, self._boards, self._start = root(config.trainer), [], step
+        self._watch = Watch(self._folder, config, total_steps)
         self._row: dict[str, Any] = {"step": None}  # the last line of metrics.jsonl
         self._row_start = 0
         if not self._active:
@@ -134,6 +136,8 @@ class Report:
                 parts.append(f"({unscored} without a score, counted as wrong)")
             parts += progress.steps.time_left()
             log.info("  ".join([f"step {step}/{self._total}", *parts]))
+        if self._active and step > self._start:
+            self._watch.look(step)
 
     def timeline(self, spans_by_rank: list[list[Span]]) -> None:
         if self._active:

@@ -7,12 +7,14 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from hybrid3d.diagnosis.finding import Finding
+from hybrid3d.diagnosis.history import History
+from hybrid3d.diagnosis.verdict import Verdict, diagnose
 from hybrid3d.errors import InputError
 from hybrid3d.monitor.excerpts import as_json
 from hybrid3d.report import charts, comparison
 from hybrid3d.report.run import Run
 from hybrid3d.report.samples import pick_samples
-from hybrid3d.report.verdict import Finding, Verdict, verdict_of
 from hybrid3d.terminal import printable
 
 SAMPLE_BYTES = 12 * 10**6  # over all runs
@@ -22,7 +24,7 @@ SCRIPTS = "elements.js", "samples.js", "charts.js", "page.js"  # Each uses those
 def write_report(folders: Sequence[Path], out: Path | None) -> int:
     """Write the page for these runs, print what looks wrong in them, and return status 0."""
     runs = [Run.read(folder) for folder in folders]
-    verdicts = [verdict_of(run) for run in runs]
+    verdicts = [diagnose(History(run.folder, run.config, run.rows)) for run in runs]
     page = _html(_page_data(runs, verdicts))
     out = out.expanduser() if out else folders[0] / "report.html"
     try:
@@ -30,8 +32,9 @@ def write_report(folders: Sequence[Path], out: Path | None) -> int:
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; see --out") from error
     for run, verdict in zip(runs, verdicts, strict=True):
+        print(printable(f"{run.folder}:"))
         for line in verdict.lines():
-            print(printable(f"{run.folder}: {line}"))
+            print(printable(f"  {line}"))
     print(printable(f"wrote {out}"))
     return 0
 

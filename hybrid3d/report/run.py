@@ -1,7 +1,6 @@
 """Reads what a run, finished or not, has written to its folder."""
 
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from hybrid3d.config import Config
@@ -9,10 +8,6 @@ from hybrid3d.config.load import read_recorded_config
 from hybrid3d.errors import InputError
 from hybrid3d.monitor.excerpts import finite
 from hybrid3d.runs.folder import METRICS, read_metrics
-
-
-def _recent(steps: int) -> int:
-    return min(50, 1 + steps // 4)
 
 
 class Run(NamedTuple):
@@ -50,27 +45,6 @@ class Run(NamedTuple):
 
     def names(self, prefix: str) -> list[str]:
         return list(dict.fromkeys(n for row in self.rows for n in row if n.startswith(prefix)))
-
-    def at_first(self, name: str) -> float:
-        """Return a metric's mean over the first few steps, or NaN if it was never logged."""
-        values = list(self.series(name).values())
-        return fmean(values[: min(10, 1 + len(values) // 20)] or [float("nan")])
-
-    def lately(self, name: str) -> float:
-        """Return a metric's mean over the last quarter of the steps, and at most 50 of them."""
-        return (self.means(name) or [float("nan")])[-1]
-
-    def share_not_finite(self, name: str) -> float:
-        """Return the share of those steps in which a metric was logged as NaN or infinite."""
-        values = [row[name] for row in self.rows if name in row]
-        return fmean([value is None for value in values[-_recent(len(values)) :]] or [0])
-
-    def means(self, name: str) -> list[float]:
-        """Return a metric's means over equal stretches of steps, each as long as `lately`'s."""
-        values = list(self.series(name).values())
-        size = _recent(len(values))
-        starts = range(len(values) % size, len(values), size)  # The last stretch is a whole one.
-        return [fmean(values[start : start + size]) for start in starts]
 
     def dumps(self, key: str) -> Path | None:
         """Return the folder that `trainer.KEY` names, even if the run has been moved since."""

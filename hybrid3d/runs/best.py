@@ -24,7 +24,7 @@ def note_scoring(folder: Path, step: int, scoring: int, changed: bool) -> None:
 
     If the run has recorded none yet, its earlier validations get this one, unless it has `changed`.
     """
-    scorings = _read_scorings(folder)
+    scorings = read_scorings(folder)
     if not scorings and not changed:
         scorings = {str(each.step): scoring for each in _validations(folder)}
     scorings[str(step)] = scoring
@@ -33,14 +33,14 @@ def note_scoring(folder: Path, step: int, scoring: int, changed: bool) -> None:
     scratch.replace(folder / SCORINGS)
 
 
-def _read_scorings(folder: Path) -> dict[str, int]:
+def read_scorings(folder: Path) -> dict[str, int]:
     with suppress(OSError, ValueError):
         return json.loads((folder / SCORINGS).read_text())
     return {}
 
 
 def _validations(folder: Path) -> list[Validation]:
-    scorings = _read_scorings(folder)
+    scorings = read_scorings(folder)
     return [
         Validation(row["step"], score, scorings.get(str(row["step"])))
         for row in read_metrics(folder)

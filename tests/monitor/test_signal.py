@@ -22,7 +22,7 @@ def test_equal_scores_and_cut_responses_are_measured_and_warned_of_once(n, job, 
     rows = [tiny.row("a", max_response_length=1)] * 8
     prompts = tiny.write_rows(tmp_path / "short.jsonl", rows)
     said = train(job, models, tmp_path, "0.5", rollout__n=n, data__train_files=prompts).succeeds()
-    assert said.count("scores are equal") == said.count("most responses are cut off") == 1
+    assert said.count("no signal in the groups") == said.count("Responses are cut off") == 1
     row = tiny.read_lines(tmp_path / "run/metrics.jsonl")[0]
     samples = tiny.read_lines(tmp_path / "samples/1.jsonl")
     cut = sum(s["response_ids"][-1] not in tiny.STOP_IDS for s in samples) / len(samples)
@@ -36,7 +36,7 @@ def test_a_rewards_own_keys_do_not_steer_the_filter_or_the_counts(job, models, t
     said = train(job, models, tmp_path, returned, **settings).succeeds()
     row = tiny.read_lines(tmp_path / "run/metrics.jsonl")[-1]
     assert (row["step"], row["reward/timeouts"], row["reward/timed_out/mean"]) == (2, 0, 0)
-    assert row["reward/zero_variance_groups"] == 0 and "scores are equal" not in said
+    assert row["reward/zero_variance_groups"] == 0 and "no signal" not in said
     assert row["training/rollout_probs_diff_valid"] == 1
 
 

@@ -3,8 +3,9 @@
 import pytest
 from playwright.sync_api import expect
 
+from hybrid3d.diagnosis.finding import Finding
+from hybrid3d.diagnosis.verdict import Verdict
 from hybrid3d.report import page as page_module
-from hybrid3d.report.verdict import Finding, Verdict
 from tests import ranks, tiny
 from tests.agents.scripted import LOOPS, TOOLS
 from tests.agents.test_training import LONG, mixed_rows
@@ -120,8 +121,8 @@ def test_runs_are_compared_by_name_and_colour_and_text_stays_text(open_report, t
 def test_a_finding_is_marked_and_leads_to_its_samples(open_report, tmp_path, monkeypatch):
     overrides = "a.b=1", "c=[x, y]"
     finding = Finding("k", "It fell.", "<b>Why.", "Do so.", overrides, 23, "critic/score/mean")
-    verdict = Verdict([finding], "Not shown.", ["the reward"], ["entropy, which is not logged"])
-    monkeypatch.setattr(page_module, "verdict_of", lambda run: verdict)
+    verdict = Verdict([finding], ["the reward"], ["entropy, which is not logged"])
+    monkeypatch.setattr(page_module, "diagnose", lambda history: verdict)
     monkeypatch.setattr(page_module, "SAMPLE_BYTES", 25_000)
     page = open_report(write_run(tmp_path / "run", steps=40, groups=10))
     text = page.inner_text("#findings")
@@ -151,7 +152,8 @@ def test_sft_shows_its_nan_and_no_word_of_samples(open_report, tmp_path):
     page.mouse.move(*middle_of(chart.locator(".point").last))
     expect(chart.locator(".hovertext")).to_contain_text("step 3: NaN")
     assert "samples" not in page.inner_text("body").lower()
-    assert "trainer." not in page.inner_text("body")
+    assert "_data_dir" not in page.inner_text("body")
+    assert "actor_rollout_ref" not in page.inner_text("body")
 
 
 @pytest.mark.ranks
