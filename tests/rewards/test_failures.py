@@ -13,8 +13,6 @@ import pytest
 
 from hybrid3d.config import load_config
 from hybrid3d.errors import RunError, StepError
-from hybrid3d.report.findings import findings
-from hybrid3d.report.run import Run
 from hybrid3d.rewards import calls
 from hybrid3d.rewards.pool import RewardPool
 from hybrid3d.rewards.scoring import Scorer
@@ -225,7 +223,7 @@ def test_eval_keeps_its_responses_and_counts_all_failures_before_it_stops(models
 
     status, said = command("train", *overrides, "trainer.val_only=true", "reward.on_error=skip")
     assert status == 0 and "held-out acc 0.250  (4 without a score" in said
-    assert "no score: as many as 4, at step 0" in findings(Run.read(tmp_path / "run"))[0]
+    assert "As many as 4 had none, at step 0" in command("report", str(tmp_path / "run"))[1]
 
 
 @pytest.mark.ranks
