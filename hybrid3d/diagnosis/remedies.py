@@ -33,11 +33,15 @@ def usual_rate(history: History) -> float:
 
 
 def lower_rate(history: History, step: int) -> str:
-    """Return the override for a third of the learning rate that was in force at a step."""
-    logged = history.column("train/lr" if history.is_supervised else "actor/lr").get(step)
+    """Return the override for a third of the highest learning rate up to a step.
+
+    The override sets the schedule's peak, so a rate that has already decayed is no guide to it.
+    """
+    logged = history.column("train/lr" if history.is_supervised else "actor/lr")
+    so_far = [value for at, value in logged.items() if at <= step and value]
     configured = history.config.actor.optim.lr
-    in_force = min(logged or configured, configured)
-    return rate(history, min(in_force / 3, 20 * usual_rate(history)))
+    highest = min(max(so_far, default=configured), configured)
+    return rate(history, min(highest / 3, 20 * usual_rate(history)))
 
 
 def stronger_kl(history: History) -> Overrides:

@@ -253,6 +253,16 @@ def test_few_held_out_answers_or_a_new_way_of_scoring_explain_a_lower_score(tmp_
     assert kinds(747 / 1319, 484 / 1319) == []
 
 
+def test_a_lower_rate_is_a_third_of_the_highest_that_the_schedule_had_reached():
+    def override(rate):
+        rows = sft_rows(**{"train/loss": (36, 5), "train/lr": (1, rate)})
+        (found,) = verdict_of(rows).findings
+        return found.overrides[-1]
+
+    assert override(lambda step: 1e-5 * 0.9 ** (step - 1)) == "optim.lr=3.3e-06"
+    assert override(lambda step: 1e-5 * step / 120) == "optim.lr=1e-06"
+
+
 def test_without_a_finding_the_verdict_says_what_it_could_not_check():
     text = "\n".join(verdict_of(rl_rows()[:4]).lines())
     assert "Nothing looks wrong in the" in text and "Checked for: responses without a score" in text
