@@ -126,7 +126,10 @@ def _held_out_noise(name: str, values: np.ndarray) -> tuple[float, float]:
     count = _answers_behind(values)
     share = float(np.clip(values.mean(), 1 / count, 1 - 1 / count))
     noise = sqrt(share * (1 - share) / count)
-    return noise, noise * (1.5 if count < LARGEST_SET else 5)
+    if count < LARGEST_SET:
+        return noise, 1.5 * noise
+    # The set's size is unknown. The changes among few values are mostly their trend, not noise.
+    return noise, noise * float(np.clip(len(values) / 4, 1.5, 5))
 
 
 def _answers_behind(accuracies: np.ndarray) -> int:

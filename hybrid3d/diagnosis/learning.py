@@ -81,11 +81,17 @@ def held_out_measures(history: History) -> list[Measure]:
         measures.append(Measure(name, words, curve, name == "val/loss"))
     curves = [each.curve for each in measures if is_accuracy(each.metric)]
     if len(curves) > 1 and all(np.array_equal(each.steps, curves[0].steps) for each in curves):
-        mean = np.mean([each.values for each in curves], axis=0)
-        noise = float(np.linalg.norm([each.least_noise for each in curves])) / len(curves)
         name = next(filter(is_accuracy, history.held_out))
-        measures.insert(0, Measure(name, "mean held-out acc", Curve(curves[0].steps, mean, noise)))
+        measures.insert(0, Measure(name, "mean held-out acc", _mean_of(curves)))
     return measures
+
+
+def _mean_of(curves: list[Curve]) -> Curve:
+    """Return the mean of curves with the same steps. At worst they all wander together."""
+    mean = np.mean([each.values for each in curves], axis=0)
+    least_noise = float(np.linalg.norm([each.least_noise for each in curves])) / len(curves)
+    most_noise = float(np.mean([each.most_noise for each in curves]))
+    return Curve(curves[0].steps, mean, least_noise, most_noise)
 
 
 def _training_measures(history: History) -> Iterator[Measure]:

@@ -263,6 +263,14 @@ def test_a_lower_rate_is_a_third_of_the_highest_that_the_schedule_had_reached():
     assert override(lambda step: 1e-5 * step / 120) == "optim.lr=1e-06"
 
 
+@pytest.mark.parametrize("right", [(557, 830, 927, 290, 307, 292), (380, 629, 704, 417, 204, 200)])
+def test_a_steep_rise_and_fall_over_few_validations_does_not_pass_for_noise(right):
+    rows = [{name: row[name] for name in row if name != ACCURACY} for row in rl_rows()]
+    for row, count in zip(rows[::8], right, strict=True):
+        row[ACCURACY] = count / 1319
+    assert [each.kind for each in verdict_of(rows).findings] == ["held_out_worse"]
+
+
 def test_without_a_finding_the_verdict_says_what_it_could_not_check():
     text = "\n".join(verdict_of(rl_rows()[:4]).lines())
     assert "Nothing looks wrong in the" in text and "Checked for: responses without a score" in text
