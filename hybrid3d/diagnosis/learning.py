@@ -230,6 +230,8 @@ def held_out_flat(history: History) -> Finding | None:
         before = training.curve.between(0, trained.steps[2])
         gain = trained.recent - max(trained.early, best_level(before))
         is_large = gain > max(6 * training.curve.noise, 0.5 * whole_gain)
+        if is_large and not measure.curve.values.any():
+            return _always_zero_finding(history, training, measure)
         if is_large and _could_show_a_gain(measure, held_out):
             return _flat_finding(history, training._replace(curve=trained), measure, held_out)
     return None
@@ -238,6 +240,26 @@ def held_out_flat(history: History) -> Finding | None:
 def _could_show_a_gain(measure: Measure, curve: Curve) -> bool:
     """Tell whether an accuracy is far enough from 1, and from enough answers, to be seen rising."""
     return not is_accuracy(measure.metric) or (curve.recent < 0.9 and curve.noise < 0.04)
+
+
+def _always_zero_finding(history: History, training: Measure, measure: Measure) -> Finding:
+    evidence = (
+        f"The {measure.words} was 0 in all {len(measure.curve)} validations, while the "
+        f"{training.words} went from {training.shown(training.curve.early)} to "
+        f"{training.shown(training.curve.recent)}."
+    )
+    advice = "Compare the held-out rows with the training rows: their format may differ."
+    overrides: remedies.Overrides = ()
+    if not history.is_supervised:
+        advice = (
+            "Read the held-out responses, all of which this override saves. If some are right, the "
+            "reward does not fit those rows' data source or ground truth. If none is, hold out "
+            "easier rows."
+        )
+        overrides = (remedies.dump_validations(history),)
+    title = "The held-out score is always 0"
+    step = int(measure.curve.steps[0])
+    return Finding("held_out_flat", title, evidence, advice, overrides, step, measure.metric)
 
 
 def _flat_finding(history: History, training: Measure, measure: Measure, curve: Curve) -> Finding:

@@ -61,6 +61,11 @@ def new_run(history: History) -> str:
     return f"trainer.default_local_dir={_path(unused(history.folder.resolve()))}"
 
 
+def dump_validations(history: History) -> str:
+    """Return the override that saves every held-out response in the run's folder."""
+    return f"trainer.validation_data_dir={_path(history.folder / 'validations')}"
+
+
 def last_good_step(history: History, first_bad_step: int) -> int | None:
     """Return the latest saved step whose weights were not yet those behind a bad step.
 

@@ -158,6 +158,7 @@ CASES = [
     ("held_out_worse", "total_training_steps=29", sft_rows(**{"val/loss": (30, 4.5)})),
     ("held_out_worse", "optim.lr", sft_rows(**{"val/loss": (1, 6)})),
     ("held_out_flat", "kl_", rl_rows(**{ACCURACY: (1, 0.4071)})),
+    ("held_out_flat", "validation_data_dir", rl_rows(**{ACCURACY: (1, 0)})[1:]),
     ("held_out_flat", "optim.lr", sft_rows(**{"val/loss": (1, 2)})),
     ("cut_off", "length=1024", rl_rows(**{"response/truncated_ratio": (1, 0.6)})),
     ("cut_off", "overlong", rl_rows(**{"response/truncated_ratio": (30, 0.6)})),
