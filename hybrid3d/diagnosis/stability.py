@@ -45,23 +45,30 @@ def not_finite(history: History) -> Finding | None:
     logged = [name for name in MUST_BE_FINITE if name in history.names]
     if not logged:
         raise CannotTell("no loss was logged")
-    for name in logged:
-        column = history.column(name)
-        if not (steps := [step for step, value in column.items() if value is None]):
-            continue
-        evidence = f"{name} was NaN or infinite at step {steps[0]}"
-        evidence += f", and in {len(steps) - 1} later steps" * (len(steps) > 1)
-        advice, overrides = _calmer(history, steps[0])
-        if steps[-1] == max(column):
-            evidence += ", the latest among them" if len(steps) > 1 else ", the latest"
-        elif len(steps) < 3:
-            advice = (
-                "Such an update is skipped. If there are more, go on with a lower learning rate"
-            )
-            overrides = (remedies.lower_rate(history, steps[0]),)
-        title = "The loss or its gradient is NaN"
-        return Finding("not_finite", title, f"{evidence}.", f"{advice}.", overrides, steps[0], name)
-    return None
+    bad_steps = {name: steps for name in logged if (steps := _steps_with_nan(history, name))}
+    if not bad_steps:
+        return None
+    name = min(bad_steps, key=lambda each: bad_steps[each][0])  # Later ones are its effects.
+    steps = bad_steps[name]
+    ongoing = steps[-1] == max(history.column(name))
+    evidence = f"{name} was NaN or infinite at step {steps[0]}"
+    if len(steps) > 1:
+        evidence += f", and in {len(steps) - 1} more"
+    if ongoing:
+        evidence += ", the latest among them" if len(steps) > 1 else ", the latest"
+    advice, overrides = _calmer(history, steps[0])
+    if list(bad_steps) == ["val/loss"] and steps[0] == min(history.column(name)):
+        advice = "No training step had that, so look for a fault in the held-out rows"
+        overrides = ()
+    elif not ongoing and all(len(each) < 3 for each in bad_steps.values()):
+        advice = "Such an update is skipped. If there are more, go on with a lower learning rate"
+        overrides = (remedies.lower_rate(history, steps[0]),)
+    title = "The loss or its gradient is NaN"
+    return Finding("not_finite", title, f"{evidence}.", f"{advice}.", overrides, steps[0], name)
+
+
+def _steps_with_nan(history: History, name: str) -> list[int]:
+    return [step for step, value in history.column(name).items() if value is None]
 
 
 def _gradients(history: History, least: int) -> tuple[str, Curve]:

@@ -272,6 +272,17 @@ def test_a_steep_rise_and_fall_over_few_validations_does_not_pass_for_noise(righ
     assert [each.kind for each in verdict_of(rows).findings] == ["held_out_worse"]
 
 
+def test_a_run_is_sent_back_to_before_its_first_nan_in_any_metric(tmp_path):
+    rows = rl_rows(**{"actor/grad_norm": (15, None), "actor/pg_loss": (30, None)})
+    (found,) = verdict_of(rows, folder=saved(tmp_path, 10, 20)).findings
+    assert found.step == 15 and "global_step_10" in found.advice
+
+
+def test_a_held_out_loss_that_was_nan_from_the_start_is_not_blamed_on_the_learning_rate():
+    (found,) = verdict_of(sft_rows(**{"val/loss": (1, None)})[1:]).findings
+    assert "held-out rows" in found.advice and not found.overrides
+
+
 def test_without_a_finding_the_verdict_says_what_it_could_not_check():
     text = "\n".join(verdict_of(rl_rows()[:4]).lines())
     assert "Nothing looks wrong in the" in text and "Checked for: responses without a score" in text
