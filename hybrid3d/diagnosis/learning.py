@@ -144,9 +144,9 @@ def not_improving(history: History) -> Finding | None:
     third = max(1, len(curve) // 3)
     first, last = curve.values[:third].mean(), curve.values[-third:].mean()
     evidence = (
-        f"The {measure.words} was {measure.shown(first)} in the first third of "
-        f"{curve.steps[-1]} steps, and {measure.shown(last)} in the last; its noise is "
-        f"{curve.noise:.2g}."
+        f"The {measure.words} was {measure.shown(first)} in the first third of steps "
+        f"{curve.steps[0]} to {curve.steps[-1]}, and {measure.shown(last)} in the last; its noise "
+        f"is {curve.noise:.2g}."
     )
     advice, overrides = _against_flatness(history)
     title = "The run is not improving"

@@ -115,6 +115,8 @@ def no_updates(history: History) -> Finding | None:
         overrides: remedies.Overrides = remedies.rate(history, rate), constant
         evidence = f"The learning rate is 0 {found.when}."
         advice = "Its schedule has ended before the run."
+        if history.config.actor.optim.lr == 0:
+            advice = "The config sets it to 0."
         return Finding("no_updates", title, evidence, advice, overrides, found.first, rate_name)
     has_signal = history.beside(gradients, "reward/zero_variance_groups") < 0.9
     found = gradients.stretch((gradients.values == 0) & has_signal, least=5)

@@ -91,7 +91,8 @@ def diagnose(history: History) -> Verdict:
         causes = [each for each in verdict.findings if each.kind in check.explained_by.split()]
         if finding and not any(_explains(cause, finding, history) for cause in causes):
             verdict.findings.append(finding)
-    verdict.findings.sort(key=lambda each: each.step or inf)  # The first is likely the cause.
+    # The earliest finding is likely the cause of the others.
+    verdict.findings.sort(key=lambda each: inf if each.step is None else each.step)
     return verdict
 
 

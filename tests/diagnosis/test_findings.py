@@ -283,6 +283,22 @@ def test_a_held_out_loss_that_was_nan_from_the_start_is_not_blamed_on_the_learni
     assert "held-out rows" in found.advice and not found.overrides
 
 
+def test_a_run_whose_metrics_begin_at_a_checkpoint_is_described_by_the_steps_that_it_has():
+    rows = [{"step": step, SCORE: 0.5} for step in range(101, 141)]
+    (found,) = verdict_of(rows).findings
+    assert "in the first third of steps 101 to 140" in found.evidence
+
+
+def test_a_fault_that_began_at_step_0_comes_first():
+    rows = rl_rows(**{ACCURACY: (1, 0.4071), ENTROPY: (30, 6)})
+    assert [each.step for each in verdict_of(rows).findings] == [0, 30]
+
+
+def test_a_learning_rate_that_is_set_to_0_is_not_blamed_on_its_schedule():
+    (found,) = verdict_of(rl_rows(**{"actor/lr": (1, 0)}), f"{ACTOR}.optim.lr=0").findings
+    assert found.advice == "The config sets it to 0."
+
+
 def test_without_a_finding_the_verdict_says_what_it_could_not_check():
     text = "\n".join(verdict_of(rl_rows()[:4]).lines())
     assert "Nothing looks wrong in the" in text and "Checked for: responses without a score" in text
