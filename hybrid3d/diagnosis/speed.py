@@ -6,6 +6,7 @@ from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.diagnosis.finding import Finding
 from hybrid3d.diagnosis.history import History
 from hybrid3d.diagnosis.learning import FALL_STEPS
+from hybrid3d.diagnosis.remedies import Overrides
 from hybrid3d.diagnosis.trends import best_level
 
 STEP = "timing_s/step"
@@ -84,12 +85,22 @@ def slowdown(history: History) -> Finding | None:
         f"A rank did {usual:,.0f} tokens/s, and does {rates.recent:,.0f} from step {step} on."
     )
     advice = "See which phase has grown, and try the nodes with `hybrid3d doctor`. Then resume."
-    override = "trainer.resume_mode=auto"
+    overrides: Overrides = ("trainer.resume_mode=auto",)
     if (preemptions := history.find("rollout/preemptions")) and preemptions.recent > 0:
-        advice = "The KV cache is too small for today's responses, so some are computed twice."
-        share = min(0.9, history.config.rollout.gpu_memory_utilization + 0.1)
-        override = f"{ROLLOUT}.gpu_memory_utilization={share:.2g}"
-    return Finding("slowdown", "Steps have slowed down", evidence, advice, (override,), step, name)
+        advice, overrides = _against_preemptions(history)
+    return Finding("slowdown", "Steps have slowed down", evidence, advice, overrides, step, name)
+
+
+def _against_preemptions(history: History) -> tuple[str, Overrides]:
+    """Advise a larger KV cache, or fewer responses in one that cannot grow."""
+    rollout = history.config.rollout
+    advice = "The KV cache is too small for today's responses, so some are computed twice."
+    if rollout.gpu_memory_utilization < 0.85:
+        share = min(0.9, rollout.gpu_memory_utilization + 0.1)
+        return advice, (f"{ROLLOUT}.gpu_memory_utilization={share:.2g}",)
+    if rollout.max_num_seqs is None:
+        return f"{advice} Set {ROLLOUT}.max_num_seqs below a replica's share of the batch.", ()
+    return advice, (f"{ROLLOUT}.max_num_seqs={max(1, rollout.max_num_seqs // 2)}",)
 
 
 def memory_leak(history: History) -> Finding | None:
@@ -101,6 +112,10 @@ def memory_leak(history: History) -> Finding | None:
         return None
     evidence = f"It grew steadily from {curve.early:.0f} to {curve.recent:.0f} GB."
     advice = "See what the reward and the tools keep. Save often, since the job may be killed."
-    overrides = (f"trainer.save_freq={max(1, len(curve) // 10)}",)
+    every = max(1, len(curve) // 10)
+    overrides: Overrides = (f"trainer.save_freq={every}",)
+    if len(history.column("timing_s/save_checkpoint")) >= len(curve) // every:
+        advice = "See what the reward and the tools keep, since the job may be killed."
+        overrides = ()
     title = "Host memory keeps growing"
     return Finding("memory_leak", title, evidence, advice, overrides, None, name)

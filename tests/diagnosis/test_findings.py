@@ -299,6 +299,25 @@ def test_a_learning_rate_that_is_set_to_0_is_not_blamed_on_its_schedule():
     assert found.advice == "The config sets it to 0."
 
 
+def test_the_advice_against_preemptions_never_shrinks_the_kv_cache():
+    def overrides(*settings):
+        slower = {"perf/throughput": (30, 5e3), "timing_s/step": (30, 120)}
+        rows = rl_rows(**slower, **{"rollout/preemptions": (30, 50)})
+        (found,) = verdict_of(rows, *(f"{ROLLOUT}.{each}" for each in settings)).findings
+        load_config([*RL_ARGUMENTS, *found.overrides])
+        return [each.removeprefix(f"{ROLLOUT}.") for each in found.overrides]
+
+    assert overrides("gpu_memory_utilization=0.5") == ["gpu_memory_utilization=0.6"]
+    assert overrides("gpu_memory_utilization=0.95", "max_num_seqs=256") == ["max_num_seqs=128"]
+    assert overrides("gpu_memory_utilization=0.95") == []
+
+
+def test_a_run_that_leaks_memory_is_not_told_to_save_less_often():
+    leak = {"perf/cpu_memory_used_gb": (1, lambda step: 9 * step)}
+    (found,) = verdict_of(rl_rows(**leak, **{"timing_s/save_checkpoint": (1, 1)})).findings
+    assert found.kind == "memory_leak" and not found.overrides
+
+
 def test_without_a_finding_the_verdict_says_what_it_could_not_check():
     text = "\n".join(verdict_of(rl_rows()[:4]).lines())
     assert "Nothing looks wrong in the" in text and "Checked for: responses without a score" in text
