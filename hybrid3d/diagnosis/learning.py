@@ -59,7 +59,9 @@ class Measure(NamedTuple):
         text += f"beginning at step {fall.step}."
         if noise := self.curve.between(0, fall.step - 1).noise:
             text += f" Its noise was {noise:.2g}."
-        return text + f" It had recovered by step {fall.recovered}." * bool(fall.recovered)
+        if fall.recovered:
+            text += f" It had recovered by step {fall.recovered}."
+        return text
 
 
 def training_measure(history: History, least: int = 1) -> Measure:
@@ -107,7 +109,8 @@ def collapse(history: History) -> Finding | None:
         if not (fall := measure.fall()):
             continue
         start, overrides = remedies.go_back(history, fall.step)
-        title, advice = "Training has collapsed", f"{start}, with a lower learning rate."
+        title = "Training has collapsed"
+        advice = f"{start}, with a lower learning rate."
         if fall.recovered:
             title = "Training collapsed, and then recovered"
             advice = "It may happen again, so go on with a lower learning rate."
@@ -127,7 +130,7 @@ def _steps_to_judge_by(history: History) -> int:
     trainer, optim = history.config.trainer, history.config.actor.optim
     planned = history.total_steps
     warm_up = max(optim.lr_warmup_steps, int(optim.lr_warmup_steps_ratio * planned))
-    idle = trainer.critic_warmup * history.config.critic.enable
+    idle = trainer.critic_warmup if history.config.critic.enable else 0
     return int(np.clip(planned // 3, TREND_STEPS, 100)) + warm_up // 2 + idle
 
 
@@ -188,7 +191,8 @@ def _reward_is_lower_than_at(history: History, step: int) -> bool:
 def _held_out_finding(history: History, measure: Measure, fall: Fall) -> Finding:
     before = measure.curve.between(0, fall.step - 1)
     best = int(before.steps[before.values.argmax()]) if len(before) else 0
-    title, evidence = "The held-out score has got worse", measure.evidence(fall)
+    title = "The held-out score has got worse"
+    evidence = measure.evidence(fall)
     overrides: remedies.Overrides
     if history.is_supervised and best == 0:
         advice = "It was best before training. Compare the two sets of rows, or lower the rate."

@@ -52,7 +52,8 @@ def stronger_kl(history: History) -> Overrides:
         return (f"algorithm.kl_ctrl.kl_coef={weight:.2g}",)
     if not config.uses_rewards:
         return ()
-    weight = max(0.01, 5 * config.actor.kl_loss_coef * config.actor.use_kl_loss)
+    in_force = config.actor.kl_loss_coef if config.actor.use_kl_loss else 0
+    weight = max(0.01, 5 * in_force)
     return f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef={weight:.2g}"
 
 

@@ -132,8 +132,9 @@ def failing_tools(history: History) -> Finding | None:
     else:
         advice = "Their replies in the samples say why. If the tool is overloaded, call it less."
         override = f"max_concurrent_calls={max(1, multi_turn.max_concurrent_calls // 4)}"
-    overrides = (f"{ROLLOUT}.multi_turn.{override}",) * multi_turn.has_tools
-    title, metric = "Tools are failing", f"agent/tool_{kind}"
+    overrides = (f"{ROLLOUT}.multi_turn.{override}",) if multi_turn.has_tools else ()
+    title = "Tools are failing"
+    metric = f"agent/tool_{kind}"
     return Finding("failing_tools", title, evidence, advice, overrides, found.first, metric)
 
 

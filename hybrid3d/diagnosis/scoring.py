@@ -118,7 +118,7 @@ def _against_failures(
         return what, "If its judge is overloaded, try for longer.", (f"reward.retries={retries}",)
     if cause == "agent/failed_episodes":
         advice = "Let the run save and stop at the first failure, and fix the error that it shows."
-        overrides = (f"{ROLLOUT}.agent.on_failure=stop",) * (agent.on_failure != "stop")
+        overrides = () if agent.on_failure == "stop" else (f"{ROLLOUT}.agent.on_failure=stop",)
         return "the agent raised or timed out", advice, overrides
     advice = (
         "If the reward returns that when its judge is down, bring the judge back, and let the "

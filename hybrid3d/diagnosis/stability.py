@@ -174,10 +174,11 @@ def entropy_explosion(history: History) -> Finding | None:
     before = usual[np.searchsorted(curve.steps, found.first)]
     peak = curve.between(found.first, found.last).values.max()
     evidence = f"Entropy rose from {before:.2g} to as much as {peak:.2g} {found.when}."
-    bonus = history.config.actor.entropy_coeff * history.config.uses_rewards
-    advice, overrides = _calmer(history, found.first, (f"{ACTOR}.entropy_coeff=0",) * (bonus > 0))
-    advice = f"Read late responses, which may be gibberish. {advice}"
-    advice += " and no bonus for entropy." if bonus > 0 else "."
+    advice, overrides = _calmer(history, found.first)
+    if history.config.uses_rewards and history.config.actor.entropy_coeff > 0:
+        advice += " and no bonus for entropy"
+        overrides += (f"{ACTOR}.entropy_coeff=0",)
+    advice = f"Read late responses, which may be gibberish. {advice}."
     title = "Entropy has exploded"
     return Finding("entropy_explosion", title, evidence, advice, overrides, found.first, ENTROPY)
 

@@ -71,7 +71,7 @@ def find_fall(curve: Curve, least: float, of_batches: bool) -> Fall | None:
         return None
     values = _without_lone_steps(curve.values) if of_batches else curve.values
     sure, high, ends = _best_before(curve, values)
-    lone_step = LONE_STEP * of_batches
+    lone_step = LONE_STEP if of_batches else 0.0
     worst, lowest = 0.0, slice(0)
     for width in _widths(len(curve)):
         low = _means(values, width)
@@ -113,7 +113,8 @@ def has_risen(curve: Curve, errors: float = 2.5, least: float = 1.0) -> bool:
     end = curve.values[-last:].mean()
     for width in _widths(len(curve)):
         margin = max(least, errors * np.sqrt(1 / width + 1 / last))
-        margin += 0.75 * (width < last)  # A short start is more often low by chance.
+        if width < last:  # A short start is more often low by chance.
+            margin += 0.75
         gain = end - curve.values[:width].mean()
         if gain > margin * curve.noise + 1e-9 * abs(end):
             return True

@@ -14,43 +14,80 @@ class Check(NamedTuple):
     words: str
     find: Callable[[History], Finding | None]
     needs_responses: bool = True
-    explained_by: str = ""  # With a finding of one of these kinds, its own advice would mislead.
+    explained_by: tuple[str, ...] = ()  # After a finding of these kinds, its advice would mislead.
 
 
 # A check comes after those that explain it.
 CHECKS = [
     Check("responses without a score", scoring.failing_reward),
-    Check("NaN in a loss or a gradient", stability.not_finite, False),
+    Check("NaN in a loss or a gradient", stability.not_finite, needs_responses=False),
     Check("failing tools", responses.failing_tools),
-    Check("groups without a signal", scoring.no_signal, True, "failing_reward failing_tools"),
-    Check("updates that change nothing", stability.no_updates, False, "failing_reward no_signal"),
-    Check("a collapse", learning.collapse, False, "failing_reward failing_tools"),
-    Check("growing swings", stability.swings, False, "collapse failing_reward failing_tools"),
-    Check("exploding gradients", stability.exploding_gradients, False),
+    Check(
+        "groups without a signal",
+        scoring.no_signal,
+        explained_by=("failing_reward", "failing_tools"),
+    ),
+    Check(
+        "updates that change nothing",
+        stability.no_updates,
+        needs_responses=False,
+        explained_by=("failing_reward", "no_signal"),
+    ),
+    Check(
+        "a collapse",
+        learning.collapse,
+        needs_responses=False,
+        explained_by=("failing_reward", "failing_tools"),
+    ),
+    Check(
+        "growing swings",
+        stability.swings,
+        needs_responses=False,
+        explained_by=("collapse", "failing_reward", "failing_tools"),
+    ),
+    Check("exploding gradients", stability.exploding_gradients, needs_responses=False),
     Check("updates that are too large", stability.large_updates),
     Check("a runaway KL", stability.kl_runaway),
     Check("a collapse of entropy", stability.entropy_collapse),
     Check("an explosion of entropy", stability.entropy_explosion),
     Check("drift between the engines", stability.engines_drift),
     Check("a critic that does not learn", stability.weak_critic),
-    Check("a worse held-out score", learning.held_out_worse, False, "collapse"),
-    Check("a gain on training rows alone", learning.held_out_flat, False),
+    Check(
+        "a worse held-out score",
+        learning.held_out_worse,
+        needs_responses=False,
+        explained_by=("collapse",),
+    ),
+    Check("a gain on training rows alone", learning.held_out_flat, needs_responses=False),
     Check("responses that are cut off", responses.cut_off),
     Check("responses that shrink", responses.length_collapse),
-    Check("responses that grow for nothing", responses.length_explosion, True, "cut_off"),
+    Check("responses that grow for nothing", responses.length_explosion, explained_by=("cut_off",)),
     Check("tools that are no longer called", responses.abandoned_tools),
     Check(
         "no improvement",
         learning.not_improving,
-        False,
-        "failing_reward failing_tools not_finite no_signal no_updates collapse entropy_collapse",
+        needs_responses=False,
+        explained_by=(
+            "failing_reward",
+            "failing_tools",
+            "not_finite",
+            "no_signal",
+            "no_updates",
+            "collapse",
+            "entropy_collapse",
+        ),
     ),
     Check("held-out responses without a score", scoring.held_out_unscored),
-    Check("a slow reward", speed.slow_reward, True, "failing_reward"),
+    Check("a slow reward", speed.slow_reward, explained_by=("failing_reward",)),
     Check("a long tail of generation", speed.long_tail),
-    Check("time in validation and saving", speed.slow_pauses, False),
-    Check("a slowdown", speed.slowdown, False, "failing_reward slow_reward length_collapse"),
-    Check("growing host memory", speed.memory_leak, False),
+    Check("time in validation and saving", speed.slow_pauses, needs_responses=False),
+    Check(
+        "a slowdown",
+        speed.slowdown,
+        needs_responses=False,
+        explained_by=("failing_reward", "slow_reward", "length_collapse"),
+    ),
+    Check("growing host memory", speed.memory_leak, needs_responses=False),
 ]
 
 
@@ -88,7 +125,7 @@ def diagnose(history: History) -> Verdict:
             verdict.unchecked.append(f"{check.words}: {reason}")
             continue
         verdict.checked.append(check.words)
-        causes = [each for each in verdict.findings if each.kind in check.explained_by.split()]
+        causes = [each for each in verdict.findings if each.kind in check.explained_by]
         if finding and not any(_explains(cause, finding, history) for cause in causes):
             verdict.findings.append(finding)
     # The earliest finding is likely the cause of the others.

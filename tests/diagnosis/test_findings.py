@@ -318,6 +318,11 @@ def test_a_run_that_leaks_memory_is_not_told_to_save_less_often():
     assert found.kind == "memory_leak" and not found.overrides
 
 
+def test_a_check_is_explained_only_by_kinds_of_finding_that_exist():
+    causes = {kind for check in CHECKS for kind in check.explained_by}
+    assert causes <= {kind for kind, _, _ in CASES}
+
+
 def test_without_a_finding_the_verdict_says_what_it_could_not_check():
     text = "\n".join(verdict_of(rl_rows()[:4]).lines())
     assert "Nothing looks wrong in the" in text and "Checked for: responses without a score" in text
