@@ -107,7 +107,7 @@ def batch(tmp_path, checkout, models, job):
 def test_ranks_get_the_arguments_as_text_and_the_users_settings(batch, tmp_path):
     text = """a  b 'c' "d" $HOME $$ ${trainer.project_name} $(id) `id` {e,f} * \\ & ;\nnext"""
     arguments = [f"trainer.experiment_name={json.dumps(text)}", "trainer.project_name=$local_rank"]
-    done = batch(*arguments, NCCL_PROTO="LL128", NCCL_IB_HCA="")
+    done = batch(*arguments, NCCL_DEBUG="VERSION", NCCL_IB_HCA="")
     assert done.returncode == 0, done.stderr
     for rank in 0, 1:
         seen = json.loads((tmp_path / f"rank{rank}.json").read_text())
@@ -115,9 +115,9 @@ def test_ranks_get_the_arguments_as_text_and_the_users_settings(batch, tmp_path)
         assert seen["ports"] == []
         expected = {
             "WORLD_SIZE": "2",
-            "NCCL_PROTO": "LL128",
+            "NCCL_PROTO": None,
             "NCCL_IB_HCA": "",
-            "NCCL_DEBUG": "WARN",
+            "NCCL_DEBUG": "VERSION",
             "TORCH_NCCL_HIGH_PRIORITY": "1",
             "HYBRID3D_TP_CONNECTIONS": "1",
             "TORCHELASTIC_MAX_RESTARTS": str(MOST_RESTARTS),
@@ -132,7 +132,7 @@ def test_every_nccl_setting_yields_to_the_user():
         return dict(line.split("=", 1) for line in lines if re.match(r"\w*(NCCL|HYBRID3D)", line))
 
     own = dict.fromkeys(after({}), "mine")
-    assert len(own) >= 4 and "NCCL_IB_HCA" not in own and after(own) == own
+    assert len(own) >= 3 and "NCCL_IB_HCA" not in own and after(own) == own
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -32,6 +33,8 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 def install() -> None:
+    # torch lists its factories once. If it listed the stand-ins, `torch.device` would not apply.
+    _device_constructors()
     stand_ins: list[tuple[Any, str, Any]] = [
         (torch.cuda, "current_device", _nothing),
         (torch.cuda, "synchronize", _nothing),

@@ -2,10 +2,6 @@
 # NCCL's settings for jobs under Slurm. run.sh sources this file; edit it to suit your cluster.
 # A variable that is set when you submit keeps its value, even an empty one.
 
-# Of NCCL's protocols, the one with the most bandwidth. LL and LL128 give some up for latency, which
-# pays only for small messages; gradients and weights are large.
-export NCCL_PROTO=${NCCL_PROTO-Simple}
-
 # NCCL uses every InfiniBand or RoCE adapter that it finds. If some belong to the storage network,
 # list the others (see `ibstat -l`). A name that matches none turns InfiniBand off.
 # export NCCL_IB_HCA=${NCCL_IB_HCA-mlx5_0,mlx5_1}
@@ -26,4 +22,5 @@ export HYBRID3D_TP_CONNECTIONS=${HYBRID3D_TP_CONNECTIONS-1}
 # export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME-ib0}
 # export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME-ib0}
 
+# Leave NCCL_PROTO unset: decoding sends small messages, which need the protocols of low latency.
 # Leave NCCL_ALGO unset: after a failed collective, the run falls back to Ring only if it is.

@@ -8,8 +8,10 @@ shift 3
 threads=$(($(nproc) / ranks))
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads < 1 ? 1 : threads > 16 ? 16 : threads))}
 
-# Slurm passes on the submitting shell's limit on open files, too low for hundreds of ranks.
+# Slurm passes on the submitting shell's limits. Hundreds of ranks need more open files, and
+# InfiniBand needs more locked memory.
 ulimit -Sn "$(ulimit -Hn)"
+ulimit -Sl "$(ulimit -Hl)"
 
 # The store that torchrun shares with the ranks outlives a restart, with the dead ranks' addresses.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
