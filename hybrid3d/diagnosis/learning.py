@@ -125,6 +125,26 @@ def collapse(history: History) -> Finding | None:
     return None
 
 
+def hacked_reward(history: History) -> Finding | None:
+    """Find a fall in the share of right answers that the reward's other parts make up for."""
+    name = "reward/acc/mean"
+    curve = history.curve(name, FALL_STEPS)
+    one_response = 1 / history.responses_per_step
+    measure = Measure(name, "reward's acc", Curve(curve.steps, curve.values, one_response))
+    fall = measure.fall()
+    if not fall or fall.recovered or _reward_is_lower_than_at(history, fall.step - 1):
+        return None
+    start, overrides = remedies.go_back(history, fall.step)
+    advice = (
+        "The reward has not fallen with it, so give its other parts less weight. "
+        f"{start}, held closer to the reference."
+    )
+    overrides += remedies.stronger_kl(history)
+    title = "The reward pays for wrong answers"
+    evidence = measure.evidence(fall)
+    return Finding("hacked_reward", title, evidence, advice, overrides, fall.step, name)
+
+
 def _steps_to_judge_by(history: History) -> int:
     """Return how many steps a run gets to show a trend. One that is to run for long gets more."""
     trainer, optim = history.config.trainer, history.config.actor.optim

@@ -169,9 +169,11 @@ def entropy_collapse(history: History) -> Finding | None:
 def entropy_explosion(history: History) -> Finding | None:
     curve = history.curve(ENTROPY, FALL_STEPS)
     usual = np.maximum(_usual_before(curve.values), 0.6 * curve.early)
-    if not (found := curve.stretch(curve.values > np.maximum(2.5 * usual, usual + 0.3))):
+    has_jumped = curve.values > np.maximum(2.5 * usual, usual + 0.3)
+    has_crept_up = curve.values > max(3 * curve.early, 1.0)
+    if not (found := curve.stretch(has_jumped | has_crept_up)):
         return None
-    before = usual[np.searchsorted(curve.steps, found.first)]
+    before = min(usual[np.searchsorted(curve.steps, found.first)], curve.early)
     peak = curve.between(found.first, found.last).values.max()
     evidence = f"Entropy rose from {before:.2g} to as much as {peak:.2g} {found.when}."
     advice, overrides = _calmer(history, found.first)

@@ -45,6 +45,7 @@ CHECKS = [
         needs_responses=False,
         explained_by=("collapse", "failing_reward", "failing_tools"),
     ),
+    Check("a reward that pays for wrong answers", learning.hacked_reward),
     Check("exploding gradients", stability.exploding_gradients, needs_responses=False),
     Check("updates that are too large", stability.large_updates),
     Check("a runaway KL", stability.kl_runaway),

@@ -4,11 +4,16 @@ The noise is that of a real run of SmolLM2-1.7B on GSM8K: 0.025 of the scores' r
 0.012 in the held-out accuracy and 6% in most other metrics, times a factor for each run. Part of it
 lasts for a few steps, and one value in 50 has twice as much.
 
-The ways of failing follow public reports. verl's issues 747 and 2626 have NaN gradients followed by
-zero reward and repeated tokens; DanceGRPO's issue 55 a spike of the gradient and a dip that
-recovers; DAPO's paper entropy collapse, groups without signal and truncation; RAGEN's paper a
-collapse after gradient spikes; Gao et al. a reward that rises while the true score falls; Yao et
-al. drift between the engines; InstructGPT's paper SFT that overfits after an epoch.
+Most ways of failing follow issues on GitHub:
+
+- NaN, and then no reward: verl 721, 747 and 2626
+- a collapse: ZeroSearch 23 and Search-R1 88; with a runaway KL, open-r1 257
+- a spike of the gradient, and a dip that recovers: DanceGRPO 55
+- a flat reward or loss: open-r1 436 and 474, and minimind 674
+- entropy that collapses: verl 5953; or grows into gibberish: rllm 116 and Search-R1 162
+- responses that run to their limit: EchoInk 5
+- a reward that rises while answers get short and wrong: open-r1 255
+- a gain on the training rows alone: OPA-DPO 10
 """
 
 import math

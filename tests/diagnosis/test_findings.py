@@ -152,6 +152,8 @@ CASES = [
     ("kl_runaway", "kl_", rl_rows(**{"actor/kl_loss": (1, lambda step: 1.3**step / 1e3)})),
     ("entropy_collapse", "entropy_coeff", rl_rows(**STALLED, **{ENTROPY: (20, 0.03)})),
     ("entropy_explosion", "optim.lr", rl_rows(**{ENTROPY: (30, 6)})),
+    ("entropy_explosion", "optim.lr", rl_rows(**{ENTROPY: (1, lambda step: 0.3 + step / 25)})),
+    ("hacked_reward", "kl_", rl_rows(**{"reward/acc/mean": (1, lambda step: 0.3 - step / 150)})),
     ("engines_drift", "rollout_is", rl_rows(**{"rollout/logprob_diff_mean": (30, 0.08)})),
     ("weak_critic", "critic.optim.lr", rl_rows(**{"critic/vf_explained_var": (1, -2)})),
     ("held_out_worse", "kl_", rl_rows(**{ACCURACY: (32, 0.2113)})),
