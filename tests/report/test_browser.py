@@ -19,7 +19,7 @@ def chart_of(page, title):
 
 
 def middle_of(locator):
-    locator.scroll_into_view_if_needed()
+    locator.evaluate("(node) => node.scrollIntoView({block: 'center'})")  # with room around it
     box = locator.bounding_box()
     return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
