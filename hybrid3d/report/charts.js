@@ -111,14 +111,18 @@ function toggleOnClick(entry, plot, index) {
   };
 }
 
-// A click waits for a moment, since it may be the first half of a double click.
+// A click waits for a moment, since it may be the first half of a double click. Plotly's own
+// click event is lost if the mouse has only just moved, so the last hovered point is used.
 function openSamplesOnClick(plot, chart) {
   let timer;
-  plot.on("plotly_click", ({ points: [point], event }) => {
+  let point;
+  plot.on("plotly_hover", ({ points }) => { point = points[0]; });
+  plot.addEventListener("click", (event) => {
     clearTimeout(timer);
-    if (event.detail > 1) return;
-    const line = chart.lines[point.data.meta];
-    timer = setTimeout(() => openSamples(report.runs[line.run], point.x, line.metric), DOUBLE_CLICK_MS);
+    if (!point || event.detail > 1 || !event.target.matches(".nsewdrag")) return;
+    const { x, data } = point;
+    const line = chart.lines[data.meta];
+    timer = setTimeout(() => openSamples(report.runs[line.run], x, line.metric), DOUBLE_CLICK_MS);
   });
   plot.on("plotly_doubleclick", () => clearTimeout(timer));
 }

@@ -74,7 +74,8 @@ def test_a_chart_shows_values_zooms_and_opens_a_steps_samples(open_report, tmp_p
     x, y = middle_of(chart.locator(".point").nth(1))
     page.mouse.move(x, y)
     expect(chart.locator(".hovertext")).to_contain_text("step 2: 0.5")
-    page.mouse.click(x, y + 20)
+    page.mouse.move(x, y + 5)
+    page.mouse.click(x, y + 20, delay=100)  # A hand presses as it arrives, and is slow to let go.
     expect(page.locator("#step")).to_have_value("training step 2")
     expect(page.locator(".group").first).to_be_in_viewport()
 
