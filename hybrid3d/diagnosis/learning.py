@@ -134,12 +134,8 @@ def hacked_reward(history: History) -> Finding | None:
     fall = measure.fall()
     if not fall or fall.recovered or _reward_is_lower_than_at(history, fall.step - 1):
         return None
-    start, overrides = remedies.go_back(history, fall.step)
-    advice = (
-        "The reward has not fallen with it, so give its other parts less weight. "
-        f"{start}, held closer to the reference."
-    )
-    overrides += remedies.stronger_kl(history)
+    start, overrides = remedies.go_back_with_stronger_kl(history, fall.step)
+    advice = f"The reward has not fallen with it, so give its other parts less weight. {start}."
     title = "The reward pays for wrong answers"
     evidence = measure.evidence(fall)
     return Finding("hacked_reward", title, evidence, advice, overrides, fall.step, name)
@@ -228,12 +224,11 @@ def _held_out_finding(history: History, measure: Measure, fall: Fall) -> Finding
         advice = f"The reward has fallen too. {start}, with a lower learning rate."
         overrides += (remedies.lower_rate(history, fall.step),)
     else:
-        start, overrides = remedies.go_back(history, best + 2)
+        start, overrides = remedies.go_back_with_stronger_kl(history, best + 2)
         advice = (
             "Read the best late responses: the reward may pay for something other than a right "
-            f"answer, and then it needs fixing. {start}, held closer to the reference."
+            f"answer, and then it needs fixing. {start}."
         )
-        overrides += remedies.stronger_kl(history)
     return Finding("held_out_worse", title, evidence, advice, overrides, fall.step, measure.metric)
 
 
@@ -293,16 +288,16 @@ def _flat_finding(history: History, training: Measure, measure: Measure, curve: 
         f"{training.shown(trained.recent)}, and the {measure.words} only from "
         f"{measure.shown(curve.values[0])} to {measure.shown(curve.values[-1])}."
     )
-    start, overrides = remedies.go_back(history, step + 2)
     if history.is_supervised:
+        start, overrides = remedies.go_back(history, step + 2)
         advice = f"The model learns its rows by heart, so add rows. {start}, more gently."
         overrides += (remedies.lower_rate(history, step),)
     else:
+        start, overrides = remedies.go_back_with_stronger_kl(history, step + 2)
         advice = (
             "Read the best late responses: the reward may pay for something other than a right "
-            f"answer. If they are right, add prompts. {start}, held closer to the reference."
+            f"answer. If they are right, add prompts. {start}."
         )
-        overrides += remedies.stronger_kl(history)
     title = "The gain does not carry over to the held-out rows"
     return Finding("held_out_flat", title, evidence, advice, overrides, step, measure.metric)
 

@@ -83,3 +83,17 @@ def go_back(history: History, first_bad_step: int) -> tuple[str, Overrides]:
     path = checkpoints(history.folder)[step]
     resume = "trainer.resume_mode=resume_path", f"trainer.resume_from_path={_path(path)}"
     return f"The last good checkpoint is {path.name}: go on from it", resume
+
+
+def go_back_with_lower_rate(
+    history: History, step: int, more: Overrides = ()
+) -> tuple[str, Overrides]:
+    """Return the advice and the overrides to go back to before a step, with a lower rate."""
+    start, overrides = go_back(history, step)
+    return f"{start}, with a lower learning rate", (*overrides, lower_rate(history, step), *more)
+
+
+def go_back_with_stronger_kl(history: History, step: int) -> tuple[str, Overrides]:
+    """Return the advice and the overrides to go back to before a step, with a stronger KL."""
+    start, overrides = go_back(history, step)
+    return f"{start}, held closer to the reference", overrides + stronger_kl(history)

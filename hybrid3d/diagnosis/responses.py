@@ -74,12 +74,11 @@ def length_collapse(history: History) -> Finding | None:
     if _held_out_rises_since(history, step):
         return None
     evidence = f"They fell from {usual:.0f} tokens to {curve.recent:.0f}, from step {step} on."
-    start, overrides = remedies.go_back(history, step)
+    start, overrides = remedies.go_back_with_stronger_kl(history, step)
     advice = (
         "Read late responses: the reward may pay for an empty or a guessed answer, or a length "
-        f"penalty may outweigh it. {start}, held closer to the reference."
+        f"penalty may outweigh it. {start}."
     )
-    overrides += remedies.stronger_kl(history)
     title = "Responses have become very short"
     return Finding("length_collapse", title, evidence, advice, overrides, step, LENGTH)
 
@@ -145,11 +144,10 @@ def abandoned_tools(history: History) -> Finding | None:
         return None
     step = (-calls).since(-0.5 * usual)
     evidence = f"A step had {usual:.0f} calls, and has {calls.recent:.0f} from step {step} on."
-    start, overrides = remedies.go_back(history, step)
+    start, overrides = remedies.go_back_with_stronger_kl(history, step)
     advice = (
         "The reward may pay as much for a guess, or calls may no longer be readable, which "
-        f"agent/broken_calls counts. {start}, held closer to the reference."
+        f"agent/broken_calls counts. {start}."
     )
-    overrides += remedies.stronger_kl(history)
     title = "The model has stopped calling its tools"
     return Finding("abandoned_tools", title, evidence, advice, overrides, step, CALLS)

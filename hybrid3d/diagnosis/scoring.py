@@ -66,12 +66,12 @@ def _against_equal_scores(
     """Give advice by whether the groups ever differed. Filtering them would leave nothing."""
     try_it = "Try the reward on a right and on a wrong answer, with `hybrid3d check --response`."
     if equal.first > reward.steps[0] + 2:
-        start, overrides = remedies.go_back(history, equal.first)
+        start, overrides = remedies.go_back_with_lower_rate(history, equal.first)
         advice = (
             f"{try_it} If it works, the model has settled on one kind of response, which the "
-            f"samples show. {start}, with a lower learning rate."
+            f"samples show. {start}."
         )
-        return advice, (*overrides, remedies.lower_rate(history, equal.first))
+        return advice, overrides
     advice = (
         f"{try_it} If it works, the task is too hard or too easy for this model: change the "
         "prompts, give partial credit, or fine-tune first. Larger groups find more rare answers."
@@ -99,6 +99,14 @@ def failing_reward(history: History) -> Finding | None:
     return Finding("failing_reward", title, evidence, advice, overrides, found.first, cause)
 
 
+def _more_time(history: History) -> str:
+    return f"reward.timeout={3 * (history.config.reward.timeout or 100):g}"
+
+
+def _more_retries(history: History) -> str:
+    return f"reward.retries={min(1000, max(5, 2 * history.config.reward.retries))}"
+
+
 def _against_failures(
     history: History, cause: str, share: float
 ) -> tuple[str, str, remedies.Overrides]:
@@ -109,13 +117,12 @@ def _against_failures(
         what = f"the reward took over {reward.timeout:g} s"
         if share >= 0.8:
             return what, is_down, ("reward.on_timeout=stop",)
-        return what, "Give it more time.", (f"reward.timeout={3 * (reward.timeout or 100):g}",)
+        return what, "Give it more time.", (_more_time(history),)
     if cause == "reward/errors":
         what = "the reward failed in every attempt"
         if share >= 0.8:
             return what, is_down, ("reward.on_error=stop",)
-        retries = min(1000, max(5, 2 * reward.retries))
-        return what, "If its judge is overloaded, try for longer.", (f"reward.retries={retries}",)
+        return what, "If its judge is overloaded, try for longer.", (_more_retries(history),)
     if cause == "agent/failed_episodes":
         advice = "Let the run save and stop at the first failure, and fix the error that it shows."
         overrides = () if agent.on_failure == "stop" else (f"{ROLLOUT}.agent.on_failure=stop",)
@@ -137,11 +144,10 @@ def held_out_unscored(history: History) -> Finding | None:
         f"As many as {counts[step]} had none, at step {step}. They count as wrong, so the held-out "
         "score is too low there."
     )
-    reward = history.config.reward
     advice = "The run's log names their rows. Give a slow or failing judge more time and attempts."
     overrides = (
-        f"reward.timeout={3 * (reward.timeout or 100):g}",
-        f"reward.retries={min(1000, max(5, 2 * reward.retries))}",
+        _more_time(history),
+        _more_retries(history),
     )
     title = "Held-out responses get no score"
     return Finding("held_out_unscored", title, evidence, advice, overrides, step)

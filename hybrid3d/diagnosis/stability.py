@@ -32,15 +32,6 @@ MUST_BE_FINITE = [
 ENTROPY = "actor/entropy"
 
 
-def _calmer(
-    history: History, step: int, more: remedies.Overrides = ()
-) -> tuple[str, remedies.Overrides]:
-    """Return the advice and the overrides to go back to before a step, with a lower rate."""
-    start, overrides = remedies.go_back(history, step)
-    overrides += (remedies.lower_rate(history, step), *more)
-    return f"{start}, with a lower learning rate", overrides
-
-
 def not_finite(history: History) -> Finding | None:
     logged = [name for name in MUST_BE_FINITE if name in history.names]
     if not logged:
@@ -56,7 +47,7 @@ def not_finite(history: History) -> Finding | None:
         evidence += f", and in {len(steps) - 1} more"
     if ongoing:
         evidence += ", the latest among them" if len(steps) > 1 else ", the latest"
-    advice, overrides = _calmer(history, steps[0])
+    advice, overrides = remedies.go_back_with_lower_rate(history, steps[0])
     if list(bad_steps) == ["val/loss"] and steps[0] == min(history.column(name)):
         advice = "No training step had that, so look for a fault in the held-out rows"
         overrides = ()
@@ -99,7 +90,7 @@ def exploding_gradients(history: History) -> Finding | None:
         return None
     before = usual[np.searchsorted(curve.steps, found.first)]
     evidence = f"The gradient norm was {found.level:.3g} {found.when}, after {before:.3g} before."
-    advice, overrides = _calmer(history, found.first)
+    advice, overrides = remedies.go_back_with_lower_rate(history, found.first)
     title = "Gradients are exploding" if found.ongoing else "Gradients have spiked"
     return Finding("gradients", title, evidence, f"{advice}.", overrides, found.first, name)
 
@@ -141,7 +132,7 @@ def swings(history: History) -> Finding | None:
         f"The noise of the {measure.words} grew from {first.noise:.2g} to {last.noise:.2g}, from "
         f"step {step} on."
     )
-    advice, overrides = _calmer(history, step)
+    advice, overrides = remedies.go_back_with_lower_rate(history, step)
     advice += ". If the rows are sorted by source or difficulty, shuffle them instead."
     title = "Training swings up and down"
     return Finding("swings", title, evidence, advice, overrides, step, measure.metric)
@@ -160,7 +151,7 @@ def entropy_collapse(history: History) -> Finding | None:
         f"{step}. The task is not solved, and the model hardly explores any more."
     )
     bonus = f"{ACTOR}.entropy_coeff={max(0.001, 2 * history.config.actor.entropy_coeff):.2g}"
-    advice, overrides = _calmer(history, step, (bonus,))
+    advice, overrides = remedies.go_back_with_lower_rate(history, step, (bonus,))
     advice += " and a bonus for entropy."
     title = "Entropy has collapsed"
     return Finding("entropy_collapse", title, evidence, advice, overrides, step, ENTROPY)
@@ -176,7 +167,7 @@ def entropy_explosion(history: History) -> Finding | None:
     before = min(usual[np.searchsorted(curve.steps, found.first)], curve.early)
     peak = curve.between(found.first, found.last).values.max()
     evidence = f"Entropy rose from {before:.2g} to as much as {peak:.2g} {found.when}."
-    advice, overrides = _calmer(history, found.first)
+    advice, overrides = remedies.go_back_with_lower_rate(history, found.first)
     if history.config.uses_rewards and history.config.actor.entropy_coeff > 0:
         advice += " and no bonus for entropy"
         overrides += (f"{ACTOR}.entropy_coeff=0",)
@@ -197,7 +188,9 @@ def kl_runaway(history: History) -> Finding | None:
         return None
     peak = curve.between(found.first, found.last).values.max()
     evidence = f"The KL from the reference grew to {peak:.2g} per token {found.when}."
-    advice, overrides = _calmer(history, found.first, remedies.stronger_kl(history))
+    advice, overrides = remedies.go_back_with_lower_rate(
+        history, found.first, remedies.stronger_kl(history)
+    )
     advice += " and more weight on the KL."
     title = "The policy is running away from its reference"
     return Finding("kl_runaway", title, evidence, advice, overrides, found.first, name)
@@ -216,7 +209,7 @@ def large_updates(history: History) -> Finding | None:
         f"{found.level:.0%} of the tokens were clipped {found.when}, and the policy moved by a KL "
         f"of {within:.2g} within a step."
     )
-    advice, overrides = _calmer(history, found.first)
+    advice, overrides = remedies.go_back_with_lower_rate(history, found.first)
     title = "Updates are too large"
     return Finding("large_updates", title, evidence, f"{advice}.", overrides, found.first, name)
 
@@ -238,7 +231,7 @@ def engines_drift(history: History) -> Finding | None:
     overrides: remedies.Overrides = ("algorithm.rollout_correction.rollout_is=token",)
     correction = config.algorithm.rollout_correction
     if correction.rollout_is or correction.bypass_mode:
-        advice, overrides = _calmer(history, step)
+        advice, overrides = remedies.go_back_with_lower_rate(history, step)
         advice += "."
     advice += f" For a model with experts, also set {ACTOR}.router_replay.mode=R3."
     title = "The engines are drifting apart"
