@@ -14,6 +14,7 @@ from hybrid3d.config import Config
 from hybrid3d.diagnosis.curve import Curve
 from hybrid3d.diagnosis.finding import CannotTell
 from hybrid3d.runs.best import read_scorings
+from hybrid3d.runs.folder import is_held_out_mean
 
 SCORE = "critic/score/mean"
 LARGEST_SET = 1000  # An accuracy is taken to be at least as noisy as one over this many answers.
@@ -113,8 +114,7 @@ def _finite(value: Any) -> float | None:
 
 
 def _is_held_out(name: str) -> bool:
-    is_mean = name.startswith("val-core/") and "/mean@" in name
-    return is_mean or name in ("val/loss", "val/accuracy")
+    return is_held_out_mean(name) or name in ("val/loss", "val/accuracy")
 
 
 def _held_out_noise(name: str, values: np.ndarray) -> tuple[float, float]:

@@ -37,8 +37,7 @@ def send_logs_to_console(rank: int) -> None:
 def tool_figures(metrics: Mapping[str, float], tools: MultiTurn) -> list[str]:
     """Return what a step's line says of its tool calls, which is nothing in a job without tools."""
     calls = metrics.get("agent/tool_calls")
-    has_tools = tools.tool_config_path or tools.function_tool_path or tools.mcp_config_path
-    if calls is None or not (calls or has_tools):
+    if calls is None or not (calls or tools.has_tools):
         return []
     failed = sum(metrics[f"agent/{name}"] for name in FAILED_CALLS)
     return [

@@ -24,7 +24,7 @@ from hybrid3d.monitor.dumps import without_nan
 from hybrid3d.monitor.episodes import transcript
 from hybrid3d.monitor.validation import count_unscored, validation_problem
 from hybrid3d.parallel_state.world import World
-from hybrid3d.runs.folder import METRICS, read_metrics, root
+from hybrid3d.runs.folder import METRICS, is_held_out_mean, read_metrics, root
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class Report:
                 parts += tool_figures(metrics, self._config.rollout.multi_turn)
             held_out = defaultdict(list)  # by what is measured, over the data sources
             for name, value in metrics.items():
-                if name.startswith("val-core/") and "/mean@" in name:
+                if is_held_out_mean(name):
                     held_out[name.split("/")[-2]].append(value)
             if "val/loss" in metrics:
                 held_out["loss"].append(metrics["val/loss"])

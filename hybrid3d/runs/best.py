@@ -5,12 +5,11 @@ changes when the run is resumed with another reward, other held-out rows or anot
 """
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hybrid3d.errors import InputError
-from hybrid3d.runs.folder import SCORINGS, checkpoints, held_out_score, read_metrics
+from hybrid3d.runs.folder import SCORINGS, checkpoints, held_out_score, read_metrics, read_record
 
 
 class Validation(NamedTuple):
@@ -34,9 +33,7 @@ def note_scoring(folder: Path, step: int, scoring: int, changed: bool) -> None:
 
 
 def read_scorings(folder: Path) -> dict[str, int]:
-    with suppress(OSError, ValueError):
-        return json.loads((folder / SCORINGS).read_text())
-    return {}
+    return read_record(folder / SCORINGS)
 
 
 def _validations(folder: Path) -> list[Validation]:

@@ -208,8 +208,20 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def read_record(path: Path) -> dict[str, Any]:
+    """Return a JSON file that a run has written, or nothing if it is missing or damaged."""
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return {}
+
+
+def is_held_out_mean(name: str) -> bool:
+    """Tell whether a metric is the mean of a data source's main held-out figure."""
+    return name.startswith("val-core/") and "/mean@" in name
+
+
 def held_out_score(row: Mapping[str, Any]) -> float | None:
     if row.get("val/loss") is not None:
         return -row["val/loss"]
-    scores = [v for k, v in row.items() if k.startswith("val-core/") and "/mean@" in k]
+    scores = [v for k, v in row.items() if is_held_out_mean(k)]
     return fmean(scores) if scores and None not in scores else None

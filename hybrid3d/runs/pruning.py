@@ -1,13 +1,11 @@
 """Delete a run's old checkpoints, and nothing that another program has put into their folders."""
 
-import json
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hybrid3d.runs.best import best_of_each_scoring
-from hybrid3d.runs.folder import CONFIG, PRUNED, SUMMARY, checkpoints, remove
+from hybrid3d.runs.folder import CONFIG, PRUNED, SUMMARY, checkpoints, read_record, remove
 from hybrid3d.runs.reading import keeping_readers_out
 
 log = logging.getLogger(__name__)
@@ -32,7 +30,7 @@ def expendable(folder: Path, keep: int, only_timed: bool = False) -> list[Path]:
     command or of other starting weights than the latest is never listed.
     """
     saved = checkpoints(folder)
-    summaries = {step: _read_json(path / SUMMARY) for step, path in saved.items()}
+    summaries = {step: read_record(path / SUMMARY) for step, path in saved.items()}
     latest = summaries[max(saved)] if saved else {}
     steps = [step for step in saved if _of_one_experiment(summaries[step], latest)]
     if only_timed:
@@ -71,20 +69,14 @@ def _is_leaf(path: Path) -> bool:
 
 def _written_files(checkpoint: Path) -> set[Path]:
     """Return the files that a checkpoint's own records say were saved with it."""
-    summary = _read_json(checkpoint / SUMMARY)
+    summary = read_record(checkpoint / SUMMARY)
     files = {checkpoint / SUMMARY, checkpoint / CONFIG}
     for name in (summary.get("rollouts") or {}).get("crc32", {}):
         files.add(checkpoint / "rollouts" / name)
     for role in summary.get("models", {}):
         folder = checkpoint / role
-        names = _read_json(folder / "index.json").get("crc32", {})
+        names = read_record(folder / "index.json").get("crc32", {})
         files |= {folder / name for name in ["index.json", *names]}
         if not any(name.startswith("huggingface/") for name in names):  # They are optional.
             files |= {p for p in folder.glob("huggingface/*") if p.suffix != ".safetensors"}
     return files
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-    return {}
