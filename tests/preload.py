@@ -11,7 +11,7 @@ prepare_environment(Place(0, 1, 0, 1))
 import_libraries(on_gpu=False)
 for name in (
     "hybrid3d.training.engine",
-    "hybrid3d.rollout.engine",
+    "hybrid3d.rollout.vllm.engine",
     "hybrid3d.fit",
     "hybrid3d.startup.engines",
     "hybrid3d.cpu.vllm_worker",

@@ -7,7 +7,6 @@ import os
 def install() -> None:
     """Apply the patches. Call this once, before megatron-core or vLLM is imported."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     # This logger would warn that there is no CUDA runtime.
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda _: False)
 
@@ -16,8 +15,9 @@ def install() -> None:
     torch_shim.install()
     vllm_platform.install()
 
-    from hybrid3d.cpu import delta_net, mla, moe  # These import parts of vLLM that need it.
+    from hybrid3d.cpu import delta_net, mla, moe, vllm_runner  # These need the platform.
 
     delta_net.install()
     moe.install()
     mla.install()
+    vllm_runner.install()

@@ -1,18 +1,26 @@
 """These patches let the MoE layers of megatron-core and vLLM run without a GPU."""
 
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
-from vllm.distributed import get_dp_group
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.fused_moe.cpu_fused_moe import _CPU_MOE_ACT_FN, CPUFusedMOE
-from vllm.model_executor.layers.fused_moe.layer import MoERunner
+from vllm.model_executor.layers.activation import SwigluOAIAndMul
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
-_all_gather, _apply_experts = dist.all_gather, MoERunner._apply_quant_method
+from hybrid3d.kernels.swiglu import swiglu_fwd_torch
+
+CLAMPED_SWIGLU = SimpleNamespace(alpha=1.702, limit=7.0)  # as in vLLM's kernel
+
+_all_gather = dist.all_gather
 
 
 def _uneven_all_gather(
@@ -33,34 +41,40 @@ def _sizes_to_host(dispatcher: Any, point: str, counts: Tensor) -> Tensor:
     return counts
 
 
-def _apply_local_experts(
-    _: Any,
-    layer: Any,
-    hidden: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    activation: Any,
-    *__: Any,
-) -> Tensor:
-    """Apply this rank's experts. vLLM's own CPU loop does not support expert parallelism."""
-    if layer.capture:  # of this replica's tokens, as on a GPU
-        shared = get_forward_context().dp_metadata
-        sizes = shared.num_tokens_across_dp_cpu.tolist() if shared else [len(topk_ids)]
-        layer.capture(topk_ids.split(sizes)[get_dp_group().rank_in_group])
-    topk_ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
-    output = torch.zeros_like(hidden)
-    for expert, (up, down) in enumerate(zip(layer.gate_up_linear, layer.down_linear, strict=True)):
-        token, choice = (topk_ids == expert).nonzero(as_tuple=True)
-        inner = _CPU_MOE_ACT_FN[activation](up(hidden[token]))
-        result = down(inner) * topk_weights[token, choice, None]
-        output.index_add_(0, token, result.to(hidden.dtype))
-    return output
+class PlainExperts(CPUUnquantizedExperts):
+    """Applies this rank's experts in a loop, on the weights as the trainer has them."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Leave the weights as they are. vLLM would pack them for its compiled kernels."""
+
+    def apply(
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        activation: MoEActivation,
+        expert_map: Tensor | None,
+        **_: Any,
+    ) -> None:
+        activate = {
+            MoEActivation.SILU: swiglu_fwd_torch,
+            MoEActivation.SWIGLUOAI: partial(SwigluOAIAndMul.forward_native, CLAMPED_SWIGLU),
+        }[activation]
+        local_ids = topk_ids if expert_map is None else expert_map[topk_ids]
+        total = torch.zeros_like(hidden_states)
+        for expert in range(len(w1)):
+            token, choice = (local_ids == expert).nonzero(as_tuple=True)
+            inner = activate(_linear(hidden_states[token], w1, self.w1_bias, expert))
+            result = _linear(inner, w2, self.w2_bias, expert) * topk_weights[token, choice, None]
+            total.index_add_(0, token, result.to(total.dtype))
+        output.copy_(total)
 
 
-def _with_capture(runner: Any, *arguments: Any, **options: Any) -> Any:
-    """Pass the router's capture hook to the experts, which on a CPU bypass the router."""
-    runner.routed_experts.capture = runner.router.capture_fn
-    return _apply_experts(runner, *arguments, **options)
+def _linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
+    return F.linear(x, weights[expert], None if biases is None else biases[expert])
 
 
 def _all_gatherv(communicator: Any, tensors: list[Tensor], dim: int, sizes: list[int]) -> Any:
@@ -78,6 +92,6 @@ def install() -> None:
     vars(dist)["all_gather"] = _uneven_all_gather
     MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = "none is needed"
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _sizes_to_host
-    CPUFusedMOE.forward_torch = _apply_local_experts
+    backend = UnquantizedMoeBackend.CPU, PlainExperts
+    unquantized_fused_moe_method.select_unquantized_moe_backend = lambda moe_config: backend
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
-    MoERunner._apply_quant_method = _with_capture

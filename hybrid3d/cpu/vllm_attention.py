@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 from hybrid3d.kernels.attention import attend_with_mask
@@ -73,14 +73,17 @@ class PlainAttention(AttentionImpl):
     ) -> Tensor:
         if metadata is None:  # vLLM passes no metadata in a warm-up run.
             return output
-        cache = kv_cache.flatten(0, 1)
-        cache[metadata.new_slots] = torch.cat([key, value], dim=-1)[: len(metadata.new_slots)]
+        size = kv_cache.shape[2]  # The cache is [blocks, KV heads, block size, 2 × head size].
+        written = (metadata.new_slots >= 0).nonzero()[:, 0]  # A dummy pass has no slots.
+        new_slots = metadata.new_slots[written]
+        kv_cache[new_slots // size, :, new_slots % size] = torch.cat([key, value], dim=-1)[written]
         for tokens, slots, distances in metadata.groups:
             visible = distances >= 0
             if self._window:  # vLLM has freed the slots that no query sees.
                 visible &= distances < self._window
                 slots = torch.where(visible.any(dim=2)[:, 0], slots, slots[:, -1:])
-            keys, values = cache[slots].transpose(1, 2).chunk(2, dim=-1)
+            cached = kv_cache[slots // size, :, slots % size]
+            keys, values = cached.transpose(1, 2).chunk(2, dim=-1)
             inputs = query[tokens].transpose(1, 2), keys, values, visible
             output[tokens] = attend_with_mask(*inputs, self.scale, self._sinks).transpose(1, 2)
         return output
@@ -106,7 +109,5 @@ class PlainAttentionBackend(CPUAttentionBackend):
         return PlainMetadataBuilder
 
     @staticmethod
-    def get_kv_cache_shape(
-        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, **_: Any
-    ) -> tuple[int, ...]:
-        return num_blocks, block_size, num_kv_heads, 2 * head_size
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]

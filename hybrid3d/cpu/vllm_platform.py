@@ -28,14 +28,6 @@ class PlainCpuPlatform(CpuPlatform):
         return 0  # vLLM uses this only to pick defaults that hybrid3d overrides.
 
 
-def _slot_mapping(
-    starts: torch.Tensor, positions: torch.Tensor, table: torch.Tensor, out: torch.Tensor, size: int
-) -> None:
-    request = torch.repeat_interleave(starts.diff())
-    positions = positions[: len(request)]
-    out[: len(request)] = table[request, positions // size] * size + positions % size
-
-
 def install() -> None:
     # Importing vLLM has already chosen a platform, in the few modules that it loads at once.
     # An entry point would come earlier, but would be imported by every user of vLLM, on GPUs too.
@@ -50,7 +42,6 @@ def install() -> None:
     # Where the CPU has AMX, vLLM would pack a convolution's weights with a kernel that it lacks.
     torch.cpu._is_amx_tile_supported = lambda: False
     kernels: Any = torch.ops._C
-    kernels.compute_slot_mapping_kernel_impl = _slot_mapping
     kernels.silu_and_mul = kernels.gelu_tanh_and_mul = (
         None  # vLLM looks them up, and calls neither.
     )

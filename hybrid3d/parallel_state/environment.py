@@ -96,9 +96,9 @@ def prepare_environment(place: Place) -> list[str]:
         "OMP_NUM_THREADS": str(min(cores, 16)),
         "VLLM_HOST_IP": "127.0.0.1",  # Otherwise vLLM probes an outside address to find its own.
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_USE_V2_MODEL_RUNNER": "1",  # MoE needs it too, as V1 loops over the requests' seeds.
         "VLLM_LOGGING_LEVEL": "ERROR",
-        # These three compile with nvcc, which nodes often lack. hybrid3d uses none of them.
+        # These four compile with nvcc, which nodes often lack. hybrid3d uses none of them.
+        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "VLLM_USE_DEEP_GEMM": "0",
         "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # Otherwise its import starts two torch processes.

@@ -7,7 +7,7 @@ from hybrid3d.agents.runner import Ended, Runner, Turn
 from hybrid3d.batch.trajectory import Trajectory
 
 if TYPE_CHECKING:
-    from hybrid3d.rollout.engine import Engine
+    from hybrid3d.rollout.vllm.engine import Engine
 
 IDLE_WAIT_S = 0.05  # for an episode, before the replica looks at the job's counters again
 RESULT_FIELDS = "prompt", "progress", "episode", "tokens", "routing", "text", "extra_fields"

@@ -18,7 +18,7 @@ from hybrid3d.rollout.episodes import Episodes
 from hybrid3d.rollout.status import generation_details, responses_unit
 
 if TYPE_CHECKING:
-    from hybrid3d.rollout.engine import Engine
+    from hybrid3d.rollout.vllm.engine import Engine
 
 TAIL = 0.05  # the last responses of a replica, whose share of the time is reported
 EPISODES_PER_PLACE = 2  # Some wait for tools, so a replica claims more than vLLM runs at once.

@@ -15,9 +15,9 @@ from hybrid3d.models.shards import generation_shards
 from hybrid3d.models.tensor_files import TensorFiles
 from hybrid3d.parallel_state.world import World
 from hybrid3d.reshard.manager import MANAGERS
-from hybrid3d.rollout.engine import Engine
 from hybrid3d.rollout.replicas import Replicas
-from hybrid3d.rollout.settings import Settings
+from hybrid3d.rollout.vllm.engine import Engine
+from hybrid3d.rollout.vllm.settings import Settings
 from hybrid3d.startup.inputs import Inputs
 from hybrid3d.startup.models import Engines, load_models
 from hybrid3d.training.engine import MegatronEngine

@@ -99,7 +99,7 @@ def compare_ropes(world, folder):
     from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.rotary_embedding import get_rope
 
-    from hybrid3d.training.layers.rope import frequencies_of
+    from hybrid3d.models.rope_table import frequencies_of
 
     for changes in ROPES:
         settings = config(head_dim=16, architectures=["LlamaForCausalLM"], **changes)

@@ -84,7 +84,7 @@ def slow_everywhere(rank=0):
     from hybrid3d.chat.format import ChatFormat
     from hybrid3d.checkpoint import export, format
     from hybrid3d.rollout import vllm_private
-    from hybrid3d.rollout.engine import Engine
+    from hybrid3d.rollout.vllm.engine import Engine
     from hybrid3d.training.engine import MegatronEngine, TrainableEngine
     from hybrid3d.training.layers.heads import LogProbHead
 

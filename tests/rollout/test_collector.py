@@ -145,8 +145,8 @@ def test_an_aborted_trajectory_keeps_its_tokens_and_can_go_on(family, gpu, model
 
 def fit_at_one_pace(world, overrides):
     """Train with no rank's engine far ahead of another's, however the host shares its cores."""
-    from hybrid3d.rollout.engine import Engine
     from hybrid3d.rollout.replicas import Replicas
+    from hybrid3d.rollout.vllm.engine import Engine
 
     def keep_pace(_):
         own = world.store.add(f"passes/{world.rank}", 1)

@@ -154,7 +154,7 @@ def sample_with_each_burst(world, overrides):
 
 def sample_from_a_queue(world, overrides, limits):
     """Plainly, and then in bursts and batches: the responses, and each pass's new requests."""
-    from hybrid3d.rollout import bursts
+    from hybrid3d.rollout.vllm import bursts
 
     with ranks.trainer_for(world, overrides) as trainer, trainer.session.engines.manager:
         rollout, runs = trainer.session.engines.replicas.engine, []

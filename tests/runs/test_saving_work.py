@@ -172,7 +172,7 @@ def freezing(phase, how, rank):
     from vllm import LLMEngine
 
     from hybrid3d.checkpoint import format as checkpoint
-    from hybrid3d.rollout.engine import Engine
+    from hybrid3d.rollout.vllm.engine import Engine
 
     places = {
         "start": (Engine, "start"),

@@ -89,7 +89,7 @@ def test_control_characters_in_a_key_or_option_do_not_reach_the_terminal(capsys)
 def connections_before_the_cache_is_sized(world, overrides):
     import torch.distributed as dist
 
-    from hybrid3d.rollout.engine import Engine
+    from hybrid3d.rollout.vllm.engine import Engine
 
     links, early, exchange, size = set(), set(), dist.batch_isend_irecv, Engine.cache_bytes
     dist.batch_isend_irecv = lambda ops: links.update((o.op, o.peer) for o in ops) or exchange(ops)

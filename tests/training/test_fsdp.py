@@ -93,7 +93,7 @@ def test_the_rest_of_a_verl_line_acts_or_is_reported(models, job):
 
 
 def reserve_outside_the_block(world, overrides):
-    from hybrid3d.rollout.engine import Engine
+    from hybrid3d.rollout.vllm.engine import Engine
 
     asked, size = [], Engine.cache_bytes
     Engine.cache_bytes = lambda *given: asked.append(given[-1]) or size(*given)

@@ -4,9 +4,9 @@ from hybrid3d.models.families import common, qwen
 from hybrid3d.models.hf_config import HFConfig
 from hybrid3d.models.spec import Family, ModelSpec
 
-FAMILY = Family("Qwen2ForCausalLM")
+FAMILY = Family("Qwen2ForCausalLM", for_vllm={"qkv_bias": True})  # vLLM runs it as a Llama.
 DEFAULTS = qwen.DEFAULTS | {"num_key_value_heads": 32}
-SUPPORTED = qwen.SUPPORTED | {"qk_norm": False}
+SUPPORTED = qwen.SUPPORTED | {"qk_norm": False, "bias": False, "logit_scale": 1.0}
 
 
 def describe(config: HFConfig) -> ModelSpec:

@@ -17,13 +17,13 @@ from torch.overrides import TorchFunctionMode
 from hybrid3d.job.role import Role
 from hybrid3d.models.layer import layer_path
 from hybrid3d.models.pieces import ParamShard
+from hybrid3d.models.rope_table import frequencies_of
 from hybrid3d.models.shards import padded_vocab_size, stage_shards
 from hybrid3d.parallel_state.world import World
 from hybrid3d.training.activation_offload import offloaded_activations
 from hybrid3d.training.layers.context_parallel import gather_outputs
 from hybrid3d.training.layers.heads import LogProbHead, ScalarHead
 from hybrid3d.training.layers.lora import add_adapters
-from hybrid3d.training.layers.rope import frequencies_of
 from hybrid3d.training.layers.spec import layer_options, layer_spec
 from hybrid3d.training.layers.transformer import PackedRow, RMSNorm
 from hybrid3d.training.packing import MicroBatch

@@ -11,42 +11,26 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from vllm import envs
 
 from hybrid3d.config.schema import Rollout
 from hybrid3d.config.vllm_arguments import active_arguments
 from hybrid3d.errors import InputError
+from hybrid3d.job.decoding import why_config_keeps_vllms_step, why_model_keeps_vllms_step
 from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
-from hybrid3d.planner.kv_cache import blocks_of, cache_bytes_for, working_bytes
-from hybrid3d.rollout.vllm_models import RECURRENT_ARGUMENTS
-from hybrid3d.rollout.vllm_private import LOAD_FORMAT
+from hybrid3d.planner.kv_cache import BLOCK_TOKENS, blocks_of, cache_bytes_for, working_bytes
+from hybrid3d.rollout.vllm.memory import LOAD_FORMAT
+from hybrid3d.rollout.vllm.models import RECURRENT_ARGUMENTS
 
 log = logging.getLogger(__name__)
 
 WORKERS = {
-    "cuda": "hybrid3d.rollout.vllm_private.GpuWorker",
+    "cuda": "hybrid3d.rollout.vllm.worker.LentWorker",
     "cpu": "hybrid3d.cpu.vllm_worker.PlainCpuWorker",
 }
 UTILIZATION = "actor_rollout_ref.rollout.gpu_memory_utilization"
-
-# These arguments of vLLM's say how it runs a decode step, so giving one keeps vLLM's own step.
-DECODE_ARGUMENTS = {
-    "attention_backend",
-    "attention_config",
-    "compilation_config",
-    "cudagraph_capture_sizes",
-    "decode_context_parallel_size",
-    "enforce_eager",
-    "kernel_config",
-    "linear_backend",
-    "max_cudagraph_capture_size",
-    "optimization_level",
-    "performance_mode",
-    "prefill_context_parallel_size",
-}
 
 
 def graph_sizes(sequences: int) -> list[int]:
@@ -75,15 +59,12 @@ class Settings:
         return self.world.has_peer_access(self.layout.groups()) and not refused
 
     @property
-    def fused_sizes(self) -> list[int]:
-        """The batch sizes of the fused decode step's graphs, or none if the user chose vLLM's."""
-        config = self.config
-        given = any(
-            config.engine_kwargs.vllm.get(name) not in (None, False) for name in DECODE_ARGUMENTS
-        )
-        customized = given or config.enforce_eager or envs.VLLM_BATCH_INVARIANT
-        applies = config.fused_decode and not customized and not self.actor.model.lora
-        return graph_sizes(self.max_sequences) if applies else []
+    def why_vllm_decodes(self) -> str | None:
+        """The reason why vLLM's decode step runs, or None if ours does."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        on_gpu = self.world.device.type == "cuda"
+        asked = why_config_keeps_vllms_step(self.config)
+        return asked or why_model_keeps_vllms_step(self.actor.model, dtype, on_gpu)
 
     def cache_bytes(self, weight_bytes: int, reserved: int, routing_bytes: int) -> int:
         """Return a KV cache size in bytes that leaves `reserved` bytes free. A collective.
@@ -149,7 +130,9 @@ class Settings:
             "max_num_batched_tokens": config.max_num_batched_tokens,
             "enable_chunked_prefill": config.enable_chunked_prefill,
             "enable_prefix_caching": config.enable_prefix_caching,
-            "enforce_eager": config.enforce_eager or not on_gpu,
+            "block_size": BLOCK_TOKENS,
+            # Our decode step has graphs of its own.
+            "enforce_eager": config.enforce_eager or not on_gpu or not self.why_vllm_decodes,
             # Graphs of whole decode steps, without torch.compile, which slows every start.
             "compilation_config": {
                 "mode": 0,
@@ -159,7 +142,6 @@ class Settings:
             "disable_custom_all_reduce": not self.peer_access,
             "disable_log_stats": config.disable_log_stats,
             "use_tqdm_on_load": False,
-            "distributed_timeout_seconds": int(self.world.timeout.total_seconds()),
         }
         fixed: dict[str, Any] = {"disable_sliding_window": False}
         if recurrent:
@@ -173,13 +155,14 @@ class Settings:
                 "tensor_parallel_size": self.layout.tp,
                 "distributed_executor_backend": "external_launcher",
                 "worker_cls": WORKERS[self.world.device.type],
-                "scheduler_cls": "hybrid3d.rollout.bursts.BurstScheduler",
+                "scheduler_cls": "hybrid3d.rollout.vllm.bursts.BurstScheduler",
                 "data_parallel_size": self.layout.dp,
                 "all2all_backend": "allgather_reducescatter",
                 "enable_expert_parallel": self.layout.whole_experts,
                 "moe_backend": "triton",  # others reorder the experts' weights
                 "load_format": LOAD_FORMAT,
                 "kv_cache_memory_bytes": cache_bytes,
+                "enable_extensible_kv_cache": False,
                 "gpu_memory_utilization": 1e-4,  # vLLM wants this much free, though it takes none
                 "skip_tokenizer_init": True,
                 "generation_config": "vllm",

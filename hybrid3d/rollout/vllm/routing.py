@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.layer import MoERunner
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from hybrid3d.models.spec import ModelSpec
 
@@ -32,15 +33,14 @@ class RoutingLog:
         tokens, whose slot is -1. The slots are a full attention layer's, as no other keeps all.
         """
         groups = cache.kv_cache_groups
-        full = (isinstance(group.kv_cache_spec, FullAttentionSpec) for group in groups)
-        self._group = list(full).index(True)
-        spec, layer = groups[self._group].kv_cache_spec, groups[self._group].layer_names[0]
-        shape = cache.num_blocks + 1, spec.block_size, len(self._layers), self._per_token
+        self._group = [group.manager_cls for group in groups].index(FullAttentionManager)
+        group = groups[self._group]
+        shape = cache.num_blocks + 1, group.block_size, len(self._layers), self._per_token
         self._table = torch.full(shape, -1, dtype=torch.int16, device=self._device)
         for module in model.modules():
             if isinstance(module, MoERunner):
                 column = self._table.flatten(0, 1)[:, self._layers.index(module.layer_id)]
-                module.router.set_capture_fn(partial(_record, layer, column))
+                module.router.set_capture_fn(partial(_record, group.layer_names[0], column))
 
     def keep(self, name: str, blocks_by_group: Sequence[list[int]], tokens: int) -> None:
         """Save the expert choices of a request's first `tokens` before its KV blocks are freed.

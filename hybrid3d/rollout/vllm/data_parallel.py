@@ -4,8 +4,6 @@ Every forward pass of one replica sends tokens to the others' experts, so all mu
 each, the replicas tell one another what they are doing, and an idle one then runs a dummy pass.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
@@ -28,26 +26,10 @@ def busiest(own: Activity) -> Activity:
     return Activity(int(found))
 
 
-@contextmanager
-def _without_dummy_pass(worker: Any) -> Iterator[None]:
-    """Keep a step without tokens from running the model, whichever model runner vLLM uses.
-
-    With data parallelism, runner V1 makes a dummy pass in such a step, and runner V2 makes none.
-    """
-    worker.model_runner._dummy_run = lambda *_: None
-    try:
-        yield
-    finally:
-        del worker.model_runner._dummy_run
-
-
 class AnnouncingWorker:
     """A mixin for vLLM's workers that tells the other replicas of each forward pass."""
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        execute = super().execute_model  # type: ignore[misc]
-        if not scheduler_output.total_num_scheduled_tokens:
-            with _without_dummy_pass(self):
-                return execute(scheduler_output)
-        busiest(Activity.RUNNING)
-        return execute(scheduler_output)
+        if scheduler_output.total_num_scheduled_tokens:
+            busiest(Activity.RUNNING)
+        return super().execute_model(scheduler_output)  # type: ignore[misc]

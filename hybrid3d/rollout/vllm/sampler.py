@@ -1,17 +1,17 @@
-"""The sampler of vLLM's model runner V2, with our one-pass kernel in place of its own."""
+"""The sampler of vLLM's model runner, with our one-pass kernel in place of its own."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
-from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
-from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from hybrid3d.kernels.sampling import draw
+from hybrid3d.kernels.decode.step import draw
 
 
 class OnePassSampler(Sampler):
@@ -31,7 +31,7 @@ class OnePassSampler(Sampler):
         def sample(logits: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
             allowed = None
             if top_k is not None or top_p is not None:
-                allowed = apply_top_k_top_p_triton(logits.clone(), top_k, top_p)
+                allowed = apply_top_k_top_p(logits.to(torch.float32, copy=True), top_k, top_p)
             settings = states.temperature.gpu, states.seeds.gpu
             return draw(logits, positions, requests, *settings, allowed)
 
@@ -41,14 +41,17 @@ class OnePassSampler(Sampler):
         requests = batch.idx_mapping
         sample = self.for_requests(requests, batch.idx_mapping_np)
         tokens, log_probs = sample(logits, batch.positions[batch.logits_indices])
-        ones, prompts = batch.seq_lens.new_ones(batch.num_reqs), self.req_states.prefill_len.gpu
-        counts = get_num_sampled_and_rejected(
-            ones, batch.seq_lens, batch.cu_num_logits, requests, prompts
-        )
-        return sampler_output(tokens, log_probs, *counts)
+        prefilled = batch.seq_lens[: batch.num_reqs] >= self.req_states.prefill_len.gpu[requests]
+        return sampler_output(tokens, log_probs, prefilled.int())
 
 
-def sampler_output(tokens: Tensor, log_probs: Tensor, sampled: Tensor, rejected: Tensor) -> Any:
-    unused_ranks = sampled
-    log_probs = LogprobsTensors(tokens, log_probs, unused_ranks)
-    return SamplerOutput(tokens, log_probs, None, sampled, rejected)
+def sampler_output(tokens: Tensor, log_probs: Tensor, num_sampled: Tensor) -> Any:
+    """Pack each request's tokens and log-probs, of which the first `num_sampled` count."""
+    unused_ranks = num_sampled
+    return SamplerOutput(
+        sampled_token_ids=tokens,
+        logprobs_tensors=LogprobsTensors(tokens, log_probs, unused_ranks),
+        num_nans=None,
+        num_sampled=num_sampled,
+        num_rejected=torch.zeros_like(num_sampled),
+    )

@@ -1,4 +1,4 @@
-"""Computes the frequencies of a RoPE function."""
+"""Computes the frequencies of a RoPE function, and its table of cosines and sines."""
 
 import torch
 from torch import Tensor
@@ -19,3 +19,10 @@ def frequencies_of(rope: RopeConfig) -> tuple[Tensor, float]:
     config.rope_parameters = settings  # The constructor would warn of other models' limits.
     frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
     return frequencies, factor * attn_factor
+
+
+def rope_table(rope: RopeConfig, positions: int, device: torch.device) -> Tensor:
+    """Return each position's cosines and then its sines in fp32, as [positions, rotary_dim]."""
+    frequencies, factor = frequencies_of(rope)
+    angles = torch.arange(positions, device=device)[:, None] * frequencies.to(device)
+    return factor * torch.cat([angles.cos(), angles.sin()], dim=1)

@@ -1,6 +1,7 @@
 """Runs the official vLLM in this rank's process, on weight and KV cache memory given to it."""
 
 import gc
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -14,14 +15,21 @@ from vllm.sampling_params import RequestOutputKind
 
 from hybrid3d import progress
 from hybrid3d.batch.trajectory import NO_TOKENS, Tokens, Trajectory
+from hybrid3d.job.decoding import why_config_keeps_vllms_step
 from hybrid3d.models.shards import generation_shards
-from hybrid3d.rollout import bursts, vllm_private
-from hybrid3d.rollout.data_parallel import Activity, busiest
-from hybrid3d.rollout.lora import make_adapters
-from hybrid3d.rollout.routing import RoutingLog
-from hybrid3d.rollout.settings import Settings
 from hybrid3d.rollout.stop_strings import length_at_stop
-from hybrid3d.rollout.vllm_models import register_model_class
+from hybrid3d.rollout.vllm import bursts
+from hybrid3d.rollout.vllm.data_parallel import Activity, busiest
+from hybrid3d.rollout.vllm.fused_decode import FusedDecode
+from hybrid3d.rollout.vllm.groups import make_groups
+from hybrid3d.rollout.vllm.internals import Internals, start_engine, stay_on_this_stream
+from hybrid3d.rollout.vllm.lora import make_adapters
+from hybrid3d.rollout.vllm.memory import Memory, starting_on
+from hybrid3d.rollout.vllm.models import fuse_zero_centered_norms, register_model_class
+from hybrid3d.rollout.vllm.routing import RoutingLog
+from hybrid3d.rollout.vllm.settings import Settings, graph_sizes
+
+log = logging.getLogger(__name__)
 
 VLLM_COUNTERS = [
     f"vllm:{name}"
@@ -209,6 +217,7 @@ class Engine:
         usage, self._peak_usage = self._peak_usage, 0.0
         scheduler = self.internals.scheduler
         metrics = {"kv_cache_usage_max": usage}
+        metrics["fused_decode_share"] = self.internals.worker.take_fused_share()
         metrics["preemptions"], scheduler.preemptions = scheduler.preemptions, 0
         if not self._config.disable_log_stats:
             counters = (m for m in self.vllm.get_metrics() if m.name in VLLM_COUNTERS)
@@ -220,9 +229,8 @@ class Engine:
     def connect(self) -> None:
         """Make vLLM's process groups, which take memory of their own. A collective."""
         if self._world.device.type == "cuda":
-            vllm_private.stay_on_this_stream()
-        layout = self.settings.layout
-        vllm_private.make_groups(layout, self._world.device, self.settings.peer_access)
+            stay_on_this_stream()
+        make_groups(self.settings.layout, self._world, self.settings.peer_access)
 
     def cache_bytes(self, weight_bytes: int, reserved: int) -> int:
         """Return a KV cache size in bytes that leaves `reserved` bytes free. A collective."""
@@ -231,25 +239,43 @@ class Engine:
 
     def start(self, weights: dict[str, Tensor], cache: Tensor) -> None:
         """Start vLLM with these tensors as its parameters, and these bytes as its KV cache."""
-        model, sizes = self.settings.actor.model, self.settings.fused_sizes
+        model = self.settings.actor.model
         register_model_class(model.family.causal_class)
         adapters, share = {}, self.settings.layout.share(self.settings.world.rank)
         if model.lora:
             adapters = make_adapters(model.lora, generation_shards(model, share), weights)
-        self._memory = vllm_private.Memory(weights, cache, self._routing, sizes, {}, adapters)
+        self._memory = Memory(weights, cache, {}, adapters)
         with (
-            progress.phase("compiling and warming up vLLM"),
+            progress.phase("starting vLLM"),
             self.settings.arguments(len(cache)) as arguments,
-            vllm_private.starting_on(self._memory),
+            starting_on(self._memory),
         ):
-            self.vllm = vllm_private.start_engine(arguments)
-        self.internals = vllm_private.Internals(self.vllm)
+            self.vllm = start_engine(arguments)
+        self.internals = Internals(self.vllm)
+        if self._routing:
+            self._routing.attach(self.internals.model, self.internals.runner.kv_cache_config)
+        with progress.phase("compiling the decode step"):
+            self._prepare_decode_step()
         self.internals.scheduler.set_burst(self._config.decode_steps)
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
             raise RuntimeError("vLLM put its KV cache outside the lent block")
         self.cache_to_zero = cache[:0] if self.internals.ignores_stale_cache() else cache
+
+    def _prepare_decode_step(self) -> None:
+        """Build our decode step, or else capture vLLM's, and log which one runs."""
+        settings, internals = self.settings, self.internals
+        if reason := settings.why_vllm_decodes:
+            log.info(f"{'decode step':<14}vLLM's, because {reason}")
+            if self._world.device.type == "cuda" and not why_config_keeps_vllms_step(self._config):
+                fuse_zero_centered_norms(internals.model)
+            internals.capture_graphs()
+            return
+        log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
+        sizes = graph_sizes(settings.max_sequences)
+        fused = FusedDecode(internals.runner, settings.actor.model, self._memory.weights, sizes)
+        internals.worker.fused_burst = fused.run
 
     def wake_up(self) -> None:
         """Forget the cached prefixes, as the weights are new and training has used the cache."""

@@ -5,9 +5,9 @@ requests are decoding, the scheduler here reserves cache for a *burst* of tokens
 repeats the step that many times. Tokens past a stop token or a request's limit are dropped, so
 samples are unchanged.
 
-Model runner V2 expects at most two steps in flight when it reuses its pinned per-request buffers.
-Two bursts are safe as well: within one, the buffers are rewritten with the same values, and the
-next changes only the slots of requests whose further tokens are dropped.
+vLLM's model runner expects at most two steps in flight when it reuses its pinned per-request
+buffers. Two bursts are safe as well: within one, the buffers are rewritten with the same values,
+and the next changes only the slots of requests whose further tokens are dropped.
 """
 
 from bisect import bisect_left
@@ -59,32 +59,23 @@ class BurstScheduler(AsyncScheduler):
         prefilling = any(request.is_prefill_chunk for request in self.running)
         step = self._admit_in_batches(*arguments)
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
-        if self.has_mamba_layers and _starts_requests(step):
-            self._clear_first_states(step, requests)
         only_decoding = requests and not prefilling and not _starts_requests(step)
         step.burst = self._reserve_burst(requests) if only_decoding else None
         return step
 
-    def _clear_first_states(self, step: Any, requests: list[Any]) -> None:
-        """Have the recurrent states zeroed of the requests that start with a single token.
-
-        vLLM takes such a pass for a decode step, which reads whatever the state's block last held.
-        """
-        for request in requests:
-            if request.num_computed_tokens == 1:
-                by_group = self.kv_cache_manager.get_block_ids(request.request_id)
-                blocks = [block for group in by_group for block in group]
-                step.new_block_ids_to_zero = [*(step.new_block_ids_to_zero or []), *blocks]
+    def _min_in_flight_output_tokens(self, request: Any) -> int:
+        """Count a whole burst, where vLLM counts a token for each pass that is under way."""
+        return request.num_output_placeholders
 
     def _reserve_burst(self, requests: list[Any]) -> Burst:
         """Extend the decode step that was just scheduled for these requests to a burst."""
         lengths = [r.num_tokens + r.num_output_placeholders for r in requests]
         limits = (r.num_prompt_tokens + r.max_tokens for r in requests)
         left = min(max(map(sub, limits, lengths)), self.max_model_len - max(lengths))
-        # The last token gets a pass of its own, or vLLM would schedule one more.
-        repeats = max(0, min(self.num_lookahead_tokens, left - 1))
+        repeats = max(0, min(self.num_lookahead_tokens, left))
         for request in requests:
             request.num_computed_tokens += repeats
+            request.num_in_flight_tokens += repeats
             request.num_output_placeholders += repeats
         blocks = (self.kv_cache_manager.coordinator.get_blocks(r.request_id)[0] for r in requests)
         shared = np.array([0, *starmap(_count_shared, pairwise(blocks))]) * self.block_size
@@ -100,7 +91,7 @@ class BurstScheduler(AsyncScheduler):
         """
         max_num_seqs = self.scheduler_config.max_num_seqs
         limit = 0 if self._admitted_all else self._admit_threshold
-        self.max_num_running_reqs = len(self.running) if len(self.running) > limit else max_num_seqs
+        self.max_num_active_reqs = len(self.running) if len(self.running) > limit else max_num_seqs
         step = super().schedule(*arguments)
         self._admitted_all = _starts_requests(step) and not self.waiting
         if _starts_requests(step):
@@ -112,16 +103,19 @@ class BurstScheduler(AsyncScheduler):
                 self._admit_threshold = int(running * (1 - REFILL_SHARE))
         return step
 
-    def _update_request_with_output(self, request: Any, tokens: list[int]) -> tuple[Any, bool]:
+    def _update_request_with_output(
+        self, request: Any, tokens: list[int], is_stale: bool = False
+    ) -> tuple[Any, bool]:
         """Append several decode steps' tokens at once, with vLLM checking only the last.
 
-        Returns the tokens that were kept, and whether the request has stopped.
+        Returns the tokens that were kept, and whether the request has stopped. The tokens are
+        stale if the request was preempted while they were being sampled.
         """
         early = tokens[:-1]
         fits = request.num_output_tokens + len(tokens) <= request.max_tokens
         no_stop_token = request.sampling_params.all_stop_token_ids.isdisjoint(early)
-        if not (early and fits and no_stop_token) or request.async_tokens_to_discard:
-            return super()._update_request_with_output(request, tokens)
+        if is_stale or not (early and fits and no_stop_token):
+            return super()._update_request_with_output(request, tokens, is_stale)
         request.append_output_token_ids(early)
         request.num_output_placeholders -= len(early)
         return tokens, super()._update_request_with_output(request, tokens[-1:])[1]
@@ -142,6 +136,8 @@ class BurstScheduler(AsyncScheduler):
             self.before_freeing(request.request_id, blocks, tokens_fed)
 
     def update_from_output(self, step: Any, output: Any) -> Any:
+        if step.burst:  # vLLM takes this many off each request's tokens in flight.
+            step.num_scheduled_tokens = dict.fromkeys(step.num_scheduled_tokens, step.burst.steps)
         self._sampled_tokens += sum(map(len, output.sampled_token_ids))
         if output.logprobs is not None:
             rows = zip(
@@ -158,20 +154,33 @@ class BurstWorker:
     """A mixin for vLLM's workers that repeats a decode step as often as BurstScheduler asks."""
 
     fused_burst: Callable[[Any], Any] | None = None  # If set, it runs each burst as a whole.
+    _tokens = 0
+    _fused_tokens = 0
+
+    def take_fused_share(self) -> float:
+        """Return the share of tokens that `fused_burst` has sampled since the last call."""
+        share = self._fused_tokens / max(1, self._tokens)
+        self._tokens = 0
+        self._fused_tokens = 0
+        return share
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._step = scheduler_output
-        self._burst = getattr(scheduler_output, "burst", None)  # vLLM's warm-up steps have none.
+        self._burst = scheduler_output.burst
         if self._burst and self.fused_burst:
             return None
         return super().execute_model(scheduler_output)  # type: ignore[misc]
 
     def sample_tokens(self, grammar_output: Any) -> Any:
+        steps = self._burst.steps if self._burst else 1
+        tokens = steps * len(self._step.num_scheduled_tokens)
+        self._tokens += tokens
         if self._burst and self.fused_burst:
+            self._fused_tokens += tokens
             return self.fused_burst(self._step)
         worker: Any = super()
         step, outputs = self._step, [worker.sample_tokens(grammar_output)]
-        for _ in range(1, self._burst.steps if self._burst else 1):
+        for _ in range(1, steps):
             step = _next_step(step)
             worker.execute_model(step)
             outputs.append(worker.sample_tokens(None))
@@ -179,7 +188,8 @@ class BurstWorker:
 
 
 def _starts_requests(step: Any) -> bool:
-    return bool(step.scheduled_new_reqs or step.scheduled_cached_reqs.resumed_req_ids)
+    """Tell whether a pass starts a request, or resumes one that was preempted."""
+    return bool(step.scheduled_new_reqs)
 
 
 def _count_shared(first: list[Any], second: list[Any]) -> int:
@@ -216,10 +226,11 @@ class _MergedOutputs(AsyncModelRunnerOutput):
     def __init__(self, outputs: list[Any]) -> None:
         self._outputs = outputs
 
+    def get_kv_connector_output(self) -> None:
+        """Return nothing, as the KV cache has no connector."""
+
     def get_output(self) -> Any:
-        steps = [
-            o.get_output() if isinstance(o, AsyncModelRunnerOutput) else o for o in self._outputs
-        ]
+        steps = [output.get_output() for output in self._outputs]
         first = steps[0]
         if any(step.req_ids != first.req_ids for step in steps):
             raise RuntimeError("vLLM reordered the requests within a burst")

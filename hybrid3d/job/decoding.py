@@ -1,0 +1,73 @@
+"""Decides whether hybrid3d's decode step or vLLM's runs, and says why."""
+
+import os
+
+from hybrid3d.config.schema import Rollout
+from hybrid3d.models.attention import AttentionConfig
+from hybrid3d.models.layer import LayerSpec
+from hybrid3d.models.mlp import DenseMLPConfig
+from hybrid3d.models.spec import ModelSpec
+
+GPU_HEAD_SIZES = 64, 128
+
+# These arguments of vLLM's say how it runs a decode step, so giving one keeps vLLM's own step.
+DECODE_ARGUMENTS = (
+    "attention_backend",
+    "attention_config",
+    "compilation_config",
+    "cudagraph_capture_sizes",
+    "decode_context_parallel_size",
+    "enforce_eager",
+    "kernel_config",
+    "kv_cache_dtype",
+    "linear_backend",
+    "max_cudagraph_capture_size",
+    "optimization_level",
+    "performance_mode",
+    "prefill_context_parallel_size",
+)
+
+
+def why_config_keeps_vllms_step(config: Rollout) -> str | None:
+    """Return the setting with which the user has asked for vLLM's kernels, or None."""
+    if not config.fused_decode:
+        return "rollout.fused_decode is false"
+    if config.enforce_eager:
+        return "rollout.enforce_eager is true"
+    for name in DECODE_ARGUMENTS:
+        if config.engine_kwargs.vllm.get(name) not in (None, False, "auto"):
+            return f"rollout.engine_kwargs.vllm.{name} is set"
+    if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
+        return "VLLM_BATCH_INVARIANT is set"
+    return None
+
+
+def why_model_keeps_vllms_step(model: ModelSpec, dtype: str, on_gpu: bool) -> str | None:
+    """Return what our decode step lacks for this model, or None if it computes the model."""
+    lacking = next(filter(None, (_lacking(layer, on_gpu) for layer in model.layer_counts)), None)
+    if model.lora:
+        lacking = "LoRA"
+    if on_gpu and dtype != "bfloat16":
+        lacking = dtype
+    return lacking and f"hybrid3d's has no kernels for {lacking}"
+
+
+def _lacking(layer: LayerSpec, on_gpu: bool) -> str | None:
+    attention, mlp = layer.mixer, layer.mlp
+    if not isinstance(attention, AttentionConfig):
+        return "latent attention" if attention.rope else "recurrent layers"
+    if not isinstance(mlp, DenseMLPConfig):
+        return "experts"
+    features = {
+        "sliding windows": attention.sliding_window,
+        "attention sinks": attention.sinks,
+        "gated attention": attention.output_gate,
+        "partial RoPE": attention.rope.rotary_dim != attention.head_dim,
+        "norms after each block": layer.post_norm,
+        "norms over all heads": attention.qk_norm == "whole",
+        "zero-centered norms": layer.input_norm and layer.input_norm.zero_centered,
+        mlp.activation: mlp.activation != "swiglu",
+        "biases in the MLP": mlp.bias,
+        f"heads of {attention.head_dim}": on_gpu and attention.head_dim not in GPU_HEAD_SIZES,
+    }
+    return next((name for name, present in features.items() if present), None)

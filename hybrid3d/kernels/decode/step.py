@@ -1,0 +1,107 @@
+"""The operations of a decode step, each as its Triton kernel on a GPU and in plain torch on a CPU.
+
+Each twin takes the arguments of the kernel's wrapper, whose docstring describes them.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybrid3d.kernels import sampling
+from hybrid3d.kernels.decode import attention, kv_cache, linear, norm
+from hybrid3d.kernels.decode.attention import Work
+from hybrid3d.kernels.decode.kv_cache import QKNorm, Rows
+from hybrid3d.kernels.dispatch import by_device
+from hybrid3d.kernels.swiglu import swiglu_fwd_torch
+
+
+def add_and_norm_torch(
+    sums: Tensor, residual: Tensor, weight: Tensor, eps: float, zero_centered: bool = False
+) -> Tensor:
+    residual += sums.sum(0)
+    return F.rms_norm(residual, weight.shape, weight + zero_centered, eps)
+
+
+def split_linear_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)[None]
+
+
+def gated_linear_torch(x: Tensor, weight: Tensor) -> Tensor:
+    return swiglu_fwd_torch(F.linear(x, weight))
+
+
+def rotate_and_store_torch(
+    sums: Tensor, cos_sin: Tensor, norm: QKNorm, rows: Rows, cache: Tensor
+) -> Tensor:
+    _, kv_heads, block_size, k_and_v = cache.shape
+    heads = sums.sum(0).unflatten(1, (-1, k_and_v // 2))
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    if norm.q_weight is not None:
+        q = F.rms_norm(q, q.shape[2:], norm.q_weight, norm.eps)
+        k = F.rms_norm(k, k.shape[2:], norm.k_weight, norm.eps)
+    lengths = rows.lengths[: len(heads)]
+    positions = (lengths - 1).clamp(min=0)
+    cos, sin = cos_sin[positions, None].chunk(2, dim=2)
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(cache)
+
+    blocks = rows.block_table[rows.requests[: len(heads)], positions // block_size]
+    used = lengths > 0
+    cache[blocks[used], :, positions[used] % block_size] = torch.cat([rotate(k), v], 2)[used]
+    return rotate(q)
+
+
+def attend_torch(queries: Tensor, cache: Tensor, rows: Rows, work: Work, scale: float) -> Tensor:
+    count, heads, _ = queries.shape
+    _, kv_heads, block_size, _ = cache.shape
+    tokens = torch.arange(max(1, int(rows.lengths.max())))
+    sources = torch.from_numpy(_source_rows(work, count, len(tokens)))
+    visible = (sources >= 0) & (tokens < rows.lengths[:count, None])
+    blocks = rows.block_table[rows.requests[sources], tokens // block_size]
+    cached = cache[blocks, :, tokens % block_size]
+    cached[~visible] = 0  # Slots that were never written may hold NaN.
+    keys, values = cached.transpose(1, 2).chunk(2, dim=3)
+    grouped = queries.unflatten(1, (kv_heads, heads // kv_heads))
+    mask = visible[:, None, None]
+    return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1)
+
+
+def _source_rows(work: Work, count: int, length: int) -> np.ndarray:
+    """Return, for each row and token, the row whose blocks its chunk reads, or -1 without one."""
+    sources = np.full((count, length), -1)
+    for row, siblings, start, end, _ in work.table[: int(work.chunk_count)].tolist():
+        sources[row : row + siblings, start:end] = row
+    return sources
+
+
+def draw_torch(
+    logits: Tensor,
+    positions: Tensor,
+    requests: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    allowed: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Draw as the kernel does, a block and then a token in it, but with numpy's noise."""
+    source = (logits if allowed is None else allowed).float()
+    size = min(sampling.BLOCK_SIZE, source.shape[1])
+    blocks = F.pad(source, (0, -source.shape[1] % size), value=-torch.inf).unflatten(1, (-1, size))
+    counters = zip(seeds[requests].tolist(), positions.tolist(), strict=True)
+    generators = (np.random.default_rng([seed % 2**64, position]) for seed, position in counters)
+    noise = torch.from_numpy(np.stack([g.gumbel(size=sum(blocks.shape[1:])) for g in generators]))
+    block = (blocks.logsumexp(2) + noise[:, size:]).argmax(1)
+    within = (blocks[torch.arange(len(block)), block] + noise[:, :size]).argmax(1)
+    drawn = (block * size + within).clamp(max=source.shape[1] - 1)
+    tokens = torch.where(temperatures[requests] == 0, source.argmax(1), drawn)[:, None]
+    return tokens, logits.float().log_softmax(1).gather(1, tokens)
+
+
+add_and_norm = by_device(cpu=add_and_norm_torch, gpu=norm.add_and_norm)
+split_linear = by_device(cpu=split_linear_torch, gpu=linear.split_linear)
+gated_linear = by_device(cpu=gated_linear_torch, gpu=linear.gated_linear)
+rotate_and_store = by_device(cpu=rotate_and_store_torch, gpu=kv_cache.rotate_and_store)
+attend = by_device(cpu=attend_torch, gpu=attention.attend)
+draw = by_device(cpu=draw_torch, gpu=sampling.draw)

@@ -1,0 +1,157 @@
+"""One decode step of a dense model, built from its `ModelSpec`, on our weights and vLLM's cache.
+
+Prefill stays vLLM's. The kernels fuse what vLLM launches separately, start while their
+predecessors finish, and read a group's prompt once for all of its responses.
+`job/decoding.py` says which models it computes.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybrid3d.kernels.decode import step as kernels
+from hybrid3d.kernels.decode.attention import Work
+from hybrid3d.kernels.decode.kv_cache import QKNorm, Rows
+from hybrid3d.kernels.swiglu import swiglu_fwd
+from hybrid3d.models.attention import AttentionConfig
+from hybrid3d.models.layer import NormConfig, layer_path
+from hybrid3d.models.rope_table import rope_table
+from hybrid3d.models.spec import ModelSpec
+
+MAX_SPLIT_ROWS = 64  # With more rows, cuBLAS's products are faster.
+
+
+class TPGroup(Protocol):
+    world_size: int
+    rank_in_group: int
+
+    def all_reduce(self, tensor: Tensor) -> Tensor: ...
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+    zero_centered: bool
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Layer(NamedTuple):
+    """Holds this rank's tensors of one decoder layer."""
+
+    input_norm: Norm
+    qkv: Linear
+    qk_norm: QKNorm
+    rope_table: Tensor
+    cache: Tensor  # [blocks, KV heads, block size, 2 × head_dim]
+    softmax_scale: float
+    output: Linear
+    pre_mlp_norm: Norm
+    gate_up: Tensor
+    down: Linear
+
+
+class DecodeStep:
+    """Caches the keys and values of one token per row, and returns the final hidden states."""
+
+    def __init__(
+        self,
+        model: ModelSpec,
+        weights: Mapping[str, Tensor],
+        caches: Sequence[Tensor],
+        tp: TPGroup,
+        max_positions: int,
+    ) -> None:
+        """`weights` has this rank's generation shards, and `caches` a KV cache for each layer."""
+        self._model = model
+        self._weights = weights
+        self._tp = tp
+        ropes = {layer.mixer.rope for layer in model.layers}
+        self._rope_tables = {
+            rope: rope_table(rope, max_positions, caches[0].device) for rope in ropes if rope
+        }
+        self.head_shape = self._own_heads()
+        self._layers = [self._layer(index, caches[index]) for index in range(model.num_layers)]
+        self._final_norm = self._norm("model.norm", model.final_norm)
+
+    def __call__(self, embeddings: Tensor, rows: Rows, work: Work) -> Tensor:
+        residual = torch.zeros_like(embeddings)
+        sums = embeddings[None]  # Each block's output is partial sums, [splits, rows, width].
+        for layer in self._layers:
+            x = kernels.add_and_norm(sums, residual, *layer.input_norm)
+            sums = self._attention(layer, x, rows, work)
+            x = kernels.add_and_norm(sums, residual, *layer.pre_mlp_norm)
+            sums = self._mlp(layer, x)
+        return kernels.add_and_norm(sums, residual, *self._final_norm)
+
+    def _attention(self, layer: Layer, x: Tensor, rows: Rows, work: Work) -> Tensor:
+        qkv = _partial_sums(x, layer.qkv)
+        queries = kernels.rotate_and_store(qkv, layer.rope_table, layer.qk_norm, rows, layer.cache)
+        attended = kernels.attend(queries, layer.cache, rows, work, layer.softmax_scale)
+        return self._row_parallel(attended, layer.output)
+
+    def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
+        if len(x) > MAX_SPLIT_ROWS:
+            inner = swiglu_fwd(F.linear(x, layer.gate_up))
+        else:
+            inner = kernels.gated_linear(x, layer.gate_up)
+        return self._row_parallel(inner, layer.down)
+
+    def _row_parallel(self, x: Tensor, linear: Linear) -> Tensor:
+        if self._tp.world_size == 1:
+            return _partial_sums(x, linear)
+        bias = linear.bias if self._tp.rank_in_group == 0 else None
+        return self._tp.all_reduce(F.linear(x, linear.weight, bias))[None]
+
+    def _own_heads(self) -> tuple[int, int, int]:
+        """Return this rank's numbers of query heads and KV heads, and their size."""
+        attention = self._model.layers[0].mixer
+        assert isinstance(attention, AttentionConfig)
+        heads = attention.num_attention_heads // self._tp.world_size
+        kv_heads = max(1, attention.num_key_value_heads // self._tp.world_size)
+        return heads, kv_heads, attention.head_dim
+
+    def _layer(self, index: int, cache: Tensor) -> Layer:
+        spec = self._model.layers[index]
+        path = layer_path(index).hf
+        assert isinstance(spec.mixer, AttentionConfig) and spec.input_norm and spec.pre_mlp_norm
+        _, kv_heads, head_dim = self.head_shape
+        if (cache.shape[1], cache.shape[3], cache.stride(3)) != (kv_heads, 2 * head_dim, 1):
+            raise RuntimeError(f"vLLM's KV cache has an unknown layout: {tuple(cache.shape)}")
+        qk_norm = QKNorm()
+        if spec.mixer.qk_norm:
+            qk_norm = QKNorm(
+                self._weights[f"{path}.self_attn.q_norm.weight"],
+                self._weights[f"{path}.self_attn.k_norm.weight"],
+                spec.input_norm.eps,
+            )
+        return Layer(
+            input_norm=self._norm(f"{path}.input_layernorm", spec.input_norm),
+            qkv=self._linear(f"{path}.self_attn.qkv_proj"),
+            qk_norm=qk_norm,
+            rope_table=self._rope_tables[spec.mixer.rope],
+            cache=cache,
+            softmax_scale=spec.mixer.softmax_scale,
+            output=self._linear(f"{path}.self_attn.o_proj"),
+            pre_mlp_norm=self._norm(f"{path}.post_attention_layernorm", spec.pre_mlp_norm),
+            gate_up=self._weights[f"{path}.mlp.gate_up_proj.weight"],
+            down=self._linear(f"{path}.mlp.down_proj"),
+        )
+
+    def _norm(self, path: str, spec: NormConfig) -> Norm:
+        return Norm(self._weights[f"{path}.weight"], spec.eps, spec.zero_centered)
+
+    def _linear(self, path: str) -> Linear:
+        return Linear(self._weights[f"{path}.weight"], self._weights.get(f"{path}.bias"))
+
+
+def _partial_sums(x: Tensor, linear: Linear) -> Tensor:
+    if len(x) > MAX_SPLIT_ROWS:
+        return F.linear(x, *linear)[None]
+    return kernels.split_linear(x, *linear)

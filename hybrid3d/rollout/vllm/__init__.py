@@ -1,0 +1,1 @@
+"""Runs vLLM's engine on lent memory. It extends vLLM's private classes: read it on an upgrade."""
