@@ -89,7 +89,8 @@ def attend(
         k, v = k.index_select(0, seqs.key_rows), v.index_select(0, seqs.key_rows)
     if q.is_cuda and q.dtype != torch.float32 and sinks is None:
         sizes = seqs.cu_seqlens_q, seqs.cu_seqlens_k, seqs.max_seqlen_q, seqs.max_seqlen_k
-        return varlen_attn(q, k, v, *sizes, scale=scale, window_size=((window or 0) - 1, 0))
+        reach = (window or 0) - 1, 0
+        return varlen_attn(q, k, v, *sizes, scale=scale, window_size=reach, enable_gqa=True)
     queries, keys = ([b - a for a, b in pairwise(e)] for e in (seqs.query_ends, seqs.key_ends))
     each = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
     return torch.cat([_attend_torch(*sequence, scale, window, sinks) for sequence in each])
