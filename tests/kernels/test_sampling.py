@@ -1,5 +1,6 @@
 """The sampling kernel, against softmax. Without a GPU, Triton interprets."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -56,6 +57,7 @@ def test_only_allowed_tokens_are_drawn_and_their_log_probs_are_the_whole_vocabul
     torch.testing.assert_close(log_probs, logits.log_softmax(1).cpu()[range(40), tokens])
 
 
-def test_nan_gives_a_word_that_exists_and_a_log_prob_that_fails_the_check():
+def test_nan_gives_a_word_that_exists_and_a_log_prob_that_fails_the_check(monkeypatch):
+    monkeypatch.setattr(np, "nanargmax", np.argmax)  # The interpreter's raises if all are NaN.
     tokens, log_probs = draw(torch.full([2, 4100], torch.nan), 1, 1)
     assert ((tokens >= 0) & (tokens < 4100)).all() and log_probs.isnan().all()
