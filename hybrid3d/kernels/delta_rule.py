@@ -3,6 +3,7 @@
 A GPU runs fla-core's kernels. The plain torch ones take one sequence at a time.
 """
 
+import os
 from functools import lru_cache
 from itertools import pairwise
 from math import inf
@@ -14,6 +15,11 @@ from torch import Tensor
 from hybrid3d.kernels.dispatch import by_device
 
 CHUNK_TOKENS, L2_EPS = 64, 1e-6
+
+# fla-core would prefer two other back ends to its Triton kernels, and both compile with nvcc.
+# It reads these at each call, so it may have been imported already.
+os.environ.setdefault("FLA_TILELANG", "0")
+os.environ.setdefault("FLA_FLASH_QLA", "0")
 
 
 def convolve_one(x: Tensor, weight: Tensor) -> Tensor:

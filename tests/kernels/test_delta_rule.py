@@ -66,3 +66,10 @@ def test_the_norm_comes_before_its_gate():
     torch.manual_seed(0)
     x, gate, weight = *torch.randn(2, ENDS[-1], 4, SIZE).to(DTYPE), torch.randn(SIZE).to(DTYPE)
     assert_same_with_gradients(lambda *x: gated_norm(*x[:3], 0.5), plain, [x, gate], [weight])
+
+
+def test_fla_does_not_choose_a_back_end_that_needs_nvcc():
+    backends = pytest.importorskip("fla.backends")
+    flash_qla = pytest.importorskip("fla.ops.gated_delta_rule.backends.flash_qla")
+    assert not backends.TileLangBackend().is_enabled()
+    assert not flash_qla.FlashQLABackend().is_enabled()
