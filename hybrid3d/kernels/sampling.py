@@ -44,7 +44,8 @@ def _block_stats_kernel(logits, stride, vocab_size, stats, BLOCK: tl.constexpr):
     tl.store(pointer + 1, tl.max(values))
 
 
-@triton.jit
+# A burst's positions are the rows of one tensor, so their alignment changes from step to step.
+@triton.jit(do_not_specialize_on_alignment=["requests", "positions"])
 def _draw_kernel(
     logits, stride, vocab_size, stats, full_stats, blocks, requests, temperatures, seeds, positions,
     tokens, log_probs, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
