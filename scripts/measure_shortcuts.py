@@ -72,7 +72,7 @@ def switches(trainer: Any) -> list[list[Switch]]:
     ]
     training = [
         ("warm-up", []),
-        ("FlashAttention 2", [(attention, "suits", lambda q: False)]),
+        ("FlashAttention 2", [(attention, "suits", lambda *_: False)]),
         ("default", []),
         ("unshared prompts", [(e, "role", replace(e.role, share_prompts=False)) for e in engines]),
         ("a pass for old log-probs", [(type(actor), "needs_all_log_probs_first", True)]),

@@ -1,8 +1,8 @@
 """Causal attention over packed sequences, several of which may share one prompt's keys.
 
-On Hopper GPUs, the Triton kernels here read a shared prompt's keys in place. Elsewhere `attend`
-uses torch's FlashAttention 2, or plain SDPA in fp32 and on a CPU. FlashAttention 2 takes twice as
-long on Hopper: it uses none of Hopper's instructions, needs a copy of the prompt's keys for each
+The Triton kernels here read a shared prompt's keys in place. Where they do not suit, `attend` uses
+torch's FlashAttention 2, or plain SDPA in fp32 and on a CPU. FlashAttention 2 takes twice as long
+on Hopper: it uses none of Hopper's instructions, needs a copy of the prompt's keys for each
 response, and computes each key's gradient once for every query head.
 
 Each Triton program holds one tile of queries and loops over tiles of keys, or the reverse. Tiles
@@ -27,13 +27,10 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from hybrid3d.kernels import long_attention
 from hybrid3d.kernels.attention_tiles import TILE_TOKENS, Tiling
+from hybrid3d.kernels.card import current_card
 from hybrid3d.kernels.long_attention import LongSequence
 
 TILE, LOG2_E = tl.constexpr(TILE_TOKENS), tl.constexpr(1.4426950408889634)
-# The launch options of the forward kernel and of the backward ones, by head size. Heads of 256 need
-# more warps for their accumulators, and fewer stages to fit in shared memory.
-USUAL_LAUNCH = {"num_stages": 3}, {"num_stages": 2}
-LAUNCH = {256: ({"num_stages": 2, "num_warps": 8}, {"num_stages": 1, "num_warps": 8})}
 
 
 class Tiles(NamedTuple):
@@ -83,7 +80,7 @@ def attend(
     A query sees the last `window` keys, its own included. `sinks` has a logit for each head, which
     joins the softmax and has no value.
     """
-    if q.is_cuda and suits(q):
+    if q.is_cuda and suits(q, sinks is not None):
         return TiledAttention.apply(q, k, v, seqs, scale, window, sinks)
     if seqs.key_rows is not None:
         k, v = k.index_select(0, seqs.key_rows), v.index_select(0, seqs.key_rows)
@@ -119,12 +116,20 @@ def attend_with_mask(
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
 
 
-def suits(q: Tensor) -> bool:
-    """Say whether the Triton kernels support these queries and the GPU that they are on."""
-    hopper = torch.cuda.get_device_capability(q.device)[0] == 9
-    return (
-        hopper and q.dtype == torch.bfloat16 and q.shape[2] in (64, 128, 256) and q.numel() < 2**31
-    )
+def suits(q: Tensor, has_sinks: bool) -> bool:
+    """Say whether the Triton kernels support these queries, and are this card's best choice.
+
+    FlashAttention 2 was written for the cards without asynchronous tensor cores, so they keep it.
+    But it has no sinks, and SDPA would take memory that is quadratic in the length.
+    """
+    card = current_card()
+    if not card.is_supported:
+        return False
+    if q.dtype != torch.bfloat16 or q.shape[2] not in (64, 128, 256) or q.numel() >= 2**31:
+        return False
+    if q.shape[2] == 256 and card.has_little_shared_memory:  # The backward pass needs 160 KiB.
+        return False
+    return card.has_async_tensor_cores or has_sinks
 
 
 # The kernels use FlashAttention's names. LSE is the log-sum-exp of each query's scores, in base 2,
@@ -134,6 +139,18 @@ def suits(q: Tensor) -> bool:
 @triton.jit
 def _offsets(tokens, head, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
     return (tokens[:, None] * HEADS + head) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+
+
+@triton.jit
+def _load_tile(X, first, end, column, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
+    """Load one head of a tile of tokens from what `_tile_source` gave, with zeros from `end` on."""
+    if isinstance(X, tl.tensor_descriptor):
+        tile = load_ragged(X, 0, end, [first, column])
+    else:
+        tokens = first + tl.arange(0, TILE)
+        offsets = column + _offsets(tokens, 0, HEADS, HEAD_DIM)
+        tile = tl.load(X + offsets, mask=tokens[:, None] < end, other=0)
+    return tile
 
 
 @triton.jit
@@ -150,7 +167,7 @@ def _query_tile(Q, tile_table, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _scores(q, K, V, column, bounds, step, WINDOW: tl.constexpr):
+def _scores(q, K, V, column, bounds, step, KV_HEADS: tl.constexpr, WINDOW: tl.constexpr):
     """Return the queries' masked attention scores for key tile `step`, and its k and v.
 
     The shared prompt's tiles are numbered first.
@@ -158,7 +175,8 @@ def _scores(q, K, V, column, bounds, step, WINDOW: tl.constexpr):
     first, shared_steps, shared_start, shared_end, own_origin, own_end = bounds
     start = tl.where(step < shared_steps, shared_start, own_origin) + step * TILE
     end = tl.where(step < shared_steps, shared_end, own_end)
-    k, v = load_ragged(K, 0, end, [start, column]), load_ragged(V, 0, end, [start, column])
+    k = _load_tile(K, start, end, column, KV_HEADS, q.shape[1])
+    v = _load_tile(V, start, end, column, KV_HEADS, q.shape[1])
     scores = tl.dot(q, tl.trans(k))
     if start + TILE > tl.minimum(first, end):
         keys, last_visible = start + tl.arange(0, TILE), first + tl.arange(0, TILE)
@@ -185,7 +203,7 @@ def _fwd(
         row_sum += 1
     out, column = tl.zeros([TILE, HEAD_DIM], tl.float32), head // (HEADS // KV_HEADS) * HEAD_DIM
     for step in range(steps):
-        scores, _, v = _scores(q, K, V, column, bounds, step, WINDOW)
+        scores, _, v = _scores(q, K, V, column, bounds, step, KV_HEADS, WINDOW)
         new_max = tl.maximum(row_max, tl.max(scores, 1) * (scale * LOG2_E))
         alpha, p = tl.exp2(row_max - new_max), tl.exp2(scores * (scale * LOG2_E) - new_max[:, None])
         row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
@@ -206,7 +224,7 @@ def _bwd_dq(
     lse = tl.load(LSE + tokens * HEADS + head, mask=tokens < end, other=0)
     dq, column = tl.zeros([TILE, HEAD_DIM], tl.float32), head // (HEADS // KV_HEADS) * HEAD_DIM
     for step in range(steps):
-        scores, k, v = _scores(q, K, V, column, bounds, step, WINDOW)
+        scores, k, v = _scores(q, K, V, column, bounds, step, KV_HEADS, WINDOW)
         p = tl.exp2(scores * (scale * LOG2_E) - lse[:, None])
         ds = p * (tl.dot(dout, tl.trans(v)) - delta[:, None])
         dq = tl.dot(ds.to(k.dtype), k, dq)
@@ -228,8 +246,8 @@ def _bwd_dkdv(
     for step in range(tl.cdiv(end - start, TILE) * GROUP):
         head, first = kv_head * GROUP + step % GROUP, start + step // GROUP * TILE
         queries = first + tl.arange(0, TILE)
-        q = load_ragged(Q, 0, end, [first, head * HEAD_DIM])
-        dout = load_ragged(DOUT, 0, end, [first, head * HEAD_DIM])
+        q = _load_tile(Q, first, end, head * HEAD_DIM, HEADS, HEAD_DIM)
+        dout = _load_tile(DOUT, first, end, head * HEAD_DIM, HEADS, HEAD_DIM)
         lse = tl.load(LSE + queries * HEADS + head, mask=queries < end, other=0)
         lse = tl.where(queries < end, lse, float("inf"))
         delta = tl.load(DELTA + queries * HEADS + head, mask=queries < end, other=0)
@@ -245,8 +263,24 @@ def _bwd_dkdv(
     tl.atomic_add(DV + offsets, dv, mask=mask, sem="relaxed")
 
 
-def _descriptor(x: Tensor) -> Any:
+def _tile_source(x: Tensor) -> Any:
+    """Return a descriptor of `x` for the Tensor Memory Accelerator, or `x` itself on other cards.
+
+    Triton can emulate a descriptor there, but then loads one element at a time.
+    """
+    if not current_card().has_async_tensor_cores:
+        return x
     return create_ragged_descriptor(x.flatten(1), [TILE_TOKENS, x.shape[2]])
+
+
+def _launch_options(head_dim: int, backward: bool) -> dict[str, int]:
+    """Return a kernel's warps and pipeline stages.
+
+    Heads of 256 need more warps for their accumulators, and fewer stages to fit in shared memory.
+    """
+    if head_dim == 256:
+        return {"num_warps": 8, "num_stages": 1 if backward else 2}
+    return {"num_warps": 4, "num_stages": 2 if backward else 3}
 
 
 class TiledAttention(torch.autograd.Function):
@@ -268,8 +302,8 @@ class TiledAttention(torch.autograd.Function):
         ctx.tiles = tiles = seqs.tiles[Tiling.of(window, sinks is not None, q.shape[2])]
         ctx.sizes = scale, q.shape[1], *k.shape[1:], window or 0
         _fwd[q.shape[1], len(tiles.queries)](
-            q, _descriptor(k), _descriptor(v), sinks, out, lse,
-            tiles.queries, *ctx.sizes, **LAUNCH.get(q.shape[2], USUAL_LAUNCH)[0],
+            q, _tile_source(k), _tile_source(v), sinks, out, lse,
+            tiles.queries, *ctx.sizes, **_launch_options(q.shape[2], backward=False),
         )  # fmt: skip
         ctx.long = [long_attention.forward(s, q, k, v, out, scale) for s in tiles.long_sequences]
         ctx.save_for_backward(q, k, v, sinks, out, lse)
@@ -280,13 +314,13 @@ class TiledAttention(torch.autograd.Function):
         (q, k, v, sinks, out, lse), tiles = ctx.saved_tensors, ctx.tiles
         dout, delta = dout.contiguous(), torch.empty_like(lse)
         dq, dkv = torch.empty_like(q), k.new_zeros(2, *k.shape, dtype=torch.float32)
-        launch = LAUNCH.get(q.shape[2], USUAL_LAUNCH)[1]
+        launch = _launch_options(q.shape[2], backward=True)
         _bwd_dq[q.shape[1], len(tiles.queries)](
-            q, _descriptor(k), _descriptor(v), out, lse, dout, delta, dq,
+            q, _tile_source(k), _tile_source(v), out, lse, dout, delta, dq,
             tiles.queries, *ctx.sizes, **launch,
         )  # fmt: skip
         _bwd_dkdv[(k.shape[1] * len(tiles.keys),)](
-            _descriptor(q), k, v, lse, _descriptor(dout), delta, *dkv,
+            _tile_source(q), k, v, lse, _tile_source(dout), delta, *dkv,
             tiles.keys, *ctx.sizes, **launch,
         )  # fmt: skip
         for sequence, saved in zip(tiles.long_sequences, ctx.long, strict=True):

@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybrid3d.kernels.card import current_card
 from hybrid3d.kernels.dispatch import by_device
 
 TILE_ELEMENTS = 2048  # A program takes narrow rows, such as heads, several at a time.
-BACKWARD_PROGRAMS = 528  # Each sums the weight's gradient over its own rows. This is four to an SM.
+BACKWARD_PROGRAMS_PER_SM = 4  # Each sums the weight's gradient over its own rows.
 
 
 @triton.jit
@@ -93,7 +94,8 @@ class _RmsNorm(torch.autograd.Function):
     def backward(
         ctx: Any, dout: Tensor, dresidual: Tensor | None
     ) -> tuple[Tensor, Tensor | None, None, None]:
-        (x, weight), programs = ctx.saved_tensors, min(ctx.tiles, BACKWARD_PROGRAMS)
+        x, weight = ctx.saved_tensors
+        programs = min(ctx.tiles, BACKWARD_PROGRAMS_PER_SM * current_card().sms)
         dx, sums = torch.empty_like(x), x.new_empty(programs, len(weight), dtype=torch.float32)
         dresidual = None if dresidual is None else dresidual.contiguous()
         _norm_bwd_kernel[(programs,)](

@@ -5,16 +5,24 @@ import pytest
 import torch
 
 from hybrid3d.kernels import attention, attention_tiles, long_attention
+from hybrid3d.kernels.card import current_card
 from hybrid3d.training import packing
 from tests import tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Triton's interpreter
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on NaN
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
 # Each group's prompt and responses. A response of one token has no row.
 GROUPS = [(130, [1, 129, 2, 1100 if GPU else 70]), (1, [65]), (64, [3, 66]), (7, [1])]
 # cuDNN's: with a shared prompt; a prompt alone; and one that needs no padding.
 LONG_GROUPS = [(130, [700, 30, 513]), (600, [9, 600]), (12, [501])]
+
+
+@pytest.fixture(autouse=True, params=[(9, 0), (8, 0)], ids=["descriptors", "pointers"])
+def way_of_loading(request, monkeypatch):
+    """Load tiles as a card of each capability does. Any card can run both ways."""
+    card = current_card()._replace(capability=request.param)
+    monkeypatch.setattr(attention, "current_card", lambda: card)
 
 
 def packed(groups, tiling):
@@ -76,6 +84,8 @@ HEADS = [(28, 4, 128), (9, 3, 64), (2, 2, 128), (4, 1, 256)] if GPU else [(4, 2,
 def test_each_response_sees_its_prompt_and_its_own_past(
     heads, kv_heads, size, groups, window, with_sinks, monkeypatch
 ):
+    if size == 256 and current_card().has_little_shared_memory:
+        pytest.skip("FlashAttention 2 computes these heads on this card")
     if not GPU:  # so that short runs span several
         monkeypatch.setattr(attention_tiles, "QUERY_SPAN", attention_tiles.TILE_TOKENS)
     monkeypatch.setattr(long_attention, "LEAST_QUERIES", 512 if groups is LONG_GROUPS else 4096)

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrid3d.kernels.decode import attention, chunks, kv_cache, linear, norm, overlap
+from hybrid3d.kernels.decode import attention, chunks, kv_cache, linear, norm
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # The interpreter has no bf16.
 BLOCK = 16
@@ -141,10 +141,3 @@ def test_a_groups_prompt_is_read_once_behind_a_system_prompt_that_all_share():
     shared = np.array([0, 96, 96, 96, 32, 112, 112, 112])
     table, _ = chunks.cut(np.full(8, 120), shared, 1, 16)
     assert table[table[:, 1] > 1, :4].tolist() == [[4, 4, 0, 112], [0, 4, 0, 96]]
-
-
-@pytest.mark.parametrize("capability, overlaps", [((8, 0), False), ((9, 0), True)])
-def test_launches_overlap_only_on_gpus_that_can(capability, overlaps, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    assert overlap.options(torch.zeros(4, 8))["PDL"] is overlaps

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hybrid3d.kernels import rms_norm
+from hybrid3d.kernels.card import INTERPRETER
 
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 
@@ -12,7 +13,8 @@ DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu
 @pytest.mark.parametrize("as_residual", [False, True])
 @pytest.mark.parametrize("shape, zero_centered", [((7, 1, 1536), False), ((37, 5, 24), True)])
 def test_the_norm_and_its_gradients(shape, zero_centered, as_residual, norm, monkeypatch):
-    monkeypatch.setattr(rms_norm, "BACKWARD_PROGRAMS", 2)
+    monkeypatch.setattr(rms_norm, "BACKWARD_PROGRAMS_PER_SM", 2)
+    monkeypatch.setattr(rms_norm, "current_card", lambda: INTERPRETER._replace(sms=1))
     torch.manual_seed(0)
     x, *outer = torch.randn(3, *shape).to(DEVICE, DTYPE)
     weight = torch.randn(shape[-1]).to(DEVICE, DTYPE)

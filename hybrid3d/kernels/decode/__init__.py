@@ -1,1 +1,1 @@
-"""The kernels of a decode step, which has one token for each request. They need a Hopper GPU."""
+"""The kernels of a decode step, which has one token for each request."""

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybrid3d.kernels.card import current_card
 from hybrid3d.kernels.decode import chunks, overlap
 from hybrid3d.kernels.decode.kv_cache import Rows
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
@@ -36,11 +37,15 @@ class Work(NamedTuple):
 
 
 def tiling_for(rows: int, head_dim: int) -> Tiling:
+    card = current_card()
+    # Five stages hold two tiles of keys and values in shared memory, and three stages hold one.
+    # A small card takes three, so that its SMs still have room for several programs each.
+    stages = 3 if card.has_little_shared_memory else 5
     if rows <= 8:
-        return Tiling(396, 5, 64, 4)
+        return Tiling(3 * card.sms, stages, 64, 4)
     if rows <= 64:
-        return Tiling(396, 5, 8, 1)
-    return Tiling(792, 3 if head_dim == 128 else 5, 4, 1)
+        return Tiling(3 * card.sms, stages, 8, 1)
+    return Tiling(6 * card.sms, 3 if head_dim == 128 else stages, 4, 1)
 
 
 def _tile_queries(group: int) -> int:

@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybrid3d.kernels.card import current_card
 from hybrid3d.kernels.decode import overlap
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
-PROGRAMS = 132  # The inner dimension is split until there are about this many: one for each SM.
 TILE_COLUMNS, TILE_DEPTH = 64, 64
-STAGES = {False: 12, True: 4}  # of the loop's pipeline, by whether the layer is gated
+MOST_STAGES = {False: 12, True: 4}  # of the loop's pipeline, by whether the layer is gated
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -50,11 +50,20 @@ def _linear_kernel(
     tl.store(targets, total, (row[None, :] < rows) & (column[:, None] < width))
 
 
+def _stages(tile_rows: int, gated: bool, itemsize: int) -> int:
+    """Return the depth of the loop's pipeline. Each stage holds its tiles in shared memory."""
+    weight_tiles = 2 if gated else 1
+    stage_bytes = (weight_tiles * TILE_COLUMNS + tile_rows) * TILE_DEPTH * itemsize
+    return min(MOST_STAGES[gated], current_card().shared_bytes // stage_bytes)
+
+
 def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, span: int) -> Tensor:
     (splits, rows, width), gated = out.shape, len(weight) > out.shape[2]
+    tile_rows = max(16, triton.next_power_of_2(rows))
+    stages = _stages(tile_rows, gated, x.itemsize)
     _linear_kernel[triton.cdiv(width, TILE_COLUMNS), splits](
-        x, weight, bias, out, rows, width, x.shape[1], span, max(16, triton.next_power_of_2(rows)),
-        TILE_COLUMNS, TILE_DEPTH, gated, num_stages=STAGES[gated], **overlap.options(x),
+        x, weight, bias, out, rows, width, x.shape[1], span, tile_rows,
+        TILE_COLUMNS, TILE_DEPTH, gated, num_stages=stages, **overlap.options(x),
     )  # fmt: skip
     return out
 
@@ -62,7 +71,7 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, span: i
 def split_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return fp32 partial sums, [splits, rows, width], that add up to `x @ weight.T + bias`."""
     width, depth = weight.shape
-    splits = max(1, PROGRAMS // triton.cdiv(width, TILE_COLUMNS))
+    splits = max(1, current_card().sms // triton.cdiv(width, TILE_COLUMNS))  # a program to an SM
     span = triton.cdiv(depth, splits * TILE_DEPTH) * TILE_DEPTH
     out = x.new_empty(triton.cdiv(depth, span), len(x), width, dtype=torch.float32)
     return _launch(x, weight, bias, out, span)

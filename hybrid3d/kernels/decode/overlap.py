@@ -8,19 +8,19 @@ call lets the next kernel start only after its own wait.
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
 # Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from hybrid3d.kernels.card import current_card
 
 MAX_PDL_ROWS = 256  # Larger steps were slower with it.
 
 
 def options(rows: Tensor) -> dict[str, bool]:
     """Return a launch's keywords. GPUs before Hopper have no PDL, nor has Triton's interpreter."""
-    has_pdl = rows.is_cuda and torch.cuda.get_device_capability(rows.device) >= (9, 0)
-    overlaps = has_pdl and len(rows) <= MAX_PDL_ROWS
+    overlaps = current_card().has_dependent_launch and len(rows) <= MAX_PDL_ROWS
     return {"PDL": True, "launch_pdl": True} if overlaps else {"PDL": False}
 
 
