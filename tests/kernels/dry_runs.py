@@ -1,0 +1,176 @@
+"""Calls the kernels' wrappers as training and decoding do, on meta tensors of real models' shapes.
+
+`python -m tests.kernels.dry_runs L40S` compiles what they launch for that GPU, and prints what each
+variant needs of it.
+"""
+
+import json
+import re
+import sys
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+
+from hybrid3d.kernels import adamw, attention, log_probs, rms_norm, rope, sampling, swiglu
+from hybrid3d.kernels.attention_tiles import Tiling, tiles
+from hybrid3d.kernels.decode import attention as decode_attention
+from hybrid3d.kernels.decode import chunks, kv_cache, linear, norm
+from tests.kernels import absent_gpu
+
+TOKENS, BLOCK_SIZE = 256, 16
+MAX_SPLIT_ROWS = 64  # The decode step gives larger batches to cuBLAS.
+bf16 = partial(torch.empty, dtype=torch.bfloat16, device="meta")
+fp32 = partial(torch.empty, dtype=torch.float32, device="meta")
+int32 = partial(torch.empty, dtype=torch.int32, device="meta")
+int64 = partial(torch.empty, dtype=torch.int64, device="meta")
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
+    window: int | None = None
+    sinks: bool = False
+
+
+class Dense(NamedTuple):
+    heads: Heads
+    hidden: int
+    mlp: int
+    vocabulary: int
+    qk_norm: bool = False  # A model has either this or a bias on Q, K and V.
+
+
+QWEN2_1_5B = Dense(Heads(12, 2, 128), 1536, 8960, 151936)
+QWEN3_32B = Dense(Heads(64, 8, 128), 5120, 25600, 151936, qk_norm=True)
+QWEN2_0_5B = Dense(Heads(14, 2, 64), 896, 4864, 151936)
+ATTENTION = {
+    "Qwen2.5-1.5B": QWEN2_1_5B.heads,
+    "SmolLM2-1.7B": Heads(32, 32, 64),
+    "gpt-oss, a layer with a window": Heads(64, 8, 64, window=128, sinks=True),
+    "gpt-oss, a layer without": Heads(64, 8, 64, sinks=True),
+    "DeepSeek-V3, whose values of 128 are padded": Heads(128, 128, 192),
+    "Gemma 3": Heads(8, 4, 256, window=1024),
+    "Qwen3.5-2B": Heads(8, 2, 256),
+    "no family yet: sinks and heads of 128": Heads(16, 2, 128, sinks=True),
+    "no family yet: sinks and heads of 256": Heads(8, 2, 256, sinks=True),
+}
+
+
+def backward(*outputs):
+    torch.autograd.backward(outputs, [torch.empty_like(each) for each in outputs])
+
+
+def train_attention(heads):
+    tiling = Tiling.of(heads.window, heads.sinks, heads.size)
+    ends = [0, TOKENS]
+    of_queries, of_keys, long_sequences = tiles(ends, [np.arange(TOKENS)], tiling)
+    tables = attention.Tiles(int32(of_queries.shape), int32(of_keys.shape), long_sequences)
+    row = attention.Attention(
+        ends, ends, int32(2), int32(2), TOKENS, TOKENS, None, {tiling: tables}
+    )
+    q = bf16(TOKENS, heads.queries, heads.size, requires_grad=True)
+    k = bf16(TOKENS, heads.keys, heads.size, requires_grad=True)
+    sinks = bf16(heads.queries, requires_grad=True) if heads.sinks else None
+    backward(attention.attend(q, k, k, row, 0.1, heads.window, sinks))
+
+
+def train_around_attention(model):
+    heads = model.heads
+    x = bf16(TOKENS, 1, model.hidden, requires_grad=True)
+    backward(*rms_norm.rms_norm(x, bf16(model.hidden), 1e-6, False))
+    backward(rms_norm.rms_norm(x, bf16(model.hidden), 1e-6, False)[0])
+    angles = fp32(TOKENS, heads.size // 2)
+    if model.qk_norm:
+        q = bf16(TOKENS, heads.queries, heads.size, requires_grad=True)
+        q, _ = rms_norm.rms_norm(q, bf16(heads.size), 1e-6, False)
+        backward(rope.Rope.apply(q, angles, angles))
+    else:
+        group = heads.queries // heads.keys
+        qkv = bf16(TOKENS, heads.keys, group + 2, heads.size, requires_grad=True)
+        backward(*rope.SplitWithRope.apply(qkv, angles, angles))
+    backward(swiglu.SwiGlu.apply(bf16(TOKENS, 2 * model.mlp, requires_grad=True)))
+    logits = bf16(TOKENS, model.vocabulary)
+    log_probs.softmax_sums(logits, 1.0)
+    log_probs.logit_gradient(logits, int64(TOKENS), fp32(4, TOKENS), 1.0)
+
+
+def update_weights():
+    step = adamw.AdamStep.of(1, 1e-6, (0.9, 0.999), 1e-8, 0.01)
+    adamw.adamw(fp32(4096), fp32(4096), bf16(4096), bf16(4096), step)
+
+
+def decode(model, count):
+    """Run one layer of a decode step of `count` rows, and sample."""
+    heads = model.heads
+    residual = bf16(count, model.hidden)
+
+    def project(x, width, bias=None):
+        if count > MAX_SPLIT_ROWS:
+            return bf16(1, count, width)
+        return linear.split_linear(x, bf16(width, x.shape[1]), bias)
+
+    def normed(sums):
+        return norm.add_and_norm(sums, residual, bf16(model.hidden), 1e-6)
+
+    width = (heads.queries + 2 * heads.keys) * heads.size
+    bias = bf16(width)
+    qk_norm = kv_cache.QKNorm()
+    if model.qk_norm:
+        bias = None
+        qk_norm = kv_cache.QKNorm(bf16(heads.size), bf16(heads.size), 1e-6)
+    rows = kv_cache.Rows(int32(count), int32(count), int32(count, 64))
+    work = decode_attention.Work(int32(1), int32(count, chunks.FIELDS), int32(count + 1))
+    cache = bf16(1000, heads.keys, BLOCK_SIZE, 2 * heads.size)
+
+    qkv = project(normed(residual[None]), width, bias)
+    queries = kv_cache.rotate_and_store(qkv, bf16(1024, heads.size), qk_norm, rows, cache)
+    x = normed(project(decode_attention.attend(queries, cache, rows, work, 0.1), model.hidden))
+    if count > MAX_SPLIT_ROWS:
+        x = swiglu.swiglu_fwd(bf16(count, 2 * model.mlp))
+    else:
+        x = linear.gated_linear(x, bf16(2 * model.mlp, model.hidden))
+    normed(project(x, model.hidden))
+    logits = bf16(count, model.vocabulary)
+    positions = int64(2, count)[1]  # as in a burst's second step
+    sampling.draw(logits, positions, int32(count), fp32(count), int64(count))
+
+
+def run_all():
+    for heads in ATTENTION.values():
+        train_attention(heads)
+    train_around_attention(QWEN3_32B)
+    train_around_attention(QWEN2_1_5B)
+    update_weights()
+    for count in 1, 32, 64, 640:
+        decode(QWEN2_1_5B, count)
+    decode(QWEN3_32B, 64)
+    for count in 8, 640:
+        decode(QWEN2_0_5B, count)
+
+
+def describe(src, metadata, metadata_group, **_):
+    """Return what a compiled variant needs, and the full names of the functions in it."""
+    source = Path(metadata_group[f"{src.name}.source"]).read_text()
+    called = re.findall(r'tt\.call @"?(hybrid3d[\w.]+?)__', source)
+    needs = "name", "shared", "tmem_size", "global_scratch_size", "num_stages", "launch_pdl"
+    functions = [f"{src.fn.__module__}.{src.name}", *called]
+    return {need: metadata[need] for need in needs} | {"functions": functions}
+
+
+def main():
+    absent_gpu.pretend(absent_gpu.GPUS[sys.argv[1]])
+    variants = []
+    triton.knobs.compilation.listener = lambda **compiled: variants.append(describe(**compiled))
+    # Unlike `compiling_in_parallel`, this raises the compiler's errors.
+    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(kernel.warmup, grid=grid)
+    run_all()
+    print(json.dumps(variants))
+
+
+if __name__ == "__main__":
+    main()
