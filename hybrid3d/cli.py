@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from hybrid3d.terminal import printable
 
 SETTINGS = "[CONFIG.yaml] [key=value ...]"
 MOST = 2**20
+MOST_GPU_GIB = 4096
 TEMPLATES = Path(__file__).parent / "templates"
 
 
@@ -141,6 +143,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _gpu_gib(text: str) -> float:
+    with suppress(ValueError):
+        if 1 <= float(text) <= MOST_GPU_GIB:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number of GiB from 1 to {MOST_GPU_GIB}")
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
@@ -171,7 +180,13 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true")
 
     plan = with_settings("plan", _plan, "estimate a job's memory and time, without GPUs or data")
-    plan.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100")
+    plan.add_argument("--gpu", type=str.lower, choices=CARDS, help="default: h100")
+    plan.add_argument(
+        "--gpu-memory",
+        type=_gpu_gib,
+        metavar="GIB",
+        help="of each GPU; without --gpu, plans for an unlisted card on PCIe",
+    )
     plan.add_argument("--nodes", type=_count, help="default: trainer.nnodes, or 1")
     plan.add_argument("--gpus-per-node", type=_count, help="default: trainer.n_gpus_per_node, or 8")
     plan.add_argument(

@@ -2,11 +2,11 @@
 
 import os
 import shutil
-import subprocess
 import warnings
 from typing import TYPE_CHECKING
 
 from hybrid3d.errors import InputError
+from hybrid3d.parallel_state import nvml
 
 if TYPE_CHECKING:
     import torch
@@ -22,19 +22,14 @@ def hide_gpus_if_asked(wanted: str | None) -> None:
 
 
 def _driver() -> str | None:
-    """Return the NVIDIA driver's version, or nvidia-smi's version mismatch error.
+    """Return the NVIDIA driver's version, or why it cannot be read.
 
     Return None if this process has no GPUs.
     """
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
-        done = subprocess.run(query, capture_output=True, text=True, timeout=60)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    answer = done.stdout.strip().partition("\n")[0]
-    return answer if done.returncode == 0 or "mismatch" in answer else None
+        return nvml.driver_version()
+    except nvml.NvmlError as error:
+        return f"unreadable ({error})"
 
 
 def choose_device(wanted: str | None, local_rank: int) -> "torch.device":

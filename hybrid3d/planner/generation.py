@@ -11,12 +11,15 @@ from hybrid3d.job.layouts import GENERATION_TP
 from hybrid3d.job.roles import Reader
 from hybrid3d.parallel_state.cluster import Cluster
 from hybrid3d.planner.kv_cache import cache_bytes_for
+from hybrid3d.planner.precision import check_generation_precision
 
 SEQUENCES = 16  # of the full length, for which the KV cache should have room at least
 
 
 def plan_for_generation(config: Config, cluster: Cluster, notices: list[str], read: Reader) -> Job:
     """Return the job with the smallest TP that leaves room for a KV cache, or else the largest."""
+    check_generation_precision(config, cluster.card)
+    notices.extend(cluster.card.notices)
     job = resolve(config, cluster.ranks, read)
     model, rollout = job.actor.model, config.rollout
     item_bytes = 4 if config.model.dtype == "float32" else 2

@@ -15,11 +15,12 @@ from hybrid3d.models.families import describe
 from hybrid3d.models.hf_config import overridden
 from hybrid3d.models.known import known_config
 from hybrid3d.models.spec import Head, ModelSpec
-from hybrid3d.parallel_state.cluster import CARDS, GIB, Cluster
+from hybrid3d.parallel_state.cluster import CARDS, GIB, OTHER_CARD, Card, Cluster
 from hybrid3d.planner.estimate import estimate
 from hybrid3d.planner.figures import figures
 from hybrid3d.planner.load import Load, load_of
 from hybrid3d.planner.memory import CATEGORIES
+from hybrid3d.planner.precision import check_training_precision
 from hybrid3d.planner.search import Search, as_overrides
 from hybrid3d.terminal import print_error
 
@@ -35,6 +36,14 @@ def read_offline(name: str, path: str, head: Head, overrides: Overrides) -> tupl
     return read_model(name, path, head, overrides)
 
 
+def _card(name: str | None, gib: float | None) -> Card:
+    """Return the card that --gpu and --gpu-memory describe."""
+    if gib is None:
+        return CARDS[name or "h100"]
+    card = CARDS[name] if name else OTHER_CARD
+    return card._replace(memory=gib * GIB)
+
+
 def plan(options: Namespace, settings: list[str]) -> int:
     """Estimate the job that the command line describes, print the result, and return status 0."""
     config = load_config(settings, notices := list[str](), SFT if options.sft else TRAINING)
@@ -45,7 +54,10 @@ def plan(options: Namespace, settings: list[str]) -> int:
             f"{nodes} nodes of {per_node} GPUs: a plan may have {MAX_PLANNED_RANKS} at most"
         )
     host_memory = GIB * (options.host_memory or HOST_GIB_PER_GPU * per_node)
-    cluster = Cluster(CARDS[options.gpu], nodes * per_node, per_node, host_memory)
+    cluster = Cluster(
+        _card(options.gpu, options.gpu_memory), nodes * per_node, per_node, host_memory
+    )
+    check_training_precision(config, cluster.card)
     load = load_of(config, options.prompt_tokens, options.response_tokens)
     search = Search(config, cluster, load, read_offline)
     ranked = search.ranked() if options.search else []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import product
-from math import gcd
+from math import gcd, inf
 from typing import Any
 
 from hybrid3d.config import Config
@@ -34,6 +34,7 @@ from hybrid3d.planner.estimate import (
     host_advice,
 )
 from hybrid3d.planner.load import Load, load_of
+from hybrid3d.planner.precision import check_training_precision
 from hybrid3d.runs.fallbacks import Fallbacks
 
 Settings = dict[str, Any]  # values by dotted config key
@@ -206,6 +207,10 @@ def plan_for_training(config: Config, cluster: Cluster, notices: list[str], read
     The estimate assumes that every sample reaches the length limits, which few do. So a job is
     refused only if it would not fit even without activations, and otherwise gets a warning.
     """
+    check_training_precision(config, cluster.card)
+    notices.extend(cluster.card.notices)
+    if cluster.card.memory == inf:
+        return resolve(config, cluster.ranks, read)
     job, settings = Search(config, cluster, load := load_of(config), read).choose()
     if settings:
         notices.append(f"chosen to fit the GPUs: {' '.join(as_overrides(job, settings))}")

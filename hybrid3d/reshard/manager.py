@@ -12,7 +12,7 @@ from hybrid3d.errors import RunError
 from hybrid3d.models.pieces import PieceIndex, Region
 from hybrid3d.models.shards import generation_shards
 from hybrid3d.models.spec import ModelSpec
-from hybrid3d.parallel_state.cluster import GIB, Cluster, timed_as
+from hybrid3d.parallel_state.cluster import GIB, OTHER_CARD, Cluster, local_card
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
 from hybrid3d.reshard.memory import AddressSpace, LentBlock, address_ranges
@@ -100,7 +100,7 @@ class MegatronVLLMShardingManager:
         self.lent_weight_bytes = self._placement.lent_weights * item
         # Staging borrows the start of the KV cache, which is empty during a switch.
         self.staging_bytes = max(self._placement.staging, buckets) * item
-        cluster = Cluster(timed_as(world.device_name), world.size, world.local_size)
+        cluster = Cluster(local_card(world.local_size) or OTHER_CARD, world.size, world.local_size)
         self._least_ms = 1e3 * least_seconds(transfers, world.rank, cluster, item)
         self.recoveries = 0
         self._totals = dict.fromkeys(

@@ -124,7 +124,7 @@ def least_seconds(transfers: Transfers, rank: int, cluster: Cluster, item_bytes:
     for (sender, receiver), regions in transfers.items():
         within_node = sender // cluster.ranks_per_node == receiver // cluster.ranks_per_node
         elements[within_node, sender == rank] += sum(region.size for region in regions)
-    rates = {True: cluster.card.nvlink, False: cluster.card.network}
+    rates = {True: cluster.card.within_node, False: cluster.card.network}
     return max((n * item_bytes / rates[near] for (near, _), n in elements.items()), default=0)
 
 

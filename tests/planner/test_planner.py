@@ -31,7 +31,7 @@ from hybrid3d.ppo.losses import POLICY_LOSSES
 from hybrid3d.reshard.plan import plan_switch, received
 from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.startup.rank import plan_job
-from tests import ROOT, tiny
+from tests import ROOT, gpus, tiny
 from tests.reshard.test_plan import jobs
 from tests.test_layouts import LAYOUTS
 
@@ -274,12 +274,7 @@ def test_the_search_offloads_no_more_than_the_host_can_hold(plan):
 def eight_h100s(tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2048 * GIB))
     monkeypatch.delenv("SLURM_MEM_PER_NODE", raising=False)
-    (tool := tmp_path / "nvidia-smi").write_text(
-        "#!/bin/sh\n" + "echo 81559, NVIDIA H100 80GB HBM3\n" * 8
-    )
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    gpus.install(monkeypatch, [gpus.H100] * 8)
     write_config(tmp_path, "7b")
 
     def start(ranks, *more):

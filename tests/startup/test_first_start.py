@@ -18,7 +18,7 @@ import torch
 
 from hybrid3d.cli import main
 from hybrid3d.runs.folder import checkpoints
-from tests import ranks
+from tests import gpus, ranks
 from tests.checkpoints import assert_same_end
 
 slow = pytest.mark.ranks
@@ -53,20 +53,20 @@ def test_512_ranks_raise_the_limit_on_open_files_or_say_so(hard, said):
     assert said in done.stdout + done.stderr
 
 
+def with_an_old_driver(rank):
+    gpus.install(pytest.MonkeyPatch(), [gpus.H100], driver="535.104.05")
+
+
 @slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_gpus_that_torch_cannot_use_are_refused_unless_the_cpu_is_asked_for(models, job, tmp_path):
+def test_gpus_that_torch_cannot_use_are_refused_unless_the_cpu_is_asked_for(models, job):
     overrides = job(models("llama"), steps=1)
     run = ranks.Launched(1, [*overrides, "trainer.device=cuda"])
     assert run.statuses() == [2] and "trainer.device=cuda, but" in run.output()
-    (tool := tmp_path / "nvidia-smi").write_text(
-        '#!/bin/sh\ncase "$1" in *driver*) echo 535.104.05;; *) echo 81559, NVIDIA H100;; esac\n'
-    )
-    tool.chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
-    run = ranks.Launched(1, overrides, **env)
+    run = ranks.Launched(1, overrides, with_an_old_driver)
     assert run.statuses() == [2] and "driver is 535.104.05" in run.output()
-    assert "1 on CPU" in ranks.Launched(1, [*overrides, "trainer.device=cpu"], **env).succeeds()
+    run = ranks.Launched(1, [*overrides, "trainer.device=cpu"], with_an_old_driver)
+    assert "1 on CPU" in run.succeeds()
 
 
 @slow
