@@ -16,7 +16,7 @@ from hybrid3d.bench.workloads import SHAPES, WORKLOADS
 from hybrid3d.config import load_config
 from hybrid3d.config.keys import ACTOR
 from hybrid3d.job.job import resolve
-from hybrid3d.parallel_state.cluster import CARDS, GIB
+from hybrid3d.parallel_state.cluster import CARDS, GIB, Cluster
 from hybrid3d.planner import memory
 from hybrid3d.planner.load import load_of
 from tests import ranks
@@ -36,7 +36,8 @@ def measured(world, overrides: list[str]) -> tuple[int, int]:
 def planned(overrides: list[str], size: int) -> tuple[int, int]:
     """Return the planner's estimates of the same two."""
     job = resolve(load_config(overrides), size)
-    parts = memory.fullest(job, CARDS["h100"], load_of(job.config))["actor update"]
+    cluster = Cluster(CARDS["h100"], job.actor.layout.size, job.actor.layout.size)
+    parts = memory.fullest(job, cluster, load_of(job.config))["actor update"]
     return parts["activations"], parts.total() - parts["other"]
 
 

@@ -43,7 +43,8 @@ def estimate(job: Job, cluster: Cluster, load: Load, margin: float = 1) -> Estim
     Token budgets count as configured. If their reduction after running out of memory counted too,
     the search would raise them again on a restart.
     """
-    phases, card = memory.fullest(job, cluster.card, load), cluster.card
+    card = cluster.card
+    phases = memory.fullest(job, cluster, load)
     fits = all(
         each.total() <= card.memory * (1 if name == "generation" else margin)
         for name, each in phases.items()

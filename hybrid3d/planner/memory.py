@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import OFFLOAD_WINDOW, Budget, Role
-from hybrid3d.parallel_state.cluster import GIB, Card
+from hybrid3d.parallel_state.cluster import GIB, Card, Cluster
 from hybrid3d.planner import sizes
 from hybrid3d.planner.kv_cache import GRAPH_BYTES, cache_bytes_for, working_bytes
 from hybrid3d.planner.load import Load
+from hybrid3d.planner.nccl import nccl_bytes
 
 Bytes = Counter[str]  # by category
 CATEGORIES = [
@@ -24,7 +25,6 @@ CATEGORIES = [
     "other",
 ]
 CONTEXT = 2.7 * GIB  # the CUDA context, the libraries' workspaces, and vLLM's buffers and graphs
-NCCL = 1.5 * GIB  # a guess: never measured on several GPUs
 FRAGMENTATION = 0.03
 # A recomputed layer peaks at this many times what it saves, as its MLP's gradients come on top.
 RECOMPUTED_LAYER = 1.6
@@ -166,10 +166,12 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     return used
 
 
-def phases(job: Job, card: Card, load: Load, rank: int) -> dict[str, Bytes]:
-    """Estimate one rank's GPU memory during generation and each model's forward pass and update."""
+def phases(job: Job, card: Card, load: Load, rank: int, overhead: int) -> dict[str, Bytes]:
+    """Estimate one rank's GPU memory during generation and each model's forward pass and update.
+
+    The libraries take `overhead` bytes in all of them.
+    """
     states = {name: model_state(job, role, rank) for name, role in job.roles.items()}
-    overhead = int(CONTEXT + NCCL * (job.actor.layout.size > 1))
     resident = sum((state.always for state in states.values()), Bytes(other=overhead))
     found = {"generation": _generation(job, card, rank, resident)} if job.config.generates else {}
     for name, (_, in_passes, in_updates, _) in states.items():
@@ -182,12 +184,14 @@ def phases(job: Job, card: Card, load: Load, rank: int) -> dict[str, Bytes]:
     return found
 
 
-def fullest(job: Job, card: Card, load: Load) -> dict[str, Bytes]:
+def fullest(job: Job, cluster: Cluster, load: Load) -> dict[str, Bytes]:
     """Estimate each phase's GPU memory on the rank that needs the most in that phase.
 
     Only the first two pipeline ranks and the last are compared.
     """
     layout = job.actor.layout
     stages = {0, min(1, layout.pp - 1), layout.pp - 1}
-    each = [phases(job, card, load, stage * layout.tp * layout.dp) for stage in sorted(stages)]
+    ranks = [stage * layout.tp * layout.dp for stage in sorted(stages)]
+    overhead = int(CONTEXT) + nccl_bytes(job, cluster)
+    each = [phases(job, cluster.card, load, rank, overhead) for rank in ranks]
     return {phase: max((rank[phase] for rank in each), key=Counter.total) for phase in each[0]}
