@@ -47,6 +47,10 @@ class World:
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
+    @property
+    def has_gpu_per_rank(self) -> bool:
+        return self.device.type == "cuda" and self.ranks_on_device == 1
+
     def dtype(self, name: str | None) -> torch.dtype:
         """Return the named precision, or the default for this kind of device."""
         return getattr(torch, name or ("bfloat16" if self.device.type == "cuda" else "float32"))

@@ -26,6 +26,7 @@ from hybrid3d.models.spec import routing_bias
 from hybrid3d.models.tensor_files import TensorFiles
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.fallbacks import Fallbacks
+from hybrid3d.training.connecting import connect_groups
 from hybrid3d.training.layers.model import transformer_config
 from hybrid3d.training.layers.moe import Router
 from hybrid3d.training.megatron_private import process_groups
@@ -61,6 +62,8 @@ class MegatronEngine:
             self._load()
         with progress.phase(f"compiling and warming up the {role.name}"):
             self.warm_up()
+            with self._groups():
+                connect_groups(role, world)
         torch.cuda.empty_cache()  # else the next model may settle in, and pin, our freed gradients
 
     def _load(self) -> None:
