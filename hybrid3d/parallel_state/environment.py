@@ -97,9 +97,9 @@ def prepare_environment(place: Place) -> list[str]:
         "VLLM_HOST_IP": "127.0.0.1",  # Otherwise vLLM probes an outside address to find its own.
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_LOGGING_LEVEL": "ERROR",
-        # These four compile with nvcc, which nodes often lack. hybrid3d uses none of them.
-        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+        # These compile with nvcc, which nodes often lack. hybrid3d uses none of them.
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # It would also reduce without peer access.
         "VLLM_USE_DEEP_GEMM": "0",
         "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # Otherwise its import starts two torch processes.
         "TRITON_PRINT_AUTOTUNING": "0",  # Otherwise vLLM turns it on for the whole process.

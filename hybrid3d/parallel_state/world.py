@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import combinations
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hybrid3d.errors import InputError, StepError
+from hybrid3d.parallel_state import nvml
 from hybrid3d.parallel_state.environment import Place
 from hybrid3d.parallel_state.exchange import exchange_objects
 from hybrid3d.parallel_state.layout import Layout
@@ -35,6 +37,7 @@ class World:
     timeout: timedelta
     host_group: Any  # gloo, so that Python objects never pass through GPU memory
     visible_devices: int = 0  # the fewest GPUs that a rank sees; Slurm may show each task one
+    nvlink_pairs: frozenset[tuple[int, int]] = frozenset()  # of the ranks whose GPUs NVLink joins
     watchdog: Watchdog = field(default_factory=Watchdog)
     store: Any = None  # torch's key-value store, which all ranks share
     _cp_groups: dict[tuple[int, int], Any] = field(default_factory=dict)
@@ -56,10 +59,23 @@ class World:
         return getattr(torch, name or ("bfloat16" if self.device.type == "cuda" else "float32"))
 
     def has_peer_access(self, groups: list[list[int]]) -> bool:
-        """Return whether each group is on one node, with one GPU per rank, all visible to each."""
-        size = self.local_size
-        near = all(len({rank // size for rank in group}) == 1 for group in groups)
-        return near and self.ranks_on_device == 1 and self.visible_devices >= size
+        """Return whether the ranks of each group can safely read each other's GPU memory.
+
+        They must be on one node, have a GPU each, see all of those, and be joined by NVLink. Over
+        PCIe, drivers report peer access that then hangs.
+        """
+        if self.ranks_on_device > 1 or self.visible_devices < self.local_size:
+            return False
+        for group in groups:
+            if len({rank // self.local_size for rank in group}) > 1:
+                return False
+            if not self.nvlink_pairs.issuperset(combinations(sorted(group), 2)):
+                return False
+        return True
+
+    def without_peer_access(self) -> "World":
+        """Return a view of this world in which no two ranks have peer access."""
+        return replace(self, nvlink_pairs=frozenset())
 
     def cp_group(self, layout: Layout) -> Any:
         """Return this rank's CP group, or None without CP. The first call is a collective."""
@@ -132,6 +148,16 @@ class World:
             torch.cuda.synchronize(self.device)
 
 
+def find_nvlink_pairs(world: World, uuid: str) -> frozenset[tuple[int, int]]:
+    """Return the pairs of ranks whose GPUs NVLink joins, given this rank's GPU. A collective."""
+    gpus = world.gather((uuid, nvml.nvlink_peers(uuid)))
+    rank_on = {gpu: rank for rank, (gpu, _) in enumerate(gpus)}
+    pairs = set()
+    for rank, (_, peers) in enumerate(gpus):
+        pairs |= {(rank, rank_on[peer]) for peer in peers if peer in rank_on}
+    return frozenset(pairs)
+
+
 def join(
     place: Place, device: torch.device, store: Any, timeout_s: int, watchdog: Watchdog | None = None
 ) -> World:
@@ -149,11 +175,14 @@ def join(
     )
     world.store, world.watchdog = store, watchdog or world.watchdog
     if device.type == "cuda":
-        cards = world.gather(str(torch.cuda.get_device_properties(device).uuid))
+        uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"  # as NVML spells it
+        cards = world.gather(uuid)
         world.ranks_on_device = max(map(cards.count, cards))
         world.visible_devices = world.minimum(torch.cuda.device_count())
         if world.ranks_on_device > 1:  # NCCL allows this only if each rank seems a host of its own
             os.environ.update(NCCL_HOSTID=f"hybrid3d-{place.rank}", NCCL_IB_DISABLE="1")
+        elif world.size > 1:
+            world.nvlink_pairs = find_nvlink_pairs(world, uuid)
         # The switch's sends involve only some ranks, which needs NCCL to be connected already.
         dist.all_reduce(torch.zeros(1, device=device))
     return world

@@ -29,7 +29,7 @@ BUDGET_CUT = 0.8
 KINDS = {
     "out_of_memory": (8, "micro-batches are cut by 20% for each, and prefetch is off"),
     "logprob_mismatch": (1, "generation runs at the training TP"),
-    "failed_collective": (3, "NCCL_ALGO is Ring, unless it is set"),
+    "failed_collective": (3, "vLLM reduces through NCCL, and NCCL_ALGO is Ring unless it is set"),
     "skipped_update": (None, ""),
 }
 TRANSIENT = "failed_collective", "skipped_update"  # These expire when a checkpoint is saved.

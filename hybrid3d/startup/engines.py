@@ -27,6 +27,8 @@ def generation_engine(job: Job, world: World, stop_ids: list[int], decode: Any =
     """Check vLLM's settings, and return an engine that has yet to be started."""
     dtype = world.dtype(job.config.model.dtype)
     sizes = job.generation, job.max_sequences
+    if job.fallbacks.counts["failed_collective"]:  # vLLM's own all-reduce may be what hung.
+        world = world.without_peer_access()
     return Engine(Settings(job.config.rollout, job.actor, *sizes, stop_ids, dtype, world, decode))
 
 

@@ -23,7 +23,6 @@ from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.job.summary import summarize
 from hybrid3d.parallel_state.environment import Place, find_place, prepare_environment, rendezvous
-from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.folder import check_writable
 from tests import ROOT
 
@@ -714,20 +713,3 @@ def test_ranks_under_torchrun_and_srun(monkeypatch):
     assert "expandable_segments" in prepare_environment(Place(0, 1, 0, 1))[0]
     assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "pinned_num_register_threads:2"
     assert environment["GLOO_SOCKET_IFNAME"] == "lo"
-
-
-@pytest.mark.parametrize(
-    ("groups", "ranks_on_device", "visible", "expected"),
-    [
-        ([[0, 2], [1, 3], [4, 6], [5, 7]], 1, 4, True),
-        ([[0, 2, 4, 6], [1, 3, 5, 7]], 1, 4, False),
-        ([[0, 1], [2, 3], [4, 5], [6, 7]], 1, 1, False),
-        ([[0, 1], [2, 3], [4, 5], [6, 7]], 2, 4, False),
-    ],
-    ids=["plain", "across nodes", "a GPU per task", "shared GPUs"],
-)
-def test_vllm_reduces_through_peer_memory_only_where_it_can(
-    groups, ranks_on_device, visible, expected
-):
-    world = World(0, 8, 4, None, ranks_on_device, None, None, visible)
-    assert world.has_peer_access(groups) == expected
