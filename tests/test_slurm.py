@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -41,10 +42,11 @@ COMMANDS = {
         SLURM_STEP_NUM_NODES=1 exec "$@" """,
 }
 REPORTER = """
-import json, os, sys, psutil
+import json, os, resource, sys, psutil
 own = psutil.Process()
 ports = [c.laddr for p in (own, own.parent()) for c in p.net_connections() if c.status == "LISTEN"]
 seen = {"arguments": sys.argv[1:], "env": dict(os.environ), "ports": ports}
+seen["locked"] = resource.getrlimit(resource.RLIMIT_MEMLOCK)
 with open(f"rank{os.environ['RANK']}.json", "w") as file:
     json.dump(seen, file)
 """
@@ -123,6 +125,17 @@ def test_ranks_get_the_arguments_as_text_and_the_users_settings(batch, tmp_path)
             "TORCHELASTIC_MAX_RESTARTS": str(MOST_RESTARTS),
         }
         assert {name: seen["env"].get(name) for name in expected} == expected
+
+
+def test_ranks_get_the_hard_limit_on_locked_memory_whatever_the_shell_had(batch, tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, hard))
+    try:
+        done = batch()
+    finally:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (soft, hard))
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "rank0.json").read_text())["locked"] == [hard, hard]
 
 
 def test_every_nccl_setting_yields_to_the_user():

@@ -89,6 +89,12 @@ def _allow_open_files(ranks: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**14 + 8 * ranks)), hard))
 
 
+def _allow_locked_memory() -> None:
+    """Raise the limit on locked memory, as InfiniBand locks the buffers that it sends from."""
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+
 def prepare_environment(place: Place) -> list[str]:
     """Set the environment variables that torch and vLLM read on import, and return any notices."""
     cores = max(1, len(os.sched_getaffinity(0)) // place.local_size)
@@ -116,6 +122,7 @@ def prepare_environment(place: Place) -> list[str]:
         os.environ.setdefault(name, value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     _allow_open_files(place.size)
+    _allow_locked_memory()
 
     notices = []
     for name in "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF":

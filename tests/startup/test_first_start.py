@@ -53,6 +53,14 @@ def test_512_ranks_raise_the_limit_on_open_files_or_say_so(hard, said):
     assert said in done.stdout + done.stderr
 
 
+def test_a_rank_raises_its_limit_on_locked_memory():
+    done = python(
+        f"{PREPARE.format(8)}; print(resource.getrlimit(resource.RLIMIT_MEMLOCK))",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, 65536)),
+    )
+    assert done.stdout == "(65536, 65536)\n"
+
+
 def with_an_old_driver(rank):
     gpus.install(pytest.MonkeyPatch(), [gpus.H100], driver="535.104.05")
 
