@@ -121,7 +121,6 @@ def test_ranks_get_the_arguments_as_text_and_the_users_settings(batch, tmp_path)
             "NCCL_IB_HCA": "",
             "NCCL_DEBUG": "VERSION",
             "TORCH_NCCL_HIGH_PRIORITY": "1",
-            "HYBRID3D_TP_CONNECTIONS": "1",
             "TORCHELASTIC_MAX_RESTARTS": str(MOST_RESTARTS),
         }
         assert {name: seen["env"].get(name) for name in expected} == expected
@@ -145,7 +144,7 @@ def test_every_nccl_setting_yields_to_the_user():
         return dict(line.split("=", 1) for line in lines if re.match(r"\w*(NCCL|HYBRID3D)", line))
 
     own = dict.fromkeys(after({}), "mine")
-    assert len(own) >= 3 and "NCCL_IB_HCA" not in own and after(own) == own
+    assert len(own) >= 2 and "NCCL_IB_HCA" not in own and after(own) == own
 
 
 @pytest.mark.parametrize(

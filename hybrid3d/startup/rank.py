@@ -127,7 +127,8 @@ def _start(place: Place, load: Loader, plan: Planner) -> tuple[Job, "World"]:
     if job.fallbacks.counts["failed_collective"]:
         os.environ.setdefault("NCCL_ALGO", "Ring")
     # One queue makes TP's collectives start before the products that they overlap; FSDP needs more.
-    connections, roles = os.environ.get("HYBRID3D_TP_CONNECTIONS"), job.roles.values()
+    connections = os.environ.get("HYBRID3D_TP_CONNECTIONS", "1")
+    roles = job.roles.values()
     if connections and job.actor.layout.tp > 1 and all(r.strategy == "megatron" for r in roles):
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", connections)
 

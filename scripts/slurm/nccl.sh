@@ -12,12 +12,6 @@ export TORCH_NCCL_HIGH_PRIORITY=${TORCH_NCCL_HIGH_PRIORITY-1}
 # Say why when a collective fails. INFO also shows the adapters and routes that NCCL chose.
 export NCCL_DEBUG=${NCCL_DEBUG-WARN}
 
-# With a single queue to the GPU, kernels start in the order of their launch, so Megatron's
-# tensor-parallel collectives start before the products that they overlap. FSDP needs several queues
-# to prefetch. So this is not CUDA_DEVICE_MAX_CONNECTIONS itself: hybrid3d/startup/rank.py copies it there
-# only if all models use the megatron strategy and the actor's TP is above 1. Empty turns that off.
-export HYBRID3D_TP_CONNECTIONS=${HYBRID3D_TP_CONNECTIONS-1}
-
 # If the nodes have several networks, name the one on which they should find each other:
 # export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME-ib0}
 # export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME-ib0}

@@ -61,6 +61,34 @@ def test_a_rank_raises_its_limit_on_locked_memory():
     assert done.stdout == "(65536, 65536)\n"
 
 
+def showing_the_queues(rank):
+    """End the rank where it would start CUDA, which reads the variable once."""
+
+    def show(*_):
+        print(f"queues: {os.environ.get('CUDA_DEVICE_MAX_CONNECTIONS')}")
+        sys.exit(0)
+
+    from hybrid3d.startup import rank as starting
+
+    starting.choose_device = show
+
+
+@slow
+@pytest.mark.parametrize(
+    ("layout", "env", "queues"),
+    [
+        ({"tp": 2}, {}, "1"),
+        ({}, {}, "None"),
+        ({"tp": 2, "actor__strategy": "fsdp2"}, {}, "None"),
+        ({"tp": 2}, {"HYBRID3D_TP_CONNECTIONS": ""}, "None"),
+        ({"tp": 2}, {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}, "8"),
+    ],
+)
+def test_megatrons_tp_gets_one_queue_to_the_gpu_without_slurm(layout, env, queues, models, job):
+    run = ranks.Launched(2, job(models("llama"), **layout), showing_the_queues, **env)
+    assert f"queues: {queues}\n" in run.succeeds()
+
+
 def with_an_old_driver(rank):
     gpus.install(pytest.MonkeyPatch(), [gpus.H100], driver="535.104.05")
 
