@@ -229,7 +229,9 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("name", choices=names, metavar="NAME", help=", ".join(names))
     init.set_defaults(run=_init)
 
-    with_settings("doctor", _doctor, "show versions and GPUs, and time a collective")
+    with_settings(
+        "doctor", _doctor, "show versions and GPUs, check the machine, and time a collective"
+    )
 
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument(

@@ -1,4 +1,4 @@
-"""`hybrid3d doctor` lists the installed packages and the GPUs, and tests an all-reduce."""
+"""`hybrid3d doctor` lists the packages and the GPUs, checks each node, and tests an all-reduce."""
 
 import platform
 import time
@@ -7,7 +7,8 @@ from importlib.util import find_spec
 
 from hybrid3d.errors import exit_on_error
 from hybrid3d.parallel_state.devices import choose_device
-from hybrid3d.parallel_state.environment import find_place, prepare_environment
+from hybrid3d.parallel_state.environment import Place, find_place, prepare_environment
+from hybrid3d.parallel_state.site import Verdict, check_site
 from hybrid3d.parallel_state.store import connect
 
 PACKAGES = "hybrid3d", "torch", "vllm", "megatron-core", "transformers", "transformer-engine"
@@ -29,6 +30,19 @@ def _apex() -> str:
     )
 
 
+def _show(rows: dict[str, str]) -> None:
+    print("".join(f"{name:<20}{text}\n" for name, text in rows.items()), end="", flush=True)
+
+
+def _show_verdicts(place: Place, verdicts: dict[str, Verdict]) -> None:
+    """Print every verdict on the first node, and only the problems of the others."""
+    if place.rank == 0:
+        _show({name: str(verdict) for name, verdict in verdicts.items()})
+    else:
+        node = platform.node()
+        _show({name: f"on {node}, {verdict}" for name, verdict in verdicts.items() if verdict.cure})
+
+
 def examine() -> None:
     """Run the checks. Every rank must call this, and rank 0 prints the results."""
     with exit_on_error():
@@ -45,7 +59,9 @@ def examine() -> None:
         "CUDA": f"{torch.version.cuda}, {torch.cuda.device_count()} GPUs here",
     }
     if place.rank == 0:  # Print this before any collective, since those may be what is broken.
-        print("\n".join(f"{name:<20}{text}" for name, text in rows.items()), flush=True)
+        _show(rows)
+    if place.local_rank == 0:
+        _show_verdicts(place, check_site(torch.version.cuda, torch.cuda.is_available()))
     with exit_on_error():
         world = join(
             place, choose_device(None, place.local_rank), connect(place, TIMEOUT_S), TIMEOUT_S
@@ -72,7 +88,7 @@ def examine() -> None:
         f"or {rate:.1f} GB/s on each link; the sum is {'right' if right else 'WRONG'}"
     )
     if place.rank == 0:
-        print("\n".join(f"{name:<20}{text}" for name, text in rows.items()), flush=True)
+        _show(rows)
     world.barrier()
     dist.destroy_process_group()
     raise SystemExit(0 if right else 1)

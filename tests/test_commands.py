@@ -227,9 +227,10 @@ def test_bench_switch_moves_fewer_bytes_than_a_baseline_with_the_same_output():
 
 
 @pytest.mark.ranks
-def test_doctor_sums_over_the_ranks():
+def test_doctor_checks_the_node_and_sums_over_the_ranks():
     done = hybrid3d("doctor", "trainer.n_gpus_per_node=2")
     assert done.returncode == 0, done.stderr
+    assert done.stdout.count("\nlocked memory ") == 1
     assert "over 2 ranks" in done.stdout and "the sum is right" in done.stdout
     assert f"torch               {torch.__version__.partition('+')[0]}" in done.stdout
 

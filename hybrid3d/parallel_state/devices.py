@@ -32,6 +32,13 @@ def _driver() -> str | None:
         return f"unreadable ({error})"
 
 
+def c_compiler() -> str | None:
+    """Return the path of the C compiler that Triton would use, if that exists."""
+    if "CC" in os.environ:
+        return shutil.which(os.environ["CC"])
+    return shutil.which("gcc") or shutil.which("clang")
+
+
 def choose_device(wanted: str | None, local_rank: int) -> "torch.device":
     """Return this rank's device, and make it the current one. `wanted` is `trainer.device`."""
     import torch
@@ -39,7 +46,7 @@ def choose_device(wanted: str | None, local_rank: int) -> "torch.device":
     with warnings.catch_warnings(record=True) as complaints:
         usable = torch.cuda.is_available()
     if usable:
-        if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
+        if not c_compiler():
             raise InputError("Triton needs a C compiler on every node: install gcc, or set CC")
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
