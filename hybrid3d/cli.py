@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from hybrid3d import __version__, display
 from hybrid3d.errors import InputError, exit_on_error
 from hybrid3d.parallel_state.cluster import CARDS
+from hybrid3d.parallel_state.environment import note_start
 from hybrid3d.terminal import printable
 
 SETTINGS = "[CONFIG.yaml] [key=value ...]"
@@ -272,6 +273,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    note_start()
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
     if rest and "settings" not in options:

@@ -9,6 +9,7 @@ from hybrid3d.checkpoint.schedule import Save, SaveSchedule
 from hybrid3d.errors import InputError, RunError, StepError
 from hybrid3d.monitor.dumps import dump
 from hybrid3d.monitor.report import Report
+from hybrid3d.parallel_state.environment import seconds_since_start
 from hybrid3d.ppo.trainer import Trainer
 from hybrid3d.runs.best import best_validation, note_scoring
 from hybrid3d.runs.folder import CONFIG, SCORINGS, checkpoints, root
@@ -32,6 +33,7 @@ class TrainingLoop:
         self._stop = StopRequest(self._folder)
         self._saves = SaveSchedule(self._config, trainer.session.checkpoint_bytes)
         self._validated_step: int | None = None
+        self._start_up = {"perf/start_up_s": seconds_since_start()}  # for the first step's metrics
 
     @cached_property
     def _report(self) -> Report:
@@ -124,7 +126,8 @@ class TrainingLoop:
                     dump(folder, session.step, batch.trajectories, session.decode, self._world)
         except StepError as error:  # reported before the next step, once this one is recorded
             self._report.problem = self._report.problem or str(error)
-        metrics |= self._trainer.performance(batch)
+        metrics |= self._trainer.performance(batch) | self._start_up
+        self._start_up = {}
         self._report.record(session.step, metrics)
         return metrics
 

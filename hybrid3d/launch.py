@@ -15,7 +15,8 @@ from hybrid3d import screen
 from hybrid3d.config import Config
 from hybrid3d.errors import InputError, Restart
 from hybrid3d.parallel_state.devices import hide_gpus_if_asked
-from hybrid3d.parallel_state.environment import RENDEZVOUS
+from hybrid3d.parallel_state.environment import RENDEZVOUS, STARTED
+from hybrid3d.parallel_state.nvml import visible_gpus
 from hybrid3d.processes import STOP_SIGNALS, kill_group
 from hybrid3d.runs.fallbacks import KINDS
 from hybrid3d.runs.folder import JOB
@@ -50,9 +51,7 @@ def local_ranks(config: Config) -> int:
         )
     if config.trainer.n_gpus_per_node:
         return config.trainer.n_gpus_per_node
-    import torch  # This import is slow, so it waits until it is needed.
-
-    return max(1, torch.cuda.device_count())
+    return max(1, len(visible_gpus().gpus))
 
 
 def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | None = None) -> int:
@@ -73,6 +72,7 @@ def launch(module: str, arguments: Sequence[str], ranks: int, stdout: IO[str] | 
         for attempt in range(1 + MOST_RESTARTS):
             if attempt:
                 print_error("hybrid3d: restarting")
+                shared.pop(STARTED, None)
             command = [sys.executable, *safe_path, "-m", module, *arguments]
             status = _run_once(command, ranks, shared, stdout, signals)
             if status != Restart.exit_status or signals.first:

@@ -52,11 +52,11 @@ def step(trainer: Any, generation: Switch, training: Switch) -> dict[str, Any]:
 def switches(trainer: Any) -> list[list[Switch]]:
     """Each step's, for generation and for training."""
     from hybrid3d.kernels import attention
-    from hybrid3d.rollout import vllm_private as vllm
+    from hybrid3d.rollout.vllm.sampler import OnePassSampler, Sampler
 
     trained, frozen, replicas, _ = trainer.session.engines
     scheduler, actor = replicas.engine.internals.scheduler, trainer.actor
-    sampler = [(vllm.OnePassSampler, "__call__", vllm.Sampler.__call__)]
+    sampler = [(OnePassSampler, "__call__", Sampler.__call__)]
     engines, head = (trained["actor"], frozen["ref"]), trained["actor"]._stages[0].output_layer
 
     def burst(steps: int) -> list[tuple[Any, str, Any]]:

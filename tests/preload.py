@@ -4,11 +4,11 @@ import os
 from importlib import import_module
 
 from hybrid3d.parallel_state.environment import Place, prepare_environment
-from hybrid3d.startup.rank import import_libraries
+from hybrid3d.startup.libraries import prepare_libraries
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 prepare_environment(Place(0, 1, 0, 1))
-import_libraries(on_gpu=False)
+prepare_libraries(on_gpu=False)
 for name in (
     "hybrid3d.training.engine",
     "hybrid3d.rollout.vllm.engine",

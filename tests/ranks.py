@@ -32,6 +32,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
 ALONE = World(0, 1, 1, torch.device("cpu"), 1, timedelta(0), None)  # needs no process group
 
+RANK_TIME_LIMIT_S = 600
 TIMEOUT = {"actor_rollout_ref__nccl_timeout": 8}
 
 # What a checkpoint says of its run, for a test that saves an engine alone.
@@ -46,16 +47,16 @@ A_RUN = {
 
 def _main(rank, size, folder, gpu, function, arguments):
     from hybrid3d.monitor.console import send_logs_to_console
-    from hybrid3d.startup.rank import import_libraries
+    from hybrid3d.startup.libraries import prepare_libraries
 
     status = 1
-    faulthandler.dump_traceback_later(int(os.environ.get("RANK_TIME_LIMIT", 600)), exit=True)
+    faulthandler.dump_traceback_later(RANK_TIME_LIMIT_S, exit=True)
     try:
         place = Place(rank, size, rank, size)
         os.environ[RENDEZVOUS] = f"file://{folder}/meeting"
         prepare_environment(place)
         if gpu:
-            import_libraries(on_gpu=True)
+            prepare_libraries(on_gpu=True)
         send_logs_to_console(rank)
         world = join(place, choose_device(None, rank), connect(place, 300), 300)
         result = pickle.dumps(function(world, *arguments))

@@ -158,12 +158,10 @@ def stock_vllm(world, folder, prompt):
     """With vLLM's own loader, tokenizer and generation config."""
     from vllm import LLM, SamplingParams
 
-    from hybrid3d.rollout import settings, vllm_models, vllm_private
+    from hybrid3d.rollout.vllm import groups, models, settings
 
-    vllm_private.make_groups(
-        GenerationLayout(1, Layout(1, 1, (1,))), world.device, peer_access=False
-    )
-    vllm_models.register_model_class("Qwen3ForCausalLM")
+    groups.make_groups(GenerationLayout(1, Layout(1, 1, (1,))), world, peer_access=False)
+    models.register_model_class("Qwen3ForCausalLM")
     on_cpu = {
         "worker_cls": settings.WORKERS["cpu"],
         "distributed_executor_backend": "external_launcher",
@@ -185,6 +183,8 @@ def test_bench_runs_the_trainer_on_exact_token_counts():
     assert result["tokens_per_step"] == 8 * 2 * (16 + 8)
     assert result["seconds"].keys() >= {"step", "gen", "ref", "update_actor"}
     assert len(result["every_step_s"]) == 2
+    assert result["start_up_s"] > 0 and result["rollout"]["fused_decode_share"] > 0.5
+    assert "decode step   hybrid3d's" in done.stderr
 
 
 @pytest.mark.ranks

@@ -84,7 +84,7 @@ def build_trainer(folder: Path, name: str, tuning: Tuning) -> Any:
     from trl import GRPOConfig, GRPOTrainer
     from trl.generation import vllm_generation
 
-    from hybrid3d.rollout.vllm_models import RECURRENT_ARGUMENTS, register_model_class
+    from hybrid3d.rollout.vllm.models import RECURRENT_ARGUMENTS
 
     model, rows = common.write_inputs(folder, name)
     config = GRPOConfig(output_dir=str(folder / "trl-output"), **grpo_arguments(tuning))
@@ -92,9 +92,7 @@ def build_trainer(folder: Path, name: str, tuning: Tuning) -> Any:
     lora = LoraConfig(r=rank, lora_alpha=16, target_modules="all-linear") if rank else None
     llm = vllm_generation.LLM
     arguments = VLLM_ARGUMENTS | {"kv_cache_memory_bytes": tuning.cache_bytes}
-    if (spec := read_model_spec(model)).recurrent:
-        # vLLM itself knows Qwen3.5's text model only beside a vision tower.
-        register_model_class(spec.family.causal_class)
+    if read_model_spec(model).recurrent:
         arguments |= RECURRENT_ARGUMENTS
     with patch.object(vllm_generation, "LLM", lambda **own: llm(**own | arguments)):
         trainer = GRPOTrainer(

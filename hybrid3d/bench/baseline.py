@@ -10,7 +10,7 @@ from vllm import EngineArgs, LLMEngine
 
 from hybrid3d.models.pieces import ParamShard, Region
 from hybrid3d.models.shards import training_shards
-from hybrid3d.rollout.vllm_private import Internals
+from hybrid3d.rollout.vllm.internals import Internals
 from hybrid3d.training.engine import MegatronEngine
 
 

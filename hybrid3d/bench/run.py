@@ -1,19 +1,30 @@
 """`hybrid3d bench` times training steps, or the switch to generation and back, and prints JSON."""
 
 import json
+import os
 import sys
 import tempfile
+import time
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from hybrid3d.bench.workloads import SHAPES, WORKLOADS, Workload, write_config, write_model
+from hybrid3d.bench.workloads import (
+    DECODED_BY_US,
+    SHAPES,
+    WORKLOADS,
+    Workload,
+    write_config,
+    write_model,
+)
 from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import SFT, TRAINING, Program
-from hybrid3d.errors import InputError
+from hybrid3d.errors import InputError, RunError
+from hybrid3d.job.decoding import why_config_keeps_vllms_step
 from hybrid3d.job.job import Job, resolve
 from hybrid3d.launch import launch, local_ranks
+from hybrid3d.parallel_state.environment import STARTED, seconds_since_start
 
 WARM_UP_STEPS = 1
 
@@ -82,7 +93,9 @@ def _workload(
     if config.partial_rollouts:  # short and long steps take turns, over about this many
         warm_up = config.trainer.v1.sampler.max_off_policy_threshold or 8
     untimed = warm_up + len(workload.floors)
+    before_writing = seconds_since_start()
     settings = prepare(workload, folder, untimed + (steps or max(2, warm_up)), overrides)
+    os.environ[STARTED] = str(time.time() - before_writing)  # A user's model is there already.
     config = load_config(settings, program=program)
     module = "hybrid3d.main_sft" if workload.sft else "hybrid3d.main_ppo"
     if status := _start(module, settings, config):
@@ -91,6 +104,7 @@ def _workload(
     lines = Path(config.trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()
     every_step = [row for row in map(json.loads, lines) if "timing_s/step" in row]
     timed = every_step[untimed:] or every_step
+    check_decode_step(shape, config, timed)
 
     def means(prefix: str) -> dict[str, float]:
         keys = dict.fromkeys(key for row in timed for key in row if key.startswith(prefix))
@@ -104,6 +118,7 @@ def _workload(
         "overrides": overrides,
         "tokens_per_s": round(tokens / seconds["step"]),
         "tokens_per_step": round(tokens),
+        "start_up_s": round(every_step[0]["perf/start_up_s"], 1),
         "seconds": seconds,
         "every_step_s": [round(row["timing_s/step"], 2) for row in every_step],
         "mfu": means("perf/mfu/"),
@@ -122,6 +137,16 @@ def _workload(
         result["gen_floors_s"] = {name: round(row["timing_s/gen"], 4) for name, row in rows.items()}
     print(json.dumps(result | _hardware()))
     return 0
+
+
+def check_decode_step(shape: str, config: Config, steps: list[dict[str, float]]) -> None:
+    """Fail a benchmark that should have run our decode step, and has timed vLLM's instead."""
+    if shape not in DECODED_BY_US or not config.generates or config.lora_spelling:
+        return
+    if config.model.dtype not in (None, "bfloat16") or why_config_keeps_vllms_step(config.rollout):
+        return
+    if not any(step["rollout/fused_decode_share"] for step in steps):
+        raise RunError("vLLM's decode step ran instead of hybrid3d's; the log above says why")
 
 
 def _switch(folder: Path, shape: str | None, trips: int, overrides: list[str]) -> int:

@@ -22,7 +22,8 @@ from hybrid3d.job.job import Job, resolve
 from hybrid3d.job.roles import Reader
 from hybrid3d.parallel_state.devices import hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import Place
-from hybrid3d.startup.rank import import_libraries, run_rank
+from hybrid3d.startup.libraries import prepare_libraries
+from hybrid3d.startup.rank import run_rank
 
 if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
@@ -109,7 +110,7 @@ def _greedy(engine: Any) -> list[int]:
 
 
 def measure(job: Job, world: "World") -> None:
-    import_libraries(world.device.type == "cuda")
+    prepare_libraries(world.device.type == "cuda")
     import torch
 
     from hybrid3d.bench.baseline import FullGather

@@ -22,6 +22,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # It has 61M parameters.
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
 }
+DECODED_BY_US = "1.5b", "7b", "14b", "small"  # the shapes that our decode step must serve
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.
 

@@ -19,14 +19,21 @@ RESERVED = (
     "distributed_executor_backend gpu_memory_utilization skip_tokenizer_init "
     "generation_config scheduler_cls enable_expert_parallel "
     "moe_backend enable_return_routed_experts max_num_seqs max_model_len "
-    "max_num_batched_tokens"
+    "max_num_batched_tokens max_num_active_seqs async_scheduling_depth enable_extensible_kv_cache"
 )
 
 FOR_RECURRENT_LAYERS = "mamba_cache_dtype", "mamba_ssm_cache_dtype", "gdn_prefill_backend"
 
 # Unless they are off, these would make vLLM sample from another distribution than the trainer's.
 UNSUPPORTED = {
-    "logits_processors": "logits processors, which the trainer's log-probs would leave out",
+    "logits_processors masked_token_ids watermark_config enable_trace_replay": (
+        "changes to the logits or the samples, which the trainer's log-probs would leave out"
+    ),
+    "enable_batch_sharded_sampling": "another sampler than its own",
+    "use_replayssm": "recurrent states of another size than the planner counts",
+    "aux_output_config return_sampling_mask": "outputs besides tokens and their log-probs",
+    "model_share_config monokernel": "another form of the weights than the trainer's",
+    "enable_prefill_hold enable_fault_tolerance": "vLLM's own coordination of the replicas",
     "speculative_config spec_method spec_model spec_tokens": "speculative decoding",
     "diffusion_config": "diffusion decoding",
     "quantization quantization_config": "quantized weights, as vLLM generates from the trainer's",
@@ -55,7 +62,8 @@ NO_EFFECT = {
     "safetensors_load_strategy safetensors_prefetch_num_threads safetensors_prefetch_block_size "
     "model_loader_extra_config pt_load_map_location max_parallel_loading_workers use_tqdm_on_load "
     "enable_ep_weight_filter allow_deprecated_quantization weight_transfer_config offload_backend "
-    "cpu_offload_params offload_num_in_group offload_prefetch_step offload_params": (
+    "cpu_offload_params offload_num_in_group offload_prefetch_step offload_params "
+    "release_weight_page_cache shuffle_safetensors_files": (
         "vLLM loads no weights, but generates from the trainer's"
     ),
     "allowed_local_media_path allowed_media_domains language_model_only limit_mm_per_prompt "
@@ -64,26 +72,51 @@ NO_EFFECT = {
     "mm_encoder_only mm_encoder_tp_mode mm_encoder_attn_backend mm_encoder_attn_dtype "
     "mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin "
     "skip_mm_profiling video_pruning_rate mm_tensor_ipc mm_ipc_gpu_memory_gb "
-    "disable_chunked_mm_input enable_mm_processor_stats ec_transfer_config": "prompts are text",
-    "enable_sleep_mode": "training reuses vLLM's memory without it",
+    "disable_chunked_mm_input enable_mm_processor_stats ec_transfer_config ec_events_config "
+    "ec_manager_config encoder_cache_size mm_device_do_normalize mm_hasher_algorithm "
+    "mm_encoder_fp8_scale_save_every_wrap mm_processor_device mm_shm_cache_buffer_name "
+    "video_pruning_method": "prompts are text",
+    "enable_sleep_mode sleep_mode_backend sleep_mode_offload_cudagraph enable_nccl_comm_suspend "
+    "sleep_preserve_parameter_names checkpoint_prepare_on_startup": (
+        "training reuses vLLM's memory without putting it to sleep"
+    ),
     "enable_lora max_loras max_lora_rank default_mm_loras fully_sharded_loras max_cpu_loras "
     "lora_dtype lora_target_modules enable_tower_connector_lora specialize_active_lora "
-    "enable_mixed_moe_lora_format enable_moe_shared_loras": "hybrid3d applies adapters itself",
+    "enable_mixed_moe_lora_format enable_moe_shared_loras enable_lora_embedding_modules "
+    "lora_split_k_reduction max_expert_lora_rank max_lora_cls_labels": (
+        "hybrid3d applies adapters itself"
+    ),
     "mamba_config mamba_backend enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds "
-    "kv_sharing_fast_prefill pooler_config": "no supported model has such layers",
-    "mamba_block_size mamba_cache_mode": "recurrent states are not kept in the prefix cache",
+    "kv_sharing_fast_prefill pooler_config mamba_prefill_backend mamba_ssu_algorithm engram_config "
+    "kda_decode_backend kda_prefill_backend sparse_indexer_topk_backend enable_hc_sp "
+    "swa_bounded_replay": "no supported model has such layers",
+    "mamba_block_size enable_mamba_shared_prefix_checkpoint replayssm_buffer_len": (
+        "recurrent states are not kept in the prefix cache, or replayed"
+    ),
     "disable_sliding_window": "vLLM applies the windows that the trainer does",
     "served_model_name shutdown_timeout aggregate_engine_logging show_hidden_metrics_for_version "
     "ray_workers_use_nsight worker_extension_cls master_addr master_port data_parallel_address "
-    "data_parallel_rpc_port numa_bind numa_bind_nodes numa_bind_cpus profiler_config": (
+    "data_parallel_rpc_port numa_bind numa_bind_nodes numa_bind_cpus profiler_config "
+    "data_parallel_coordinator_startup_timeout_seconds enable_shm_tensor_arena watchdog_config "
+    "max_num_queued_reqs max_num_queued_tokens custom_histogram_buckets": (
         "vLLM runs inside each rank, with no server and no workers of its own"
     ),
-    "disable_nccl_for_dp_synchronization prefill_schedule_interval eplb_config": (
-        "hybrid3d schedules the replicas, and experts are not balanced"
+    "disable_nccl_for_dp_synchronization prefill_schedule_interval eplb_config dp_sync_interval "
+    "prefill_hold_max_wait prefill_hold_ttft_weight fault_tolerance_config elastic_ep_max_dp_size "
+    "pp_microbatch_min_tokens": ("hybrid3d schedules the replicas, and experts are not balanced"),
+    "all2all_backend all2all_timeout_seconds": (
+        "replicas that share experts all-gather and reduce-scatter their tokens"
     ),
-    "all2all_backend": "replicas that share experts all-gather and reduce-scatter their tokens",
-    "kv_offloading_backend": "the KV cache is not offloaded",
-    "override_attention_dtype": "vLLM reads it only on ROCm",
+    "distributed_timeout_seconds cpu_distributed_timeout_seconds": (
+        "vLLM's groups have the limit of actor_rollout_ref.nccl_timeout"
+    ),
+    "enable_flashinfer_autotune jit_monitor_mode jit_monitor_verbose": (
+        "hybrid3d warms up only the kernels that it runs"
+    ),
+    "use_fp64_gumbel per_request_spec_decode_metrics": "hybrid3d has a sampler of its own",
+    "kv_offloading_backend max_async_kv_loads_per_step max_num_inflight_kv_loads": (
+        "the KV cache is not offloaded"
+    ),
 }
 # verl gives its arguments to vLLM's server, so its users' lines have these too.
 NOT_THE_ENGINES = {
@@ -94,30 +127,32 @@ NOT_THE_ENGINES = {
     ),
     "enable_log_requests enable_log_outputs max_log_len uvicorn_log_level "
     "disable_uvicorn_access_log": "vLLM runs inside each rank, with no server",
-    "swap_space disable_mm_preprocessor_cache disable_log_requests": "only an older vLLM has it",
+    "swap_space disable_mm_preprocessor_cache disable_log_requests calculate_kv_scales "
+    "disable_cascade_attn enable_bf16x3_router_gemm mamba_cache_mode max_long_partial_prefills "
+    "max_num_partial_prefills override_attention_dtype": "only an older vLLM has it",
 }
 PASSED_ON = (
     "trust_remote_code config_format kv_cache_dtype cudagraph_capture_sizes "
-    "max_cudagraph_capture_size ir_op_priority nnodes node_rank distributed_timeout_seconds "
-    "cpu_distributed_timeout_seconds device_ids prefill_context_parallel_size "
-    "decode_context_parallel_size dcp_comm_backend dcp_kv_cache_interleave_size "
-    "cp_kv_cache_interleave_size data_parallel_rank data_parallel_start_rank "
-    "data_parallel_size_local data_parallel_hybrid_lb data_parallel_external_lb "
-    "data_parallel_multi_port_external_lb data_parallel_backend linear_backend enable_elastic_ep "
-    "enable_dbo ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold "
-    "expert_placement_strategy _api_process_count _api_process_rank block_size "
-    "enable_prefix_caching prefix_caching_hash_algo disable_cascade_attn kv_cache_memory_bytes "
-    "max_num_scheduled_tokens max_num_partial_prefills max_long_partial_prefills "
-    "long_prefill_token_threshold use_fp64_gumbel disable_log_stats enforce_eager "
+    "max_cudagraph_capture_size ir_op_priority nnodes node_rank device_ids "
+    "prefill_context_parallel_size decode_context_parallel_size dcp_comm_backend "
+    "dcp_kv_cache_interleave_size cp_kv_cache_interleave_size data_parallel_rank "
+    "data_parallel_start_rank data_parallel_size_local data_parallel_hybrid_lb "
+    "data_parallel_external_lb data_parallel_multi_port_external_lb data_parallel_backend "
+    "linear_backend enable_elastic_ep enable_dbo ubatch_size dbo_decode_token_threshold "
+    "dbo_prefill_token_threshold expert_placement_strategy _api_process_count _api_process_rank "
+    "block_size enable_prefix_caching prefix_caching_hash_algo kv_cache_memory_bytes "
+    "max_num_scheduled_tokens long_prefill_token_threshold disable_log_stats enforce_eager "
     "disable_custom_all_reduce num_gpu_blocks_override enable_chunked_prefill "
     "scheduler_reserve_full_isl watermark disable_hybrid_kv_cache_manager otlp_traces_endpoint "
     "collect_detailed_traces kv_cache_metrics kv_cache_metrics_sample cudagraph_metrics "
     "enable_layerwise_nvtx_tracing enable_mfu_metrics enable_logging_iteration_details "
-    "jit_monitor_mode jit_monitor_verbose scheduling_policy compilation_config attention_config "
-    "kernel_config enable_flashinfer_autotune enable_bf16x3_router_gemm kv_events_config "
-    "enable_cumem_allocator attention_backend calculate_kv_scales kv_cache_dtype_skip_layers "
-    "mamba_cache_dtype mamba_ssm_cache_dtype prefix_match_unit additional_config async_scheduling "
-    "optimization_level performance_mode fail_on_environ_validation gdn_prefill_backend"
+    "scheduling_policy compilation_config attention_config kernel_config kv_events_config "
+    "enable_cumem_allocator attention_backend kv_cache_dtype_skip_layers mamba_cache_dtype "
+    "mamba_ssm_cache_dtype prefix_match_unit additional_config async_scheduling optimization_level "
+    "performance_mode fail_on_environ_validation gdn_prefill_backend "
+    "cache_aware_admission_threshold cache_aware_admission_window dbo_schedule dcp_q_replicate "
+    "log_level logging_config long_prefill_token_threshold_adaptive "
+    "prefix_cache_retention_interval"
 )
 
 

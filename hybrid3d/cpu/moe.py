@@ -1,5 +1,6 @@
 """These patches let the MoE layers of megatron-core and vLLM run without a GPU."""
 
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -59,10 +60,11 @@ class PlainExperts(CPUUnquantizedExperts):
         expert_map: Tensor | None,
         **_: Any,
     ) -> None:
-        activate = {
+        activations: dict[MoEActivation, Callable[[Tensor], Tensor]] = {
             MoEActivation.SILU: swiglu_fwd_torch,
             MoEActivation.SWIGLUOAI: partial(SwigluOAIAndMul.forward_native, CLAMPED_SWIGLU),
-        }[activation]
+        }
+        activate = activations[activation]
         local_ids = topk_ids if expert_map is None else expert_map[topk_ids]
         total = torch.zeros_like(hidden_states)
         for expert in range(len(w1)):

@@ -13,21 +13,33 @@ from unittest.mock import patch
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction
+
+aten = torch.ops.aten
+ALLOCATORS = aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty
 
 
 class _NotTuned(Exception):
     """Stops an autotuner before it times kernels that do not run, and saves those times."""
 
 
+class _ZeroNewTensors(TorchDispatchMode):
+    """Fills the tensors that kernels would have written, so that they are safe to index with."""
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), options: Any = None) -> Any:
+        result = operator(*args, **options or {})
+        return result.zero_() if operator.overloadpacket in ALLOCATORS else result
+
+
 @contextmanager
 def compiling_in_parallel(threads: int | None = None) -> Iterator[None]:
     """Make each Triton launch only start its kernel's compilation, and wait for all at the end.
 
-    This applies to every library's kernels, in the whole process. Their outputs stay uninitialised
-    while torch's own operations still run, so the block must not keep those outputs or index by
-    them. An autotuned kernel compiles all of its configs, or only the best if that is known.
+    This applies to every library's kernels, in the whole process. Their outputs are zeros, on which
+    torch's own operations still run. An autotuned kernel compiles all of its configs, or only the
+    best if that is known.
     A kernel that fails to compile raises its error at its first real launch.
 
     By default, there is a thread for each core that this process may use.
@@ -54,6 +66,7 @@ def compiling_in_parallel(threads: int | None = None) -> Iterator[None]:
         patch.object(JITFunction, "run", compile_only),
         patch.object(Autotuner, "run", compile_configs),
         patch.object(Autotuner, "_bench", _refuse_to_time),
+        _ZeroNewTensors(),
     ):
         yield
     for kernel in set(kernels):

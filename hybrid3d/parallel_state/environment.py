@@ -4,12 +4,14 @@ import os
 import re
 import resource
 import subprocess
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from hybrid3d.errors import InputError
 
 RENDEZVOUS = "HYBRID3D_RENDEZVOUS"  # It holds a file:// address, so a local job needs no port.
+STARTED = "HYBRID3D_STARTED"  # when the command began, in seconds since the epoch
 
 
 class Place(NamedTuple):
@@ -68,6 +70,23 @@ def rendezvous(place: Place, env: Mapping[str, str] = os.environ) -> str:
     return f"tcp://{host}:{port}"
 
 
+def note_start() -> None:
+    """Record that the command begins now, unless the process that launched this one has done so."""
+    os.environ.setdefault(STARTED, str(time.time()))
+
+
+def seconds_since_start() -> float:
+    note_start()
+    return time.time() - float(os.environ[STARTED])
+
+
+def compiles_into_job_folder(env: Mapping[str, str]) -> bool:
+    """Tell whether Triton's cache is the one that hybrid3d makes for each Slurm job."""
+    if "SLURM_JOB_ID" not in env or "TRITON_CACHE_MANAGER" in env:
+        return False
+    return env.get("TRITON_CACHE_DIR") == compile_caches(env)["TRITON_CACHE_DIR"]
+
+
 def compile_caches(env: Mapping[str, str]) -> dict[str, str]:
     folder = f"{env.get('TMPDIR', '/tmp')}/hybrid3d-{os.getuid()}-{env['SLURM_JOB_ID']}"
     names = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"
@@ -108,6 +127,7 @@ def prepare_environment(place: Place) -> list[str]:
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # It would also reduce without peer access.
         "VLLM_USE_DEEP_GEMM": "0",
         "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # Otherwise its import starts two torch processes.
+        "TRITON_CACHE_AUTOTUNING": "1",
         "TRITON_PRINT_AUTOTUNING": "0",  # Otherwise vLLM turns it on for the whole process.
         "TOKENIZERS_PARALLELISM": "true",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Otherwise each rank starts a compiler per core.

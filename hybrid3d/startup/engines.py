@@ -1,6 +1,6 @@
 """Starting vLLM, beside a job's models or alone.
 
-Import this only after `import_libraries`, as it imports megatron-core and vLLM.
+Import this only after `prepare_libraries`, as it imports megatron-core and vLLM.
 """
 
 from typing import Any

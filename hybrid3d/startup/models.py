@@ -1,6 +1,6 @@
 """Loading a job's models into megatron-core.
 
-Import this only after `import_libraries`. Unlike `startup.engines`, it does not import vLLM.
+Import this only after `prepare_libraries`. Unlike `startup.engines`, it does not import vLLM.
 """
 
 from typing import TYPE_CHECKING, NamedTuple

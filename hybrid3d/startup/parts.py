@@ -13,6 +13,7 @@ from hybrid3d.checkpoint.format import KINDS, Adapters, Summary, checkpoint_file
 from hybrid3d.checkpoint.weights import MergedFiles, describe_adapters
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.errors import InputError
+from hybrid3d.garbage import collecting_rarely
 from hybrid3d.job.job import Job, sequences_at_once
 from hybrid3d.job.summary import summarize
 from hybrid3d.models.hub import checkpoint_of
@@ -33,9 +34,9 @@ from hybrid3d.startup.experiment import (
     find_changes,
 )
 from hybrid3d.startup.inputs import Inputs, find_weights, read_inputs
+from hybrid3d.startup.libraries import asks_for_flashinfer, prepare_libraries
 from hybrid3d.startup.output import START_AFRESH, claim_output, clear_output
 from hybrid3d.startup.pending import restore_pending
-from hybrid3d.startup.rank import import_libraries
 from hybrid3d.training.learner import Learner
 
 if TYPE_CHECKING:
@@ -101,9 +102,9 @@ def _load_for_training(
         changes = world.broadcast_from_rank0(lambda: find_changes(start, loaded, experiment))
 
     if config.generates:
-        engines = _import("engines", world).load_for_training(job, world, inputs)
+        engines = _import("engines", job, world).load_for_training(job, world, inputs)
     else:
-        engines = _import("models", world).load_models(job, world)
+        engines = _import("models", job, world).load_models(job, world)
     learners = {
         name: Learner(engine, engine.role.training, config, feed.order.total_steps)
         for name, engine in engines.trained.items()
@@ -145,7 +146,9 @@ def open_for_generation(
         adapters, files = files.adapters, files.base
     responses = inputs.feed.validation_size * job.config.rollout.val_kwargs.n
     job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
-    engines = _import("engines", world).load_for_generation(job, world, inputs, files, adapters)
+    engines = _import("engines", job, world).load_for_generation(
+        job, world, inputs, files, adapters
+    )
     scorer = _scorer(job, world, pool, inputs, engines)
     collector = Collector(job.config, engines.replicas, scorer, inputs.feed.training_size)
     loaded = read_summary(checkpoint) if checkpoint else None
@@ -177,11 +180,11 @@ def _inputs(
     return read_inputs(job, world, resources, trains)
 
 
-def _import(module: str, world: World) -> Any:
+def _import(module: str, job: Job, world: World) -> Any:
     """Import `startup.models` or `startup.engines`, which is slow, and return it."""
     log.info("loading the models" + " and starting vLLM" * (module == "engines"))
-    with progress.phase("importing the engines"):
-        import_libraries(world.device.type == "cuda")
+    with progress.phase("importing the engines"), collecting_rarely():
+        prepare_libraries(world.device.type == "cuda", asks_for_flashinfer(job.config.rollout))
         return import_module(f"hybrid3d.startup.{module}")
 
 

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -19,13 +18,20 @@ from hybrid3d import display, progress
 from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import OWN_LOOP
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
+from hybrid3d.garbage import collecting_rarely
 from hybrid3d.job.job import Job, resolve
 from hybrid3d.job.roles import Reader, read_model
 from hybrid3d.models.hub import shared_model_folder
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.parallel_state.cluster import Cluster, local_card, local_host_memory
 from hybrid3d.parallel_state.devices import choose_device, hide_gpus_if_asked
-from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, find_place, prepare_environment
+from hybrid3d.parallel_state.environment import (
+    RENDEZVOUS,
+    Place,
+    find_place,
+    note_start,
+    prepare_environment,
+)
 from hybrid3d.parallel_state.store import connect
 from hybrid3d.parallel_state.watchdog import Watchdog
 from hybrid3d.planner.search import plan_for_training
@@ -68,6 +74,7 @@ def run_rank(
 
     `load` and `plan` add their notices to the list that they get. `work` may return an exit status.
     """
+    note_start()
     with exit_on_error():
         place = find_place()
     if RENDEZVOUS in os.environ:
@@ -133,7 +140,7 @@ def _start(place: Place, load: Loader, plan: Planner) -> tuple[Job, "World"]:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", connections)
 
     if not _joined:  # a user's process may try again after bad input
-        with progress.phase("importing torch and meeting the ranks"):
+        with progress.phase("importing torch and meeting the ranks"), collecting_rarely():
             _joined.append(_join(job, place))
     world = _joined[0]
     if not world.agrees_on(job.fallbacks.counts):
@@ -218,15 +225,3 @@ def _check_place(config: Config, place: Place) -> None:
             f"trainer.resume_mode={config.trainer.resume_mode} under torchrun's --max-restarts on "
             f"several nodes needs {JOB} set to a name for this job"
         )
-
-
-def import_libraries(on_gpu: bool) -> None:
-    """Silence megatron-core's warnings and, without a GPU, install the CPU compatibility layer.
-
-    Call this before megatron-core or vLLM is imported.
-    """
-    warnings.filterwarnings("ignore", module=r"megatron\.")  # mostly about optional libraries
-    if not on_gpu:
-        from hybrid3d import cpu
-
-        cpu.install()

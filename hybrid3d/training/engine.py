@@ -19,6 +19,7 @@ from hybrid3d.batch.ragged import Ragged
 from hybrid3d.checkpoint.weights import open_weights
 from hybrid3d.errors import Restart
 from hybrid3d.job.role import Budget, Role
+from hybrid3d.kernels.compilation import compiling_in_parallel
 from hybrid3d.models.lora import is_adapter
 from hybrid3d.models.peft_folder import adapter_files
 from hybrid3d.models.pieces import ParamShard, Region
@@ -61,6 +62,9 @@ class MegatronEngine:
         with progress.phase(f"loading the {role.name}"):
             self._load()
         with progress.phase(f"compiling and warming up the {role.name}"):
+            if world.device.type == "cuda":
+                with compiling_in_parallel():
+                    self.warm_up()
             self.warm_up()
             with self._groups():
                 connect_groups(role, world)

@@ -83,7 +83,7 @@ def slow_everywhere(rank=0):
     """Shorten the interval, and hold each kind of work until the log has described it."""
     from hybrid3d.chat.format import ChatFormat
     from hybrid3d.checkpoint import export, format
-    from hybrid3d.rollout import vllm_private
+    from hybrid3d.rollout.vllm import engine
     from hybrid3d.rollout.vllm.engine import Engine
     from hybrid3d.training.engine import MegatronEngine, TrainableEngine
     from hybrid3d.training.layers.heads import LogProbHead
@@ -93,7 +93,7 @@ def slow_everywhere(rank=0):
     for owner, name in [
         (ChatFormat, "prompt"),
         (MegatronEngine, "_read_constants"),
-        (vllm_private, "start_engine"),
+        (engine, "start_engine"),
         (Engine, "step"),
         (LogProbHead, "forward"),
         (TrainableEngine, "step"),

@@ -76,14 +76,13 @@ def round_trips(world, overrides):
         internals = trainer.session.engines.replicas.engine.internals
         for name, parameter in internals.model.named_parameters():
             assert any(parameter.data_ptr() in span for span in spans), name
-        if world.device.type == "cuda":
-            assert internals.worker.fused_burst.__self__._graphs
+        assert internals.worker.take_fused_share() > 0.5
 
-        from hybrid3d.rollout.vllm_private import Memory, bind
+        from hybrid3d.rollout.vllm.memory import Memory, bind
 
         lacking = {k: v for k, v in manager.weights.items() if k != "model.norm.weight"}
         with pytest.raises(RuntimeError, match=r"model\.norm\.weight"):
-            bind(internals.model, Memory(lacking, manager.cache, None, [], {}, {}))
+            bind(internals.model, Memory(lacking, manager.cache, {}, {}))
 
         # An exception inside, with requests in flight; and one in the middle of the exchange.
         with pytest.raises(KeyError), manager:

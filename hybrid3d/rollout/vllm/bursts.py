@@ -166,7 +166,7 @@ class BurstWorker:
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._step = scheduler_output
-        self._burst = scheduler_output.burst
+        self._burst = getattr(scheduler_output, "burst", None)  # vLLM's scheduler makes none.
         if self._burst and self.fused_burst:
             return None
         return super().execute_model(scheduler_output)  # type: ignore[misc]

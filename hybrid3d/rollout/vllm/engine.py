@@ -1,7 +1,6 @@
 """Runs the official vLLM in this rank's process, on weight and KV cache memory given to it."""
 
 import gc
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -15,21 +14,19 @@ from vllm.sampling_params import RequestOutputKind
 
 from hybrid3d import progress
 from hybrid3d.batch.trajectory import NO_TOKENS, Tokens, Trajectory
-from hybrid3d.job.decoding import why_config_keeps_vllms_step
+from hybrid3d.garbage import collecting_rarely
 from hybrid3d.models.shards import generation_shards
 from hybrid3d.rollout.stop_strings import length_at_stop
 from hybrid3d.rollout.vllm import bursts
 from hybrid3d.rollout.vllm.data_parallel import Activity, busiest
-from hybrid3d.rollout.vllm.fused_decode import FusedDecode
 from hybrid3d.rollout.vllm.groups import make_groups
 from hybrid3d.rollout.vllm.internals import Internals, start_engine, stay_on_this_stream
 from hybrid3d.rollout.vllm.lora import make_adapters
 from hybrid3d.rollout.vllm.memory import Memory, starting_on
-from hybrid3d.rollout.vllm.models import fuse_zero_centered_norms, register_model_class
+from hybrid3d.rollout.vllm.models import register_model_class
 from hybrid3d.rollout.vllm.routing import RoutingLog
-from hybrid3d.rollout.vllm.settings import Settings, graph_sizes
-
-log = logging.getLogger(__name__)
+from hybrid3d.rollout.vllm.settings import Settings
+from hybrid3d.rollout.vllm.warm_up import prepare_to_decode
 
 VLLM_COUNTERS = [
     f"vllm:{name}"
@@ -67,16 +64,11 @@ class Engine:
         """
         self._temperature, self._version = temperature or 1.0, version
         self.internals.model.logits_processor.scale = 1 / self._temperature
-        # vLLM makes millions of objects, and looking for cycles among them leaves the GPU idle.
-        usual = gc.get_threshold()
-        gc.set_threshold(100_000)
-        try:
+        with collecting_rarely():  # Looking for cycles among vLLM's objects leaves the GPU idle.
             yield
             self._abort_all()
             while self._join_pass(Activity.DONE) is not Activity.DONE:
                 pass
-        finally:
-            gc.set_threshold(*usual)
 
     @property
     def unfinished(self) -> int:
@@ -247,6 +239,7 @@ class Engine:
         self._memory = Memory(weights, cache, {}, adapters)
         with (
             progress.phase("starting vLLM"),
+            collecting_rarely(),
             self.settings.arguments(len(cache)) as arguments,
             starting_on(self._memory),
         ):
@@ -254,28 +247,14 @@ class Engine:
         self.internals = Internals(self.vllm)
         if self._routing:
             self._routing.attach(self.internals.model, self.internals.runner.kv_cache_config)
-        with progress.phase("compiling the decode step"):
-            self._prepare_decode_step()
         self.internals.scheduler.set_burst(self._config.decode_steps)
+        with progress.phase("compiling and warming up vLLM"):
+            prepare_to_decode(self.vllm, self.internals, self.settings, weights)
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
             raise RuntimeError("vLLM put its KV cache outside the lent block")
         self.cache_to_zero = cache[:0] if self.internals.ignores_stale_cache() else cache
-
-    def _prepare_decode_step(self) -> None:
-        """Build our decode step, or else capture vLLM's, and log which one runs."""
-        settings, internals = self.settings, self.internals
-        if reason := settings.why_vllm_decodes:
-            log.info(f"{'decode step':<14}vLLM's, because {reason}")
-            if self._world.device.type == "cuda" and not why_config_keeps_vllms_step(self._config):
-                fuse_zero_centered_norms(internals.model)
-            internals.capture_graphs()
-            return
-        log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
-        sizes = graph_sizes(settings.max_sequences)
-        fused = FusedDecode(internals.runner, settings.actor.model, self._memory.weights, sizes)
-        internals.worker.fused_burst = fused.run
 
     def wake_up(self) -> None:
         """Forget the cached prefixes, as the weights are new and training has used the cache."""

@@ -54,15 +54,20 @@ class FusedDecode:
         self._steps: dict[int, Callable[[], None]] = {
             size: partial(self._forward, size) for size in sizes
         }
-        if runner.device.type == "cuda":
-            self._capture_graphs()
 
     @torch.inference_mode()
-    def _capture_graphs(self) -> None:
+    def run_each_size(self) -> None:
+        """Run the step once at each batch size, on no requests, for its kernels to be compiled."""
+        for size in self._sizes:
+            self._forward(size)
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        self._rows.lengths.zero_()
         pool = torch.cuda.graph_pool_handle()
         with graph_capture(self._runner.device):
             for size in reversed(self._sizes):  # The smaller ones reuse the first one's memory.
-                self._forward(size)  # This compiles the kernels.
+                self._forward(size)  # This loads the kernels, which a capture cannot do.
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool):
                     self._forward(size)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 
+from hybrid3d.parallel_state.connecting import messages_of_every_size
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.store import HOST_TIMEOUT
 from hybrid3d.parallel_state.world import World
@@ -48,6 +49,15 @@ def make_groups(layout: GenerationLayout, world: World, peer_access: bool) -> No
         ep = make("ep", ranks.flatten(1).tolist())
         ep.device_communicator.all2all_manager = AgRsAll2AllManager(ep.cpu_group)
         parallel_state._EP = ep
+    for group in dict.fromkeys([tp, parallel_state._DP, parallel_state._EP]):
+        _connect(group, world)
+
+
+def _connect(group: Any, world: World) -> None:
+    """Make NCCL allocate a group's buffers now, before the KV cache is sized."""
+    for message in messages_of_every_size(world, group.world_size):
+        group.all_reduce(message)
+        group.all_gather(group.reduce_scatter(message, 0), 0)
 
 
 def _set_timeouts(group: Any, timeout: timedelta) -> None:

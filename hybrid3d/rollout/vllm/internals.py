@@ -58,11 +58,21 @@ class Internals:
         self.model = self.runner.get_model()
         self.scheduler = self._core.scheduler
 
+    def run_each_size(self) -> None:
+        """Run vLLM's model on the most tokens that a pass may have, and on some smaller batches."""
+        self._run_largest_pass()
+        for size in self.runner.compilation_config.cudagraph_capture_sizes[::4]:
+            self.runner._dummy_run(min(size, self.runner.max_num_reqs), uniform_decode=True)
+
     def capture_graphs(self) -> None:
         """Capture the CUDA graphs of vLLM's own decode step, unless it runs eagerly."""
         if not self.runner.model_config.enforce_eager:
-            with set_current_vllm_config(self._core.vllm_config):
-                self.runner.capture_model()
+            self._run_largest_pass()  # Capturing fixes the sizes of vLLM's workspaces.
+            self.runner.capture_model()
+
+    def _run_largest_pass(self) -> None:
+        with set_current_vllm_config(self._core.vllm_config):
+            self.runner._dummy_run(self.runner.max_num_tokens, skip_attn=True, is_profile=True)
 
     def cache_usage(self) -> float:
         return self.scheduler.kv_cache_manager.usage

@@ -1,0 +1,56 @@
+"""Makes a new engine ready to decode: chooses its step, compiles its kernels, captures graphs."""
+
+import logging
+from typing import Any
+
+from torch import Tensor
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+
+from hybrid3d.job.decoding import why_config_keeps_vllms_step
+from hybrid3d.kernels.compilation import compiling_in_parallel
+from hybrid3d.rollout.vllm.fused_decode import FusedDecode
+from hybrid3d.rollout.vllm.internals import Internals
+from hybrid3d.rollout.vllm.models import fuse_zero_centered_norms
+from hybrid3d.rollout.vllm.settings import Settings, graph_sizes
+
+log = logging.getLogger(__name__)
+
+PROMPT_TOKENS = 100  # Gated DeltaNet's kernels need more than one chunk of 64 to be tuned.
+
+
+def prepare_to_decode(
+    engine: Any, internals: Internals, settings: Settings, weights: dict[str, Tensor]
+) -> None:
+    """Install our decode step if it applies, log which one runs, and warm it up. A collective."""
+    fused = None
+    if reason := settings.why_vllm_decodes:
+        log.info(f"{'decode step':<14}vLLM's, because {reason}")
+    else:
+        log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
+        sizes = graph_sizes(settings.max_sequences)
+        fused = FusedDecode(internals.runner, settings.actor.model, weights, sizes)
+        internals.worker.fused_burst = fused.run
+    if settings.world.device.type == "cpu":
+        return
+    if not why_config_keeps_vllms_step(settings.config):
+        fuse_zero_centered_norms(internals.model)
+    step = fused or internals
+    with compiling_in_parallel():
+        step.run_each_size()
+        _answer_one_prompt(engine, internals)
+    step.capture_graphs()
+    _answer_one_prompt(engine, internals)
+
+
+def _answer_one_prompt(engine: Any, internals: Internals) -> None:
+    """Run a prefill and a decode step, and leave no trace of them."""
+    length = max(1, min(PROMPT_TOKENS, internals.runner.max_model_len - 2))
+    sampling = SamplingParams(max_tokens=2, ignore_eos=True, detokenize=False)
+    engine.add_request("warm-up", tokens_input([0] * length), sampling)
+    while internals.busy():
+        engine.step()
+    engine.reset_prefix_cache()
+    internals.scheduler.log_probs.clear()
+    internals.scheduler.take_sampled_tokens()
+    internals.worker.take_fused_share()

@@ -1,0 +1,32 @@
+"""Prepares this process for megatron-core and vLLM."""
+
+import os
+import sys
+import warnings
+
+from hybrid3d.config.schema import Rollout
+from hybrid3d.parallel_state.environment import compiles_into_job_folder
+
+
+def prepare_libraries(on_gpu: bool, with_flashinfer: bool = False) -> None:
+    """Call this before megatron-core or vLLM is imported. On a CPU it installs `hybrid3d.cpu`."""
+    warnings.filterwarnings("ignore", module=r"megatron\.")  # mostly about optional libraries
+    if not with_flashinfer:
+        # FlashInfer compiles its kernels with nvcc, and downloads others. vLLM prefers it on
+        # Blackwell, and for some layers wherever it finds a toolkit. Both libraries do without it.
+        sys.modules.setdefault("flashinfer", None)  # type: ignore[arg-type]
+    if not on_gpu:
+        from hybrid3d import cpu
+
+        cpu.install()
+    elif compiles_into_job_folder(os.environ):
+        from hybrid3d.kernels.shared_cache import share_compiled_kernels
+
+        share_compiled_kernels()
+
+
+def asks_for_flashinfer(config: Rollout) -> bool:
+    """Tell whether the user has named FlashInfer, in vLLM's arguments or in its variables."""
+    in_arguments = "flashinfer" in str(list(config.engine_kwargs.vllm.values())).lower()
+    switched_on = (name for name, value in os.environ.items() if value == "1")
+    return in_arguments or any("USE_FLASHINFER" in name for name in switched_on)
