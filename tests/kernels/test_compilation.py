@@ -19,11 +19,10 @@ def fill(out, VALUE: tl.constexpr):
 
 @pytest.fixture
 def kernel(monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     driver = absent_gpu.driver_for(absent_gpu.GPUS["H100"])
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    return triton.jit(fill)
+    return triton.JITFunction(fill)  # `triton.jit` would give the interpreter's.
 
 
 @pytest.fixture
@@ -40,7 +39,9 @@ def compiled(monkeypatch):
 
 def tuned(kernel, values, **options):
     configs = [triton.Config({"VALUE": value}) for value in values]
-    return triton.autotune(configs, key=[], cache_results=True, **options)(kernel)
+    tuner = triton.autotune(configs, key=[], **options)(kernel)
+    tuner.cache_results = True  # The argument is ignored while the interpreter is on.
+    return tuner
 
 
 def test_variants_compile_at_the_same_time(kernel, monkeypatch):
@@ -76,7 +77,7 @@ def test_all_configs_compile_and_the_autotuner_learns_nothing(kernel, compiled, 
 
 def test_only_the_best_config_compiles_once_an_earlier_run_has_saved_it(kernel, compiled):
     times = iter([[3.0], [1.0], [2.0]])
-    earlier = tuned(triton.jit(fill), [1, 2, 3], do_bench=lambda *_, **__: next(times))
+    earlier = tuned(triton.JITFunction(fill), [1, 2, 3], do_bench=lambda *_, **__: next(times))
     earlier.run(torch.zeros(1), grid=(1,), warmup=True)
     compiled.clear()
     with compiling_in_parallel():
