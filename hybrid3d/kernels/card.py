@@ -1,7 +1,7 @@
 """Says what this process's GPU offers. The kernels' launch settings follow from it."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,7 +44,7 @@ def current_card() -> Card:
     """Return the card of the current CUDA device, which a rank never changes."""
     if not torch.cuda.is_available():
         return INTERPRETER
-    gpu = torch.cuda.get_device_properties()
+    gpu: Any = torch.cuda.get_device_properties()  # Its type stub lacks one of these fields.
     return Card(
         (gpu.major, gpu.minor), gpu.shared_memory_per_block_optin, gpu.multi_processor_count
     )
