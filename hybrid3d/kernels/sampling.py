@@ -2,7 +2,7 @@
 
 vLLM copies the logits, adds Gumbel noise to every one, and reads them three more times for the
 log-prob. Here the noise picks a block of the vocabulary by its probability, and then a token within
-that block. There is no torch version: wherever this kernel does not apply, vLLM's own sampler runs.
+that block. Its torch twin is in `decode/step.py`.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"

@@ -1,30 +1,39 @@
-"""The sampling kernel, against softmax. Without a GPU, Triton interprets."""
+"""The sampling kernel and its twin, against softmax. Without a GPU, Triton interprets."""
 
 import numpy as np
 import pytest
 import torch
 
 from hybrid3d.kernels import sampling as module
+from hybrid3d.kernels.decode.step import draw_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on log(0) and NaN
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def draw(logits, seeds, positions, temperature=1.0, allowed=None):
-    """The requests stand in another order than the rows."""
-    rows = len(logits)
-    requests = torch.arange(rows, dtype=torch.int32).flip(0)
-    seeds, positions = (torch.as_tensor(x).expand(rows).contiguous() for x in (seeds, positions))
-    inputs = logits, positions, requests, torch.full([rows], temperature), seeds.flip(0)
-    return [x[:, 0].cpu() for x in module.draw(*(x.to(DEVICE) for x in inputs), allowed)]
+@pytest.fixture(params=["kernel", "twin"])
+def draw(request):
+    sample, device = (module.draw, DEVICE) if request.param == "kernel" else (draw_torch, "cpu")
+
+    def draw(logits, seeds, positions, temperature=1.0, allowed=None):
+        """The requests stand in another order than the rows."""
+        rows = len(logits)
+        requests = torch.arange(rows, dtype=torch.int32).flip(0)
+        seeds, positions = (torch.as_tensor(x).expand(rows).clone() for x in (seeds, positions))
+        inputs = logits, positions, requests, torch.full([rows], temperature), seeds.flip(0)
+        allowed = None if allowed is None else allowed.to(device)
+        return [x[:, 0].cpu() for x in sample(*(x.to(device) for x in inputs), allowed)]
+
+    draw.rows = {"cuda": 1_000_000, "cpu": 300}[DEVICE] if request.param == "kernel" else 20_000
+    return draw
 
 
 @pytest.mark.parametrize("changing", ["seed", "position"])
-def test_tokens_follow_the_softmax(changing, monkeypatch):
+def test_tokens_follow_the_softmax(changing, draw, monkeypatch):
     """Noise shared by the two stages, or a block's peak taken for its mass, fails this."""
     monkeypatch.setattr(module, "BLOCK_SIZE", 4)
     logits = torch.tensor([1, 1, 1, 1, 2, -1, 0, -torch.inf, 0, 1.5])
-    rows = 1_000_000 if DEVICE == "cuda" else 300
+    rows = draw.rows
     counting = torch.arange(rows)
     streams = (counting << 32, 7) if changing == "seed" else (2**62 + 5, counting)
     tokens, _ = draw(logits.repeat(rows, 1), *streams)
@@ -34,7 +43,7 @@ def test_tokens_follow_the_softmax(changing, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_log_probs_greedy_rows_and_independence_from_the_batch(dtype):
+def test_log_probs_greedy_rows_and_independence_from_the_batch(dtype, draw):
     torch.manual_seed(0)
     padded = (torch.randn(6, 5056) - 30).to(dtype)
     padded[:, 5001:], padded[0, :2048], padded[1, 5000] = 99, -torch.inf, -25
@@ -47,7 +56,7 @@ def test_log_probs_greedy_rows_and_independence_from_the_batch(dtype):
     assert torch.equal(draw(logits[2:5], seeds[2:5], 9)[0], tokens[2:5])
 
 
-def test_only_allowed_tokens_are_drawn_and_their_log_probs_are_the_whole_vocabularys():
+def test_only_allowed_tokens_are_drawn_and_their_log_probs_are_the_whole_vocabularys(draw):
     torch.manual_seed(0)
     logits = torch.randn(40, 5000, device=DEVICE)
     allowed, kept = torch.full_like(logits, -torch.inf), [3, 4, 4999]
@@ -57,7 +66,7 @@ def test_only_allowed_tokens_are_drawn_and_their_log_probs_are_the_whole_vocabul
     torch.testing.assert_close(log_probs, logits.log_softmax(1).cpu()[range(40), tokens])
 
 
-def test_nan_gives_a_word_that_exists_and_a_log_prob_that_fails_the_check(monkeypatch):
+def test_nan_gives_a_word_that_exists_and_a_log_prob_that_fails_the_check(draw, monkeypatch):
     monkeypatch.setattr(np, "nanargmax", np.argmax)  # The interpreter's raises if all are NaN.
     tokens, log_probs = draw(torch.full([2, 4100], torch.nan), 1, 1)
     assert ((tokens >= 0) & (tokens < 4100)).all() and log_probs.isnan().all()

@@ -46,11 +46,16 @@ def make_groups(layout: GenerationLayout, world: World, peer_access: bool) -> No
     if layout.dp > 1:
         ranks = torch.arange(world.size).view(-1, layout.dp, layout.tp)
         parallel_state._DP = make("dp", ranks.mT.flatten(0, 1).tolist())
-        ep = make("ep", ranks.flatten(1).tolist())
-        ep.device_communicator.all2all_manager = AgRsAll2AllManager(ep.cpu_group)
-        parallel_state._EP = ep
+        parallel_state._EP = make("ep", ranks.flatten(1).tolist())
     for group in dict.fromkeys([tp, parallel_state._DP, parallel_state._EP]):
         _connect(group, world)
+
+
+def share_experts() -> None:
+    """Let replicas that share experts exchange their tokens. This needs vLLM's current config."""
+    if parallel_state.get_dp_group().world_size > 1:
+        ep = parallel_state.get_ep_group()
+        ep.device_communicator.all2all_manager = AgRsAll2AllManager(ep.cpu_group)
 
 
 def _connect(group: Any, world: World) -> None:

@@ -44,7 +44,10 @@ def start_engine(arguments: dict[str, Any]) -> LLMEngine:
         os.environ["RANK"] = rank
     if settings.data_parallel_size > 1:
         config.parallel_config.__class__ = _NoSequenceParallelMoE
-    return LLMEngine.from_vllm_config(config, disable_log_stats=settings.disable_log_stats)
+    engine = LLMEngine.from_vllm_config(config, disable_log_stats=settings.disable_log_stats)
+    engine.dp_group = None  # Otherwise it runs dummy passes that the other replicas do not expect.
+    engine.engine_core._finalizer.detach()  # It would destroy all process groups, training's too.
+    return engine
 
 
 class Internals:

@@ -38,7 +38,6 @@ def prepare_to_decode(
     step = fused or internals
     with compiling_in_parallel():
         step.run_each_size()
-        _answer_one_prompt(engine, internals)
     step.capture_graphs()
     _answer_one_prompt(engine, internals)
 

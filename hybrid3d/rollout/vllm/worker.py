@@ -8,11 +8,16 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from hybrid3d.rollout.vllm.bursts import BurstWorker
 from hybrid3d.rollout.vllm.data_parallel import AnnouncingWorker
+from hybrid3d.rollout.vllm.groups import share_experts
 from hybrid3d.rollout.vllm.memory import AllocateFromCache, lent_memory
 from hybrid3d.rollout.vllm.sampler import OnePassSampler
 
 
 class LentWorker(BurstWorker, AnnouncingWorker, Worker):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        share_experts()
+
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         memory = lent_memory.get(None)  # The switch benchmark's baseline is lent none.
         if memory and tag == "kv_cache":
