@@ -81,7 +81,7 @@ class FullGather:
             shards = shard
             if self._tp.size() > 1 and not param_shards[0].replicated:
                 shards = shard.new_empty(len(param_shards) * len(shard))
-                dist.all_gather_into_tensor(shards, shard, group=self._tp)
+                dist.all_gather_single(shards, shard, group=self._tp)
                 self.bytes_received += shards.nbytes - shard.nbytes
             yield from self._assemble(param_shards, shards.view(-1, len(shard)))
 

@@ -50,6 +50,12 @@ class RewardPool:
         for ready in self._ready:
             ready.result()
 
+    def check_start(self) -> None:
+        """Raise the InputError of a worker that has already failed to load the function."""
+        for ready in self._ready:
+            if ready.done():
+                ready.result()
+
     def submit(self, where: str, *values: Any) -> "Future[Any]":
         """Queue a call of the reward function, and return a future of its result.
 

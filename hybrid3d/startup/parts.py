@@ -37,6 +37,7 @@ from hybrid3d.startup.inputs import Inputs, find_weights, read_inputs
 from hybrid3d.startup.libraries import asks_for_flashinfer, prepare_libraries
 from hybrid3d.startup.output import START_AFRESH, claim_output, clear_output
 from hybrid3d.startup.pending import restore_pending
+from hybrid3d.startup.read_ahead import reading_ahead
 from hybrid3d.training.learner import Learner
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ def _load_for_training(
 ) -> Parts:
     config = job.config
     loaded = read_summary(start) if start else None
-    inputs = _inputs(job, world, pool, resources, trains=True)
+    inputs = read_inputs(job, world, resources, trains=True)
     feed = inputs.feed
     has_pending = False
     if loaded and not config.trainer.val_only:
@@ -102,9 +103,9 @@ def _load_for_training(
         changes = world.broadcast_from_rank0(lambda: find_changes(start, loaded, experiment))
 
     if config.generates:
-        engines = _import("engines", job, world).load_for_training(job, world, inputs)
+        engines = _import("engines", job, world, pool).load_for_training(job, world, inputs)
     else:
-        engines = _import("models", job, world).load_models(job, world)
+        engines = _import("models", job, world, pool).load_models(job, world)
     learners = {
         name: Learner(engine, engine.role.training, config, feed.order.total_steps)
         for name, engine in engines.trained.items()
@@ -136,7 +137,7 @@ def open_for_generation(
         raise InputError("--checkpoint: the run has saved meanwhile; name one global_step_N of it")
     pool = _begin(job, world, resources)
     assert pool
-    inputs = _inputs(job, world, pool, resources, trains=False)
+    inputs = read_inputs(job, world, resources, trains=False)
     files, actor, adapters = find_weights(job, world), job.actor, None
     if folder := actor.adapter_init.folder:
         adapters = adapter_files(folder, actor.model)
@@ -146,7 +147,7 @@ def open_for_generation(
         adapters, files = files.adapters, files.base
     responses = inputs.feed.validation_size * job.config.rollout.val_kwargs.n
     job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
-    engines = _import("engines", job, world).load_for_generation(
+    engines = _import("engines", job, world, pool).load_for_generation(
         job, world, inputs, files, adapters
     )
     scorer = _scorer(job, world, pool, inputs, engines)
@@ -171,21 +172,26 @@ def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool | None:
     return resources.enter_context(closing(RewardPool(job.config, world.local_size)))
 
 
-def _inputs(
-    job: Job, world: World, pool: RewardPool | None, resources: ExitStack, trains: bool
-) -> Inputs:
-    with world.watchdog.waiting(), progress.phase("importing the reward function"):
-        if pool:
-            pool.wait_until_ready()
-    return read_inputs(job, world, resources, trains)
+def _import(module: str, job: Job, world: World, pool: RewardPool | None) -> Any:
+    """Import `startup.models` or `startup.engines`, and return it once the reward's workers run.
 
-
-def _import(module: str, job: Job, world: World) -> Any:
-    """Import `startup.models` or `startup.engines`, which is slow, and return it."""
-    log.info("loading the models" + " and starting vLLM" * (module == "engines"))
-    with progress.phase("importing the engines"), collecting_rarely():
+    The import is slow. The workers start and the weights are read from disk in the meantime.
+    """
+    if pool:
+        pool.check_start()
+    folders = [role.folder for role in job.roles.values()]
+    with (
+        progress.phase("importing the engines"),
+        reading_ahead(folders, world.place),
+        collecting_rarely(),
+    ):
         prepare_libraries(world.device.type == "cuda", asks_for_flashinfer(job.config.rollout))
-        return import_module(f"hybrid3d.startup.{module}")
+        imported = import_module(f"hybrid3d.startup.{module}")
+    if pool:
+        with world.watchdog.waiting(), progress.phase("importing the reward function"):
+            pool.wait_until_ready()
+    log.info("loading the models and starting vLLM" if pool else "loading the models")
+    return imported
 
 
 def _scorer(job: Job, world: World, pool: RewardPool, inputs: Inputs, engines: "Engines") -> Scorer:

@@ -2,6 +2,7 @@
 
 import os
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -106,5 +107,7 @@ class Internals:
         """Stop the engine, and keep the process groups. A collective."""
         renew_custom_all_reduce()
         self.worker.fused_burst = None
-        self.runner.shutdown()
+        # Training would allocate cuBLAS's workspaces again, inside the lent block, and keep them.
+        with patch.object(torch._C, "_cuda_clearCublasWorkspaces", lambda: None):
+            self.runner.shutdown()
         type(current_platform)._global_graph_pool = None  # The pool dies with its last graph.
