@@ -13,13 +13,14 @@ and the next changes only the slots of requests whose further tokens are dropped
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import pairwise, starmap
 from operator import sub
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 # When the batch is full, this fraction of its requests must end before waiting ones are admitted.
@@ -178,13 +179,28 @@ class BurstWorker:
         if self._burst and self.fused_burst:
             self._fused_tokens += tokens
             return self.fused_burst(self._step)
+        first = super().sample_tokens(grammar_output)  # type: ignore[misc]
+        return _MergedOutputs([first, *self._repeat(steps - 1)]) if steps > 1 else first
+
+    def _repeat(self, times: int) -> list[Any]:
+        """Run the last decode step's requests further, within the KV blocks that they have.
+
+        The batch stays the same, so the runner is spared its loops over the requests.
+        """
         worker: Any = super()
-        step, outputs = self._step, [worker.sample_tokens(grammar_output)]
-        for _ in range(1, steps):
-            step = _next_step(step)
-            worker.execute_model(step)
-            outputs.append(worker.sample_tokens(None))
-        return _MergedOutputs(outputs) if len(outputs) > 1 else outputs[0]
+        runner = self.model_runner  # type: ignore[attr-defined]
+        batch = runner.gather_batch_req_state(self._step, False)
+        rows = batch[0].idx_mapping_np
+        same_requests = SchedulerOutput.make_empty()
+        same_requests.num_scheduled_tokens = self._step.num_scheduled_tokens
+        same_requests.total_num_scheduled_tokens = self._step.total_num_scheduled_tokens
+        outputs = []
+        with patch.object(runner, "gather_batch_req_state", lambda *_: batch):
+            for _ in range(times):
+                runner.req_states.num_computed_tokens_np[rows] += 1
+                worker.execute_model(same_requests)
+                outputs.append(worker.sample_tokens(None))
+        return outputs
 
 
 def _starts_requests(step: Any) -> bool:
@@ -201,25 +217,6 @@ def _count_shared(first: list[Any], second: list[Any]) -> int:
     return bisect_left(places, True, key=lambda place: first[place] is not second[place])
 
 
-def _next_step(step: Any) -> Any:
-    """Advance a step's requests by one token, within the KV blocks that they already have."""
-    requests = step.scheduled_cached_reqs
-    advanced = replace(
-        requests,
-        new_block_ids=[None] * len(requests.req_ids),
-        num_computed_tokens=[count + 1 for count in requests.num_computed_tokens],
-        num_output_tokens=[count + 1 for count in requests.num_output_tokens],
-    )
-    return replace(
-        step,
-        scheduled_cached_reqs=advanced,
-        finished_req_ids=set(),
-        preempted_req_ids=set(),
-        new_block_ids_to_zero=None,
-        kv_cache_block_copies=None,
-    )
-
-
 class _MergedOutputs(AsyncModelRunnerOutput):
     """Merges the outputs of several steps into one, whose log-probs have a column per step."""
 
@@ -230,13 +227,9 @@ class _MergedOutputs(AsyncModelRunnerOutput):
         """Return nothing, as the KV cache has no connector."""
 
     def get_output(self) -> Any:
-        steps = [output.get_output() for output in self._outputs]
-        first = steps[0]
-        if any(step.req_ids != first.req_ids for step in steps):
-            raise RuntimeError("vLLM reordered the requests within a burst")
-        by_request = zip(*(step.sampled_token_ids for step in steps), strict=True)
-        first.sampled_token_ids = [[token for (token,) in tokens] for tokens in by_request]
-        if first.logprobs is not None:
-            values = np.concatenate([step.logprobs.logprobs for step in steps], axis=1)
-            first.logprobs = first.logprobs._replace(logprobs=values)
-        return first
+        merged = self._outputs[-1].get_output()  # It waits for the copies of all the steps.
+        tokens = [output.sampled_token_ids for output in self._outputs]
+        log_probs = [output.logprobs_tensors.logprobs.numpy() for output in self._outputs]
+        merged.sampled_token_ids = np.concatenate(tokens, axis=1).tolist()
+        merged.logprobs = merged.logprobs._replace(logprobs=np.concatenate(log_probs, axis=1))
+        return merged
