@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from hybrid3d.bench.memory import allocation_peak
-from hybrid3d.bench.run import prepare
-from hybrid3d.bench.workloads import SHAPES, WORKLOADS
+from hybrid3d.commands.bench.memory import allocation_peak
+from hybrid3d.commands.bench.run import prepare
+from hybrid3d.commands.bench.workloads import SHAPES, WORKLOADS
 from hybrid3d.config import load_config
 from hybrid3d.config.keys import ACTOR
 from hybrid3d.job.job import resolve

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from hybrid3d.report.run import Run
+from hybrid3d.commands.report.run import Run
 from hybrid3d.runs.folder import held_out_score
 
 

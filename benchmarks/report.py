@@ -18,13 +18,13 @@ import torch
 from playwright.sync_api import sync_playwright
 
 from hybrid3d.batch.trajectory import Reward, Trajectory
+from hybrid3d.commands.report.charts import COST_CURVES, CURVES, MEMORY
 from hybrid3d.config import load_config
 from hybrid3d.config.dump import dump_config
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.monitor.episodes import EVENTS
 from hybrid3d.monitor.kept_samples import SampleKeeper
 from hybrid3d.parallel_state.world import World
-from hybrid3d.report.charts import COST_CURVES, CURVES, MEMORY
 
 GROUP, TOKENS, SOURCES = 8, 200, 15
 # Gives the milliseconds from the start of loading until a frame has been drawn with every chart.

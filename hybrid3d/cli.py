@@ -48,7 +48,7 @@ def _eval(options: argparse.Namespace) -> int:
 
 
 def _evaluate(options: argparse.Namespace, folder: Path | None) -> int:
-    from hybrid3d import evaluate
+    from hybrid3d.commands import evaluate
     from hybrid3d.launch import launch, local_ranks
     from hybrid3d.parallel_state.environment import Place, under_launcher
 
@@ -70,8 +70,8 @@ def _plan(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from hybrid3d.check.rl import check
-    from hybrid3d.check.sft import check_sft
+    from hybrid3d.commands.check.rl import check
+    from hybrid3d.commands.check.sft import check_sft
 
     if options.sft:
         if options.response or options.call:
@@ -81,7 +81,7 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    from hybrid3d.report.page import write_report
+    from hybrid3d.commands.report.page import write_report
 
     return write_report([run.expanduser() for run in options.runs], options.out)
 
@@ -99,14 +99,14 @@ def _init(options: argparse.Namespace) -> int:
 
 
 def _doctor(options: argparse.Namespace) -> int:
+    from hybrid3d.commands.doctor import examine
     from hybrid3d.config import load_config
-    from hybrid3d.doctor import examine
     from hybrid3d.launch import launch, local_ranks
     from hybrid3d.parallel_state.environment import under_launcher
 
     if under_launcher():
         examine()
-    return launch("hybrid3d.doctor", [], local_ranks(load_config(options.settings)))
+    return launch("hybrid3d.commands.doctor", [], local_ranks(load_config(options.settings)))
 
 
 @display.showing("exporting")
@@ -133,7 +133,7 @@ def _data(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    from hybrid3d.bench.run import bench
+    from hybrid3d.commands.bench.run import bench
 
     return bench(options.settings, options.model, options.folder, options.steps)
 

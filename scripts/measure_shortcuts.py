@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from hybrid3d.bench.run import prepare
-from hybrid3d.bench.workloads import WORKLOADS
+from hybrid3d.commands.bench.run import prepare
+from hybrid3d.commands.bench.workloads import WORKLOADS
 from hybrid3d.config import load_config
 from hybrid3d.errors import exit_on_error
 from hybrid3d.job.job import Job

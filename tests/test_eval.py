@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from hybrid3d import evaluate
 from hybrid3d.cli import main
+from hybrid3d.commands import evaluate
 from hybrid3d.config import load_config
 from hybrid3d.config.programs import evaluation
 from hybrid3d.parallel_state.cluster import CARDS, Cluster

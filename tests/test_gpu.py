@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hybrid3d.batch.batch import Batch
-from hybrid3d.bench.workloads import write_model
+from hybrid3d.commands.bench.workloads import write_model
 from hybrid3d.config import load_config
 from hybrid3d.models.families import read_model_spec
 from tests import oracle, ranks, tiny
@@ -185,7 +185,7 @@ KERNEL_SHAPES = {
 
 
 def fit_and_measure_weights(world, overrides):
-    from hybrid3d.bench.memory import weight_memory
+    from hybrid3d.commands.bench.memory import weight_memory
 
     with ranks.trainer_for(world, overrides) as trainer:
         ranks.loop(trainer).fit()

@@ -236,7 +236,7 @@ def overrides(model, prompts, out, **changes):
         "actor__optim__lr": 1e-2,
         "actor__optim__eps": 1e-3,  # else Adam turns rounding noise into whole steps
         "algorithm__adv_estimator": "grpo",
-        "custom_reward_function__path": "pkg://hybrid3d.bench.workloads",
+        "custom_reward_function__path": "pkg://hybrid3d.commands.bench.workloads",
         "reward__num_workers": 1,
         "trainer__default_local_dir": out / "run",
         "trainer__rollout_data_dir": out / "samples",

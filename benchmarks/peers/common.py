@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hybrid3d.bench.workloads import WORKLOADS, write_model
+from hybrid3d.commands.bench.workloads import WORKLOADS, write_model
 
 NAME = "grpo-1.5b"
 WORKLOAD = WORKLOADS[NAME]

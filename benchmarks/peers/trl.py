@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from benchmarks.peers import common
 from benchmarks.peers.common import RESPONSES, WORKLOAD, Step
-from hybrid3d.bench.workloads import compute_score
+from hybrid3d.commands.bench.workloads import compute_score
 from hybrid3d.models.families import read_model_spec
 
 

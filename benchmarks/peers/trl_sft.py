@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AutoTokenizer, TrainerCallback
 
 from benchmarks.peers import common, kernels
 from benchmarks.peers.trl import OUTPUT, clock
-from hybrid3d.bench.workloads import WORKLOADS
+from hybrid3d.commands.bench.workloads import WORKLOADS
 
 NAME = "sft-1.5b"
 IGNORED = -100  # This is transformers' label for a token without loss.

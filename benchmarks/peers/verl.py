@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.peers import common, kernels
 from benchmarks.peers.common import SEQUENCE_TOKENS, WORKLOAD, Step
-from hybrid3d.bench import workloads
+from hybrid3d.commands.bench import workloads
 
 PLUGIN = "benchmarks.peers.verl_plugin"
 MODEL, ACTOR, REF, ROLLOUT = (

@@ -10,8 +10,8 @@ from uuid import uuid4
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
 from benchmarks.peers.common import RESPONSES, WORKLOAD
-from hybrid3d.bench.agent import TURN_TOKENS, sleeps
-from hybrid3d.bench.tools import sleep
+from hybrid3d.commands.bench.agent import TURN_TOKENS, sleeps
+from hybrid3d.commands.bench.tools import sleep
 
 
 class Sleeper(AgentLoopBase):

@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hybrid3d.bench.workloads import WORKLOADS
 from hybrid3d.checkpoint import schedule
 from hybrid3d.checkpoint.export import export
 from hybrid3d.checkpoint.schedule import Save, SaveSchedule, state_bytes
+from hybrid3d.commands.bench.workloads import WORKLOADS
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve

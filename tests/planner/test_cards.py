@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from hybrid3d import evaluate
-from hybrid3d.bench.workloads import write_config
 from hybrid3d.cli import main
+from hybrid3d.commands import evaluate
+from hybrid3d.commands.bench.workloads import write_config
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.cluster import GIB, card_named, local_card

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, settings
 
-from hybrid3d.bench.workloads import WORKLOADS, write_config
 from hybrid3d.cli import main
+from hybrid3d.commands.bench.workloads import WORKLOADS, write_config
 from hybrid3d.config import load_config
 from hybrid3d.config.algorithms import BUILT_IN
 from hybrid3d.errors import InputError

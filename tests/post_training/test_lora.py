@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hybrid3d import evaluate
 from hybrid3d.checkpoint.export import export
+from hybrid3d.commands import evaluate
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve

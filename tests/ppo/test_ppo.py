@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hybrid3d.bench.workloads import compute_score
 from hybrid3d.checkpoint.format import checkpoint_files, read_summary
+from hybrid3d.commands.bench.workloads import compute_score
 from hybrid3d.config import load_config
 from hybrid3d.errors import StepError
 from hybrid3d.models.pieces import Region

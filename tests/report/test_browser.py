@@ -3,9 +3,9 @@
 import pytest
 from playwright.sync_api import expect
 
+from hybrid3d.commands.report import page as page_module
 from hybrid3d.diagnosis.finding import Finding
 from hybrid3d.diagnosis.verdict import Verdict
-from hybrid3d.report import page as page_module
 from tests import ranks, tiny
 from tests.agents.scripted import LOOPS, TOOLS
 from tests.agents.test_training import LONG, mixed_rows

@@ -5,11 +5,11 @@ from math import inf, nan
 import pytest
 
 from hybrid3d.cli import main
+from hybrid3d.commands.report.charts import costs, curves
+from hybrid3d.commands.report.comparison import run_names, validation_scores
+from hybrid3d.commands.report.run import Run
 from hybrid3d.config import load_config
 from hybrid3d.monitor.episodes import EVENTS
-from hybrid3d.report.charts import costs, curves
-from hybrid3d.report.comparison import run_names, validation_scores
-from hybrid3d.report.run import Run
 from tests.report.runs import write_metrics
 
 CONFIG = load_config([])

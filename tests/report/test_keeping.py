@@ -2,11 +2,11 @@
 
 import pytest
 
-from hybrid3d.bench.workloads import WORKLOADS
+from hybrid3d.commands.bench.workloads import WORKLOADS
+from hybrid3d.commands.report.run import Run
+from hybrid3d.commands.report.samples import pick_samples
 from hybrid3d.config import load_config
 from hybrid3d.monitor.kept_samples import kept_files
-from hybrid3d.report.run import Run
-from hybrid3d.report.samples import pick_samples
 from hybrid3d.runs.folder import make_way
 from tests import ranks
 from tests.agents.scripted import LOOPS, TOOLS

@@ -8,13 +8,13 @@ import pytest
 
 from hybrid3d import masking
 from hybrid3d.batch.trajectory import Reward
+from hybrid3d.commands.report.run import Run
+from hybrid3d.commands.report.samples import pick_samples
 from hybrid3d.monitor import kept_samples
 from hybrid3d.monitor.dumps import dump
 from hybrid3d.monitor.excerpts import STEP_BYTES, as_json, cut, cut_response, numbered
 from hybrid3d.monitor.kept_samples import SampleKeeper, kept_files
 from hybrid3d.monitor.selection import spread
-from hybrid3d.report.run import Run
-from hybrid3d.report.samples import pick_samples
 from tests import tiny
 from tests.ranks import ALONE
 from tests.report.runs import write_metrics, write_run

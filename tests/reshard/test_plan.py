@@ -11,7 +11,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from hybrid3d.bench.workloads import SHAPES
+from hybrid3d.commands.bench.workloads import SHAPES
 from hybrid3d.models.families import describe
 from hybrid3d.models.pieces import Piece, PieceIndex, Region
 from hybrid3d.models.shards import generation_shards, training_shards, why_not_divisible

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from hybrid3d.bench.workloads import write_config
+from hybrid3d.commands.bench.workloads import write_config
 from hybrid3d.config import load_config
 from hybrid3d.job.job import resolve
 from tests import oracle, ranks, tiny
@@ -231,8 +231,8 @@ def test_generation_sees_new_weights_and_no_old_prefix(models, job):
 
 
 def measure(world, overrides):
-    from hybrid3d.bench.memory import weight_memory
-    from hybrid3d.bench.switch import random_trainer
+    from hybrid3d.commands.bench.memory import weight_memory
+    from hybrid3d.commands.bench.switch import random_trainer
     from hybrid3d.reshard.manager import MegatronVLLMShardingManager
     from hybrid3d.startup.engines import generation_engine
 

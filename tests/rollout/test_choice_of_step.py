@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from hybrid3d.bench.run import check_decode_step
-from hybrid3d.bench.workloads import DECODED_BY_US, SHAPES
+from hybrid3d.commands.bench.run import check_decode_step
+from hybrid3d.commands.bench.workloads import DECODED_BY_US, SHAPES
 from hybrid3d.config import load_config
 from hybrid3d.errors import RunError
 from hybrid3d.job.decoding import why_config_keeps_vllms_step, why_model_keeps_vllms_step

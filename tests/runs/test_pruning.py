@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from hybrid3d import evaluate
 from hybrid3d.checkpoint import export as exporting
 from hybrid3d.cli import main
+from hybrid3d.commands import evaluate
 from hybrid3d.errors import InputError
 from hybrid3d.runs.best import best_checkpoint, note_scoring
 from hybrid3d.runs.folder import checkpoints, latest_in

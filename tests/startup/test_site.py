@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hybrid3d import doctor
+from hybrid3d.commands import doctor
 from hybrid3d.parallel_state import site
 from hybrid3d.parallel_state.environment import Place
 from tests import gpus

@@ -233,7 +233,7 @@ def watch_copies():
 
 def saved_on_the_device(world, jobs):
     """Live bytes at the end of the forward pass, less the host's copies, on a CPU."""
-    from hybrid3d.bench.memory import allocation_peak
+    from hybrid3d.commands.bench.memory import allocation_peak
 
     copies, results = watch_copies(), []
     for overrides in jobs:

@@ -109,7 +109,7 @@ WORKLOADS = {
         settings=(
             f"actor_rollout_ref.rollout.agent.agent_loop_config_path={AGENT_LOOPS}",
             "actor_rollout_ref.rollout.agent.default_agent_loop=sleeper",
-            "actor_rollout_ref.rollout.multi_turn.function_tool_path=pkg://hybrid3d.bench.tools",
+            "actor_rollout_ref.rollout.multi_turn.function_tool_path=pkg://hybrid3d.commands.bench.tools",
             "actor_rollout_ref.rollout.multi_turn.max_assistant_turns=4",
             "actor_rollout_ref.rollout.multi_turn.max_concurrent_calls=640",
         ),

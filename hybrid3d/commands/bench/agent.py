@@ -13,7 +13,7 @@ from typing import Any
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.parsers import FunctionCall, Parsed
 from hybrid3d.agents.tool_agent import ToolAgentLoop
-from hybrid3d.bench.workloads import AGENT_FLOORS
+from hybrid3d.commands.bench.workloads import AGENT_FLOORS
 
 TURN_TOKENS, MEDIAN_S = 128, 0.5
 

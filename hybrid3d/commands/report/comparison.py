@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from hybrid3d.commands.report.run import Run
 from hybrid3d.config.dump import config_for_loggers
 from hybrid3d.monitor.excerpts import as_text
-from hybrid3d.report.run import Run
 from hybrid3d.terminal import printable
 
 Row = dict[str, Any]  # a table's row: its `name`, and `cells` with one for each run

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from statistics import median
 from typing import Any
 
-from hybrid3d.report.run import Run
+from hybrid3d.commands.report.run import Run
 from hybrid3d.terminal import printable
 
 Chart = dict[str, Any]

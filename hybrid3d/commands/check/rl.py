@@ -17,7 +17,7 @@ from hybrid3d.chat.files import actors_chat_format
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import Message, calls_of
 from hybrid3d.chat.splicing import ids_after_turn
-from hybrid3d.check.common import conclude, leaks, read_config, show, show_format, spread
+from hybrid3d.commands.check.common import conclude, leaks, read_config, show, show_format, spread
 from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.config.programs import TRAINING

@@ -7,14 +7,14 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from hybrid3d.commands.report import charts, comparison
+from hybrid3d.commands.report.run import Run
+from hybrid3d.commands.report.samples import pick_samples
 from hybrid3d.diagnosis.finding import Finding
 from hybrid3d.diagnosis.history import History
 from hybrid3d.diagnosis.verdict import Verdict, diagnose
 from hybrid3d.errors import InputError
 from hybrid3d.monitor.excerpts import as_json
-from hybrid3d.report import charts, comparison
-from hybrid3d.report.run import Run
-from hybrid3d.report.samples import pick_samples
 from hybrid3d.terminal import printable
 
 SAMPLE_BYTES = 12 * 10**6  # over all runs

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hybrid3d.commands.report.dump_file import read_dump
+from hybrid3d.commands.report.run import Run
 from hybrid3d.monitor import excerpts
 from hybrid3d.monitor.excerpts import STEP_BYTES, GroupExcerpt, StepExcerpt, as_json
 from hybrid3d.monitor.kept_samples import Kind, kept_files
 from hybrid3d.monitor.selection import spread
-from hybrid3d.report.dump_file import read_dump
-from hybrid3d.report.run import Run
 
 DUMP_KEYS: dict[Kind, str] = {"training": "rollout_data_dir", "validation": "validation_data_dir"}
 VALIDATION_SHARE = 0.25  # of the budget, if there are training samples too

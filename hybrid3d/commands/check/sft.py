@@ -10,7 +10,7 @@ from hybrid3d.chat.files import actors_chat_format
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.labels import Labelled
 from hybrid3d.chat.messages import calls_of
-from hybrid3d.check.common import conclude, leaks, read_config, show, show_format, spread
+from hybrid3d.commands.check.common import conclude, leaks, read_config, show, show_format, spread
 from hybrid3d.config.programs import SFT
 from hybrid3d.data.conversations import load_conversations
 from hybrid3d.data.prompts import Prompt

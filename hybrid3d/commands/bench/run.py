@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from hybrid3d.bench.workloads import (
+from hybrid3d.commands.bench.workloads import (
     DECODED_BY_US,
     SHAPES,
     WORKLOADS,
@@ -174,7 +174,7 @@ def _switch(folder: Path, shape: str | None, trips: int, overrides: list[str]) -
     job = _check(settings)
     if job.actor.layout.ep > 1 or job.actor.strategy != "megatron":
         raise InputError("the baseline gathers over TP and PP only, not over EP or FSDP shards")
-    if status := _start("hybrid3d.bench.switch", settings, job.config):
+    if status := _start("hybrid3d.commands.bench.switch", settings, job.config):
         return status
     result = json.loads((folder / "switch.json").read_text())
     print(json.dumps({"model": shape, "overrides": overrides} | result | hardware))
@@ -182,7 +182,7 @@ def _switch(folder: Path, shape: str | None, trips: int, overrides: list[str]) -
 
 
 def _plan(folder: Path, shape: str, overrides: list[str]) -> int:
-    from hybrid3d.bench.plan import time_plan
+    from hybrid3d.commands.bench.plan import time_plan
 
     write_config(folder := folder / f"model-{shape}", shape)
     model = f"actor_rollout_ref.model.path={folder}"

@@ -113,8 +113,8 @@ def measure(job: Job, world: "World") -> None:
     prepare_libraries(world.device.type == "cuda")
     import torch
 
-    from hybrid3d.bench.baseline import FullGather
-    from hybrid3d.bench.memory import allocation_peak, weight_memory
+    from hybrid3d.commands.bench.baseline import FullGather
+    from hybrid3d.commands.bench.memory import allocation_peak, weight_memory
     from hybrid3d.reshard.manager import MANAGERS
     from hybrid3d.startup.engines import generation_engine
 

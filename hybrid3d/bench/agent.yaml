@@ -1,2 +1,0 @@
-- name: sleeper
-  _target_: hybrid3d.bench.agent.Sleeper

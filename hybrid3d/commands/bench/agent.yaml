@@ -1,0 +1,2 @@
+- name: sleeper
+  _target_: hybrid3d.commands.bench.agent.Sleeper
