@@ -1,5 +1,6 @@
 """Lists and calls the tools of MCP servers."""
 
+import asyncio
 from typing import Any
 
 from mcp import ConnectionClosedError, MCPError
@@ -46,8 +47,8 @@ class Server:
         )
         return [{"type": "function", "function": function} for function in functions]
 
-    async def call(self, name: str, arguments: dict[str, Any], _: Any, limit: Any) -> Reply:
-        """Call a tool, inside the time limit that `limit()` gives.
+    async def call(self, name: str, arguments: dict[str, Any], _: Any, timeout_s: float) -> Reply:
+        """Call a tool, and raise a TimeoutError if that takes too long.
 
         A call that the server refuses because it has forgotten the session is made again in a new
         one. Raises a ConnectionError if the server goes away, when the tool may have run.
@@ -56,7 +57,7 @@ class Server:
         while True:
             session = self._current_session()
             try:
-                return await self._call_in(session, name, arguments, limit)
+                return await self._call_in(session, name, arguments, timeout_s)
             except MCPError as error:
                 was_cut_off = isinstance(error, ConnectionClosedError)
                 if may_repeat and session.is_forgotten and not was_cut_off:
@@ -68,10 +69,10 @@ class Server:
                     return failure(name, "tool_errors", error.message)
 
     async def _call_in(
-        self, session: Session, name: str, arguments: dict[str, Any], limit: Any
+        self, session: Session, name: str, arguments: dict[str, Any], timeout_s: float
     ) -> Reply:
         try:
-            async with session.client() as client, limit():
+            async with session.client() as client, asyncio.timeout(timeout_s):
                 reply = await to_reply(name, await client.call_tool(name, arguments), client)
         except TimeoutError:
             self._timeouts += 1

@@ -4,13 +4,12 @@ import asyncio
 import json
 import logging
 from collections.abc import Collection
-from functools import partial
 from typing import Any
 
+from hybrid3d.agents.file_tools import FileTools
 from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.replies import Reply, failure, shortened
-from hybrid3d.agents.tool_files import SECTION, read_tool_list
-from hybrid3d.agents.tool_pool import ToolPool
+from hybrid3d.agents.tool_files import SECTION
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.config.schema import MultiTurn
 from hybrid3d.errors import InputError, RunError
@@ -23,10 +22,11 @@ class Toolbox:
     """Calls tools by name. Whatever goes wrong with a call becomes its reply."""
 
     def __init__(self, config: MultiTurn) -> None:
-        self._config, self._settings = config, config.model_dump()
-        self._pool: ToolPool | None = None
+        self._config = config
+        self._settings = config.model_dump()
+        self._file_tools: FileTools | None = None
         self._places = asyncio.Semaphore(config.max_concurrent_calls)
-        self._sources: dict[str, Any] = {}  # the `ToolPool` or the MCP `Server` of each tool
+        self._sources: dict[str, Any] = {}  # the `FileTools` or the MCP `Server` of each tool
         self._reported: set[tuple[str, str]] = set()
         self.schemas: dict[str, dict[str, Any]] = {}
 
@@ -38,21 +38,21 @@ class Toolbox:
             from hybrid3d.agents.mcp_servers import read_servers
 
             servers = read_servers(config.mcp_config_path)
-        found: list[tuple[Any, Any]] = []
+        sources: list[Any] = list(servers)
         if config.tool_config_path or config.function_tool_path:
-            listed = read_tool_list(config.tool_config_path) if config.tool_config_path else None
-            self._pool = ToolPool(self._settings, listed)
-            found.append((self._pool, self._pool.schemas()))
-        found += [(server, await server.schemas()) for server in servers]
-        for source, schemas in found:
-            for schema in mask_data(schemas):
+            self._file_tools = FileTools(config)
+            sources.insert(0, self._file_tools)
+        for source in sources:
+            for schema in mask_data(await source.schemas()):
                 if (name := schema["function"]["name"]) in self.schemas:
                     raise InputError(f"{SECTION}: two tools are named {name!r}")
-                self.schemas[name], self._sources[name] = schema, source
+                self.schemas[name] = schema
+                self._sources[name] = source
 
     async def call(self, call: FunctionCall, offered: Collection[str], data: AgentData) -> Reply:
         """Make one of the model's calls, to one of the tools that its episode was `offered`."""
-        name, arguments = call.name, json.loads(call.arguments)
+        name = call.name
+        arguments = json.loads(call.arguments)
         if name not in offered:
             reply = failure(name, "unknown_tools", f"no such tool; there are {', '.join(offered)}")
         elif not isinstance(arguments, dict):
@@ -67,8 +67,7 @@ class Toolbox:
         seconds = self._config.tool_timeout
         try:
             async with self._places:
-                limit = partial(asyncio.timeout, seconds)
-                return await self._sources[name].call(name, arguments, data, limit)
+                return await self._sources[name].call(name, arguments, data, seconds)
         except TimeoutError:
             return failure(name, "tool_timeouts", f"it took over {seconds:g} s")
         except ConnectionError:
@@ -86,5 +85,5 @@ class Toolbox:
 
     def close(self) -> None:
         """Kill the tools' processes. An MCP server ends when its task is cancelled."""
-        if self._pool:
-            self._pool.close()
+        if self._file_tools:
+            self._file_tools.close()

@@ -78,6 +78,7 @@ class BaseTool:
         raise NotImplementedError(f"{type(self).__name__} has no execute method")
 
     async def calc_reward(self, instance_id: str, **_: Any) -> float:
+        """Nothing calls this, here or in verl, so a tool that overrides it gets a warning."""
         return 0.0
 
     async def release(self, instance_id: str, **_: Any) -> None:

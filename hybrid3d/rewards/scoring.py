@@ -16,9 +16,8 @@ from hybrid3d.config import Config
 from hybrid3d.data.prompts import AGENT_FUNCTION
 from hybrid3d.errors import RunError, StepError
 from hybrid3d.parallel_state.world import World
-from hybrid3d.rewards.calls import RewardError
 from hybrid3d.rewards.model import RewardModel
-from hybrid3d.rewards.pool import RewardPool
+from hybrid3d.rewards.pool import RewardError, RewardPool
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES, what_the_model_wrote
 from hybrid3d.rewards.results import Details
 

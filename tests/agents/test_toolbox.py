@@ -12,6 +12,7 @@ import pytest
 from mcp.client.stdio import get_default_environment
 
 from hybrid3d.agents.parsers import FunctionCall
+from hybrid3d.agents.replies import warn_once
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.config.schema import MultiTurn
@@ -205,6 +206,20 @@ def test_a_tool_imports_its_modules_as_they_were_at_the_start_or_stops(tool_list
 
     with pytest.raises(RunError, match=r"plugin\.py has changed since the run began"):
         asyncio.run(edit_and_call())
+
+
+@pytest.mark.parametrize("has_own", [True, False])
+def test_a_tools_own_calc_reward_is_reported_as_never_called(has_own, tool_list, tmp_path, caplog):
+    if has_own:
+        (tmp_path / "own_tool.py").write_text(TOOL + "    async def calc_reward(self, _): return 1")
+    warn_once.cache_clear()
+
+    async def reward():
+        async with tools(tool_config_path=tool_list) as call:
+            return (await call("tool", how="check")).reward
+
+    assert asyncio.run(reward()) == 0
+    assert ("the tool tool has a calc_reward method" in caplog.text) == has_own
 
 
 PRINTS = """

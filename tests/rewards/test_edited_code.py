@@ -3,7 +3,7 @@
 import pytest
 
 from hybrid3d.errors import RunError
-from hybrid3d.rewards.calls import RewardError
+from hybrid3d.rewards.pool import RewardError
 from tests.rewards.test_rewards import pool, score_all
 
 REWARD = """

@@ -13,9 +13,9 @@ import pytest
 
 from hybrid3d.config import load_config
 from hybrid3d.errors import RunError, StepError
-from hybrid3d.rewards import calls
 from hybrid3d.rewards.pool import RewardPool
 from hybrid3d.rewards.scoring import Scorer
+from hybrid3d.workers import calls
 from tests import ranks, tiny
 from tests.commands import command
 from tests.rewards.test_rewards import pool, score_all, write

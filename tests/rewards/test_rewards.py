@@ -241,11 +241,12 @@ def test_a_call_that_never_returns_costs_only_itself(kind, tmp_path):
             {"await asyncio.sleep(999 * (solution_str == 'wait'))" if "async" in kind else ""}
             return 1
     """
+    others = set(psutil.Process().children())
     with pool(tmp_path, code, "reward.timeout=0.5") as rewards:
         results = score_all(rewards, ["a", "spin", "b", "wait", "spin", "spin", "c"])
         assert [bool(result) for result in results] == [1, 0, 1, kind == "def", 0, 0, 1]
         assert all(score_all(rewards, "abcd"))
-        until(lambda: sum(w.process.poll() is None for w in rewards._workers) <= 2)
+        until(lambda: len(set(psutil.Process().children()) - others) <= 2)
 
 
 @pytest.mark.parametrize(
@@ -378,7 +379,7 @@ def test_an_import_that_never_ends_is_stopped_also_in_a_restarted_worker(tmp_pat
     settings = "reward.num_workers=1", "reward.timeout=0.1", "reward.retries=1"
     with pool(tmp_path, code, *settings) as rewards:
         rewards.wait_until_ready()
-        monkeypatch.setattr("hybrid3d.rewards.pool.IMPORT_TIMEOUT_S", 0.5)
+        monkeypatch.setattr("hybrid3d.workers.starters.IMPORT_TIMEOUT_S", 0.5)
         (tmp_path / "hang").touch()
         assert score_all(rewards, "x") == [None]
         with pytest.raises(RunError, match=f"row y: .*{message}"):
