@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from hybrid3d.config.defaults import DERIVED_DEFAULTS, is_left_out
-from hybrid3d.config.interpolation import escape
+from hybrid3d.config.escapes import escape
 from hybrid3d.config.keys import KEYS, full
 from hybrid3d.config.schema import Config
 from hybrid3d.config.secrets import is_free_form

@@ -14,6 +14,7 @@ MAX_TEXT_LENGTH = 4096  # of a name or a path
 MAX_DIGITS = 100
 MAX_EXPANDED_VALUES = 100_000  # in the whole config, with `${}` expanded
 MAX_EXPANDED_CHARACTERS = 2**22
+MAX_REFERENCE_CHARACTERS = 2**17  # in all `${}`, each counted whenever it is evaluated
 
 # On the values of keys.
 MAX_PROMPTS = 2**20  # in a batch

@@ -42,11 +42,16 @@ def read_yaml_value(path: Path) -> Any:
         raise InputError(f"{name}: {error.strerror}") from error
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{name}: a config file may have at most {MAX_FILE_BYTES} bytes")
+    return parse_yaml(content, name)
+
+
+def parse_yaml(content: bytes, name: str) -> Any:
+    """Return what the YAML holds, or raise an error that has `name` and the line."""
     try:
         return yaml.load(content, _Loader)  # from bytes, PyYAML honours a BOM
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        hint = "; the file has a non-breaking space" * ("\u00a0".encode() in content)
+        hint = "; the file has a non-breaking space" if "\u00a0".encode() in content else ""
         raise InputError(f"{name}, line {line}: {shorten(error.problem)}{hint}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{name}: not readable as UTF-8 YAML: {shorten(error)}") from error

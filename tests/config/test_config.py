@@ -2,13 +2,19 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import fields
 from operator import attrgetter
 
 import pytest
 import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import OverrideParseException
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from hybrid3d.cli import main
 from hybrid3d.config import load_config, vllm_arguments
@@ -52,7 +58,7 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
     assert (config.actor.optim.lr, config.trainer.experiment_name) == (1e-5, "é")
 
 
-def test_overrides_follow_hydra(tmp_path, monkeypatch):
+def test_overrides_of_each_form_are_applied_after_the_file(tmp_path, monkeypatch):
     monkeypatch.setenv("RUNS", "/scratch")
     (tmp_path / "c.yaml").write_text(
         "data: {seed: 5, train_batch_size: 512}\ncritic: {optim: {lr: 1}}"
@@ -275,15 +281,45 @@ def refusal(arguments):
 
 
 MALFORMED = """
-    [1,2  [1,,2]  [,1]  [1,]  [,]  1,2]  [1]]  [[1]  [1][2]  [1]x  [1}  1,2  (1,2)  a]  a(  a}
+    [1,2  [1,,2]  [,1]  [1,]  [,]  1,2]  [1]]  [[1]  [1][2]  [1]x  [1}  (1,2)  a]  a(  a}
     {a:1  {a}  {a:}  {:1}  {a:1,}  {a:1,,b:2}  {a:1}}  {a:[1}  {[a]:1}  {a=1}  ${a
-    'a  "a'  'a'b  'a''b'  ['a]  ['a','b]  ['a',b']  ['a''b']  range(1,3)  int(3)
+    'a  "a'  'a'b  'a''b'  ['a]  ['a','b]  ['a',b']  ['a''b']
 """
+
+
+def read_by_hydra(text):
+    (override,) = OverridesParser.create().parse_overrides([f"x={text}"])
+    return override.value()
 
 
 @pytest.mark.parametrize("text", [*MALFORMED.split(), "1 data.seed=2"])
 def test_a_value_that_hydra_finds_malformed_is_refused_by_name(text):
+    with pytest.raises(OverrideParseException):
+        read_by_hydra(text)
     assert refusal([f"+{KWARGS}.x={text}"]).startswith(f"{KWARGS}.x: ")
+
+
+@pytest.mark.parametrize("text", ["1,2", "range(1,3)", "int(3)"])
+def test_hydras_sweeps_and_functions_are_refused_by_name(text):
+    assert read_by_hydra(text) != text
+    assert refusal([f"+{KWARGS}.x={text}"]).startswith(f"{KWARGS}.x: ")
+
+
+def test_files_and_overrides_are_merged_as_hydra_merges_them(tmp_path):
+    def write(name, defaults, arguments):
+        tree = {"reward": {"custom_reward_function": {"reward_kwargs": arguments}}}
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump({"defaults": defaults} | tree))
+
+    write("base", ["_self_"], {"a": 1, "b": 1, "list": [1, 2], "dict": {"x": 1, "y": 1}})
+    write("late", ["_self_"], {"b": 3, "dict": {"z": "${..a}"}})
+    write("main", ["base", "_self_", "late"], {"a": 2, "b": 2, "list": [3], "dict": {"y": 2}})
+    overrides = [f"{KWARGS}.a=4", f"+{KWARGS}.new=[a,1]", f"++{KWARGS}.dict={{x:5,w:6}}"]
+    with initialize_config_dir(str(tmp_path)):
+        by_hydra = OmegaConf.select(compose("main", overrides), KWARGS)
+    config = load_config(["-cp", str(tmp_path), "-cn", "main", *overrides])
+    ours = config.reward.custom_reward_function.reward_kwargs
+    assert ours == OmegaConf.to_container(by_hydra, resolve=True)
+    assert ours["dict"] == {"x": 5, "y": 2, "z": 4, "w": 6}
 
 
 @pytest.mark.parametrize("text", ["[a,b", "[a,,b]", "['a','b]", "'a", "choice(a,b)", "{}"])
@@ -303,7 +339,7 @@ def test_a_malformed_value_is_not_taken_for_a_name(key, text):
     ],
 )
 def test_a_value_is_read_as_hydra_reads_it(text, value):
-    assert reward_argument(text) == value
+    assert repr(reward_argument(text)) == repr(read_by_hydra(text)) == repr(value)
 
 
 @pytest.mark.parametrize("text", ["~/é/lr=1e-6", "a,b", "run[1] (it's #2)", "1" * 200, "True"])
@@ -341,12 +377,61 @@ def test_a_chat_template_is_taken_as_it_is(text):
         ("${.y[1]}-${ ..name }-${.y.0}", "8-compute_score-7"),
         ("[${..y.0}]", [7]),
         (r"'\${data.seed} \\${data.seed}'", r"${data.seed} \5"),
+        ("${.y[-1]}", 8),
+        ("${oc.coerce:int,${oc.env:UNSET,'12'}}", 12),
+        ("${oc.coerce:bool,yes}", True),
+        ("${oc.coerce:str,${data.seed}}", "5"),
+        ("${oc.create:{a:${data.seed}}}", {"a": 5}),
+        ("${oc.create:'a: [1, b]'}", {"a": [1, "b"]}),
+        ("${oc.dict.keys:.d}", ["q", "p"]),
+        ("${oc.dict.values:.d}", [1, 5]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:In the sequence")  # OmegaConf's, about the empty default
 def test_an_interpolation_is_resolved_as_by_omegaconf(text, value, monkeypatch):
     monkeypatch.setenv("NAME", "seed")
     monkeypatch.delenv("UNSET", raising=False)
-    assert reward_argument(text, "data.seed=5", f"+{KWARGS}.y=[7,8]") == value
+    others = "data.seed=5", f"+{KWARGS}.y=[7,8]", f"+{KWARGS}.d={{q:1,p:${{data.seed}}}}"
+    tree = OmegaConf.create(load_config(others).model_dump(mode="json"))
+    OmegaConf.update(tree, f"{KWARGS}.x", parse_value(text))
+    by_omegaconf = OmegaConf.to_container(OmegaConf.select(tree, KWARGS), resolve=True)["x"]
+    assert repr(reward_argument(text, *others)) == repr(by_omegaconf) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("${oc.env:UNSET,3}", 3),
+        ("${oc.env:NAME,${oc.env:UNSET}}", "seed"),
+        ("${oc.env:UNSET, ~/données/${data.seed}}", "~/données/1"),
+        ("${oc.select:no.such,${oc.env:UNSET,http://judge/v1?n=1&m=2}}", "http://judge/v1?n=1&m=2"),
+    ],
+)
+def test_a_default_keeps_its_type_needs_no_quotes_and_is_evaluated_only_if_used(
+    text, value, monkeypatch
+):
+    monkeypatch.setenv("NAME", "seed")
+    monkeypatch.delenv("UNSET", raising=False)
+    assert reward_argument(text) == value
+
+
+def test_a_config_cannot_call_a_registered_resolver_or_import_a_module(tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text("raise AssertionError('it was imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "converts only to" in refusal(["data.seed=${oc.coerce:planted.Kind,1}"])
+    OmegaConf.register_resolver("one", lambda: 1)
+    try:
+        assert "resolver one is not supported" in refusal(["data.seed=${one:}"])
+    finally:
+        OmegaConf.clear_resolver("one")
+
+
+def test_a_config_without_references_does_not_wait_for_omegaconf():
+    script = (
+        "import sys; from hybrid3d.config import load_config; load_config(['data.seed=2']); "
+        "assert 'omegaconf' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
 
 
 @pytest.mark.parametrize(
@@ -358,6 +443,10 @@ def test_an_interpolation_is_resolved_as_by_omegaconf(text, value, monkeypatch):
         ("${oc.select:data,1}", "is a section"),
         ("${.nothing}", "is not set"),
         ("${}", "does not name a key"),
+        ("${data.${data.shuffle}}", "a name that is not text"),
+        ("${oc.coerce:int,a}", "cannot convert its value to int"),
+        ("${oc.create:1}", "takes a list or a dict"),
+        ("${oc.dict.keys:data.seed}", "neither a section nor a dict"),
         ("'a${data.seed'", "not closed"),
         ("???", "must be given"),
     ],
@@ -480,6 +569,12 @@ ABSURD_OVERRIDES = {
     "chain": ([f"+{KWARGS}.k{i}=${{.k{i + 1}}}" for i in range(2000)], "32 deep"),
     "growing text": (doubling("a" * 1000, "@@@@"), "may expand to at most"),
     "growing work": (doubling("''", "@@@@"), "may expand to at most"),
+    "nesting behind quotes": (
+        ["data.seed=" + "${oc.select:a,[']}'," * 3000 + "1" + "]}" * 3000],
+        "32 deep",
+    ),
+    "long reference": (["data.seed=${oc.select:a,[" + "a," * 10**5 + "a]}"], "131072 characters"),
+    "digits in a default": (["data.seed=${oc.select:a," + "9" * 5000 + "}"], "100 digits"),
     "digits": (["data.seed=" + "9" * 5000], "100 digits"),
     "digits in a list": ([f"+{KWARGS}.x=[0." + "9" * 5000 + "]"], "100 digits"),
     "long name": (["trainer.experiment_name=" + "a" * 100_000], "4096 characters"),

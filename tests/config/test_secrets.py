@@ -38,6 +38,9 @@ def planted(monkeypatch):
         [KWARGS + ".judges=[{url:'${oc.env:JUDGE}'},plain]"],
         [KWARGS + ".a=${oc.env:JUDGE}", KWARGS + ".b=x${.a}"],
         [KWARGS + ".judge=${oc.decode:${oc.env:AS_DICT}}"],
+        [KWARGS + ".judge=${oc.create:${oc.env:AS_DICT}}"],
+        [KWARGS + ".judge=${oc.coerce:str,${oc.env:JUDGE}}"],
+        [KWARGS + ".urls.a=${oc.env:JUDGE}", KWARGS + ".judges=${oc.dict.values:.urls}"],
         [KWARGS + "=${oc.decode:${oc.env:AS_DICT}}", KWARGS + ".more=1"],
         ["ray_kwargs.name=${oc.env:JUDGE}", KWARGS + ".judge=${ray_kwargs.name}"],
         ["trainer.experiment_name=${oc.env:JUDGE}", KWARGS + ".judge=${oc.env:JUDGE}"],
@@ -128,6 +131,21 @@ def test_an_error_about_a_key_does_not_quote_its_secret(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", SECRET * 20)
     with pytest.raises(InputError, match=r"data.seed: .*\$\{oc.env:MY_TOKEN\}") as caught:
         load_config(["data.seed=${oc.env:MY_TOKEN}"])
+    assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "${oc.coerce:int,${oc.env:JUDGE}}",
+        "${oc.create:'a: !${oc.env:JUDGE} 1'}",
+        "${data.${oc.env:JUDGE}}",
+        "${data.${oc.decode:${oc.env:AS_DICT}}}",
+    ],
+)
+def test_an_error_in_a_reference_does_not_quote_a_variables_value(reference):
+    with pytest.raises(InputError, match=r"reward_kwargs\.judge: ") as caught:
+        load_config([f"{KWARGS}.judge={reference}"])
     assert SECRET not in str(caught.value)
 
 
