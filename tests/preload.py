@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that each CPU rank starts in well under a second."""
 
+import gc
 import os
 from importlib import import_module
 
@@ -21,6 +22,9 @@ for name in (
     "vllm.model_executor.models.qwen3_moe",
     "vllm.model_executor.models.deepseek_v2",
     "vllm.v1.engine.core",
+    "vllm.renderers.hf",
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors",
     "transformers.models.auto.tokenization_auto",
 ):
     import_module(name)
+gc.freeze()  # A rank's collections would copy every page that it shares with this process.

@@ -169,9 +169,10 @@ def stock_vllm(world, folder, prompt):
     llm = LLM(
         str(folder), dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**20, **on_cpu
     )
-    (output,) = llm.generate(
-        {"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=12)
-    )
+    # In its caller's process, vLLM reads these stop tokens and then forgets to apply them.
+    stop_ids = llm.llm_engine.model_config.try_get_generation_config()["eos_token_id"]
+    greedy = SamplingParams(temperature=0, max_tokens=12, stop_token_ids=stop_ids)
+    (output,) = llm.generate({"prompt_token_ids": prompt}, greedy)
     return list(output.outputs[0].token_ids)
 
 

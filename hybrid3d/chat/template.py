@@ -27,10 +27,22 @@ class Template:
         options = self.options | options | {"tokenize": False}
         try:
             options["tools"] = self.spelling.write_tools(options.get("tools")) or None
-            text = self.tokenizer.apply_chat_template(self.spelling.write(messages), **options)
+            text = self._render(self.spelling.write(messages), options)
             text.encode()  # JSON can hold half a surrogate pair, and the tokenizer cannot
         except Exception as error:  # a template can raise anything
             raise InputError(f"{where}: the chat template failed: {error!s:.500}") from error
+        return text
+
+    def _render(self, messages: list[Message], options: dict[str, Any]) -> str:
+        if self.spelling.no_content is not None:
+            return self.tokenizer.apply_chat_template(messages, **options)
+        # `apply_chat_template` drops a content of None, without which DeepSeek's shows no calls.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        source = self.tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
+        defaults = self.tokenizer.special_tokens_map | {"add_generation_prompt": False}
+        variables = defaults | options | {"chat_template": source}
+        (text,), _ = render_jinja_template([messages], **variables)
         return text
 
     def attempt(self, *messages: Message, **options: Any) -> str:

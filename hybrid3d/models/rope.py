@@ -17,7 +17,7 @@ PARAMETERS: dict[str, dict[str, Any]] = {
         "original_max_position_embeddings": None,
         "beta_fast": 32,
         "beta_slow": 1,
-        "attn_factor": 1,  # transformers ignores it; the trainer applies it, as vLLM does
+        "attn_factor": 1,  # It scales the usual attention_factor. transformers ignores it.
     },
 }
 # Settings that only one of the libraries applies, and the value that has no effect.
@@ -98,6 +98,8 @@ def _read_settings(config: HFConfig, support: RopeSupport) -> dict[str, Any]:
     (numbers if support.partial else fixed)["partial_rotary_factor"] = share
     if kind == "yarn":
         fixed |= FIXED_IN_YARN | ({"truncate": True} if support.yarn_always_truncates else {})
+        if support.yarn_mscales:  # vLLM's YaRN for these families takes no attention_factor.
+            fixed["attn_factor"] = 1
         both_scales = support.yarn_mscales and all(map(given.get, MSCALES))
         (numbers if both_scales else fixed).update(dict.fromkeys(MSCALES))
     HFConfig(given, config.source).refuse_other_values(fixed)
@@ -124,11 +126,26 @@ def _read_settings(config: HFConfig, support: RopeSupport) -> dict[str, Any]:
 
 
 def _check_attention_factor(config: HFConfig, factor: Any, rope: dict[str, Any]) -> None:
-    """Refuse an attention_factor other than YaRN's own, which is the one that vLLM applies."""
+    """Refuse an attention_factor other than YaRN's own."""
     plain_yarn = "beta_fast" in rope and "mscale" not in rope
-    usual = 1 + 0.1 * log(max(1, rope["factor"])) if plain_yarn else inf
+    usual = _usual_attention_factor(rope) if plain_yarn else inf
     if factor is not None and not (type(factor) in (int, float) and isclose(factor, usual)):
         raise config.error(f"attention_factor={factor!r:.200} is not supported")
+
+
+def _usual_attention_factor(yarn: dict[str, Any]) -> float:
+    return 1 + 0.1 * log(max(1, yarn["factor"]))
+
+
+def with_attention_factor(settings: Any) -> Any:
+    """Return RoPE's settings with YaRN's `attn_factor` as the attention_factor that vLLM reads."""
+    if not isinstance(settings, dict):
+        return settings
+    is_yarn = settings.get("rope_type", settings.get("type")) == "yarn"
+    if is_yarn and settings.get("attn_factor", 1) != 1:
+        scaled = settings["attn_factor"] * _usual_attention_factor(settings)
+        return settings | {"attention_factor": scaled}
+    return {name: with_attention_factor(value) for name, value in settings.items()}  # by layer type
 
 
 def max_positions(config: HFConfig, rope: RopeConfig) -> int:

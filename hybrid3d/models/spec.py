@@ -9,6 +9,7 @@ from typing import Any, Literal
 from hybrid3d.models.layer import LayerSpec, NormConfig, mlp_path
 from hybrid3d.models.lora import LoraConfig
 from hybrid3d.models.mlp import ROUTING_BIAS, MoEConfig
+from hybrid3d.models.rope import with_attention_factor
 from hybrid3d.models.weights import ModulePath, Shape, TPSplit, Weight
 
 Head = Literal["tokens", "scalar"]  # a language model, or a critic or reward model
@@ -101,6 +102,11 @@ class ModelSpec:
         config = {name: value for name, value in config.items() if name not in NOT_FOR_VLLM}
         if not any(layer.mixer.sliding_window for layer in self.layer_counts):
             config["sliding_window"] = None  # vLLM would apply it, whatever the layers' types.
+        for name in config.keys() & {"rope_scaling", "rope_parameters"}:
+            config[name] = with_attention_factor(config[name])
+        config["model_max_length"] = (
+            self.max_positions
+        )  # vLLM would not extend it by YaRN's factor.
         # Each request names its own stop tokens.
         return config | {"architectures": [self.family.causal_class], "eos_token_id": None}
 

@@ -11,11 +11,19 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
+from transformers import tokenization_utils_base
 
 from hybrid3d.chat.splicing import first_ids, ids_after_turn, rewrites_prompt
 from hybrid3d.errors import InputError
 from tests.chat import real
 from tests.chat.conversations import Writer
+
+
+@pytest.fixture(autouse=True)
+def keep_a_content_of_none(monkeypatch):
+    """transformers would drop it, and DeepSeek's templates show a call only beside it."""
+    monkeypatch.setattr(tokenization_utils_base, "_normalize_chat_messages", list)
+
 
 WORD = re.compile(r"Zq\d+w")
 KINDS = {  # as the arguments of `Writer`
@@ -229,6 +237,14 @@ def test_a_row_is_trained_as_it_is_generated_or_else_refused(name, tmp_path):
             assert not cause or re.match(CANNOT_SHOW.get(kind, "$"), name), f"{kind}: {cause}"
     for seed in range(6):
         outcome(name, tmp_path, f"{name} {seed}", "odd")
+
+
+def test_deepseeks_calls_are_trained_though_transformers_would_drop_them(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    writer = Writer(random.Random(0), calls=1)
+    chat = real.chat_for("deepseek_r1_distill")
+    (row,) = real.load(chat, tmp_path, writer.row)
+    check_calls(chat, writer, check_parts(chat, writer, row))
 
 
 @pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_v2", "tinyllama"])

@@ -67,7 +67,11 @@ def test_a_batch_is_decoded_as_each_response_would_be_alone(tmp_path):
 
 
 def test_a_tokenizer_class_still_gives_its_default_eos(tmp_path):
-    write_byte_level_tokenizer(tmp_path, "llama", tokenizer_class="LlamaTokenizerFast")
+    backend = write_byte_level_tokenizer(tmp_path, "llama", tokenizer_class="LlamaTokenizerFast")
+    # transformers ignores this class for a byte-level tokenizer.
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    backend.decoder = tokenizers.decoders.Metaspace()
+    backend.save(str(tmp_path / "tokenizer.json"))
     assert load_chat_format(tmp_path).stop_ids == [0]
 
 
@@ -87,6 +91,7 @@ def config(family="llama", **changes):
 
 ROPES = [
     {"rope_scaling": YARN | {"attn_factor": 0.878}, "rope_theta": 1e6},
+    {"rope_scaling": YARN, "max_position_embeddings": 64},  # as Qwen's model cards say to set it
     {"rope_parameters": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False}},
     {"rope_scaling": YARN, "original_max_position_embeddings": 32},
     {"rope_scaling": {"type": "linear", "factor": 2.0, "attn_factor": 3.0}},
@@ -99,18 +104,21 @@ def compare_ropes(world, folder):
     from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.rotary_embedding import get_rope
 
-    from hybrid3d.models.rope_table import frequencies_of
+    from hybrid3d.models.rope_table import rope_table
+    from hybrid3d.rollout.vllm.models import register_model_class
 
+    register_model_class("LlamaForCausalLM")
+    register_model_class("Qwen3ForCausalLM")
     for changes in ROPES:
         settings = config(head_dim=16, architectures=["LlamaForCausalLM"], **changes)
         (folder / "config.json").write_text(json.dumps(settings))
         model = read_model_spec(folder)
-        theirs = ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32")
+        (folder / "config.json").write_text(json.dumps(model.vllm_config()))
+        longest = {"max_model_len": model.max_positions}
+        theirs = ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32", **longest)
         with set_current_vllm_config(VllmConfig(model_config=theirs)):
             want = get_rope(16, 256, rope_parameters=theirs.hf_config.rope_parameters).cos_sin_cache
-        frequencies, factor = frequencies_of(model.layers[0].mixer.rope)
-        angles = torch.arange(model.max_positions)[:, None] * frequencies
-        got = torch.cat([angles.cos(), angles.sin()], 1) * factor
+        got = rope_table(model.layers[0].mixer.rope, model.max_positions, world.device)
         assert got.shape == want.shape and torch.allclose(got, want, atol=1e-4), changes
 
 
@@ -124,6 +132,7 @@ def test_the_trainers_rope_is_vllms(tmp_path):
     [
         ("llama", {"rope_scaling": YARN | {"extrapolation_factor": 0.5}}, "extrapolation_factor"),
         ("llama", {"rope_scaling": YARN | {"apply_yarn_scaling": False}}, "apply_yarn_scaling"),
+        ("deepseek_v3", {"rope_scaling": YARN | {"attn_factor": 0.9}}, "attn_factor"),
         ("llama", {"rope_scaling": YARN | {"beta_fast": None}}, "beta_fast"),
         ("llama", {"rope_scaling": YARN | {"mscale": 1, "mscale_all_dim": 1}}, "mscale"),
         ("llama", {"rope_scaling": YARN | {"type": "linear"}}, "contradicts"),

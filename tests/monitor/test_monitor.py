@@ -34,6 +34,7 @@ def test_a_run_and_its_resume_reach_wandb_and_the_timeline(models, job, tmp_path
         "trainer__save_freq": 1,
         "rollout__disable_log_stats": False,
         "rollout__ignore_eos": True,
+        "data__max_response_length": 40,
         "rollout__engine_kwargs__vllm__kv_cache_memory_bytes": 8 * blocks,
     }
     homes = dict.fromkeys(["WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"], str(tmp_path))
@@ -46,7 +47,7 @@ def test_a_run_and_its_resume_reach_wandb_and_the_timeline(models, job, tmp_path
     for name in "step", "actor/grad_norm", "switch/bucket_ms_max":
         assert [row[name] for row in logged] == [row[name] for row in rows]
     assert rows[0]["rollout/preemptions"] > 0 and rows[0]["switch/bucket_ms_max"] > 0
-    assert rows[0]["rollout/vllm/generation_tokens"] == 8 * 12
+    assert rows[0]["rollout/vllm/generation_tokens"] == 8 * 40
 
     events = json.loads((tmp_path / "run/timeline.json").read_text().rstrip(",\n") + "]")
     for rank in 0, 1:

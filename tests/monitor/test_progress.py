@@ -133,7 +133,7 @@ def test_a_log_shows_each_phase_of_training_on_two_ranks_and_of_export(models, j
         r"progress: starting > tokenizing, 0/8 rows",
         r"progress: starting > loading the ref",
         r"progress: starting > compiling and warming up the actor",
-        r"progress: starting > compiling and warming up vLLM",
+        r"progress: starting > starting vLLM",
         r"progress: generating, \d/8 responses on 1 of 2 replicas, [1-9][\d,]* tokens/s",
         r"progress: running the reference, 0/\d+ micro-batches",
         r"progress: scoring, 0/8 calls on 1 of 2 ranks",

@@ -55,6 +55,7 @@ def access_before_and_after_a_failed_collective(world, overrides):
     world = replace(world, ranks_on_device=1, visible_devices=2, nvlink_pairs=ALL_PAIRS)
     job = resolve(load_config(overrides), world.size)
     before = generation_engine(job, world, []).settings.peer_access
+    world.barrier()  # The other rank must not find this one's record yet.
     job.fallbacks.record("failed_collective", "a hang")
     return before, generation_engine(job, world, []).settings.peer_access
 

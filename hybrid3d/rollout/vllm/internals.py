@@ -1,5 +1,6 @@
 """Starts and stops vLLM's engine, and reaches the parts that it has no public interface for."""
 
+import gc
 import os
 from typing import Any
 from unittest.mock import patch
@@ -34,6 +35,7 @@ class _NoSequenceParallelMoE(ParallelConfig):
 
 def start_engine(arguments: dict[str, Any]) -> LLMEngine:
     """Start vLLM with these keywords of its `EngineArgs`."""
+    gc.freeze()  # vLLM collects garbage several times, and need not search what is imported.
     settings = EngineArgs(**arguments)
     rank = os.environ["RANK"]
     # vLLM finds its DP rank by dividing RANK, as if the job had only one group of replicas.
