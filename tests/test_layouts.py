@@ -162,7 +162,11 @@ LAYOUTS |= {
 def test_a_run_equals_transformers(layout, models, job, tmp_path):
     size, family, shape, settings = LAYOUTS[layout]
     if family in LARGE_GRADIENTS:  # Six updates amplify any rounding.
-        settings = settings | {"actor__optim__eps": 3e-2 if family == "qwen3_5_moe" else 1e-2}
+        settings = settings | {"actor__optim__eps": 1e-2}
+    if (
+        family == "qwen3_5_moe"
+    ):  # At the usual rate, the oracle turns one ulp into an error of 1e-3.
+        settings = settings | {"actor__optim__lr": 3e-3}
     overrides = job(
         models(family, **shape),
         steps=3,

@@ -56,6 +56,7 @@ def prepare_process() -> None:
         VLLM_HOST_IP="127.0.0.1",
         VLLM_NO_USAGE_STATS="1",
         HF_HUB_DISABLE_TELEMETRY="1",
+        VLLM_USE_FLASHINFER_SAMPLER="0",
     )
 
 

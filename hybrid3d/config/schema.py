@@ -558,7 +558,7 @@ class Rollout(Sampling, LogProbPass):
     fused_decode: bool = key(
         True,
         "Decode with hybrid3d's kernels where they apply: Llama, Mistral, Qwen2 and Qwen3 in "
-        "bfloat16 on Hopper, and the norms of Gemma, Qwen3.5 and Qwen3-Next. False keeps vLLM's.",
+        "bfloat16, and the norms of Gemma, Qwen3.5 and Qwen3-Next. False keeps vLLM's.",
     )
     disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
