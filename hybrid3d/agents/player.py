@@ -1,0 +1,174 @@
+"""The `Player` runs the user's loop or function for one episode, and makes a trajectory of it."""
+
+import asyncio
+from collections.abc import Callable
+from copy import deepcopy
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from hybrid3d.agents.assembly import assemble, cache_hits, outputs_of
+from hybrid3d.agents.episode import Episode
+from hybrid3d.agents.loops import AgentLoopOutput, Keys
+from hybrid3d.agents.registry import SECTION, load_agent_function, load_loops
+from hybrid3d.agents.replies import warn_once
+from hybrid3d.agents.toolbox import Toolbox
+from hybrid3d.batch.trajectory import EpisodeFacts, Trajectory
+from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.tokenizer import decoder
+from hybrid3d.config import Config
+from hybrid3d.data.prompts import AGENT_FUNCTION
+from hybrid3d.errors import Failure, RunError, describe_exception
+from hybrid3d.rewards.builtin import why_unscorable
+from hybrid3d.rewards.responses import RESPONSE_MESSAGES
+from hybrid3d.rewards.results import to_details, valid_text
+
+
+class Player:
+    """This holds the user's loops, function and tools. Its coroutines share one event loop."""
+
+    def __init__(self, config: Config, chat: ChatFormat, vocab_size: int) -> None:
+        """Load the user's loops and function, or raise an InputError."""
+        agent = config.rollout.agent
+        self.loops = load_loops(agent.agent_loop_config_path)
+        self.toolbox = Toolbox(config.rollout.multi_turn)
+        self._function = load_agent_function(agent.function) if agent.function else None
+        self._config = config
+        self._vocab_size = vocab_size
+        self.chat = deepcopy(chat)  # A fast tokenizer refuses changes from two threads.
+        self._decode = decoder(self.chat.tokenizer)
+        self._keys = _verl_config(config)
+        self._endpoint: Any = None
+        self._scores_itself: set[bool] = set()  # what the agent function has done so far
+
+    async def open(self) -> None:
+        """Load the tools, and start the endpoint if an agent function needs it."""
+        await self.toolbox.load()
+        if self._function:
+            from hybrid3d.agents.endpoint import Endpoint
+
+            self._endpoint = Endpoint()
+
+    async def close_endpoint(self) -> None:
+        if self._endpoint:
+            await self._endpoint.close()
+
+    async def play(
+        self, result: Trajectory, uid: str, sample_index: int, sample_turn: Callable[..., Any]
+    ) -> Trajectory:
+        """Fill the empty `result` and return it, or return a trajectory that says why it failed.
+
+        `uid` names the episode's group, and `sample_turn` is awaited for each of its turns.
+        """
+        episode = Episode(
+            result, self._config, self.chat, self.toolbox, self._vocab_size, sample_turn
+        )
+        try:
+            async with episode.deadline:
+                episode.restart_the_clock()
+                await self._fill(result, episode, uid, sample_index)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            cause = str(error) if isinstance(error, Failure) else describe_exception(error)
+            if episode.deadline.expired():
+                cause = f"it took over {SECTION}.timeout between two turns"
+            return self._failed(result, episode, valid_text(cause), isinstance(error, RunError))
+        return result
+
+    async def _fill(
+        self, result: Trajectory, episode: Episode, uid: str, sample_index: int
+    ) -> None:
+        """Run the episode's function or loop, and put what it produced into `result`."""
+        rollout = self._config.rollout
+        row = deepcopy(dict(result.prompt.columns))  # The group's other episodes must not share it.
+        if result.prompt.agent == AGENT_FUNCTION and self._function:
+            from hybrid3d.agents.openai_agent import run_function
+
+            outputs, score, text = await run_function(
+                self._function, row, episode, self._endpoint, rollout.multi_turn
+            )
+            result.text = text
+            self._check_who_scores(episode, score)
+        else:
+            row |= {"uid": uid, "session_id": sample_index}
+            outputs = await self._run_loop_class(episode, row)
+            score = outputs[-1].reward_score
+        turns = [turn for turn in episode.turns if turn.finish_reason]
+        segments = assemble(result, outputs, turns, rollout.max_model_len)
+        self._check_ids(result)
+        last = outputs[-1]
+        if result.text is None:
+            result.text = self._decode(np.array(last.response_ids[: episode.max_tokens], np.int32))
+        result.finish_reason = "length" if episode.reached_limit else "stop"
+        messages = episode.transcript.messages(outputs)
+        result.extra_fields = {RESPONSE_MESSAGES: messages} | last.extra_fields
+        result.episode = EpisodeFacts(
+            last.num_turns,
+            dict(episode.events) | cache_hits(turns),
+            {"generate_sequences": episode.generating_s, "tool_calls": last.metrics.tool_calls},
+            segments,
+            None if score is None else to_details(score),
+        )
+
+    async def _run_loop_class(self, episode: Episode, row: dict[str, Any]) -> list[AgentLoopOutput]:
+        prompt = episode.prompt
+        extra = deepcopy(prompt.extra_info)
+        row |= {"raw_prompt": deepcopy(prompt.messages), "extra_info": extra}
+        row |= {"tools_kwargs": extra.get("tools_kwargs") or {}, "index": extra.get("index", 0)}
+        loop = self.loops[str(prompt.agent)](
+            trainer_config=SimpleNamespace(config=self._keys),
+            server_manager=episode,
+            tokenizer=self.chat.tokenizer,
+            processor=None,
+            dataset_cls=None,
+            data_config=SimpleNamespace(config=self._keys.data),
+        )
+        found = await loop.run(episode.sampling_params, **row)
+        outputs = found if isinstance(found, list) else [found]
+        if not outputs or not all(isinstance(output, AgentLoopOutput) for output in outputs):
+            raise TypeError("its run method must return an AgentLoopOutput, or a list of them")
+        return outputs
+
+    def _check_ids(self, result: Trajectory) -> None:
+        if not result.length:
+            return
+        ids = result.tokens.ids
+        if ids.min() < 0 or ids.max() >= self._vocab_size:
+            raise ValueError("its response_ids have ids that the model lacks")
+
+    def _check_who_scores(self, episode: Episode, score: Any) -> None:
+        """Fail an episode that a limit has left without a score, unless a reward can score it."""
+        prompt = episode.prompt
+        config = self._config
+        self._scores_itself.add(score is not None)
+        built_in = config.needs_rule_reward and not config.reward.custom_reward_function.path
+        unscorable = built_in and why_unscorable(prompt.data_source, prompt.ground_truth)
+        if score is None and episode.reached_limit and unscorable:
+            raise ValueError("it ended at a limit without a score, and there is no reward function")
+        if len(self._scores_itself) > 1:
+            warn_once(
+                "the agent scores some episodes and the reward function others, such as those that "
+                "end at a limit; the two must use one scale"
+            )
+
+    def _failed(self, begun: Trajectory, episode: Episode, cause: str, fatal: bool) -> Trajectory:
+        """Return a failed episode. One that is to score 0 keeps its turns, to be trained on."""
+        result = Trajectory(
+            episode.prompt, begun.group, begun.sampling, finish_reason="stop", text=""
+        )
+        rollout = self._config.rollout
+        segments = []
+        turns = [turn for turn in episode.turns if turn.finish_reason]
+        if turns and rollout.agent.on_failure == "zero" and not fatal:
+            segments = assemble(result, outputs_of(turns), turns, rollout.max_model_len)
+        result.episode = EpisodeFacts(0, episode.events, {}, segments, failure=cause, fatal=fatal)
+        return result
+
+
+def _verl_config(config: Config) -> Keys:
+    keys = Keys(config.model_dump())
+    keys.actor_rollout_ref.rollout.update(
+        prompt_length=config.data.max_prompt_length,
+        response_length=config.data.max_response_length,
+    )
+    return keys
