@@ -21,8 +21,8 @@ HEADS, HEAD_DIM = (28, 4, 4), 128  # of the queries, keys and values
 
 
 def measure(length: int) -> dict[str, float]:
-    trajectory = tiny.trajectory(0, np.ones(128), np.ones(length - 127))
-    sequences = pack([trajectory], {0: 0}, [[0]], length, torch.device("cuda")).attention
+    sample = tiny.sample(0, np.ones(128), np.ones(length - 127))
+    sequences = pack([sample], {0: 0}, [[0]], length, torch.device("cuda")).attention
     options = {"device": "cuda", "dtype": torch.bfloat16, "requires_grad": True}
     inputs = [torch.randn(length, heads, HEAD_DIM, **options) for heads in HEADS]
     outer = torch.randn_like(inputs[0])

@@ -22,20 +22,20 @@ LOG_PROB = -1.0
 
 
 def generate_without_a_model(trainer, layers: int, top_k: int) -> None:
-    """Have the rollout engine finish each trajectory at once, with random tokens and routing."""
-    from hybrid3d.batch.trajectory import Tokens
+    """Have the rollout engine finish each turn at once, with random tokens and routing."""
+    from hybrid3d.batch.turn import Tokens
 
-    engine, ready = trainer.session.engines.replicas.engine, []
+    engine, ready = ranks.generation_engine(trainer.session), []
 
-    def submit(trajectory):
-        length, rng = trajectory.sampling.max_tokens, np.random.default_rng(trajectory.group)
-        ids = np.random.default_rng(trajectory.sampling.seed).integers(8, 100, length, np.int32)
+    def submit(turn):
+        length, rng = turn.sampling.max_tokens, np.random.default_rng(turn.prompt_ids)
+        ids = np.random.default_rng(turn.sampling.seed).integers(8, 100, length, np.int32)
         log_probs, versions = np.full(length, LOG_PROB, np.float32), np.zeros(length, np.int32)
-        trajectory.extend(Tokens(ids, np.ones(length, bool), log_probs, versions))
+        turn.extend(Tokens(ids, np.ones(length, bool), log_probs, versions))
         experts = rng.integers(EXPERTS, size=(1, layers, top_k), dtype=np.int16)
-        trajectory.routing = experts.repeat(len(trajectory.prompt.ids) + length - 1, 0)
-        trajectory.finish_reason = "length"
-        ready.append(trajectory)
+        turn.routing = experts.repeat(len(turn.prompt_ids) + length - 1, 0)
+        turn.finish_reason = "length"
+        ready.append(turn)
 
     engine.submit, engine.step = submit, lambda: [ready.pop() for _ in range(len(ready))]
     type(engine).unfinished = property(lambda _: len(ready))

@@ -42,14 +42,14 @@ def open_trainer(job: Job, world: "World") -> Iterator["Trainer"]:
 def train(job: Job, world: "World") -> int:
     """Run the job on this rank, and return its exit status."""
     with open_trainer(job, world) as trainer:
-        from hybrid3d.fit import TrainingLoop
+        from hybrid3d.fit import run
 
         try:
             with job.fallbacks.catching_aborts() if world.size > 1 else nullcontext():
-                return TrainingLoop(trainer).fit()
+                return run(trainer.session, trainer.step)
         except Disagreement as error:
             fault = f"at step {trainer.session.step + 1}, before its update, {error}"
-        trainer.session.saver.finish()
+        trainer.session.checkpoints.saver.finish()
         if job.could_generate_at_training_tp:
             raise Restart(job.fallbacks.record("logprob_mismatch", fault))
         if tensor := _first_difference(trainer.session):
@@ -67,11 +67,14 @@ def _first_difference(session: "Session") -> str | None:
     """
     from hybrid3d.reshard.compare import checksums, first_difference
 
-    job, actor, manager = session.job, session.engines.trained["actor"], session.engines.manager
-    assert manager and session.engines.replicas
+    job = session.job
+    engines = session.parts.engines
+    actor = engines.trained["actor"]
+    manager = engines.manager
+    assert manager and engines.replicas
     trained = checksums(((r, tensors["weight"]) for r, tensors in actor.state()), actor.dtype)
     with manager:
-        weights = session.engines.replicas.engine.weights()
+        weights = engines.replicas.engine.weights()
         generating = checksums(manager.generation_pieces(weights), actor.dtype)
     updated = (weight for weight in job.actor.model.weights() if job.actor.trains(weight.megatron))
     names = [name for weight in updated for name in weight.parts]

@@ -22,15 +22,17 @@ if TYPE_CHECKING:
 def fine_tune(job: Job, world: "World") -> int:
     """Run the job on this rank, and return its exit status."""
     with world.watchdog.watching_activity("start"):
-        from hybrid3d.fit import TrainingLoop
+        from hybrid3d.fit import run
         from hybrid3d.session import Session
-        from hybrid3d.sft import SftTrainer
+        from hybrid3d.supervised.sft import SftTrainer
 
         if "wandb" in job.config.trainer.logger:
             world.broadcast_from_rank0(check_wandb)
     aborts = job.fallbacks.catching_aborts() if world.size > 1 else nullcontext()
     with Session.for_training(job, world) as session, aborts:
-        return TrainingLoop(SftTrainer(session)).fit()
+        trainer = SftTrainer(session)
+        has_held_out_rows = session.parts.feed.validation_size > 0
+        return run(session, trainer.step, trainer.validate if has_held_out_rows else None)
 
 
 def main(arguments: Sequence[str]) -> NoReturn:

@@ -30,15 +30,17 @@ TRAINING = "timing_s/ref", "timing_s/old_log_prob", "timing_s/update_actor"
 
 def measure(job: Job, world: Any) -> None:
     with open_trainer(job, world) as trainer:
+        from hybrid3d.fit import TrainingLoop
+
+        loop = TrainingLoop(trainer.session, trainer.step)
         for generation, training in zip(*switches(trainer), strict=True):
-            print(json.dumps(step(trainer, generation, training)))
+            print(json.dumps(step(loop, generation, training)))
 
 
-def step(trainer: Any, generation: Switch, training: Switch) -> dict[str, Any]:
+def step(loop: Any, generation: Switch, training: Switch) -> dict[str, Any]:
     for owner, name, value in generation[1] + training[1]:
         patch.object(owner, name, value).start()
-    batch, _ = trainer.step()
-    metrics = trainer.session.timer.metrics(batch.trajectories, {})
+    metrics = loop.step()
     patch.stopall()
     return {
         "generation": generation[0],
@@ -54,7 +56,7 @@ def switches(trainer: Any) -> list[list[Switch]]:
     from hybrid3d.kernels import attention
     from hybrid3d.rollout.vllm.sampler import OnePassSampler, Sampler
 
-    trained, frozen, replicas, _ = trainer.session.engines
+    trained, frozen, replicas, _ = trainer.session.parts.engines
     scheduler, actor = replicas.engine.internals.scheduler, trainer.actor
     sampler = [(OnePassSampler, "__call__", Sampler.__call__)]
     engines, head = (trained["actor"], frozen["ref"]), trained["actor"]._stages[0].output_layer

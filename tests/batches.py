@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from hybrid3d.batch.batch import Batch
+from hybrid3d.batch.generated import GeneratedBatch
 from hybrid3d.batch.trajectory import Reward
 from tests import tiny
 
@@ -35,4 +35,4 @@ def batch_of(world, samples):
         trajectories.append(tiny.trajectory(s["uid"], s["prompt_ids"], *tokens, **fields))
         if fields["owner"] != world.rank:
             trajectories[-1].drop_tokens()
-    return Batch.of(trajectories, world)
+    return GeneratedBatch.of(trajectories, world)

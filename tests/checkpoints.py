@@ -43,6 +43,5 @@ def assert_same_end(folder, unbroken, step=6):
 
 def resume_and_save(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        trainer.session._saved_step = None
-        trainer.session.save()
+        ranks.save_again(trainer.session)
         ranks.loop(trainer).fit()

@@ -165,17 +165,57 @@ def trainer_for(world, overrides):
 def loop(trainer):
     from hybrid3d.fit import TrainingLoop
 
-    return TrainingLoop(trainer)
+    return TrainingLoop(trainer.session, trainer.step)
 
 
-def generate(engine, trajectories):
+# Tests reach the inside of a session only through these functions.
+
+
+def engines(session):
+    return session.parts.engines
+
+
+def model(session, name="actor"):
+    """The training engine of one of the session's models."""
+    return (engines(session).trained | engines(session).frozen)[name]
+
+
+def generation_engine(session):
+    return engines(session).replicas.engine
+
+
+def manager(session):
+    return engines(session).manager
+
+
+def repeat_the_seeds(session):
+    """Let the next generation draw the seeds that this step's first one drew."""
+    session.parts.collector._draws = 0
+
+
+def save_again(session):
+    session.checkpoints.saved_step = None
+    session.save()
+
+
+def session_for(world, overrides, command="train"):
+    """A session as a user's own program opens it."""
+    from hybrid3d import Session
+    from hybrid3d.config.programs import own_loop
+    from hybrid3d.job.job import resolve
+
+    config = load_config(overrides, program=own_loop(command))
+    return Session.for_training(resolve(config, world.size), world)
+
+
+def generate(engine, turns):
     """Run them to their ends on an engine that is awake, and return them."""
     with engine.generating(1.0, 0):
-        for trajectory in trajectories:
-            engine.submit(trajectory)
+        for turn in turns:
+            engine.submit(turn)
         while engine.unfinished:
             engine.step()
-    return trajectories
+    return turns
 
 
 def whole(batch, values):
@@ -266,8 +306,8 @@ def fit(world, overrides):
 
     step.add_advantages = recording
     with trainer_for(world, overrides) as trainer:
-        engines, _, _, manager = trainer.session.engines
-        gradients = {name: record_gradients(engine) for name, engine in engines.items()}
+        trained = engines(trainer.session).trained
+        gradients = {name: record_gradients(engine) for name, engine in trained.items()}
         loop(trainer).fit()
 
         arrived, receive = [], dist.ProcessGroup.recv
@@ -277,10 +317,10 @@ def fit(world, overrides):
             return receive(group, tensors, *rest)
 
         dist.ProcessGroup.recv = counting_receive
-        with manager:
+        with manager(trainer.session):
             pass
-        with engines["actor"]._weights_on_device(changed=False):
-            weights = weight_pieces(engines["actor"])
+        with trained["actor"]._weights_on_device(changed=False):
+            weights = weight_pieces(trained["actor"])
         return {
             "gradients": gradients,
             "weights": weights,

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from hybrid3d.batch.batch import Batch
+from hybrid3d.batch.generated import GeneratedBatch
 from hybrid3d.commands.bench.workloads import write_model
 from hybrid3d.config import load_config
 from hybrid3d.models.families import read_model_spec
@@ -125,13 +125,15 @@ def gaps_with_and_without_replay(world, overrides):
     """Also the first step's gradients, and the experts that its samples were generated with."""
     gaps = {"replayed": [], "chosen anew": []}
     with ranks.trainer_for(world, overrides) as trainer:
-        engine, generate, routing = trainer.actor.learner.engine, trainer.session.generate, []
+        engine, generate, routing = ranks.model(trainer.session), trainer.session.generate, []
         gradients = ranks.record_gradients(engine)
 
         def measuring():
             batch = generate()
             routing.append(ranks.whole_routing(batch))
-            anew = Batch([replace(each, routing=None) for each in batch.trajectories], world)
+            anew = GeneratedBatch.of(
+                [replace(each, routing=None) for each in batch.trajectories], world
+            )
             for kind, each in zip(gaps, (batch, anew), strict=True):
                 gap = ranks.whole(batch, engine.forward(each)[0] - batch.tokens.rollout_log_probs)
                 gaps[kind].append(
@@ -189,7 +191,7 @@ def fit_and_measure_weights(world, overrides):
 
     with ranks.trainer_for(world, overrides) as trainer:
         ranks.loop(trainer).fit()
-        return weight_memory(trainer.session.engines.manager, world.device)
+        return weight_memory(ranks.manager(trainer.session), world.device)
 
 
 @pytest.mark.parametrize("family", KERNEL_SHAPES)
@@ -250,7 +252,7 @@ def test_a_run_resumes_under_either_layer_spec(models, job, tmp_path):
 
 def fit_and_name_the_adams(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        engine = trainer.session.engines.trained["actor"]
+        engine = ranks.model(trainer.session)
         ranks.loop(trainer).fit()
         return {(type(a).__module__, a.param_groups[0]["step"]) for a in engine.optimizer._adams}
 
@@ -346,7 +348,7 @@ def gradients_with_and_without(world, key, overrides, samples):
         engine, _ = ranks.engine_for(world, [*overrides, f"{key}={value}"])
         recorded = ranks.record_gradients(engine)
         with engine.updating():
-            engine.backward(batch, lambda out, tokens, _: (out * tokens.weights).sum())
+            engine.backward(batch, lambda out, tokens, *_: (out * tokens.weights).sum())
             engine.step(0.0)
         found += recorded
     return found

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 import transformers
 
-from hybrid3d.batch.trajectory import SamplingParams, Tokens, Trajectory
+from hybrid3d.batch.segments import samples_of
+from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.turn import SamplingParams, Tokens, Turn
 from hybrid3d.data.prompts import Prompt
 
 SHAPE = {
@@ -277,10 +279,16 @@ def trajectory(group, prompt_ids, ids=(), mask=None, log_probs=None, **fields):
     made, zeros = Trajectory(prompt, group, **fields), np.zeros(len(ids), np.int32)
     mask = np.ones(len(ids), bool) if mask is None else np.array(mask, bool)
     log_probs = zeros.astype(np.float32) if log_probs is None else log_probs
-    made.extend(Tokens(np.array(ids, np.int32), mask, log_probs, zeros))
+    made.set_tokens(Tokens(np.array(ids, np.int32), mask, log_probs, zeros))
     return made
 
 
-def request(prompt_ids, max_tokens, seed=0, temperature=1.0):
-    """A trajectory that has yet to be generated."""
-    return trajectory(0, prompt_ids, sampling=SamplingParams(max_tokens, seed, temperature))
+def sample(group, prompt_ids, ids, mask=None):
+    """What a model gets of such a trajectory."""
+    return samples_of(trajectory(group, prompt_ids, ids, mask))[0]
+
+
+def request(prompt_ids, max_tokens, seed=0, temperature=1.0, top_k=-1):
+    """A turn that has yet to be sampled."""
+    sampling = SamplingParams(max_tokens, seed, temperature, top_k=top_k)
+    return Turn(np.array(prompt_ids, np.int32), sampling)

@@ -6,31 +6,30 @@ from itertools import pairwise
 import numpy as np
 
 from hybrid3d.agents.loops import AgentLoopOutput
-from hybrid3d.batch.trajectory import NO_TOKENS, Segment, Tokens, Trajectory
+from hybrid3d.batch.sample import common_length
+from hybrid3d.batch.segments import SegmentTokens
+from hybrid3d.batch.trajectory import Segment, Trajectory
+from hybrid3d.batch.turn import Tokens, Turn
 from hybrid3d.errors import StepError
 
 
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    """Count the leading ids that two sequences have in common."""
-    size = min(len(first), len(second))
-    differences = np.flatnonzero(first[:size] != second[:size])
-    return int(differences[0]) if len(differences) else size
-
-
-def cache_hits(turns: Sequence[Trajectory]) -> dict[str, int]:
+def cache_hits(turns: Sequence[Turn]) -> dict[str, int]:
     """Count the tokens that turns repeat from the turn before, and the cached ones among them."""
-    repeated = cached = 0
+    repeated = 0
+    cached = 0
     for before, turn in pairwise(turns):
-        same = common_length(np.r_[before.prompt.ids, before.tokens.ids], turn.prompt.ids)
-        repeated, cached = repeated + same, cached + min(same, turn.cached_tokens)
+        same = common_length(before.all_ids, turn.prompt_ids)
+        repeated += same
+        cached += min(same, turn.cached_tokens)
     return {"repeated_tokens": repeated, "cached_tokens": cached}
 
 
-def outputs_of(turns: Sequence[Trajectory]) -> list[AgentLoopOutput]:
+def outputs_of(turns: Sequence[Turn]) -> list[AgentLoopOutput]:
     """Return sampled turns as outputs, in which a turn that extends the one before it joins it."""
     outputs: list[AgentLoopOutput] = []
     for turn in turns:
-        context, sampled = turn.prompt.ids.tolist(), turn.tokens.ids.tolist()
+        context = turn.prompt_ids.tolist()
+        sampled = turn.tokens.ids.tolist()
         known = outputs[-1].prompt_ids + outputs[-1].response_ids if outputs else None
         if known is None or context[: len(known)] != known:
             outputs.append(AgentLoopOutput(prompt_ids=context, response_ids=[], response_mask=[]))
@@ -41,34 +40,36 @@ def outputs_of(turns: Sequence[Trajectory]) -> list[AgentLoopOutput]:
 
 
 def assemble(
-    into: Trajectory, outputs: Sequence[AgentLoopOutput], turns: Sequence[Trajectory], limit: int
+    into: Trajectory, outputs: Sequence[AgentLoopOutput], turns: Sequence[Turn], limit: int
 ) -> list[Segment]:
     """Give `into` the prompt, tokens and experts of the outputs, and return its later segments.
 
     Each output is cut to the response limit, and to `limit` with its prompt.
     """
     sequences = [_sequence(into, output, turns, limit) for output in outputs]
-    first, *later = [each for each in sequences if each.trained_length] or sequences[-1:]
-    parts, routings = [first.tokens], [] if first.routing is None else [first.routing]
-    for each in later:
-        size, versions = len(each.prompt.ids), each.tokens.versions[:1]
-        untrained = np.zeros(size, bool), np.zeros(size, np.float32), versions.repeat(size)
-        parts += [Tokens(each.prompt.ids, *untrained), each.tokens]
-        if each.routing is not None:  # The last token of the segment before has no experts.
-            routings += [np.full_like(each.routing[:1], -1), each.routing]
-    into.prompt, into.tokens = first.prompt, NO_TOKENS
-    into.extend(Tokens(*map(np.concatenate, zip(*parts, strict=True))))
+    first, *later = [each for each in sequences if each.tokens.mask.any()] or sequences[-1:]
+    parts = [first.tokens]
+    routings = [] if first.routing is None else [first.routing]
+    segments = []
+    for prompt_ids, tokens, routing in later:
+        size = len(prompt_ids)
+        versions = tokens.versions[:1].repeat(size)
+        parts.append(Tokens(prompt_ids, np.zeros(size, bool), np.zeros(size, np.float32), versions))
+        parts.append(tokens)
+        if routing is not None:  # The last token of the segment before has no experts.
+            routings += [np.full_like(routing[:1], -1), routing]
+        segments.append(Segment(int(prompt_ids[0]), size, len(tokens.ids), int(tokens.mask.sum())))
+    if not np.array_equal(first.prompt_ids, into.prompt.ids):
+        into.prompt = into.prompt._replace(ids=first.prompt_ids.copy())
+    into.set_tokens(Tokens.joined(parts))
     into.routing = np.concatenate(routings) if routings else None
-    return [
-        Segment(int(each.prompt.ids[0]), len(each.prompt.ids), each.length, each.trained_length)
-        for each in later
-    ]
+    return segments
 
 
 def _sequence(
-    slot: Trajectory, output: AgentLoopOutput, turns: Sequence[Trajectory], limit: int
-) -> Trajectory:
-    """Return an output as a trajectory, with what was recorded when its tokens were sampled."""
+    slot: Trajectory, output: AgentLoopOutput, turns: Sequence[Turn], limit: int
+) -> SegmentTokens:
+    """Return an output as a sequence, with what was recorded when its tokens were sampled."""
     start = len(output.prompt_ids)
     if not start or output.multi_modal_data:
         raise StepError("its output needs prompt_ids, and can have no images")
@@ -77,11 +78,12 @@ def _sequence(
     end = max(start, min(start + slot.sampling.max_tokens, limit))
     ids = np.array(output.prompt_ids + output.response_ids, np.int32)[:end]
     mask = np.array([0] * start + output.response_mask, bool)[:end]
-    log_probs, versions = np.zeros(len(ids), np.float32), np.full(len(ids), -1, np.int32)
+    log_probs = np.zeros(len(ids), np.float32)
+    versions = np.full(len(ids), -1, np.int32)
     routing = None
     for turn in turns:
-        context = len(turn.prompt.ids)
-        same = common_length(np.r_[turn.prompt.ids, turn.tokens.ids], ids)
+        context = len(turn.prompt_ids)
+        same = common_length(turn.all_ids, ids)
         if same > context:
             log_probs[context:same] = turn.tokens.log_probs[: same - context]
             versions[context:same] = turn.tokens.versions[: same - context]
@@ -95,13 +97,8 @@ def _sequence(
     # A token that was not sampled takes the version of the sampled one before it.
     trained = np.flatnonzero(mask)
     versions = versions[trained[np.maximum(mask.cumsum() - 1, 0)]] if len(trained) else 0 * versions
-    made = Trajectory(slot.prompt, 0, routing=routing)
-    if not np.array_equal(ids[:start], slot.prompt.ids):
-        made.prompt = slot.prompt._replace(ids=ids[:start].copy())
-    made.extend(
-        Tokens(ids[start:], mask[start:], np.where(mask, log_probs, 0)[start:], versions[start:])
-    )
-    return made
+    tokens = Tokens(ids, mask, np.where(mask, log_probs, 0), versions)
+    return SegmentTokens(ids[:start], tokens.between(start, len(ids)), routing)
 
 
 def _with_routing(known: np.ndarray | None, recorded: np.ndarray, positions: int) -> np.ndarray:

@@ -18,6 +18,7 @@ from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.agents.transcript import Transcript
 from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.turn import Turn
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.splicing import first_ids
 from hybrid3d.config import Config
@@ -61,7 +62,7 @@ class Episode:
         chat: ChatFormat,
         toolbox: Toolbox,
         vocab_size: int,
-        sample: Callable[[Trajectory], Awaitable[None]],
+        sample: Callable[[Turn], Awaitable[None]],
     ) -> None:
         self.id = uuid4().hex
         self.chat = chat
@@ -70,7 +71,7 @@ class Episode:
         self._sampling = slot.sampling
         self._config, self._toolbox, self._vocab_size = config.rollout, toolbox, vocab_size
         self._sample, self.max_tokens = sample, slot.sampling.max_tokens
-        self.turns: list[Trajectory] = []  # each has a turn's context as its prompt
+        self.turns: list[Turn] = []
         self.events: Counter[str] = Counter()
         self.generating_s, self.reached_limit = 0.0, False
         self.deadline = asyncio.timeout(None)  # The runner enters it.
@@ -109,26 +110,26 @@ class Episode:
         ids = np.array(prompt_ids, np.int64)
         if ids.ndim != 1 or not len(ids) or not 0 <= ids.min() <= ids.max() < self._vocab_size:
             raise ValueError("prompt_ids is empty, or has ids that the model lacks")
-        prompt = self.prompt._replace(ids=ids.astype(np.int32))
-        turn = Trajectory(prompt, 0, self._turn_sampling(prompt.ids, sampling_params))
+        ids = ids.astype(np.int32)
+        turn = Turn(ids, self._turn_sampling(ids, sampling_params))
         self.turns.append(turn)
         start = time.perf_counter()
         async with self._waiting():
             await self._sample(turn)
         self.generating_s += time.perf_counter() - start
-        self.reached_limit |= turn.finish_reason == "length" and not self._room(prompt.ids, turn)
+        self.reached_limit |= turn.finish_reason == "length" and not self._room(ids, turn)
         return TokenOutput(
             token_ids=turn.tokens.ids.tolist(),
             log_probs=turn.tokens.log_probs.tolist(),
             extra_fields={"finish_reason": turn.finish_reason},
         )
 
-    def _room(self, context: np.ndarray, sampled: Trajectory | None = None) -> int:
+    def _room(self, context: np.ndarray, sampled: Turn | None = None) -> int:
         """Count the tokens that may follow a context, and a turn that was `sampled` after it.
 
         The response limit counts from the prompt of the first turn that this context extends.
         """
-        prompts = (turn.prompt.ids for turn in self.turns)
+        prompts = (turn.prompt_ids for turn in self.turns)
         first = next((p for p in prompts if np.array_equal(p, context[: len(p)])), context)
         end = min(len(first) + self.max_tokens, self._config.max_model_len)
         return end - len(context) - (sampled.length if sampled else 0)

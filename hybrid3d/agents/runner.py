@@ -27,7 +27,8 @@ from hybrid3d.agents.registry import SECTION, check_agents, load_agent_function,
 from hybrid3d.agents.replies import Reply, warn_once
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
-from hybrid3d.batch.trajectory import EpisodeFacts, Trajectory
+from hybrid3d.batch.trajectory import EpisodeFacts, Status, Trajectory
+from hybrid3d.batch.turn import Turn
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.tokenizer import decoder
 from hybrid3d.config import Config
@@ -40,11 +41,11 @@ from hybrid3d.rewards.results import to_details, valid_text
 CLOSE_TIMEOUT_S, BLOCKED_WARNING_S = 10, 30
 
 
-class Turn(NamedTuple):
-    """An episode's request for a turn. `sampled` is to be set once `trajectory` has finished."""
+class TurnRequest(NamedTuple):
+    """An episode's request for a turn. `sampled` is to be set once `turn` has finished."""
 
     slot: Trajectory
-    trajectory: Trajectory
+    turn: Turn
     sampled: "Future[None]"
 
 
@@ -68,7 +69,7 @@ class Runner:
         self._function = load_agent_function(agent.function) if agent.function else None
         self._chat = deepcopy(chat)  # A fast tokenizer refuses changes from two threads.
         self._decode, self._keys = decoder(self._chat.tokenizer), _verl_config(config)
-        self._events: SimpleQueue[Turn | Ended] = SimpleQueue()
+        self._events: SimpleQueue[TurnRequest | Ended] = SimpleQueue()
         self._running: dict[Trajectory, Future[None]] = {}
         self._endpoint: Any = None
         self._scores_itself: set[bool] = set()  # what the agent function has done so far
@@ -115,10 +116,10 @@ class Runner:
         if running := self._running.pop(slot, None):
             running.cancel()
 
-    def take_events(self, wait_s: float) -> list[Turn | Ended]:
+    def take_events(self, wait_s: float) -> list[TurnRequest | Ended]:
         """Return what episodes have asked for or finished, waiting at most `wait_s` for any."""
         self._check_the_loop_runs()
-        events: list[Turn | Ended] = []
+        events: list[TurnRequest | Ended] = []
         with suppress(Empty):
             while True:
                 event = self._events.get(timeout=0 if events else wait_s)
@@ -142,10 +143,10 @@ class Runner:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _sample(self, slot: Trajectory, turn: Trajectory) -> None:
+    async def _sample(self, slot: Trajectory, turn: Turn) -> None:
         sampled: Future[None] = Future()
         sampled.set_running_or_notify_cancel()
-        self._events.put(Turn(slot, turn, sampled))
+        self._events.put(TurnRequest(slot, turn, sampled))
         await asyncio.wrap_future(sampled)
 
     async def _run(self, slot: Trajectory, result: Trajectory, uid: str, sample: int) -> None:
@@ -165,7 +166,7 @@ class Runner:
     def _failed(self, slot: Trajectory, episode: Episode, cause: str, fatal: bool) -> Trajectory:
         """Return a failed episode. One that is to score 0 keeps its turns, to be trained on."""
         result = Trajectory(
-            episode.prompt, slot.group, slot.sampling, finish_reason="stop", text=""
+            episode.prompt, slot.group, slot.sampling, status=Status.COMPLETED, text=""
         )
         rollout, segments = self._config.rollout, []
         turns = [turn for turn in episode.turns if turn.finish_reason]
@@ -225,7 +226,7 @@ class Runner:
         last = outputs[-1]
         if result.text is None:
             result.text = self._decode(np.array(last.response_ids[: episode.max_tokens], np.int32))
-        result.finish_reason = "length" if episode.reached_limit else "stop"
+        result.status = Status.TRUNCATED if episode.reached_limit else Status.COMPLETED
         messages = episode.transcript.messages(outputs)
         result.extra_fields = {RESPONSE_MESSAGES: messages} | last.extra_fields
         result.episode = EpisodeFacts(

@@ -25,7 +25,7 @@ class ToolAgentLoop(AgentLoopBase):
     def find_calls(self, ids: list[int], schemas: Sequence[dict[str, Any]]) -> Parsed:
         """Return the parts of the turn that was just sampled."""
         episode = self.server_manager
-        read = episode.transcript.read(episode.turns[-1].prompt.ids, ids, schemas)
+        read = episode.transcript.read(episode.turns[-1].prompt_ids, ids, schemas)
         calls = [FunctionCall.of(call) for call in read.calls]
         return Parsed(read.content, calls, read.broken, read.reasoning)
 

@@ -1,1 +1,1 @@
-"""Trajectories, and a step's batch of them, which is spread over the ranks."""
+"""Turns, trajectories and samples, and a batch of samples that is spread over the ranks."""

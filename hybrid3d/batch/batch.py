@@ -1,42 +1,24 @@
-"""A step's trajectories, whose metadata is on every rank and whose tokens are distributed."""
+"""A batch of samples, whose sizes are on every rank and whose tokens are distributed."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from itertools import groupby
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hybrid3d.batch.ragged import Ragged
-from hybrid3d.batch.segments import split
-from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
+from hybrid3d.batch.sample import Sample
 from hybrid3d.parallel_state.world import World
 
 
 class PerToken(SimpleNamespace):
-    """Named flat tensors ("columns") with one value per trained token, response after response.
-
-    A step adds these columns as it goes on. A user's own loop may add others.
-    """
-
-    rollout_log_probs: Tensor
-    old_log_probs: Tensor
-    entropy: Tensor
-    sum_pi_squared: Tensor
-    ref_log_probs: Tensor
-    teacher_log_probs: Tensor
-    teacher_ids: Tensor  # [tokens, k]: the teacher's top k, of which the actor gives log-probs too
-    teacher_top_log_probs: Tensor  # [tokens, k]
-    values: Tensor
-    rewards: Tensor
-    advantages: Tensor
-    returns: Tensor
-    weights: Tensor  # of each token in its mini-batch's loss; see `aggregation_weights`
-    policy_weights: Tensor  # the same for the policy term, which may be aggregated differently
+    """Named flat tensors ("columns") with one value per trained token, response after response."""
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "PerToken":
         """Return a new `PerToken` with `function` applied to each per-token tensor."""
@@ -53,41 +35,42 @@ class Summary(NamedTuple):
 
 
 class Batch:
-    """Holds a step's responses, and per-token tensors such as their log-probs and advantages.
+    """Holds responses, and per-token tensors such as their log-probs and advantages.
 
-    All ranks have the same list of trajectories, but each has only the tokens of those it owns.
+    A response counts as one in a loss's mean. It is one sample, or an episode's several. A group's
+    responses are neighbours, and share an optimizer step.
+
+    All ranks have the same list of samples, but each needs only the tokens of those it owns.
     Per-response tensors cover the whole batch. Per-token tensors cover this rank's trained tokens,
-    and are on the CPU. No result depends on which rank owns a trajectory.
+    and are on the CPU. No result depends on which rank owns a response.
     """
 
-    def __init__(
-        self, trajectories: list[Trajectory], world: World, tokens: PerToken | None = None
-    ) -> None:
-        self.trajectories, self.world, self.tokens = trajectories, world, tokens or PerToken()
+    def __init__(self, responses: list[list[Sample]], group_ids: list[int], world: World) -> None:
+        self._samples_by_response = responses
+        self.group_ids = group_ids  # of each response
+        self.world = world
+        self.tokens = PerToken()
         # Groups are numbered from 0. A part of a batch keeps the count of the whole.
-        self.num_prompts = max((each.group + 1 for each in trajectories), default=0)
-
-    @classmethod
-    def of(cls, trajectories: list[Trajectory], world: World) -> "Batch":
-        """Make a batch whose only per-token tensor is `rollout_log_probs`, as vLLM gave them."""
-        batch = cls(trajectories, world)
-        own = [NO_TOKENS, *(trajectories[index].tokens for index in batch.own)]
-        log_probs = np.concatenate([tokens.log_probs[tokens.mask] for tokens in own])
-        batch.tokens.rollout_log_probs = torch.from_numpy(log_probs)
-        return batch
+        self.num_groups = max(group_ids, default=-1) + 1
 
     def __len__(self) -> int:
-        return len(self.trajectories)
+        return len(self._samples_by_response)
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return [sample for response in self._samples_by_response for sample in response]
 
     @cached_property
     def own(self) -> list[int]:
-        """The indices of the trajectories whose tokens are on this rank."""
-        return [i for i, each in enumerate(self.trajectories) if each.owner == self.world.rank]
+        """The indices of the responses whose tokens are on this rank."""
+        owners = (response[0].owner for response in self._samples_by_response)
+        return [index for index, owner in enumerate(owners) if owner == self.world.rank]
 
     @cached_property
     def lengths(self) -> Tensor:
         """The number of trained tokens in each response, whichever rank owns it."""
-        return torch.tensor([each.trained_length for each in self.trajectories], dtype=torch.int64)
+        lengths = [sum(s.num_outputs for s in response) for response in self._samples_by_response]
+        return torch.tensor(lengths, dtype=torch.int64)
 
     @cached_property
     def responses(self) -> Ragged:
@@ -98,68 +81,89 @@ class Batch:
 
     @cached_property
     def groups(self) -> Ragged:
-        """The division of the batch's responses into groups, one for each prompt."""
-        runs = groupby(each.group for each in self.trajectories)
-        return Ragged(torch.tensor([len(list(members)) for _, members in runs], dtype=torch.int64))
-
-    @property
-    def scores(self) -> Tensor:
-        return torch.tensor([each.score for each in self.trajectories], dtype=torch.float64)
+        """The division of the batch's responses into groups."""
+        sizes = [len(list(members)) for _, members in groupby(self.group_ids)]
+        return Ragged(torch.tensor(sizes, dtype=torch.int64))
 
     def tokens_of(self, indices: Sequence[int]) -> Tensor:
         """Return where the tokens of these responses lie in this rank's per-token tensors."""
         return self.responses.items_of(torch.as_tensor(indices, dtype=torch.int64))
 
-    def select(self, indices: Sequence[int] | Tensor) -> "Batch":
+    def select(self, indices: Sequence[int] | Tensor) -> Self:
         """Return a batch of the responses that `indices` lists or masks, with their columns."""
-        if (chosen := torch.as_tensor(indices)).dtype == torch.bool:  # a flag for each response
+        chosen = torch.as_tensor(indices)
+        if chosen.dtype == torch.bool:
             chosen = torch.arange(len(self))[chosen]
-        tokens = self.tokens_of(indices := chosen.tolist())
-        trajectories = [self.trajectories[index] for index in indices]
-        part = Batch(trajectories, self.world, self.tokens.map(lambda column: column[tokens]))
-        part.num_prompts = self.num_prompts
+        indices = chosen.tolist()
+        places = self.tokens_of(indices)
+        part = self._part(indices)
+        part.tokens = self.tokens.map(lambda column: column[places])
+        part.num_groups = self.num_groups
         return part
 
-    def by_segment(self) -> "Batch":
-        """Return the same tokens, with a response for each sequence that the model is run on."""
-        if not any(each.episode and each.episode.segments for each in self.trajectories):
-            return self
-        sequences = [part for each in self.trajectories for part in split(each)]
-        return Batch(sequences, self.world, self.tokens)
+    def _part(self, indices: list[int]) -> Self:
+        responses = [self._samples_by_response[index] for index in indices]
+        return type(self)(responses, [self.group_ids[index] for index in indices], self.world)
 
-    def with_columns(self, columns: Mapping[str, Tensor]) -> "Batch":
+    def by_sample(self) -> "Batch":
+        """Return the same tokens, with a response for each sample, as a loss sees them."""
+        if len(self.samples) == len(self):
+            return self
+        group_ids = []
+        for group, response in zip(self.group_ids, self._samples_by_response, strict=True):
+            group_ids += [group] * len(response)
+        batch = Batch([[sample] for sample in self.samples], group_ids, self.world)
+        batch.tokens = self.tokens
+        return batch
+
+    def with_columns(self, columns: Mapping[str, Tensor]) -> Self:
         """Return the same responses with more per-token tensors, which carry no gradient."""
-        tokens, expected = PerToken(**vars(self.tokens)), (len(self.responses.run),)
-        for name, column in columns.items():
-            if (column := torch.as_tensor(column)).shape != expected:
+        expected = (len(self.responses.run),)
+        batch = copy(self)
+        batch.tokens = copy(self.tokens)
+        for name, given in columns.items():
+            column = torch.as_tensor(given)
+            if column.shape[:1] != expected:
                 raise ValueError(
                     f"`{name}` has the shape {tuple(column.shape)}, not {expected} as this rank's "
                     "tokens do; `batch.responses.spread` turns values per response into that"
                 )
-            setattr(tokens, name, column.detach().cpu())
-        batch = Batch(self.trajectories, self.world, tokens)
-        batch.num_prompts = self.num_prompts
+            setattr(batch.tokens, name, column.detach().cpu())
         return batch
 
     def sum_per_response(self, values: Tensor) -> Tensor:
         """Add up a per-token tensor for each response of the whole batch. A collective."""
         return self.world.sum(self.responses.sum(values.double()))
 
+    def gather_on_rank0(self, columns: PerToken) -> PerToken:
+        """Return the columns of all ranks' tokens on rank 0, and none elsewhere. A collective."""
+        arrays = {name: column.numpy() for name, column in vars(columns).items()}
+        shares = self.world.gather_on_rank0((self.own, arrays))
+        if not shares:
+            return PerToken()
+        responses = Ragged(self.lengths)
+        whole = columns.map(lambda own: own.new_empty(len(responses.run), *own.shape[1:]))
+        for indices, arrays in shares:
+            places = responses.items_of(torch.tensor(indices, dtype=torch.int64))
+            for name, array in arrays.items():
+                getattr(whole, name)[places] = torch.from_numpy(array)
+        return whole
+
     def summarize(self, columns: Mapping[str, Tensor]) -> dict[str, Summary]:
         """Compute statistics of per-token tensors over all ranks. A collective."""
-        own = {
-            name: (
-                self.responses.sum(x.double())[self.own].tolist(),
-                x.min().item(),
-                x.max().item(),
-            )
-            for name, x in columns.items()
-            if len(x)
-        }
-        everyone, summaries = self.world.gather(own), {}
+        own = {}
+        for name, column in columns.items():
+            if len(column):
+                per_response = self.responses.sum(column.double())[self.own].tolist()
+                own[name] = per_response, column.min().item(), column.max().item()
+        everyone = self.world.gather(own)
+        count = int(self.lengths.sum())
+        summaries = {}
         for name in dict.fromkeys(name for each in everyone for name in each):
             sums, least, most = zip(*(each[name] for each in everyone if name in each), strict=True)
             total = float(np.sort(np.concatenate(sums)).sum())  # in an order that owners do not set
-            extremes = (math.nan,) * 2 if math.isnan(total) else (min(least), max(most))
-            summaries[name] = Summary(total, total / int(self.lengths.sum()), *map(float, extremes))
+            if math.isnan(total):
+                summaries[name] = Summary(math.nan, math.nan, math.nan, math.nan)
+            else:
+                summaries[name] = Summary(total, total / count, float(min(least)), float(max(most)))
         return summaries

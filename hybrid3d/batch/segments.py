@@ -1,47 +1,83 @@
-"""Splits the trajectory of an episode that rewrote its history into its sequences."""
+"""Splits a trajectory into its sequences: one, unless its agent rewrote the history."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from hybrid3d.batch.trajectory import Tokens, Trajectory
-from hybrid3d.data.prompts import Prompt
+from hybrid3d.batch.sample import Sample
+from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.turn import Tokens
 
 
-def split(whole: Trajectory, own_prompts: bool = False) -> list[Trajectory]:
-    """Return a trajectory for each segment. Their trained tokens are the whole's, in order.
+class SegmentTokens(NamedTuple):
+    """One sequence of a trajectory."""
 
-    Only the owner has a later segment's prompt. So its first token stands as the prompt, and the
-    rest as masked tokens, unless the owner asks for `own_prompts`.
-    """
-    if not (later := whole.episode.segments if whole.episode else ()):
-        return [whole]
+    prompt_ids: np.ndarray
+    tokens: Tokens
+    routing: np.ndarray | None = None
+
+
+class _Span(NamedTuple):
+    """Where a sequence lies among a trajectory's tokens. The first has its prompt before them."""
+
+    start: int
+    response_start: int
+    end: int
+    trained_length: int
+    first_id: int
+
+
+def _spans(whole: Trajectory) -> Iterator[_Span]:
+    later = whole.episode.segments if whole.episode else ()
     end = whole.length - sum(each.prompt_length + each.length for each in later)
-    trained = whole.trained_length - sum(each.trained_length for each in later)
-    parts = [_part(whole, whole.prompt, 0, end, trained)]
+    trained_length = whole.trained_length - sum(each.trained_length for each in later)
+    yield _Span(0, 0, end, trained_length, whole.prompt.ids[0])
     for segment in later:
-        begin, end = end, end + segment.prompt_length + segment.length
-        ids = np.array([segment.first_id], np.int32)
-        if own_prompts:
-            ids = whole.tokens.ids[begin : begin + segment.prompt_length]
-        prompt = whole.prompt._replace(ids=ids)
-        parts.append(_part(whole, prompt, begin + len(ids), end, segment.trained_length))
-    return parts
+        start = end
+        response_start = start + segment.prompt_length
+        end = response_start + segment.length
+        yield _Span(start, response_start, end, segment.trained_length, segment.first_id)
 
 
-def _part(whole: Trajectory, prompt: Prompt, start: int, end: int, trained: int) -> Trajectory:
-    """Return the trajectory whose response is `whole`'s tokens from `start` to `end`."""
-    tokens, routing = Tokens(*(array[start:end] for array in whole.tokens)), whole.routing
-    if routing is not None:
-        offset = len(whole.prompt.ids)
-        routing = routing[offset + start - len(prompt.ids) : offset + end - 1]
-    episode = whole.episode and whole.episode._replace(segments=())
-    return replace(
-        whole,
-        prompt=prompt,
-        tokens=tokens,
-        routing=routing,
-        episode=episode,
-        length=end - start,
-        trained_length=trained,
-    )
+def split(whole: Trajectory) -> list[SegmentTokens]:
+    """Return the prompt and the response of each sequence. Only the owner rank may call this."""
+    segments = []
+    for number, span in enumerate(_spans(whole)):
+        prompt_ids = whole.prompt.ids
+        if number > 0:
+            prompt_ids = whole.tokens.ids[span.start : span.response_start]
+        tokens = whole.tokens.between(span.response_start, span.end)
+        segments.append(SegmentTokens(prompt_ids, tokens))
+    return segments
+
+
+def samples_of(whole: Trajectory) -> list[Sample]:
+    """Return a sample for each sequence. Their outputs are the whole's trained tokens, in order.
+
+    Only the owner has a later sequence's prompt, so its first token alone is the prefix. Responses
+    that began under different weights share no prompt, as its expert routing may differ.
+    """
+    samples: list[Sample] = []
+    for span in _spans(whole):
+        prefix = whole.prompt.ids
+        start = span.start
+        if samples:
+            prefix = np.array([span.first_id], np.int32)
+            start += 1
+        routing = whole.routing
+        if routing is not None:
+            offset = len(whole.prompt.ids)
+            routing = routing[offset + start - len(prefix) : offset + span.end - 1]
+        sample = Sample(
+            prefix=prefix,
+            length=span.end - start,
+            num_outputs=span.trained_length,
+            owner=whole.owner,
+            prefix_key=(whole.group, whole.version),
+            ids=whole.tokens.ids[start : span.end],
+            mask=whole.tokens.mask[start : span.end],
+            routing=routing,
+        )
+        samples.append(sample)
+    return samples

@@ -1,37 +1,34 @@
-"""Defines `Trajectory`, the record of a response from generation to the loss and the dumps."""
+"""Defines `Trajectory`, the record of what generation has made of one prompt."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from enum import Enum
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid3d.batch.turn import NO_TOKENS, FinishReason, SamplingParams, Tokens, Turn
 from hybrid3d.data.prompts import Prompt
 
 
-class SamplingParams(NamedTuple):
-    """How one response is sampled."""
+class Status(Enum):
+    """How far generation has come with a trajectory."""
 
-    max_tokens: int
-    seed: int
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = -1
-    stop: tuple[str, ...] = ()  # The token that completes one of these is the last.
-    stop_token_ids: tuple[int, ...] = ()  # besides the model's own
+    PENDING = "pending"  # No replica has any of its work.
+    STARTED = "started"  # It must go on in the replica that has its tokens or runs its episode.
+    COMPLETED = "completed"
+    TRUNCATED = "truncated"  # A limit has ended it.
 
-
-class Tokens(NamedTuple):
-    """The arrays of a trajectory that have one item for each token after the prompt."""
-
-    ids: np.ndarray  # ends with the stop token, if one was sampled
-    mask: np.ndarray  # true for the tokens that were sampled, which alone are trained on
-    log_probs: np.ndarray  # vLLM's, after the temperature and before top-k and top-p
-    versions: np.ndarray  # how many steps were finished when the token was sampled
+    @classmethod
+    def of(cls, finish_reason: FinishReason | None, length: int) -> "Status":
+        """Return the status of a response of one turn."""
+        if finish_reason is None:
+            return cls.STARTED if length else cls.PENDING
+        return cls.TRUNCATED if finish_reason == "length" else cls.COMPLETED
 
 
-NO_TOKENS = Tokens(*(np.empty(0, kind) for kind in (np.int32, bool, np.float32, np.int32)))
+FINISH_REASONS: dict[Status, FinishReason] = {Status.COMPLETED: "stop", Status.TRUNCATED: "length"}
 
 
 class Progress(NamedTuple):
@@ -41,7 +38,7 @@ class Progress(NamedTuple):
     trained_length: int
     version: int
     last_version: int
-    finish_reason: Literal["stop", "length"] | None
+    status: Status
 
 
 class Segment(NamedTuple):
@@ -92,6 +89,7 @@ class Reward:
 
 
 UNSCORED = Reward(math.nan)
+SINGLE_TURN_COUNT = 2  # verl counts a prompt and one answer as this many turns.
 
 
 @dataclass(eq=False)
@@ -110,7 +108,7 @@ class Trajectory:
     trained_length: int = 0  # those among them that the mask keeps
     version: int = 0  # of the weights that sampled the first token
     last_version: int = 0  # the same for the last token
-    finish_reason: Literal["stop", "length"] | None = None  # None while it is unfinished
+    status: Status = Status.PENDING
     reward: Reward = UNSCORED
     greedy: "Trajectory | None" = None  # the greedy response to the prompt: ReMax's baseline
     sample: int = 0  # its number in its group
@@ -118,12 +116,9 @@ class Trajectory:
     advantage: float | None = None  # the mean over its trained tokens
 
     tokens: Tokens = NO_TOKENS
-    # The experts that generation chose, as [positions, expert layers, top k], for the prompt and
-    # all but the last token. -1 stands for a choice that is not known.
-    routing: np.ndarray | None = None
+    routing: np.ndarray | None = None  # as in `Turn`
     text: str | None = None
     extra_fields: Mapping[str, Any] | None = None  # an agent's, for the reward function
-    cached_tokens: int = 0  # of its prompt, when vLLM last started on it
 
     @property
     def progress(self) -> Progress:
@@ -134,23 +129,25 @@ class Trajectory:
         vars(self).update(progress._asdict())
 
     @property
-    def interrupted(self) -> bool:
-        """Whether generation has sampled some of the response's tokens but not finished it."""
-        return self.length > 0 and not self.finish_reason
+    def finished(self) -> bool:
+        return self.status in FINISH_REASONS
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Why it has ended, in the words of vLLM and of the dumps, or None if it has not."""
+        return FINISH_REASONS.get(self.status)
 
     @property
     def response_length(self) -> int:
         """Its length without the prompts of later segments."""
-        return (
-            self.length - sum(s.prompt_length for s in self.episode.segments)
-            if self.episode
-            else self.length
-        )
+        if not self.episode:
+            return self.length
+        return self.length - sum(each.prompt_length for each in self.episode.segments)
 
     @property
     def num_turns(self) -> int:
-        """The number of turns as verl counts them, in which a prompt and one answer make 2."""
-        return self.episode.num_turns if self.episode else 2
+        """The number of turns as verl counts them."""
+        return self.episode.num_turns if self.episode else SINGLE_TURN_COUNT
 
     @property
     def failed(self) -> bool:
@@ -180,21 +177,35 @@ class Trajectory:
         """Whether the trajectory has a finite score and a token to train on."""
         return math.isfinite(self.score + self.baseline) and self.trained_length > 0
 
-    def extend(self, tokens: Tokens) -> None:
-        """Append tokens, and update the lengths and the first and last weight versions."""
-        self.tokens = Tokens(*map(np.concatenate, zip(self.tokens, tokens, strict=True)))
-        self.length, self.trained_length = len(self.tokens.ids), int(self.tokens.mask.sum())
-        if self.length:
-            self.version, self.last_version = self.tokens.versions[[0, -1]].tolist()
+    @property
+    def has_own_score(self) -> bool:
+        """Whether it can be trained on, with a score that does not stand in for a failure."""
+        return self.trainable and self.has_true_score
 
-    def shares_prompt_with(self, other: "Trajectory") -> bool:
-        """Whether both are of one group, and no agent has given them different prompts."""
-        same = self.prompt is other.prompt or np.array_equal(self.prompt.ids, other.prompt.ids)
-        return self.group == other.group and same
+    def set_tokens(self, tokens: Tokens) -> None:
+        """Take these tokens, with their lengths and their first and last weight versions."""
+        self.tokens = tokens
+        self.length = len(tokens.ids)
+        self.trained_length = int(tokens.mask.sum())
+        if self.length:
+            self.version = int(tokens.versions[0])
+            self.last_version = int(tokens.versions[-1])
+
+    def as_turn(self) -> Turn:
+        """Return the request that generates the rest of a response of one turn."""
+        return Turn(self.prompt.ids, self.sampling, self.tokens, self.routing)
+
+    def take_turn(self, turn: Turn) -> None:
+        """Take what the engine has made of the request from `as_turn`, finished or not."""
+        self.set_tokens(turn.tokens)
+        self.routing = turn.routing
+        self.status = Status.of(turn.finish_reason, turn.length)
 
     def drop_tokens(self) -> None:
         """Free the tokens, expert routing and text, which only the owner rank needs to keep."""
-        self.tokens, self.routing, self.text = NO_TOKENS, None, None
+        self.tokens = NO_TOKENS
+        self.routing = None
+        self.text = None
 
 
 Group = list[Trajectory]  # all that is generated for one drawn prompt; a greedy response is last

@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from safetensors.torch import save_file
@@ -70,6 +70,7 @@ class Summary(BaseModel):
     origin: Origin | None = None
     inputs: dict[str, int] = {}  # checksums of the reward's code, the truths and the template
     timed: bool = False
+    state: dict[str, Any] = {}  # what a user's own loop keeps in `Session.state`
 
 
 def _key(region: Region) -> str:

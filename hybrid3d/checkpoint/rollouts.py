@@ -12,7 +12,8 @@ import torch
 from pydantic import BaseModel, NonNegativeInt
 from safetensors import safe_open
 
-from hybrid3d.batch.trajectory import Group, Progress, SamplingParams, Tokens, Trajectory
+from hybrid3d.batch.trajectory import Group, Progress, Status, Trajectory
+from hybrid3d.batch.turn import FinishReason, SamplingParams, Tokens
 from hybrid3d.checkpoint import format as checkpoint
 from hybrid3d.config import Config
 from hybrid3d.config.keys import full
@@ -28,11 +29,31 @@ KEPT_KEYS = full(
 ).split()
 
 
+class StoredProgress(NamedTuple):
+    """A saved trajectory's `Progress`, which is a list of these five values in the index."""
+
+    length: int
+    trained_length: int
+    version: int
+    last_version: int
+    finish_reason: FinishReason | None
+
+    @classmethod
+    def of(cls, each: Trajectory) -> "StoredProgress":
+        return cls(
+            each.length, each.trained_length, each.version, each.last_version, each.finish_reason
+        )
+
+    def restored(self) -> Progress:
+        status = Status.of(self.finish_reason, self.length)
+        return Progress(self.length, self.trained_length, self.version, self.last_version, status)
+
+
 class StoredTrajectory(BaseModel):
     """A saved trajectory's metadata. Any tokens are in the file that rank `owner` wrote."""
 
     sampling: SamplingParams
-    progress: Progress
+    progress: StoredProgress
     owner: NonNegativeInt
 
 
@@ -72,14 +93,16 @@ class Rollouts(NamedTuple):
     def _tensors(self, rank: int) -> Iterator[tuple[str, torch.Tensor]]:
         for number, group in enumerate(self.groups):
             for place, each in enumerate(group):
+                if each.owner != rank or not each.length:
+                    continue
                 arrays = each.tokens._asdict() | {"routing": each.routing}
-                for name, array in arrays.items() if each.length and each.owner == rank else ():
+                for name, array in arrays.items():
                     if array is not None:
                         yield f"{number}.{place}.{name}", torch.tensor(array)
 
 
 def as_saved(trajectory: Trajectory) -> Trajectory:
-    """Return a copy of a trajectory for a checkpoint. That of an episode is empty.
+    """Return a copy of a trajectory for a checkpoint. An agent's is saved without its tokens.
 
     An episode's state is in its agent's code, so a resumed run starts it again.
     """
@@ -102,7 +125,9 @@ def _describe(group: Group, prompt: int) -> StoredGroup:
         prompt_crc32=prompt_crc32(group[0].prompt),
         scored=group[0].scored,
         trajectories=[
-            StoredTrajectory(sampling=each.sampling, progress=each.progress, owner=each.owner)
+            StoredTrajectory(
+                sampling=each.sampling, progress=StoredProgress.of(each), owner=each.owner
+            )
             for each in group
         ],
     )

@@ -7,7 +7,7 @@ from typing import Any
 from hybrid3d.config.algorithms import FIXED_AGGREGATION, GROUP_ESTIMATORS, GRPO
 from hybrid3d.config.defaults import Rule, is_left_out, micro_batch_sizes, recomputes
 from hybrid3d.config.keys import KEYS, ROLE_KEYS, full, matches
-from hybrid3d.config.programs import Program
+from hybrid3d.config.programs import LOOP_KEYS, Program
 from hybrid3d.config.schema import Config
 
 SCALED = "seq-mean-token-sum-norm"  # the only aggregation that reads loss_scale_factor
@@ -254,9 +254,13 @@ INACTIVE: list[tuple[str, Rule, str]] = [
     ),
     ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
     (
-        "@rollout.val_kwargs.* data.val_* trainer.test_freq trainer.log_val_generations "
-        "trainer.validation_data_dir",
+        "@rollout.val_kwargs.* data.val_* trainer.log_val_generations trainer.validation_data_dir",
         lambda c: not c.data.val_files,
+        "data.val_files is empty",
+    ),
+    (
+        "trainer.test_freq",
+        lambda c: not (c.data.val_files or c.has_own_loop),  # which may validate on its own rows
         "data.val_files is empty",
     ),
     (
@@ -484,4 +488,7 @@ def why_inactive(key: str, config: Config, program: Program) -> str:
     if key in KEYS and attrgetter(key)(config) == KEYS[key].default:
         return ""
     reasons = (why for patterns, rule, why in INACTIVE if matches(key, patterns) and rule(config))
-    return program.why_unused(key) or next(reasons, "")
+    reason = program.why_unused(key) or next(reasons, "")
+    if not reason and program.has_own_loop and matches(key, LOOP_KEYS):
+        return "unless your program calls hybrid3d.run"
+    return reason

@@ -49,7 +49,10 @@ def _load(settings: Merged, notices: list[str] | None, program: Program) -> Conf
             reasons[key] = other_keys.why_no_effect(key, value)
     reasons |= {key: None for key in spelt if key not in given and not _exists(key)}
     unknown = [key for key, reason in reasons.items() if reason is None]
-    if program.generates and len(of_sft := [k for k in unknown if SFT.rename(k) in KEYS]) > 1:
+    if (
+        program.command == "train"
+        and len(of_sft := [k for k in unknown if SFT.rename(k) in KEYS]) > 1
+    ):
         raise InputError(f"{' and '.join(of_sft[:2])} are keys of `hybrid3d sft` and `plan --sft`")
     refusals.add_unknown(unknown, spelt)
     bad_values = Refusals()
@@ -131,7 +134,8 @@ def _build_for(program: Program, settings: dict[str, Any], refusals: Refusals) -
     config = _build(settings := {**program.defaults, **settings}, refusals)
     if not refusals and (fixed := program.settings(config)):
         config = _build({**settings, **fixed}, refusals)
-    config.fill("generates", program.generates)
+    config.fill("command", program.command)
+    config.fill("has_own_loop", program.has_own_loop)
     return config
 
 

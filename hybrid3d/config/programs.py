@@ -19,7 +19,8 @@ class Program(NamedTuple):
     settings: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # win over the user's
     defaults: Mapping[str, Any] = {}  # in place of the schema's
     rename: Callable[[str], str] = str  # from the program's own names for keys to the usual ones
-    generates: bool = True
+    command: str = "train"
+    has_own_loop: bool = False
 
 
 SFT_ONLY = (
@@ -28,17 +29,27 @@ SFT_ONLY = (
 )
 TRAINING = Program(lambda key: "only `hybrid3d sft` uses it" * matches(key, SFT_ONLY))
 
-# The keys that only the step and the loop of `hybrid3d train` read.
+# In a user's own program, these keys act only through `hybrid3d.run`.
+LOOP_KEYS = (
+    "trainer.val_before_train trainer.test_freq trainer.save_freq trainer.logger "
+    "trainer.keep_samples trainer.log_val_generations trainer.rollout_data_dir"
+)
+# Only the step of `hybrid3d train` reads these.
 TRAINER_KEYS = (
     "algorithm.gamma algorithm.lam algorithm.norm_adv_by_std_in_grpo algorithm.kl_* "
     "algorithm.gdpo_* @actor.tau_* "
     "algorithm.rollout_correction.* @actor.clip_ratio* @actor.entropy_coeff @actor.kl_loss_* "
     "@actor.policy_loss.* @actor.skip_zero_advantages critic.cliprange_value trainer.critic_warmup "
-    "trainer.val_before_train trainer.test_freq trainer.save_freq trainer.logger "
-    "trainer.keep_samples "
-    "trainer.log_val_generations trainer.rollout_data_dir distillation.distillation_loss.* "
+    "distillation.distillation_loss.* "
 ) + SFT_ONLY
-OWN_LOOP = Program(lambda key: "unless your loop reads session.config" * matches(key, TRAINER_KEYS))
+TOP_K_KEYS = "distillation.distillation_loss.loss_mode distillation.distillation_loss.topk"
+
+
+def _why_own_loop_ignores(key: str) -> str:
+    if matches(key, TRAINER_KEYS) and not matches(key, TOP_K_KEYS):
+        return "unless your loop reads session.config"
+    return ""
+
 
 SFT_KEYS = (
     "data.*_files data.train_batch_size data.val_batch_size data.*_max_samples data.shuffle "
@@ -77,8 +88,21 @@ SFT = Program(
     settings=_sft_settings,
     defaults=sft_keys.DEFAULTS,
     rename=sft_keys.renamed,
-    generates=False,
+    command="sft",
 )
+
+PROGRAMS = {program.command: program for program in (TRAINING, SFT)}
+
+
+def own_loop(command: str) -> Program:
+    """Return the `Program` of a user's loop that takes the keys of a `hybrid3d` command."""
+    if command not in PROGRAMS:
+        raise ValueError(f"command must be one of {', '.join(PROGRAMS)}, not {command!r}")
+    program = PROGRAMS[command]._replace(has_own_loop=True)
+    if command == "train":
+        return program._replace(why_unused=_why_own_loop_ignores)
+    return program
+
 
 EVALUATION_KEYS = (
     "data.val_* data.max_*_length data.filter_overlong_prompts data.truncation "

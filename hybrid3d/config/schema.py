@@ -950,9 +950,19 @@ class Config(Section):
     trainer: Trainer = section(Trainer)
 
     @cached_property
+    def command(self) -> str:
+        """The `hybrid3d` command whose models and rows the job has."""
+        return "train"
+
+    @cached_property
+    def has_own_loop(self) -> bool:
+        """Whether a user's program runs the job, which may then bring its own data."""
+        return False
+
+    @property
     def generates(self) -> bool:
-        """Whether the job samples its own responses, which only supervised fine-tuning does not."""
-        return True
+        """Whether the job samples its own responses, and so starts vLLM."""
+        return self.command == "train"
 
     @cached_property
     def spelt(self) -> dict[str, str]:

@@ -3,15 +3,21 @@
 import json
 import logging
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import Config
 from hybrid3d.data.conversations import load_conversations
 from hybrid3d.data.order import Order
-from hybrid3d.data.prompts import NO_AGENTS, Agents, Prompt, load_prompts
+from hybrid3d.data.prompts import (
+    NO_AGENTS,
+    Agents,
+    Prompt,
+    load_prompts,
+    parse_prompt,
+    tokenize_prompts,
+)
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.world import World
 
@@ -31,41 +37,79 @@ class PromptFeed:
         agents: Agents = NO_AGENTS,
     ) -> None:
         """Load the prompts on rank 0. If `trains` is false, only validation files are read."""
-        self._config, self._data, self._world = config, config.data, world
+        self._config = config
+        self._data = config.data
+        self._chat = chat
+        self._vocab_size = vocab_size
+        self._world = world
+        self._agents = agents
+        self._teacher_column = None
+        if len(config.distillation.teachers) > 1:
+            self._teacher_column = config.distillation.teacher_key
         self._train: list[Prompt] = []
         self._validation: list[Prompt] = []
         self.training_size, crc32, self.validation_size = world.broadcast_from_rank0(
-            lambda: self._load(chat, vocab_size, trains, agents)
+            lambda: self._load(trains)
         )
         if trains:
             self.order = Order(config, self.training_size, crc32)
 
-    def _load(
-        self, chat: ChatFormat, vocab_size: int, trains: bool, agents: Agents
-    ) -> tuple[int, int, int]:
+    def _load(self, trains: bool) -> tuple[int, int, int]:
         data = self._data
-        if trains and not data.train_files:
+        if trains and not data.train_files and not self._config.has_own_loop:
             raise InputError("data.train_files is required: one or more files of prompts")
-        common, distillation = (data, chat, vocab_size), self._config.distillation
-        column = distillation.teacher_key if len(distillation.teachers) > 1 else None
-        load: Callable[..., list[Prompt]] = load_conversations
-        if self._config.generates:
-            load = partial(load_prompts, agents=agents, teacher_key=column)
-        self._train = load(data.train_files * trains, data.train_max_samples, *common)
-        self._validation = load(data.val_files, data.val_max_samples, *common)
-        keys = [each.key for each in distillation.teachers.values()]
-        for prompt in (p for p in self._train if column and p.teacher_key not in keys):
-            raise InputError(
-                f"{prompt.where}: {column}={prompt.teacher_key!r:.200} is the key of no teacher; "
-                f"they have {', '.join(map(str, keys))}"
-            )
-        if agents.names and not any(prompt.agent for prompt in self._train + self._validation):
+        if trains:
+            self._train = self._read(data.train_files, data.train_max_samples)
+        self._validation = self._read(data.val_files, data.val_max_samples)
+        self._check_teachers(self._train)
+        rows = self._train + self._validation
+        if self._agents.names and rows and not any(prompt.agent for prompt in rows):
             log.warning(
                 "no row uses an agent, so the tools and loops have no effect; set "
                 "actor_rollout_ref.rollout.agent.default_agent_loop, to tool_agent for tools, or "
                 "add an agent_name column"
             )
         return len(self._train), _checksum(p.messages for p in self._train), len(self._validation)
+
+    def _read(self, files: list[str], max_samples: int) -> list[Prompt]:
+        common = files, max_samples, self._data, self._chat, self._vocab_size
+        if self._config.generates:
+            return load_prompts(*common, self._agents, self._teacher_column)
+        return load_conversations(*common)
+
+    def _check_teachers(self, prompts: list[Prompt]) -> None:
+        if not self._teacher_column:
+            return
+        keys = [each.key for each in self._config.distillation.teachers.values()]
+        for prompt in prompts:
+            if prompt.teacher_key not in keys:
+                raise InputError(
+                    f"{prompt.where}: {self._teacher_column}={prompt.teacher_key!r:.200} is the "
+                    f"key of no teacher; they have {', '.join(map(str, keys))}"
+                )
+
+    def as_prompts(self, given: Sequence[Prompt | dict[str, Any]]) -> list[Prompt]:
+        """Return the prompts that a program has given. A dict is read as a data file's row is."""
+        prompts = [each for each in given if isinstance(each, Prompt)]
+        if len(prompts) == len(given):
+            return prompts
+        return self._world.broadcast_from_rank0(lambda: self._read_given(given))
+
+    def _read_given(self, given: Sequence[Prompt | dict[str, Any]]) -> list[Prompt]:
+        prompts = []
+        for index, row in enumerate(given):
+            where = f"the given prompts, row {index + 1}"
+            if isinstance(row, dict):
+                row = parse_prompt(
+                    where, row, False, index, self._data, self._agents, self._teacher_column
+                )
+            elif not isinstance(row, Prompt):
+                raise InputError(f"{where}: expected an object with named columns")
+            prompts.append(row)
+        self._check_teachers(prompts)
+        return tokenize_prompts(
+            prompts, "the given prompts", self._data, self._chat, self._vocab_size, self._agents
+        )
 
     def checksums(self) -> dict[str, int]:
         """Return checksums of the parts of the rows that the data's position does not cover."""

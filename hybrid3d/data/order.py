@@ -40,19 +40,25 @@ class Order:
         self._replaces_groups = config.algorithm.filter_groups.enable or drops_stale
         self._size: int = getattr(config.data, self._size_key)
         self._drops_last = config.generates
-        if rows < self._size and self._drops_last:
+        if config.has_own_loop and not config.data.train_files:
+            if not config.trainer.total_training_steps:
+                raise InputError("without data.train_files, set trainer.total_training_steps")
+        elif rows < self._size and self._drops_last:
             raise InputError(
                 f"data.{self._size_key}={self._size} is more than the {rows} prompts "
                 "of data.train_files"
             )
-        if not rows:
+        elif not rows:
             raise InputError("data.train_files has no rows")
         start = Position(epoch=0, drawn=0, rows=rows, crc32=crc32, batch_size=self._size)
         self._begin_epoch(start, 0)
 
     @property
     def total_steps(self) -> int:
-        trainer, at = self._config.trainer, self.position
+        trainer = self._config.trainer
+        at = self.position
+        if not at.rows:  # A user's own loop brings its data.
+            return trainer.total_training_steps or 0
         steps = at.step_offset + trainer.total_epochs * self._batches_in(at.rows)
         return min(steps, trainer.total_training_steps or steps)
 

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -172,6 +173,22 @@ def read_prompts(
     return [prompts[i] for i in (order[:max_samples] if config.shuffle else range(max_samples))]
 
 
+def parse_prompt(
+    where: str,
+    row: dict[str, Any],
+    parquet: bool,
+    index: int,
+    config: Data,
+    agents: Agents,
+    teacher_key: str | None,
+) -> Prompt:
+    """Return a row as a prompt that has yet to be tokenized."""
+    prompt = _parse(where, row, config, parquet, index, agents)
+    if teacher_key:
+        return prompt._replace(teacher_key=str(row.get(teacher_key)))
+    return prompt
+
+
 def load_prompts(
     files: list[str],
     max_samples: int,
@@ -182,13 +199,22 @@ def load_prompts(
     teacher_key: str | None = None,
 ) -> list[Prompt]:
     """Read, template and tokenize the files' rows, or `max_samples` of them."""
-
-    def parse(where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt:
-        prompt = _parse(where, row, config, parquet, index, agents)
-        return prompt._replace(teacher_key=str(row.get(teacher_key))) if teacher_key else prompt
-
+    parse = partial(parse_prompt, config=config, agents=agents, teacher_key=teacher_key)
     prompts = read_prompts(files, max_samples, config, parse)
-    limit, kept = config.max_prompt_length, []
+    return tokenize_prompts(prompts, ", ".join(files), config, chat, vocab_size, agents)
+
+
+def tokenize_prompts(
+    prompts: list[Prompt],
+    source: str,
+    config: Data,
+    chat: ChatFormat,
+    vocab_size: int,
+    agents: Agents,
+) -> list[Prompt]:
+    """Return the prompts with their ids, cut or left out as the config says."""
+    limit = config.max_prompt_length
+    kept = []
     cut = None if config.filter_overlong_prompts else TRUNCATIONS.get(config.truncation)
     with progress.phase("tokenizing", "rows", len(prompts)) as shown:
         for prompt, ids in shown.counting(_tokenized(prompts, chat, agents, limit)):
@@ -212,7 +238,7 @@ def load_prompts(
     dropped = len(prompts) - len(kept)
     note = f"{dropped} of {len(prompts)} prompts are over data.max_prompt_length={limit}"
     if dropped and not kept:
-        raise InputError(f"{', '.join(files)}: {note}")
+        raise InputError(f"{source}: {note}")
     if dropped:
-        log.warning(f"{', '.join(files)}: {note}, and are left out")
+        log.warning(f"{source}: {note}, and are left out")
     return kept

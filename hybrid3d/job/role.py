@@ -37,7 +37,7 @@ class AdapterInit(NamedTuple):
 
 
 class TopK(NamedTuple):
-    """Asks a teacher for its `k` likeliest tokens, among the first `vocab_size` ids."""
+    """Asks a model for its `k` likeliest tokens, among the first `vocab_size` ids."""
 
     k: int = 0
     vocab_size: int = 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid3d.batch.segments import split
+from hybrid3d.batch.segments import SegmentTokens, split
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.errors import StepError
 from hybrid3d.masking import mask_data
@@ -37,27 +37,33 @@ def _lines(
 ) -> str:
     """Return a response's line. An episode has one for each of its segments."""
     if not (episode := trajectory.episode):
-        return _line(trajectory, step, decode, {})
-    lines, shared = [], {"episode": f"{step}-{place}", "failure": episode.failure}
-    for number, each in enumerate(split(trajectory, own_prompts=True)):
+        return _line(trajectory, split(trajectory)[0], step, decode, {})
+    lines = []
+    shared = {"episode": f"{step}-{place}", "failure": episode.failure}
+    for number, each in enumerate(split(trajectory)):
         own = {
             "segment": number,
-            "turns": turns_of(each, decode),
+            "turns": turns_of(each.tokens, decode),
             "output": decode(each.tokens.ids),
         }
-        lines.append(_line(each, step, decode, shared | own))
+        lines.append(_line(trajectory, each, step, decode, shared | own))
     return "".join(lines)
 
 
 def _line(
-    trajectory: Trajectory, step: int, decode: Callable[[np.ndarray], str], more: dict[str, Any]
+    trajectory: Trajectory,
+    sequence: SegmentTokens,
+    step: int,
+    decode: Callable[[np.ndarray], str],
+    more: dict[str, Any],
 ) -> str:
-    prompt, tokens = trajectory.prompt, trajectory.tokens
+    prompt = trajectory.prompt
+    tokens = sequence.tokens
     log_probs = tokens.log_probs.tolist()
     record = _safe(
         {
             "score": trajectory.score,
-            "input": decode(prompt.ids),
+            "input": decode(sequence.prompt_ids),
             "output": trajectory.text,
             "gts": prompt.ground_truth,
             "step": step,
@@ -70,7 +76,7 @@ def _line(
             **more,
         }
     ) | {
-        "prompt_ids": prompt.ids.tolist(),
+        "prompt_ids": sequence.prompt_ids.tolist(),
         "response_ids": tokens.ids.tolist(),
         "response_mask": tokens.mask.astype(int).tolist(),
         "rollout_log_probs": log_probs

@@ -8,6 +8,7 @@ import numpy as np
 
 from hybrid3d.batch.segments import split
 from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.turn import Tokens
 
 EVENTS = [
     "tool_calls",
@@ -46,9 +47,10 @@ def episode_metrics(trajectories: Sequence[Trajectory], validation: bool) -> dic
     return metrics
 
 
-def turns_of(sequence: Trajectory, decode: Callable[[np.ndarray], str]) -> list[dict[str, str]]:
+def turns_of(tokens: Tokens, decode: Callable[[np.ndarray], str]) -> list[dict[str, str]]:
     """Return the text of each run of sampled tokens, and of each run between those."""
-    ids, mask = sequence.tokens.ids, sequence.tokens.mask
+    ids = tokens.ids
+    mask = tokens.mask
     starts = np.flatnonzero(np.diff(mask, prepend=~mask[:1]))
     return [
         {"role": "assistant" if mask[start] else "environment", "content": decode(run)}
@@ -61,7 +63,10 @@ def transcript(trajectory: Trajectory, decode: Callable[[np.ndarray], str]) -> s
     if not trajectory.episode:
         return trajectory.text or ""
     lines = []
-    for number, sequence in enumerate(split(trajectory, own_prompts=True)):
-        lines += [f"[new history]\n{decode(sequence.prompt.ids)}"] * (number > 0)
-        lines += [f"[{turn['role']}]\n{turn['content']}" for turn in turns_of(sequence, decode)]
+    for number, sequence in enumerate(split(trajectory)):
+        if number > 0:
+            lines.append(f"[new history]\n{decode(sequence.prompt_ids)}")
+        lines += [
+            f"[{turn['role']}]\n{turn['content']}" for turn in turns_of(sequence.tokens, decode)
+        ]
     return "\n".join(lines)

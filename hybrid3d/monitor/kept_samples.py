@@ -150,9 +150,9 @@ def _response(trajectory: Trajectory, decode: Decode) -> Response:
 def _turns(trajectory: Trajectory, decode: Decode) -> list[dict[str, str]]:
     if not trajectory.episode:
         return [{"role": "assistant", "content": trajectory.text or decode(trajectory.tokens.ids)}]
-    first, *later = split(trajectory, own_prompts=True)
-    turns = turns_of(first, decode)
+    first, *later = split(trajectory)
+    turns = turns_of(first.tokens, decode)
     for segment in later:
-        turns.append({"role": "history", "content": decode(segment.prompt.ids)})
-        turns += turns_of(segment, decode)
+        turns.append({"role": "history", "content": decode(segment.prompt_ids)})
+        turns += turns_of(segment.tokens, decode)
     return turns

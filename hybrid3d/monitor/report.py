@@ -109,7 +109,7 @@ class Report:
             file.seek(self._row_start)  # written over, so that no moment is without the line
             file.write(json.dumps(without_nan(self._row)).encode() + b"\n")
             file.truncate()
-        if "timing_s/step" in metrics:
+        if "train/num_gen_batches" in metrics:  # The advice is about generation.
             for text in self._advice.after_step(metrics):
                 log.warning(text)
 

@@ -1,20 +1,17 @@
 """The critic's part in a PPO step."""
 
-from torch import Tensor
-
+from hybrid3d import Session, Terms
 from hybrid3d.batch.batch import Batch, PerToken
-from hybrid3d.batch.ragged import Ragged
 from hybrid3d.ppo.losses import value_loss
-from hybrid3d.training.learner import Learner, Metrics, Terms
 
 
-def update_critic(learner: Learner, batch: Batch, step: int, clip: float) -> Metrics:
+def update_critic(session: Session, batch: Batch, clip: float) -> dict[str, float]:
     """Fit the critic's values to the batch's returns, with PPO's clipped loss. A collective."""
 
-    def objective(outputs: Tensor, tokens: PerToken, _: Ragged) -> Terms:
-        terms, means = value_loss(outputs[0], tokens.values, tokens.returns, clip)
-        loss = tokens.weights * terms
-        return Terms(loss, {"vf_loss": loss}, means | {"vpred_mean": outputs[0]})
+    def clipped_value_loss(x: PerToken) -> Terms:
+        terms, logged = value_loss(x.values, x.old_values, x.returns, clip)
+        loss = x.weights * terms
+        means = {f"critic/{name}": values for name, values in logged.items()}
+        return Terms(loss, {"critic/vf_loss": loss}, means | {"critic/vpred_mean": x.values})
 
-    mini_batches = (learner.weighted(batch, each) for each in learner.mini_batches(batch, step))
-    return learner.train(mini_batches, objective)
+    return session.update_critic(batch, clipped_value_loss, old_values=batch.tokens.values)

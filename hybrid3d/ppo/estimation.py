@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid3d.batch.batch import Batch
+from hybrid3d.batch.generated import GeneratedBatch
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.config.schema import Algorithm
 from hybrid3d.errors import StepError, describe_exception
@@ -25,7 +25,7 @@ COLUMNS = [
 ]
 
 
-def reward_components(batch: Batch) -> dict[str, Tensor]:
+def reward_components(batch: GeneratedBatch) -> dict[str, Tensor]:
     """Return each number that the reward has, per response. It is NaN where a response lacks it."""
     rewards = (each.reward for each in batch.trajectories)
     rows = [numbers({"score": each.score, **each.details, **each.parts}) for each in rewards]
@@ -35,7 +35,9 @@ def reward_components(batch: Batch) -> dict[str, Tensor]:
     }
 
 
-def _checked(components: Mapping[str, Tensor], batch: Batch, keys: list[str]) -> dict[str, Tensor]:
+def _checked(
+    components: Mapping[str, Tensor], batch: GeneratedBatch, keys: list[str]
+) -> dict[str, Tensor]:
     """Return GDPO's components, with 0 where a timeout or a failure has been scored 0."""
     stand_ins = torch.tensor([not each.has_true_score for each in batch.trajectories])
     missing = torch.full_like(batch.scores, math.nan)
@@ -49,13 +51,14 @@ def _checked(components: Mapping[str, Tensor], batch: Batch, keys: list[str]) ->
     return found
 
 
-def add_rewards(batch: Batch, config: Algorithm, kl_coefficient: float) -> float | None:
+def add_rewards(batch: GeneratedBatch, config: Algorithm, kl_coefficient: float) -> float | None:
     """Set `batch.tokens.rewards`: each score on its response's last token, less any KL penalty.
 
     Returns the KL averaged over each response's tokens and then over the responses, or None if
     there is no penalty. A collective.
     """
-    tokens, responses = batch.tokens, batch.responses
+    tokens = batch.tokens
+    responses = batch.responses
     tokens.rewards = torch.where(responses.is_last(), responses.spread(batch.scores), 0)
     if not config.use_kl_in_reward:
         return None
@@ -64,9 +67,10 @@ def add_rewards(batch: Batch, config: Algorithm, kl_coefficient: float) -> float
     return (batch.sum_per_response(kl) / batch.lengths).mean().item()
 
 
-def add_advantages(batch: Batch, estimator: Estimator, config: Algorithm) -> None:
+def add_advantages(batch: GeneratedBatch, estimator: Estimator, config: Algorithm) -> None:
     """Compute per-token `advantages` and `returns` and add them to the batch. A collective."""
-    tokens, is_custom = batch.tokens, estimator not in ESTIMATORS.values()
+    tokens = batch.tokens
+    is_custom = estimator not in ESTIMATORS.values()
     wanted = COLUMNS if is_custom or estimator is optimal_token_baseline else ["values"]
     columns = {name: getattr(tokens, name).double() for name in wanted if hasattr(tokens, name)}
     own = Outcomes(
@@ -84,14 +88,15 @@ def add_advantages(batch: Batch, estimator: Estimator, config: Algorithm) -> Non
         advantages, returns = _on_the_whole_step(batch, own, estimator, config)
     else:
         advantages, returns = estimator(own, config)
-    tokens.advantages, tokens.returns = advantages.float(), returns.float()
+    tokens.advantages = advantages.float()
+    tokens.returns = returns.float()
     means = batch.sum_per_response(tokens.advantages) / batch.lengths
     for trajectory, mean in zip(batch.trajectories, means.tolist(), strict=True):
         trajectory.advantage = mean
 
 
 def _on_the_whole_step(
-    batch: Batch, own: Outcomes, estimator: Estimator, config: Algorithm
+    batch: GeneratedBatch, own: Outcomes, estimator: Estimator, config: Algorithm
 ) -> Tensor:
     """Run a custom advantage estimator on rank 0, with the tokens of all ranks.
 

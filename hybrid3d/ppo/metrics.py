@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from itertools import groupby
 from statistics import fmean
 
-from hybrid3d.batch.batch import Batch, Summary
+from hybrid3d.batch.agreement import log_prob_gaps
+from hybrid3d.batch.batch import Summary
+from hybrid3d.batch.generated import GeneratedBatch
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.config import Config
 from hybrid3d.monitor.episodes import episode_metrics
 from hybrid3d.monitor.validation import numbers
 from hybrid3d.ppo.correction import importance_ratios
-from hybrid3d.training.agreement import log_prob_gaps
-from hybrid3d.training.learner import Metrics
+
+Metrics = dict[str, float]
 
 
 def _range(name: str, values: Summary | Sequence[float]) -> Metrics:
@@ -55,7 +57,7 @@ def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) 
     }
 
 
-def reward_metrics(batch: Batch) -> Metrics:
+def reward_metrics(batch: GeneratedBatch) -> Metrics:
     """Return statistics of the batch's scores, advantages, returns and values. A collective."""
     tokens = batch.tokens
     columns = {"advantages": tokens.advantages, "returns": tokens.returns}
@@ -93,7 +95,7 @@ def staleness_metrics(trajectories: list[Trajectory], version: int) -> Metrics:
     return metrics
 
 
-def agreement_metrics(batch: Batch, version: int, config: Config) -> Metrics:
+def agreement_metrics(batch: GeneratedBatch, version: int, config: Config) -> Metrics:
     """Return metrics of how far vLLM's log-probs are from the trainer's. A collective.
 
     Every response in `batch` must have both.

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hybrid3d.batch.batch import Batch
-from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
+from hybrid3d.batch.sample import Sample
+from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import Message
 from hybrid3d.chat.reading import THINK
@@ -60,7 +62,8 @@ class RewardModel:
     """Scores responses with a sequence-classification model."""
 
     def __init__(self, engine: "MegatronEngine", chat: ChatFormat, max_length: int | None) -> None:
-        self._engine, self._chat = engine, chat
+        self._engine = engine
+        self._chat = chat
         self._max_length = max_length or engine.role.model.max_positions
         self._pad_id = engine.role.model.text_config.get("pad_token_id")
 
@@ -72,21 +75,16 @@ class RewardModel:
             for index, each in enumerate(trajectories)
             if each.owner == world.rank
         }
-        shares = world.gather({index: (int(ids[0]), len(ids)) for index, ids in chats.items()})
-        facts = {index: pair for share in shares for index, pair in share.items()}
-        inputs = []
+        # Every rank needs a sample's prefix, so that is only the chat's first token.
+        own = {index: Sample.at_end(ids).with_prefix_of(1) for index, ids in chats.items()}
+        shares = world.gather({index: (each.prefix, each.length) for index, each in own.items()})
+        sizes = {index: size for share in shares for index, size in share.items()}
+        responses = []
         for index, each in enumerate(trajectories):
-            # A chat's first token stands as the prompt. The rest is followed by one more token,
-            # whose output comes from the chat's last position, and is the only one computed.
-            first, length = facts[index]
-            prompt = each.prompt._replace(ids=np.array([first], np.int32))
-            inputs.append(
-                Trajectory(prompt, index, owner=each.owner, length=length, trained_length=1)
-            )
-            if index in chats:
-                ids, mask = np.append(chats[index][1:], 0), np.arange(length) == length - 1
-                inputs[-1].tokens = NO_TOKENS._replace(ids=ids, mask=mask)
-        batch = Batch(inputs, world)
+            prefix, length = sizes[index]
+            sample = own.get(index) or Sample(prefix, length, num_outputs=1)
+            responses.append([replace(sample, owner=each.owner, prefix_key=index)])
+        batch = Batch(responses, list(range(len(responses))), world)
         return batch.sum_per_response(self._engine.forward(batch)[0]).tolist()
 
     def _encode(self, response: Trajectory) -> np.ndarray:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from hybrid3d import progress
 from hybrid3d.batch.trajectory import Reward, Trajectory
 from hybrid3d.config import Config
-from hybrid3d.data.prompts import AGENT_FUNCTION
+from hybrid3d.data.prompts import AGENT_FUNCTION, Prompt
 from hybrid3d.errors import RunError, StepError
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.calls import RewardError
@@ -28,13 +28,10 @@ POLICIES = {"skip": "left out of training", "zero": "scored 0"}
 
 
 def reward_arguments(
-    config: Config, trajectory: Trajectory, text: str | None, extra_fields: Any
+    config: Config, prompt: Prompt, num_turns: int, text: str | None, extra_fields: Any
 ) -> tuple[Any, ...]:
     """Return the data source, the text, the ground truth and the extra info of a response."""
-    prompt, added = (
-        trajectory.prompt,
-        {"num_turns": trajectory.num_turns, "rollout_reward_scores": {}},
-    )
+    added = {"num_turns": num_turns, "rollout_reward_scores": {}}
     extra = added | prompt.extra_info | dict(extra_fields or {})  # as verl adds them
     if config.reward.reward_manager.name == "gdpo":
         extra["experiment_name"] = config.trainer.experiment_name
@@ -107,7 +104,9 @@ class Scorer:
         self._read(trajectories)
         if self._has_rule and not self._pool.batch_form:
             for each in filter(_needs_scoring, trajectories):
-                arguments = self._arguments(each, each.text, each.extra_fields)
+                arguments = self._arguments(
+                    each.prompt, each.num_turns, each.text, each.extra_fields
+                )
                 self._calls[each] = self._pool.submit(each.prompt.where, *arguments)
 
     def finish(self, trajectories: Sequence[Trajectory]) -> None:
@@ -208,7 +207,10 @@ class Scorer:
         shares = self._world.gather_on_rank0({i: (t.text, t.extra_fields) for i, t in own.items()})
         if not (texts := {index: text for share in shares for index, text in share.items()}):
             return {}
-        rows = (self._arguments(each, *texts[index]) for index, each in enumerate(trajectories))
+        rows = (
+            self._arguments(each.prompt, each.num_turns, *texts[index])
+            for index, each in enumerate(trajectories)
+        )
         call = self._pool.submit("a batch", *map(list, zip(*rows, strict=True)))
         with progress.awaiting([call], "calls"):
             return dict(enumerate(self._wait(call, len(trajectories))))

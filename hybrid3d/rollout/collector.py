@@ -6,7 +6,8 @@ from math import inf
 
 import numpy as np
 
-from hybrid3d.batch.trajectory import Group, SamplingParams, Trajectory
+from hybrid3d.batch.trajectory import Group, Status, Trajectory
+from hybrid3d.batch.turn import SamplingParams
 from hybrid3d.config import Config
 from hybrid3d.config.schema import Sampling
 from hybrid3d.data.prompts import Prompt
@@ -30,14 +31,18 @@ class Collector:
     def __init__(
         self, config: Config, replicas: Replicas, scorer: Scorer, prompts_per_epoch: int
     ) -> None:
-        self._config, self.replicas, self._scorer = config, replicas, scorer
+        self._config = config
+        self.replicas = replicas
+        self._scorer = scorer
         self._schedule = schedule_of(config)
         self._watch = FilterWatch(config, prompts_per_epoch)
         # Groups that are drawn and not yet trained on. Only partial rollouts keep any for long.
         self.pending: list[Group] = []
-        self._version, self._draws = -1, 0  # batches of prompts, under that version
+        self._version = -1
+        self._draws = 0  # batches of prompts, under that version
         self._longest: dict[str, int] = {}  # the last group's longest response, by file and row
-        self.rounds = self.dropped = 0  # in the last step: switches, and groups that were too stale
+        self.rounds = 0  # of generation, in the last step
+        self.dropped = 0  # groups that were too stale, in the last step
 
     def collect(
         self, draw: Callable[[], list[Prompt]], version: int, between_rounds: Callable[[], None]
@@ -48,10 +53,12 @@ class Collector:
         DAPO's filter, if that is on. The oldest such groups are returned. `between_rounds` may
         raise on all ranks, to abandon the step.
         """
-        filtering, wanted = self._config.algorithm.filter_groups, self._config.data.train_batch_size
+        filtering = self._config.algorithm.filter_groups
+        wanted = self._config.data.train_batch_size
         self.dropped = self._drop_stale(version)
         for rounds in count(1):
-            self.rounds, kept = rounds, sum(map(_is_scored, self.pending))
+            self.rounds = rounds
+            kept = sum(map(_is_scored, self.pending))
             if kept < wanted:  # else new groups would only grow stale behind the spare ones
                 self._top_up(draw, version)
             running = self._unscored()[: self._schedule.in_flight]
@@ -80,12 +87,14 @@ class Collector:
     def generate(self, prompts: Sequence[Prompt], version: int) -> list[Trajectory]:
         """Sample `rollout.n` responses to each prompt, with new random numbers in each call."""
         groups = self.new_groups(prompts, version)
+        self.rounds = 1
         self._run(groups, self._config.rollout.temperature, version)
         return self._responses(groups)
 
     def validate(self, batches: Iterable[list[Prompt]], version: int) -> list[Trajectory]:
         """Sample and score held-out prompts, with the same random numbers in every validation."""
-        sampling, groups = self._config.rollout.val_kwargs, []
+        sampling = self._config.rollout.val_kwargs
+        groups = []
         if not sampling.do_sample:
             sampling = sampling.model_copy(update={"temperature": 0.0})
         for number, prompts in enumerate(batches):
@@ -99,7 +108,10 @@ class Collector:
 
     def new_groups(self, prompts: Sequence[Prompt], version: int) -> list[Group]:
         """Return a group of empty training trajectories per prompt, with new seeds each call."""
-        self._version, self._draws = version, self._draws * (version == self._version) + 1
+        if version != self._version:
+            self._version = version
+            self._draws = 0
+        self._draws += 1
         greedy_too = self._config.algorithm.adv_estimator == "remax"
         stream = [TRAINING, version + 1, self._draws]
         return self._seeded_groups(prompts, self._config.rollout, stream, greedy_too)
@@ -125,7 +137,8 @@ class Collector:
         groups = [*filter(_is_scored, self.pending), *running]
         groups.sort(key=lambda group: -_lag(group, version))
         due = self._schedule.count_due([_lag(group, version) for group in groups])
-        wanted = self._schedule.per_round * needs_more - sum(map(_is_whole, running))
+        wanted = self._schedule.per_round if needs_more else 0
+        wanted -= sum(map(_is_whole, running))
         unfinished = [number for number, group in enumerate(groups) if not _is_whole(group)]
         quota = Quota(wanted, {number for number in unfinished if number < due})
         if wanted <= 0 and not quota.due:
@@ -144,10 +157,11 @@ class Collector:
         queued = not quota and sum(map(len, groups)) > self.replicas.places
         if queued:
             groups = sorted(groups, key=lambda g: -self._longest.get(g[0].prompt.where, inf))
-        unfinished = [each for each in _numbered(groups) if not each.finish_reason]
+        unfinished = [each for each in _numbered(groups) if not each.finished]
         self.replicas.run(unfinished, temperature, version, self._scorer.begin, quota)
-        for group in groups if queued else ():
-            self._longest[group[0].prompt.where] = max(each.length for each in group)
+        if queued:
+            for group in groups:
+                self._longest[group[0].prompt.where] = max(each.length for each in group)
 
     def _filter(self, metric: str) -> None:
         """Score the finished groups, and drop those whose responses are all equal in `metric`."""
@@ -181,10 +195,13 @@ class Collector:
 
         A seed derives from the run's seed, the integers in `stream` and the trajectory's index.
         """
-        temperatures = [sampling.temperature] * sampling.n + [0.0] * greedy_too
+        temperatures = [sampling.temperature] * sampling.n
+        if greedy_too:
+            temperatures.append(0.0)
         entropy = np.random.SeedSequence([self._config.rollout.seed, *stream])
         states = entropy.generate_state(len(prompts) * len(temperatures), np.uint64)
-        seeds, most = iter((states >> np.uint64(1)).tolist()), self._config.data.max_response_length
+        seeds = iter((states >> np.uint64(1)).tolist())
+        most = self._config.data.max_response_length
         stops = tuple(self._config.rollout.stop), tuple(self._config.rollout.stop_token_ids)
         groups: list[Group] = [[] for _ in prompts]
         for number, prompt in enumerate(prompts):
@@ -208,7 +225,7 @@ class Collector:
 
 
 def _is_whole(group: Group) -> bool:
-    return all(each.finish_reason for each in group)
+    return all(each.finished for each in group)
 
 
 def _is_scored(group: Group) -> bool:
@@ -218,7 +235,8 @@ def _is_scored(group: Group) -> bool:
 
 def _lag(group: Group, version: int) -> int:
     """Count the steps that have finished since the group's first token was sampled."""
-    return version - min((each.version for each in group if each.length), default=version)
+    begun = (each for each in group if each.length or each.status is Status.STARTED)
+    return version - min((each.version for each in begun), default=version)
 
 
 def _numbered(groups: list[Group]) -> list[Trajectory]:

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from hybrid3d.agents.runner import Ended, Runner, Turn
-from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.agents.runner import Ended, Runner, TurnRequest
+from hybrid3d.batch.trajectory import Status, Trajectory
+from hybrid3d.batch.turn import Turn
 
 if TYPE_CHECKING:
     from hybrid3d.rollout.vllm.engine import Engine
 
 IDLE_WAIT_S = 0.05  # for an episode, before the replica looks at the job's counters again
 RESULT_FIELDS = "prompt", "progress", "episode", "tokens", "routing", "text", "extra_fields"
+
+News = list[
+    tuple[int, Turn | None]
+]  # Each has an episode's index, and its new turn unless it ended.
 
 
 class Episodes:
@@ -21,90 +26,92 @@ class Episodes:
     """
 
     def __init__(self, runner: Runner | None, engine: "Engine", ranks: Sequence[int]) -> None:
-        self._runner, self._engine, self._ranks = runner, engine, ranks
-        self._turns: dict[Trajectory, list[Trajectory]] = {}  # the unfinished ones, by episode
-        self._episode_of: dict[Trajectory, Trajectory] = {}
-        self._requests: dict[Trajectory, Turn] = {}  # on the first rank, by turn
-        self._held: list[Turn | Ended] = []  # of episodes that are not running now
+        self._runner = runner
+        self._engine = engine
+        self._ranks = ranks
+        self._turns: dict[Trajectory, list[Turn]] = {}  # the unfinished ones, by episode
+        self._episode_of: dict[Turn, Trajectory] = {}
+        self._requests: dict[Turn, TurnRequest] = {}  # on the first rank
+        self._held: list[TurnRequest | Ended] = []  # of episodes that are not running now
         self.running: dict[Trajectory, int] = {}  # in this switch, with their indices in it
 
-    def start(self, slot: Trajectory, index: int, version: int) -> None:
+    def start(self, episode: Trajectory, index: int, version: int) -> None:
         """Start an episode, or go on with one that an earlier switch interrupted."""
-        self.running[slot] = index
-        if slot not in self._turns:
-            self._turns[slot] = []
-            # Its tokens come at its end. Until then it counts as begun under these weights.
-            slot.length, slot.version, slot.last_version = 1, version, version
+        self.running[episode] = index
+        if episode not in self._turns:
+            self._turns[episode] = []
+            episode.status = Status.STARTED  # Its tokens come only at its end.
+            episode.version = version
+            episode.last_version = version
             if self._runner:
-                self._runner.start(slot, f"{version}-{slot.group}")
-        for turn in self._turns[slot]:
+                self._runner.start(episode, f"{version}-{episode.group}")
+        for turn in self._turns[episode]:
             self._engine.submit(turn)
 
-    def cancel(self, slot: Trajectory) -> None:
+    def cancel(self, episode: Trajectory) -> None:
         """Forget an episode, if this replica has it. Its turns must not be in the engine."""
-        for turn in self._turns.pop(slot, []):
+        for turn in self._turns.pop(episode, []):
             del self._episode_of[turn]
             self._requests.pop(turn, None)
-        self._held = [event for event in self._held if event.slot is not slot]
+        self._held = [event for event in self._held if event.slot is not episode]
         if self._runner:
-            self._runner.cancel(slot)
+            self._runner.cancel(episode)
 
     def count_waiting(self) -> int:
         """Count the running episodes that have no turn in the engine. Any thread may call this."""
-        return sum(not self._turns.get(slot) for slot in list(self.running))
+        return sum(not self._turns.get(episode) for episode in list(self.running))
 
-    def advance(
-        self, ended: list[Trajectory], slots: Sequence[Trajectory], busy: bool
-    ) -> list[Trajectory]:
-        """Hand finished turns back to their episodes, and submit the turns that are asked for.
+    def hand_back(self, turn: Turn) -> None:
+        """Give a turn that the engine has finished to the episode that asked for it."""
+        self._turns[self._episode_of.pop(turn)].remove(turn)
+        if request := self._requests.pop(turn, None):
+            request.sampled.set_result(None)
 
-        `ended` is what the engine has just finished, and `slots` are this switch's trajectories.
-        Returns those of them that are now finished, whether episodes or single responses. If
-        the engine is not `busy`, this waits briefly for news of an episode.
+    def advance(self, trajectories: Sequence[Trajectory], busy: bool) -> list[Trajectory]:
+        """Submit the turns that episodes ask for, and return the episodes that have finished.
+
+        `trajectories` are this switch's. If the engine is not `busy`, this waits briefly for news.
         """
-        finished = [each for each in ended if each not in self._episode_of]
-        for sampled in (each for each in ended if each in self._episode_of):
-            self._turns[self._episode_of.pop(sampled)].remove(sampled)
-            if request := self._requests.pop(sampled, None):
-                request.sampled.set_result(None)
         if not self.running:
-            return finished
-        for index, turn in self._news(slots, wait=not busy):
+            return []
+        finished = []
+        for index, turn in self._broadcast_turn_requests(wait=not busy):
+            episode = trajectories[index]
             if turn:
-                self._turns[slots[index]].append(turn)
-                self._episode_of[turn] = slots[index]
+                self._turns[episode].append(turn)
+                self._episode_of[turn] = episode
                 self._engine.submit(turn)
-            else:
-                if abandoned := self._turns[slots[index]]:
-                    self._engine.abort(abandoned)
-                self.cancel(slots[index])
-                del self.running[slots[index]]
-                finished.append(slots[index])
+                continue
+            if abandoned := self._turns[episode]:
+                self._engine.abort(abandoned)
+            self.cancel(episode)
+            del self.running[episode]
+            finished.append(episode)
         return finished
 
-    def _news(self, slots: Sequence[Trajectory], wait: bool) -> list[tuple[int, Trajectory | None]]:
-        """Return, on all ranks, each episode's index with its new turn, or None if it has ended."""
-        world, (first, *others) = self._engine.settings.world, self._ranks
+    def _broadcast_turn_requests(self, wait: bool) -> News:
+        """Return the first rank's news of its episodes, on all ranks of the replica."""
+        world = self._engine.settings.world
+        first, *others = self._ranks
         world.watchdog.beat()  # Episodes have time limits of their own.
         if not self._runner:
-            return [
-                (index, turn and Trajectory(slots[index].prompt._replace(ids=turn[0]), 0, turn[1]))
-                for index, turn in world.exchange((), [first], lambda _: list[Any]())[first]
-            ]
-        news = self._take_events(self._runner, IDLE_WAIT_S * wait)
-        message = [(index, turn and (turn.prompt.ids, turn.sampling)) for index, turn in news]
+            received = world.exchange((), [first], lambda _: list[Any]())[first]
+            return [(index, fields and Turn(*fields)) for index, fields in received]
+        news = self._take_events(self._runner, IDLE_WAIT_S if wait else 0)
+        message = [(index, turn and (turn.prompt_ids, turn.sampling)) for index, turn in news]
         world.exchange(others, (), lambda _: message)
         return news
 
-    def _take_events(self, runner: Runner, wait_s: float) -> list[tuple[int, Trajectory | None]]:
-        events, self._held = self._held + runner.take_events(wait_s), []
-        news: list[tuple[int, Trajectory | None]] = []
+    def _take_events(self, runner: Runner, wait_s: float) -> News:
+        events = self._held + runner.take_events(wait_s)
+        self._held = []
+        news: News = []
         for event in events:
             if event.slot not in self.running:
                 self._held.append(event)
-            elif isinstance(event, Turn):
-                self._requests[event.trajectory] = event
-                news.append((self.running[event.slot], event.trajectory))
+            elif isinstance(event, TurnRequest):
+                self._requests[event.turn] = event
+                news.append((self.running[event.slot], event.turn))
             else:
                 for name in RESULT_FIELDS:
                     setattr(event.slot, name, getattr(event.result, name))

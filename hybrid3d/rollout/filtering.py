@@ -11,15 +11,10 @@ MAX_FRUITLESS_ROUNDS = 10  # It is the limit in verl's DAPO recipe, but counts o
 CAUSES = "the reward may be constant, or the task too easy or too hard"
 
 
-def has_own_score(response: Trajectory) -> bool:
-    """Tell whether a response has a finite score that does not stand in for a failure."""
-    return response.trainable and response.has_true_score
-
-
 def is_informative(group: Sequence[Trajectory], metric: str) -> bool:
     """Tell whether a group's responses differ in the metric. A group of one always counts."""
     values = []
-    for each in filter(has_own_score, group):
+    for each in (each for each in group if each.has_own_score):
         reward = each.reward
         known = {"reward": reward.score, **reward.parts, **reward.details}
         known |= dict.fromkeys(["seq_reward", "seq_final_reward"], reward.score)
@@ -57,7 +52,7 @@ class FilterWatch:
             return
         self._dropped_groups += len(groups)
         self._fruitless_rounds += 1
-        if any(has_own_score(each) for group in groups for each in group):
+        if any(each.has_own_score for group in groups for each in group):
             self._unscored_rounds = 0
         else:
             self._unscored_rounds += 1

@@ -11,7 +11,8 @@ import numpy as np
 
 from hybrid3d import progress
 from hybrid3d.agents.runner import Runner
-from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.trajectory import Status, Trajectory
+from hybrid3d.batch.turn import Turn
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.rollout.claims import Claims, Quota, Tally
 from hybrid3d.rollout.episodes import Episodes
@@ -41,12 +42,16 @@ class Replicas:
 
     def __init__(self, engine: "Engine", switch: Switch, agents: Runner | None) -> None:
         """Only a replica's first rank has `agents`, and only if the job has any."""
-        self.engine, self.switch = engine, switch
-        self._world, self._layout = engine.settings.world, engine.settings.layout
+        self.engine = engine
+        self.switch = switch
+        self._world = engine.settings.world
+        self._layout = engine.settings.layout
         self._replica = self._layout.replica_index(self._world.rank)
         self._ranks = self._layout.groups()[self._replica]
         self.episodes = Episodes(agents, engine, self._ranks)
-        self._waited = self._tail_share = 0.0
+        self._single_turns: dict[Turn, Trajectory] = {}  # in the engine, and of no episode
+        self._waited = 0.0
+        self._tail_share = 0.0
         self._tokens: Counter[int] = Counter()  # sampled, by replica
 
     def run(
@@ -72,6 +77,9 @@ class Replicas:
             progress.phase("gen", responses_unit(self._layout.replicas)) as shown,
         ):
             own, last = self._generate(trajectories, version, on_finished, quota, shown)
+        for turn, trajectory in self._single_turns.items():  # The engine has aborted these.
+            trajectory.take_turn(turn)
+        self._single_turns.clear()
         on_finished(last)
         finished = time.perf_counter()
         with progress.phase(progress.OTHER_RANKS):
@@ -80,8 +88,10 @@ class Replicas:
         for owner, share in enumerate(everyone):
             for index, reached in share.items():
                 each = trajectories[index]
-                each.progress, each.owner = reached, owner
-                each.routing = each.routing if each in own else None
+                each.progress = reached
+                each.owner = owner
+                if each not in own:
+                    each.routing = None
                 self._tokens[self.replica_of(each)] += each.length - lengths_before[index]
         if any(prompt.agent for prompt in prompts_before):
             self._share_episodes(trajectories, own, prompts_before)
@@ -90,7 +100,8 @@ class Replicas:
         self, trajectories: Sequence[Trajectory], own: dict[Trajectory, int], prompts: list[Prompt]
     ) -> None:
         """Tell all ranks the finished episodes' facts, and any prompts that agents chose."""
-        found, distinct = {}, dict[bytes, bytes]()  # Pickle sends a repeated object once.
+        found = {}
+        distinct: dict[bytes, bytes] = {}  # Pickle sends a repeated object once.
         for each, index in own.items():
             ids = b"" if each.prompt is prompts[index] else each.prompt.ids.tobytes()
             found[index] = each.episode, distinct.setdefault(ids, ids)
@@ -123,12 +134,15 @@ class Replicas:
         Returns the trajectories that this rank owns, each mapped to its index in `trajectories`,
         and the finished ones that `on_finished` has not had yet.
         """
-        engine, add = self.engine, partial(self._add_to_counter, next(_runs))
+        engine = self.engine
+        add = partial(self._add_to_counter, next(_runs))
         new, claims = self._deal(trajectories, partial(add, "claimed"), quota is not None)
         tally = quota and Tally((each.group for each in trajectories), quota, add)
         own: dict[Trajectory, int] = {}
-        started, start = 0, time.perf_counter()
-        tail_start = held_since = start
+        started = 0
+        start = time.perf_counter()
+        tail_start = start
+        held_since = start
         held: list[Trajectory] = []
         episodes = self.episodes
         episodes.running.clear()
@@ -138,30 +152,27 @@ class Replicas:
         while new or engine.unfinished or episodes.running:
             for index in new:
                 each = trajectories[index]
-                place = 0 if each.prompt.agent else started % len(self._ranks)
-                if (each.owner if each.length else self._ranks[place]) == self._world.rank:
+                if self._owner(each, started) == self._world.rank:
                     own[each] = index
-                if each.prompt.agent:
-                    episodes.start(each, index, version)
-                else:
-                    engine.submit(each)
+                self._start(each, index, version)
                 started += 1
             shown.total = started
             in_tail = (
                 claims.exhausted and max(engine.unfinished, len(episodes.running)) <= TAIL * started
             )
-            busy = bool(engine.unfinished) or engine.serve_others()
-            ended = episodes.advance(engine.step() if engine.unfinished else [], trajectories, busy)
+            ended = self._advance(trajectories)
             shown.done += len(ended)
             for each in ended:
                 if each not in own:
                     each.drop_tokens()
-            held_since = held_since if held else time.perf_counter()
+            if not held:
+                held_since = time.perf_counter()
             held += [each for each in ended if each in own]
             if time.perf_counter() - held_since > HOLD_S:
                 on_finished(held)
                 held = []
-            tail_start = tail_start if in_tail else time.perf_counter()
+            if not in_tail:
+                tail_start = time.perf_counter()
             if tally and tally.has_enough([each.group for each in ended]):
                 break
             full = len(episodes.running) >= EPISODES_PER_PLACE * engine.settings.max_sequences
@@ -170,6 +181,36 @@ class Replicas:
         self._tail_share = (end - tail_start) / (end - start) if started else 0.0
         return own, held
 
+    def _owner(self, trajectory: Trajectory, started: int) -> int:
+        """Return the rank that keeps a trajectory's tokens. A replica's ranks take turns."""
+        if trajectory.status is Status.STARTED:
+            return trajectory.owner
+        if trajectory.prompt.agent:
+            return self._ranks[0]
+        return self._ranks[started % len(self._ranks)]
+
+    def _start(self, trajectory: Trajectory, index: int, version: int) -> None:
+        if trajectory.prompt.agent:
+            self.episodes.start(trajectory, index, version)
+            return
+        turn = trajectory.as_turn()
+        self._single_turns[turn] = trajectory
+        self.engine.submit(turn)
+
+    def _advance(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+        """Make one pass of the engine, and return the trajectories that have finished."""
+        engine = self.engine
+        busy = bool(engine.unfinished) or engine.serve_others()
+        ended = engine.step() if engine.unfinished else []
+        finished = []
+        for turn in ended:
+            if trajectory := self._single_turns.pop(turn, None):
+                trajectory.take_turn(turn)
+                finished.append(trajectory)
+            else:
+                self.episodes.hand_back(turn)
+        return finished + self.episodes.advance(trajectories, busy)
+
     def _deal(
         self, trajectories: Sequence[Trajectory], add: Callable[[int], int], whole_groups: bool
     ) -> tuple[list[int], Claims]:
@@ -177,17 +218,20 @@ class Replicas:
 
         The groups that it left unfinished earlier come first, and then new ones.
         """
-        homes = {each.group: self.replica_of(each) for each in trajectories if each.interrupted}
+        interrupted = (each for each in trajectories if each.status is Status.STARTED)
+        homes = {each.group: self.replica_of(each) for each in interrupted}
         kept = [i for i, each in enumerate(trajectories) if homes.get(each.group) == self._replica]
         fresh = {i: each.group for i, each in enumerate(trajectories) if each.group not in homes}
-        places, replicas = self.engine.settings.max_sequences, self._layout.replicas
+        places = self.engine.settings.max_sequences
+        replicas = self._layout.replicas
         free = max(0, places - (len(trajectories) - len(fresh)) // replicas)
         claims = Claims(fresh, free, self._replica, replicas, add, whole_groups)
         return kept + claims.first or claims.claim(places), claims
 
     def _add_to_counter(self, run: int, name: str, amount: int) -> int:
         """Add to a counter in the job's store, once for the replica, and return its new value."""
-        world, (first, *others) = self._world, self._ranks
+        world = self._world
+        first, *others = self._ranks
         if world.rank != first:
             return world.exchange((), [first], int)[first]
         value = world.store.add(f"generation/{run}/{name}", amount)
@@ -198,10 +242,10 @@ class Replicas:
         """Return the generation metrics since the last call, each the maximum over the ranks."""
         own = self.switch.take_metrics() | self.engine.take_metrics()
         own["rollout/tail_share"] = self._tail_share
-        own["timing_s/wait_for_slowest_replica"], self._waited = self._waited, 0.0
-        tokens, self._tokens = self._tokens, Counter()
-        own["rollout/busiest_replica_share"] = max(tokens.values(), default=0) / (
-            tokens.total() or 1
-        )
+        own["timing_s/wait_for_slowest_replica"] = self._waited
+        busiest = max(self._tokens.values(), default=0)
+        own["rollout/busiest_replica_share"] = busiest / (self._tokens.total() or 1)
+        self._waited = 0.0
+        self._tokens.clear()
         everyone = self._world.gather(own)
         return {name: max(metrics[name] for metrics in everyone) for name in own}

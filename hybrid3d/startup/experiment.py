@@ -61,11 +61,7 @@ def describe_experiment(job: Job, world: World, tokenizer: Any, feed: PromptFeed
     inputs = world.broadcast_from_rank0(lambda: _code_checksums(config)) | feed.checksums()
     inputs["template"] = changes.checksum_of(tokenizer.chat_template)
     dumped = world.broadcast_from_rank0(lambda: dump_config(config))
-    return Experiment(Origin(command=_command(config), weights=weights), dumped, inputs)
-
-
-def _command(config: Config) -> str:
-    return "train" if config.generates else "sft"
+    return Experiment(Origin(command=config.command, weights=weights), dumped, inputs)
 
 
 def _weights_checksum(role: Role, folder: Path, world: World) -> int:
@@ -133,8 +129,8 @@ def check_command(start: Path, saved: Summary, config: Config, world: World) -> 
         command: str | None = saved.origin.command
     else:
         command = world.broadcast_from_rank0(lambda: _command_in_metrics(start.parent))
-    if command not in (None, _command(config)):
-        difference = f"was saved by `hybrid3d {command}`, and this is `hybrid3d {_command(config)}`"
+    if command not in (None, config.command):
+        difference = f"was saved by `hybrid3d {command}`, and this is `hybrid3d {config.command}`"
         _refuse_unless_asked_for(start, config, difference)
 
 

@@ -55,7 +55,7 @@ class Parts(NamedTuple):
     learners: dict[str, Learner]  # by role
     loaded: Summary | None  # of the checkpoint that the weights came from
     adapters: Adapters | None = None
-    scorer: Scorer | None = None  # This and the collector are None in SFT.
+    scorer: Scorer | None = None  # This and the collector are None if nothing generates.
     collector: Collector | None = None
     experiment: Experiment | None = None  # This is None in a session that only generates.
     changes: Changes = NO_CHANGES
@@ -106,10 +106,10 @@ def _load_for_training(
         engines = _import("engines", job, world, pool).load_for_training(job, world, inputs)
     else:
         engines = _import("models", job, world, pool).load_models(job, world)
-    learners = {
-        name: Learner(engine, engine.role.training, config, feed.order.total_steps)
-        for name, engine in engines.trained.items()
-    }
+    learners = {}
+    for name, engine in engines.trained.items():
+        section = name if config.generates else "train"
+        learners[name] = Learner(engine, engine.role.training, feed.order.total_steps, section)
     if start and loaded:  # the reference stays the model as it was loaded
         for name, learner in learners.items():
             files = {kind: checkpoint_files(start, name, kind) for kind in KINDS}

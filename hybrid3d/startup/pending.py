@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from pathlib import Path
 
-from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.trajectory import Status, Trajectory
 from hybrid3d.checkpoint import rollouts
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import Prompt
@@ -44,15 +44,16 @@ def restore_pending(
         for place, facts in enumerate(stored.trajectories):
             owner = ranks[(number // len(replicas) + place) % len(ranks)]
             group.append(each := Trajectory(prompt, number, facts.sampling, owner, sample=place))
-            each.progress = facts.progress
-            if each.length and (rank == owner or (each.interrupted and rank in ranks)):
+            each.progress = facts.progress.restored()
+            is_needed = rank in ranks if each.status is Status.STARTED else rank == owner
+            if each.length and is_needed:
                 by_file[facts.owner][number, place] = each
         collector.pending.append(group)
         scored += [group] * stored.scored
     for former_owner, trajectories in by_file.items():
         rollouts.read_tokens(folder, former_owner, trajectories, rank)
         for each in trajectories.values():
-            if each.finish_reason:  # rewards are not stored, as the reward function may be new
+            if each.finished:  # rewards are not stored, as the reward function may be new
                 scorer.begin([each])
     collector.score(scored)
     log.info(f"{len(prompts)} prompts in flight go on where they stopped")

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from hybrid3d import display, progress
 from hybrid3d.config import Config, load_config
-from hybrid3d.config.programs import OWN_LOOP
+from hybrid3d.config.programs import Program
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
 from hybrid3d.garbage import collecting_rarely
 from hybrid3d.job.job import Job, resolve
@@ -99,7 +99,7 @@ def run_rank(
         _exit(status)
 
 
-def start_in_users_process(arguments: Sequence[str]) -> tuple[Job, "World"]:
+def start_in_users_process(arguments: Sequence[str], program: Program) -> tuple[Job, "World"]:
     """Start this process as a rank for a user's own script, and return the `Job` and `World`.
 
     Unlike `run_rank`, this leaves error handling and exiting to the caller.
@@ -107,7 +107,7 @@ def start_in_users_process(arguments: Sequence[str]) -> tuple[Job, "World"]:
     place = find_place()
     send_logs_to_console(place.rank)
     with progress.phase("start"):
-        return _start(place, partial(load_config, arguments, program=OWN_LOOP), plan_job)
+        return _start(place, partial(load_config, arguments, program=program), plan_job)
 
 
 def _exit(status: int) -> NoReturn:

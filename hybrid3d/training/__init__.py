@@ -1,1 +1,1 @@
-"""The megatron-core engine, packed micro-batches and checkpoints."""
+"""The megatron-core engine, which knows samples and losses, and not where they come from."""

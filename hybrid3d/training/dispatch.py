@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hybrid3d.batch.batch import Batch, PerToken
-from hybrid3d.batch.trajectory import NO_TOKENS, Trajectory
+from hybrid3d.batch.sample import Sample
 from hybrid3d.job.role import Role
 
 
@@ -18,21 +18,25 @@ class Dispatch:
     """The part of a batch that this rank's DP replica computes on. Creating it is a collective.
 
     Every rank of the replica gets the token ids, and the expert routing of its own layers. Only the
-    last pipeline stage, which computes the loss, gets per-token tensors such as advantages. The
+    last pipeline stage, which computes the loss, gets the per-token tensors. The
     ranks of a CP group count as one DP rank here.
     """
 
     def __init__(
         self, batch: Batch, by_dp_rank: Sequence[Sequence[int]], role: Role, columns: PerToken
     ) -> None:
-        """Exchange the tokens. `by_dp_rank` lists the trajectory indices of each DP rank."""
-        self._batch, self._role, self._layout = batch, role, role.layout
-        rank, dp_rank = batch.world.rank, role.layout.cp_group(batch.world.rank)
+        """Exchange the tokens. `by_dp_rank` lists the sample indices of each DP rank."""
+        self._batch = batch
+        self._role = role
+        self._layout = role.layout
+        rank = batch.world.rank
+        dp_rank = role.layout.cp_group(rank)
         self._outgoing: dict[int, list[int]] = defaultdict(list)  # own indices, by DP rank
         self._incoming: dict[int, list[int]] = defaultdict(list)  # this DP rank's, by owner
         for other, indices in enumerate(by_dp_rank):
             for index in indices:
-                if (owner := batch.trajectories[index].owner) == rank:
+                owner = batch.samples[index].owner
+                if owner == rank:
                     self._outgoing[other].append(index)
                 if other == dp_rank:
                     self._incoming[owner].append(index)
@@ -42,17 +46,19 @@ class Dispatch:
         received = batch.world.exchange(
             destinations, self._incoming, lambda to: self._message(to, columns)
         )
-        self.trajectories: dict[int, Trajectory] = {}
+        self.samples: dict[int, Sample] = {}
         self.first_tokens: dict[int, int] = {}  # where each starts in this rank's columns
         self.num_tokens = 0
         for owner, indices in self._incoming.items():
             for index, (ids, mask, routing) in zip(indices, received[owner][0], strict=True):
-                tokens, facts = NO_TOKENS._replace(ids=ids, mask=mask), batch.trajectories[index]
-                self.trajectories[index] = replace(facts, tokens=tokens, routing=routing)
+                sample = replace(batch.samples[index], ids=ids, mask=mask, routing=routing)
+                self.samples[index] = sample
                 self.first_tokens[index] = self.num_tokens
-                self.num_tokens += facts.trained_length
+                self.num_tokens += sample.num_outputs
         self.columns = PerToken()
-        for name, own in vars(columns).items() if self._is_last_stage(rank) else ():
+        if not self._is_last_stage(rank):
+            return
+        for name, own in vars(columns).items():
             parts = (torch.from_numpy(received[owner][1].pop(name)) for owner in self._incoming)
             setattr(self.columns, name, torch.cat([own[:0], *parts]))
 
@@ -61,18 +67,20 @@ class Dispatch:
 
     def routed_layers(self, rank: int) -> list[int]:
         """Return the MoE layers that a rank runs, as indices into the model's `expert_layers`."""
-        layout, expert_layers = self._layout, self._role.model.expert_layers
+        layout = self._layout
+        expert_layers = self._role.model.expert_layers
         own = {layer for stage in layout.own_stages(rank) for layer in layout.layers(stage)}
         return [place for place, layer in enumerate(expert_layers) if layer in own]
 
     def _message(self, to: int, columns: PerToken) -> tuple[list[Any], dict[str, np.ndarray]]:
-        indices, layers = self._outgoing[self._layout.cp_group(to)], self.routed_layers(to)
+        indices = self._outgoing[self._layout.cp_group(to)]
+        layers = self.routed_layers(to)
         arrays = []
-        for each in (self._batch.trajectories[index] for index in indices):
+        for each in (self._batch.samples[index] for index in indices):
             routing = each.routing if self._role.replay_routing else None
             if routing is not None and len(layers) < routing.shape[1]:
                 routing = routing[:, layers]
-            arrays.append((each.tokens.ids, each.tokens.mask, routing))
+            arrays.append((each.ids, each.mask, routing))
         if not (vars(columns) and self._is_last_stage(to)):
             return arrays, {}
         tokens = self._batch.tokens_of(indices)
@@ -84,7 +92,8 @@ class Dispatch:
         Returns the outputs for the tokens that this rank owns. Both are [outputs per token,
         tokens].
         """
-        batch, layout = self._batch, self._layout
+        batch = self._batch
+        layout = self._layout
         first_of_last_stage = (layout.pp - 1) * layout.tp * layout.dp
         width = layout.tp * layout.cp
         sources = {first_of_last_stage + dp * width: dp for dp in self._outgoing}

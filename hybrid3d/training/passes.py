@@ -1,5 +1,7 @@
-"""Preparing one pass of a model over a batch: from the trajectories to packed micro-batches."""
+"""Preparing one pass of a model over a batch: from the samples to packed micro-batches."""
 
+from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -10,13 +12,9 @@ from hybrid3d.kernels.attention_tiles import Tiling
 from hybrid3d.models.attention import AttentionConfig, MLAConfig
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.training.dispatch import Dispatch
-from hybrid3d.training.packing import (
-    MicroBatch,
-    MicroBatchPlan,
-    pack,
-    padded_lengths,
-    plan_micro_batches,
-)
+from hybrid3d.training.micro_batches import MicroBatchPlan, padded_lengths, plan_micro_batches
+from hybrid3d.training.outputs import count_rows
+from hybrid3d.training.packing import MicroBatch, pack
 
 
 class Pass(NamedTuple):
@@ -27,27 +25,42 @@ class Pass(NamedTuple):
     plans: list[MicroBatchPlan]
     lengths: list[int]
     output_rows: int
+    groups: list[int] | None  # Each sample has its group here, if groups must stay whole.
 
     @classmethod
-    def over(cls, batch: Batch, role: Role, budget: Budget, columns: PerToken) -> "Pass":
+    def over(
+        cls, batch: Batch, role: Role, budget: Budget, columns: PerToken, whole_groups: bool = False
+    ) -> "Pass":
         """Plan all ranks' micro-batches, and send each rank the tokens it needs. A collective."""
         layout = role.layout
-        by_dp_rank = plan_micro_batches(batch.trajectories, budget, layout, role.share_prompts)
-        indices = [[i for plan in own for group in plan for i in group] for own in by_dp_rank]
+        groups = batch.groups.run.tolist() if whole_groups else None
+        by_dp_rank = plan_micro_batches(batch.samples, budget, layout, role.share_prompts, groups)
+        indices = [[i for plan in own for i in _in_order(plan)] for own in by_dp_rank]
         plans = by_dp_rank[layout.cp_group(batch.world.rank)]
-        lengths = padded_lengths(batch.trajectories, plans, layout)
-        other_labels = columns.teacher_ids.shape[1] if hasattr(columns, "teacher_ids") else 0
-        rows = 2 + other_labels + 2 * role.top_k.k if role.model.head == "tokens" else 1
-        rows += role.sum_pi_squared and not torch.is_grad_enabled()
-        return cls(role, Dispatch(batch, indices, role, columns), plans, lengths, rows)
+        lengths = padded_lengths(batch.samples, plans, layout)
+        rows = count_rows(role, columns, backward=torch.is_grad_enabled())
+        return cls(role, Dispatch(batch, indices, role, columns), plans, lengths, rows, groups)
 
     def micro_batches(self, rank: int, device: torch.device) -> list[MicroBatch]:
         """Pack this rank's micro-batches, and copy them to the device."""
-        tokens = self.dispatch.trajectories, self.dispatch.first_tokens
+        samples = self.dispatch.samples
+        first_tokens = self.dispatch.first_tokens
         layers = self.dispatch.routed_layers(rank)
-        each = zip(self.plans, self.lengths, strict=True)
-        tilings, own = _tilings(self.role.model), self.role.layout.own_tokens(rank)
-        return [pack(*tokens, plan, length, device, layers, tilings, own) for plan, length in each]
+        tilings = _tilings(self.role.model)
+        own = self.role.layout.own_tokens(rank)
+        batches = []
+        for plan, length in zip(self.plans, self.lengths, strict=True):
+            batch = pack(samples, first_tokens, plan, length, device, layers, tilings, own)
+            if self.groups:
+                runs = groupby(_in_order(plan), self.groups.__getitem__)
+                sizes = torch.tensor([len(list(members)) for _, members in runs], dtype=torch.int64)
+                batch = replace(batch, group_sizes=sizes.to(device, non_blocking=True))
+            batches.append(batch)
+        return batches
+
+
+def _in_order(plan: MicroBatchPlan) -> list[int]:
+    return [index for prefix_group in plan for index in prefix_group]
 
 
 def _tilings(model: ModelSpec) -> set[Tiling]:

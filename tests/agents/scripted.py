@@ -9,7 +9,8 @@ import numpy as np
 import transformers
 
 from hybrid3d.agents.runner import Ended, Runner
-from hybrid3d.batch.trajectory import SamplingParams, Tokens, Trajectory
+from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.turn import SamplingParams, Tokens
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import load_config
 from hybrid3d.data.prompts import load_prompts
@@ -63,8 +64,8 @@ class Stage:
                 if isinstance(event, Ended):
                     results[event.slot] = event.result
                     continue
-                turn, said = event.trajectory, self.spelt_out(next(lines[event.slot], "done"))
-                self.contexts[event.slot].append(turn.prompt.ids.tolist())
+                turn, said = event.turn, self.spelt_out(next(lines[event.slot], "done"))
+                self.contexts[event.slot].append(turn.prompt_ids.tolist())
                 ids = np.array(said[: turn.sampling.max_tokens], np.int32)
                 turn.extend(Tokens(ids, ids >= 0, -1 - ids.astype(np.float32), 0 * ids))
                 turn.finish_reason = "stop" if len(ids) == len(said) else "length"

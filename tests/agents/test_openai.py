@@ -39,11 +39,11 @@ def test_a_request_that_extends_the_last_extends_its_ids(family, tmp_path):
 def test_a_rewritten_history_starts_another_sequence(tmp_path):
     with stage(tmp_path, agent("summarizing")) as found:
         (episode,) = found.play([ROW], [["ab", "cde", "f"]])
-    first, second = split(episode, own_prompts=True)
+    first, second = split(episode)
     assert first.tokens.ids[first.tokens.mask].tolist() == found.spelt_out("ab") + found.spelt_out(
         "cde"
     )
-    assert second.prompt.ids.tolist() == found.contexts[0][2]
+    assert second.prompt_ids.tolist() == found.contexts[0][2]
     assert (
         second.tokens.ids.tolist() == found.spelt_out("f")
         and episode.episode.score["score"] == 1 / 7

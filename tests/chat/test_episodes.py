@@ -139,7 +139,8 @@ def test_a_built_in_scorer_reads_only_what_the_model_wrote(tmp_path):
     with stage(tmp_path, setting, TOOLS[2]) as found:
         episodes = found.play([row] * 2, [[asks, "I do not know."], [asks, "#### 72"]])
     given = [
-        reward_arguments(found.config, each, each.text, each.extra_fields) for each in episodes
+        reward_arguments(found.config, each.prompt, each.num_turns, each.text, each.extra_fields)
+        for each in episodes
     ]
     assert [compute_score(*arguments) for arguments in given] == [0, 1]
     assert compute_score("openai/gsm8k", episodes[0].text, "72") == 1, "a user's text has replies"

@@ -27,16 +27,16 @@ def way_of_loading(request, monkeypatch):
 
 def packed(groups, tiling):
     """The attention of these groups in one row, and the rows of each sequence."""
-    trajectories, plan, sequences, rows = [], [], [], 0
+    samples, plan, sequences, rows = [], [], [], 0
     for group, (prompt, lengths) in enumerate(groups):
-        plan.append([len(trajectories) + i for i in range(len(lengths))])
+        plan.append([len(samples) + i for i in range(len(lengths))])
         prompt_rows, rows = torch.arange(rows, rows + prompt), rows + prompt
         for n in lengths:
-            trajectories.append(tiny.trajectory(group, np.zeros(prompt), np.zeros(n)))
+            samples.append(tiny.sample(group, np.zeros(prompt), np.zeros(n)))
             sequences.append(torch.cat([prompt_rows, torch.arange(rows, rows := rows + n - 1)]))
     sequences.append(torch.arange(rows, rows := rows + 5))  # the padding
-    first_tokens = np.zeros(len(trajectories), int)
-    batch = packing.pack(trajectories, first_tokens, plan, rows, DEVICE, tilings=[tiling])
+    first_tokens = np.zeros(len(samples), int)
+    batch = packing.pack(samples, first_tokens, plan, rows, DEVICE, tilings=[tiling])
     return batch.attention, sequences, rows
 
 

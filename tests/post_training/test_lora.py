@@ -176,7 +176,7 @@ def fit_and_compare(world, overrides, folder):
     """Returns how many of the base's slices differ from the files, and the bytes with gradients."""
     with ranks.trainer_for(world, overrides) as trainer:
         ranks.loop(trainer).fit()
-        engine, files = trainer.actor.learner.engine, model_files(folder, read_model_spec(folder))
+        engine, files = ranks.model(trainer.session), model_files(folder, read_model_spec(folder))
         changed = 0
         for region, values in ranks.weight_pieces(engine):
             if ".lora_" not in region.name:
@@ -282,7 +282,7 @@ def greedy_responses(world, overrides, checkpoint):
 
     job = evaluate.plan(evaluate.load(overrides, checkpoint, []), world.place, [])
     with Session.for_generation(job, world, checkpoint) as session:
-        assert session.engines.replicas.engine.settings.actor.model.lora
+        assert ranks.generation_engine(session).settings.actor.model.lora
         return [
             (t.prompt.ids.tolist(), t.tokens.ids.tolist()) for t in session.held_out_responses()
         ]

@@ -91,15 +91,15 @@ def sft(tmp_path):
 
 
 def fine_tune(world, overrides):
-    from hybrid3d.fit import TrainingLoop
-    from hybrid3d.session import Session
-    from hybrid3d.sft import SftTrainer
+    from hybrid3d import Session, run
+    from hybrid3d.supervised.sft import SftTrainer
 
     job = resolve(load_config(overrides, program=SFT), world.size)
     with Session.for_training(job, world) as session:
-        gradients = ranks.record_gradients(session.engines.trained["actor"])
-        TrainingLoop(SftTrainer(session)).fit()
-        assert session.engines.replicas is None
+        gradients = ranks.record_gradients(ranks.model(session))
+        trainer = SftTrainer(session)
+        run(session, trainer.step, trainer.validate)
+        assert ranks.engines(session).replicas is None
     return gradients
 
 

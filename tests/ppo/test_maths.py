@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hybrid3d.batch.aggregation import aggregation_weights
-from hybrid3d.batch.batch import Batch
+from hybrid3d.batch.generated import GeneratedBatch
+from hybrid3d.batch.mini_batches import split_into_mini_batches
 from hybrid3d.batch.ragged import Ragged
 from hybrid3d.batch.trajectory import Reward
 from hybrid3d.config import load_config
 from hybrid3d.config.schema import Aggregation, KlControl, Optim, Trained
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
-from hybrid3d.monitor.performance import count_flops
 from hybrid3d.monitor.validation import pass_at, validation_metrics
 from hybrid3d.ppo.advantages import ESTIMATORS, Outcomes
 from hybrid3d.ppo.algorithm import choose_algorithm
@@ -27,9 +27,9 @@ from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyInputs, value_loss
 from hybrid3d.ppo.trainer import worth_training
 from hybrid3d.rewards.scoring import overlong_penalty
 from hybrid3d.rollout.filtering import is_informative
-from hybrid3d.training.learner import split_into_mini_batches
+from hybrid3d.training.flops import count_flops
 from hybrid3d.training.schedule import learning_rate
-from tests import oracle, tiny
+from tests import oracle, ranks, tiny
 
 MODES = get_args(Aggregation)
 shapes = st.lists(st.lists(st.integers(1, 19), min_size=1, max_size=4), min_size=1, max_size=4)
@@ -218,7 +218,7 @@ def test_a_response_left_alone_in_its_group_is_left_out_too(estimator, n, kept):
 
 
 def test_shuffled_mini_batches_keep_groups_whole_and_differ_by_epoch_and_step():
-    batch = Batch(samples(*[[{}, {}]] * 12), None)
+    batch = GeneratedBatch.of(samples(*[[{}, {}]] * 12), ranks.ALONE)
     config = Trained(ppo_mini_batch_size=4, ppo_epochs=2, shuffle=True)
     drawn = [
         tuple(each) for step in (1, 2) for each in split_into_mini_batches(batch, config, [0, step])
@@ -253,9 +253,9 @@ def test_users_name_their_own_functions(tmp_path):
 
 def test_flops_as_verl_counts_them_and_without_credit(models, job):
     role = resolve(load_config(job(models("llama"))), 1).actor
-    trajectory = tiny.trajectory(0, np.ones(10), np.ones(4))
+    sample = tiny.sample(0, np.ones(10), np.ones(4))
     layers, table = 3 * 32 * (3 * 48 + 2 * 128 + 2 * 32), 101 * 32
-    assert count_flops(role, [trajectory] * 2) == {
+    assert count_flops(role, [sample] * 2) == {
         "mfu": 6 * (layers + 2 * table) * 28 + 6 * 3 * 128 * 2 * 14**2,
         "mfu_computed": 6 * (layers * (10 + 3 + 3) + table * 8 + 3 * 128 * (2 * 14**2 - 10**2)),
     }

@@ -21,7 +21,7 @@ PROMPTS = [np.arange(8, 48), np.arange(8, 30), np.arange(60, 63)]  # two share a
 
 def greedy(trainer):
     requests = [tiny.request(prompt, 12, temperature=0.0) for prompt in PROMPTS]
-    responses = ranks.generate(trainer.session.engines.replicas.engine, requests)
+    responses = ranks.generate(ranks.generation_engine(trainer.session), requests)
     return [(each.tokens.ids.tolist(), each.tokens.log_probs.tolist()) for each in responses]
 
 
@@ -54,7 +54,7 @@ def poison(manager):
 
 def round_trips(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        manager, engine = trainer.session.engines.manager, trainer.actor.learner.engine
+        manager, engine = ranks.manager(trainer.session), ranks.model(trainer.session)
         weights, outputs, memory = bits(engine), [], []
         for trip in range(100):
             if trip:
@@ -73,7 +73,7 @@ def round_trips(world, overrides):
         # vLLM holds no weights of its own.
         ours = [*(buffer for buffer, _ in engine.buffers()), manager.block.memory]
         spans = [range(b.data_ptr(), b.data_ptr() + b.nbytes) for b in ours]
-        internals = trainer.session.engines.replicas.engine.internals
+        internals = ranks.generation_engine(trainer.session).internals
         for name, parameter in internals.model.named_parameters():
             assert any(parameter.data_ptr() in span for span in spans), name
         assert internals.worker.take_fused_share() > 0.5
@@ -86,7 +86,7 @@ def round_trips(world, overrides):
 
         # An exception inside, with requests in flight; and one in the middle of the exchange.
         with pytest.raises(KeyError), manager:
-            rollout = trainer.session.engines.replicas.engine
+            rollout = ranks.generation_engine(trainer.session)
             for index, prompt in enumerate(PROMPTS):
                 rollout.submit(tiny.request(prompt, 1 + 5 * index))
             while not rollout.step():
@@ -114,7 +114,7 @@ def test_round_trips_over_poisoned_memory_change_nothing(layout, gpu, models, jo
 
 def lose_the_block(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        manager = trainer.session.engines.manager
+        manager = ranks.manager(trainer.session)
         with manager:
             before = greedy(trainer)
         old, start = manager.block, manager.block.memory.data_ptr()
@@ -146,7 +146,7 @@ def test_a_block_that_does_not_come_back_is_replaced_on_all_ranks(gpu, models, j
 
 def watch_memory(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        rollout, actor = trainer.session.engines.replicas.engine, trainer.actor.learner.engine
+        rollout, actor = ranks.generation_engine(trainer.session), ranks.model(trainer.session)
         offloaded = [
             m
             for state in actor.optimizer._adams[0].state.values()
@@ -154,7 +154,7 @@ def watch_memory(world, overrides):
             if k != "step"
         ]
         offloaded += [
-            *trainer.session.engines.frozen["ref"].param_shards,
+            *ranks.model(trainer.session, "ref").param_shards,
             *(p.main_grad for p in actor.param_shards),
         ]
         hosts, wakes, wake_up = (
@@ -203,12 +203,12 @@ def test_offloaded_state_is_away_at_every_wake_and_memory_is_flat(gpu, models, j
 
 def train_then_generate(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        with trainer.session.engines.manager:
+        with ranks.manager(trainer.session):
             before = greedy(trainer)
         ranks.loop(trainer).step()
-        with trainer.session.engines.manager:
+        with ranks.manager(trainer.session):
             after = greedy(trainer)
-        return before, after, ranks.weight_pieces(trainer.actor.learner.engine)
+        return before, after, ranks.weight_pieces(ranks.model(trainer.session))
 
 
 def test_generation_sees_new_weights_and_no_old_prefix(models, job):
@@ -268,7 +268,7 @@ def test_weights_are_held_once(tp, pp, gen_tp, job, tmp_path):
 
 def block_and_gradients(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        manager, engine = trainer.session.engines.manager, trainer.critic.engine
+        manager, engine = ranks.manager(trainer.session), ranks.model(trainer.session, "critic")
         with engine.updating():
             (buffer,) = {p.main_grad.untyped_storage().nbytes() for p in engine.param_shards}
         return len(manager.cache), buffer, len(manager.block.memory)

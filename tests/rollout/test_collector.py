@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hybrid3d.batch.turn import SamplingParams
 from hybrid3d.rollout.claims import Claims, Quota, Tally
 from tests import oracle, ranks, tiny
 from tests.checkpoints import stored
@@ -66,10 +67,14 @@ def handed_over(world, overrides):
     found = []
     with ranks.trainer_for(world, overrides) as trainer:
         for replicas.HOLD_S in 0, np.inf:
-            calls, requests = [], [tiny.request(range(8, 12), 1 + 40 * i) for i in range(4)]
-            for group, each in enumerate(requests):
-                each.group = group
-            trainer.session.engines.replicas.run(requests, 1.0, 0, calls.append, Quota(2, set()))
+            calls = []
+            requests = [
+                tiny.trajectory(i, range(8, 12), sampling=SamplingParams(1 + 40 * i, 0))
+                for i in range(4)
+            ]
+            ranks.engines(trainer.session).replicas.run(
+                requests, 1.0, 0, calls.append, Quota(2, set())
+            )
             finished = [each.group for each in requests if each.finish_reason]
             found.append(([[each.group for each in call] for call in calls if call], finished))
     return found
@@ -88,7 +93,7 @@ def abort_and_go_on(world, overrides):
         return [tiny.request(range(8, 11 + i), 40, i, float(i % 2)) for i in range(6)]
 
     with ranks.trainer_for(world, overrides) as trainer:
-        engine, switch = trainer.session.engines.replicas.engine, trainer.session.engines.manager
+        engine, switch = ranks.generation_engine(trainer.session), ranks.manager(trainer.session)
         with switch:
             unbroken = ranks.generate(engine, requests())
         broken = requests()
@@ -117,7 +122,7 @@ def abort_and_go_on(world, overrides):
 @pytest.mark.ranks
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_an_aborted_trajectory_keeps_its_tokens_and_can_go_on(family, gpu, models, job):
+def test_an_aborted_turn_keeps_its_tokens_and_can_go_on(family, gpu, models, job):
     folder, replay = models(family, **tiny.GPU_SHAPE if gpu else {}), family == "qwen3_moe"
     settings = {
         "data__max_response_length": 40,
@@ -135,10 +140,10 @@ def test_an_aborted_trajectory_keeps_its_tokens_and_can_go_on(family, gpu, model
         same = first if index == 1 else 40  # a sampled one goes on with new random numbers
         assert gpu or ids[:same].tolist() == unbroken[index].tokens.ids[:same].tolist()
         with oracle.routing(model, chosen := {}):
-            want = oracle.log_probs_and_entropy(model, each.prompt.ids.tolist(), ids.tolist())[0]
+            want = oracle.log_probs_and_entropy(model, each.prompt_ids.tolist(), ids.tolist())[0]
         assert (torch.tensor(log_probs) - want).abs().mean() < (0.1 if gpu else 1e-5)
         if replay:
-            expected = torch.stack([*chosen.values()], dim=1)[: len(each.prompt.ids) + 39]
+            expected = torch.stack([*chosen.values()], dim=1)[: len(each.prompt_ids) + 39]
             agree = torch.tensor(each.routing).sort().values == expected.sort().values
             assert agree.float().mean() >= (0.9 if gpu else 1)
 
@@ -200,12 +205,13 @@ def test_a_run_whose_replicas_claim_their_groups_resumes_to_the_same_weights(mod
 
 def limits_in_starting_order(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        engine, epochs = trainer.session.engines.replicas.engine, []
+        engine, epochs = ranks.generation_engine(trainer.session), []
         submit = engine.submit
         engine.submit = lambda each: epochs[-1].append(each.sampling.max_tokens) or submit(each)
         for _ in range(2):
             epochs.append([])
-            batch, _ = trainer.step()
+            batch = trainer.session.generate()
+            trainer.session.finish_step()
         return epochs, [each.length for each in batch.trajectories]
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from hybrid3d.batch.trajectory import SamplingParams
 from tests import oracle, ranks, tiny
 
 pytestmark = pytest.mark.ranks
@@ -21,10 +20,9 @@ def sample_ragged_groups(world, overrides, groups):
         prompt = [*range(8, 48), *rng.integers(8, 100, rng.integers(1, 260))]
         top_k = TOP_K if group >= groups - 3 else -1
         for _ in range(5):
-            sampling = SamplingParams(100, len(requests), 1.0, 1.0, top_k)
-            requests.append(tiny.trajectory(group, prompt, sampling=sampling))
-    with ranks.trainer_for(world, overrides) as trainer, trainer.session.engines.manager:
-        engine, bursts = trainer.session.engines.replicas.engine, []
+            requests.append(tiny.request(prompt, 100, len(requests), top_k=top_k))
+    with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
+        engine, bursts = ranks.generation_engine(trainer.session), []
         worker, fused = engine.internals.worker, engine.internals.worker.fused_burst
         worker.fused_burst = lambda step: bursts.append(step.burst) or fused(step)
         return ranks.generate(engine, requests), bursts
@@ -48,7 +46,7 @@ def test_log_probs_are_transformers_and_responses_end_at_their_stop_token(
     assert min(sizes) <= 64 < max(sizes) and bursts[0].shared_tokens.max() > 200
     model, gaps = oracle.load(folder).to(device), []
     for each in samples:
-        ids = torch.tensor([*each.prompt.ids, *each.tokens.ids], device=device).long()
+        ids = torch.tensor([*each.prompt_ids, *each.tokens.ids], device=device).long()
         sampled = ids[-each.length :, None]
         table = model(ids[None]).logits[0, -each.length - 1 : -1].detach().log_softmax(1)
         want = table.gather(1, sampled)

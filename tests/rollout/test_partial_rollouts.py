@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from hybrid3d.batch.agreement import LEAST_TOKENS, check_log_probs
 from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
 from hybrid3d.data.order import Order
 from hybrid3d.errors import Disagreement, InputError
 from hybrid3d.job.job import resolve
 from hybrid3d.job.schedule import Schedule, schedule_of
-from hybrid3d.training.agreement import LEAST_TOKENS, check_log_probs
 from tests import ROOT, oracle, ranks, tiny
 from tests.batches import batch_of, by_hand
 from tests.checkpoints import assert_same_end
@@ -127,7 +127,7 @@ def test_only_the_tokens_of_the_current_weights_are_compared_with_vllms():
 def fit_and_keep_the_routing(world, overrides):
     routing = []
     with ranks.trainer_for(world, overrides) as trainer:
-        engines, generate = trainer.session.engines.trained, trainer.session.generate
+        engines, generate = ranks.engines(trainer.session).trained, trainer.session.generate
         gradients = {name: ranks.record_gradients(engine) for name, engine in engines.items()}
 
         def keeping():

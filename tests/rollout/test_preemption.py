@@ -15,8 +15,8 @@ LIMITS = [*range(60, 110, 4)]
 
 def sample_in_a_small_cache(world, overrides):
     """The responses, the tokens in flight at each preemption, and what the scheduler has left."""
-    with ranks.trainer_for(world, overrides) as trainer, trainer.session.engines.manager:
-        engine, in_flight, left = trainer.session.engines.replicas.engine, [], []
+    with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
+        engine, in_flight, left = ranks.generation_engine(trainer.session), [], []
         scheduler = engine.internals.scheduler
         ranks.before(
             scheduler, "_preempt_request", lambda r, *_: in_flight.append(r.num_in_flight_tokens)
@@ -51,7 +51,7 @@ def test_a_request_preempted_during_a_burst_keeps_its_tokens_and_log_probs(fused
     assert [each.length for each in responses] == LIMITS
     model = oracle.load(folder)
     for each in responses:
-        ids = each.prompt.ids.tolist(), each.tokens.ids.tolist()
+        ids = each.prompt_ids.tolist(), each.tokens.ids.tolist()
         want = oracle.log_probs_and_entropy(model, *ids)[0]
         found = torch.from_numpy(np.asarray(each.tokens.log_probs))
         torch.testing.assert_close(found, want, rtol=0, atol=0.15 if gpu else 1e-4)

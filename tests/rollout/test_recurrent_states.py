@@ -8,7 +8,7 @@ from tests import oracle, ranks, tiny
 
 def one_after_another(world, overrides, prompts):
     with ranks.trainer_for(world, overrides) as trainer:
-        engines, found = trainer.session.engines, []
+        engines, found = ranks.engines(trainer.session), []
         with engines.manager:
             for prompt in prompts:
                 (response,) = ranks.generate(engines.replicas.engine, [tiny.request(prompt, 6)])

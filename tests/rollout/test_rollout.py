@@ -92,12 +92,12 @@ def test_responses_end_at_their_first_stop_token_or_at_the_limit(models, job, tm
 
 def misplace_a_weight(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        before = ranks.weight_pieces(trainer.actor.learner.engine)
-        model = trainer.session.engines.replicas.engine.internals.model.model
+        before = ranks.weight_pieces(ranks.model(trainer.session))
+        model = ranks.generation_engine(trainer.session).internals.model.model
         model.layers[1].mlp.down_proj.weight.data = model.layers[2].mlp.down_proj.weight.data
         with pytest.raises(RunError, match="logprob_tolerance"):
             ranks.loop(trainer).fit()
-        after = ranks.weight_pieces(trainer.actor.learner.engine)
+        after = ranks.weight_pieces(ranks.model(trainer.session))
         assert all(torch.equal(a, b) for (_, a), (_, b) in zip(before, after, strict=True))
 
 
@@ -138,14 +138,14 @@ def test_bursts_and_preemption_change_no_sample(gpu, models, job):
 def sample_with_each_burst(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
         scheduler, prompts, runs = (
-            trainer.session.engines.replicas.engine.internals.scheduler,
-            trainer.session.feed.draw(),
+            ranks.generation_engine(trainer.session).internals.scheduler,
+            trainer.session.next_rows(),
             [],
         )
         for steps in 1, 8:
             scheduler.set_burst(steps)
             before = scheduler.current_step
-            trainer.session.collector._draws = 0  # for the same seeds
+            ranks.repeat_the_seeds(trainer.session)
             runs.append(
                 (trainer.session.generate(prompts).trajectories, scheduler.current_step - before)
             )
@@ -156,8 +156,8 @@ def sample_from_a_queue(world, overrides, limits):
     """Plainly, and then in bursts and batches: the responses, and each pass's new requests."""
     from hybrid3d.rollout.vllm import bursts
 
-    with ranks.trainer_for(world, overrides) as trainer, trainer.session.engines.manager:
-        rollout, runs = trainer.session.engines.replicas.engine, []
+    with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
+        rollout, runs = ranks.generation_engine(trainer.session), []
         scheduler, schedule = rollout.internals.scheduler, rollout.internals.scheduler.schedule
 
         def counting(*arguments):
@@ -194,7 +194,7 @@ def test_queued_requests_of_unequal_limits_start_in_batches_and_keep_their_burst
 def passes_left_to_the_switch(world, overrides):
     """For lone requests: the response's length, and the tokens of each pass that ends after it."""
     with ranks.trainer_for(world, overrides) as trainer:
-        rollout, found = trainer.session.engines.replicas.engine, []
+        rollout, found = ranks.generation_engine(trainer.session), []
         scheduler = rollout.internals.scheduler
         update = scheduler.update_from_output
 
@@ -204,7 +204,7 @@ def passes_left_to_the_switch(world, overrides):
 
         scheduler.update_from_output = noting
         for seed in range(4):
-            with trainer.session.engines.manager:
+            with ranks.manager(trainer.session):
                 ended = []
                 (response,) = ranks.generate(rollout, [tiny.request(range(8, 12), 200, seed)])
                 ended = []

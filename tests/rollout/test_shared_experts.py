@@ -13,7 +13,7 @@ pytestmark = pytest.mark.ranks
 
 def generate_on_one_replica(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        replicas = trainer.session.collector.replicas
+        replicas = ranks.engines(trainer.session).replicas
         own = [tiny.request([5, 6, 7, 8 + seed], 9, seed) for seed in range(3)] * (world.rank > 1)
         with replicas.switch:
             return ranks.generate(replicas.engine, own)
@@ -30,7 +30,7 @@ def test_a_replica_without_requests_keeps_the_other_going(family, gpu, models, j
     for each in generated:
         with torch.no_grad():
             want, _ = oracle.log_probs_and_entropy(
-                model, each.prompt.ids.tolist(), each.tokens.ids.tolist()
+                model, each.prompt_ids.tolist(), each.tokens.ids.tolist()
             )
         assert each.length == 9
         gaps.append(np.abs(each.tokens.log_probs - want.numpy()))

@@ -77,15 +77,18 @@ def never_enough_memory(rank):
 
 def overflowing(steps, rank):
     from hybrid3d.ppo.actor import Actor
+    from hybrid3d.ppo.actor_loss import ActorLoss
 
-    objective = Actor.objective
+    loss = ActorLoss.__call__
+    begun = []
+    before(Actor, "update", lambda actor, _: begun.append(actor.session.step + 1))
 
-    def spoilt(actor, *arguments):
-        terms = objective(actor, *arguments)
-        factor = torch.inf if actor.learner.steps_done + 1 in steps else 1
+    def spoilt(self, x):
+        terms = loss(self, x)
+        factor = torch.inf if begun[-1] in steps else 1
         return terms._replace(loss=terms.loss * factor)
 
-    Actor.objective = spoilt
+    ActorLoss.__call__ = spoilt
 
 
 @slow

@@ -36,8 +36,8 @@ def mark(name):
 def experts_in_vllm(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
         ranks.loop(trainer).fit()
-        with trainer.session.engines.manager:
-            found = trainer.session.engines.replicas.engine.internals.model.named_parameters()
+        with ranks.manager(trainer.session):
+            found = ranks.generation_engine(trainer.session).internals.model.named_parameters()
             return {name: p.data.clone() for name, p in found if "routed_experts" in name}
 
 
@@ -65,7 +65,7 @@ def test_every_expert_is_in_its_own_slot(gen_ep, models, job, tmp_path):
 
 def generate_twice(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
-        prompts = trainer.session.feed.draw()
+        prompts = trainer.session.next_rows()
         trainer.session.generate(prompts[::-1])  # leaves stale slots
         return trainer.session.generate(prompts).trajectories
 

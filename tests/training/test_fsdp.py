@@ -98,7 +98,7 @@ def reserve_outside_the_block(world, overrides):
     asked, size = [], Engine.cache_bytes
     Engine.cache_bytes = lambda *given: asked.append(given[-1]) or size(*given)
     with ranks.trainer_for(world, overrides) as trainer:
-        return asked[0] - trainer.session.engines.manager.lent_weight_bytes
+        return asked[0] - ranks.manager(trainer.session).lent_weight_bytes
 
 
 @pytest.mark.ranks

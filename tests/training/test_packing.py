@@ -11,20 +11,21 @@ from hypothesis import strategies as st
 from hybrid3d.job.role import Budget
 from hybrid3d.kernels import attention_tiles
 from hybrid3d.parallel_state.layout import Layout
-from hybrid3d.training.packing import count_tokens, pack, plan_micro_batches
+from hybrid3d.training.micro_batches import count_tokens, plan_micro_batches
+from hybrid3d.training.packing import pack
 from tests import tiny
 
 
 @st.composite
 def batches(draw):
     """Every token has an id of its own."""
-    trajectories, ids = [], iter(range(1, 10**6))
+    samples, ids = [], iter(range(1, 10**6))
     for group in range(draw(st.integers(1, 5))):
         prompt = np.array([next(ids) for _ in range(draw(st.integers(1, 12)))])
         for mask in draw(st.lists(st.lists(st.booleans(), max_size=12), min_size=1, max_size=4)):
             response = np.array([next(ids) for _ in mask], int)
-            trajectories.append(tiny.trajectory(group, prompt, response, mask))
-    return trajectories
+            samples.append(tiny.sample(group, prompt, response, mask))
+    return samples
 
 
 budgets = st.builds(Budget, st.integers(1, 80), st.none() | st.integers(1, 4))
@@ -32,45 +33,33 @@ budgets = st.builds(Budget, st.integers(1, 80), st.none() | st.integers(1, 4))
 
 @given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), st.booleans())
 def test_ranks_get_equally_many_micro_batches_within_the_budget(
-    trajectories, budget, dp, pp, chunks, share
+    samples, budget, dp, pp, chunks, share
 ):
-    ranks = plan_micro_batches(
-        trajectories, budget, Layout(1, dp, (1,) * pp * chunks, chunks), share
-    )
+    ranks = plan_micro_batches(samples, budget, Layout(1, dp, (1,) * pp * chunks, chunks), share)
     assert chunks == 1 or len(ranks[0]) % pp == 0
     assert len(ranks) == dp
     assert len({len(plans) for plans in ranks}) == 1
     assert ranks[0]
     plans = [plan for own in ranks for plan in own]
     placed = [index for plan in plans for prefix_group in plan for index in prefix_group]
-    assert sorted(placed) == [
-        i for i, trajectory in enumerate(trajectories) if trajectory.tokens.mask.any()
-    ]
+    assert sorted(placed) == [i for i, sample in enumerate(samples) if sample.mask.any()]
     for plan in plans:
         count = sum(map(len, plan))
         if budget.sequences:
             assert count <= budget.sequences
         else:
-            assert count == 1 or sum(count_tokens(trajectories, b) for b in plan) <= budget.tokens
+            assert count == 1 or sum(count_tokens(samples, b) for b in plan) <= budget.tokens
         assert share or count == len(plan)
 
 
 @given(batches(), budgets, st.booleans(), st.sampled_from([0, 7, 300]))
-def test_each_trained_token_is_predicted_from_exactly_its_past(
-    trajectories, budget, share, padding
-):
-    pasts = [
-        ([*e.prompt.ids, *e.tokens.ids[:t]], e.tokens.ids[t])
-        for e in trajectories
-        for t in np.flatnonzero(e.tokens.mask)
-    ]
-    first_tokens = np.cumsum([0, *(trajectory.tokens.mask.sum() for trajectory in trajectories)])
+def test_each_trained_token_is_predicted_from_exactly_its_past(samples, budget, share, padding):
+    pasts = [([*e.prefix, *e.ids[:t]], e.ids[t]) for e in samples for t in np.flatnonzero(e.mask)]
+    first_tokens = np.cumsum([0, *(sample.mask.sum() for sample in samples)])
     seen = []
-    for plan in plan_micro_batches(trajectories, budget, Layout(1, 1, (1,)), share)[0]:
-        length = max(
-            1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan)
-        )
-        batch = pack(trajectories, first_tokens, plan, length, torch.device("cpu"))
+    for plan in plan_micro_batches(samples, budget, Layout(1, 1, (1,)), share)[0]:
+        length = max(1, padding + sum(count_tokens(samples, prefix_group) for prefix_group in plan))
+        batch = pack(samples, first_tokens, plan, length, torch.device("cpu"))
         runs, visible = batch.attention, {}
         assert len(batch.ids) == length
         assert batch.lengths.sum() == len(batch.tokens)
@@ -90,13 +79,29 @@ def test_each_trained_token_is_predicted_from_exactly_its_past(
     assert sorted(seen) == list(range(len(pasts)))
 
 
+@given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.booleans())
+def test_a_whole_group_lies_in_one_micro_batch_and_in_order(samples, budget, dp, pp, share):
+    samples = [sample for sample in samples if sample.num_outputs]
+    groups = [sample.prefix_key[0] for sample in samples]
+    ranks = plan_micro_batches(samples, budget, Layout(1, dp, (1,) * pp), share, groups)
+    assert len({len(plans) for plans in ranks}) == 1
+    placed = []
+    for plan in (plan for own in ranks for plan in own):
+        indices = [index for prefix_group in plan for index in prefix_group]
+        own_groups = {groups[index] for index in indices}
+        assert indices == [index for index, group in enumerate(groups) if group in own_groups]
+        assert len(plan) == (len(own_groups) if share else len(indices))
+        size = len(indices) if budget.sequences else sum(count_tokens(samples, b) for b in plan)
+        assert len(own_groups) == 1 or size <= (budget.sequences or budget.tokens)
+        placed += indices
+    assert sorted(placed) == list(range(len(samples)))
+
+
 def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
     lengths = np.random.default_rng(0).lognormal(6, 1, 640).clip(1, 8000).astype(int)
-    trajectories = [
-        tiny.trajectory(i // 5, np.ones(128), np.ones(n)) for i, n in enumerate(lengths)
-    ]
-    ranks = plan_micro_batches(trajectories, Budget(16384), Layout(1, 4, (1,)), True)
-    loads = [sum(count_tokens(trajectories, b) for plan in own for b in plan) for own in ranks]
+    samples = [tiny.sample(i // 5, np.ones(128), np.ones(n)) for i, n in enumerate(lengths)]
+    ranks = plan_micro_batches(samples, Budget(16384), Layout(1, 4, (1,)), True)
+    loads = [sum(count_tokens(samples, b) for plan in own for b in plan) for own in ranks]
     assert max(loads) < 1.02 * min(loads)
     assert sum(loads) > 0.8 * 16384 * sum(map(len, ranks))
 
@@ -109,15 +114,13 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
     st.none() | st.integers(1, 15),
 )
 def test_the_kernels_tiles_meet_each_query_and_visible_key_once(
-    trajectories, padding, tile, span, window
+    samples, padding, tile, span, window
 ):
-    ((plan,),) = plan_micro_batches(trajectories, Budget(10**6), Layout(1, 1, (1,)), True)
-    length = max(
-        1, padding + sum(count_tokens(trajectories, prefix_group) for prefix_group in plan)
-    )
-    tiling, first_tokens = attention_tiles.Tiling(window), np.zeros(len(trajectories), int)
+    ((plan,),) = plan_micro_batches(samples, Budget(10**6), Layout(1, 1, (1,)), True)
+    length = max(1, padding + sum(count_tokens(samples, prefix_group) for prefix_group in plan))
+    tiling, first_tokens = attention_tiles.Tiling(window), np.zeros(len(samples), int)
     with patch.multiple(attention_tiles, TILE_TOKENS=tile, QUERY_SPAN=span * tile):
-        runs = pack(trajectories, first_tokens, plan, length, "cpu", tilings=[tiling]).attention
+        runs = pack(samples, first_tokens, plan, length, "cpu", tilings=[tiling]).attention
     keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()
     ends, window = (
         zip(pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True),

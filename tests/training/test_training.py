@@ -10,15 +10,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from hybrid3d import Session
+from hybrid3d.batch.agreement import check_log_probs
 from hybrid3d.checkpoint.format import checkpoint_files
 from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.config import load_config
+from hybrid3d.config.programs import TRAINING
 from hybrid3d.errors import Disagreement
+from hybrid3d.job.job import resolve
 from hybrid3d.job.role import Budget
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.losses import vanilla
-from hybrid3d.training.agreement import check_log_probs
-from hybrid3d.training.learner import Learner
 from hybrid3d.training.strategies.optimizer import MOMENTS
 from tests import oracle, ranks
 from tests.batches import batch_of, by_hand
@@ -30,16 +32,19 @@ BUDGETS = Budget(99, sequences=1), Budget(99, sequences=2), Budget(16), Budget(9
 
 
 def update_in_every_way(world, overrides, samples, advantages):
-    engine, config = ranks.engine_for(world, overrides)
-    recorded = ranks.record_gradients(engine)
-    for config.actor.loss_agg_mode, budget in itertools.product(MODES, BUDGETS):
-        engine.role = dataclasses.replace(engine.role, update_budget=budget)
-        actor = Actor(Learner(engine, config.actor, config, 1), vanilla, config)
-        batch = batch_of(world, samples)
-        runs = advantages.split(batch.lengths.tolist())
-        batch.tokens.advantages = torch.cat([advantages[:0], *(runs[i] for i in batch.own)])
-        actor.add_missing_log_probs(batch, 1)
-        actor.update(batch, 1)
+    without_vllm = TRAINING._replace(command="sft", has_own_loop=True)
+    config = load_config([*overrides, "data.train_files=[]"], program=without_vllm)
+    with Session.for_training(resolve(config, world.size), world) as session:
+        engine = ranks.model(session)
+        recorded = ranks.record_gradients(engine)
+        for session.config.actor.loss_agg_mode, budget in itertools.product(MODES, BUDGETS):
+            engine.role = dataclasses.replace(engine.role, update_budget=budget)
+            actor = Actor(session, vanilla)
+            batch = batch_of(world, samples)
+            runs = advantages.split(batch.lengths.tolist())
+            batch.tokens.advantages = torch.cat([advantages[:0], *(runs[i] for i in batch.own)])
+            actor.add_missing_log_probs(batch)
+            actor.update(batch)
     return recorded
 
 
@@ -75,9 +80,9 @@ def test_gradients_do_not_depend_on_the_cut(dp, pp, kind, models, job):
 
 def learn(world, overrides, samples):
     with ranks.trainer_for(world, overrides) as trainer:
-        recorded = ranks.record_gradients(trainer.actor.learner.engine)
+        recorded = ranks.record_gradients(ranks.model(trainer.session))
         trainer.session.generate = lambda: batch_of(world, samples)
-        return recorded, trainer.step()[1]
+        return recorded, trainer.step()
 
 
 @pytest.mark.parametrize(

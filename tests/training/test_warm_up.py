@@ -8,7 +8,8 @@ import torch
 from hybrid3d.config import load_config
 from hybrid3d.job.job import resolve
 from hybrid3d.job.role import Budget
-from hybrid3d.training.packing import pack, padded_lengths, plan_micro_batches
+from hybrid3d.training.micro_batches import padded_lengths, plan_micro_batches
+from hybrid3d.training.packing import pack
 from hybrid3d.training.warm_up import warm_up_batch
 from tests import ranks
 
@@ -18,13 +19,13 @@ budgets = pytest.mark.parametrize("budget", [Budget(16384), Budget(16384, sequen
 def first_micro_batches(role, budget, world):
     """Each rank's first micro-batch of the warm-up."""
     batch, budget = warm_up_batch(role, budget, world)
-    trajectories, layout = batch.trajectories, role.layout
-    first_tokens = [index * each.length for index, each in enumerate(trajectories)]
-    by_group = plan_micro_batches(trajectories, budget, layout, role.share_prompts)
+    samples, layout = batch.samples, role.layout
+    first_tokens = [index * each.length for index, each in enumerate(samples)]
+    by_group = plan_micro_batches(samples, budget, layout, role.share_prompts)
     for rank in range(layout.size):
         plans, own = by_group[layout.cp_group(rank)], layout.own_tokens(rank)
-        length = padded_lengths(trajectories, plans, layout)[0]
-        yield pack(trajectories, first_tokens, plans[0], length, torch.device("cpu"), own_run=own)
+        length = padded_lengths(samples, plans, layout)[0]
+        yield pack(samples, first_tokens, plans[0], length, torch.device("cpu"), own_run=own)
 
 
 @budgets

@@ -12,7 +12,7 @@ import torch
 
 from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.runner import Runner
-from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.trajectory import SINGLE_TURN_COUNT
 from hybrid3d.chat.files import actors_chat_format
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import Message, calls_of
@@ -218,7 +218,7 @@ def _score(
     extra: dict[str, Any] = {RESPONSE_MESSAGES: messages}
     if prompt.agent:
         extra |= {"tool_rewards": [], "turn_scores": []}
-    values = reward_arguments(config, Trajectory(prompt, 0), text, extra)
+    values = reward_arguments(config, prompt, SINGLE_TURN_COUNT, text, extra)
     where = f"{_with_truth(prompt)}, for the response {text!r:.200}"
     try:
         found = pool.submit(where, *([x] for x in values) if pool.batch_form else values).result()

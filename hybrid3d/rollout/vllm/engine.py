@@ -13,7 +13,7 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from hybrid3d import progress
-from hybrid3d.batch.trajectory import NO_TOKENS, Tokens, Trajectory
+from hybrid3d.batch.turn import NO_TOKENS, Tokens, Turn
 from hybrid3d.garbage import collecting_rarely
 from hybrid3d.models.shards import generation_shards
 from hybrid3d.rollout.stop_strings import length_at_stop
@@ -35,7 +35,7 @@ VLLM_COUNTERS = [
 
 
 class Engine:
-    """Extends trajectories by sampling. It knows nothing of groups or rewards.
+    """Samples turns. It knows nothing of groups or rewards.
 
     `submit`, `abort` and `step` work inside `generating`, in any order. All ranks of a generation
     replica must make the same calls.
@@ -48,7 +48,7 @@ class Engine:
             RoutingLog(actor.model, self._world.device) if actor.replay_routing else None
         )
         self._names = map(str, count())
-        self._active: dict[str, tuple[Trajectory, str]] = {}  # by our name, with vLLM's name
+        self._active: dict[str, tuple[Turn, str]] = {}  # by our name, with vLLM's name
         self._checked: dict[
             str, int
         ] = {}  # the tokens searched so far, for those with stop strings
@@ -79,7 +79,7 @@ class Engine:
         return self._sampled_tokens
 
     def room(self) -> int:
-        """Return how many more trajectories should be submitted to vLLM now.
+        """Return how many more turns should be submitted to vLLM now.
 
         A scheduler pass that starts a request is slow, so they are submitted in batches. The result
         is 0 until a whole batch has room and no request is waiting.
@@ -88,33 +88,29 @@ class Engine:
         batch = max(1, int(places * bursts.REFILL_SHARE))
         return batch * (places - self.unfinished >= batch and not self.internals.scheduler.waiting)
 
-    def submit(self, trajectory: Trajectory) -> None:
-        """Submit a trajectory to vLLM. One that was aborted continues from its last token."""
-        ids, name = (
-            np.concatenate([trajectory.prompt.ids, trajectory.tokens.ids]),
-            next(self._names),
-        )
-        vllm_name = self.vllm.add_request(
-            name, tokens_input(ids.tolist()), self._params(trajectory)
-        )
-        self._active[name] = trajectory, vllm_name
-        if trajectory.sampling.stop:
+    def submit(self, turn: Turn) -> None:
+        """Submit a turn to vLLM. One that was aborted continues from its last token."""
+        name = next(self._names)
+        prompt = tokens_input(turn.all_ids.tolist())
+        vllm_name = self.vllm.add_request(name, prompt, self._params(turn))
+        self._active[name] = turn, vllm_name
+        if turn.sampling.stop:
             self._checked[name] = 0
 
-    def abort(self, trajectories: Iterable[Trajectory]) -> None:
-        """Stop work on these trajectories. Each stays unfinished, and keeps its tokens so far."""
-        chosen, requests = set(trajectories), self.internals.scheduler.requests
+    def abort(self, turns: Iterable[Turn]) -> None:
+        """Stop work on these turns. Each stays unfinished, and keeps its tokens so far."""
+        chosen, requests = set(turns), self.internals.scheduler.requests
         sampled = {
             name: list(requests[vllm_name].output_token_ids)
-            for name, (trajectory, vllm_name) in self._active.items()
-            if trajectory in chosen
+            for name, (turn, vllm_name) in self._active.items()
+            if turn in chosen
         }
         self.vllm.abort_request(list(sampled))
         for name, ids in sampled.items():
             self._record(name, ids)
 
-    def step(self) -> list[Trajectory]:
-        """Make one pass of vLLM's scheduler, and return the trajectories that ended in it."""
+    def step(self) -> list[Turn]:
+        """Make one pass of vLLM's scheduler, and return the turns that ended in it."""
         outputs, ended = self.vllm.step(), []
         self._sampled_tokens += self.internals.scheduler.take_sampled_tokens()
         self._world.watchdog.beat()
@@ -137,8 +133,8 @@ class Engine:
         self._world.watchdog.beat()
         return activity
 
-    def _end_at_stop_strings(self) -> list[Trajectory]:
-        """End the running requests that have met a stop string, and return their trajectories."""
+    def _end_at_stop_strings(self) -> list[Turn]:
+        """End the running requests that have met a stop string, and return their turns."""
         ended, requests = [], self.internals.scheduler.requests
         for name in list(self._checked):
             ids = list(requests[self._active[name][1]].output_token_ids)
@@ -151,48 +147,47 @@ class Engine:
 
     def _length_at_stop(self, name: str, ids: list[int]) -> int | None:
         """Return how many of a request's tokens to keep, if a new one completes a stop string."""
-        trajectory, checked, self._checked[name] = (
-            self._active[name][0],
-            self._checked[name],
-            len(ids),
-        )
-        earlier, stops = trajectory.tokens.ids.tolist(), trajectory.sampling.stop
+        turn, _ = self._active[name]
+        checked = self._checked[name]
+        self._checked[name] = len(ids)
+        earlier = turn.tokens.ids.tolist()
+        stops = turn.sampling.stop
         assert self.settings.decode, "stop strings need a tokenizer"
         found = length_at_stop(
             [*earlier, *ids], len(earlier) + checked, stops, self.settings.decode
         )
         return found and found - len(earlier)
 
-    def _record(self, name: str, ids: list[int]) -> Trajectory:
-        """Append what a request has sampled to its trajectory, and forget the request."""
-        trajectory, vllm_name = self._active.pop(name)
+    def _record(self, name: str, ids: list[int]) -> Turn:
+        """Append what a request has sampled to its turn, and forget the request."""
+        turn, vllm_name = self._active.pop(name)
         self._checked.pop(name, None)
         bursts_of_log_probs = self.internals.scheduler.log_probs.pop(vllm_name, [])
         log_probs = np.concatenate([NO_TOKENS.log_probs, *bursts_of_log_probs])[: len(ids)]
         mask, versions = np.ones(len(ids), bool), np.full(len(ids), self._version, np.int32)
-        trajectory.extend(Tokens(np.array(ids, np.int32), mask, log_probs, versions))
+        turn.extend(Tokens(np.array(ids, np.int32), mask, log_probs, versions))
         if self._routing:
-            trajectory.routing = _merged_routing(trajectory, self._routing.take(vllm_name))
-        return trajectory
+            turn.routing = _merged_routing(turn, self._routing.take(vllm_name))
+        return turn
 
     def _abort_all(self) -> None:
-        self.abort([trajectory for trajectory, _ in self._active.values()])
+        self.abort([turn for turn, _ in self._active.values()])
         while self.internals.busy():  # a whole burst may be under way, past the last stop token
             self.vllm.step()
 
-    def _params(self, trajectory: Trajectory) -> Any:
-        sampling, ignore_eos = trajectory.sampling, self._config.ignore_eos
+    def _params(self, turn: Turn) -> Any:
+        sampling, ignore_eos = turn.sampling, self._config.ignore_eos
         if sampling.temperature not in (0, self._temperature):
             raise ValueError(f"the engine samples at temperature {self._temperature}, or greedily")
         seed = sampling.seed
-        if trajectory.length:  # else a sampler with a stream of its own would repeat its numbers
-            seed = int(np.random.default_rng([seed, trajectory.length]).integers(2**63))
+        if turn.length:  # else a sampler with a stream of its own would repeat its numbers
+            seed = int(np.random.default_rng([seed, turn.length]).integers(2**63))
         return SamplingParams(
             temperature=sampling.temperature / self._temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             seed=seed,
-            max_tokens=sampling.max_tokens - trajectory.length,
+            max_tokens=sampling.max_tokens - turn.length,
             ignore_eos=ignore_eos,
             stop_token_ids=[
                 *sampling.stop_token_ids,
@@ -283,16 +278,16 @@ class Engine:
         gc.collect()
 
 
-def _merged_routing(trajectory: Trajectory, recorded: np.ndarray) -> np.ndarray:
-    """Return a trajectory's expert choices, extended by those `recorded` for its new tokens.
+def _merged_routing(turn: Turn, recorded: np.ndarray) -> np.ndarray:
+    """Return a turn's expert choices, extended by those `recorded` for its new tokens.
 
     Earlier tokens keep the experts that they were sampled with. Unknown choices are -1.
     """
-    positions = (len(trajectory.prompt.ids) + trajectory.length - 1) * (trajectory.length > 0)
-    if trajectory.routing is None and len(recorded) == positions:
+    positions = len(turn.prompt_ids) + turn.length - 1 if turn.length else 0
+    if turn.routing is None and len(recorded) == positions:
         return recorded
     merged = np.full((positions, *recorded.shape[1:]), -1, recorded.dtype)
-    for part in recorded, trajectory.routing:
+    for part in recorded, turn.routing:
         if part is not None:
             merged[: len(part)] = part[:positions]
     return merged

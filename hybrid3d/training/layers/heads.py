@@ -16,9 +16,9 @@ class LogProbHead(nn.Module):
     """Computes log-probs and entropy over a vocabulary that is split across the TP ranks.
 
     Its output has a column for each trained token. The rows are the token's log-prob, the entropy,
-    and the log-probs of the micro-batch's `other_labels`. A teacher with a top k takes its
-    likeliest tokens as those, and adds their ids as further rows. For the optimal token baseline, a
-    pass without gradients ends with a row of the sums of all squared probabilities.
+    and the log-probs of the micro-batch's `other_labels`. A role with a `top_k` takes its
+    likeliest tokens as those, and adds their ids as further rows. With `sum_pi_squared`, a pass
+    without gradients ends with a row of the sums of all squared probabilities.
     """
 
     def __init__(self, weight: Tensor, role: Role, config: Any, tp: Any) -> None:
@@ -159,7 +159,7 @@ def _addmm_into(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class ScalarHead(nn.Module):
-    """Computes a value or a reward per token. Its weights and gradients are replicated over TP."""
+    """Computes one value per token. Its weights and gradients are replicated over TP."""
 
     def __init__(self, config: Any, tp: Any) -> None:
         super().__init__()

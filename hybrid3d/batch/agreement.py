@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybrid3d.batch.batch import Batch, Summary
-from hybrid3d.batch.trajectory import NO_TOKENS
+from hybrid3d.batch.batch import Summary
+from hybrid3d.batch.generated import GeneratedBatch
+from hybrid3d.batch.turn import NO_TOKENS
 from hybrid3d.config import Config
 from hybrid3d.errors import Disagreement
 
@@ -14,7 +15,7 @@ LEAST_TOKENS = 16  # so that one outlier among a few comparable tokens does not 
 
 
 def log_prob_gaps(
-    batch: Batch, log_probs: Tensor, version: int, least_count: int = 1
+    batch: GeneratedBatch, log_probs: Tensor, version: int, least_count: int = 1
 ) -> Summary | None:
     """Return statistics of the absolute difference between the trainer's and vLLM's log-probs.
 
@@ -31,13 +32,16 @@ def log_prob_gaps(
         flags.append((each.tokens.versions[each.tokens.mask] == version) & comparable)
     current = torch.from_numpy(np.concatenate(flags))
     found = batch.summarize({"gap": gaps.where(current, 0), "count": current})
-    gap, count = found["gap"], found["count"].sum
-    return gap._replace(mean=gap.sum / max(count, least_count)) if count else None
+    count = found["count"].sum
+    if not count:
+        return None
+    return found["gap"]._replace(mean=found["gap"].sum / max(count, least_count))
 
 
-def check_log_probs(batch: Batch, log_probs: Tensor, version: int, config: Config) -> None:
+def check_log_probs(batch: GeneratedBatch, log_probs: Tensor, version: int, config: Config) -> None:
     """Raise if the trainer's log-probs are too far from vLLM's on average. A collective."""
-    gap = gaps.mean if (gaps := log_prob_gaps(batch, log_probs, version, LEAST_TOKENS)) else 0.0
+    gaps = log_prob_gaps(batch, log_probs, version, LEAST_TOKENS)
+    gap = gaps.mean if gaps else 0.0
     precision = "fp8" if config.model.fp8 else str(config.model.dtype)
     tolerance = config.rollout.logprob_tolerance or TOLERANCES[precision]
     if not gap <= tolerance:

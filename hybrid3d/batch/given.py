@@ -1,0 +1,44 @@
+"""Makes a batch of samples that every rank has been given, such as the rows of SFT."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hybrid3d.batch.batch import Batch
+from hybrid3d.batch.sample import Sample, with_common_prefix
+from hybrid3d.parallel_state.world import World
+
+Given = Sequence[Sample | Sequence[Sample]]  # Each item is a group: one sample, or several.
+
+
+def batch_of(given: Given, vocab_size: int, world: World) -> Batch:
+    """Return a batch with a response for each sample. The ranks own its groups in turn.
+
+    Every rank must call this, with the same samples.
+    """
+    responses = []
+    group_ids = []
+    for number, item in enumerate(given):
+        for sample in _group(item, number):
+            _check_ids(sample, number, vocab_size)
+            responses.append([replace(sample, owner=number % world.size)])
+            group_ids.append(number)
+    sizes = [(len(each.prefix), each.length, each.num_outputs) for (each,) in responses]
+    if not world.agrees_on(hash((*sizes, *group_ids))):
+        raise ValueError("the ranks have given different samples; each must give the whole batch")
+    return Batch(responses, group_ids, world)
+
+
+def _group(item: Sample | Sequence[Sample], number: int) -> Sequence[Sample]:
+    if isinstance(item, Sample):
+        return [item]
+    if not (isinstance(item, Sequence) and item and all(isinstance(x, Sample) for x in item)):
+        raise ValueError(f"item {number} of the batch is neither a Sample nor a list of them")
+    return with_common_prefix(item)
+
+
+def _check_ids(sample: Sample, number: int, vocab_size: int) -> None:
+    ids = np.concatenate([sample.prefix, sample.ids])
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise ValueError(f"item {number} of the batch has ids outside the model's {vocab_size}")
