@@ -14,7 +14,7 @@ from hybrid3d.agents.loops import AgentLoopOutput, Keys
 from hybrid3d.agents.registry import SECTION, load_agent_function, load_loops
 from hybrid3d.agents.replies import warn_once
 from hybrid3d.agents.toolbox import Toolbox
-from hybrid3d.batch.trajectory import EpisodeFacts, Trajectory
+from hybrid3d.batch.trajectory import EpisodeFacts, Status, Trajectory
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.tokenizer import decoder
 from hybrid3d.config import Config
@@ -99,7 +99,7 @@ class Player:
         last = outputs[-1]
         if result.text is None:
             result.text = self._decode(np.array(last.response_ids[: episode.max_tokens], np.int32))
-        result.finish_reason = "length" if episode.reached_limit else "stop"
+        result.status = Status.TRUNCATED if episode.reached_limit else Status.COMPLETED
         messages = episode.transcript.messages(outputs)
         result.extra_fields = {RESPONSE_MESSAGES: messages} | last.extra_fields
         result.episode = EpisodeFacts(
@@ -154,7 +154,7 @@ class Player:
     def _failed(self, begun: Trajectory, episode: Episode, cause: str, fatal: bool) -> Trajectory:
         """Return a failed episode. One that is to score 0 keeps its turns, to be trained on."""
         result = Trajectory(
-            episode.prompt, begun.group, begun.sampling, finish_reason="stop", text=""
+            episode.prompt, begun.group, begun.sampling, status=Status.COMPLETED, text=""
         )
         rollout = self._config.rollout
         segments = []

@@ -21,6 +21,7 @@ from hybrid3d.agents.registry import SECTION, check_agents
 from hybrid3d.agents.replies import Reply, warn_once
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.turn import Turn
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import Prompt
@@ -30,11 +31,11 @@ CLOSE_TIMEOUT_S = 10
 BLOCKED_WARNING_S = 30
 
 
-class Turn(NamedTuple):
-    """An episode's request for a turn. `sampled` is to be set once `trajectory` has finished."""
+class TurnRequest(NamedTuple):
+    """An episode's request for a turn. `sampled` is to be set once `turn` has finished."""
 
     slot: Trajectory
-    trajectory: Trajectory
+    turn: Turn
     sampled: "Future[None]"
 
 
@@ -56,7 +57,7 @@ class Runner:
         self._player = Player(config, chat, vocab_size)
         self.toolbox = self._player.toolbox
         self._timeout_s = config.rollout.agent.timeout
-        self._events: SimpleQueue[Turn | Ended] = SimpleQueue()
+        self._events: SimpleQueue[TurnRequest | Ended] = SimpleQueue()
         self._running: dict[Trajectory, Future[None]] = {}
         self._pinged_at = 0.0
         self._ping_answered = Event()  # The event loop sets it, unless it is blocked.
@@ -97,10 +98,10 @@ class Runner:
         if running := self._running.pop(slot, None):
             running.cancel()
 
-    def take_events(self, wait_s: float) -> list[Turn | Ended]:
+    def take_events(self, wait_s: float) -> list[TurnRequest | Ended]:
         """Return what episodes have asked for or finished, waiting at most `wait_s` for any."""
         self._check_the_loop_runs()
-        events: list[Turn | Ended] = []
+        events: list[TurnRequest | Ended] = []
         with suppress(Empty):
             while True:
                 event = self._events.get(timeout=0 if events else wait_s)
@@ -124,10 +125,10 @@ class Runner:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _sample(self, slot: Trajectory, turn: Trajectory) -> None:
+    async def _sample(self, slot: Trajectory, turn: Turn) -> None:
         sampled: Future[None] = Future()
         sampled.set_running_or_notify_cancel()
-        self._events.put(Turn(slot, turn, sampled))
+        self._events.put(TurnRequest(slot, turn, sampled))
         await asyncio.wrap_future(sampled)
 
     async def _run(self, slot: Trajectory, empty: Trajectory, uid: str, sample_index: int) -> None:
