@@ -25,18 +25,34 @@ def cache_hits(turns: Sequence[Turn]) -> dict[str, int]:
 
 
 def outputs_of(turns: Sequence[Turn]) -> list[AgentLoopOutput]:
-    """Return sampled turns as outputs, in which a turn that extends the one before it joins it."""
-    outputs: list[AgentLoopOutput] = []
+    """Return sampled turns as outputs, in the order of their last turns.
+
+    A turn joins an output if its context begins with all of that output's ids.
+    """
+    chains: list[list[Turn]] = []
     for turn in turns:
-        context = turn.prompt_ids.tolist()
-        sampled = turn.tokens.ids.tolist()
-        known = outputs[-1].prompt_ids + outputs[-1].response_ids if outputs else None
-        if known is None or context[: len(known)] != known:
-            outputs.append(AgentLoopOutput(prompt_ids=context, response_ids=[], response_mask=[]))
-            known = context
-        outputs[-1].response_ids += context[len(known) :] + sampled
-        outputs[-1].response_mask += [0] * (len(context) - len(known)) + [1] * len(sampled)
-    return outputs
+        chain = next((each for each in reversed(chains) if _extends(turn, each[-1])), [])
+        chains = [each for each in chains if each is not chain]
+        chains.append([*chain, turn])
+    return [_output_of(chain) for chain in chains]
+
+
+def _extends(turn: Turn, earlier: Turn) -> bool:
+    known = earlier.all_ids
+    return np.array_equal(turn.prompt_ids[: len(known)], known)
+
+
+def _output_of(chain: list[Turn]) -> AgentLoopOutput:
+    ids = chain[-1].all_ids
+    mask = np.zeros(len(ids), int)
+    for turn in chain:
+        mask[len(turn.prompt_ids) :][: turn.length] = 1
+    start = len(chain[0].prompt_ids)
+    return AgentLoopOutput(
+        prompt_ids=ids[:start].tolist(),
+        response_ids=ids[start:].tolist(),
+        response_mask=mask[start:].tolist(),
+    )
 
 
 def assemble(

@@ -84,10 +84,6 @@ class Episode:
         chosen = {name: own[name] for name in ("temperature", "top_p", "top_k")}
         return chosen | {"repetition_penalty": 1.0, "logprobs": True}
 
-    @property
-    def stop_strings(self) -> tuple[str, ...]:
-        return self._sampling.stop
-
     def offered_tools(self) -> dict[str, dict[str, Any]]:
         return selected_tools(self.prompt, self._toolbox.schemas)
 
@@ -104,9 +100,18 @@ class Episode:
         sampling_params: Mapping[str, Any],
         **media: Any,
     ) -> TokenOutput:
-        """Sample a turn after `prompt_ids`. It may wait across training steps."""
+        """Sample a turn as verl's `generate` does."""
         if given := [name for name, value in media.items() if value]:
             raise ValueError(f"hybrid3d does not support generate's {given[0]}")
+        turn = await self.sample(prompt_ids, sampling_params)
+        return TokenOutput(
+            token_ids=turn.tokens.ids.tolist(),
+            log_probs=turn.tokens.log_probs.tolist(),
+            extra_fields={"finish_reason": turn.finish_reason},
+        )
+
+    async def sample(self, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any]) -> Turn:
+        """Sample a turn after `prompt_ids`. It may wait across training steps."""
         ids = np.array(prompt_ids, np.int64)
         if ids.ndim != 1 or not len(ids) or not 0 <= ids.min() <= ids.max() < self._vocab_size:
             raise ValueError("prompt_ids is empty, or has ids that the model lacks")
@@ -118,11 +123,7 @@ class Episode:
             await self._sample(turn)
         self.generating_s += time.perf_counter() - start
         self.reached_limit |= turn.finish_reason == "length" and not self._room(ids, turn)
-        return TokenOutput(
-            token_ids=turn.tokens.ids.tolist(),
-            log_probs=turn.tokens.log_probs.tolist(),
-            extra_fields={"finish_reason": turn.finish_reason},
-        )
+        return turn
 
     def _room(self, context: np.ndarray, sampled: Turn | None = None) -> int:
         """Count the tokens that may follow a context, and a turn that was `sampled` after it.
@@ -141,6 +142,8 @@ class Episode:
         if unknown := sorted(given.keys() - _TurnParams.model_fields.keys()):
             raise ValueError(f"hybrid3d does not support the sampling parameter {unknown[0]}")
         own, asked = self._sampling, _TurnParams.model_validate(given)
+        if not all(0 <= token < self._vocab_size for token in asked.stop_token_ids):
+            raise ValueError("stop_token_ids has ids that the model lacks")
         if asked.temperature not in (None, own.temperature) or asked.seed is not None:
             warn_once("an agent's own temperature and seed have no effect; the run's are used")
         if (room := self._room(context)) < 1:

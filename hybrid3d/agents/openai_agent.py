@@ -1,4 +1,4 @@
-"""Runs a user's function, which talks to the model through any OpenAI client, as an episode."""
+"""Runs a user's function, which talks to the model through the endpoint, as an episode."""
 
 import asyncio
 import inspect
@@ -7,10 +7,11 @@ from concurrent.futures import Future
 from threading import Thread
 from typing import Any
 
-from hybrid3d.agents.conversation import Conversation
-from hybrid3d.agents.endpoint import Endpoint
+from hybrid3d.agents.endpoints.api import AT_A_LIMIT
+from hybrid3d.agents.endpoints.server import Endpoint
 from hybrid3d.agents.episode import Episode
 from hybrid3d.agents.loops import AgentLoopOutput
+from hybrid3d.agents.recorder import Recorder
 from hybrid3d.config.schema import MultiTurn
 
 
@@ -18,8 +19,8 @@ async def run_function(
     function: Callable[..., Any], row: Any, episode: Episode, endpoint: Endpoint, config: MultiTurn
 ) -> tuple[list[AgentLoopOutput], Any, str]:
     """Return the episode's sequences, the function's result, and the model's last answer."""
-    conversation, result = Conversation(episode, config), None
-    with endpoint.admitting(conversation) as key:
+    recorder = Recorder(episode, config)
+    with endpoint.admitting(recorder) as key:
         arguments = {"row": row, "base_url": endpoint.base_url, "api_key": key}
         try:
             if inspect.iscoroutinefunction(function):
@@ -30,12 +31,12 @@ async def run_function(
                 result = await result
         except Exception as error:  # An agent need not expect the refusal of a request at a limit.
             result, code = None, getattr(error, "code", None)
-            if not (episode.reached_limit and "context_length_exceeded" in f"{code} {error}"):
+            if not (episode.reached_limit and AT_A_LIMIT in f"{code} {error}"):
                 raise
-    if not (outputs := conversation.outputs()):
-        cause = conversation.refusal or "does it use base_url and api_key?"
+    if not (outputs := recorder.outputs()):
+        cause = recorder.refusal or "does it use base_url and api_key?"
         raise ValueError(f"it got no answer from the model; {cause}")
-    return outputs, result, conversation.last_answer
+    return outputs, result, recorder.last_answer
 
 
 async def _in_a_thread(function: Callable[[], Any]) -> Any:

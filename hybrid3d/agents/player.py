@@ -46,7 +46,7 @@ class Player:
         """Load the tools, and start the endpoint if an agent function needs it."""
         await self.toolbox.load()
         if self._function:
-            from hybrid3d.agents.endpoint import Endpoint
+            from hybrid3d.agents.endpoints.server import Endpoint
 
             self._endpoint = Endpoint()
 

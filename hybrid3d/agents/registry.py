@@ -1,6 +1,7 @@
 """Finds the agent loops and the agent function that a job's config names."""
 
 import logging
+import os
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -46,6 +47,8 @@ def load_loops(config_path: str | None) -> dict[str, Callable[..., Any]]:
 def load_agent_function(name: str) -> Callable[..., Any]:
     if ":" not in name and "." not in name:
         raise InputError(f"{SECTION}.function must be FILE.py:NAME or MODULE.NAME")
+    # By default the OpenAI Agents SDK sends every prompt and answer to OpenAI, as a trace.
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
     function = choose({}, name, f"{SECTION}.function")
     if problem := binding_problem(function, row=None, base_url=None, api_key=None):
         raise InputError(

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import count, groupby
 
+import numpy as np
+
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.chat.calls import looks_like_a_call
 from hybrid3d.chat.format import ChatFormat
@@ -19,7 +21,9 @@ class Transcript:
         self._known: dict[tuple[int, ...], list[Message]] = {}  # by a run's place, then its ids
         self._call_numbers = count()
 
-    def read(self, context: Sequence[int], turn: Sequence[int], tools: Tools) -> Parsed:
+    def read(
+        self, context: Sequence[int] | np.ndarray, turn: Sequence[int], tools: Tools
+    ) -> Parsed:
         """Split a sampled turn into its parts, and give each of its calls an id.
 
         A turn with no call but with the looks of one, in whatever format, counts as broken.

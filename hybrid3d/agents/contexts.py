@@ -1,0 +1,115 @@
+"""Makes the ids that a request's turn is sampled after, reusing the ids of earlier answers."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from hybrid3d.agents.episode import Episode
+from hybrid3d.agents.request import Answer, ChatRequest, Request, TextRequest, TokenRequest
+from hybrid3d.chat.format import CONTEXT_END, ChatFormat
+from hybrid3d.chat.messages import Message, calls_of
+from hybrid3d.chat.splicing import first_ids, rewrites_prompt
+
+
+def context_of(request: Request, episode: Episode, answers: Sequence[Answer]) -> list[int]:
+    """Return a request's ids. Where it repeats one of the `answers`, they are the sampled ones."""
+    match request:
+        case ChatRequest():
+            return _chat_context(request, episode, answers)
+        case TextRequest():
+            return _text_context(request, episode.chat, answers)
+        case TokenRequest():
+            return request.ids
+
+
+def text_after(chat: ChatFormat, context: Sequence[int], ids: Sequence[int]) -> str:
+    """Return the text that ids add to a context. Alone, they may lose a space at their start."""
+    end = list(context[-CONTEXT_END:])
+    before = chat.decode(end)
+    whole = chat.decode([*end, *ids])
+    return whole[len(before) :] if whole.startswith(before) else chat.decode(ids)
+
+
+def _chat_context(request: ChatRequest, episode: Episode, answers: Sequence[Answer]) -> list[int]:
+    messages = request.messages
+    known = _length_to_last_answer(messages)
+    history = messages[:known]
+    new = messages[known:]
+    candidates = [request.follows] if request.follows else reversed(answers)
+    earlier = next((each for each in candidates if _ends_in(each, history, request.tools)), None)
+    if earlier and new and _keeps_the_prompt(episode.chat, history, new, request.tools):
+        ids = earlier.turn.all_ids.tolist()
+        return ids + episode.transcript.after_turn(ids, history, new, request.tools)
+    return first_ids(episode.chat, messages, request.tools, own=episode.prompt.messages)
+
+
+def _length_to_last_answer(messages: list[Message]) -> int:
+    numbered = enumerate(messages, 1)
+    return max((number for number, each in numbered if each["role"] == "assistant"), default=0)
+
+
+def _ends_in(answer: Answer, history: list[Message], tools: Any) -> bool:
+    """Tell whether a history is an answer's own request, followed by that answer."""
+    asked = answer.request
+    if not isinstance(asked, ChatRequest) or len(history) != len(asked.messages) + 1:
+        return False
+    pairs = zip([*asked.messages, answer.message], history, strict=True)
+    return asked.tools == tools and all(a == b or _gist(a) == _gist(b) for a, b in pairs)
+
+
+def _gist(message: Message) -> Any:
+    """Return what a message says, without the fields that clients add or drop when they echo it."""
+    calls = [call["function"] for call in calls_of(message)]
+    content = (message.get("content") or "").strip()
+    return message["role"], content, [(call["name"], _arguments(call)) for call in calls]
+
+
+def _arguments(function: dict[str, Any]) -> Any:
+    """Return a call's arguments. Those that are no object come back from a client as JSON."""
+    arguments = function.get("arguments")
+    with suppress(ValueError, RecursionError):
+        while isinstance(arguments, str):
+            arguments = json.loads(arguments)
+    return arguments or {}
+
+
+def _keeps_the_prompt(
+    chat: ChatFormat, history: list[Message], new: list[Message], tools: Any
+) -> bool:
+    if all(message["role"] == "tool" for message in new):
+        return True
+    return not rewrites_prompt(chat, history, new, tools)
+
+
+def _text_context(request: TextRequest, chat: ChatFormat, answers: Sequence[Answer]) -> list[int]:
+    request.text.encode()  # JSON can hold half a surrogate pair, and the tokenizer cannot.
+    extended = (each for each in reversed(answers) if isinstance(each.request, TextRequest))
+    for answer in extended:
+        if ids := _ids_through(answer, request.text, chat):
+            return ids
+    start = chat.tokenizer.bos_token
+    add = request.add_special_tokens and not (start and request.text.startswith(start))
+    return chat.tokenizer(request.text, add_special_tokens=add, verbose=False)["input_ids"]
+
+
+def _ids_through(answer: Answer, text: str, chat: ChatFormat) -> list[int] | None:
+    """Return the ids of a text that goes on from an answer, or None if it does not.
+
+    The text may leave out the answer's last token, which a client does not see if it is a stop.
+    """
+    assert isinstance(answer.request, TextRequest)
+    if not text.startswith(answer.request.text + answer.text):
+        return None
+    added = text[len(answer.request.text) :]
+    context = answer.turn.prompt_ids.tolist()
+    sampled = answer.turn.tokens.ids.tolist()
+    for kept in sampled, sampled[:-1]:
+        said = text_after(chat, context, kept)
+        if added.startswith(said):
+            rest = added[len(said) :]
+            (rest_ids,) = chat.encode([rest])
+            # Some tokenizers put a space before a text, and then it must be tokenized as a whole.
+            if text_after(chat, context + kept, rest_ids) == rest:
+                return context + kept + rest_ids
+    return None

@@ -1,0 +1,1 @@
+"""The HTTP APIs that agents call. Each translates its requests for one `Recorder`."""

@@ -1,0 +1,76 @@
+"""What the APIs share: their caller, their refusals, and the forms of their replies."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from starlette.responses import Response
+
+from hybrid3d.agents.recorder import Recorder
+from hybrid3d.chat.messages import Message, join_parts, standard_messages
+from hybrid3d.data.messages import read_messages
+
+Json = dict[str, Any]
+
+AT_A_LIMIT = "context_length_exceeded"  # the code of a refusal at one of an episode's limits
+
+
+@dataclass
+class Caller:
+    """The holder of one key. `stored` has what its later requests may name by an id."""
+
+    recorder: Recorder
+    stored: dict[str, Any] = field(default_factory=dict)
+
+
+class Refusal(Exception):
+    """A request gets an error, which its API words. `param` names the field that is at fault."""
+
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+        self.status = status
+
+
+class Route(NamedTuple):
+    """How the body of a request is answered, and how a refusal is worded."""
+
+    handle: Callable[[bytes, Caller], Awaitable[Response]]
+    error: Callable[[Refusal], Json]
+    method: str = "POST"
+
+
+def read_chat(messages: list[Message]) -> list[Message]:
+    """Check messages in OpenAI's chat form, and return them as `ChatFormat` takes them."""
+    checked = read_messages("the request", {"messages": messages}, "messages", parquet=False)
+    standard = standard_messages("the request", list(map(join_parts, checked)))
+    return [each | {"role": "system"} if each["role"] == "developer" else each for each in standard]
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    """Return a tool's schema as chat templates take it."""
+    function: Json = {"name": name}
+    if description is not None:
+        function["description"] = description
+    function["parameters"] = parameters or {"type": "object", "properties": {}}
+    return {"type": "function", "function": function}
+
+
+def json_reply(body: Json, status: int = 200) -> Response:
+    return Response(json.dumps(body), status, media_type="application/json")
+
+
+def chunks_reply(chunks: Iterable[Json]) -> Response:
+    """Return server-sent events that have no names, and end in `[DONE]`."""
+    lines = [*map(json.dumps, chunks), "[DONE]"]
+    return Response("".join(f"data: {line}\n\n" for line in lines), media_type="text/event-stream")
+
+
+def events_reply(events: Iterable[Json]) -> Response:
+    """Return server-sent events that are named by their `type`."""
+    lines = (f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+    return Response("".join(lines), media_type="text/event-stream")
