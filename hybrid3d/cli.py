@@ -135,7 +135,7 @@ def _data(options: argparse.Namespace) -> int:
 def _bench(options: argparse.Namespace) -> int:
     from hybrid3d.commands.bench.run import bench
 
-    return bench(options.settings, options.model, options.folder, options.steps)
+    return bench(options.settings, options.model, options.folder, options.steps, options.api)
 
 
 def _count(text: str) -> int:
@@ -268,6 +268,9 @@ def _parser() -> argparse.ArgumentParser:
         "--model", help="another shape: 1.5b, 7b, 14b, 30b-a3b-cut, 671b, small, tiny"
     )
     bench.add_argument("--steps", type=int, help="timed steps or round trips, after a warm-up")
+    bench.add_argument(
+        "--api", help="run agent-1.5b through chat, responses, messages, completions or generate"
+    )
     bench.add_argument("--folder", type=Path, help="keep the model, prompts and metrics here")
     return parser
 

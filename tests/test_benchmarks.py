@@ -18,6 +18,13 @@ def test_the_batch_benchmark_runs_on_two_ranks():
 
 
 @pytest.mark.ranks
+def test_the_endpoint_benchmark_times_the_server_with_and_without_its_clients():
+    command = sys.executable, "-m", "benchmarks.endpoints", "--episodes=2", "--apis=responses"
+    result = json.loads(subprocess.check_output(command, cwd=ROOT, text=True))["ms_per_turn"]
+    assert result["tool_agent"] > 0 and result["responses"].keys() == {"server", "server and SDK"}
+
+
+@pytest.mark.ranks
 def test_the_activation_benchmark_runs_on_two_ranks(tmp_path):
     command = sys.executable, "-m", "benchmarks.activations", tmp_path, "--cp=2", "--model=tiny"
     command += "data.max_prompt_length=1024", "data.max_response_length=16"

@@ -189,11 +189,12 @@ def test_bench_runs_the_trainer_on_exact_token_counts():
 
 
 @pytest.mark.ranks
-def test_bench_runs_episodes_after_their_two_floors(tmp_path):
+@pytest.mark.parametrize("api", [[], ["--api=messages"]], ids=["tool_agent", "an API"])
+def test_bench_runs_episodes_after_their_two_floors(api, tmp_path):
     small = "data.train_batch_size=1", "actor_rollout_ref.actor.ppo_mini_batch_size=1"
     small += "actor_rollout_ref.rollout.n=2", "data.max_response_length=256"
     done = hybrid3d(
-        "bench", "agent-1.5b", "--model=tiny", "--steps=1", "--folder", tmp_path, *small
+        "bench", "agent-1.5b", "--model=tiny", "--steps=1", "--folder", tmp_path, *api, *small
     )
     assert done.returncode == 0, done.stderr
     result, episode = json.loads(done.stdout), 128 + 4 * 32 + 3 * 32

@@ -3,10 +3,18 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from hashlib import sha256
 from typing import Any
 
 from hybrid3d.agents.episode import Episode
-from hybrid3d.agents.request import Answer, ChatRequest, Request, TextRequest, TokenRequest
+from hybrid3d.agents.request import (
+    Answer,
+    ChatRequest,
+    Fingerprint,
+    Request,
+    TextRequest,
+    TokenRequest,
+)
 from hybrid3d.chat.format import CONTEXT_END, ChatFormat
 from hybrid3d.chat.messages import Message, calls_of
 from hybrid3d.chat.splicing import first_ids, rewrites_prompt
@@ -23,6 +31,17 @@ def context_of(request: Request, episode: Episode, answers: Sequence[Answer]) ->
             return request.ids
 
 
+def fingerprint_of(request: Request, message: Message) -> Fingerprint | None:
+    """Return that of a chat with its answer's `message`, or of a text without its answer."""
+    match request:
+        case ChatRequest():
+            return _of_chat([*request.messages, message], request.tools)
+        case TextRequest():
+            return _of_text(request.text)
+        case TokenRequest():
+            return None
+
+
 def text_after(chat: ChatFormat, context: Sequence[int], ids: Sequence[int]) -> str:
     """Return the text that ids add to a context. Alone, they may lose a space at their start."""
     end = list(context[-CONTEXT_END:])
@@ -37,7 +56,8 @@ def _chat_context(request: ChatRequest, episode: Episode, answers: Sequence[Answ
     history = messages[:known]
     new = messages[known:]
     candidates = [request.follows] if request.follows else reversed(answers)
-    earlier = next((each for each in candidates if _ends_in(each, history, request.tools)), None)
+    fingerprint = _of_chat(history, request.tools)
+    earlier = next((each for each in candidates if each.fingerprint == fingerprint), None)
     if earlier and new and _keeps_the_prompt(episode.chat, history, new, request.tools):
         ids = earlier.turn.all_ids.tolist()
         return ids + episode.transcript.after_turn(ids, history, new, request.tools)
@@ -49,13 +69,13 @@ def _length_to_last_answer(messages: list[Message]) -> int:
     return max((number for number, each in numbered if each["role"] == "assistant"), default=0)
 
 
-def _ends_in(answer: Answer, history: list[Message], tools: Any) -> bool:
-    """Tell whether a history is an answer's own request, followed by that answer."""
-    asked = answer.request
-    if not isinstance(asked, ChatRequest) or len(history) != len(asked.messages) + 1:
-        return False
-    pairs = zip([*asked.messages, answer.message], history, strict=True)
-    return asked.tools == tools and all(a == b or _gist(a) == _gist(b) for a, b in pairs)
+def _of_chat(messages: list[Message], tools: Any) -> Fingerprint:
+    said = json.dumps([tools, *map(_gist, messages)], sort_keys=True, default=str)
+    return Fingerprint(len(messages), sha256(said.encode()).digest())
+
+
+def _of_text(text: str) -> Fingerprint:
+    return Fingerprint(len(text), sha256(text.encode()).digest())
 
 
 def _gist(message: Message) -> Any:
@@ -71,7 +91,16 @@ def _arguments(function: dict[str, Any]) -> Any:
     with suppress(ValueError, RecursionError):
         while isinstance(arguments, str):
             arguments = json.loads(arguments)
-    return arguments or {}
+    return _with_whole_numbers(arguments or {})
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    """Return a value with 1 in the place of 1.0, as a client in JavaScript echoes it."""
+    if isinstance(value, dict):
+        return {name: _with_whole_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _keeps_the_prompt(
@@ -84,8 +113,7 @@ def _keeps_the_prompt(
 
 def _text_context(request: TextRequest, chat: ChatFormat, answers: Sequence[Answer]) -> list[int]:
     request.text.encode()  # JSON can hold half a surrogate pair, and the tokenizer cannot.
-    extended = (each for each in reversed(answers) if isinstance(each.request, TextRequest))
-    for answer in extended:
+    for answer in reversed(answers):
         if ids := _ids_through(answer, request.text, chat):
             return ids
     start = chat.tokenizer.bos_token
@@ -98,10 +126,12 @@ def _ids_through(answer: Answer, text: str, chat: ChatFormat) -> list[int] | Non
 
     The text may leave out the answer's last token, which a client does not see if it is a stop.
     """
-    assert isinstance(answer.request, TextRequest)
-    if not text.startswith(answer.request.text + answer.text):
+    if not answer.fingerprint:
         return None
-    added = text[len(answer.request.text) :]
+    length = answer.fingerprint.length
+    if not text.startswith(answer.text, length) or _of_text(text[:length]) != answer.fingerprint:
+        return None
+    added = text[length:]
     context = answer.turn.prompt_ids.tolist()
     sampled = answer.turn.tokens.ids.tolist()
     for kept in sampled, sampled[:-1]:

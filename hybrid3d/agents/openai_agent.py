@@ -14,6 +14,15 @@ from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.recorder import Recorder
 from hybrid3d.config.schema import MultiTurn
 
+TOO_MANY_TURNS = "MaxTurnsExceeded"  # the OpenAI Agents SDK's error
+# The errors that OpenAI's two SDKs raise for an answer that was cut off have one of these texts.
+CUT_OFF = (
+    "LengthFinishReasonError",
+    "finish_reason='length'",
+    "`response.incomplete`",
+    "Didn't receive a `response.completed` event",
+)
+
 
 async def run_function(
     function: Callable[..., Any], row: Any, episode: Episode, endpoint: Endpoint, config: MultiTurn
@@ -29,14 +38,31 @@ async def run_function(
                 result = await _in_a_thread(lambda: function(**arguments))
             if inspect.isawaitable(result):
                 result = await result
-        except Exception as error:  # An agent need not expect the refusal of a request at a limit.
-            result, code = None, getattr(error, "code", None)
-            if not (episode.reached_limit and AT_A_LIMIT in f"{code} {error}"):
+        except Exception as error:
+            if not _is_about_a_limit(error, episode, recorder):
                 raise
+            episode.reached_limit = True
+            result = None
     if not (outputs := recorder.outputs()):
-        cause = recorder.refusal or "does it use base_url and api_key?"
+        cause = recorder.refusal or "does it use base_url and api_key, in a client of its own?"
         raise ValueError(f"it got no answer from the model; {cause}")
     return outputs, result, recorder.last_answer
+
+
+def _is_about_a_limit(error: Exception, episode: Episode, recorder: Recorder) -> bool:
+    """Tell whether an error is only an SDK's way of saying that a limit was reached.
+
+    Such an episode must be scored. If it failed, answers that are too long would never be trained.
+    """
+    said = f"{type(error).__name__} {error}"
+    if episode.reached_limit and AT_A_LIMIT in said:
+        return True
+    if not recorder.answers:
+        return False
+    if type(error).__name__ == TOO_MANY_TURNS:
+        return True
+    cut_off = recorder.answers[-1].turn.finish_reason == "length"
+    return cut_off and any(words in said for words in CUT_OFF)
 
 
 async def _in_a_thread(function: Callable[[], Any]) -> Any:

@@ -4,7 +4,7 @@ import asyncio
 from itertools import count
 
 from hybrid3d.agents.assembly import outputs_of
-from hybrid3d.agents.contexts import context_of, text_after
+from hybrid3d.agents.contexts import context_of, fingerprint_of, text_after
 from hybrid3d.agents.episode import Episode, LimitReached
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.request import Answer, ChatRequest, Request
@@ -80,7 +80,9 @@ class Recorder:
         if isinstance(request, ChatRequest):
             message, events = self._read(request, turn)
         name = f"{self._episode.id}{next(self._numbers):04d}"
-        return Answer(name, request, turn, text, stop_string, message, events)
+        return Answer(
+            name, fingerprint_of(request, message), turn, text, stop_string, message, events
+        )
 
     def _room(self) -> int:
         """Count the tokens that the episode may still sample, or raise if it is at a limit."""

@@ -1,7 +1,7 @@
 """What an agent asks of the model and what it is answered, in the terms of no API."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hybrid3d.batch.turn import Turn
 from hybrid3d.chat.messages import Message
@@ -41,12 +41,19 @@ class TokenRequest:
 Request = ChatRequest | TextRequest | TokenRequest
 
 
+class Fingerprint(NamedTuple):
+    """Stands for messages or a text, which would take much memory if each turn kept its own."""
+
+    length: int
+    digest: bytes
+
+
 @dataclass(frozen=True, eq=False)
 class Answer:
     """A turn that was sampled for a request."""
 
     id: str
-    request: Request
+    fingerprint: Fingerprint | None  # what a request that goes on from it begins with
     turn: Turn
     text: str  # without a stop token, and up to a stop string
     stop_string: str | None  # the one that ended the turn

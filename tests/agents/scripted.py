@@ -25,6 +25,10 @@ TOOLS = [
     f"{ROLLOUT}.agent.default_agent_loop=tool_agent",
 ]
 LOOPS = f"{ROLLOUT}.agent.agent_loop_config_path={USER / 'loops.yaml'}"
+# The agents in user/api_agents.py.
+CHAT_APIS = ["chat", "responses", "responses_by_id", "messages"]
+FRAMEWORKS = ["on_the_agents_sdk", "on_the_tool_runner"]
+AGENTS = [*CHAT_APIS, "completions", "generate", *FRAMEWORKS]
 
 TEMPLATES = ["SmolLM2", "qwen2_5", "qwen3"]  # in all of which a call is Hermes'
 

@@ -10,7 +10,7 @@ import transformers
 
 from hybrid3d.config import load_config
 from tests import oracle, ranks, tiny
-from tests.agents.scripted import LOOPS, ROLLOUT, TOOLS, USER
+from tests.agents.scripted import AGENTS, LOOPS, ROLLOUT, TOOLS, USER, call
 
 pytestmark = pytest.mark.ranks
 
@@ -133,6 +133,35 @@ def test_an_openai_agent_goes_on_across_steps_and_a_resume_loses_no_row(models, 
     trained = Counter(line["row"] for dump in dumps for line in dump if not line["segment"])
     # Earlier rows may have begun a second epoch, and later ones may still be in flight.
     assert all(trained[row] == 4 for row in range(4, 14))
+
+
+def test_gradients_are_the_oracles_through_every_api_and_sdk(job, tmp_path):
+    # Each further token reads as a whole call, which the tokenizer would never make of that text.
+    calls = [call("double", a=number).replace(" ", "") for number in range(30)]
+    model = tiny.write_model(
+        tmp_path / "model", "llama", vocab_size=130, max_position_embeddings=1024
+    )
+    saved = json.loads((model / "tokenizer.json").read_text())
+    saved["model"]["vocab"] |= {text: 100 + index for index, text in enumerate(calls)}
+    (model / "tokenizer.json").write_text(json.dumps(saved))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    words = [tokenizer.decode([token]) for token in range(130)]
+    rows = [tiny.row("go", api=api, stream=s, words=words) for api in AGENTS for s in (False, True)]
+    settings = {
+        "data__train_files": tiny.write_rows(tmp_path / "rows.jsonl", rows),
+        "data__train_batch_size": len(rows),
+        "data__max_prompt_length": 400,
+        "data__max_response_length": 400,
+        "actor__ppo_mini_batch_size": len(rows) // 2,
+        "rollout__n": 3,
+        "rollout__multi_turn__max_assistant_turns": 3,
+        "rollout__agent__function": f"{USER / 'api_agents.py'}:solve",
+        "rollout__agent__on_failure": "stop",
+        "steps": 1,
+    }
+    lines, _ = train_and_compare(1, job(model, **settings), tmp_path, 1)
+    assert len(lines) == 3 * len(rows), "no episode has started a second segment"
+    assert {line["row"] for line in lines if line["num_turns"] > 2} == set(range(len(rows)))
 
 
 def test_routing_is_replayed_across_turns_and_segments(models, job, tmp_path):

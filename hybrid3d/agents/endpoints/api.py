@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
 from hybrid3d.agents.recorder import Recorder
+from hybrid3d.agents.request import Answer
 from hybrid3d.chat.messages import Message, join_parts, standard_messages
 from hybrid3d.data.messages import read_messages
 
@@ -16,12 +16,22 @@ Json = dict[str, Any]
 AT_A_LIMIT = "context_length_exceeded"  # the code of a refusal at one of an episode's limits
 
 
-@dataclass
 class Caller:
-    """The holder of one key. `stored` has what its later requests may name by an id."""
+    """The holder of one key, with what its later requests may name by an id."""
 
-    recorder: Recorder
-    stored: dict[str, Any] = field(default_factory=dict)
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._stored: dict[tuple[str, str], tuple[Answer, str]] = {}
+
+    def store(self, kind: str, name: str, answer: Answer, value: Any) -> None:
+        """Keep an answer and a value, which takes far less memory as JSON."""
+        self._stored[kind, name] = answer, json.dumps(value)
+
+    def recall(self, kind: str, name: str) -> tuple[Answer, Any] | None:
+        if (kind, name) not in self._stored:
+            return None
+        answer, value = self._stored[kind, name]
+        return answer, json.loads(value)
 
 
 class Refusal(Exception):

@@ -34,8 +34,6 @@ REFUSED: dict[str, Any] = NEUTRAL | {
     "container": None,
     "mcp_servers": None,
     "output_format": None,
-    "resumption": None,
-    "thread": None,
     # vLLM's
     "add_generation_prompt": True,
     "allowed_token_ids": None,

@@ -7,6 +7,7 @@ from hybrid3d.agents.endpoints import openai_forms as forms
 from hybrid3d.agents.endpoints.api import Caller, Json, Route, json_reply
 from hybrid3d.agents.endpoints.fields import note_no_effect, sampling_in
 from hybrid3d.agents.request import TokenRequest
+from hybrid3d.batch.turn import Tokens
 
 
 class GenerateBody(forms.CompletionBody):
@@ -30,7 +31,7 @@ async def generate(raw: bytes, caller: Caller) -> Response:
         "finish_reason": answer.turn.finish_reason,
     }
     if log_probs is not None:
-        choice["logprobs"] = {"content": forms.log_probs(answer, caller.recorder.chat, as_ids=True)}
+        choice["logprobs"] = {"content": _log_probs(answer.turn.tokens)}
     head = {"request_id": answer.id}
     reply: Json = {"choices": [choice]}
     if body.return_token_ids:
@@ -38,6 +39,11 @@ async def generate(raw: bytes, caller: Caller) -> Response:
     if body.stream:
         return forms.streamed(body, answer, head, [reply])
     return json_reply(head | reply | {"model": body.model, "usage": forms.usage(answer)})
+
+
+def _log_probs(tokens: Tokens) -> list[Json]:
+    pairs = zip(tokens.ids.tolist(), tokens.log_probs.tolist(), strict=True)
+    return [{"token": f"token_id:{token}", "logprob": value} for token, value in pairs]
 
 
 ROUTES = {"/inference/v1/generate": Route(generate, forms.error)}

@@ -43,6 +43,13 @@ class ToolChoice(BaseModel):
     disable_parallel_tool_use: bool | None = None
 
 
+class Thread(BaseModel):
+    """Asks the server to hold the history, as Anthropic's tool runner does by default."""
+
+    type: Literal["create", "continue"]
+    previous_message_id: str = ""
+
+
 class MessagesBody(Body):
     messages: list[InputMessage]
     system: str | list[Json] | None = None
@@ -50,32 +57,37 @@ class MessagesBody(Body):
     tool_choice: ToolChoice | None = None
     stop_sequences: list[str] | None = None
     output_config: Json | None = None
+    thread: Thread | None = None
 
 
 async def create(raw: bytes, caller: Caller) -> Response:
     body = MessagesBody.model_validate_json(raw)
-    request = _request(body)
+    request = _request(body, caller)
     if request.messages[-1]["role"] == "assistant":
         raise Refusal("hybrid3d cannot go on with an assistant's message; end with a user's")
     answer = await caller.recorder.answer(request)
     message = _message(body, answer)
+    if body.thread:
+        history = [*request.messages, answer.message]
+        caller.store("thread", message["id"], answer, (history, request.tools))
     return events_reply(_events(message)) if body.stream else json_reply(message)
 
 
 async def count_tokens(raw: bytes, caller: Caller) -> Response:
-    request = _request(MessagesBody.model_validate_json(raw))
+    request = _request(MessagesBody.model_validate_json(raw), caller)
     return json_reply({"input_tokens": caller.recorder.count_tokens(request)})
 
 
 def error(refusal: Refusal) -> Json:
     message = str(refusal)
-    if refusal.code == AT_A_LIMIT:  # Anthropic's errors have no code, and agents look for the text.
-        message = f"prompt is too long: {message} ({AT_A_LIMIT})"
+    if refusal.code == AT_A_LIMIT:  # Agents look for the words that Anthropic's servers use.
+        message = f"prompt is too long: {message}"
     kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": refusal.code}} if refusal.code else {}
+    return {"type": "error", "error": {"type": kind, "message": message} | details}
 
 
-def _request(body: MessagesBody) -> ChatRequest:
+def _request(body: MessagesBody, caller: Caller) -> ChatRequest:
     output = body.output_config or {}
     if output.get("format"):
         raise unsupported("output_config.format", output["format"])
@@ -85,6 +97,10 @@ def _request(body: MessagesBody) -> ChatRequest:
     for message in body.messages:
         messages += _chat_messages(message)
     tools = [function_tool(t.name, t.description, t.input_schema) for t in body.tools or []]
+    earlier = None
+    if body.thread and body.thread.type == "continue":
+        earlier, (history, tools) = _thread_up_to(body.thread.previous_message_id, caller)
+        messages = history + messages
     choice = body.tool_choice or ToolChoice()
     return ChatRequest(
         read_chat(messages),
@@ -92,7 +108,15 @@ def _request(body: MessagesBody) -> ChatRequest:
         body.sampling(stop=body.stop_sequences),
         may_call=choice.type != "none",
         may_call_several=not choice.disable_parallel_tool_use,
+        follows=earlier,
     )
+
+
+def _thread_up_to(name: str, caller: Caller) -> tuple[Answer, Any]:
+    if found := caller.recall("thread", name):
+        return found
+    message = f"no thread of this episode has the message {name!r:.200}"
+    raise Refusal(message, code="thread_not_found", status=404)
 
 
 def _chat_messages(message: InputMessage) -> list[Message]:

@@ -48,8 +48,8 @@ class ResponsesBody(Body):
     metadata: Json | None = None
 
 
-class Stored(NamedTuple):
-    """A response, with all the items up to its end. The instructions are not among them."""
+class History(NamedTuple):
+    """The answer that a request names, if any, and its items followed by the request's own."""
 
     answer: Answer | None
     items: list[Json]
@@ -61,8 +61,10 @@ async def create(raw: bytes, caller: Caller) -> Response:
     answer = await caller.recorder.answer(_request(body, history))
     response = _response(body, answer, caller.recorder.chat)
     if body.store is not False:
-        caller.stored[response["id"]] = Stored(answer, history.items + response["output"])
-        caller.stored |= {item["id"]: item for item in response["output"]}
+        # As on OpenAI's servers, the instructions and the tools are not carried over.
+        caller.store("response", response["id"], answer, history.items + response["output"])
+        for item in response["output"]:
+            caller.store("item", item["id"], answer, item)
     return events_reply(events_of(response)) if body.stream else json_reply(response)
 
 
@@ -72,32 +74,33 @@ async def count_tokens(raw: bytes, caller: Caller) -> Response:
     return json_reply({"object": "response.input_tokens", "input_tokens": count})
 
 
-def _history(body: ResponsesBody, caller: Caller) -> Stored:
-    """Return the answer that a request names, and its items followed by the request's own."""
-    previous = Stored(None, [])
-    if name := body.previous_response_id:
-        if not isinstance(caller.stored.get(name), Stored):
-            message = f"this episode has stored no response {name!r:.200}"
-            raise Refusal(message, "previous_response_id", "previous_response_not_found")
-        previous = caller.stored[name]
+def _history(body: ResponsesBody, caller: Caller) -> History:
     if isinstance(body.input, str):
         new = [{"role": "user", "content": body.input}]
     else:
         new = [_looked_up(item, caller) for item in body.input]
-    return Stored(previous.answer, previous.items + new)
+    if not body.previous_response_id:
+        return History(None, new)
+    previous = caller.recall("response", body.previous_response_id)
+    if not previous:
+        message = f"this episode has stored no response {body.previous_response_id!r:.200}"
+        raise Refusal(message, "previous_response_id", "previous_response_not_found")
+    answer, items = previous
+    return History(answer, items + new)
 
 
 def _looked_up(item: Json, caller: Caller) -> Json:
     """Return the item that a reference stands for, and any other item as it is."""
     if item.get("type") != "item_reference" and item.keys() != {"id"}:
         return item
-    found = caller.stored.get(item["id"])
-    if not isinstance(found, dict):
+    found = caller.recall("item", item["id"])
+    if not found:
         raise Refusal(f"this episode has stored no item {item['id']!r:.200}", "input", status=404)
-    return found
+    _, stored = found
+    return stored
 
 
-def _request(body: ResponsesBody, history: Stored) -> ChatRequest:
+def _request(body: ResponsesBody, history: History) -> ChatRequest:
     text = body.text or {}
     if text.get("format") not in (None, {"type": "text"}):
         raise unsupported("text.format", text["format"])

@@ -23,6 +23,7 @@ from hybrid3d.agents.endpoints import (
     responses,
 )
 from hybrid3d.agents.endpoints.api import AT_A_LIMIT, Caller, Refusal, Route, json_reply
+from hybrid3d.agents.endpoints.certificates import loading_certificates_once
 from hybrid3d.agents.episode import LimitReached
 from hybrid3d.agents.recorder import Recorder
 from hybrid3d.errors import InputError
@@ -63,7 +64,7 @@ class Endpoint:
             timeout_graceful_shutdown=1,
         )
         self._server = uvicorn.Server(config)
-        self._serving = asyncio.create_task(self._server.serve([listener]))
+        self._serving = asyncio.create_task(self._run(listener))
 
     @contextmanager
     def admitting(self, recorder: Recorder) -> Iterator[str]:
@@ -78,6 +79,10 @@ class Endpoint:
     async def close(self) -> None:
         self._server.should_exit = self._server.force_exit = True
         await self._serving
+
+    async def _run(self, listener: socket.socket) -> None:
+        with loading_certificates_once():
+            await self._server.serve([listener])
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive)
@@ -103,7 +108,8 @@ class Endpoint:
         except ClientDisconnect:
             return Response(status_code=CLIENT_HAS_GONE)
         except LimitReached as error:
-            raise Refusal(str(error), code=AT_A_LIMIT) from error
+            # The code is in the text too, since a framework may wrap the SDK's error in its own.
+            raise Refusal(f"{error} ({AT_A_LIMIT})", code=AT_A_LIMIT) from error
         except ValidationError as error:
             raise _naming_the_field(error) from error
         except KeyError as error:

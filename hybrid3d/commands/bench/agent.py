@@ -8,7 +8,8 @@ import json
 import random
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.parsers import FunctionCall, Parsed
@@ -16,6 +17,13 @@ from hybrid3d.agents.tool_agent import ToolAgentLoop
 from hybrid3d.commands.bench.workloads import AGENT_FLOORS
 
 TURN_TOKENS, MEDIAN_S = 128, 0.5
+
+
+class Plan(NamedTuple):
+    """What one episode does."""
+
+    turn_tokens: int
+    sleeps_s: list[float]
 
 
 @cache
@@ -26,21 +34,40 @@ def sleeps(episodes: int, calls: int) -> list[list[float]]:
     return sorted(drawn, key=sum, reverse=True)
 
 
+def plan(data: Any, rollout: Any, steps_done: int, group: int, sample: int) -> Plan:
+    """Return the plan of an episode, under these two sections of the config."""
+    episodes = data.train_batch_size * rollout.n
+    place = (group * rollout.n + sample) % episodes
+    floor = AGENT_FLOORS.get(steps_done)
+    seconds = sleeps(episodes, rollout.multi_turn.max_assistant_turns - 1)[place][::-1]
+    if not seconds or (floor == "slowest_episode" and place):
+        return Plan(1, [])
+    if floor == "instant_tools":
+        seconds = [0.0] * len(seconds)
+    return Plan(min(TURN_TOKENS, data.max_response_length // 8), seconds)
+
+
+def add_plans(prompts: Path, data: Any, rollout: Any) -> None:
+    """Write each row's plans into it, since an agent function is told nothing of the step."""
+    rows = [json.loads(line) for line in prompts.read_text().splitlines()]
+    with prompts.open("w") as file:
+        for number, row in enumerate(rows):
+            steps_done, group = divmod(number, data.train_batch_size)
+            plans = [plan(data, rollout, steps_done, group, each) for each in range(rollout.n)]
+            print(json.dumps(row | {"number": number, "episodes": plans}), file=file)
+
+
 class Sleeper(ToolAgentLoop):
     """Takes every turn for a call of the tool, since random weights write none."""
 
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
         steps_done, group = map(int, kwargs["uid"].split("-"))
-        rollout, floor = self.rollout_config, AGENT_FLOORS.get(steps_done)
-        episodes = self.data_config.train_batch_size * rollout.n
-        place = (group * rollout.n + kwargs["session_id"]) % episodes
-        seconds = sleeps(episodes, rollout.multi_turn.max_assistant_turns - 1)[place]
-        self._seconds = [each * (floor != "instant_tools") for each in seconds]
-        if floor == "slowest_episode" and place:
-            self._seconds = []
-        tokens = min(TURN_TOKENS, rollout.response_length // 8) if self._seconds else 1
-        return await super().run(sampling_params | {"max_tokens": tokens}, **kwargs)
+        own = plan(self.data_config, self.rollout_config, steps_done, group, kwargs["session_id"])
+        self._sleeps_s = own.sleeps_s
+        return await super().run(sampling_params | {"max_tokens": own.turn_tokens}, **kwargs)
 
     def find_calls(self, ids: list[int], schemas: Sequence[dict[str, Any]]) -> Parsed:
-        arguments = [json.dumps({"seconds": self._seconds.pop()})] if self._seconds else []
-        return Parsed("", [FunctionCall(name="sleep", arguments=each) for each in arguments], 0)
+        if not self._sleeps_s:
+            return Parsed("", [], 0)
+        arguments = json.dumps({"seconds": self._sleeps_s.pop(0)})
+        return Parsed("", [FunctionCall(name="sleep", arguments=arguments)], 0)

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from hybrid3d.commands.bench.workloads import (
+    APIS,
     DECODED_BY_US,
     SHAPES,
     WORKLOADS,
@@ -29,7 +30,9 @@ from hybrid3d.parallel_state.environment import STARTED, seconds_since_start
 WARM_UP_STEPS = 1
 
 
-def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: int | None) -> int:
+def bench(
+    arguments: list[str], shape: str | None, folder: Path | None, steps: int | None, api: str | None
+) -> int:
     named = bool(arguments) and "=" not in arguments[0]
     name, overrides = arguments[0] if named else "grpo-1.5b", arguments[named:]
     if name not in (choices := [*WORKLOADS, "switch", "plan"]):
@@ -38,13 +41,17 @@ def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: i
         raise InputError(f"--model: there is no shape {shape!r}; choose from {', '.join(SHAPES)}")
     if steps is not None and steps < 1:
         raise InputError("--steps must be at least 1")
+    if api not in (None, *APIS):
+        raise InputError(f"--api: there is no API {api!r}; choose from {', '.join(APIS)}")
+    if api and name != "agent-1.5b":
+        raise InputError("--api is only for the workload agent-1.5b")
     with tempfile.TemporaryDirectory(prefix="hybrid3d-bench-") as scratch:
         folder = (folder or Path(scratch)).expanduser().resolve()
         if name == "switch":
             return _switch(folder, shape, steps or 5, overrides)
         if name == "plan":
             return _plan(folder, shape or "671b", overrides)
-        return _workload(name, folder, shape, steps, overrides)
+        return _workload(name, folder, shape, steps, api, overrides)
 
 
 def _program(workload: Workload) -> Program:
@@ -74,20 +81,30 @@ def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) 
     model = folder / f"model-{workload.shape}"
     settings = [*workload.overrides(model, folder, steps), *overrides]
     write_config(model, workload.shape)
-    data = _check(settings, _program(workload)).config.data
+    config = _check(settings, _program(workload)).config
+    data = config.data
     if not (model / "model.safetensors").exists():
         write_model(model, workload.shape)
     prompts = data.train_batch_size * steps
     tokens = workload.prompt_tokens if workload.sft else data.max_prompt_length
     workload.write_prompts(folder / "prompts.jsonl", prompts, tokens)
+    if workload.api:
+        from hybrid3d.commands.bench.agent import add_plans
+
+        add_plans(folder / "prompts.jsonl", data, config.rollout)
     return settings
 
 
 def _workload(
-    name: str, folder: Path, shape: str | None, steps: int | None, overrides: list[str]
+    name: str,
+    folder: Path,
+    shape: str | None,
+    steps: int | None,
+    api: str | None,
+    overrides: list[str],
 ) -> int:
     shape = shape or WORKLOADS[name].shape
-    workload = WORKLOADS[name]._replace(shape=shape)
+    workload = WORKLOADS[name]._replace(shape=shape, api=api)
     program = _program(workload)
     config, warm_up = load_config(overrides, program=program), WARM_UP_STEPS
     if config.partial_rollouts:  # short and long steps take turns, over about this many
@@ -132,6 +149,8 @@ def _workload(
         "switch": means("switch/"),
         "rollout": means("rollout/"),
     } | ({"agent": means("agent/")} if config.rollout.has_agents else {})
+    if api:
+        result["api"] = api
     if workload.floors and not config.partial_rollouts:
         rows = {name: every_step[index] for index, name in workload.floors.items()}
         result["gen_floors_s"] = {name: round(row["timing_s/gen"], 4) for name, row in rows.items()}

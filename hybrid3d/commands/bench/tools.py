@@ -4,6 +4,8 @@ import time
 
 from hybrid3d.agents import function_tool
 
+REPLY = "abcd" * 8
+
 
 @function_tool
 def sleep(seconds: float) -> str:
@@ -13,4 +15,4 @@ def sleep(seconds: float) -> str:
         seconds: How long to block for.
     """
     time.sleep(seconds)
-    return "abcd" * 8
+    return REPLY

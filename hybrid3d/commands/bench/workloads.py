@@ -25,6 +25,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 DECODED_BY_US = "1.5b", "7b", "14b", "small"  # the shapes that our decode step must serve
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.
+APIS = "chat", "responses", "messages", "completions", "generate"  # the agents in api_agents.py
 
 
 class Workload(NamedTuple):
@@ -39,6 +40,7 @@ class Workload(NamedTuple):
     settings: tuple[str, ...] = ()
     sft: bool = False  # If set, the responses are in the data, and `hybrid3d sft` trains on them.
     floors: Mapping[int, str] = {}  # These steps generate less than the others, for comparison.
+    api: str | None = None  # If set, the episodes are those of an agent on this API.
 
     def overrides(self, model: Path, folder: Path, steps: int) -> list[str]:
         """Return the config overrides for this workload. All other keys keep their defaults."""
@@ -54,6 +56,15 @@ class Workload(NamedTuple):
             "trainer.resume_mode=disable",
             "trainer.save_freq=-1",
             *self.settings,
+            *(self._api_overrides() if self.api else []),
+        ]
+
+    def _api_overrides(self) -> list[str]:
+        return [
+            f"actor_rollout_ref.rollout.agent.function={__package__}.api_agents.{self.api}",
+            "actor_rollout_ref.rollout.agent.on_failure=stop",
+            "actor_rollout_ref.rollout.multi_turn.function_tool_path=null",
+            "data.shuffle=false",  # Each row holds what its episodes do in their step.
         ]
 
     def _rl_overrides(self) -> list[str]:
