@@ -97,7 +97,7 @@ def _arguments(function: dict[str, Any]) -> Any:
 def _with_whole_numbers(value: Any) -> Any:
     """Return a value with 1 in the place of 1.0, as a client in JavaScript echoes it."""
     if isinstance(value, dict):
-        return {name: _with_whole_numbers(item) for name, item in value.items()}
+        return {str(name): _with_whole_numbers(item) for name, item in value.items()}
     if isinstance(value, list):
         return list(map(_with_whole_numbers, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value

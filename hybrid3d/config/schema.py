@@ -501,7 +501,7 @@ class Agent(Section):
     )
     agent_loop_config_path: str | None = key(None, "A YAML file that lists loops of your own.")
     function: str | None = key(
-        None, "`FILE.py:NAME`: an agent that uses an OpenAI client. It is then the default loop."
+        None, "`FILE.py:NAME`: an agent that calls the endpoint. It is then the default loop."
     )
     timeout: float = key(
         1800.0, "Seconds that an agent's own code may take between turns.", gt=0, le=1e7

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import ssl
 import sys
 from contextlib import asynccontextmanager
@@ -19,7 +20,7 @@ from hybrid3d.agents.endpoints import chat_completions, completions, fields, mes
 from hybrid3d.batch.segments import split
 from hybrid3d.batch.turn import SamplingParams, Tokens, Turn
 from hybrid3d.commands.bench.workloads import APIS
-from tests import tiny
+from tests import ROOT, tiny
 from tests.agents.scripted import (
     AGENTS,
     CHAT_APIS,
@@ -372,6 +373,16 @@ def test_an_agent_at_a_limit_is_scored_whatever_its_sdk_raises(tmp_path):
     assert [each.episode.failure for each in cut_off if each.failed] == []
     assert {(each.finish_reason, each.trained_length) for each in cut_off} == {("length", 900)}
     assert (looping.failed, looping.finish_reason, looping.num_turns) == (False, "length", 8)
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_the_manuals_agents_run(number, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/endpoints.md").read_text(), re.DOTALL)
+    (path := tmp_path / f"from_the_manual_{number}.py").write_text(blocks[number])
+    with stage(tmp_path, f"{FUNCTION}={path}:solve", family="qwen2_5") as found:
+        (episode,) = found.play([tiny.row("Go.", "42")], [[call("multiply", a=6, b=7)]])
+    assert not episode.failed, episode.episode.failure
+    assert ("42" in replies(found, episode)) == ("multiply" in blocks[number])
 
 
 def test_the_agents_sdk_makes_no_traces_unless_the_user_asks(play, monkeypatch):
