@@ -208,9 +208,9 @@ def session_for(world, overrides, command="train"):
     return Session.for_training(resolve(config, world.size), world)
 
 
-def generate(engine, turns):
+def generate(engine, turns, temperature=1.0):
     """Run them to their ends on an engine that is awake, and return them."""
-    with engine.generating(1.0, 0):
+    with engine.generating(temperature, 0):
         for turn in turns:
             engine.submit(turn)
         while engine.unfinished:

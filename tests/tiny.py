@@ -288,7 +288,7 @@ def sample(group, prompt_ids, ids, mask=None):
     return samples_of(trajectory(group, prompt_ids, ids, mask))[0]
 
 
-def request(prompt_ids, max_tokens, seed=0, temperature=1.0, top_k=-1):
+def request(prompt_ids, max_tokens, seed=0, temperature=1.0, top_k=-1, top_p=1.0):
     """A turn that has yet to be sampled."""
-    sampling = SamplingParams(max_tokens, seed, temperature, top_k=top_k)
+    sampling = SamplingParams(max_tokens, seed, temperature, top_p, top_k)
     return Turn(np.array(prompt_ids, np.int32), sampling)

@@ -114,7 +114,8 @@ EVALUATION_KEYS = (
     "@rollout.*_parallel_size @rollout.gpu_memory_utilization @rollout.max_* @rollout.enable_* "
     "@rollout.decode_steps @rollout.enforce_eager @rollout.engine_kwargs.* trainer.nnodes "
     "trainer.n_gpus_per_node trainer.device trainer.validation_data_dir trainer.default_local_dir "
-    "trainer.*_name @rollout.fused_decode @rollout.stop* @rollout.multi_turn.* @rollout.agent.*"
+    "trainer.*_name @rollout.fused_decode @rollout.speculative_tokens "
+    "@rollout.stop* @rollout.multi_turn.* @rollout.agent.*"
 )
 
 

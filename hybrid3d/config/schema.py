@@ -560,6 +560,13 @@ class Rollout(Sampling, LogProbPass):
         "Decode with hybrid3d's kernels where they apply: Llama, Mistral, Qwen2 and Qwen3 in "
         "bfloat16, and the norms of Gemma, Qwen3.5 and Qwen3-Next. False keeps vLLM's.",
     )
+    speculative_tokens: int = key(
+        0,
+        "The most tokens to draft for a response in one pass, from text that has been seen. "
+        "The samples stay the same. It needs hybrid3d's decode step.",
+        ge=0,
+        le=7,
+    )
     disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
     logprob_tolerance: float | None = key(

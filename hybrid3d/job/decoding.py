@@ -1,4 +1,4 @@
-"""Decides whether hybrid3d's decode step or vLLM's runs, and says why."""
+"""Decides whether hybrid3d's decode step or vLLM's runs, says why, and sizes its passes."""
 
 import os
 
@@ -9,6 +9,7 @@ from hybrid3d.models.mlp import DenseMLPConfig
 from hybrid3d.models.spec import ModelSpec
 
 GPU_HEAD_SIZES = 64, 128
+DRAFTING_ROWS = 512  # With drafts, a pass may have this many rows even if max_num_seqs is lower.
 
 # These arguments of vLLM's say how it runs a decode step, so giving one keeps vLLM's own step.
 DECODE_ARGUMENTS = (
@@ -26,6 +27,17 @@ DECODE_ARGUMENTS = (
     "performance_mode",
     "prefill_context_parallel_size",
 )
+
+
+def pass_widths(speculative_tokens: int) -> list[int]:
+    """List the numbers of rows that a request may have in a pass: its last token and its drafts."""
+    most = 1 + speculative_tokens
+    return [width for width in (1, 2, 4) if width < most] + [most]
+
+
+def max_pass_rows(max_sequences: int, speculative_tokens: int) -> int:
+    """Return the most rows that a pass may have, each of which needs its own logits."""
+    return min(max_sequences * (1 + speculative_tokens), max(max_sequences, DRAFTING_ROWS))
 
 
 def why_config_keeps_vllms_step(config: Rollout) -> str | None:

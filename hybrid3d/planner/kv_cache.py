@@ -53,16 +53,17 @@ def cache_bytes_for(
 
 
 def working_bytes(
-    model: ModelSpec, tp: int, item_bytes: int, tokens: int, sequences: int, dp: int = 1
+    model: ModelSpec, tp: int, item_bytes: int, tokens: int, rows: int, dp: int = 1
 ) -> int:
     """Estimate from above the bytes that vLLM needs for activations, logits and CUDA graphs.
 
-    A rank's experts get the tokens of all `dp` replicas that share them.
+    A decode pass has at most `rows`. A rank's experts get the tokens of all `dp` replicas that
+    share them.
     """
     layers, hidden_size = model.layer_counts, model.hidden_size
     per_token = 8 * hidden_size + 3 * max(layer.mlp.dense_size for layer in layers) // tp
     per_token += dp * max(layer.mlp.routed_per_token(hidden_size) for layer in layers)
     workspace = max(layer.mixer.prefill_workspace(tp) for layer in layers)
     activations = (2 * tokens * per_token + workspace) * item_bytes
-    logits = 24 * sequences * model.vocab_size
+    logits = 24 * rows * model.vocab_size
     return activations + logits + GRAPH_BYTES

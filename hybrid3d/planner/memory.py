@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from hybrid3d.job.decoding import max_pass_rows
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import OFFLOAD_WINDOW, Budget, Role
 from hybrid3d.parallel_state.cluster import GIB, Card, Cluster
@@ -149,7 +150,8 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     in_place = job.actor.strategy == "megatron"
     weights = item * sizes.lacking(model, job.generation, rank) if in_place else shard
     shape = model, job.generation.tp, item
-    batch = rollout.max_num_batched_tokens, job.max_sequences, job.generation.dp
+    rows = max_pass_rows(job.max_sequences, rollout.speculative_tokens)
+    batch = rollout.max_num_batched_tokens, rows, job.generation.dp
     working = working_bytes(*shape, *batch) - GRAPH_BYTES
     used = resident + Bytes(weights=weights, activations=working)
     useful = cache_bytes_for(*shape, job.max_sequences, rollout.max_model_len)

@@ -80,20 +80,21 @@ class DecodeStep:
         self._layers = [self._layer(index, caches[index]) for index in range(model.num_layers)]
         self._final_norm = self._norm("model.norm", model.final_norm)
 
-    def __call__(self, embeddings: Tensor, rows: Rows, work: Work) -> Tensor:
+    def __call__(self, embeddings: Tensor, rows: Rows, work: Work, width: int) -> Tensor:
+        """Each sequence has `width` neighbouring rows: its last token, and then its drafts."""
         residual = torch.zeros_like(embeddings)
-        sums = embeddings[None]  # Each block's output is partial sums, [splits, rows, width].
+        sums = embeddings[None]  # Each block's output is partial sums, [splits, rows, hidden].
         for layer in self._layers:
             x = kernels.add_and_norm(sums, residual, *layer.input_norm)
-            sums = self._attention(layer, x, rows, work)
+            sums = self._attention(layer, x, rows, work, width)
             x = kernels.add_and_norm(sums, residual, *layer.pre_mlp_norm)
             sums = self._mlp(layer, x)
         return kernels.add_and_norm(sums, residual, *self._final_norm)
 
-    def _attention(self, layer: Layer, x: Tensor, rows: Rows, work: Work) -> Tensor:
+    def _attention(self, layer: Layer, x: Tensor, rows: Rows, work: Work, width: int) -> Tensor:
         qkv = _partial_sums(x, layer.qkv)
         queries = kernels.rotate_and_store(qkv, layer.rope_table, layer.qk_norm, rows, layer.cache)
-        attended = kernels.attend(queries, layer.cache, rows, work, layer.softmax_scale)
+        attended = kernels.attend(queries, layer.cache, rows, work, layer.softmax_scale, width)
         return self._row_parallel(attended, layer.output)
 
     def _mlp(self, layer: Layer, x: Tensor) -> Tensor:

@@ -200,7 +200,7 @@ class Replicas:
     def _advance(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
         """Make one pass of the engine, and return the trajectories that have finished."""
         engine = self.engine
-        busy = bool(engine.unfinished) or engine.serve_others()
+        busy = bool(engine.unfinished) or engine.run_dummy_batch()
         ended = engine.step() if engine.unfinished else []
         finished = []
         for turn in ended:

@@ -18,7 +18,7 @@ import triton
 from hybrid3d.kernels import adamw, attention, log_probs, rms_norm, rope, sampling, swiglu
 from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.kernels.decode import attention as decode_attention
-from hybrid3d.kernels.decode import chunks, kv_cache, linear, norm
+from hybrid3d.kernels.decode import chunks, kv_cache, linear, ngrams, norm
 from tests.kernels import absent_gpu
 
 TOKENS, BLOCK_SIZE = 256, 16
@@ -104,7 +104,7 @@ def update_weights():
     adamw.adamw(fp32(4096), fp32(4096), bf16(4096), bf16(4096), step)
 
 
-def decode(model, count):
+def decode(model, count, rows_each=1):
     """Run one layer of a decode step of `count` rows, and sample."""
     heads = model.heads
     residual = bf16(count, model.hidden)
@@ -129,7 +129,9 @@ def decode(model, count):
 
     qkv = project(normed(residual[None]), width, bias)
     queries = kv_cache.rotate_and_store(qkv, bf16(1024, heads.size), qk_norm, rows, cache)
-    x = normed(project(decode_attention.attend(queries, cache, rows, work, 0.1), model.hidden))
+    x = normed(
+        project(decode_attention.attend(queries, cache, rows, work, 0.1, rows_each), model.hidden)
+    )
     if count > MAX_SPLIT_ROWS:
         x = swiglu.swiglu_fwd(bf16(count, 2 * model.mlp))
     else:
@@ -138,6 +140,12 @@ def decode(model, count):
     logits = bf16(count, model.vocabulary)
     positions = int64(2, count)[1]  # as in a burst's second step
     sampling.draw(logits, positions, int32(count), fp32(count), int64(count))
+
+
+def look_up_drafts():
+    table, texts = int64(2**ngrams.SLOT_BITS), int32(8, 70)
+    ngrams.learn(table, texts, ngrams.Spans(*int64(4, 8)), 4, 1)
+    ngrams.draft(table, texts, int64(8), int64(8), 3)
 
 
 def run_all():
@@ -151,6 +159,9 @@ def run_all():
     decode(QWEN3_32B, 64)
     for count in 8, 640:
         decode(QWEN2_0_5B, count)
+    decode(QWEN2_1_5B, 32, rows_each=4)
+    decode(QWEN3_32B, 64, rows_each=8)
+    look_up_drafts()
 
 
 def describe(src, metadata, metadata_group, **_):

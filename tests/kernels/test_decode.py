@@ -114,6 +114,32 @@ def test_attention_with_shared_prompts_split_sequences_and_stopped_rows(
     assert found[1].isfinite().all() and not found[6:].any()
 
 
+@pytest.mark.parametrize("heads, kv_heads, width", [(6, 1, 4), (2, 2, 3), (4, 2, 8)])
+def test_a_draft_sees_the_drafts_before_it_and_none_after(heads, kv_heads, width):
+    """Sequence 1 has stopped. The others' chunks were cut for 40 tokens more than they have."""
+    lengths, shared = np.array([8, 170, 169, 300]), np.array([0, 0, 160, 160])
+    cache, rows, slots = paged(lengths, shared, kv_heads, 64)
+    own_lengths = lengths[:, None] + np.arange(1 - width, 1)
+    own_lengths[1] = 0
+    rows = rows._replace(
+        lengths=ints(own_lengths.flatten()), requests=rows.requests.repeat_interleave(width)
+    )
+    limits = attention.chunk_limits(5, heads, kv_heads, 64, width)
+    table, offsets = chunks.widen(chunks.cut(lengths + 40, shared, *limits), width)
+    offsets = np.pad(offsets, (0, width), "edge")
+    work = attention.Work(ints([len(table)]), ints(table), ints(offsets))
+    queries = random(5 * width, heads, 64)
+    found = attention.attend(queries, cache, rows, work, 0.2, width).view(5, width, heads, 64)
+    for sequence in 0, 2, 3:
+        cached = cache.transpose(1, 2).flatten(0, 1)[slots[sequence]]
+        for index, length in enumerate(own_lengths[sequence]):
+            k, v = cached[:length].transpose(0, 1).float().chunk(2, 2)
+            q = queries[sequence * width + index, :, None].float()
+            want = F.scaled_dot_product_attention(q, k, v, scale=0.2, enable_gqa=True)
+            assert_near(found[sequence, index], want[:, 0], 1e-2)
+    assert not found[1].any() and not found[4].any()
+
+
 @given(
     st.lists(st.tuples(st.sampled_from([0, 16, 32, 160, 4096]), st.integers(1, 3000)), min_size=1),
     st.integers(1, 600),

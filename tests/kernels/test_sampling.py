@@ -15,14 +15,14 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def draw(request):
     sample, device = (module.draw, DEVICE) if request.param == "kernel" else (draw_torch, "cpu")
 
-    def draw(logits, seeds, positions, temperature=1.0, allowed=None):
+    def draw(logits, seeds, positions, temperature=1.0, scale=1.0, allowed=None):
         """The requests stand in another order than the rows."""
         rows = len(logits)
         requests = torch.arange(rows, dtype=torch.int32).flip(0)
         seeds, positions = (torch.as_tensor(x).expand(rows).clone() for x in (seeds, positions))
         inputs = logits, positions, requests, torch.full([rows], temperature), seeds.flip(0)
         allowed = None if allowed is None else allowed.to(device)
-        return [x[:, 0].cpu() for x in sample(*(x.to(device) for x in inputs), allowed)]
+        return [x[:, 0].cpu() for x in sample(*(x.to(device) for x in inputs), scale, allowed)]
 
     draw.rows = {"cuda": 1_000_000, "cpu": 300}[DEVICE] if request.param == "kernel" else 20_000
     return draw
@@ -64,6 +64,19 @@ def test_only_allowed_tokens_are_drawn_and_their_log_probs_are_the_whole_vocabul
     tokens, log_probs = draw(logits, torch.arange(40), 9, allowed=allowed)
     assert set(tokens.tolist()) == set(kept)
     torch.testing.assert_close(log_probs, logits.log_softmax(1).cpu()[range(40), tokens])
+
+
+@pytest.mark.parametrize("top_k", [False, True])
+def test_the_temperature_is_applied_in_fp32(top_k, draw):
+    """Scaling these logits in bf16 would move their log-probs by up to 0.1."""
+    torch.manual_seed(0)
+    logits = (torch.randn(20, 5000, device=DEVICE) + 30).bfloat16()
+    scaled = logits.float() / 0.7
+    allowed = scaled.where(scaled >= scaled.topk(5).values[:, -1:], -torch.inf) if top_k else None
+    tokens, log_probs = draw(logits, torch.arange(20), 9, scale=1 / 0.7, allowed=allowed)
+    assert torch.equal(tokens, draw(scaled, torch.arange(20), 9, allowed=allowed)[0])
+    want = scaled.log_softmax(1).cpu()[range(20), tokens]
+    torch.testing.assert_close(log_probs, want, rtol=0, atol=2e-5)
 
 
 def test_nan_gives_a_word_that_exists_and_a_log_prob_that_fails_the_check(draw, monkeypatch):

@@ -1,4 +1,7 @@
-"""Attention of one new token per row to the paged KV cache, in the chunks that `chunks` cuts."""
+"""Attention of one new token per row to the paged KV cache, in the chunks that `chunks` cuts.
+
+With drafts, a sequence has `width` neighbouring rows of rising lengths, which read its cache once.
+"""
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
 # Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
@@ -16,7 +19,8 @@ from hybrid3d.kernels.decode import chunks, overlap
 from hybrid3d.kernels.decode.kv_cache import Rows
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
-TILE_TOKENS = 32  # A program is one warp, so its softmax needs no synchronization.
+TILE_TOKENS = 32
+QUERIES_PER_WARP = 16  # A warp has whole rows of scores, so its softmax needs no synchronization.
 
 
 class Tiling(NamedTuple):
@@ -48,15 +52,18 @@ def tiling_for(rows: int, head_dim: int) -> Tiling:
     return Tiling(6 * card.sms, 3 if head_dim == 128 else stages, 4, 1)
 
 
-def _tile_queries(group: int) -> int:
-    """Return how many queries a program has room for: a KV head's `group` of each of its rows."""
-    return max(16, triton.next_power_of_2(group))
+def _tile_queries(queries: int) -> int:
+    """Return how many queries a program has room for, if a sequence has this many to a KV head."""
+    return max(QUERIES_PER_WARP, triton.next_power_of_2(queries))
 
 
-def chunk_limits(rows: int, heads: int, kv_heads: int, head_dim: int) -> tuple[int, int]:
-    """Return the `wanted` and `max_rows` with which to cut a batch that is padded to `rows`."""
-    group = heads // kv_heads
-    return triton.cdiv(tiling_for(rows, head_dim).programs, kv_heads), _tile_queries(group) // group
+def chunk_limits(
+    sequences: int, heads: int, kv_heads: int, head_dim: int, width: int = 1
+) -> tuple[int, int]:
+    """Return the `wanted` and `max_rows` with which to cut a batch padded to `sequences`."""
+    queries = heads // kv_heads * width
+    wanted = triton.cdiv(tiling_for(sequences, head_dim).programs, kv_heads)
+    return wanted, _tile_queries(queries) // queries
 
 
 @triton.jit
@@ -64,7 +71,7 @@ def _chunk_kernel(
     queries, cache, block_stride, head_stride, token_stride, lengths, requests, block_table,
     table_stride, chunk_count, table, offsets, partials, lses, scale,
     GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, FIELDS: tl.constexpr,
-    QUERIES: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
+    QUERIES: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     kv_head, heads, column = tl.program_id(0), tl.num_programs(0) * GROUP, tl.arange(0, DIM)
     sibling = tl.arange(0, QUERIES) // GROUP
@@ -75,10 +82,12 @@ def _chunk_kernel(
         line = table + chunk * FIELDS
         row, count = tl.load(line), tl.load(line + 1)
         start, end, index = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
-        # A row's own chunks were cut for the last step of the burst.
-        end = tl.where(count == 1, tl.minimum(end, tl.load(lengths + row)), end)
+        # A sequence's own chunks were cut for the most tokens that it may have after the burst.
+        end = tl.where(count == WIDTH, tl.minimum(end, tl.load(lengths + row + (WIDTH - 1))), end)
         blocks = block_table + tl.load(requests + row) * table_stride
         used = sibling < count
+        if WIDTH > 1:
+            own_lengths = tl.load(lengths + row + sibling, used, 0)
         query_rows = (row + sibling) * heads + head
         q = tl.load(queries + query_rows[:, None] * DIM + column[None, :], used[:, None], 0)
         result = (tl.load(offsets + row + sibling, used, 0) + index) * heads + head
@@ -92,6 +101,8 @@ def _chunk_kernel(
             keys = cache + slots[:, None] + column[None, :]
             k, v = tl.load(keys, inside[:, None], 0), tl.load(keys + DIM, inside[:, None], 0)
             scores = tl.where(inside[None, :], tl.dot(q, k.T) * scale, -float("inf"))
+            if WIDTH > 1:
+                scores = tl.where(token[None, :] < own_lengths[:, None], scores, -float("inf"))
             new_largest = tl.maximum(largest, tl.max(scores, 1))
             weights, rescale = (
                 tl.exp2(scores - new_largest[:, None]),
@@ -125,19 +136,25 @@ def _merge_kernel(
     tl.store(out + (row * heads + head) * DIM + column, merged / tl.where(total == 0, 1, total))
 
 
-def attend(queries: Tensor, cache: Tensor, rows: Rows, work: Work, scale: float) -> Tensor:
+def attend(
+    queries: Tensor, cache: Tensor, rows: Rows, work: Work, scale: float, width: int = 1
+) -> Tensor:
     """Return attention's output as [rows, heads × head_dim]. Rows without chunks get zeros."""
-    (count, heads, head_dim), (_, kv_heads, block_size, _) = queries.shape, cache.shape
-    tiling, group = tiling_for(count, head_dim), heads // kv_heads
-    wanted, max_rows = chunk_limits(count, heads, kv_heads, head_dim)
-    _, results = chunks.upper_bounds(count, wanted, max_rows)
+    count, heads, head_dim = queries.shape
+    _, kv_heads, block_size, _ = cache.shape
+    sequences = count // width
+    group = heads // kv_heads
+    tiling = tiling_for(sequences, head_dim)
+    tile_queries = _tile_queries(group * width)
+    wanted, max_rows = chunk_limits(sequences, heads, kv_heads, head_dim, width)
+    results = width * chunks.upper_bounds(sequences, wanted, max_rows)[1]
     partials = queries.new_empty(results, heads, head_dim, dtype=torch.float32)
     lses, out = partials.new_empty(results, heads), torch.empty_like(queries)
-    _chunk_kernel[kv_heads, count + wanted](
+    _chunk_kernel[kv_heads, sequences + wanted](
         queries, cache, *cache.stride()[:3], *rows, rows.block_table.stride(0), *work, partials,
         lses, scale * math.log2(math.e), group, head_dim, block_size, chunks.FIELDS,
-        _tile_queries(group), TILE_TOKENS,
-        num_warps=1, num_stages=tiling.stages, **overlap.options(queries),
+        tile_queries, TILE_TOKENS, width, num_warps=tile_queries // QUERIES_PER_WARP,
+        num_stages=tiling.stages, **overlap.options(queries),
     )  # fmt: skip
     _merge_kernel[heads, count](
         partials, lses, work.offsets, out, head_dim, tiling.merged_parts,

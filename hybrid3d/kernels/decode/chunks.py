@@ -56,6 +56,13 @@ def cut(lengths: np.ndarray, shared: np.ndarray, wanted: int, max_rows: int) -> 
     return Chunks(table[np.argsort(starts - ends, kind="stable")], np.r_[0, per_row.cumsum()])
 
 
+def widen(chunks: Chunks, width: int) -> Chunks:
+    """Return the same chunks for a batch in which each sequence has `width` rows."""
+    table = chunks.table * np.array([width, width, 1, 1, 1])
+    per_row = np.diff(chunks.offsets).repeat(width)
+    return Chunks(table, np.r_[0, per_row.cumsum()])
+
+
 def _shared_prefixes(shared: np.ndarray, max_rows: int) -> tuple[np.ndarray, ...]:
     """Divide the rows into runs. Return each run's first row, its size and its prefix's length.
 

@@ -3,15 +3,18 @@
 Each twin takes the arguments of the kernel's wrapper, whose docstring describes them.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hybrid3d.kernels import sampling
-from hybrid3d.kernels.decode import attention, kv_cache, linear, norm
+from hybrid3d.kernels.decode import attention, kv_cache, linear, ngrams, norm
 from hybrid3d.kernels.decode.attention import Work
 from hybrid3d.kernels.decode.kv_cache import QKNorm, Rows
+from hybrid3d.kernels.decode.ngrams import CHECK_BITS, CONTEXT, SLOT_BITS, TOKEN_BITS, Spans
 from hybrid3d.kernels.dispatch import by_device
 from hybrid3d.kernels.swiglu import swiglu_fwd_torch
 
@@ -54,7 +57,9 @@ def rotate_and_store_torch(
     return rotate(q)
 
 
-def attend_torch(queries: Tensor, cache: Tensor, rows: Rows, work: Work, scale: float) -> Tensor:
+def attend_torch(
+    queries: Tensor, cache: Tensor, rows: Rows, work: Work, scale: float, width: int = 1
+) -> Tensor:
     count, heads, _ = queries.shape
     _, kv_heads, block_size, _ = cache.shape
     tokens = torch.arange(max(1, int(rows.lengths.max())))
@@ -83,10 +88,12 @@ def draw_torch(
     requests: Tensor,
     temperatures: Tensor,
     seeds: Tensor,
+    scale: float = 1.0,
     allowed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Draw as the kernel does, a block and then a token in it, but with numpy's noise."""
-    source = (logits if allowed is None else allowed).float()
+    logits = logits.float() * scale
+    source = logits if allowed is None else allowed
     size = min(sampling.BLOCK_SIZE, source.shape[1])
     blocks = F.pad(source, (0, -source.shape[1] % size), value=-torch.inf).unflatten(1, (-1, size))
     counters = zip(seeds[requests].tolist(), positions.tolist(), strict=True)
@@ -96,7 +103,44 @@ def draw_torch(
     within = (blocks[torch.arange(len(block)), block] + noise[:, :size]).argmax(1)
     drawn = (block * size + within).clamp(max=source.shape[1] - 1)
     tokens = torch.where(temperatures[requests] == 0, source.argmax(1), drawn)[:, None]
-    return tokens, logits.float().log_softmax(1).gather(1, tokens)
+    return tokens, logits.log_softmax(1).gather(1, tokens)
+
+
+def learn_torch(table: Tensor, texts: Tensor, spans: Spans, longest: int, time: int) -> None:
+    inside = torch.arange(longest) < (spans.ends - spans.starts)[:, None]
+    span, offset = inside.nonzero(as_tuple=True)
+    rows = spans.rows[span]
+    positions = spans.starts[span] + offset
+    stamps = (time + offset) << (CHECK_BITS + TOKEN_BITS)
+    tokens = texts[rows, positions] % 2**TOKEN_BITS
+    for length, slots, checks in _suffix_hashes(texts, rows, positions, spans.scopes[span]):
+        known = positions >= length
+        entries = stamps | (checks << TOKEN_BITS) | tokens
+        table.scatter_reduce_(0, slots[known], entries[known], "amax")
+
+
+def draft_torch(table: Tensor, texts: Tensor, scopes: Tensor, ends: Tensor, count: int) -> None:
+    rows = torch.arange(len(texts))
+    for index in range(count):
+        tokens = torch.zeros_like(rows)
+        for _, slots, checks in _suffix_hashes(texts, rows, ends + index, scopes):
+            entries = table[slots]
+            found = (entries >> TOKEN_BITS) % 2**CHECK_BITS == checks
+            tokens = torch.where(found, entries % 2**TOKEN_BITS, tokens)
+        texts[rows, ends + index] = tokens.to(texts.dtype)
+
+
+def _suffix_hashes(
+    texts: Tensor, rows: Tensor, positions: Tensor, scopes: Tensor
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Yield the length, slots and checks of each suffix before these positions, shortest first."""
+    hashed = scopes
+    for length in range(1, CONTEXT + 1):
+        hashed = (hashed ^ texts[rows, (positions - length).clamp(min=0)]) * ngrams.MULTIPLIER
+        if length <= ngrams.SHORT or length == CONTEXT:
+            slots = (hashed >> (64 - SLOT_BITS)) % 2**SLOT_BITS
+            checks = (hashed >> (64 - SLOT_BITS - CHECK_BITS)) % 2**CHECK_BITS
+            yield length, slots, checks
 
 
 add_and_norm = by_device(cpu=add_and_norm_torch, gpu=norm.add_and_norm)
@@ -105,3 +149,5 @@ gated_linear = by_device(cpu=gated_linear_torch, gpu=linear.gated_linear)
 rotate_and_store = by_device(cpu=rotate_and_store_torch, gpu=kv_cache.rotate_and_store)
 attend = by_device(cpu=attend_torch, gpu=attention.attend)
 draw = by_device(cpu=draw_torch, gpu=sampling.draw)
+learn = by_device(cpu=learn_torch, gpu=ngrams.learn)
+draft = by_device(cpu=draft_torch, gpu=ngrams.draft)

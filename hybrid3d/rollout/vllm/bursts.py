@@ -3,7 +3,8 @@
 vLLM spends more host time on each token than a small model spends GPU time. While all running
 requests are decoding, the scheduler here reserves cache for a *burst* of tokens, and the worker
 repeats the step that many times. Tokens past a stop token or a request's limit are dropped, so
-samples are unchanged.
+samples are unchanged. With drafts, it reserves the most that a burst can give, and takes back the
+rest when the tokens arrive.
 
 vLLM's model runner expects at most two steps in flight when it reuses its pinned per-request
 buffers. Two bursts are safe as well: within one, the buffers are rewritten with the same values,
@@ -23,6 +24,8 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
+from hybrid3d.rollout.drafts import Drafter, Drafts
+
 # When the batch is full, this fraction of its requests must end before waiting ones are admitted.
 REFILL_SHARE = 1 / 16
 
@@ -30,9 +33,19 @@ REFILL_SHARE = 1 / 16
 class Burst(NamedTuple):
     """Describes a pass in which every request is decoding."""
 
-    steps: int
+    steps: int  # the most tokens that a request can gain
     shared_tokens: np.ndarray  # the cached prefix of each request that the one before it has too
     stop_ids: list[int]  # the stop tokens that are common to all requests
+    drafts: Drafts | None
+
+    @property
+    def width(self) -> int:
+        """The number of rows that each request has in a pass of the model."""
+        return self.drafts.width if self.drafts else 1
+
+    @property
+    def passes(self) -> int:
+        return self.steps // self.width
 
 
 class BurstScheduler(AsyncScheduler):
@@ -40,6 +53,7 @@ class BurstScheduler(AsyncScheduler):
         super().__init__(*arguments, **options)
         # This maps each request to the log-probs of its sampled tokens, one array per pass.
         self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)
+        self.drafter: Drafter | None = None
         self.set_burst(1)
         self.preemptions = 0
         self._sampled_tokens = 0  # including those that a burst samples past a stop token
@@ -47,8 +61,11 @@ class BurstScheduler(AsyncScheduler):
         self._admitted_all = False  # in the last pass
         self.before_freeing: Callable[[str, Sequence[list[int]], int], None] | None = None
 
-    def set_burst(self, steps: int) -> None:
-        self.num_lookahead_tokens = steps - 1  # vLLM reserves KV cache for these tokens.
+    def set_burst(self, passes: int, width: int = 1) -> None:
+        """Set the size of the next bursts."""
+        self._passes = passes
+        self._width = width
+        self.num_lookahead_tokens = passes * width - 1  # vLLM reserves KV cache for these tokens.
 
     def take_sampled_tokens(self) -> int:
         """Return the number of tokens that have been sampled since the last call."""
@@ -73,15 +90,30 @@ class BurstScheduler(AsyncScheduler):
         lengths = [r.num_tokens + r.num_output_placeholders for r in requests]
         limits = (r.num_prompt_tokens + r.max_tokens for r in requests)
         left = min(max(map(sub, limits, lengths)), self.max_model_len - max(lengths))
-        repeats = max(0, min(self.num_lookahead_tokens, left))
+        most_steps = 1 + max(0, left)
+        drafts = self._plan_drafts(requests, most_steps)
+        width = drafts.width if drafts else 1
+        steps = width * min(self._passes, most_steps // width)
         for request in requests:
-            request.num_computed_tokens += repeats
-            request.num_in_flight_tokens += repeats
-            request.num_output_placeholders += repeats
+            request.num_computed_tokens += steps - 1
+            request.num_in_flight_tokens += steps - 1
+            request.num_output_placeholders += steps - 1
         blocks = (self.kv_cache_manager.coordinator.get_blocks(r.request_id)[0] for r in requests)
         shared = np.array([0, *starmap(_count_shared, pairwise(blocks))]) * self.block_size
         first, *others = (request.sampling_params.stop_token_ids for request in requests)
-        return Burst(1 + repeats, shared, sorted(set(first).intersection(*others)))
+        if self.drafter:  # This burst's cache is reserved already, so the choice is for the next.
+            cached_tokens = sum(lengths) - int(shared.sum())
+            self.set_burst(self._passes, self.drafter.choose_width(len(requests), cached_tokens))
+        return Burst(steps, shared, sorted(set(first).intersection(*others)), drafts)
+
+    def _plan_drafts(self, requests: list[Any], most_steps: int) -> Drafts | None:
+        """Plan drafts at the width that was chosen after the last burst, if that still fits."""
+        width = self._width
+        if not self.drafter or not 1 < width <= most_steps:
+            return None
+        if len(requests) * width > self.drafter.max_rows:
+            return None
+        return self.drafter.plan(width, {r.request_id: r.num_tokens for r in requests})
 
     def _admit_in_batches(self, *arguments: Any) -> Any:
         """Schedule a pass, admitting waiting requests only once several can start together.
@@ -139,6 +171,8 @@ class BurstScheduler(AsyncScheduler):
     def update_from_output(self, step: Any, output: Any) -> Any:
         if step.burst:  # vLLM takes this many off each request's tokens in flight.
             step.num_scheduled_tokens = dict.fromkeys(step.num_scheduled_tokens, step.burst.steps)
+        if step.burst and step.burst.drafts:
+            self._take_back_unused(step.burst, output)
         self._sampled_tokens += sum(map(len, output.sampled_token_ids))
         if output.logprobs is not None:
             rows = zip(
@@ -146,9 +180,25 @@ class BurstScheduler(AsyncScheduler):
             )
             for name, tokens, values in rows:
                 if tokens and name in self.requests:
-                    self.log_probs[name].append(values)
+                    self.log_probs[name].append(values[: len(tokens)])
             output.logprobs = None  # Otherwise vLLM makes a Python object of each log-prob.
         return super().update_from_output(step, output)
+
+    def _take_back_unused(self, burst: Burst, output: Any) -> None:
+        """Set each request back by the tokens that wrong drafts have cost it, and count those."""
+        assert self.drafter
+        whole_bursts = []  # the tokens of each request that took part in every pass
+        for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=True):
+            request = self.requests.get(name)
+            if request is None or request.num_stale_output_tokens:  # It ended, or was preempted.
+                continue
+            unused = burst.steps - len(tokens)
+            request.num_computed_tokens -= unused
+            request.num_output_placeholders -= unused
+            if tokens[-1] not in burst.stop_ids:
+                whole_bursts.append(len(tokens))
+        if whole_bursts:
+            self.drafter.observe(burst.width, burst.passes * len(whole_bursts), sum(whole_bursts))
 
 
 class BurstWorker:
@@ -173,14 +223,14 @@ class BurstWorker:
         return super().execute_model(scheduler_output)  # type: ignore[misc]
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        steps = self._burst.steps if self._burst else 1
-        tokens = steps * len(self._step.num_scheduled_tokens)
+        passes = self._burst.passes if self._burst else 1
+        tokens = passes * len(self._step.num_scheduled_tokens)
         self._tokens += tokens
         if self._burst and self.fused_burst:
             self._fused_tokens += tokens
             return self.fused_burst(self._step)
         first = super().sample_tokens(grammar_output)  # type: ignore[misc]
-        return _MergedOutputs([first, *self._repeat(steps - 1)]) if steps > 1 else first
+        return _MergedOutputs([first, *self._repeat(passes - 1)]) if passes > 1 else first
 
     def _repeat(self, times: int) -> list[Any]:
         """Run the last decode step's requests further, within the KV blocks that they have.

@@ -42,28 +42,29 @@ class Engine:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self._config, self._world = settings, settings.config, settings.world
-        actor = settings.actor
-        self._routing = (
-            RoutingLog(actor.model, self._world.device) if actor.replay_routing else None
-        )
+        self.settings = settings
+        self._config = settings.config
+        self._world = settings.world
+        self._routing = None
+        if settings.actor.replay_routing:
+            self._routing = RoutingLog(settings.actor.model, self._world.device)
         self._names = map(str, count())
         self._active: dict[str, tuple[Turn, str]] = {}  # by our name, with vLLM's name
-        self._checked: dict[
-            str, int
-        ] = {}  # the tokens searched so far, for those with stop strings
-        self._temperature, self._version, self._peak_usage = 1.0, 0, 0.0
+        self._checked: dict[str, int] = {}  # how many tokens have been searched for stop strings
+        self._temperature = 1.0
+        self._version = 0
+        self._peak_usage = 0.0
         self._sampled_tokens = 0
 
     @contextmanager
     def generating(self, temperature: float, version: int) -> Iterator[None]:
         """Sample at this temperature, or greedily, from the weights of step `version`.
 
-        The model divides its logits by the temperature, not the sampler. So vLLM's raw log-probs
-        are the trainer's: after the temperature, and before top-k and top-p.
+        The log-probs are the trainer's: after the temperature, and before top-k and top-p.
         """
-        self._temperature, self._version = temperature or 1.0, version
-        self.internals.model.logits_processor.scale = 1 / self._temperature
+        self._temperature = temperature or 1.0
+        self._version = version
+        self.internals.runner.sampler.temperature = self._temperature
         with collecting_rarely():  # Looking for cycles among vLLM's objects leaves the GPU idle.
             yield
             self._abort_all()
@@ -84,9 +85,11 @@ class Engine:
         A scheduler pass that starts a request is slow, so they are submitted in batches. The result
         is 0 until a whole batch has room and no request is waiting.
         """
-        places = self.settings.max_sequences
-        batch = max(1, int(places * bursts.REFILL_SHARE))
-        return batch * (places - self.unfinished >= batch and not self.internals.scheduler.waiting)
+        max_num_seqs = self.settings.max_sequences
+        refill_size = max(1, int(max_num_seqs * bursts.REFILL_SHARE))
+        if self.internals.scheduler.waiting or max_num_seqs - self.unfinished < refill_size:
+            return 0
+        return refill_size
 
     def submit(self, turn: Turn) -> None:
         """Submit a turn to vLLM. One that was aborted continues from its last token."""
@@ -96,6 +99,8 @@ class Engine:
         self._active[name] = turn, vllm_name
         if turn.sampling.stop:
             self._checked[name] = 0
+        if drafter := self.internals.scheduler.drafter:
+            drafter.start(vllm_name, turn.prompt_ids)
 
     def abort(self, turns: Iterable[Turn]) -> None:
         """Stop work on these turns. Each stays unfinished, and keeps its tokens so far."""
@@ -123,8 +128,8 @@ class Engine:
             ended[-1].cached_tokens = output.num_cached_tokens or 0
         return ended + self._end_at_stop_strings()
 
-    def serve_others(self) -> bool:
-        """Lend this idle replica's experts to the others for a pass, and say if any made one."""
+    def run_dummy_batch(self) -> bool:
+        """Join the other DP ranks' expert collectives while idle, and say if any made a pass."""
         return self._join_pass(Activity.WAITING) is Activity.RUNNING
 
     def _join_pass(self, own: Activity) -> Activity:
@@ -166,6 +171,8 @@ class Engine:
         log_probs = np.concatenate([NO_TOKENS.log_probs, *bursts_of_log_probs])[: len(ids)]
         mask, versions = np.ones(len(ids), bool), np.full(len(ids), self._version, np.int32)
         turn.extend(Tokens(np.array(ids, np.int32), mask, log_probs, versions))
+        if drafter := self.internals.scheduler.drafter:
+            drafter.end(vllm_name, turn.tokens.ids)
         if self._routing:
             turn.routing = _merged_routing(turn, self._routing.take(vllm_name))
         return turn
@@ -201,11 +208,16 @@ class Engine:
 
     def take_metrics(self) -> dict[str, float]:
         """Return this rank's vLLM metrics, and reset its peak KV cache usage and preemptions."""
-        usage, self._peak_usage = self._peak_usage, 0.0
         scheduler = self.internals.scheduler
-        metrics = {"kv_cache_usage_max": usage}
-        metrics["fused_decode_share"] = self.internals.worker.take_fused_share()
-        metrics["preemptions"], scheduler.preemptions = scheduler.preemptions, 0
+        metrics = {
+            "kv_cache_usage_max": self._peak_usage,
+            "fused_decode_share": self.internals.worker.take_fused_share(),
+            "preemptions": scheduler.preemptions,
+        }
+        self._peak_usage = 0.0
+        scheduler.preemptions = 0
+        if scheduler.drafter:
+            metrics |= scheduler.drafter.take_metrics()
         if not self._config.disable_log_stats:
             counters = (m for m in self.vllm.get_metrics() if m.name in VLLM_COUNTERS)
             metrics |= {m.name.replace(":", "/"): m.value for m in counters}

@@ -4,10 +4,9 @@ The runner prepares each step's inputs on the host, which takes longer than a sm
 are prepared once for the burst, and each step's tokens reach the next without leaving the GPU.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,61 +20,86 @@ from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from hybrid3d.kernels.decode import chunks
 from hybrid3d.kernels.decode.attention import Work, chunk_limits
 from hybrid3d.kernels.decode.kv_cache import Rows
+from hybrid3d.kernels.decode.ngrams import CONTEXT, Spans
 from hybrid3d.models.spec import ModelSpec
+from hybrid3d.rollout.burst_tokens import (
+    BurstTokens,
+    DraftedTokens,
+    LookupTable,
+    PlainTokens,
+    Sampled,
+    joined_texts,
+)
 from hybrid3d.rollout.decode_step import DecodeStep
 from hybrid3d.rollout.vllm.bursts import Burst
 from hybrid3d.rollout.vllm.sampler import sampler_output
 
 
+class Shape(NamedTuple):
+    """Describes the batch of one CUDA graph."""
+
+    requests: int
+    width: int  # rows for each request
+
+    @property
+    def rows(self) -> int:
+        return self.requests * self.width
+
+
 class FusedDecode:
-    """Holds a decode step for each batch size, and the buffers that all of them read and write."""
+    """Holds a decode step for each shape, and the buffers that all of them read and write."""
 
     def __init__(
-        self, runner: Any, model: ModelSpec, weights: dict[str, Tensor], sizes: list[int]
+        self, runner: Any, model: ModelSpec, weights: dict[str, Tensor], shapes: list[Shape]
     ) -> None:
         self._runner = runner
         self._model = runner.get_model()  # for its embedding and its head, which TP splits
-        self._sizes = sizes
+        self._shapes = sorted(shapes, key=lambda shape: shape.rows)
         by_name = runner.kv_caches_by_layer
         caches = [by_name[name] for name in sorted(by_name, key=extract_layer_index)]
         self._step = DecodeStep(model, weights, caches, get_tp_group(), runner.max_model_len)
-        self._limits = {size: chunk_limits(size, *self._step.head_shape) for size in sizes}
-        lines = max(chunks.upper_bounds(size, *self._limits[size])[0] for size in sizes)
+        self._limits = {
+            shape: chunk_limits(shape.requests, *self._step.head_shape, shape.width)
+            for shape in shapes
+        }
+        lines = max(chunks.upper_bounds(s.requests, *self._limits[s])[0] for s in shapes)
+        drafts = any(shape.width > 1 for shape in shapes)
+        self._table = LookupTable(runner.device) if drafts else None
 
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=runner.device)
 
-        most = sizes[-1]
+        most = self._shapes[-1].rows
         (block_table,) = runner.block_tables.block_tables
         self._rows = Rows(zeros(most), zeros(most), block_table.gpu)
         self._work = Work(zeros(1), zeros(lines, chunks.FIELDS), zeros(most + 1))
         self._tokens = zeros(most).long()
         self._hidden = zeros(most, model.hidden_size).to(runner.dtype)
-        self._steps: dict[int, Callable[[], None]] = {
-            size: partial(self._forward, size) for size in sizes
+        self._steps: dict[Shape, Callable[[], None]] = {
+            shape: partial(self._forward, shape) for shape in shapes
         }
 
     @torch.inference_mode()
     def run_each_size(self) -> None:
-        """Run the step once at each batch size, on no requests, for its kernels to be compiled."""
-        for size in self._sizes:
-            self._forward(size)
+        """Run the step once at each shape, on no requests, for its kernels to be compiled."""
+        for shape in self._shapes:
+            self._forward(shape)
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
         self._rows.lengths.zero_()
         pool = torch.cuda.graph_pool_handle()
         with graph_capture(self._runner.device):
-            for size in reversed(self._sizes):  # The smaller ones reuse the first one's memory.
-                self._forward(size)  # This loads the kernels, which a capture cannot do.
+            for shape in reversed(self._shapes):  # The smaller ones reuse the first one's memory.
+                self._forward(shape)  # This loads the kernels, which a capture cannot do.
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool):
-                    self._forward(size)
-                self._steps[size] = graph.replay
+                    self._forward(shape)
+                self._steps[shape] = graph.replay
 
-    def _forward(self, size: int) -> None:
-        embeddings = self._model.embed_input_ids(self._tokens[:size])
-        self._hidden[:size] = self._step(embeddings, self._rows, self._work)
+    def _forward(self, shape: Shape) -> None:
+        embeddings = self._model.embed_input_ids(self._tokens[: shape.rows])
+        self._hidden[: shape.rows] = self._step(embeddings, self._rows, self._work, shape.width)
 
     @torch.inference_mode()
     def run(self, step: Any) -> AsyncOutput:
@@ -86,60 +110,82 @@ class FusedDecode:
         runner.block_tables.apply_staged_writes()
         names = list(step.num_scheduled_tokens)
         indices = np.array([runner.req_states.req_id_to_index[name] for name in names], np.int64)
-        requests = async_tensor_h2d(indices, runner.device)
-        self._rows.requests[: len(names)] = requests
-        tokens, log_probs = self._decode(requests, indices, step.burst)
+        requests = self._to_device(indices)
+        tokens, log_probs, counts = self._decode(requests, indices, step.burst)
 
         steps = step.burst.steps
         starts = steps * torch.arange(len(names) + 1, dtype=torch.int32, device=runner.device)
-        result = sampler_output(tokens, log_probs, starts.diff())
-        runner.postprocess_sampled(
-            requests, tokens, result.num_sampled, result.num_rejected, starts
-        )
+        runner.postprocess_sampled(requests, tokens, counts, steps - counts, starts)
         return AsyncOutput(
             ModelRunnerOutput(req_ids=names),
-            result,
-            result.num_sampled,
+            sampler_output(tokens, log_probs, counts),
+            counts,
             runner.main_stream,
             runner.output_copy_stream,
             check_ep_fault=False,
             pending_aux_output=None,
         )
 
-    def _decode(self, requests: Tensor, indices: np.ndarray, burst: Burst) -> tuple[Tensor, Tensor]:
-        """Return the burst's tokens and log-probs, each [requests, steps].
+    def _decode(self, requests: Tensor, indices: np.ndarray, burst: Burst) -> Sampled:
+        """Run the burst's passes.
 
-        A row that has sampled a stop token repeats it, and attends to nothing. The scheduler learns
-        of the stop only after the next burst has been launched. If vLLM runs that pass, it reads KV
-        slots that the row never wrote, and its logits may be NaN. They are dropped too.
+        A request that has sampled a stop token attends to nothing. The scheduler learns of the stop
+        only after the next burst has been launched. If vLLM runs that pass, it reads KV slots that
+        the request never wrote, and its logits may be NaN. They are dropped too.
         """
-        states, device, count = self._runner.req_states, self._runner.device, len(indices)
-        first_positions = states.num_computed_tokens_np[indices]
-        run_step = self._plan(first_positions + burst.steps, burst.shared_tokens)
-        positions = async_tensor_h2d(first_positions + np.arange(burst.steps)[:, None], device)
-        lengths = (positions + 1).int()
-        stop_ids = async_tensor_h2d(np.array(burst.stop_ids, np.int64), device)
-        sample = self._runner.sampler.for_requests(requests, indices)
-        last = states.last_sampled_tokens[requests]
-        tokens, log_probs = [], []
-        for step in range(burst.steps):
-            going = (last != stop_ids).all(1, keepdim=True)
-            torch.mul(lengths[step], going[:, 0], out=self._rows.lengths[:count])
-            self._tokens[:count] = last[:, 0]
+        # While a burst with drafts is under way, the host knows only these upper bounds.
+        most_tokens = self._runner.req_states.num_computed_tokens_np[indices] + burst.steps
+        run_step = self._plan(most_tokens, burst)
+        text = self._tokens_of(requests, most_tokens, burst)
+        count = len(indices) * burst.width
+        row_requests = requests[:, None].expand(-1, burst.width).flatten().contiguous()
+        self._rows.requests[:count] = row_requests
+        sample = self._runner.sampler.for_requests(row_requests, indices)
+        for _ in range(burst.passes):
+            positions = text.feed(self._tokens[:count], self._rows.lengths[:count])
             run_step()
             logits = self._model.compute_logits(self._hidden[:count])
-            drawn, log_prob = sample(logits, positions[step])
-            last = torch.where(going, drawn, last)
-            tokens.append(last)
-            log_probs.append(log_prob)
-        return torch.cat(tokens, 1), torch.cat(log_probs, 1)
+            text.keep(*sample(logits, positions))
+        return text.result()
 
-    def _plan(self, lengths: np.ndarray, shared_tokens: np.ndarray) -> Callable[[], None]:
+    def _plan(self, lengths: np.ndarray, burst: Burst) -> Callable[[], None]:
         """Send the GPU the chunks of sequences of these lengths, and return their decode step."""
-        size = self._sizes[bisect_left(self._sizes, len(lengths))]
-        table, offsets = chunks.cut(lengths, shared_tokens, *self._limits[size])
-        offsets = np.pad(offsets, (0, size - len(lengths)), "edge")
+        shape = next(
+            shape
+            for shape in self._shapes
+            if shape.width == burst.width and shape.requests >= len(lengths)
+        )
+        by_request = chunks.cut(lengths, burst.shared_tokens, *self._limits[shape])
+        table, offsets = chunks.widen(by_request, shape.width)
+        offsets = np.pad(offsets, (0, shape.rows + 1 - len(offsets)), "edge")
         for values, buffer in zip((np.r_[len(table)], table, offsets), self._work, strict=True):
             async_tensor_h2d(values.astype(np.int32), out=buffer[: len(values)])
         self._rows.lengths.zero_()
-        return self._steps[size]
+        return self._steps[shape]
+
+    def _tokens_of(self, requests: Tensor, most_tokens: np.ndarray, burst: Burst) -> BurstTokens:
+        """Return the holder of a burst's tokens, which starts where its requests have come to."""
+        states = self._runner.req_states
+        positions = states.num_computed_tokens.gpu[requests].long()
+        stop_ids = self._to_device(np.array(burst.stop_ids, np.int64))
+        drafts = burst.drafts
+        if drafts is None:
+            last = states.last_sampled_tokens[requests]
+            return PlainTokens(last, positions, stop_ids, burst.passes)
+        assert self._table
+        if drafts.earlier:
+            row, fields = joined_texts(drafts.earlier)
+            longest = max(len(ids) for _, ids in drafts.earlier)
+            self._table.learn(self._to_device(row), Spans(*self._to_device(fields)), longest)
+        texts = states.all_token_ids.gpu
+        scopes = self._to_device(drafts.scopes)
+        unknown = Spans(requests, scopes, self._to_device(drafts.known_tokens), positions + 1)
+        self._table.learn(texts, unknown, int((most_tokens - drafts.known_tokens).max()))
+        places = positions[:, None] + torch.arange(1 - CONTEXT, 1, device=positions.device)
+        suffixes = texts[requests[:, None], places.clamp(min=0)]
+        return DraftedTokens(
+            suffixes, positions, stop_ids, burst.passes, drafts.width, self._table, scopes
+        )
+
+    def _to_device(self, values: np.ndarray) -> Tensor:
+        return async_tensor_h2d(values, self._runner.device)

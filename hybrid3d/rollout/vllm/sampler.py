@@ -17,9 +17,11 @@ from hybrid3d.kernels.decode.step import draw
 class OnePassSampler(Sampler):
     """Samples a token and its log-prob together.
 
-    It relies on our requests having no penalties, and a temperature of 1 or 0 (greedy). The model
-    has already applied any other temperature to the logits.
+    It relies on our requests having no penalties, and a temperature of 1 or 0 (greedy). Any other
+    temperature is the whole engine's, so that greedy responses get the trainer's log-probs too.
     """
+
+    temperature = 1.0
 
     def for_requests(
         self, requests: Tensor, on_host: np.ndarray
@@ -27,13 +29,14 @@ class OnePassSampler(Sampler):
         """Return a function from these requests' logits and positions to tokens and log-probs."""
         states = self.sampling_states
         top_k, top_p = states.get_top_k_top_p(requests, on_host)
+        scale = 1 / self.temperature
 
         def sample(logits: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
             allowed = None
             if top_k is not None or top_p is not None:
-                allowed = apply_top_k_top_p(logits.to(torch.float32, copy=True), top_k, top_p)
+                allowed = apply_top_k_top_p(logits.float() * scale, top_k, top_p)
             settings = states.temperature.gpu, states.seeds.gpu
-            return draw(logits, positions, requests, *settings, allowed)
+            return draw(logits, positions, requests, *settings, scale, allowed)
 
         return sample
 

@@ -15,7 +15,11 @@ import torch
 from hybrid3d.config.schema import Rollout
 from hybrid3d.config.vllm_arguments import active_arguments
 from hybrid3d.errors import InputError
-from hybrid3d.job.decoding import why_config_keeps_vllms_step, why_model_keeps_vllms_step
+from hybrid3d.job.decoding import (
+    max_pass_rows,
+    why_config_keeps_vllms_step,
+    why_model_keeps_vllms_step,
+)
 from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.layout import GenerationLayout
@@ -66,6 +70,11 @@ class Settings:
         asked = why_config_keeps_vllms_step(self.config)
         return asked or why_model_keeps_vllms_step(self.actor.model, dtype, on_gpu)
 
+    @property
+    def max_rows(self) -> int:
+        """The most rows of a decode pass, drafts included."""
+        return max_pass_rows(self.max_sequences, self.config.speculative_tokens)
+
     def cache_bytes(self, weight_bytes: int, reserved: int, routing_bytes: int) -> int:
         """Return a KV cache size in bytes that leaves `reserved` bytes free. A collective.
 
@@ -79,7 +88,7 @@ class Settings:
             world.barrier()  # ranks that share a card have all made their resident state
             free, total = (n // world.ranks_on_device for n in torch.cuda.mem_get_info())
             tokens = config.max_num_batched_tokens
-            room = free - working_bytes(*sizes, tokens, sequences, self.layout.dp)
+            room = free - working_bytes(*sizes, tokens, self.max_rows, self.layout.dp)
         else:
             room = total = (
                 os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.local_size

@@ -7,9 +7,10 @@ from torch import Tensor
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
 
-from hybrid3d.job.decoding import why_config_keeps_vllms_step
+from hybrid3d.job.decoding import pass_widths, why_config_keeps_vllms_step
 from hybrid3d.kernels.compilation import compiling_in_parallel
-from hybrid3d.rollout.vllm.fused_decode import FusedDecode
+from hybrid3d.rollout.drafts import Drafter, DraftPolicy
+from hybrid3d.rollout.vllm.fused_decode import FusedDecode, Shape
 from hybrid3d.rollout.vllm.internals import Internals
 from hybrid3d.rollout.vllm.models import fuse_zero_centered_norms
 from hybrid3d.rollout.vllm.settings import Settings, graph_sizes
@@ -26,13 +27,39 @@ def prepare_to_decode(
     fused = None
     if reason := settings.why_vllm_decodes:
         log.info(f"{'decode step':<14}vLLM's, because {reason}")
+        if settings.config.speculative_tokens:
+            log.warning("rollout.speculative_tokens has no effect: vLLM's step makes no drafts")
     else:
         log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
-        sizes = graph_sizes(settings.max_sequences)
-        fused = FusedDecode(internals.runner, settings.actor.model, weights, sizes)
+        fused = FusedDecode(internals.runner, settings.actor.model, weights, _shapes(settings))
         internals.worker.fused_burst = fused.run
-    if settings.world.device.type == "cpu":
-        return
+    if settings.world.device.type == "cuda":
+        _warm_up(engine, internals, settings, fused)
+    if fused and settings.config.speculative_tokens:
+        internals.scheduler.drafter = _drafter(settings, weights)
+
+
+def _shapes(settings: Settings) -> list[Shape]:
+    """List the batches that our decode step gets a CUDA graph for."""
+    shapes = []
+    for width in pass_widths(settings.config.speculative_tokens):
+        most_requests = min(settings.max_sequences, settings.max_rows // width)
+        shapes += [Shape(requests, width) for requests in graph_sizes(most_requests)]
+    return shapes
+
+
+def _drafter(settings: Settings, weights: dict[str, Tensor]) -> Drafter:
+    policy = DraftPolicy(
+        pass_widths(settings.config.speculative_tokens),
+        weights=sum(weight.numel() for weight in weights.values()),
+        cached_per_token=settings.actor.model.cached_per_token(settings.layout.tp),
+    )
+    return Drafter(policy, settings.max_rows)
+
+
+def _warm_up(
+    engine: Any, internals: Internals, settings: Settings, fused: FusedDecode | None
+) -> None:
     if not why_config_keeps_vllms_step(settings.config):
         fuse_zero_centered_norms(internals.model)
     step = fused or internals
