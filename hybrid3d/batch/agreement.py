@@ -42,7 +42,8 @@ def check_log_probs(batch: GeneratedBatch, log_probs: Tensor, version: int, conf
     """Raise if the trainer's log-probs are too far from vLLM's on average. A collective."""
     gaps = log_prob_gaps(batch, log_probs, version, LEAST_TOKENS)
     gap = gaps.mean if gaps else 0.0
-    precision = "fp8" if config.model.fp8 else str(config.model.dtype)
+    uses_fp8 = config.model.fp8 or config.rollout.fp8_cache
+    precision = "fp8" if uses_fp8 else str(config.model.dtype)
     tolerance = config.rollout.logprob_tolerance or TOLERANCES[precision]
     if not gap <= tolerance:
         raise Disagreement(

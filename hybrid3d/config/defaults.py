@@ -77,8 +77,8 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "distillation.distillation_loss.clip_ratio_low": "distillation.distillation_loss.clip_ratio",
     "distillation.distillation_loss.clip_ratio_high": "distillation.distillation_loss.clip_ratio",
     "algorithm.rollout_correction.rollout_is": (
-        "`token` with partial rollouts, else null",
-        lambda c: "token" if c.partial_rollouts else None,
+        "`token` with partial rollouts or an FP8 KV cache, else null",
+        lambda c: "token" if c.partial_rollouts or c.rollout.fp8_cache else None,
     ),
     "algorithm.rollout_correction.bypass_mode": (
         "false, unless the actor's `loss_mode` is `bypass_mode`",

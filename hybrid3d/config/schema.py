@@ -567,6 +567,11 @@ class Rollout(Sampling, LogProbPass):
         ge=0,
         le=7,
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = key(
+        "auto",
+        "`fp8` halves the KV cache, and makes samples [slightly off-policy]"
+        "(performance.md#an-fp8-kv-cache). It needs hybrid3d's decode step.",
+    )
     disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
     logprob_tolerance: float | None = key(
@@ -582,6 +587,14 @@ class Rollout(Sampling, LogProbPass):
         """The tokens per vLLM step. Without chunked prefill, a step must hold any sequence."""
         whole = 0 if self.enable_chunked_prefill else self.max_model_len
         return max(self.max_num_batched_tokens, whole)
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype == "fp8"
+
+    def cache_item_bytes(self, model_item_bytes: int) -> int:
+        """Return the bytes of one number in the KV cache, given those of one in the model."""
+        return 1 if self.fp8_cache else model_item_bytes
 
     @property
     def has_agents(self) -> bool:

@@ -8,6 +8,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder, M
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 from hybrid3d.kernels.attention import attend_with_mask
+from hybrid3d.kernels.decode.fp8 import FP8, to_fp8
 
 
 class RequestGroup(NamedTuple):
@@ -76,14 +77,22 @@ class PlainAttention(AttentionImpl):
         size = kv_cache.shape[2]  # The cache is [blocks, KV heads, block size, 2 × head size].
         written = (metadata.new_slots >= 0).nonzero()[:, 0]  # A dummy pass has no slots.
         new_slots = metadata.new_slots[written]
+        in_fp8 = kv_cache.itemsize == 1
+        if in_fp8:
+            kv_cache = kv_cache.view(FP8)
+            key = to_fp8(key, layer._k_scale)
+            value = to_fp8(value, layer._v_scale)
         kv_cache[new_slots // size, :, new_slots % size] = torch.cat([key, value], dim=-1)[written]
         for tokens, slots, distances in metadata.groups:
             visible = distances >= 0
             if self._window:  # vLLM has freed the slots that no query sees.
                 visible &= distances < self._window
                 slots = torch.where(visible.any(dim=2)[:, 0], slots, slots[:, -1:])
-            cached = kv_cache[slots // size, :, slots % size]
+            cached = kv_cache[slots // size, :, slots % size].to(query.dtype)
             keys, values = cached.transpose(1, 2).chunk(2, dim=-1)
+            if in_fp8:
+                keys = keys * layer._k_scale
+                values = values * layer._v_scale
             inputs = query[tokens].transpose(1, 2), keys, values, visible
             output[tokens] = attend_with_mask(*inputs, self.scale, self._sinks).transpose(1, 2)
         return output

@@ -218,7 +218,7 @@ def engines_drift(history: History) -> Finding | None:
     name, config = "rollout/logprob_diff_mean", history.config
     curve = history.curve(name, 3)
     limit = max(0.02, 3 * curve.early)
-    if not config.model.fp8:
+    if not (config.model.fp8 or config.rollout.fp8_cache):
         limit = min(limit, 0.1)
     if curve.recent <= limit:
         return None

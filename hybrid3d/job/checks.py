@@ -5,6 +5,11 @@ from pathlib import Path
 
 from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLLOUT, path_key
+from hybrid3d.job.decoding import (
+    fp8_cache_refusal,
+    why_config_keeps_vllms_step,
+    why_model_keeps_vllms_step,
+)
 from hybrid3d.job.role import Role
 from hybrid3d.runs.folder import root, step_of
 
@@ -22,6 +27,18 @@ def lengths_past_the_context(config: Config, roles: dict[str, Role]) -> Iterator
                 f"{key if config.generates else 'data.max_length'} = {longest} is more than the "
                 f"{name}'s {positions} positions"
             )
+
+
+def fp8_cache_without_our_step(config: Config, roles: dict[str, Role]) -> Iterator[str]:
+    """Yield a message if the KV cache is to be in FP8, which only our decode step can read."""
+    if not (config.generates and config.rollout.fp8_cache):
+        return
+    model = roles["actor"].model
+    # Whether the ranks are GPUs is not known here, so the engine checks that at its start.
+    reason = why_config_keeps_vllms_step(config.rollout)
+    reason = reason or why_model_keeps_vllms_step(model, str(config.model.dtype), on_gpu=False)
+    if reason:
+        yield fp8_cache_refusal(reason)
 
 
 def models_in_the_output_folder(config: Config, roles: dict[str, Role]) -> Iterator[str]:

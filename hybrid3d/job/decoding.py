@@ -2,6 +2,7 @@
 
 import os
 
+from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.config.schema import Rollout
 from hybrid3d.models.attention import AttentionConfig
 from hybrid3d.models.layer import LayerSpec
@@ -62,6 +63,13 @@ def why_model_keeps_vllms_step(model: ModelSpec, dtype: str, on_gpu: bool) -> st
     if on_gpu and dtype != "bfloat16":
         lacking = dtype
     return lacking and f"hybrid3d's has no kernels for {lacking}"
+
+
+def fp8_cache_refusal(why_vllm_decodes: str) -> str:
+    return (
+        f"{ROLLOUT}.kv_cache_dtype=fp8 needs hybrid3d's decode step, and vLLM's would run, "
+        f"because {why_vllm_decodes}"
+    )
 
 
 def _lacking(layer: LayerSpec, on_gpu: bool) -> str | None:

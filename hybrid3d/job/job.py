@@ -86,6 +86,7 @@ def resolve_in_place(config: Config, ranks: int, read: Reader, fallbacks: Fallba
     with refusals.noting():
         roles = resolve_roles(config, ranks, read)
         refusals += checks.lengths_past_the_context(config, roles)
+        refusals += checks.fp8_cache_without_our_step(config, roles)
         refusals += checks.models_in_the_output_folder(config, roles)
         dp = config.rollout.data_parallel_size
         if config.generates and (problem := why_not_generating(roles["actor"], tp, ep, dp)):

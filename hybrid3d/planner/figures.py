@@ -48,6 +48,6 @@ def _cached_tokens(job: Job, found: Estimate) -> int:
     if not job.config.generates:
         return 0
     generation, length = job.generation, job.config.rollout.max_model_len
-    shape = job.actor.model, generation.tp, item_bytes(job)
+    shape = job.actor.model, generation.tp, job.config.rollout.cache_item_bytes(item_bytes(job))
     each = cache_bytes_for(*shape, 2, length) - cache_bytes_for(*shape, 1, length)
     return found.memory["generation"]["kv_cache"] // each * length * generation.replicas

@@ -26,7 +26,8 @@ def plan_for_generation(config: Config, cluster: Cluster, notices: list[str], re
     weights = item_bytes * sum(map(prod, model.shapes().values()))
     for tp in range(2, cluster.ranks + 1) if is_left_out(config, GENERATION_TP) else ():
         size = job.generation.tp
-        cache = cache_bytes_for(model, size, item_bytes, SEQUENCES, rollout.max_model_len)
+        cache_item = rollout.cache_item_bytes(item_bytes)
+        cache = cache_bytes_for(model, size, cache_item, SEQUENCES, rollout.max_model_len)
         if weights / size + cache <= rollout.gpu_memory_utilization * cluster.card.memory:
             break
         fill_in(candidate := config.model_copy(deep=True), {GENERATION_TP: tp})

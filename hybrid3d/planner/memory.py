@@ -149,10 +149,10 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     shard = item * sizes.generation_parameters(model, job.generation, rank)
     in_place = job.actor.strategy == "megatron"
     weights = item * sizes.lacking(model, job.generation, rank) if in_place else shard
-    shape = model, job.generation.tp, item
+    shape = model, job.generation.tp, rollout.cache_item_bytes(item)
     rows = max_pass_rows(job.max_sequences, rollout.speculative_tokens)
     batch = rollout.max_num_batched_tokens, rows, job.generation.dp
-    working = working_bytes(*shape, *batch) - GRAPH_BYTES
+    working = working_bytes(model, job.generation.tp, item, *batch) - GRAPH_BYTES
     used = resident + Bytes(weights=weights, activations=working)
     useful = cache_bytes_for(*shape, job.max_sequences, rollout.max_model_len)
     allowed = min(useful, rollout.gpu_memory_utilization * card.memory - shard)

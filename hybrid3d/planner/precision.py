@@ -16,6 +16,8 @@ def check_training_precision(config: Config, card: Card) -> None:
 
 def check_generation_precision(config: Config, card: Card) -> None:
     """Raise an InputError if vLLM is to keep its KV cache in FP8 on a card that lacks it."""
+    if config.rollout.fp8_cache:
+        _require_fp8(f"{ROLLOUT}.kv_cache_dtype=fp8", card)
     dtype = str(config.rollout.engine_kwargs.vllm.get("kv_cache_dtype"))
     if dtype.startswith("fp8"):
         _require_fp8(f"{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype={dtype}", card)

@@ -110,7 +110,8 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
     model, tp, card, item = job.actor.model, job.generation.tp, cluster.card, item_bytes(job)
     sequences = ceil(load.prompts * load.samples / job.generation.replicas)
     own_tokens = load.prompt_tokens / load.samples + load.response_tokens
-    room = cache_bytes / cache_bytes_for(model, tp, item, 1, int(own_tokens))
+    cache_item = job.config.rollout.cache_item_bytes(item)
+    room = cache_bytes / cache_bytes_for(model, tp, cache_item, 1, int(own_tokens))
     rounds = max(ceil(sequences / job.max_sequences), sequences / max(1, room))
     at_once, rate = sequences / rounds, card.flops * MATMUL_EFFICIENCY * tp
     bandwidth = card.bandwidth * BANDWIDTH_EFFICIENCY
@@ -118,7 +119,7 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
     weights = item * sizes.generation_parameters(model, job.generation, 0) / bandwidth
     products = at_once * model.training_flops(1, 1, 0) / 3 / rate
     context = load.prompt_tokens + load.response_tokens / 2
-    read = at_once * (context * model.cached_per_token(tp) * item + 12 * model.vocab_size)
+    read = at_once * (context * model.cached_per_token(tp) * cache_item + 12 * model.vocab_size)
     states = sum(n * layer.mixer.state_bytes(tp, item) for layer, n in model.layer_counts.items())
     read += at_once * 2 * states  # Each is written too.
     step = max(weights, products) + read / bandwidth + KERNELS_S_PER_LAYER * model.num_layers

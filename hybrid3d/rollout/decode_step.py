@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hybrid3d.kernels.decode import step as kernels
 from hybrid3d.kernels.decode.attention import Work
+from hybrid3d.kernels.decode.fp8 import FP8, Fp8Format
 from hybrid3d.kernels.decode.kv_cache import QKNorm, Rows
 from hybrid3d.kernels.swiglu import swiglu_fwd
 from hybrid3d.models.attention import AttentionConfig
@@ -50,6 +51,7 @@ class Layer(NamedTuple):
     qk_norm: QKNorm
     rope_table: Tensor
     cache: Tensor  # [blocks, KV heads, block size, 2 × head_dim]
+    fp8: Fp8Format | None
     softmax_scale: float
     output: Linear
     pre_mlp_norm: Norm
@@ -65,15 +67,20 @@ class DecodeStep:
         model: ModelSpec,
         weights: Mapping[str, Tensor],
         caches: Sequence[Tensor],
+        fp8_formats: Sequence[Fp8Format],
         tp: TPGroup,
         max_positions: int,
     ) -> None:
-        """`weights` has this rank's generation shards, and `caches` a KV cache for each layer."""
+        """`weights` has this rank's generation shards, and `caches` a KV cache for each layer.
+
+        If those are in FP8, each has its format in `fp8_formats`.
+        """
+        self._fp8_formats = fp8_formats
         self._model = model
         self._weights = weights
         self._tp = tp
         ropes = {layer.mixer.rope for layer in model.layers}
-        self._rope_tables = {
+        self.rope_tables = {
             rope: rope_table(rope, max_positions, caches[0].device) for rope in ropes if rope
         }
         self.head_shape = self._own_heads()
@@ -93,8 +100,12 @@ class DecodeStep:
 
     def _attention(self, layer: Layer, x: Tensor, rows: Rows, work: Work, width: int) -> Tensor:
         qkv = _partial_sums(x, layer.qkv)
-        queries = kernels.rotate_and_store(qkv, layer.rope_table, layer.qk_norm, rows, layer.cache)
-        attended = kernels.attend(queries, layer.cache, rows, work, layer.softmax_scale, width)
+        cache, fp8 = layer.cache, layer.fp8
+        queries = kernels.rotate_and_store(qkv, layer.rope_table, layer.qk_norm, rows, cache, fp8)
+        value_scale = fp8.value_scale if fp8 else None
+        attended = kernels.attend(
+            queries, cache, rows, work, layer.softmax_scale, width, value_scale
+        )
         return self._row_parallel(attended, layer.output)
 
     def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
@@ -125,6 +136,7 @@ class DecodeStep:
         _, kv_heads, head_dim = self.head_shape
         if (cache.shape[1], cache.shape[3], cache.stride(3)) != (kv_heads, 2 * head_dim, 1):
             raise RuntimeError(f"vLLM's KV cache has an unknown layout: {tuple(cache.shape)}")
+        fp8 = self._fp8_formats[index] if self._fp8_formats else None
         qk_norm = QKNorm()
         if spec.mixer.qk_norm:
             qk_norm = QKNorm(
@@ -136,8 +148,9 @@ class DecodeStep:
             input_norm=self._norm(f"{path}.input_layernorm", spec.input_norm),
             qkv=self._linear(f"{path}.self_attn.qkv_proj"),
             qk_norm=qk_norm,
-            rope_table=self._rope_tables[spec.mixer.rope],
-            cache=cache,
+            rope_table=self.rope_tables[spec.mixer.rope],
+            cache=cache.view(FP8) if fp8 else cache,
+            fp8=fp8,
             softmax_scale=spec.mixer.softmax_scale,
             output=self._linear(f"{path}.self_attn.o_proj"),
             pre_mlp_norm=self._norm(f"{path}.post_attention_layernorm", spec.pre_mlp_norm),

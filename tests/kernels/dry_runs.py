@@ -19,6 +19,7 @@ from hybrid3d.kernels import adamw, attention, log_probs, rms_norm, rope, sampli
 from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.kernels.decode import attention as decode_attention
 from hybrid3d.kernels.decode import chunks, kv_cache, linear, ngrams, norm
+from hybrid3d.kernels.decode.fp8 import FP8, Fp8Format
 from tests.kernels import absent_gpu
 
 TOKENS, BLOCK_SIZE = 256, 16
@@ -104,7 +105,7 @@ def update_weights():
     adamw.adamw(fp32(4096), fp32(4096), bf16(4096), bf16(4096), step)
 
 
-def decode(model, count, rows_each=1):
+def decode(model, count, rows_each=1, in_fp8=False):
     """Run one layer of a decode step of `count` rows, and sample."""
     heads = model.heads
     residual = bf16(count, model.hidden)
@@ -126,12 +127,17 @@ def decode(model, count, rows_each=1):
     rows = kv_cache.Rows(int32(count), int32(count), int32(count, 64))
     work = decode_attention.Work(int32(1), int32(count, chunks.FIELDS), int32(count + 1))
     cache = bf16(1000, heads.keys, BLOCK_SIZE, 2 * heads.size)
+    fp8 = value_scale = None
+    if in_fp8:
+        cache = cache.to(FP8)
+        value_scale = fp32(())
+        mean, hadamard = fp32(heads.keys, heads.size), bf16(heads.size, heads.size)
+        fp8 = Fp8Format(mean, hadamard, fp32(()), value_scale)
 
     qkv = project(normed(residual[None]), width, bias)
-    queries = kv_cache.rotate_and_store(qkv, bf16(1024, heads.size), qk_norm, rows, cache)
-    x = normed(
-        project(decode_attention.attend(queries, cache, rows, work, 0.1, rows_each), model.hidden)
-    )
+    queries = kv_cache.rotate_and_store(qkv, bf16(1024, heads.size), qk_norm, rows, cache, fp8)
+    attended = decode_attention.attend(queries, cache, rows, work, 0.1, rows_each, value_scale)
+    x = normed(project(attended, model.hidden))
     if count > MAX_SPLIT_ROWS:
         x = swiglu.swiglu_fwd(bf16(count, 2 * model.mlp))
     else:
@@ -148,7 +154,7 @@ def look_up_drafts():
     ngrams.draft(table, texts, int64(8), int64(8), 3)
 
 
-def run_all():
+def run_all(gpu):
     for heads in ATTENTION.values():
         train_attention(heads)
     train_around_attention(QWEN3_32B)
@@ -162,6 +168,9 @@ def run_all():
     decode(QWEN2_1_5B, 32, rows_each=4)
     decode(QWEN3_32B, 64, rows_each=8)
     look_up_drafts()
+    if gpu.architecture >= 89:
+        decode(QWEN2_1_5B, 32, in_fp8=True)
+        decode(QWEN2_0_5B, 640, rows_each=2, in_fp8=True)
 
 
 def describe(src, metadata, metadata_group, **_):
@@ -174,12 +183,13 @@ def describe(src, metadata, metadata_group, **_):
 
 
 def main():
-    absent_gpu.pretend(absent_gpu.GPUS[sys.argv[1]])
+    gpu = absent_gpu.GPUS[sys.argv[1]]
+    absent_gpu.pretend(gpu)
     variants = []
     triton.knobs.compilation.listener = lambda **compiled: variants.append(describe(**compiled))
     # Unlike `compiling_in_parallel`, this raises the compiler's errors.
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(kernel.warmup, grid=grid)
-    run_all()
+    run_all(gpu)
     print(json.dumps(variants))
 
 

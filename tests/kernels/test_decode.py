@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrid3d.kernels.decode import attention, chunks, kv_cache, linear, norm
+from hybrid3d.kernels.decode import attention, chunks, fp8, kv_cache, linear, norm
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -138,6 +138,38 @@ def test_a_draft_sees_the_drafts_before_it_and_none_after(heads, kv_heads, width
             want = F.scaled_dot_product_attention(q, k, v, scale=0.2, enable_gqa=True)
             assert_near(found[sequence, index], want[:, 0], 1e-2)
     assert not found[1].any() and not found[4].any()
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_an_fp8_cache_gives_the_attention_of_the_keys_and_values_that_were_stored(head_dim):
+    """The keys have a large mean, and values are far outside the range that a scale of 1 has."""
+    torch.manual_seed(0)
+    length, sizes = 40, [4, 2, 2]
+    q, k, v = random(length, 8, head_dim, dtype=torch.float32).split(sizes, 1)
+    mean = 30 * random(2, head_dim, dtype=torch.float32)
+    k, v = k + mean, v * 1000
+    hadamard = fp8.hadamard_matrix(head_dim).to(DEVICE, DTYPE)
+    scales = fp8.scale_for((k - mean) @ hadamard.float()), fp8.scale_for(v)
+    stored = fp8.Fp8Format(mean, hadamard, *scales)
+    cache = torch.full([3, 2, BLOCK, 2 * head_dim], torch.nan, device=DEVICE).to(fp8.FP8)
+    rows = kv_cache.Rows(ints(range(1, length + 1)), ints([0] * length), ints([[2, 0, 1]]))
+    no_rope = ints([1, 0]).float().repeat_interleave(head_dim // 2).repeat(length, 1)
+    sums = torch.cat([q, k, v], 1).flatten(1)[None]
+    queries = kv_cache.rotate_and_store(sums, no_rope, kv_cache.QKNorm(), rows, cache, stored)
+    table, offsets = chunks.cut(np.arange(1, length + 1), np.zeros(length, int), 1, 1)
+    work = attention.Work(ints([len(table)]), ints(table), ints(offsets))
+    found = attention.attend(queries, cache, rows, work, 0.1, 1, stored.value_scale)
+
+    cached = cache.float()[[2, 0, 1]].transpose(0, 1).flatten(1, 2)[:, :length]
+    keys, values = cached.chunk(2, 2)
+    keys = keys * stored.key_scale @ hadamard.float() / head_dim
+    values = values * stored.value_scale
+    # The median leaves out the few numbers that Triton's interpreter rounds wrongly.
+    for read, written in (keys, k - mean), (values, v):
+        assert (read - written.transpose(0, 1)).abs().median() < 0.07 * written.abs().median()
+    inputs = q.transpose(0, 1), keys, values
+    want = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=0.1, enable_gqa=True)
+    assert_near(found, want.transpose(0, 1).flatten(1), 0.02)
 
 
 @given(

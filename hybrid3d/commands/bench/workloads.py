@@ -17,12 +17,14 @@ SHAPES: dict[str, dict[str, Any]] = {
     "7b": KNOWN["Qwen/Qwen2-7B"],
     "14b": KNOWN["Qwen/Qwen2.5-14B"],
     "30b-a3b-cut": KNOWN["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4},  # The full model has 48.
+    "qwen3-1.7b": KNOWN["Qwen/Qwen3-1.7B"],
     "qwen3.5-2b": KNOWN["Qwen/Qwen3.5-2B"],
     "671b": KNOWN["deepseek-ai/DeepSeek-V3"],
     "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # It has 61M parameters.
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
 }
-DECODED_BY_US = "1.5b", "7b", "14b", "small"  # the shapes that our decode step must serve
+# Our decode step must serve these shapes.
+DECODED_BY_US = "1.5b", "qwen3-1.7b", "7b", "14b", "small"
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.
 
@@ -100,6 +102,15 @@ WORKLOADS = {
     ),
     "long-tail-1.5b": Workload(
         "1.5b", prompts=128, samples=5, response_tokens=8192, median_tokens=512, updates=4
+    ),
+    "reasoning-1.7b": Workload(
+        "qwen3-1.7b",
+        prompts=32,
+        samples=8,
+        response_tokens=8192,
+        median_tokens=1536,
+        updates=2,
+        settings=("actor_rollout_ref.rollout.gpu_memory_utilization=0.7",),
     ),
     "agent-1.5b": Workload(  # bench/agent.py has its turns and its tool.
         "1.5b",

@@ -69,7 +69,7 @@ def chunk_limits(
 @triton.jit
 def _chunk_kernel(
     queries, cache, block_stride, head_stride, token_stride, lengths, requests, block_table,
-    table_stride, chunk_count, table, offsets, partials, lses, scale,
+    table_stride, chunk_count, table, offsets, partials, lses, scale, value_scale,
     GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, FIELDS: tl.constexpr,
     QUERIES: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -99,7 +99,8 @@ def _chunk_kernel(
             block = tl.load(blocks + token // BLOCK_SIZE, inside, 0).to(tl.int64)
             slots = block * block_stride + kv_head * head_stride + token % BLOCK_SIZE * token_stride
             keys = cache + slots[:, None] + column[None, :]
-            k, v = tl.load(keys, inside[:, None], 0), tl.load(keys + DIM, inside[:, None], 0)
+            k = tl.load(keys, inside[:, None], 0.0).to(q.dtype)
+            v = tl.load(keys + DIM, inside[:, None], 0.0).to(q.dtype)
             scores = tl.where(inside[None, :], tl.dot(q, k.T) * scale, -float("inf"))
             if WIDTH > 1:
                 scores = tl.where(token[None, :] < own_lengths[:, None], scores, -float("inf"))
@@ -111,6 +112,8 @@ def _chunk_kernel(
             total, largest = total * rescale + tl.sum(weights, 1), new_largest
             out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None])
         total = tl.where(total == 0, 1, total)  # An empty chunk gives zeros, which weigh nothing.
+        if value_scale is not None:
+            out *= tl.load(value_scale)
         targets = partials + result[:, None] * DIM + column[None, :]
         tl.store(targets, out / total[:, None], used[:, None])
         tl.store(lses + result, largest + tl.log2(total), used)
@@ -137,9 +140,18 @@ def _merge_kernel(
 
 
 def attend(
-    queries: Tensor, cache: Tensor, rows: Rows, work: Work, scale: float, width: int = 1
+    queries: Tensor,
+    cache: Tensor,
+    rows: Rows,
+    work: Work,
+    scale: float,
+    width: int = 1,
+    value_scale: Tensor | None = None,
 ) -> Tensor:
-    """Return attention's output as [rows, heads × head_dim]. Rows without chunks get zeros."""
+    """Return attention's output as [rows, heads × head_dim]. Rows without chunks get zeros.
+
+    An FP8 cache needs its `value_scale`. The queries have the keys' scale in them.
+    """
     count, heads, head_dim = queries.shape
     _, kv_heads, block_size, _ = cache.shape
     sequences = count // width
@@ -152,7 +164,7 @@ def attend(
     lses, out = partials.new_empty(results, heads), torch.empty_like(queries)
     _chunk_kernel[kv_heads, sequences + wanted](
         queries, cache, *cache.stride()[:3], *rows, rows.block_table.stride(0), *work, partials,
-        lses, scale * math.log2(math.e), group, head_dim, block_size, chunks.FIELDS,
+        lses, scale * math.log2(math.e), value_scale, group, head_dim, block_size, chunks.FIELDS,
         tile_queries, TILE_TOKENS, width, num_warps=tile_queries // QUERIES_PER_WARP,
         num_stages=tiling.stages, **overlap.options(queries),
     )  # fmt: skip

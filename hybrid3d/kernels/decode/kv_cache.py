@@ -10,10 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from hybrid3d.kernels.decode import overlap
+from hybrid3d.kernels.decode.fp8 import FP8_MAX, Fp8Format
 from hybrid3d.kernels.decode.linear import load_sum
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
 HEADS_PER_PROGRAM = 8
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 class Rows(NamedTuple):
@@ -34,6 +36,7 @@ class QKNorm(NamedTuple):
 def _rotate_and_store_kernel(
     sums, cos_sin, q_weight, k_weight, eps, lengths, requests, block_table, table_stride,
     cache, block_stride, head_stride, token_stride, queries,
+    key_mean, hadamard, key_scale, value_scale,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     SPLITS: tl.constexpr, HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -60,6 +63,16 @@ def _rotate_and_store_kernel(
         )
     first = tl.where(is_v, first, x * cos - y * sin)
     second = tl.where(is_v, second, y * cos + x * sin)
+    if hadamard is not None:
+        is_k = (head >= Q_HEADS) & (head < Q_HEADS + KV_HEADS)
+        mean = key_mean + (head - Q_HEADS) * 2 * HALF + column
+        x, y = first - tl.load(mean, is_k, 0), second - tl.load(mean + HALF, is_k, 0)
+        quarter = tl.load(hadamard + tl.arange(0, HALF)[:, None] * 2 * HALF + column)
+        x, y = tl.dot(x + y, quarter.to(tl.float32)), tl.dot(x - y, quarter.to(tl.float32))
+        k_scale, v_scale = tl.load(key_scale), tl.load(value_scale)
+        factor = tl.where(is_q, k_scale / (2 * HALF), 1 / k_scale)
+        first = tl.where(is_v, first / v_scale, x * factor)
+        second = tl.where(is_v, second / v_scale, y * factor)
     target = queries + (row * Q_HEADS + head) * 2 * HALF + column
     tl.store(target, first, is_q)
     tl.store(target + HALF, second, is_q)
@@ -67,24 +80,34 @@ def _rotate_and_store_kernel(
     kv_head = head - tl.where(is_v, Q_HEADS + KV_HEADS, Q_HEADS)
     target = slot + kv_head * head_stride + tl.where(is_v, 2 * HALF, 0) + column
     cached = (head >= Q_HEADS) & exists & (length > 0)
+    if hadamard is not None:
+        first = tl.clamp(first, -_FP8_MAX, _FP8_MAX, tl.PropagateNan.ALL)
+        second = tl.clamp(second, -_FP8_MAX, _FP8_MAX, tl.PropagateNan.ALL)
     tl.store(target, first, cached)
     tl.store(target + HALF, second, cached)
 
 
 def rotate_and_store(
-    sums: Tensor, cos_sin: Tensor, norm: QKNorm, rows: Rows, cache: Tensor
+    sums: Tensor,
+    cos_sin: Tensor,
+    norm: QKNorm,
+    rows: Rows,
+    cache: Tensor,
+    fp8: Fp8Format | None = None,
 ) -> Tensor:
     """Cache each row's key and value, and return its queries as [rows, heads, head_dim].
 
-    `sums` has the QKV layer's partial sums, [splits, rows, width]. `cos_sin` is vLLM's table of
-    RoPE, and `cache` its [blocks, KV heads, block size, 2 × head_dim].
+    `sums` has the QKV layer's partial sums, [splits, rows, width]. `cos_sin` is the table of
+    RoPE, and `cache` vLLM's [blocks, KV heads, block size, 2 × head_dim]. With `fp8`, the queries
+    are mixed as the keys are, and have the keys' scale in them.
     """
     (splits, count, width), (_, kv_heads, block_size, k_and_v) = sums.shape, cache.shape
     head_dim = k_and_v // 2
-    queries = cache.new_empty(count, width // head_dim - 2 * kv_heads, head_dim)
+    dtype = fp8.hadamard.dtype if fp8 else cache.dtype
+    queries = cache.new_empty(count, width // head_dim - 2 * kv_heads, head_dim, dtype=dtype)
     _rotate_and_store_kernel[count, triton.cdiv(width // head_dim, HEADS_PER_PROGRAM)](
         sums, cos_sin, *norm, *rows, rows.block_table.stride(0), cache, *cache.stride()[:3],
-        queries, queries.shape[1], kv_heads, head_dim // 2, block_size, splits, HEADS_PER_PROGRAM,
-        **overlap.options(queries),
+        queries, *(fp8 or [None] * 4), queries.shape[1], kv_heads, head_dim // 2, block_size,
+        splits, HEADS_PER_PROGRAM, **overlap.options(queries),
     )  # fmt: skip
     return queries

@@ -13,6 +13,7 @@ from torch import Tensor
 from hybrid3d.kernels import sampling
 from hybrid3d.kernels.decode import attention, kv_cache, linear, ngrams, norm
 from hybrid3d.kernels.decode.attention import Work
+from hybrid3d.kernels.decode.fp8 import Fp8Format, to_fp8
 from hybrid3d.kernels.decode.kv_cache import QKNorm, Rows
 from hybrid3d.kernels.decode.ngrams import CHECK_BITS, CONTEXT, SLOT_BITS, TOKEN_BITS, Spans
 from hybrid3d.kernels.dispatch import by_device
@@ -35,7 +36,12 @@ def gated_linear_torch(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def rotate_and_store_torch(
-    sums: Tensor, cos_sin: Tensor, norm: QKNorm, rows: Rows, cache: Tensor
+    sums: Tensor,
+    cos_sin: Tensor,
+    norm: QKNorm,
+    rows: Rows,
+    cache: Tensor,
+    fp8: Fp8Format | None = None,
 ) -> Tensor:
     _, kv_heads, block_size, k_and_v = cache.shape
     heads = sums.sum(0).unflatten(1, (-1, k_and_v // 2))
@@ -49,16 +55,29 @@ def rotate_and_store_torch(
 
     def rotate(x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(cache)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(x.dtype)
 
+    q = rotate(q)
+    k = rotate(k)
+    if fp8:
+        q, k = fp8.mixed(q, k)
+        q = q * fp8.key_scale
+        k = to_fp8(k, fp8.key_scale)
+        v = to_fp8(v, fp8.value_scale)
     blocks = rows.block_table[rows.requests[: len(heads)], positions // block_size]
     used = lengths > 0
-    cache[blocks[used], :, positions[used] % block_size] = torch.cat([rotate(k), v], 2)[used]
-    return rotate(q)
+    cache[blocks[used], :, positions[used] % block_size] = torch.cat([k, v], 2)[used]
+    return q
 
 
 def attend_torch(
-    queries: Tensor, cache: Tensor, rows: Rows, work: Work, scale: float, width: int = 1
+    queries: Tensor,
+    cache: Tensor,
+    rows: Rows,
+    work: Work,
+    scale: float,
+    width: int = 1,
+    value_scale: Tensor | None = None,
 ) -> Tensor:
     count, heads, _ = queries.shape
     _, kv_heads, block_size, _ = cache.shape
@@ -66,9 +85,11 @@ def attend_torch(
     sources = torch.from_numpy(_source_rows(work, count, len(tokens)))
     visible = (sources >= 0) & (tokens < rows.lengths[:count, None])
     blocks = rows.block_table[rows.requests[sources], tokens // block_size]
-    cached = cache[blocks, :, tokens % block_size]
+    cached = cache[blocks, :, tokens % block_size].to(queries.dtype)
     cached[~visible] = 0  # Slots that were never written may hold NaN.
     keys, values = cached.transpose(1, 2).chunk(2, dim=3)
+    if value_scale is not None:
+        values = values * value_scale
     grouped = queries.unflatten(1, (kv_heads, heads // kv_heads))
     mask = visible[:, None, None]
     return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1)

@@ -19,6 +19,7 @@ from hybrid3d.models.shards import generation_shards
 from hybrid3d.rollout.stop_strings import length_at_stop
 from hybrid3d.rollout.vllm import bursts
 from hybrid3d.rollout.vllm.data_parallel import Activity, busiest
+from hybrid3d.rollout.vllm.fp8_cache import Fp8Layer
 from hybrid3d.rollout.vllm.groups import make_groups
 from hybrid3d.rollout.vllm.internals import Internals, start_engine, stay_on_this_stream
 from hybrid3d.rollout.vllm.lora import make_adapters
@@ -255,19 +256,25 @@ class Engine:
         if self._routing:
             self._routing.attach(self.internals.model, self.internals.runner.kv_cache_config)
         self.internals.scheduler.set_burst(self._config.decode_steps)
+        in_fp8 = self.internals.attention_layers() if self._config.fp8_cache else []
+        self._fp8_layers = [Fp8Layer(layer, self.settings.dtype) for layer in in_fp8]
+        formats = [layer.format for layer in self._fp8_layers]
         with progress.phase("compiling and warming up vLLM"):
-            prepare_to_decode(self.vllm, self.internals, self.settings, weights)
+            prepare_to_decode(self.vllm, self.internals, self.settings, weights, formats)
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
             raise RuntimeError("vLLM put its KV cache outside the lent block")
-        self.cache_to_zero = cache[:0] if self.internals.ignores_stale_cache() else cache
+        may_be_stale = self.internals.ignores_stale_cache() and not self._config.fp8_cache
+        self.cache_to_zero = cache[:0] if may_be_stale else cache
 
     def wake_up(self) -> None:
         """Forget the cached prefixes, as the weights are new and training has used the cache."""
         if not self.vllm.reset_prefix_cache():
             raise RuntimeError("vLLM could not reset its prefix cache")
         self.cache_to_zero.zero_()
+        for layer in self._fp8_layers:
+            layer.forget_scales()
         for name, copy in self._memory.copies.items():
             copy.copy_(self._memory.weights[name])
         for adapter in self._memory.adapters.values():
@@ -285,7 +292,7 @@ class Engine:
     def stop(self) -> None:
         """Shut vLLM down, so that it can be started again on other memory."""
         self.internals.shut_down()
-        del self.vllm, self.internals, self._memory
+        del self.vllm, self.internals, self._memory, self._fp8_layers
         gc.unfreeze()  # vLLM froze the heap, its own objects included
         gc.collect()
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.distributed.parallel_state import get_tp_group, graph_capture
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import ModelRunnerOutput
@@ -19,6 +20,7 @@ from vllm.v1.worker.gpu.async_utils import AsyncOutput
 
 from hybrid3d.kernels.decode import chunks
 from hybrid3d.kernels.decode.attention import Work, chunk_limits
+from hybrid3d.kernels.decode.fp8 import Fp8Format
 from hybrid3d.kernels.decode.kv_cache import Rows
 from hybrid3d.kernels.decode.ngrams import CONTEXT, Spans
 from hybrid3d.models.spec import ModelSpec
@@ -50,14 +52,22 @@ class FusedDecode:
     """Holds a decode step for each shape, and the buffers that all of them read and write."""
 
     def __init__(
-        self, runner: Any, model: ModelSpec, weights: dict[str, Tensor], shapes: list[Shape]
+        self,
+        runner: Any,
+        model: ModelSpec,
+        weights: dict[str, Tensor],
+        shapes: list[Shape],
+        fp8_formats: list[Fp8Format],
     ) -> None:
         self._runner = runner
         self._model = runner.get_model()  # for its embedding and its head, which TP splits
         self._shapes = sorted(shapes, key=lambda shape: shape.rows)
         by_name = runner.kv_caches_by_layer
         caches = [by_name[name] for name in sorted(by_name, key=extract_layer_index)]
-        self._step = DecodeStep(model, weights, caches, get_tp_group(), runner.max_model_len)
+        self._step = DecodeStep(
+            model, weights, caches, fp8_formats, get_tp_group(), runner.max_model_len
+        )
+        self._give_vllm_our_rope_table()
         self._limits = {
             shape: chunk_limits(shape.requests, *self._step.head_shape, shape.width)
             for shape in shapes
@@ -78,6 +88,13 @@ class FusedDecode:
         self._steps: dict[Shape, Callable[[], None]] = {
             shape: partial(self._forward, shape) for shape in shapes
         }
+
+    def _give_vllm_our_rope_table(self) -> None:
+        """Make prefill use the trainer's angles. vLLM's own table is rounded to bf16."""
+        (table,) = self._step.rope_tables.values()
+        for module in self._model.modules():
+            if isinstance(module, RotaryEmbeddingBase):
+                module.cos_sin_cache = table
 
     @torch.inference_mode()
     def run_each_size(self) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm import EngineArgs, LLMEngine
 from vllm.config import ParallelConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 
 from hybrid3d.rollout.vllm.groups import renew_custom_all_reduce
@@ -89,6 +90,12 @@ class Internals:
 
     def cache_tensors(self) -> list[Tensor]:
         return self.runner.kv_caches
+
+    def attention_layers(self) -> list[Any]:
+        """Return the model's layers that have a KV cache, in their order."""
+        by_name = self._core.vllm_config.compilation_config.static_forward_context
+        names = [name for name in by_name if isinstance(by_name[name], AttentionLayerBase)]
+        return [by_name[name] for name in sorted(names, key=extract_layer_index)]
 
     def ignores_stale_cache(self) -> bool:
         """Say whether attention is unaffected by NaN in KV cache slots that it did not write."""

@@ -16,6 +16,7 @@ from hybrid3d.config.schema import Rollout
 from hybrid3d.config.vllm_arguments import active_arguments
 from hybrid3d.errors import InputError
 from hybrid3d.job.decoding import (
+    fp8_cache_refusal,
     max_pass_rows,
     why_config_keeps_vllms_step,
     why_model_keeps_vllms_step,
@@ -56,6 +57,10 @@ class Settings:
     world: World
     decode: Callable[[Sequence[int]], str] | None = None  # for stop strings
 
+    def __post_init__(self) -> None:
+        if self.config.fp8_cache and (reason := self.why_vllm_decodes):
+            raise InputError(fp8_cache_refusal(reason))
+
     @property
     def peer_access(self) -> bool:
         """Whether vLLM may all-reduce through its ranks' memory, instead of through NCCL."""
@@ -75,33 +80,39 @@ class Settings:
         """The most rows of a decode pass, drafts included."""
         return max_pass_rows(self.max_sequences, self.config.speculative_tokens)
 
+    @property
+    def cache_item_bytes(self) -> int:
+        return self.config.cache_item_bytes(self.dtype.itemsize)
+
     def cache_bytes(self, weight_bytes: int, reserved: int, routing_bytes: int) -> int:
         """Return a KV cache size in bytes that leaves `reserved` bytes free. A collective.
 
         If expert routing is recorded, each cached token needs `routing_bytes` more.
         """
         config, world = self.config, self.world
-        sizes = self.actor.model, self.layout.tp, self.dtype.itemsize
+        model, tp = self.actor.model, self.layout.tp
+        item_bytes = self.cache_item_bytes
         sequences = self.max_sequences
         if world.device.type == "cuda":
             torch.cuda.empty_cache()
             world.barrier()  # ranks that share a card have all made their resident state
             free, total = (n // world.ranks_on_device for n in torch.cuda.mem_get_info())
             tokens = config.max_num_batched_tokens
-            room = free - working_bytes(*sizes, tokens, self.max_rows, self.layout.dp)
+            batch = tokens, self.max_rows, self.layout.dp
+            room = free - working_bytes(model, tp, self.dtype.itemsize, *batch)
         else:
             room = total = (
                 os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.local_size
             )
-        useful = cache_bytes_for(*sizes, sequences, config.max_model_len)
+        useful = cache_bytes_for(model, tp, item_bytes, sequences, config.max_model_len)
         allowed = int(config.gpu_memory_utilization * total) - weight_bytes
         wish = config.engine_kwargs.vllm.get("kv_cache_memory_bytes") or min(useful, allowed)
         room -= reserved
         if routing_bytes:  # its table has a row for each slot of the cache
-            per_token = self.actor.model.cached_per_token(sizes[1]) * sizes[2]
+            per_token = model.cached_per_token(tp) * item_bytes
             room = room * per_token // (per_token + routing_bytes)
         wish, size = world.minimum(wish), world.minimum(min(wish, room))
-        if size < (least := cache_bytes_for(*sizes, 1, config.max_model_len)):
+        if size < (least := cache_bytes_for(model, tp, item_bytes, 1, config.max_model_len)):
             cure = "offload the optimizer or the reference, or use more GPUs"
             raise InputError(
                 f"one sequence needs {least / GIB:.2f} GiB of KV cache, and {size / GIB:.2f} GiB "
@@ -153,6 +164,8 @@ class Settings:
             "use_tqdm_on_load": False,
         }
         fixed: dict[str, Any] = {"disable_sliding_window": False}
+        if config.fp8_cache:
+            fixed["kv_cache_dtype"] = "fp8"
         if recurrent:
             arguments |= RECURRENT_ARGUMENTS
             fixed |= {"enable_prefix_caching": False, "mamba_block_size": None}

@@ -9,6 +9,7 @@ from vllm.inputs import tokens_input
 
 from hybrid3d.job.decoding import pass_widths, why_config_keeps_vllms_step
 from hybrid3d.kernels.compilation import compiling_in_parallel
+from hybrid3d.kernels.decode.fp8 import Fp8Format
 from hybrid3d.rollout.drafts import Drafter, DraftPolicy
 from hybrid3d.rollout.vllm.fused_decode import FusedDecode, Shape
 from hybrid3d.rollout.vllm.internals import Internals
@@ -21,7 +22,11 @@ PROMPT_TOKENS = 100  # Gated DeltaNet's kernels need more than one chunk of 64 t
 
 
 def prepare_to_decode(
-    engine: Any, internals: Internals, settings: Settings, weights: dict[str, Tensor]
+    engine: Any,
+    internals: Internals,
+    settings: Settings,
+    weights: dict[str, Tensor],
+    fp8_formats: list[Fp8Format],
 ) -> None:
     """Install our decode step if it applies, log which one runs, and warm it up. A collective."""
     fused = None
@@ -31,7 +36,8 @@ def prepare_to_decode(
             log.warning("rollout.speculative_tokens has no effect: vLLM's step makes no drafts")
     else:
         log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
-        fused = FusedDecode(internals.runner, settings.actor.model, weights, _shapes(settings))
+        model = settings.actor.model
+        fused = FusedDecode(internals.runner, model, weights, _shapes(settings), fp8_formats)
         internals.worker.fused_burst = fused.run
     if settings.world.device.type == "cuda":
         _warm_up(engine, internals, settings, fused)
@@ -49,10 +55,11 @@ def _shapes(settings: Settings) -> list[Shape]:
 
 
 def _drafter(settings: Settings, weights: dict[str, Tensor]) -> Drafter:
+    cached_per_token = settings.actor.model.cached_per_token(settings.layout.tp)
     policy = DraftPolicy(
         pass_widths(settings.config.speculative_tokens),
         weights=sum(weight.numel() for weight in weights.values()),
-        cached_per_token=settings.actor.model.cached_per_token(settings.layout.tp),
+        cached_per_token=cached_per_token * settings.cache_item_bytes / settings.dtype.itemsize,
     )
     return Drafter(policy, settings.max_rows)
 

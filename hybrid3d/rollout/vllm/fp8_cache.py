@@ -1,0 +1,53 @@
+"""Makes vLLM's prefill write the FP8 cache in our format, and fits that to the current weights.
+
+vLLM's own scales are 1, or a checkpoint's. Here the first pass after each switch sets them, layer
+by layer, before anything is cached. They then hold until the cache is dropped at the next switch.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hybrid3d.kernels.decode.fp8 import Fp8Format, hadamard_matrix, scale_for
+
+
+class Fp8Layer:
+    """Changes the queries and keys that one of vLLM's `Attention` layers is called with."""
+
+    def __init__(self, attention: Any, dtype: torch.dtype) -> None:
+        self._attention = attention
+        device = attention._k_scale.device
+        self.format = Fp8Format(
+            key_mean=torch.zeros(attention.num_kv_heads, attention.head_size, device=device),
+            hadamard=hadamard_matrix(attention.head_size).to(device, dtype),
+            key_scale=attention._k_scale,
+            value_scale=attention._v_scale,
+        )
+        self._is_fitted = False
+        attention.register_forward_pre_hook(self._before_attention)
+
+    def forget_scales(self) -> None:
+        """Let the next pass set the scales. The cache must be empty."""
+        self._is_fitted = False
+
+    def _before_attention(self, _: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        queries, keys, values = inputs
+        queries = queries.unflatten(1, (-1, self._attention.head_size))
+        keys = keys.unflatten(1, (-1, self._attention.head_size))
+        if not self._is_fitted:
+            self._fit(queries, keys, values)
+        queries, keys = self.format.mixed(queries, keys)
+        return queries.flatten(1), keys.flatten(1), values
+
+    def _fit(self, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+        self.format.key_mean.copy_(keys.mean(0, dtype=torch.float32))
+        mixed_queries, mixed_keys = self.format.mixed(queries, keys)
+        # A pass of a few tokens says little of their spread, so the keys' own size counts too.
+        key_scale = torch.maximum(scale_for(mixed_keys), scale_for(keys))
+        scales = {"q": scale_for(mixed_queries), "k": key_scale, "v": scale_for(values)}
+        for name, scale in scales.items():
+            getattr(self._attention, f"_{name}_scale").copy_(scale)
+            # FlashAttention 4 ignores the tensor while this copy on the host is 1.
+            setattr(self._attention, f"_{name}_scale_float", scale.item())
+        self._is_fitted = True

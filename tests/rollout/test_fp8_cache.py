@@ -1,0 +1,88 @@
+"""The KV cache in FP8, inside the real vLLM, against transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from hybrid3d.config import load_config
+from hybrid3d.errors import InputError
+from hybrid3d.job.job import resolve
+from tests import oracle, ranks, tiny
+
+FP8 = "actor_rollout_ref.rollout.kv_cache_dtype=fp8"
+GROWTH = 4096  # A scale of 1, or the last step's, would cut off values that have grown this much.
+
+
+def grow_values(weights):
+    """Make the values larger, and leave the model's function as it was."""
+    for name, weight in weights.items():
+        if name.endswith("qkv_proj.weight"):
+            heads = weights[name.replace("qkv_proj", "o_proj")]
+            kv_size = (len(weight) - heads.shape[1]) // 2
+            weight[-kv_size:] *= GROWTH
+            weights[name.replace(".weight", ".bias")][-kv_size:] *= GROWTH
+            heads /= GROWTH
+
+
+def sample_before_and_after_the_weights_change(world, overrides):
+    """The second time, every burst drafts."""
+    rng, rounds = np.random.default_rng(0), []
+    prompts = [rng.integers(8, 100, length) for length in (3, 20, 50)]
+    with ranks.trainer_for(world, overrides) as trainer:
+        engine = ranks.generation_engine(trainer.session)
+        for width in 1, 2:
+            with ranks.manager(trainer.session), torch.no_grad():
+                if width == 2:
+                    grow_values(engine.weights())
+                engine.internals.scheduler.drafter.choose_width = lambda *_, width=width: width
+                requests = [tiny.request(prompts[i // 2], 40, i) for i in range(6)]
+                rounds.append(ranks.generate(engine, requests))
+        return rounds, {cache.itemsize for cache in engine.internals.cache_tensors()}
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("tp", [1, 2])
+def test_log_probs_stay_near_transformers_as_the_scales_follow_the_weights(tp, gpu, models, job):
+    folder = models("qwen2", **tiny.GPU_SHAPE if gpu else {})
+    overrides = job(
+        folder,
+        gen_tp=tp,
+        data__max_prompt_length=50,
+        data__max_response_length=40,
+        rollout__ignore_eos=True,
+        rollout__speculative_tokens=1,
+    )
+    (rounds, item_bytes), *_ = ranks.run(
+        tp, sample_before_and_after_the_weights_change, [*overrides, FP8], gpu=gpu
+    )
+    assert item_bytes == {1}
+    model = oracle.load(folder)
+    for turns in rounds:
+        gaps = []
+        for turn in turns:
+            ids = turn.prompt_ids.tolist(), turn.tokens.ids.tolist()
+            want = oracle.log_probs_and_entropy(model, *ids)[0].detach().numpy()
+            gaps += np.abs(want - turn.tokens.log_probs).tolist()
+        print(json.dumps({"mean_gap": np.mean(gaps)}))
+        assert np.mean(gaps) < 0.06
+
+
+def test_importance_correction_is_on_unless_the_user_has_chosen():
+    key = "algorithm.rollout_correction.rollout_is"
+    assert load_config([]).algorithm.rollout_correction.rollout_is is None
+    assert load_config([FP8]).algorithm.rollout_correction.rollout_is == "token"
+    for choice, want in ("sequence", "sequence"), ("null", None):
+        assert load_config([FP8, f"{key}={choice}"]).algorithm.rollout_correction.rollout_is == want
+
+
+@pytest.mark.parametrize(
+    "family, changes, cause",
+    [("qwen3_moe", {}, "experts"), ("qwen2", {"rollout__fused_decode": False}, "fused_decode")],
+)
+def test_it_is_refused_where_vllms_step_would_run(family, changes, cause, models, job):
+    config = load_config([*job(models(family), **changes), FP8])
+    with pytest.raises(InputError, match=f"kv_cache_dtype=fp8 needs hybrid3d's decode .*{cause}"):
+        resolve(config, 1)
