@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,24 +16,33 @@ SETTINGS = "[CONFIG.yaml] [key=value ...]"
 MOST = 2**20
 MOST_GPU_GIB = 4096
 TEMPLATES = Path(__file__).parent / "templates"
+SUPERVISED = {
+    "sft": "fine-tune a model on conversations",
+    "dpo": "fine-tune a model on preference pairs",
+    "rm": "train a reward model on preference pairs",
+}
 
 
 def _train(options: argparse.Namespace) -> int:
+    from hybrid3d import main_ppo, main_sft
     from hybrid3d.config import load_config
-    from hybrid3d.config.programs import SFT, TRAINING
-    from hybrid3d.launch import launch, local_ranks
+    from hybrid3d.config.programs import PROGRAMS
+    from hybrid3d.launch import RANK_PROGRAMS, launch, local_ranks
     from hybrid3d.parallel_state.environment import Place, under_launcher
     from hybrid3d.startup.rank import plan_job
 
-    module = "hybrid3d.main_sft" if options.sft else "hybrid3d.main_ppo"
+    command = options.command
     if under_launcher():
-        import_module(module).main(options.settings)
-    config = load_config(options.settings, program=SFT if options.sft else TRAINING)
+        if command == "train":
+            main_ppo.main(options.settings)
+        main_sft.main(options.settings, command)
+    config = load_config(options.settings, program=PROGRAMS[command])
     wanted = "console" in config.trainer.logger
     with display.showing("planning the job", wanted, to_stderr=False):
         ranks = local_ranks(config)
         plan_job(config, Place(0, ranks, 0, ranks), [])  # refuse a bad config before a rank starts
-    return launch(module, options.settings, ranks)
+    module, *arguments = RANK_PROGRAMS[command]
+    return launch(module, [*arguments, *options.settings], ranks)
 
 
 def _eval(options: argparse.Namespace) -> int:
@@ -71,12 +79,15 @@ def _plan(options: argparse.Namespace) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     from hybrid3d.commands.check.rl import check
-    from hybrid3d.commands.check.sft import check_sft
+    from hybrid3d.commands.check.supervised import check_supervised
 
-    if options.sft:
+    if options.command in SUPERVISED:
         if options.response or options.call:
-            raise InputError("--response and --call try a job of `hybrid3d train`; leave out --sft")
-        return check_sft(options.settings)
+            raise InputError(
+                "--response and --call try a job of `hybrid3d train`; "
+                f"leave out --{options.command}"
+            )
+        return check_supervised(options.command, options.settings)
     return check(options.settings, options.response, options.call)
 
 
@@ -93,7 +104,7 @@ def _init(options: argparse.Namespace) -> int:
             file.write((TEMPLATES / target).read_bytes())
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror}") from error
-    command = "sft" if options.name == "sft" else "train"
+    command = options.name if options.name in SUPERVISED else "train"
     print(f"wrote {target}; edit it, and run: hybrid3d {command} {target}")
     return 0
 
@@ -156,6 +167,16 @@ class _Parser(argparse.ArgumentParser):
         super().error(printable(message))
 
 
+def _add_command_flags(parser: argparse.ArgumentParser, text: str) -> None:
+    """Add --sft, --dpo and --rm, which say whose job the settings describe."""
+    flags = parser.add_mutually_exclusive_group()
+    for name in SUPERVISED:
+        flags.add_argument(
+            f"--{name}", dest="command", action="store_const", const=name, help=text.format(name)
+        )
+    parser.set_defaults(command="train")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hybrid3d", description="PPO and GRPO, from one copy of the weights.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -171,8 +192,8 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run, settings=[])
         return command
 
-    with_settings("train", _train, "train a model by RL or distillation").set_defaults(sft=False)
-    with_settings("sft", _train, "fine-tune a model on conversations").set_defaults(sft=True)
+    for name, text in {"train": "train a model by RL or distillation", **SUPERVISED}.items():
+        with_settings(name, _train, text).set_defaults(command=name)
 
     evaluate = with_settings("eval", _eval, "score a model or a checkpoint on data.val_files")
     evaluate.add_argument(
@@ -196,13 +217,11 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--prompt-tokens", type=_count, help="a typical length; default: the limit")
     plan.add_argument("--response-tokens", type=_count, help="likewise")
     plan.add_argument("--search", action="store_true", help="rank the layouts that are left open")
-    plan.add_argument("--sft", action="store_true", help="plan a job of `hybrid3d sft`")
+    _add_command_flags(plan, "plan a job of `hybrid3d {}`")
     plan.add_argument("--json", action="store_true")
 
     check = with_settings("check", _check, "try the data, the reward and the tools, without GPUs")
-    check.add_argument(
-        "--sft", action="store_true", help="show which tokens `hybrid3d sft` would train on"
-    )
+    _add_command_flags(check, "show which tokens `hybrid3d {}` would train on")
     check.add_argument(
         "--response", action="append", default=[], help="a text to score; may be repeated"
     )
@@ -261,8 +280,8 @@ def _parser() -> argparse.ArgumentParser:
         _bench,
         "time a workload, and print JSON",
         "[grpo-1.5b | ppo-1.5b | long-tail-1.5b | agent-1.5b | grpo-7b | ppo-7b | grpo-moe | "
-        "grpo-qwen3.5-2b | lora-7b | host-adam-7b | 128k-1.5b | sft-1.5b | tiny | switch | plan] "
-        "[key=value ...]",
+        "grpo-qwen3.5-2b | lora-7b | host-adam-7b | 128k-1.5b | sft-1.5b | dpo-1.5b | tiny | "
+        "switch | plan] [key=value ...]",
     )
     bench.add_argument(
         "--model", help="another shape: 1.5b, 7b, 14b, 30b-a3b-cut, 671b, small, tiny"

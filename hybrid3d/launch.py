@@ -42,6 +42,15 @@ class StopSignals:
             self.insisted |= time.monotonic() - self._first_time >= SAME_REQUEST_S
 
 
+# Each rank of a training command runs this module, with these first arguments.
+RANK_PROGRAMS = {
+    "train": ["hybrid3d.main_ppo"],
+    "sft": ["hybrid3d.main_sft"],
+    "dpo": ["hybrid3d", "dpo"],
+    "rm": ["hybrid3d", "rm"],
+}
+
+
 def local_ranks(config: Config) -> int:
     hide_gpus_if_asked(config.trainer.device)
     if (nodes := config.trainer.nnodes or 1) > 1:

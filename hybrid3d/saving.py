@@ -10,6 +10,7 @@ from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.checkpoint.schedule import Save, state_bytes
 from hybrid3d.config import Config
 from hybrid3d.data.order import Position
+from hybrid3d.models.classifier import pad_token_id, write_classifier_config
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.runs.folder import checkpoints, root
@@ -35,7 +36,9 @@ class Checkpoints:
         self._world = world
         self._folder = root(config.trainer)
         keep = config.trainer.max_actor_ckpt_to_keep or 0
-        self.saver = Saver(world, config.actor.checkpoint.async_save, keep, parts.chat.write_files)
+        self.saver = Saver(
+            world, config.actor.checkpoint.async_save, keep, self._write_actors_files
+        )
         self.size = 0  # of a checkpoint, in bytes
         self._program_state: dict[str, Any] = {}
 
@@ -45,6 +48,14 @@ class Checkpoints:
         self.saved_step = step if step in saved else None
         if parts.learners:
             self.remember_step(step)
+
+    def _write_actors_files(self, folder: Path) -> None:
+        """Put what this run has made of the actor's files into a checkpoint's copy of them."""
+        chat = self._parts.chat
+        chat.write_files(folder)
+        model = self._parts.learners["actor"].engine.role.model
+        if model.head == "reward":
+            write_classifier_config(folder, model, pad_token_id(model, chat.tokenizer))
 
     def prepare(self) -> None:
         """Take what checkpoints need from the models' folders. A collective."""

@@ -208,7 +208,7 @@ class Session:
             self.observer.validated(trajectories)
         return trajectories
 
-    # Passes without a gradient
+    # Passes that change no weight
 
     def forward(self, batch: Batch, model: str = "actor") -> PerToken:
         """Run a model on the batch, and return its named outputs for this rank's tokens."""
@@ -242,11 +242,22 @@ class Session:
         return self.forward(batch, "critic").values
 
     def evaluate(
-        self, batch: Batch, loss: Loss, model: str = "actor", per: Per = "token", **columns: Tensor
+        self,
+        batch: Batch,
+        loss: Loss,
+        model: str = "actor",
+        per: Per = "token",
+        grad_norm: bool = False,
+        **columns: Tensor,
     ) -> Metrics:
-        """Return what a loss logs on the batch, under `val/`, with no gradient."""
+        """Return what a loss logs on the batch, under `val/`. `grad_norm` costs a backward pass."""
         objective = self._objective(batch, loss, model, per, columns, "val")
-        return objective.metrics(self.forward(objective.batch, model))
+        if not grad_norm:
+            return objective.metrics(self.forward(objective.batch, model))
+        self._refuse_during_update("evaluate")
+        with self.timer("testing"):
+            metrics, norm = self._learner(model).measure(objective)
+        return metrics | {"val/grad_norm": norm}
 
     def check_log_probs(self, batch: GeneratedBatch, log_probs: Tensor) -> None:
         """Raise if the actor's log-probs, from before this step's updates, are far from vLLM's."""

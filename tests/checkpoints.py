@@ -5,8 +5,10 @@ from dataclasses import replace
 import torch
 
 from hybrid3d.checkpoint.format import KINDS, checkpoint_files, read_summary
+from hybrid3d.checkpoint.weights import saved_model
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.pieces import Region
+from hybrid3d.models.spec import SCORE
 from tests import ranks, tiny
 
 
@@ -14,12 +16,13 @@ def stored(checkpoint):
     """Every whole tensor of every kind and model."""
     tensors = {}
     for role in (path.parent.name for path in checkpoint.glob("*/huggingface")):
-        head = "tokens" if role == "actor" else "scalar"
-        model = read_model_spec(checkpoint / role / "huggingface", head)
+        model = saved_model(checkpoint)
+        if role == "critic":
+            model = read_model_spec(checkpoint / role / "huggingface", "scalar")
         shapes = model.shapes()
         if role == "actor" and (lora := read_summary(checkpoint).lora):
             adapted = replace(model, lora=lora.config).shapes()
-            shapes = {name: adapted[name] for name in adapted.keys() - shapes.keys()}
+            shapes = {name: adapted[name] for name in adapted.keys() - (shapes.keys() - {SCORE})}
         for kind in KINDS:
             files = checkpoint_files(checkpoint, role, kind)
             for name, shape in shapes.items():

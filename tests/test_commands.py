@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from hybrid3d.checkpoint import export
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
-from hybrid3d.config.programs import SFT, TRAINING
+from hybrid3d.config.programs import PROGRAMS, TRAINING
 from hybrid3d.config.reference import reference
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
@@ -45,7 +45,7 @@ def test_help_a_plan_and_a_bad_key_load_neither_torch_nor_vllm():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_key_of_a_template_acts(path):
     notices = []
-    load_config([str(path)], notices, SFT if path.stem == "sft" else TRAINING)
+    load_config([str(path)], notices, PROGRAMS.get(path.stem, TRAINING))
     assert notices == []
 
 

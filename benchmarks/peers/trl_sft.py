@@ -54,7 +54,8 @@ def build_trainer(folder: Path, row_tokens: int) -> Any:
 class Recorder(TrainerCallback):
     """Notes the time and the count of tokens at the end of each step."""
 
-    def __init__(self) -> None:
+    def __init__(self, workload: str) -> None:
+        self.workload = workload
         self.ends: list[tuple[float, float]] = []
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
@@ -65,7 +66,7 @@ class Recorder(TrainerCallback):
         (start, before), (end, after) = self.ends[common.WARM_UP_STEPS - 1], self.ends[-1]
         steps = len(self.ends) - common.WARM_UP_STEPS
         return {
-            "workload": NAME,
+            "workload": self.workload,
             "tokens_per_s": round((after - before) / (end - start)),
             "tokens_per_step": round((after - before) / steps),
             "seconds": {"step": round((end - start) / steps, 3)},
@@ -82,7 +83,7 @@ def main() -> None:
     common.prepare_process()
     with common.stdout_to_stderr():
         trainer = build_trainer(options.folder.expanduser().resolve(), options.row_tokens)
-        trainer.add_callback(recorder := Recorder())
+        trainer.add_callback(recorder := Recorder(NAME))
         trainer.train()
     settings = {"row_tokens": options.row_tokens, "attention": kernels.ATTENTION_KERNEL}
     common.print_report("trl", recorder.result(), **settings)

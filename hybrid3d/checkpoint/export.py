@@ -24,7 +24,14 @@ from hybrid3d.checkpoint.format import (
     write_tensors,
 )
 from hybrid3d.checkpoint.untrained import write_untrained
-from hybrid3d.checkpoint.weights import absolute_if_local, base_folder, merged, open_base, read
+from hybrid3d.checkpoint.weights import (
+    absolute_if_local,
+    base_folder,
+    merged,
+    open_base,
+    read,
+    saved_model,
+)
 from hybrid3d.errors import InputError
 from hybrid3d.models import peft_folder
 from hybrid3d.models.families import read_model_spec
@@ -45,7 +52,7 @@ def export(checkpoint: Path, target: Path, merge: bool = False, base: str | None
     """Write a checkpoint's actor to `target`, in the precision that it was trained in.
 
     LoRA adapters become a PEFT folder, unless `merge` adds them to their base. `base` names that
-    model if it has moved.
+    model if it has moved. A reward model is always merged, since its head is no adapter.
     """
     if checkpoint.name == "actor":
         checkpoint = checkpoint.parent
@@ -64,6 +71,7 @@ def _export(checkpoint: Path, target: Path, merge: bool, base: str | None) -> No
         raise InputError(f"{target} exists and is not an empty folder")
     if damage := find_damage(checkpoint, "actor", ["weight"]):
         raise InputError(damage)
+    merge = merge or saved_model(checkpoint).head == "reward"
     if lora:
         _check_base(checkpoint, lora, needed=merge or bool(base))
     try:
@@ -89,7 +97,7 @@ def _check_base(checkpoint: Path, lora: Adapters, needed: bool) -> None:
     """
     if needed or Path(lora.base).is_dir():
         try:
-            open_base(checkpoint, read_model_spec(checkpoint / ACTORS_FILES), lora).close()
+            open_base(checkpoint, saved_model(checkpoint), lora).close()
         except InputError as error:
             raise InputError(f"{error}; name the adapters' own base model in --base") from error
     elif Path(lora.base).is_absolute():
@@ -117,7 +125,8 @@ def _write_adapters(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapt
 
 
 def _write_model(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapters | None) -> None:
-    model, dtype = read_model_spec(folder), getattr(torch, dtype_name)
+    model = read_model_spec(folder, saved_model(checkpoint).head)
+    dtype = getattr(torch, dtype_name)
     files = merged(checkpoint, model, lora) if lora else checkpoint_files(checkpoint)
     source = base_folder(checkpoint, lora) if lora else checkpoint / ACTORS_FILES
     untrained = list(write_untrained(source, model, folder, slice(None)))

@@ -51,7 +51,7 @@ class Adapters(BaseModel):
 class Origin(BaseModel):
     """This says what a run began with. Runs that differ in it are different experiments."""
 
-    command: str  # train or sft
+    command: str  # train, sft, dpo or rm
     weights: dict[str, int]  # a checksum of each trained model's starting weights
 
 

@@ -13,10 +13,10 @@ from hybrid3d.checkpoint.format import Adapters, checkpoint_files, read_summary
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.files import model_files
-from hybrid3d.models.hub import checkpoint_of, model_folder
+from hybrid3d.models.hub import ACTORS_FILES, checkpoint_of, model_folder
 from hybrid3d.models.lora import B, can_adapt
 from hybrid3d.models.pieces import Region
-from hybrid3d.models.spec import ModelSpec
+from hybrid3d.models.spec import SCORE, ModelSpec
 from hybrid3d.models.tensor_files import TensorFiles
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,10 @@ SAMPLED_BLOCK_SIZE = 2**14  # in elements, unless one row has more
 
 
 class MergedFiles(TensorFiles):
-    """Reads a base model's tensors with the product of their adapters added, in fp32."""
+    """Reads a base model's tensors with the product of their adapters added, in fp32.
+
+    A reward model's head has been trained whole, and lies with the adapters.
+    """
 
     def __init__(self, base: TensorFiles, adapters: TensorFiles, model: ModelSpec) -> None:
         assert model.lora
@@ -38,9 +41,11 @@ class MergedFiles(TensorFiles):
         self._names_of_a = {module: name for names in each for module, name in names.items()}
 
     def has(self, region: Region) -> bool:
-        return self.base.has(region)
+        return (self.adapters if region.name == SCORE else self.base).has(region)
 
     def read_into(self, region: Region, out: Tensor) -> None:
+        if region.name == SCORE:
+            return self.adapters.read_into(region, out)
         if (module := region.name.removesuffix(".weight")) not in self._names_of_a:
             return self.base.read_into(region, out)
         rank = self.lora.rank
@@ -74,7 +79,9 @@ def open_weights(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -
     """
     if not (checkpoint := checkpoint_of(folder)):
         return model_files(folder, model.base, optional)
-    saved = read_model_spec(folder)
+    saved = saved_model(checkpoint)
+    if saved.head == "reward" and model.head == "tokens":
+        raise InputError(f"{checkpoint} is a reward model, and no language model")
     if read_model_spec(folder, model.head).shapes() != model.base.shapes():
         raise InputError(f"{checkpoint}: override_config changes the shapes of its tensors")
     files = checkpoint_files(checkpoint)
@@ -86,6 +93,13 @@ def open_weights(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -
     return files
 
 
+def saved_model(checkpoint: Path) -> ModelSpec:
+    """Return the architecture of a checkpoint's actor, without any adapters."""
+    origin = read_summary(checkpoint).origin
+    is_reward_model = origin is not None and origin.command == "rm"
+    return read_model_spec(checkpoint / ACTORS_FILES, "reward" if is_reward_model else "tokens")
+
+
 def merged(checkpoint: Path, model: ModelSpec, lora: Adapters) -> MergedFiles:
     """Open a LoRA checkpoint's base with its adapters, if that is still the base that it had."""
     base = open_base(checkpoint, model, lora)
@@ -94,7 +108,7 @@ def merged(checkpoint: Path, model: ModelSpec, lora: Adapters) -> MergedFiles:
 
 def open_base(checkpoint: Path, model: ModelSpec, lora: Adapters) -> TensorFiles:
     """Open the model that `lora.base` names, and refuse any but the one that was adapted."""
-    base = open_weights(base_folder(checkpoint, lora), model)
+    base = open_weights(base_folder(checkpoint, lora), model, optional=[SCORE])
     if fingerprint(base, model) != lora.base_crc32:
         raise InputError(f"{lora.base} does not have the weights that {checkpoint} was trained on")
     return base
@@ -105,9 +119,11 @@ def base_folder(checkpoint: Path, lora: Adapters) -> Path:
 
 
 def fingerprint(files: TensorFiles, model: ModelSpec) -> int:
-    """Return a checksum of the first row of each of a model's tensors, rounded to bf16."""
+    """Return a checksum of the first row of each tensor that LoRA freezes, rounded to bf16."""
     crc32 = 0
     for name, shape in sorted(model.base.shapes().items()):
+        if name == SCORE:
+            continue
         row = read(files, Region.whole(name, shape)._replace(bottom=1))
         crc32 = zlib.crc32(row.bfloat16().view(torch.int16).numpy().tobytes(), crc32)
     return crc32
@@ -161,5 +177,5 @@ def describe_adapters(folder: Path, model: ModelSpec, path: str) -> Adapters | N
         targets=sorted(lora.targets),
         fused=lora.fused,
         base=absolute_if_local(path),
-        base_crc32=fingerprint(open_weights(folder, model), model),
+        base_crc32=fingerprint(open_weights(folder, model, optional=[SCORE]), model),
     )

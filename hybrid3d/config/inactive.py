@@ -66,6 +66,7 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         lambda c: len(c.distillation.teachers) == 1,
         "the only teacher gets all rows",
     ),
+    ("dpo.simpo_gamma", lambda c: c.dpo.loss_type != "simpo", "dpo.loss_type is not simpo"),
     ("@actor.kl_loss_*", lambda c: not c.actor.use_kl_loss, "use_kl_loss is off"),
     (
         "algorithm.kl_ctrl.* algorithm.kl_penalty",

@@ -1,6 +1,7 @@
-"""Which config keys are used by `hybrid3d train`, `sft`, `eval` and a user's own loop."""
+"""Which config keys each `hybrid3d` command uses, and which a user's own loop does."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,17 @@ SFT_ONLY = (
     "data.max_length data.messages_key data.tools_key data.enable_thinking_key "
     "data.ignore_input_ids_mismatch"
 )
-TRAINING = Program(lambda key: "only `hybrid3d sft` uses it" * matches(key, SFT_ONLY))
+
+
+def _why_training_ignores(key: str) -> str:
+    if matches(key, SFT_ONLY):
+        return "only `hybrid3d sft` uses it"
+    if matches(key, "dpo.*"):
+        return "only `hybrid3d dpo` uses it"
+    return ""
+
+
+TRAINING = Program(_why_training_ignores)
 
 # In a user's own program, these keys act only through `hybrid3d.run`.
 LOOP_KEYS = (
@@ -40,7 +51,7 @@ TRAINER_KEYS = (
     "algorithm.gdpo_* @actor.tau_* "
     "algorithm.rollout_correction.* @actor.clip_ratio* @actor.entropy_coeff @actor.kl_loss_* "
     "@actor.policy_loss.* @actor.skip_zero_advantages critic.cliprange_value trainer.critic_warmup "
-    "distillation.distillation_loss.* "
+    "distillation.distillation_loss.* dpo.* "
 ) + SFT_ONLY
 TOP_K_KEYS = "distillation.distillation_loss.loss_mode distillation.distillation_loss.topk"
 
@@ -63,8 +74,11 @@ SFT_KEYS = (
 ) + SFT_ONLY
 
 
-def _sft_settings(config: Config) -> dict[str, Any]:
-    """Describe a step of SFT as one update on one response to each row.
+NOT_FOR_PAIRS = "data.messages_key @actor.loss_*"
+
+
+def _supervised_settings(whole_model_lr: float, lora_lr: float, config: Config) -> dict[str, Any]:
+    """Describe a step that generates nothing as one update on all of its rows.
 
     As in verl, the last step is always saved and validated. The default rate suits what is trained.
     """
@@ -78,20 +92,44 @@ def _sft_settings(config: Config) -> dict[str, Any]:
         if getattr(config.trainer, name) in (-1, 0):
             settings[f"trainer.{name}"] = MAX_COUNT
     if is_left_out(config, rate := f"{ACTOR}.optim.lr"):
-        settings[rate] = sft_keys.LORA_LR if config.lora_spelling else sft_keys.WHOLE_MODEL_LR
+        settings[rate] = lora_lr if config.lora_spelling else whole_model_lr
     return settings
 
 
-SFT = Program(
-    lambda key: "`hybrid3d sft` does not use it" * (not matches(key, SFT_KEYS)),
-    keeps_unused=False,
-    settings=_sft_settings,
-    defaults=sft_keys.DEFAULTS,
-    rename=sft_keys.renamed,
-    command="sft",
-)
+def _supervised(
+    command: str,
+    keys: str,
+    except_keys: str,
+    rates: tuple[float, float],
+    defaults: Mapping[str, Any],
+) -> Program:
+    """Return a program that takes SFT's names. `rates` are for a whole model and for LoRA."""
 
-PROGRAMS = {program.command: program for program in (TRAINING, SFT)}
+    def why_unused(key: str) -> str:
+        if matches(key, keys) and not matches(key, except_keys):
+            return ""
+        return f"`hybrid3d {command}` does not use it"
+
+    return Program(
+        why_unused,
+        keeps_unused=False,
+        settings=partial(_supervised_settings, *rates),
+        # Each command has a folder of its own, so that one can follow another.
+        defaults=sft_keys.DEFAULTS | {"trainer.experiment_name": command, **defaults},
+        rename=sft_keys.renamed,
+        command=command,
+    )
+
+
+SFT_RATES = sft_keys.WHOLE_MODEL_LR, sft_keys.LORA_LR
+DPO_RATES = 1e-6, 1e-5
+PAIR_DEFAULTS = {"data.train_batch_size": 64, "trainer.total_epochs": 1}  # More epochs overfit.
+NOT_FOR_RM = f"{NOT_FOR_PAIRS} data.ignore_input_ids_mismatch *.entropy_from_logits_with_chunking"
+
+SFT = _supervised("sft", SFT_KEYS, "dpo.*", SFT_RATES, {})
+DPO = _supervised("dpo", f"{SFT_KEYS} dpo.* @ref.*", NOT_FOR_PAIRS, DPO_RATES, PAIR_DEFAULTS)
+RM = _supervised("rm", SFT_KEYS, NOT_FOR_RM, SFT_RATES, PAIR_DEFAULTS)
+PROGRAMS = {program.command: program for program in (TRAINING, SFT, DPO, RM)}
 
 
 def own_loop(command: str) -> Program:

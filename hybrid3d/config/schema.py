@@ -149,7 +149,9 @@ class Data(Section):
         -1, "Use only this many validation rows; -1 is all.", ge=-1, le=MAX_COUNT
     )
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Keyword arguments for the chat template.")
-    max_length: int = key(1024, "In SFT, the most tokens in a conversation.", ge=2, le=MAX_TOKENS)
+    max_length: int = key(
+        1024, "In `sft`, `dpo` and `rm`, the most tokens in a conversation.", ge=2, le=MAX_TOKENS
+    )
     messages_key: str = key("messages", "In SFT, the column that holds the conversation.")
     tools_key: str = key("tools", "In SFT, the column that holds the tools' schemas.")
     enable_thinking_key: str = key(
@@ -854,6 +856,16 @@ class Distillation(Section):
         return loss.topk * (self.enabled and loss.loss_mode == "forward_kl_topk")
 
 
+class Dpo(Section):
+    beta: float = key(
+        0.1, "In DPO, scales the rewards; a higher one keeps closer to the reference.", gt=0
+    )
+    loss_type: Literal["sigmoid", "ipo", "simpo"] = key(
+        "sigmoid", "The [loss over pairs](post-training.md#dpo); `simpo` needs no reference."
+    )
+    simpo_gamma: float = key(0.5, "The margin that `simpo` asks of a chosen answer's reward.", ge=0)
+
+
 class ColocateAsync(Section):
     num_warmup_batches: float = key(
         1.0, "Batches of prompts in flight beyond a step's own; may be a fraction.", ge=0, le=64
@@ -947,6 +959,7 @@ class Config(Section):
     algorithm: Algorithm = section(Algorithm)
     reward: Reward = section(Reward)
     distillation: Distillation = section(Distillation)
+    dpo: Dpo = section(Dpo)
     trainer: Trainer = section(Trainer)
 
     @cached_property
@@ -1004,7 +1017,14 @@ class Config(Section):
         return "gen_batch_size" if in_rounds else "train_batch_size"
 
     @property
+    def has_pairs(self) -> bool:
+        """Whether each row is a chosen and a rejected answer, which share a micro-batch."""
+        return self.command in ("dpo", "rm")
+
+    @property
     def needs_reference(self) -> bool:
+        if self.command == "dpo":
+            return self.dpo.loss_type != "simpo"
         return self.uses_rewards and (self.actor.use_kl_loss or self.algorithm.use_kl_in_reward)
 
     @property

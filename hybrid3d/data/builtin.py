@@ -27,6 +27,17 @@ def sums(test: bool) -> Rows:
             yield row | {"messages": [*row["prompt"], answer]}
 
 
+def sum_preferences(test: bool) -> Rows:
+    """Yield those questions with a right answer as chosen, and a wrong one as rejected."""
+    rng = random.Random(0)
+    for row in sums(test):
+        right = row["messages"][-1]["content"]
+        terms, _, total = right.partition(" = ")
+        other = rng.choice([n for n in range(19) if n != int(total)])
+        wrong = rng.choice([f"{terms} = {other}", terms, str(other), "I do not know."])
+        yield {"prompt": row["prompt"], "chosen": right, "rejected": wrong}
+
+
 def products(test: bool) -> Rows:
     """Yield questions about the product of two three-digit numbers, after one solved by a tool."""
     call = json.dumps({"name": "multiply", "arguments": {"a": 21, "b": 43}})
@@ -44,6 +55,6 @@ def products(test: bool) -> Rows:
 
 SPLITS: dict[str, Callable[[], Rows]] = {
     f"builtin:{task.__name__}/{split}": partial(task, split == "test")
-    for task in (sums, products)
+    for task in (sums, sum_preferences, products)
     for split in ("train", "test")
 }

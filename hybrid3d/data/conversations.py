@@ -57,39 +57,10 @@ def load_conversations(
 
     `refuse` gets the error of each row that cannot be trained as it is.
     """
-    reader = _Reader(config, chat, vocab_size)
-
-    def parse(where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt:
-        try:
-            messages, options = reader.conversation(where, row, parquet)
-        except InputError as error:
-            refuse(error)
-            messages, options = [], {}
-        return Prompt(where, messages, "", None, options, row=index)
-
-    rows = [row for row in read_prompts(files, max_samples, config, parse) if row.messages]
-    kept = []
-    too_long = 0
-    with progress.phase("tokenizing", "rows", len(rows)) as shown:
-        for row in shown.counting(rows):
-            try:
-                if labelled := reader.labelled(row):
-                    kept.append(row._replace(labelled=labelled))
-                else:
-                    too_long += 1
-            except InputError as error:
-                refuse(error)
-    for notice, count in reader.notices.items():
-        log.warning(f"{', '.join(files)}: {notice} ({count} of {len(rows)} rows)")
-    note = f"{', '.join(files)}: {too_long} of {len(rows)} rows do not fit data.max_length"
-    if too_long and too_long == len(rows):
-        raise InputError(note)
-    if too_long:
-        log.warning(f"{note}, and are left out")
-    return kept
+    return ConversationReader(config, chat, vocab_size).load(files, max_samples, refuse)
 
 
-class _Reader:
+class ConversationReader:
     """Reads rows, and counts in `notices` those with something that the model does not get."""
 
     def __init__(self, config: Data, chat: ChatFormat, vocab_size: int) -> None:
@@ -99,14 +70,48 @@ class _Reader:
         self._reads_field: dict[tuple[str, str], bool] = {}  # by role and name
         self.notices: Counter[str] = Counter()
 
-    def conversation(
-        self, where: str, row: dict[str, Any], parquet: bool
-    ) -> tuple[list[Message], dict[str, Any]]:
-        """Return a row's messages in the standard form, and its options for the template."""
+    def load(
+        self, files: list[str], max_samples: int, refuse: Callable[[InputError], None] = _stop
+    ) -> list[Prompt]:
+        """Do as `load_conversations` does, with this reader's kind of rows."""
+
+        def parse(where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt:
+            left_out = Prompt(where, [], "", None, {})
+            try:
+                return self.parse(where, row, parquet, index) or left_out
+            except InputError as error:
+                refuse(error)
+                return left_out
+
+        self.notices.clear()
+        read = read_prompts(files, max_samples, self._config, parse)
+        rows = [row for row in read if row.messages]
+        kept = []
+        too_long = 0
+        with progress.phase("tokenizing", "rows", len(rows)) as shown:
+            for row in shown.counting(rows):
+                try:
+                    if labelled := self.labelled(row):
+                        kept.append(row._replace(labelled=labelled, columns={}))
+                    else:
+                        too_long += 1
+                except InputError as error:
+                    refuse(error)
+        for notice, count in self.notices.items():
+            log.warning(f"{', '.join(files)}: {notice} ({count} of {len(read)} rows)")
+        note = f"{', '.join(files)}: {too_long} of {len(rows)} rows do not fit data.max_length"
+        if too_long and too_long == len(rows):
+            raise InputError(note)
+        if too_long:
+            log.warning(f"{note}, and are left out")
+        return kept
+
+    def parse(self, where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt | None:
+        """Return a row with its messages in the standard form, and its options for the template."""
         column = self._config.messages_key
         if row.get(column) is None and row.get("completion") is not None:  # TRL's rows
             prompt = read_messages(where, row, "prompt", parquet, "beside completion")
-            messages = [_as_context(message) for message in prompt]
+            messages = [as_context(message) for message in prompt]
             column = "completion"
             messages += read_messages(where, row, column, parquet, "beside prompt", "assistant")
         else:
@@ -117,7 +122,8 @@ class _Reader:
             if row[name] not in (None, "") and not is_read:
                 self.notices[f"no effect (SFT does not read it): the column {name}"] += 1
         messages = with_the_rows_marks(where, row, standard_messages(where, messages))
-        return messages, self._template_options(where, row, parquet)
+        options = self._template_options(where, row, parquet)
+        return Prompt(where, messages, "", None, options, row=index)
 
     def _template_options(self, where: str, row: dict[str, Any], parquet: bool) -> dict[str, Any]:
         def column(name: str) -> Any:
@@ -147,41 +153,60 @@ class _Reader:
 
     def labelled(self, row: Prompt) -> tuple[Labelled, ...]:
         """Return a row's sequences, cut as the config says. A row that is dropped has none."""
+        sequences = self._sequences(row)
+        if len(sequences) >= MANY_SEQUENCES:
+            self.notices[REWRITTEN] += 1
+        if sequences:
+            self.notices.update(self._unused_in(row))
+        return sequences
+
+    def _sequences(self, row: Prompt) -> tuple[Labelled, ...]:
         config = self._config
         trained = _trained_messages(row)
         mismatch = config.ignore_input_ids_mismatch
         labeller = Labeller(self._chat, row.where, row.messages, row.extra_info, mismatch)
         sequences = []
         for answers in labeller.sequences(trained):
-            if (sequence := self._within_the_limit(row.where, answers)) is None:
+            characters = sum(len(answer.context) + len(answer.body) for answer in answers)
+            if characters > config.max_length * MAX_CHARACTERS_PER_TOKEN and not self._cuts:
+                self._refuse_unless_filtered(row.where)
                 return ()
-            sequence.mask[0] = False  # Nothing predicts the first token.
-            if sequence.ids.max() >= self._vocab_size:
-                raise InputError(f"{row.where}: the conversation has ids that the model lacks")
-            if sequence.mask.any():
+            if sequence := self._fitted(row.where, self._label(row.where, answers)):
                 sequences.append(sequence)
-        if len(sequences) >= MANY_SEQUENCES:
-            self.notices[REWRITTEN] += 1
-        self.notices.update(labeller.notices | self._unused_in(row))
+            elif not self._cuts:
+                return ()
+        self.notices.update(labeller.notices)
         return tuple(sequences)
 
-    def _within_the_limit(self, where: str, answers: list[Answer]) -> Labelled | None:
+    def _label(self, where: str, answers: list[Answer]) -> Labelled:
+        return label(self._chat, where, answers)
+
+    @property
+    def _cuts(self) -> bool:
+        return self._config.truncation != "error" and not self._config.filter_overlong_prompts
+
+    def _fitted(self, where: str, sequence: Labelled) -> Labelled | None:
+        """Return a sequence within `data.max_length`, or None if nothing of it is to be trained."""
         config = self._config
-        cuts = config.truncation != "error" and not config.filter_overlong_prompts
-        characters = sum(len(answer.context) + len(answer.body) for answer in answers)
-        if cuts or characters <= config.max_length * MAX_CHARACTERS_PER_TOKEN:
-            ids, mask = label(self._chat, where, answers)
-            if len(ids) <= config.max_length:
-                return Labelled(ids, mask)
-            if cuts:
-                places = TRUNCATIONS[config.truncation](list(range(len(ids))), config.max_length)
-                return Labelled(ids[places], mask[places])
-        if config.filter_overlong_prompts:
-            return None
-        raise InputError(
-            f"{where}: the conversation is over data.max_length={config.max_length}; raise that, "
-            "or set data.filter_overlong_prompts=true or data.truncation"
-        )
+        ids, mask = sequence
+        if len(ids) > config.max_length:
+            if not self._cuts:
+                self._refuse_unless_filtered(where)
+                return None
+            places = TRUNCATIONS[config.truncation](list(range(len(ids))), config.max_length)
+            ids = ids[places]
+            mask = mask[places]
+        mask[0] = False  # Nothing predicts the first token.
+        if ids.max() >= self._vocab_size:
+            raise InputError(f"{where}: the conversation has ids that the model lacks")
+        return Labelled(ids, mask) if mask.any() else None
+
+    def _refuse_unless_filtered(self, where: str) -> None:
+        if not self._config.filter_overlong_prompts:
+            raise InputError(
+                f"{where}: the conversation is over data.max_length={self._config.max_length}; "
+                "raise that, or set data.filter_overlong_prompts=true or data.truncation"
+            )
 
     def _unused_in(self, row: Prompt) -> set[str]:
         """Return a notice for each thing in a row that the model does not get as it is written."""
@@ -218,7 +243,7 @@ class _Reader:
         return looks_like_a_call(text, None) and not self._chat.read(text, "").calls
 
 
-def _as_context(message: Message) -> Message:
+def as_context(message: Message) -> Message:
     return message | {"weight": 0} if message["role"] == "assistant" else message
 
 

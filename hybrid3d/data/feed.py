@@ -8,8 +8,8 @@ from typing import Any
 
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import Config
-from hybrid3d.data.conversations import load_conversations
 from hybrid3d.data.order import Order
+from hybrid3d.data.pairs import reader_for
 from hybrid3d.data.prompts import (
     NO_AGENTS,
     Agents,
@@ -35,14 +35,19 @@ class PromptFeed:
         world: World,
         trains: bool = True,
         agents: Agents = NO_AGENTS,
+        pad_id: int | None = None,
     ) -> None:
-        """Load the prompts on rank 0. If `trains` is false, only validation files are read."""
+        """Load the prompts on rank 0. If `trains` is false, only validation files are read.
+
+        `pad_id` is that of a reward model that is to be trained.
+        """
         self._config = config
         self._data = config.data
         self._chat = chat
         self._vocab_size = vocab_size
         self._world = world
         self._agents = agents
+        self._pad_id = pad_id
         self._teacher_column = None
         if len(config.distillation.teachers) > 1:
             self._teacher_column = config.distillation.teacher_key
@@ -72,10 +77,10 @@ class PromptFeed:
         return len(self._train), _checksum(p.messages for p in self._train), len(self._validation)
 
     def _read(self, files: list[str], max_samples: int) -> list[Prompt]:
-        common = files, max_samples, self._data, self._chat, self._vocab_size
+        common = self._data, self._chat, self._vocab_size
         if self._config.generates:
-            return load_prompts(*common, self._agents, self._teacher_column)
-        return load_conversations(*common)
+            return load_prompts(files, max_samples, *common, self._agents, self._teacher_column)
+        return reader_for(self._config.command, *common, self._pad_id).load(files, max_samples)
 
     def _check_teachers(self, prompts: list[Prompt]) -> None:
         if not self._teacher_column:

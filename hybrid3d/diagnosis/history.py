@@ -35,8 +35,12 @@ class History:
 
     @cached_property
     def is_supervised(self) -> bool:
-        """Whether the run learns from given rows, as SFT does, and samples nothing."""
+        """Whether the run learns from given rows, as SFT and DPO do, and samples nothing."""
         return "train/loss" in self.names or "val/loss" in self.names
+
+    @property
+    def is_dpo(self) -> bool:
+        return "train/chosen_log_prob" in self.names
 
     @property
     def responses_per_step(self) -> int:

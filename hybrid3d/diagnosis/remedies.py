@@ -28,7 +28,7 @@ def rate(history: History, value: float) -> str:
 
 def usual_rate(history: History) -> float:
     """Return the learning rate at which most runs of this kind work."""
-    whole_model = 1e-5 if history.is_supervised else 1e-6
+    whole_model = 1e-5 if history.is_supervised and not history.is_dpo else 1e-6
     return whole_model * (10 if history.config.lora_spelling else 1)
 
 

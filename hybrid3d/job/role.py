@@ -73,8 +73,11 @@ class Role:
     offload_activations: bool = False
 
     def trains(self, parameter: str) -> bool:
-        """Tell whether the parameter of this name is updated."""
-        return bool(self.training) and (not self.model.lora or is_adapter(parameter))
+        """Tell whether the parameter of this name is updated. A reward's head always is."""
+        if not self.training:
+            return False
+        is_reward_head = self.model.head == "reward" and parameter == "output_layer.weight"
+        return not self.model.lora or is_adapter(parameter) or is_reward_head
 
     @property
     def cp_is_reduced(self) -> bool:

@@ -52,6 +52,8 @@ def read_role(config: Config, name: str, read: Reader) -> tuple[Path, ModelSpec]
     """Return the folder and architecture of a role's model, without adapters."""
     overrides = attrgetter(overrides_key(name))(config) if name in ("actor", "critic") else {}
     head: Head = "scalar" if name in ("critic", "reward_model") else "tokens"
+    if config.command == "rm":
+        head = "reward"
     return read(name, model_path(config, name), head, overrides)
 
 

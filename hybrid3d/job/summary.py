@@ -27,6 +27,9 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
     if not job.config.generates:
         del rows["generation"]
         rows["step"] = f"{data.train_batch_size} rows of up to {longest} tokens"
+    if job.config.has_pairs:
+        n = 2
+        rows["step"] = f"{data.train_batch_size} pairs of up to {longest} tokens on each side"
     if lora := job.actor.model.lora:
         rows["LoRA"] = f"rank {lora.rank}, alpha {lora.alpha:g}, on {len(lora.targets)} matrices"
     if job.config.partial_rollouts:

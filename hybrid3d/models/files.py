@@ -24,7 +24,7 @@ STACKED = re.compile(r"model\.layers\.\d+\.mlp\.experts\.gate_up_proj")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 OTHER_FILES = "consolidated", "optimizer"  # Mistral's copy of the weights, and a trainer's state
 ROPE_BUFFERS = ".inv_freq", ".cos_cached", ".sin_cached"  # computed again from the config
-OTHER_HEAD = {"scalar": "lm_head.", "tokens": "v_head."}  # v_head is TRL's value head
+OTHER_HEAD = {"scalar": "lm_head.", "reward": "lm_head.", "tokens": "v_head."}  # v_head is TRL's
 COMPARED_ROWS = 4096  # at a time, to bound the memory
 
 

@@ -12,7 +12,10 @@ from hybrid3d.models.mlp import ROUTING_BIAS, MoEConfig
 from hybrid3d.models.rope import with_attention_factor
 from hybrid3d.models.weights import ModulePath, Shape, TPSplit, Weight
 
-Head = Literal["tokens", "scalar"]  # a language model, or a critic or reward model
+# A language model gives "tokens". A critic or a frozen reward model gives a "scalar". A reward
+# model in training has a "reward" head, which lacks the bias, as transformers' classifiers do.
+Head = Literal["tokens", "scalar", "reward"]
+SCORE = "score.weight"
 NOT_FOR_VLLM = "quantization_config", "auto_map"
 
 
@@ -126,9 +129,10 @@ class ModelSpec:
         hidden_size, head = self.hidden_size, "output_layer.weight"
         norm = ModulePath("decoder.final_layernorm", "model.norm")
         yield from self.final_norm.weights(norm, hidden_size)
-        if self.head == "scalar":
-            yield _unfused(head, "score.weight", "none", 1, hidden_size)
-            yield _unfused("output_layer.bias", "score.bias", "none", 1)
+        if self.head != "tokens":
+            yield _unfused(head, SCORE, "none", 1, hidden_size)
+            if self.head == "scalar":
+                yield _unfused("output_layer.bias", "score.bias", "none", 1)
         elif not self.tied:
             yield _unfused(head, "lm_head.weight", "vocabulary", self.vocab_size, hidden_size)
 

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 LINE = {
     "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.3f}",
     "train/grad_norm": "grad {:.3g}",
     "distillation/abs_loss": "gap to the teacher {:.3f}",
     "critic/score/mean": "reward {:.3f}",
@@ -129,8 +130,9 @@ class Report:
             for name, value in metrics.items():
                 if is_held_out_mean(name):
                     held_out[name.split("/")[-2]].append(value)
-            if "val/loss" in metrics:
-                held_out["loss"].append(metrics["val/loss"])
+            for what in "loss", "accuracy":
+                if f"val/{what}" in metrics:
+                    held_out[what].append(metrics[f"val/{what}"])
             parts += [f"held-out {what} {fmean(values):.3f}" for what, values in held_out.items()]
             if unscored := count_unscored(metrics):
                 parts.append(f"({unscored} without a score, counted as wrong)")

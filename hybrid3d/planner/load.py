@@ -15,6 +15,7 @@ class Load(NamedTuple):
     samples: int  # per prompt
     prompt_tokens: int
     response_tokens: int
+    whole_groups: bool = False  # A prompt's samples must share a micro-batch, as a pair's do.
 
     @property
     def length(self) -> int:
@@ -30,11 +31,14 @@ class Load(NamedTuple):
         """Return how many micro-batches a DP rank runs for `prompts`, and its tokens in each."""
         sequences = prompts * self.samples / role.layout.cp_groups
         tokens = prompts * self.group_tokens(role) / role.layout.cp_groups
+        together = self.samples if self.whole_groups and role.training else 1
         if budget.sequences:
-            count = ceil(sequences / budget.sequences)
+            count = ceil(sequences / max(budget.sequences, together))
         else:
-            count = min(max(ceil(tokens / budget.tokens), role.layout.pp), ceil(sequences))
-        return count, max(tokens / count, self.length) / role.layout.cp
+            count = min(
+                max(ceil(tokens / budget.tokens), role.layout.pp), ceil(sequences / together)
+            )
+        return count, max(tokens / count, together * self.length) / role.layout.cp
 
 
 def load_of(config: Config, prompt: int | None = None, response: int | None = None) -> Load:
@@ -44,4 +48,6 @@ def load_of(config: Config, prompt: int | None = None, response: int | None = No
         if (typical or 0) > (limit := getattr(data, f"max_{name}_length")):
             raise InputError(f"--{name}-tokens {typical} is over data.max_{name}_length={limit}")
     lengths = prompt or data.max_prompt_length, response or data.max_response_length
+    if config.has_pairs:
+        return Load(data.train_batch_size, 2, *lengths, whole_groups=True)
     return Load(data.train_batch_size, config.rollout.n, *lengths)

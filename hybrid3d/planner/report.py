@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.config import load_config
-from hybrid3d.config.programs import SFT, TRAINING
+from hybrid3d.config.programs import PROGRAMS
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.roles import Overrides, read_model
@@ -46,7 +46,7 @@ def _card(name: str | None, gib: float | None) -> Card:
 
 def plan(options: Namespace, settings: list[str]) -> int:
     """Estimate the job that the command line describes, print the result, and return status 0."""
-    config = load_config(settings, notices := list[str](), SFT if options.sft else TRAINING)
+    config = load_config(settings, notices := list[str](), PROGRAMS[options.command])
     per_node = options.gpus_per_node or config.trainer.n_gpus_per_node or 8
     nodes = options.nodes or config.trainer.nnodes or 1
     if nodes * per_node > MAX_PLANNED_RANKS:

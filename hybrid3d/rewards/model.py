@@ -15,6 +15,7 @@ from hybrid3d.chat.messages import Message
 from hybrid3d.chat.reading import THINK
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
+from hybrid3d.models.classifier import without_padding
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 
 if TYPE_CHECKING:
@@ -89,6 +90,5 @@ class RewardModel:
 
     def _encode(self, response: Trajectory) -> np.ndarray:
         (ids,) = self._chat.encode([text_to_score(self._chat, response)])
-        while len(ids) > 1 and ids[-1] == self._pad_id:  # transformers reads the last other token
-            ids.pop()
+        ids = without_padding(ids, self._pad_id)
         return np.array(ids[-self._max_length :], np.int32)

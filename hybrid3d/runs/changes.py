@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from hybrid3d.config.defaults import DERIVED_DEFAULTS
-from hybrid3d.config.keys import OPEN_SECTIONS, full, matches
+from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, full, matches
 from hybrid3d.config.limits import shorten
 from hybrid3d.config.settings import flatten
 
@@ -93,6 +93,9 @@ def changed_inputs(before: Mapping[str, int], now: Mapping[str, int]) -> list[st
 def scoring_checksum(settings: Settings, inputs: Mapping[str, int]) -> int:
     """Return a checksum of all that a validation score depends on, besides the weights."""
     keys = {key: value for key, value in settings.items() if matches(key, SCORING_KEYS)}
+    for key in filter(lambda key: key.startswith("dpo."), KEYS):  # Older configs lack these.
+        if settings.get(key, KEYS[key].default) != KEYS[key].default:
+            keys[key] = settings[key]
     return checksum_of([keys, [inputs[name] for name in SCORING_INPUTS]])
 
 

@@ -17,6 +17,7 @@ from hybrid3d.data.prompts import NO_AGENTS, Prompt
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.roles import model_path
+from hybrid3d.models.classifier import pad_token_id
 from hybrid3d.models.files import ModelFiles
 from hybrid3d.models.hub import checkpoint_of, shared_model_folder
 from hybrid3d.models.peft_folder import adapter_files
@@ -44,7 +45,8 @@ def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> I
     chat = actors_chat_format(job.actor.folder, config)
     vocab_size = job.actor.model.vocab_size
     if not config.generates:
-        return Inputs(chat, None, PromptFeed(config, chat, vocab_size, world), None)
+        pad_id = pad_token_id(job.actor.model, chat.tokenizer)
+        return Inputs(chat, None, PromptFeed(config, chat, vocab_size, world, pad_id=pad_id), None)
     _check_teachers_vocabulary(job, chat.tokenizer)
     if unknown := [token for token in config.rollout.stop_token_ids if token >= vocab_size]:
         raise InputError(f"actor_rollout_ref.rollout.stop_token_ids: the model lacks {unknown[0]}")

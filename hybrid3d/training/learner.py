@@ -116,6 +116,13 @@ class Learner:
         self._shown.done += 1
         return metrics
 
+    def measure(self, objective: Objective) -> tuple[Metrics, float]:
+        """Return the objective's metrics and its gradient's norm, and change no weight."""
+        with self.updating(1):
+            outputs = self.forward_backward(objective)
+            norm = self.engine.optimizer.grad_norm()
+        return objective.metrics(outputs), norm
+
     def finish_step(self) -> None:
         """Move the learning rate's schedule on, if the model has been updated in this step."""
         if self._has_stepped:

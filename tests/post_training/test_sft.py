@@ -91,14 +91,13 @@ def sft(tmp_path):
 
 
 def fine_tune(world, overrides):
-    from hybrid3d import Session, run
-    from hybrid3d.supervised.sft import SftTrainer
+    from hybrid3d import Session
+    from hybrid3d.main_sft import run_trainer
 
     job = resolve(load_config(overrides, program=SFT), world.size)
     with Session.for_training(job, world) as session:
         gradients = ranks.record_gradients(ranks.model(session))
-        trainer = SftTrainer(session)
-        run(session, trainer.step, trainer.validate)
+        run_trainer(session)
         assert ranks.engines(session).replicas is None
     return gradients
 

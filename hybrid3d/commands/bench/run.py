@@ -19,11 +19,11 @@ from hybrid3d.commands.bench.workloads import (
     write_model,
 )
 from hybrid3d.config import Config, load_config
-from hybrid3d.config.programs import SFT, TRAINING, Program
+from hybrid3d.config.programs import PROGRAMS, TRAINING, Program
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.job.decoding import why_config_keeps_vllms_step
 from hybrid3d.job.job import Job, resolve
-from hybrid3d.launch import launch, local_ranks
+from hybrid3d.launch import RANK_PROGRAMS, launch, local_ranks
 from hybrid3d.parallel_state.environment import STARTED, seconds_since_start
 
 WARM_UP_STEPS = 1
@@ -45,10 +45,6 @@ def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: i
         if name == "plan":
             return _plan(folder, shape or "671b", overrides)
         return _workload(name, folder, shape, steps, overrides)
-
-
-def _program(workload: Workload) -> Program:
-    return SFT if workload.sft else TRAINING
 
 
 def _start(module: str, settings: list[str], config: Config) -> int:
@@ -74,11 +70,11 @@ def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) 
     model = folder / f"model-{workload.shape}"
     settings = [*workload.overrides(model, folder, steps), *overrides]
     write_config(model, workload.shape)
-    data = _check(settings, _program(workload)).config.data
+    data = _check(settings, PROGRAMS[workload.command]).config.data
     if not (model / "model.safetensors").exists():
         write_model(model, workload.shape)
     prompts = data.train_batch_size * steps
-    tokens = workload.prompt_tokens if workload.sft else data.max_prompt_length
+    tokens = data.max_prompt_length if workload.command == "train" else workload.prompt_tokens
     workload.write_prompts(folder / "prompts.jsonl", prompts, tokens)
     return settings
 
@@ -88,7 +84,7 @@ def _workload(
 ) -> int:
     shape = shape or WORKLOADS[name].shape
     workload = WORKLOADS[name]._replace(shape=shape)
-    program = _program(workload)
+    program = PROGRAMS[workload.command]
     config, warm_up = load_config(overrides, program=program), WARM_UP_STEPS
     if config.partial_rollouts:  # short and long steps take turns, over about this many
         warm_up = config.trainer.v1.sampler.max_off_policy_threshold or 8
@@ -97,8 +93,8 @@ def _workload(
     settings = prepare(workload, folder, untimed + (steps or max(2, warm_up)), overrides)
     os.environ[STARTED] = str(time.time() - before_writing)  # A user's model is there already.
     config = load_config(settings, program=program)
-    module = "hybrid3d.main_sft" if workload.sft else "hybrid3d.main_ppo"
-    if status := _start(module, settings, config):
+    module, *arguments = RANK_PROGRAMS[workload.command]
+    if status := _start(module, [*arguments, *settings], config):
         return status
 
     lines = Path(config.trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()

@@ -37,7 +37,7 @@ class Workload(NamedTuple):
     updates: int = 1
     estimator: str = "grpo"
     settings: tuple[str, ...] = ()
-    sft: bool = False  # If set, the responses are in the data, and `hybrid3d sft` trains on them.
+    command: str = "train"  # Under any other, the responses are in the data.
     floors: Mapping[int, str] = {}  # These steps generate less than the others, for comparison.
 
     def overrides(self, model: Path, folder: Path, steps: int) -> list[str]:
@@ -47,7 +47,7 @@ class Workload(NamedTuple):
             f"actor_rollout_ref.model.path={model}",
             f"data.train_files={folder / 'prompts.jsonl'}",
             f"data.train_batch_size={self.prompts}",
-            *([max_length] if self.sft else self._rl_overrides()),
+            *(self._rl_overrides() if self.command == "train" else [max_length]),
             "trainer.n_gpus_per_node=1",
             f"trainer.total_training_steps={steps}",
             f"trainer.default_local_dir={folder / 'run'}",
@@ -78,7 +78,13 @@ class Workload(NamedTuple):
                 if median := self.median_tokens:
                     lengths = (median * rng.lognormvariate(0, 1) for _ in range(self.samples))
                     row["max_response_length"] = [math.ceil(length) for length in lengths]
-                if self.sft:
+                if self.command == "dpo":
+                    for side in "chosen", "rejected":
+                        answer = "".join(
+                            rng.choices(string.ascii_letters, k=self.response_tokens - 1)
+                        )
+                        row[side] = [{"role": "assistant", "content": answer}]  # and the EOS
+                if self.command == "sft":
                     length = min(row["max_response_length"][0], self.response_tokens)
                     answer = "".join(rng.choices(string.ascii_letters, k=length - 1))  # and the EOS
                     row = {"messages": [*row["prompt"], {"role": "assistant", "content": answer}]}
@@ -170,7 +176,16 @@ WORKLOADS = {
             "data.max_token_len_per_gpu=16384",
             "entropy_from_logits_with_chunking=false",
         ),
-        sft=True,
+        command="sft",
+    ),
+    "dpo-1.5b": Workload(
+        "1.5b",
+        prompts=128,
+        samples=2,
+        prompt_tokens=512,
+        response_tokens=512,
+        settings=("data.max_token_len_per_gpu=15360", "entropy_from_logits_with_chunking=false"),
+        command="dpo",
     ),
     "ppo-7b": Workload(  # This needs eight cards of 80 GB.
         "7b",

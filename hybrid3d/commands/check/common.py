@@ -1,4 +1,4 @@
-"""What the checks of an RL job and of an SFT job both do and print."""
+"""What the checks of an RL job and of a supervised job both do and print."""
 
 import json
 import textwrap

@@ -19,6 +19,8 @@ CURVES = {
     "The reward's other keys": ["reward/*/mean"],
     "Loss": ["train/loss", "val/loss", "distillation/loss"],
     "Accuracy": ["train/accuracy", "val/accuracy"],
+    "Margin of the chosen answer": ["train/margin", "val/margin"],
+    "Log-prob of an answer": ["train/chosen_log_prob", "train/rejected_log_prob"],
     "Tool calls in a step": ["agent/tool_calls"],
     "Prefix cache's hit rate": ["*agent/prefix_cache_hit_rate"],
     "Faults of tools and episodes in a step": ["agent/*"],

@@ -9,7 +9,6 @@ DEFAULTS = {
     f"{ACTOR}.use_dynamic_bsz": True,
     f"{ACTOR}.ppo_micro_batch_size_per_gpu": 4,
     "trainer.total_epochs": 4,
-    "trainer.experiment_name": "sft",  # so that a later RL run gets a folder of its own
 }
 # verl's rate of 1e-3 wrecks a pretrained model. Adapters start at zero, and need a higher one.
 WHOLE_MODEL_LR = 1e-5

@@ -161,12 +161,13 @@ def _addmm_into(total: Tensor, left: Tensor, right: Tensor) -> None:
 class ScalarHead(nn.Module):
     """Computes one value per token. Its weights and gradients are replicated over TP."""
 
-    def __init__(self, config: Any, tp: Any) -> None:
+    def __init__(self, config: Any, tp: Any, bias: bool) -> None:
         super().__init__()
-        self.tp, self.sequence_parallel = tp, config.sequence_parallel
+        self.tp = tp
+        self.sequence_parallel = config.sequence_parallel
         like = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
         self.weight = nn.Parameter(torch.zeros(1, config.hidden_size, **like))
-        self.bias = nn.Parameter(torch.zeros(1, **like))
+        self.bias = nn.Parameter(torch.zeros(1, **like)) if bias else None
 
     def forward(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         if self.sequence_parallel:
@@ -174,4 +175,5 @@ class ScalarHead(nn.Module):
                 hidden, tensor_parallel_output_grad=False, group=self.tp
             )
         hidden = hidden.flatten(0, 1).index_select(0, batch.label_rows)
-        return self.weight.float() @ hidden.float().T + self.bias.float()
+        values = self.weight.float() @ hidden.float().T
+        return values if self.bias is None else values + self.bias.float()

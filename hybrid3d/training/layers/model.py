@@ -132,8 +132,8 @@ class PackedModel(GPTModel):
             model.embedding_scale, dtype=config.params_dtype
         ).item()
         self.output_layer: nn.Module
-        if self.post_process and model.head == "scalar":
-            self.output_layer = ScalarHead(config, self.tp_group)
+        if self.post_process and model.head != "tokens":
+            self.output_layer = ScalarHead(config, self.tp_group, bias=model.head == "scalar")
         elif self.post_process:
             weight = self.output_layer.weight
             weight = self.shared_embedding_or_output_weight() if weight is None else weight

@@ -97,9 +97,19 @@ class Optimizer:
             with self._host.stepped(self.updates + 1, self.groups):
                 self._apply()
             self.updates += 1
+        self._drop_gradients()
+        return norm
+
+    def grad_norm(self) -> float:
+        """Return the gradient's norm, and apply nothing."""
+        self._offload.wait()
+        norm = self._norm()
+        self._drop_gradients()
+        return norm
+
+    def _drop_gradients(self) -> None:
         for shard in self._shards:
             shard.master.grad = None
-        return norm
 
     def _step_with_bf16_moments(self, adam: Any) -> None:
         config, update = self._config, self.updates + 1

@@ -1,4 +1,4 @@
-"""Shows which tokens of its data an SFT job would train on, and which rows it would refuse."""
+"""Shows which tokens of its data `sft`, `dpo` or `rm` trains on, and which rows it refuses."""
 
 import re
 from collections import defaultdict
@@ -11,43 +11,44 @@ from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.labels import Labelled
 from hybrid3d.chat.messages import calls_of
 from hybrid3d.commands.check.common import conclude, leaks, read_config, show, show_format, spread
-from hybrid3d.config.programs import SFT
-from hybrid3d.data.conversations import load_conversations
+from hybrid3d.config.programs import PROGRAMS
+from hybrid3d.data.pairs import SIDES, reader_for
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
 from hybrid3d.job.roles import read_model, read_role
+from hybrid3d.models.classifier import pad_token_id
 
 OPENING, CLOSING = "⟦", "⟧"  # around trained tokens
 MAX_SEQUENCES, MAX_CAUSES = 4, 10  # that are printed
 
 
-def check_sft(arguments: Sequence[str]) -> int:
+def check_supervised(command: str, arguments: Sequence[str]) -> int:
     """Print a row with its trained tokens marked, and raise an InputError if any row is refused."""
-    config = read_config(arguments, SFT)
+    config = read_config(arguments, PROGRAMS[command])
     data = config.data
     if not data.train_files:
         raise InputError("data.train_files is required: one or more files of conversations")
     folder, model = read_role(config, "actor", read_model)
     chat = actors_chat_format(folder, config)
     refused: list[InputError] = []
-    common = data, chat, model.vocab_size, refused.append
-    training = load_conversations(data.train_files, data.train_max_samples, *common)
-    validation = load_conversations(data.val_files, data.val_max_samples, *common)
+    reader = reader_for(command, data, chat, model.vocab_size, pad_token_id(model, chat.tokenizer))
+    training = reader.load(data.train_files, data.train_max_samples, refused.append)
+    validation = reader.load(data.val_files, data.val_max_samples, refused.append)
     counts = f"{len(training)} training and {len(validation)} validation rows"
     show("data", f"{counts}; {len(refused)} refused")
     show_format(chat)
     if training:
         _show_tokens(training, data.max_length)
-        _show_row(chat, training[0])
+        _show_row(chat, training[0], config.has_pairs)
         with_calls = (row for row in training if any(map(calls_of, row.messages)))
         if (row := next(with_calls, training[0])) is not training[0]:
-            _show_row(chat, row)
+            _show_row(chat, row, config.has_pairs)
     if refused:
         _show_refusals(refused)
         raise InputError(
-            f"`hybrid3d sft` would refuse {len(refused)} rows; the first is {refused[0]}"
+            f"`hybrid3d {command}` would refuse {len(refused)} rows; the first is {refused[0]}"
         )
-    conclude(leaks(training, validation), "hybrid3d plan --sft")
+    conclude(leaks(training, validation), f"hybrid3d plan --{command}")
     return 0
 
 
@@ -62,9 +63,11 @@ def _show_tokens(rows: list[Prompt], max_length: int) -> None:
     )
 
 
-def _show_row(chat: ChatFormat, row: Prompt) -> None:
+def _show_row(chat: ChatFormat, row: Prompt, is_pair: bool) -> None:
     for number, sequence in enumerate(row.labelled[:MAX_SEQUENCES], 1):
         which = f"{row.where}, sequence {number} of {len(row.labelled)}"
+        if is_pair:
+            which = f"{row.where}, {SIDES[number - 1]}"
         show("row", f"{which}, with its trained tokens in brackets:\n{_marked(chat, sequence)}")
 
 
