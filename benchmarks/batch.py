@@ -45,11 +45,12 @@ def train_without_a_model() -> None:
     """Replace Megatron's schedule by one that gives each micro-batch constant outputs."""
     from hybrid3d.training import engine
 
+    def model(batch):
+        return torch.full((2, len(batch.tokens)), LOG_PROB, requires_grad=torch.is_grad_enabled())
+
     def schedule(forward_step_func, data_iterator, num_microbatches, **_):
         for _ in range(num_microbatches):
-            outputs, finish = forward_step_func(
-                data_iterator[0], lambda batch: torch.full((2, len(batch.tokens)), LOG_PROB)
-            )
+            outputs, finish = forward_step_func(data_iterator[0], model)
             finish(outputs)
 
     engine.get_forward_backward_func = lambda: schedule

@@ -1,0 +1,15 @@
+# A reward model learns to prefer a right answer, from the checkpoint of ../post_training/sft.yaml.
+data:
+  train_files: builtin:sum_preferences/train
+  val_files: builtin:sum_preferences/test
+  train_batch_size: 8 # pairs per step
+model:
+  path: checkpoints/hybrid3d/sums-sft/global_step_2
+optim:
+  lr: 1e-4
+trainer:
+  n_gpus_per_node: 1 # a CPU process, where there is no GPU
+  total_training_steps: 10
+  val_before_train: false
+  experiment_name: sums-rm
+  resume_mode: disable
