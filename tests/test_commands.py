@@ -206,6 +206,19 @@ def test_bench_runs_episodes_after_their_two_floors(tmp_path):
 
 
 @pytest.mark.ranks
+def test_bench_revises_real_text_over_three_turns_with_drafts(models, tmp_path):
+    model = models("llama", max_position_embeddings=4096)
+    small = f"actor_rollout_ref.model.path={model}", "actor_rollout_ref.rollout.n=2"
+    small += "data.train_batch_size=1", "actor_rollout_ref.actor.ppo_mini_batch_size=1"
+    small += "data.max_prompt_length=1200", "data.max_response_length=800"
+    done = hybrid3d("bench", "turns-smollm2", "--steps=1", "--folder", tmp_path, *small)
+    assert done.returncode == 0, done.stderr
+    assert "spec_accept_rate" in json.loads(done.stdout)["rollout"]
+    last = tiny.read_lines(tmp_path / "run/metrics.jsonl")[-1]
+    assert last["num_turns/mean"] == 6 and last["prompt_length/mean"] > 1000
+
+
+@pytest.mark.ranks
 def test_bench_fine_tunes_on_ragged_rows():
     done = hybrid3d("bench", "sft-1.5b", "--model=tiny", "--steps=1", "data.train_batch_size=1")
     assert done.returncode == 0, done.stderr

@@ -24,6 +24,7 @@ from hybrid3d.errors import InputError, RunError
 from hybrid3d.job.decoding import why_config_keeps_vllms_step
 from hybrid3d.job.job import Job, resolve
 from hybrid3d.launch import RANK_PROGRAMS, launch, local_ranks
+from hybrid3d.models.hub import model_folder
 from hybrid3d.parallel_state.environment import STARTED, seconds_since_start
 
 WARM_UP_STEPS = 1
@@ -36,6 +37,8 @@ def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: i
         raise InputError(f"there is no workload {name!r}; choose from {', '.join(choices)}")
     if shape not in (None, *SHAPES):
         raise InputError(f"--model: there is no shape {shape!r}; choose from {', '.join(SHAPES)}")
+    if shape and name in WORKLOADS and WORKLOADS[name].pretrained:
+        raise InputError(f"{name} needs real weights: name them in actor_rollout_ref.model.path")
     if steps is not None and steps < 1:
         raise InputError("--steps must be at least 1")
     with tempfile.TemporaryDirectory(prefix="hybrid3d-bench-") as scratch:
@@ -65,8 +68,24 @@ def _hardware() -> dict[str, Any]:
     return {"device": device, "versions": {name: version(name) for name in libraries}}
 
 
+def _prepare_pretrained(
+    workload: Workload, folder: Path, steps: int, overrides: list[str]
+) -> list[str]:
+    from hybrid3d.commands.bench.revising import write_passages
+
+    settings = [*workload.overrides(Path(str(workload.pretrained)), folder, steps), *overrides]
+    config = load_config(settings)
+    model = model_folder(str(config.model.path), "actor_rollout_ref.model.path")
+    prompts = config.data.train_batch_size * steps
+    folder.mkdir(parents=True, exist_ok=True)
+    write_passages(folder / "prompts.jsonl", prompts, model, config.data.max_prompt_length)
+    return settings
+
+
 def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) -> list[str]:
     """Write a workload's model and prompts into `folder`, and return the overrides for its run."""
+    if workload.pretrained:
+        return _prepare_pretrained(workload, folder, steps, overrides)
     model = folder / f"model-{workload.shape}"
     settings = [*workload.overrides(model, folder, steps), *overrides]
     write_config(model, workload.shape)

@@ -1,4 +1,4 @@
-"""Define the benchmarks' models, prompts and settings. Only shapes matter: weights are random."""
+"""Define the benchmarks' models, prompts and settings. Weights are random, but for drafts."""
 
 import json
 import math
@@ -24,7 +24,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
 }
 # Our decode step must serve these shapes.
-DECODED_BY_US = "1.5b", "qwen3-1.7b", "7b", "14b", "small"
+DECODED_BY_US = "1.5b", "qwen3-1.7b", "smollm2-1.7b", "7b", "14b", "small"
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.
 
@@ -38,6 +38,7 @@ class Workload(NamedTuple):
     median_tokens: int | None = None  # If set, lengths are log-normal, up to `response_tokens`.
     updates: int = 1
     estimator: str = "grpo"
+    pretrained: str | None = None  # If set, this real model explains real passages.
     settings: tuple[str, ...] = ()
     command: str = "train"  # Under any other, the responses are in the data.
     floors: Mapping[int, str] = {}  # These steps generate less than the others, for comparison.
@@ -117,6 +118,21 @@ WORKLOADS = {
         median_tokens=1536,
         updates=2,
         settings=("actor_rollout_ref.rollout.gpu_memory_utilization=0.7",),
+    ),
+    "turns-smollm2": Workload(  # bench/revising.py has its text and its turns.
+        "smollm2-1.7b",
+        pretrained="HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        prompts=16,
+        samples=8,
+        prompt_tokens=3456,
+        response_tokens=1536,
+        settings=(
+            f"actor_rollout_ref.rollout.agent.agent_loop_config_path={AGENT_LOOPS}",
+            "actor_rollout_ref.rollout.agent.default_agent_loop=reviser",
+            "actor_rollout_ref.rollout.ignore_eos=false",
+            "actor_rollout_ref.rollout.gpu_memory_utilization=0.7",
+            "actor_rollout_ref.rollout.speculative_tokens=7",
+        ),
     ),
     "agent-1.5b": Workload(  # bench/agent.py has its turns and its tool.
         "1.5b",
