@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hybrid3d.commands.bench.workloads import AGENT_LOOPS
 from hybrid3d.job.decoding import max_pass_rows, pass_widths
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.planner.kv_cache import cache_bytes_for
@@ -15,6 +16,7 @@ from hybrid3d.rollout import drafts
 from hybrid3d.rollout.drafts import DraftPolicy, History, tokens_per_pass
 from tests import oracle, ranks, tiny
 
+DRAFTS = "actor_rollout_ref.rollout.speculative_tokens=3"
 STOP_IDS = 0, 1
 SAMPLINGS = (0.0, 1.0), (0.7, 1.0), (1.0, 0.8)  # temperature and top-p
 PROMPT_TOKENS, RESPONSE_TOKENS = 60, 90
@@ -90,6 +92,65 @@ def test_the_same_seeds_give_the_same_samples_with_drafts(family, tp, preempting
     endings = {(each.finish_reason, len(each.all_ids)) for _, some, _ in results for each in some}
     assert ("length", PROMPT_TOKENS + RESPONSE_TOKENS) in endings
     assert sum(reason == "stop" for reason, _ in endings) > 5
+
+
+def always_draft(session):
+    if drafter := ranks.generation_engine(session).internals.scheduler.drafter:
+        drafter.choose_width = lambda *_: 4
+
+
+def play_episodes(world, overrides):
+    with ranks.trainer_for(world, overrides) as trainer:
+        always_draft(trainer.session)
+        batch = trainer.session.generate()
+        metrics = ranks.generation_engine(trainer.session).take_metrics()
+        return [each.tokens for each in batch.trajectories], metrics
+
+
+@pytest.mark.ranks
+def test_episodes_with_stop_strings_are_the_same_with_drafts(models, job):
+    """At a low temperature a random model repeats itself."""
+    overrides = job(
+        models("llama", max_position_embeddings=1024),
+        data__train_batch_size=2,
+        data__max_response_length=720,
+        rollout__n=2,
+        rollout__temperature=0.2,
+        rollout__stop="[e,Q]",
+        rollout__decode_steps=2,
+        rollout__agent__agent_loop_config_path=AGENT_LOOPS,
+        rollout__agent__default_agent_loop="reviser",
+        rollout__agent__on_failure="stop",
+    )
+    ((plain, _),) = ranks.run(1, play_episodes, overrides)
+    ((drafted, metrics),) = ranks.run(1, play_episodes, [*overrides, DRAFTS])
+    assert metrics["rollout/spec_accept_length"] > 1.05
+    assert min(each.mask.sum() for each in plain) < 3 * 180
+    for want, found in zip(plain, drafted, strict=True):
+        assert found.ids.tolist() == want.ids.tolist()
+        np.testing.assert_allclose(found.log_probs, want.log_probs, atol=5e-4)
+
+
+def train_with_drafts(world, overrides):
+    with ranks.trainer_for(world, overrides) as trainer:
+        always_draft(trainer.session)
+        ranks.loop(trainer).fit()
+
+
+@pytest.mark.ranks
+def test_partial_rollouts_with_drafts_have_the_trainers_log_probs(models, job, tmp_path):
+    overrides = job(
+        models("llama", generation={"eos_token_id": [0, 1, 2]}),
+        steps=4,
+        data__max_response_length=70,
+        rollout__decode_steps=2,
+        trainer__v1__trainer_mode="colocate_async",
+    )
+    ranks.run(1, train_with_drafts, [*overrides, DRAFTS])
+    steps = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert max(step["training/off_policy/trajectory_spans/max"] for step in steps) > 1
+    assert max(step["rollout/spec_accept_rate"] for step in steps) > 0
+    assert max(step.get("rollout/logprob_diff_max", 0) for step in steps) < 1e-3
 
 
 @pytest.mark.ranks
