@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from hybrid3d.checkpoint import export
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
-from hybrid3d.config.programs import SFT, TRAINING
+from hybrid3d.config.programs import PROGRAMS, TRAINING
 from hybrid3d.config.reference import reference
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
@@ -45,7 +45,7 @@ def test_help_a_plan_and_a_bad_key_load_neither_torch_nor_vllm():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_key_of_a_template_acts(path):
     notices = []
-    load_config([str(path)], notices, SFT if path.stem == "sft" else TRAINING)
+    load_config([str(path)], notices, PROGRAMS.get(path.stem, TRAINING))
     assert notices == []
 
 
@@ -204,6 +204,19 @@ def test_bench_runs_episodes_after_their_two_floors(api, tmp_path):
     assert result["seconds"]["gen"] == pytest.approx(timed["timing_s/gen"], abs=1e-3)
     floors = {"instant_tools": instant["timing_s/gen"], "slowest_episode": slowest["timing_s/gen"]}
     assert result["gen_floors_s"] == pytest.approx(floors, abs=1e-3)
+
+
+@pytest.mark.ranks
+def test_bench_revises_real_text_over_three_turns_with_drafts(models, tmp_path):
+    model = models("llama", max_position_embeddings=4096)
+    small = f"actor_rollout_ref.model.path={model}", "actor_rollout_ref.rollout.n=2"
+    small += "data.train_batch_size=1", "actor_rollout_ref.actor.ppo_mini_batch_size=1"
+    small += "data.max_prompt_length=1200", "data.max_response_length=800"
+    done = hybrid3d("bench", "turns-smollm2", "--steps=1", "--folder", tmp_path, *small)
+    assert done.returncode == 0, done.stderr
+    assert "spec_accept_rate" in json.loads(done.stdout)["rollout"]
+    last = tiny.read_lines(tmp_path / "run/metrics.jsonl")[-1]
+    assert last["num_turns/mean"] == 6 and last["prompt_length/mean"] > 1000
 
 
 @pytest.mark.ranks

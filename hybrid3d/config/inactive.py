@@ -50,6 +50,11 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "replicas share experts only if expert_parallel_size is this times their TP",
     ),
     ("@rollout.fused_decode", lambda c: bool(c.lora_spelling), "LoRA keeps vLLM's decode step"),
+    (
+        "@rollout.speculative_tokens",
+        lambda c: bool(c.lora_spelling or not c.rollout.fused_decode or c.rollout.enforce_eager),
+        "vLLM's decode step runs, and makes no drafts",
+    ),
     ("distillation.*", lambda c: not c.distillation.enabled, "distillation is not enabled"),
     (
         "distillation.*.topk distillation.*.log_prob_min_clamp",
@@ -66,6 +71,7 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         lambda c: len(c.distillation.teachers) == 1,
         "the only teacher gets all rows",
     ),
+    ("dpo.simpo_gamma", lambda c: c.dpo.loss_type != "simpo", "dpo.loss_type is not simpo"),
     ("@actor.kl_loss_*", lambda c: not c.actor.use_kl_loss, "use_kl_loss is off"),
     (
         "algorithm.kl_ctrl.* algorithm.kl_penalty",

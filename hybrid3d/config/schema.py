@@ -149,7 +149,9 @@ class Data(Section):
         -1, "Use only this many validation rows; -1 is all.", ge=-1, le=MAX_COUNT
     )
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Keyword arguments for the chat template.")
-    max_length: int = key(1024, "In SFT, the most tokens in a conversation.", ge=2, le=MAX_TOKENS)
+    max_length: int = key(
+        1024, "In `sft`, `dpo` and `rm`, the most tokens in a conversation.", ge=2, le=MAX_TOKENS
+    )
     messages_key: str = key("messages", "In SFT, the column that holds the conversation.")
     tools_key: str = key("tools", "In SFT, the column that holds the tools' schemas.")
     enable_thinking_key: str = key(
@@ -560,6 +562,18 @@ class Rollout(Sampling, LogProbPass):
         "Decode with hybrid3d's kernels where they apply: Llama, Mistral, Qwen2 and Qwen3 in "
         "bfloat16, and the norms of Gemma, Qwen3.5 and Qwen3-Next. False keeps vLLM's.",
     )
+    speculative_tokens: int = key(
+        0,
+        "The most tokens to draft for a response in one pass, from text that has been seen. "
+        "The samples stay the same. It needs hybrid3d's decode step.",
+        ge=0,
+        le=7,
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = key(
+        "auto",
+        "`fp8` halves the KV cache, and makes samples [slightly off-policy]"
+        "(performance.md#an-fp8-kv-cache). It needs hybrid3d's decode step.",
+    )
     disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")
     logprob_tolerance: float | None = key(
@@ -575,6 +589,14 @@ class Rollout(Sampling, LogProbPass):
         """The tokens per vLLM step. Without chunked prefill, a step must hold any sequence."""
         whole = 0 if self.enable_chunked_prefill else self.max_model_len
         return max(self.max_num_batched_tokens, whole)
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype == "fp8"
+
+    def cache_item_bytes(self, model_item_bytes: int) -> int:
+        """Return the bytes of one number in the KV cache, given those of one in the model."""
+        return 1 if self.fp8_cache else model_item_bytes
 
     @property
     def has_agents(self) -> bool:
@@ -854,6 +876,16 @@ class Distillation(Section):
         return loss.topk * (self.enabled and loss.loss_mode == "forward_kl_topk")
 
 
+class Dpo(Section):
+    beta: float = key(
+        0.1, "In DPO, scales the rewards; a higher one keeps closer to the reference.", gt=0
+    )
+    loss_type: Literal["sigmoid", "ipo", "simpo"] = key(
+        "sigmoid", "The [loss over pairs](post-training.md#dpo); `simpo` needs no reference."
+    )
+    simpo_gamma: float = key(0.5, "The margin that `simpo` asks of a chosen answer's reward.", ge=0)
+
+
 class ColocateAsync(Section):
     num_warmup_batches: float = key(
         1.0, "Batches of prompts in flight beyond a step's own; may be a fraction.", ge=0, le=64
@@ -947,6 +979,7 @@ class Config(Section):
     algorithm: Algorithm = section(Algorithm)
     reward: Reward = section(Reward)
     distillation: Distillation = section(Distillation)
+    dpo: Dpo = section(Dpo)
     trainer: Trainer = section(Trainer)
 
     @cached_property
@@ -1004,7 +1037,14 @@ class Config(Section):
         return "gen_batch_size" if in_rounds else "train_batch_size"
 
     @property
+    def has_pairs(self) -> bool:
+        """Whether each row is a chosen and a rejected answer, which share a micro-batch."""
+        return self.command in ("dpo", "rm")
+
+    @property
     def needs_reference(self) -> bool:
+        if self.command == "dpo":
+            return self.dpo.loss_type != "simpo"
         return self.uses_rewards and (self.actor.use_kl_loss or self.algorithm.use_kl_in_reward)
 
     @property

@@ -20,11 +20,12 @@ from hybrid3d.commands.bench.workloads import (
     write_model,
 )
 from hybrid3d.config import Config, load_config
-from hybrid3d.config.programs import SFT, TRAINING, Program
+from hybrid3d.config.programs import PROGRAMS, TRAINING, Program
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.job.decoding import why_config_keeps_vllms_step
 from hybrid3d.job.job import Job, resolve
-from hybrid3d.launch import launch, local_ranks
+from hybrid3d.launch import RANK_PROGRAMS, launch, local_ranks
+from hybrid3d.models.hub import model_folder
 from hybrid3d.parallel_state.environment import STARTED, seconds_since_start
 
 WARM_UP_STEPS = 1
@@ -39,6 +40,8 @@ def bench(
         raise InputError(f"there is no workload {name!r}; choose from {', '.join(choices)}")
     if shape not in (None, *SHAPES):
         raise InputError(f"--model: there is no shape {shape!r}; choose from {', '.join(SHAPES)}")
+    if shape and name in WORKLOADS and WORKLOADS[name].pretrained:
+        raise InputError(f"{name} needs real weights: name them in actor_rollout_ref.model.path")
     if steps is not None and steps < 1:
         raise InputError("--steps must be at least 1")
     if api not in (None, *APIS):
@@ -52,10 +55,6 @@ def bench(
         if name == "plan":
             return _plan(folder, shape or "671b", overrides)
         return _workload(name, folder, shape, steps, api, overrides)
-
-
-def _program(workload: Workload) -> Program:
-    return SFT if workload.sft else TRAINING
 
 
 def _start(module: str, settings: list[str], config: Config) -> int:
@@ -76,17 +75,33 @@ def _hardware() -> dict[str, Any]:
     return {"device": device, "versions": {name: version(name) for name in libraries}}
 
 
+def _prepare_pretrained(
+    workload: Workload, folder: Path, steps: int, overrides: list[str]
+) -> list[str]:
+    from hybrid3d.commands.bench.revising import write_passages
+
+    settings = [*workload.overrides(Path(str(workload.pretrained)), folder, steps), *overrides]
+    config = load_config(settings)
+    model = model_folder(str(config.model.path), "actor_rollout_ref.model.path")
+    prompts = config.data.train_batch_size * steps
+    folder.mkdir(parents=True, exist_ok=True)
+    write_passages(folder / "prompts.jsonl", prompts, model, config.data.max_prompt_length)
+    return settings
+
+
 def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) -> list[str]:
     """Write a workload's model and prompts into `folder`, and return the overrides for its run."""
+    if workload.pretrained:
+        return _prepare_pretrained(workload, folder, steps, overrides)
     model = folder / f"model-{workload.shape}"
     settings = [*workload.overrides(model, folder, steps), *overrides]
     write_config(model, workload.shape)
-    config = _check(settings, _program(workload)).config
+    config = _check(settings, PROGRAMS[workload.command]).config
     data = config.data
     if not (model / "model.safetensors").exists():
         write_model(model, workload.shape)
     prompts = data.train_batch_size * steps
-    tokens = workload.prompt_tokens if workload.sft else data.max_prompt_length
+    tokens = data.max_prompt_length if workload.command == "train" else workload.prompt_tokens
     workload.write_prompts(folder / "prompts.jsonl", prompts, tokens)
     if workload.api:
         from hybrid3d.commands.bench.agent import add_plans
@@ -105,7 +120,7 @@ def _workload(
 ) -> int:
     shape = shape or WORKLOADS[name].shape
     workload = WORKLOADS[name]._replace(shape=shape, api=api)
-    program = _program(workload)
+    program = PROGRAMS[workload.command]
     config, warm_up = load_config(overrides, program=program), WARM_UP_STEPS
     if config.partial_rollouts:  # short and long steps take turns, over about this many
         warm_up = config.trainer.v1.sampler.max_off_policy_threshold or 8
@@ -114,8 +129,8 @@ def _workload(
     settings = prepare(workload, folder, untimed + (steps or max(2, warm_up)), overrides)
     os.environ[STARTED] = str(time.time() - before_writing)  # A user's model is there already.
     config = load_config(settings, program=program)
-    module = "hybrid3d.main_sft" if workload.sft else "hybrid3d.main_ppo"
-    if status := _start(module, settings, config):
+    module, *arguments = RANK_PROGRAMS[workload.command]
+    if status := _start(module, [*arguments, *settings], config):
         return status
 
     lines = Path(config.trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()
