@@ -193,7 +193,7 @@ def _blocks(message: Message) -> Iterator[Json]:
 def _events(message: Json) -> Iterator[Json]:
     """Yield the events of a finished message, with each block's text in one of them."""
     usage = message["usage"]
-    empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+    empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
     empty_usage = {"usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": message | empty | empty_usage}
     for index, block in enumerate(message["content"]):

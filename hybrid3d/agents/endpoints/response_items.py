@@ -92,9 +92,9 @@ def output_items(answer: Answer, status: str, log_probs: list[Json]) -> list[Jso
 
 def events_of(response: Json) -> list[Json]:
     """Return the events of a finished response, with each item's text in one delta."""
-    unknown = {"output": [], "usage": None, "incomplete_details": None}
+    unknown: Json = {"output": [], "usage": None, "incomplete_details": None}
     begun = response | unknown | {"status": "in_progress"}
-    events = [
+    events: list[Json] = [
         {"type": "response.created", "response": begun},
         {"type": "response.in_progress", "response": begun},
     ]
@@ -125,7 +125,7 @@ def _text_events(part: Json) -> list[Json]:
     kind = f"response.{part['type']}"
     log_probs = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
     empty = part | {"text": ""} | dict.fromkeys(log_probs, ())
-    events = [
+    events: list[Json] = [
         {"type": "response.content_part.added", "part": empty},
         {"type": f"{kind}.delta", "delta": part["text"]} | log_probs,
         {"type": f"{kind}.done", "text": part["text"]} | log_probs,
