@@ -67,7 +67,10 @@ def play(tmp_path, monkeypatch):
                 openai.AsyncOpenAI(**options) as first,
                 anthropic.AsyncAnthropic(**options) as second,
             ):
-                await agent(first, second)
+                try:
+                    await agent(first, second)
+                except pytest.fail.Exception as error:  # It is no Exception, and ends no episode.
+                    raise AssertionError(error.msg) from None
             return 0
 
         monkeypatch.setattr(sys.modules[__name__], "function", function, raising=False)
