@@ -76,7 +76,13 @@ def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
     return [compute_score(message["content"]) for (message,) in completions]
 
 
-def build_trainer(folder: Path, name: str, tuning: Tuning) -> Any:
+def build_trainer(
+    folder: Path,
+    name: str,
+    tuning: Tuning,
+    grpo_changes: dict[str, Any],
+    vllm_changes: dict[str, Any],
+) -> Any:
     """Write the model and prompts into `folder`, and build a trainer with vLLM in its process."""
     from datasets import Dataset
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
@@ -87,11 +93,12 @@ def build_trainer(folder: Path, name: str, tuning: Tuning) -> Any:
     from hybrid3d.rollout.vllm.models import RECURRENT_ARGUMENTS
 
     model, rows = common.write_inputs(folder, name)
-    config = GRPOConfig(output_dir=str(folder / "trl-output"), **grpo_arguments(tuning))
+    grpo = grpo_arguments(tuning) | grpo_changes
+    config = GRPOConfig(output_dir=str(folder / "trl-output"), **grpo)
     rank = tuning.lora_rank
     lora = LoraConfig(r=rank, lora_alpha=16, target_modules="all-linear") if rank else None
     llm = vllm_generation.LLM
-    arguments = VLLM_ARGUMENTS | {"kv_cache_memory_bytes": tuning.cache_bytes}
+    arguments = VLLM_ARGUMENTS | {"kv_cache_memory_bytes": tuning.cache_bytes} | vllm_changes
     if read_model_spec(model).recurrent:
         arguments |= RECURRENT_ARGUMENTS
     with patch.object(vllm_generation, "LLM", lambda **own: llm(**own | arguments)):
@@ -170,7 +177,7 @@ def main() -> None:
         parser.error(f"--micro-batch must divide the step's {RESPONSES} sequences")
     common.prepare_process()
     with common.stdout_to_stderr():
-        trainer = build_trainer(options.folder.expanduser().resolve(), name, tuning)
+        trainer = build_trainer(options.folder.expanduser().resolve(), name, tuning, {}, {})
         trainer.add_callback(recorder := Recorder(trainer))
         trainer.train()
     result = common.summarize(recorder.steps)

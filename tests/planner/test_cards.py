@@ -203,3 +203,15 @@ def test_a_run_that_trained_in_fp8_is_evaluated_on_a_card_without_it(start, monk
     assert start(1, FP8, planner=evaluate.plan)[1] == []
     with pytest.raises(InputError, match="kv_cache_dtype=fp8 needs a GPU with FP8"):
         start(1, FP8_CACHE, planner=evaluate.plan)
+
+
+def test_an_fp8_cache_holds_twice_the_tokens_and_is_refused_on_a_card_without_fp8(
+    plan, start, monkeypatch
+):
+    our_fp8 = "actor_rollout_ref.rollout.kv_cache_dtype=fp8"
+    fixed = f"actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes={4 * GIB}"
+    in_bf16 = plan(fixed)["memory"]["kv_cache_tokens"]
+    assert plan(fixed, our_fp8)["memory"]["kv_cache_tokens"] == pytest.approx(2 * in_bf16, rel=0.02)
+    gpus.install(monkeypatch, [A100])
+    with pytest.raises(InputError, match="rollout.kv_cache_dtype=fp8 needs a GPU with FP8"):
+        start(1, our_fp8, planner=evaluate.plan)
