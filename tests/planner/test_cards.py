@@ -213,5 +213,5 @@ def test_an_fp8_cache_holds_twice_the_tokens_and_is_refused_on_a_card_without_fp
     in_bf16 = plan(fixed)["memory"]["kv_cache_tokens"]
     assert plan(fixed, our_fp8)["memory"]["kv_cache_tokens"] == pytest.approx(2 * in_bf16, rel=0.02)
     gpus.install(monkeypatch, [A100])
-    with pytest.raises(InputError, match="rollout.kv_cache_dtype=fp8 needs a GPU with FP8"):
+    with pytest.raises(InputError, match=r"rollout\.kv_cache_dtype=fp8 needs a GPU with FP8"):
         start(1, our_fp8, planner=evaluate.plan)
