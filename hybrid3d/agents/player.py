@@ -141,7 +141,7 @@ class Player:
         prompt = episode.prompt
         config = self._config
         self._scores_itself.add(score is not None)
-        built_in = config.needs_rule_reward and not config.reward.custom_reward_function.path
+        built_in = config.needs_rule_reward and config.reward.uses_built_in
         unscorable = built_in and why_unscorable(prompt.data_source, prompt.ground_truth)
         if score is None and episode.reached_limit and unscorable:
             raise ValueError("it ended at a limit without a score, and there is no reward function")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from hybrid3d.config.algorithms import unknown_algorithms
 from hybrid3d.config.correction import rejection_rules
+from hybrid3d.config.hub_names import is_on_the_hub, parse_hub_name
 from hybrid3d.config.keys import ACTOR, ROLLOUT
 from hybrid3d.config.limits import MAX_RESPONSES, shorten
 from hybrid3d.config.schema import Config, Trained
@@ -13,12 +14,42 @@ TOOL_CALL_FORMATS = [
     *("auto", "hermes", "qwen3_coder", "glm", "gpt-oss", "mistral"),
     *("deepseek_v3", "deepseek_v31", "kimi", "olmo3", "llama3_json"),
 ]
+RESERVED_LABELS = "score", "reward", "rule_score", "rm_score", "timed_out", "reward_error"
 
 
 def contradictions(config: Config) -> list[str]:
     """Return a message for each setting that contradicts another."""
-    checks = _batches, _generation, _staleness, _algorithm, _rewards, _distillation
+    checks = (
+        _files,
+        _batches,
+        _generation,
+        _staleness,
+        _algorithm,
+        _rewards,
+        _functions,
+        _distillation,
+    )
     return [message for check in checks for message in check(config)]
+
+
+def _files(config: Config) -> Iterator[str]:
+    data = config.data
+    if data.train_weights and len(data.train_weights) != len(data.train_files):
+        yield (
+            f"data.train_weights has {len(data.train_weights)} weights, and needs one for each of "
+            f"the {len(data.train_files)} data.train_files"
+        )
+    elif data.train_weights and not any(data.train_weights):
+        yield "data.train_weights are all 0"
+    for key, names in ("train_files", data.train_files), ("val_files", data.val_files):
+        for name in filter(is_on_the_hub, names):
+            try:
+                parsed = parse_hub_name(name)
+            except InputError as error:
+                yield f"data.{key}: {error}"
+                continue
+            if key == "val_files" and not parsed.says_which_rows:
+                yield f"data.val_files: {name} would be its training rows; add a split, as in :test"
 
 
 def _batches(config: Config) -> Iterator[str]:
@@ -104,6 +135,18 @@ def _rewards(config: Config) -> Iterator[str]:
             f"reward.reward_kwargs.overlong_buffer_cfg.len={overlong.len} must lie between 1 and "
             f"the response limit ({extras.max_resp_len})"
         )
+
+
+def _functions(config: Config) -> Iterator[str]:
+    if not (listed := config.reward.functions):
+        return
+    if config.reward.custom_reward_function.path:
+        yield "set custom_reward_function.path or reward.functions, but not both; list it there"
+    if not any(each.weight for each in listed.values()):
+        yield "reward.functions: all weights are 0, so no response would have a score"
+    for label in listed:
+        if label in RESERVED_LABELS:
+            yield f"reward.functions.{label}: hybrid3d logs a figure of that name; choose another"
 
 
 def _distillation(config: Config) -> Iterator[str]:

@@ -115,7 +115,7 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "reward.reward_kwargs.max_resp_len": "data.max_response_length",
     "reward.reward_model.rule_weight": (
         "1 with a custom reward function, else 0",
-        lambda c: float(c.reward.custom_reward_function.path is not None),
+        lambda c: float(c.reward.has_own_function),
     ),
     "reward.reward_model.forward_max_token_len_per_gpu": "critic.forward_max_token_len_per_gpu",
     "reward.reward_model.use_dynamic_bsz": (

@@ -102,6 +102,11 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "no custom reward function is called",
     ),
     (
+        "reward.functions.* reward.max_concurrent",
+        lambda c: not c.needs_rule_reward,
+        "no reward function is called",
+    ),
+    (
         "reward.reward_kwargs.*",
         lambda c: not c.reward.reward_kwargs.overlong_buffer_cfg.enable,
         "the overlong penalty is off",
@@ -252,6 +257,7 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         lambda c: c.trainer.device not in ("cuda", "cpu"),
         "it is neither cuda nor cpu, so GPUs are used if there are any",
     ),
+    ("data.train_weights", lambda c: len(c.data.train_files) == 1, "there is only one file"),
     ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
     (
         "@rollout.val_kwargs.* data.val_* trainer.log_val_generations trainer.validation_data_dir",
@@ -355,7 +361,7 @@ VALIDATION_WARNINGS: list[tuple[Rule, str]] = [
     (
         lambda c: (
             c.reward.reward_model.enable
-            and bool(c.reward.custom_reward_function.path)
+            and c.reward.has_own_function
             and is_left_out(c, "reward.reward_model.rule_weight")
         ),
         "the score is the reward model's plus the reward function's, whereas verl would serve the "

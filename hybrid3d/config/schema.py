@@ -116,9 +116,28 @@ class Section(BaseModel):
         self.__dict__[name] = value
 
 
+SKIPPED_TURNS = 0.75
+
+
+def _skipped_share(given: float | bool) -> float:
+    if isinstance(given, bool):
+        return SKIPPED_TURNS if given else 0.0
+    if not 0 <= given <= 0.99:
+        raise ValueError("should be true, false, or a share from 0 to 0.99")
+    return given
+
+
 class Data(Section):
     train_files: Names = key(
-        [], "Parquet, JSON Lines or JSON files, or folders of parquet parts. Required."
+        [], "Parquet or JSON files, folders of parquet parts, or `hf://datasets/ID`. Required."
+    )
+    train_weights: list[Annotated[float, Field(ge=0)]] = key(
+        [], "Each file's share of the prompts; without them, all rows are drawn equally often."
+    )
+    skip_solved: Annotated[float | bool, AfterValidator(_skipped_share)] = key(
+        0.0,
+        "The share of its turns that a prompt sits out after a group that was all right; "
+        f"`true` is {SKIPPED_TURNS}.",
     )
     val_files: Names = key([], "Files of held-out prompts. Without them there is no validation.")
     train_batch_size: int = key(1024, "Prompts per step, over all ranks.", ge=1, le=MAX_PROMPTS)
@@ -720,6 +739,20 @@ class RewardFunction(Section):
     reward_kwargs: dict[str, Any] = key({}, "Further keyword arguments for the reward function.")
 
 
+BUILT_IN_REWARD = "pkg://hybrid3d.rewards", "compute_score"
+
+
+class ListedFunction(Section):
+    path: str = Field(min_length=1)
+    name: str | None = None  # Without it, the function has the name that it is listed under.
+    weight: float = 1.0
+    reward_kwargs: dict[str, Any] = {}
+
+    @property
+    def is_built_in(self) -> bool:
+        return (self.path, self.name) == BUILT_IN_REWARD
+
+
 class RewardManager(Section):
     name: Literal["naive", "dapo", "gdpo", "remote", "prime", "batch"] = key(
         "naive", "`batch` calls the reward function once, with lists; `prime` calls it by position."
@@ -783,6 +816,9 @@ class RewardModel(Section):
 
 class Reward(Section):
     custom_reward_function: RewardFunction = section(RewardFunction)
+    functions: dict[str, ListedFunction] = key(
+        {}, "Rewards to add up: `NAME.path`, and any `.name`, `.weight` and `.reward_kwargs`."
+    )
     reward_manager: RewardManager = section(RewardManager)
     reward_kwargs: RewardKwargs = section(RewardKwargs)
     reward_model: RewardModel = section(RewardModel)
@@ -791,6 +827,12 @@ class Reward(Section):
         "Scoring processes per rank; null is its share of the cores, from 2 to 8.",
         ge=1,
         le=MAX_PROCESSES,
+    )
+    max_concurrent: int | None = key(
+        None,
+        "The most reward calls at once, over all ranks; null leaves only the workers' limits.",
+        ge=1,
+        le=MAX_COUNT,
     )
     timeout: float = key(
         300.0, "Seconds that the reward function may take per response.", gt=0, le=2_000_000
@@ -809,6 +851,16 @@ class Reward(Section):
         "stop",
         "If the retries fail too: end the run, leave the response out of training, or score it 0.",
     )
+
+    @property
+    def has_own_function(self) -> bool:
+        return bool(self.custom_reward_function.path or self.functions)
+
+    @property
+    def uses_built_in(self) -> bool:
+        """Whether the built-in scorers score each row, alone or among the listed functions."""
+        listed = any(each.is_built_in for each in self.functions.values())
+        return listed or not self.has_own_function
 
 
 class TeacherModel(Section):
@@ -1031,9 +1083,7 @@ class Config(Section):
 
     @property
     def needs_rule_reward(self) -> bool:
-        if not (
-            self.uses_rewards or self.data.val_files or self.reward.custom_reward_function.path
-        ):
+        if not (self.uses_rewards or self.data.val_files or self.reward.has_own_function):
             return False
         return not self.reward.reward_model.enable or self.reward.reward_model.rule_weight != 0
 

@@ -21,6 +21,8 @@ from hybrid3d.masking import (
 
 def is_free_form(key: str) -> bool:
     """Tell whether a key holds arguments for other code, whose names hybrid3d does not choose."""
+    if re.fullmatch(r"reward\.functions\.[^.]+\.(path|name|weight)", key):
+        return False
     return key not in KEYS or f"{key}." in OPEN_SECTIONS
 
 

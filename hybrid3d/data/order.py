@@ -1,11 +1,13 @@
 """The order in which training prompts are drawn, and how it resumes from a checkpoint."""
 
 import logging
+from collections.abc import Mapping
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from hybrid3d.config import Config
+from hybrid3d.data.mix import Cursor, Mix, MixState
 from hybrid3d.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,7 @@ class Position(BaseModel):
     shuffle: bool | None = None  # this and the seed give this epoch's order
     seed: NonNegativeInt | None = None
     step_offset: int = 0  # steps that were made with other data or another batch size
+    mix: MixState | None = None  # If there is one, it gives the order, and epochs only count.
 
 
 class Order:
@@ -33,7 +36,10 @@ class Order:
     position: Position
     _order: np.ndarray
 
-    def __init__(self, config: Config, rows: int, crc32: int) -> None:
+    def __init__(
+        self, config: Config, rows: int, crc32: int, files: np.ndarray | None = None
+    ) -> None:
+        """Under `data.train_weights`, `files` has the number of each prompt's file."""
         self._config, self._size_key = config, config.draw_size_key
         strategy = config.trainer.v1.sampler.max_off_policy_strategy
         drops_stale = config.partial_rollouts and strategy == "drop"
@@ -52,6 +58,10 @@ class Order:
             raise InputError("data.train_files has no rows")
         start = Position(epoch=0, drawn=0, rows=rows, crc32=crc32, batch_size=self._size)
         self._begin_epoch(start, 0)
+        self.mix = None
+        if rows and (len(config.data.train_weights) > 1 or config.data.skip_solved):
+            self.mix = Mix(config.data, rows, files)
+        self._record_mix()
 
     @property
     def total_steps(self) -> int:
@@ -77,7 +87,20 @@ class Order:
         start = self.position.drawn
         batch = self._order[start : start + self._size]
         self.position = self.position.model_copy(update={"drawn": start + len(batch)})
+        if self.mix:
+            batch = self.mix.draw(len(batch))
+            self._record_mix()
         return batch
+
+    def note_solved(self, solved: Mapping[int, bool]) -> None:
+        """Record, by their indices, whether these prompts' latest groups were all right."""
+        if self.mix and solved:
+            self.mix.note(solved)
+            self._record_mix()
+
+    def _record_mix(self) -> None:
+        state = self.mix.state() if self.mix else None
+        self.position = self.position.model_copy(update={"mix": state})
 
     def resume(self, saved: Position, step: int, pending: int = 0) -> bool:
         """Restore a checkpoint's data position, and return whether the prompts are unchanged.
@@ -108,7 +131,8 @@ class Order:
 
     def _resume_on_the_same_data(self, saved: Position, batches: int) -> None:
         now = self.position
-        at = now.model_copy(update=saved.model_dump(exclude_none=True) | {"batch_size": self._size})
+        known = saved.model_dump(exclude_none=True, exclude={"mix"})
+        at = now.model_copy(update=known | {"batch_size": self._size})
         if resized := saved.batch_size not in (None, self._size):
             log.warning(
                 f"data.{self._size_key} was {saved.batch_size} and is now {self._size}: the run "
@@ -124,6 +148,20 @@ class Order:
                 "so that no prompt is repeated or left out, and the next takes the new one"
             )
         self._move_to(at)
+        self._resume_mix(saved.mix)
+
+    def _resume_mix(self, saved: MixState | None) -> None:
+        at = self.position
+        if self.mix:
+            seed = at.seed if at.shuffle else None
+            plain = Cursor(rows=at.rows, passes=at.epoch, seen=at.drawn, seed=seed)
+            self.mix.resume(saved or MixState(weights=[], cursors=[plain]))
+            self._record_mix()
+        elif saved:
+            log.warning(
+                "data.train_weights and data.skip_solved are no longer set: the rest of this epoch "
+                "is in the plain order, so some prompts may come again, and others not"
+            )
 
     def _begin_epoch(self, position: Position, epoch: int) -> None:
         data = self._config.data

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -44,9 +45,11 @@ class Prompt(NamedTuple):
     limits: tuple[int, ...] = ()  # lower response limits, which its samples take in turn
     row: int = 0  # its index over all rows of the files, before any are left out
     agent: str | None = None  # the name of its agent loop, unless it gets a single turn
-    columns: Mapping[str, Any] = {}  # the whole row, which only an agent needs
+    columns: Mapping[str, Any] = {}  # the whole row, if an agent or a reward may need it
     teacher_key: str | None = None  # the value that chooses among several teachers
     labelled: tuple[Labelled, ...] = ()  # in SFT, in place of `ids`
+    file: int = 0  # the number of its file among those that were read together
+    place: int | None = None  # its index among the training prompts, once it has been drawn
 
 
 class Agents(NamedTuple):
@@ -58,6 +61,11 @@ class Agents(NamedTuple):
 
 
 NO_AGENTS = Agents()
+
+
+def messages_checksum(prompt: Prompt) -> str:
+    """Identify a prompt's messages, so that a dumped response can be matched with its row."""
+    return f"{zlib.crc32(json.dumps(prompt.messages, sort_keys=True, default=str).encode()):08x}"
 
 
 def selected_tools(
@@ -158,13 +166,14 @@ def read_prompts(
     `parse` gets a row's place, its columns, whether it is from parquet, and its index.
     """
     prompts: list[Prompt] = []
-    for name in files:
+    for file, name in enumerate(files):
         first, parquet = len(prompts), is_parquet(name)
         with progress.phase(f"reading {name}", "rows") as shown:
             for where, row in shown.counting(read_rows(name)):
                 # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
                 columns = {key: None if value != value else value for key, value in row.items()}
-                prompts.append(parse(where, columns, parquet, len(prompts)))
+                prompt = parse(where, columns, parquet, len(prompts))
+                prompts.append(prompt._replace(file=file) if file else prompt)
         if len(prompts) == first:
             raise InputError(f"{name} has no rows")
     if not 0 <= max_samples < len(prompts):
@@ -181,9 +190,12 @@ def parse_prompt(
     config: Data,
     agents: Agents,
     teacher_key: str | None,
+    keeps_columns: bool = False,
 ) -> Prompt:
     """Return a row as a prompt that has yet to be tokenized."""
     prompt = _parse(where, row, config, parquet, index, agents)
+    if keeps_columns:
+        prompt = prompt._replace(columns=row)
     if teacher_key:
         return prompt._replace(teacher_key=str(row.get(teacher_key)))
     return prompt
@@ -197,9 +209,16 @@ def load_prompts(
     vocab_size: int,
     agents: Agents = NO_AGENTS,
     teacher_key: str | None = None,
+    keeps_columns: bool = False,
 ) -> list[Prompt]:
     """Read, template and tokenize the files' rows, or `max_samples` of them."""
-    parse = partial(parse_prompt, config=config, agents=agents, teacher_key=teacher_key)
+    parse = partial(
+        parse_prompt,
+        config=config,
+        agents=agents,
+        teacher_key=teacher_key,
+        keeps_columns=keeps_columns,
+    )
     prompts = read_prompts(files, max_samples, config, parse)
     return tokenize_prompts(prompts, ", ".join(files), config, chat, vocab_size, agents)
 

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from hybrid3d.config.hub_names import is_on_the_hub
 from hybrid3d.data import builtin
+from hybrid3d.data.hub import hub_files
 from hybrid3d.data.limits import MAX_ROW_SIZE, check_limits, json_errors
 from hybrid3d.errors import InputError
 
@@ -22,17 +24,24 @@ SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z
 
 
 def read_rows(name: str) -> Iterator[Row]:
-    """Yield the rows of a file, of a folder of parquet parts, or of a built-in data set."""
+    """Yield the rows of a file, a folder of parquet parts, or a built-in or the Hub's data set."""
     path = Path(name).expanduser()
     try:
         if name in builtin.SPLITS:
             rows = _numbered(name, builtin.SPLITS[name]())
+        elif is_on_the_hub(name):
+            rows = _hub(name)
         elif path.is_dir():
             rows = _parquet_folder(name, path)
         elif _suffix(path) == ".parquet":
             rows = _numbered(name, _parquet(name, path))
         elif _suffix(path) in (".json", ".jsonl", ".ndjson"):
             rows = _json(name, path)
+        elif not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w-][\w.-]*", name):
+            raise InputError(
+                f"{name}: there is no such .parquet, .jsonl or .json file, or folder; a data set "
+                f"on the Hugging Face Hub would be hf://datasets/{name}"
+            )
         else:
             raise InputError(
                 f"{name}: expected a .parquet, .jsonl or .json file, or a folder of .parquet files"
@@ -48,7 +57,7 @@ def read_rows(name: str) -> Iterator[Row]:
 
 def is_parquet(name: str) -> bool:
     """Tell whether `read_rows` reads this name as parquet."""
-    path = Path(name).expanduser()
+    path = hub_files(name).paths[0] if is_on_the_hub(name) else Path(name).expanduser()
     return path.is_dir() or _suffix(path) == ".parquet"
 
 
@@ -58,6 +67,19 @@ def _suffix(path: Path) -> str:
 
 def _numbered(name: str, rows: Iterable[Any]) -> Rows:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _hub(name: str) -> Rows:
+    """Yield the rows of a data set on the Hub, whose name is their default `data_source`."""
+    repository, paths = hub_files(name)
+    for path in sorted(paths, key=_natural_order):
+        own_name = f"{name}, {path.name}"
+        if _suffix(path) == ".parquet":
+            rows = _numbered(own_name, _parquet(own_name, path))
+        else:
+            rows = _json(own_name, path)
+        for where, row in rows:
+            yield where, {"data_source": repository} | row if isinstance(row, dict) else row
 
 
 def _parquet(name: str, path: Path) -> Iterator[dict[str, Any]]:

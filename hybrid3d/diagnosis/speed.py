@@ -19,7 +19,7 @@ def slow_reward(history: History) -> Finding | None:
     if waits.recent < max(LEAST_SECONDS, 0.4 * steps.recent):
         return None
     evidence = f"A step of {steps.recent:.0f} s waits {waits.recent:.0f} s for its scores."
-    if reward.reward_model.enable and not reward.custom_reward_function.path:
+    if reward.reward_model.enable and not reward.has_own_function:
         advice = "Give the reward model larger micro-batches, if memory allows."
         tokens = 2 * reward.reward_model.forward_max_token_len_per_gpu
         override = f"reward.reward_model.forward_max_token_len_per_gpu={tokens}"

@@ -10,6 +10,7 @@ import numpy as np
 
 from hybrid3d.batch.segments import SegmentTokens, split
 from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.data.prompts import messages_checksum
 from hybrid3d.errors import StepError
 from hybrid3d.masking import mask_data
 from hybrid3d.monitor.episodes import turns_of
@@ -41,13 +42,35 @@ def _lines(
     lines = []
     shared = {"episode": f"{step}-{place}", "failure": episode.failure}
     for number, each in enumerate(split(trajectory)):
-        own = {
+        own: dict[str, Any] = {
             "segment": number,
             "turns": turns_of(each.tokens, decode),
             "output": decode(each.tokens.ids),
         }
+        if number == 0:
+            own["reward_inputs"] = _reward_inputs(trajectory)
         lines.append(_line(trajectory, each, step, decode, shared | own))
     return "".join(lines)
+
+
+def _reward_inputs(trajectory: Trajectory) -> dict[str, Any] | None:
+    """Return what `hybrid3d rescore` needs of an episode beside its tokens, unless it failed."""
+    if not trajectory.episode or trajectory.failed:
+        return None
+    inputs = {
+        "agent": trajectory.prompt.agent,
+        "score": trajectory.episode.score,
+        "text": trajectory.text,
+        "extra_fields": dict(trajectory.extra_fields or {}),
+    }
+    try:
+        return json.loads(json.dumps(inputs, default=_as_plain_data))
+    except (TypeError, ValueError, RecursionError):  # An agent's fields may hold anything.
+        return None
+
+
+def _as_plain_data(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _line(
@@ -70,6 +93,7 @@ def _line(
             "uid": f"{step}-{trajectory.group}",
             "data_source": prompt.data_source,
             "row": prompt.row,
+            "prompt_checksum": messages_checksum(prompt),
             "advantage": trajectory.advantage,
             "finish_reason": trajectory.finish_reason,
             "num_turns": trajectory.num_turns,

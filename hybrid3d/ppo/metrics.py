@@ -42,10 +42,9 @@ def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) 
         for key, value in numbers({**reward.details, **reward.parts}).items():
             details[key].append(value)
     metrics |= {f"reward/{k}/mean": fmean(v) for k, v in details.items() if k != "reward"}
-    runs = groupby(trajectories, lambda each: each.group)
-    groups = ([each.score for each in members if each.trainable] for _, members in runs)
-    if equal := [min(scores) == max(scores) for scores in groups if len(scores) > 1]:
+    if equal := _equal_groups(trajectories):
         metrics["reward/zero_variance_groups"] = fmean(equal)
+    metrics |= _source_metrics(trajectories)
     metrics |= episode_metrics(trajectories, validation=False)
     return metrics | {
         "response/aborted_ratio": fmean(each.length == 0 for each in trajectories),
@@ -55,6 +54,32 @@ def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) 
         "reward/left_out": len(trajectories) - kept,
         "training/rollout_probs_diff_valid": float(kept > 0),
     }
+
+
+def _equal_groups(trajectories: Sequence[Trajectory]) -> list[bool]:
+    """Tell for each group with several scores whether they are all equal."""
+    runs = groupby(trajectories, lambda each: each.group)
+    groups = ([each.score for each in members if each.trainable] for _, members in runs)
+    return [min(scores) == max(scores) for scores in groups if len(scores) > 1]
+
+
+def _source_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
+    """Return the prompts, reward, length and share of equal groups of each data source."""
+    by_source = defaultdict(list)
+    for each in trajectories:
+        by_source[each.prompt.data_source].append(each)
+    metrics = Metrics()
+    for source, members in by_source.items():
+        series: dict[str, Sequence[float]] = {
+            "reward/mean": [each.score for each in members if each.trainable],
+            "response_length/mean": [each.response_length for each in members],
+            "zero_variance_groups": _equal_groups(members),
+        }
+        metrics[f"source/{source}/prompts"] = len({each.group for each in members})
+        for name, values in series.items():
+            if values:
+                metrics[f"source/{source}/{name}"] = fmean(values)
+    return metrics
 
 
 def reward_metrics(batch: GeneratedBatch) -> Metrics:

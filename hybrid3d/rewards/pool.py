@@ -1,17 +1,28 @@
-"""The reward function is called in a worker pool, in the background, and retried if it fails."""
+"""Reward functions are called in a worker pool, in the background, and retried if they fail."""
 
 import asyncio
 import os
 import threading
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 from hybrid3d.config import Config
+from hybrid3d.config.schema import BUILT_IN_REWARD
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.masking import mask_data
+from hybrid3d.rewards.functions import (
+    Arguments,
+    Conventions,
+    Needs,
+    PartlyScored,
+    Response,
+    RewardFunction,
+)
+from hybrid3d.rewards.limit import CallLimit
 from hybrid3d.rewards.results import Details, valid_text
-from hybrid3d.rewards.service import Arguments, PartlyScored, RewardFunction, RewardService
+from hybrid3d.rewards.service import RewardService
 from hybrid3d.workers.calls import ENDED, Call, CallFailed
 from hybrid3d.workers.pool import WorkerPool
 from hybrid3d.workers.starters import Starter
@@ -33,17 +44,25 @@ class RewardError(RunError):
 
 
 class RewardPool:
-    """This runs a `WorkerPool` of the reward function on an event loop in a thread of its own."""
+    """This runs a `WorkerPool` of the reward functions on an event loop in a thread of its own."""
 
-    def __init__(self, config: Config, ranks_per_node: int) -> None:
-        function = _reward_function(config)
-        self.batch_form = function.manager == "batch"
+    def __init__(self, config: Config, ranks_per_node: int, store: Any = None) -> None:
+        """The ranks that share the key-value `store` also share `reward.max_concurrent`."""
+        self.functions = reward_functions(config)
         self._timeout_s = config.reward.timeout
         self._retries = config.reward.retries
-        loading = f"custom_reward_function.path: importing {function.path}"
-        starter = Starter(partial(RewardService, function), loading)
-        count = _worker_count(config, self.batch_form, ranks_per_node)
-        self._workers = WorkerPool(starter, count, count, self._retries)
+        conventions = Conventions(
+            config.reward.reward_manager.name,
+            config.data.prompt_key,
+            config.trainer.total_training_steps,
+        )
+        load = partial(RewardService, self.functions, conventions)
+        paths = ", ".join(dict.fromkeys(each.path for each in self.functions))
+        key = "reward.functions" if config.reward.functions else "custom_reward_function.path"
+        self._starter = Starter(load, f"{key}: importing {paths}")
+        count = _worker_count(config, ranks_per_node)
+        self._workers = WorkerPool(self._starter, count, count, self._retries)
+        self._limit = CallLimit(config.reward.max_concurrent, store)
         self._is_closed = False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, name="rewards", daemon=True)
@@ -59,21 +78,37 @@ class RewardPool:
         if self._ready.done():
             self._ready.result()
 
-    def submit(self, where: str, *values: Any) -> "Future[Any]":
-        """Queue a call of the reward function, and return a future of its result.
+    @property
+    def needs(self) -> list[Needs]:
+        """What each function asks for, once the workers are ready. Without workers it is empty."""
+        self.wait_until_ready()
+        return self._starter.description or []
 
-        `values` are data_source, solution_str, ground_truth and extra_info, and `where` names the
-        row in errors. The future gives a dict with a "score", or None after a timeout. It raises a
-        RewardError once `reward.retries` are used up, and a plain RunError if the pool cannot go
-        on. For a batch function each argument and the result are lists, and the timeout is
-        multiplied by their length.
+    @property
+    def needs_rows(self) -> bool:
+        return any("row" in each.fields for each in self.needs)
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        """Refuse a function that asks for a column that no row of the data has."""
+        for function, needs in zip(self.functions, self.needs, strict=False):
+            if missing := [name for name in needs.columns if name not in columns]:
+                raise InputError(
+                    f"{function.key}.name: {function.name} takes {missing[0]!r}, which is neither "
+                    f"in its reward_kwargs nor a column; the rows have {', '.join(sorted(columns))}"
+                )
+
+    def submit(self, where: str, responses: Sequence[Response], function: int = 0) -> "Future[Any]":
+        """Queue a call of a reward function, and return a future of its result.
+
+        `where` names the row in errors. The future gives a dict with a "score" for each response,
+        or None after a timeout. It raises a RewardError once `reward.retries` are used up, and a
+        plain RunError if the pool cannot go on. The time limit grows with the responses.
         """
         if self._is_closed:
             refused: Future[Any] = Future()
-            refused.set_exception(RunError(_message(where, ENDED)))
+            refused.set_exception(RunError(_message(self.functions[function], where, ENDED)))
             return refused
-        responses = len(values[1]) if self.batch_form else 1
-        scoring = self._score(where, Arguments(values, responses))
+        scoring = self._score(where, Arguments(function, responses))
         return asyncio.run_coroutine_threadsafe(scoring, self._loop)
 
     def close(self) -> None:
@@ -82,6 +117,7 @@ class RewardPool:
             return
         self._is_closed = True
         self._workers.close()
+        self._limit.close()
         asyncio.run_coroutine_threadsafe(self._stop_loop(), self._loop)
         self._thread.join(CLOSE_TIMEOUT_S)
 
@@ -102,19 +138,21 @@ class RewardPool:
             raise InputError(valid_text(str(error))) from None
 
     async def _score(self, where: str, arguments: Arguments) -> Any:
+        function = self.functions[arguments.function]
         try:
-            call = Call(arguments, self._timeout_s * max(arguments.responses, 1))
+            call = Call(arguments, self._timeout_s * max(len(arguments.responses), 1))
         except CallFailed as error:
-            raise RewardError(_message(where, error), None) from None
+            raise RewardError(_message(function, where, error), None) from None
         scored: Scored | None = None  # by a batch function, over all attempts
         failures = 0
         while True:
             try:
-                answer = await self._workers.run(call)
+                async with self._limit.admitted():
+                    answer = await self._workers.run(call)
             except TimeoutError:
                 return None
             except RunError as error:
-                raise RunError(_message(where, error)) from None
+                raise RunError(_message(function, where, error)) from None
             except CallFailed as error:
                 cause = str(error)
             else:
@@ -130,21 +168,27 @@ class RewardPool:
             await self._workers.back_off(failures)
         if failures > 1:
             cause += f"\nIt was tried {failures} times; see reward.retries and reward.on_error"
-        raise RewardError(_message(where, cause), scored)
+        raise RewardError(_message(function, where, cause), scored)
 
 
-def _reward_function(config: Config) -> RewardFunction:
+def reward_functions(config: Config) -> list[RewardFunction]:
+    """Return the job's functions: those that are listed, the custom one, or the built-in one."""
     custom = config.reward.custom_reward_function
-    if not custom.path:
-        return RewardFunction("pkg://hybrid3d.rewards", "compute_score", "naive", {})
-    manager = config.reward.reward_manager.name
-    return RewardFunction(custom.path, custom.name, manager, custom.reward_kwargs)
+    if custom.path:
+        return [RewardFunction(custom.path, custom.name, custom.reward_kwargs)]
+    listed = [
+        RewardFunction(
+            each.path, each.name or label, each.reward_kwargs, label, each.weight, each.is_built_in
+        )
+        for label, each in config.reward.functions.items()
+    ]
+    return listed or [RewardFunction(*BUILT_IN_REWARD, is_built_in=True)]
 
 
-def _worker_count(config: Config, batch_form: bool, ranks_per_node: int) -> int:
+def _worker_count(config: Config, ranks_per_node: int) -> int:
     if not config.needs_rule_reward:
         return 0
-    if batch_form:
+    if config.reward.custom_reward_function.path and config.reward.reward_manager.name == "batch":
         return 1
     cores = len(os.sched_getaffinity(0)) // ranks_per_node
     return config.reward.num_workers or min(max(cores, 2), 8)
@@ -157,5 +201,5 @@ def _filled_in(earlier: Scored | None, latest: Scored) -> Scored:
     return [old or new for old, new in zip(earlier, latest, strict=True)]
 
 
-def _message(where: str, cause: object) -> str:
-    return f"the reward function failed on {where}: {valid_text(str(cause))}"
+def _message(function: RewardFunction, where: str, cause: object) -> str:
+    return f"{function.title} failed on {where}: {valid_text(str(cause))}"

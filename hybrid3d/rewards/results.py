@@ -95,14 +95,16 @@ def _key(key: Any) -> str:
         return _description(key)
 
 
-def to_details(result: Any, first_item: bool = False) -> Details:
+def to_details(result: Any, first_item: bool = False, number_is_acc: bool = True) -> Details:
     """Convert the reward function's result for one response to a dict with a float "score".
 
     With `first_item`, a result that is a sequence is replaced by its first item.
     """
     if first_item and getattr(result, "ndim", isinstance(result, list | tuple)) and len(result):
         result = result[0]
-    given = result if isinstance(result, Mapping) else {"score": result, "acc": result}
+    given = result
+    if not isinstance(result, Mapping):
+        given = {"score": result, "acc": result} if number_is_acc else {"score": result}
     details = {_key(key): _plain(value) for key, value in given.items()}
     if not isinstance(details.get("score"), int | float):
         raise TypeError(
@@ -111,7 +113,7 @@ def to_details(result: Any, first_item: bool = False) -> Details:
     return details | {"score": float(details["score"])}
 
 
-def to_batch_details(results: Any, count: int) -> list[Details]:
+def to_batch_details(results: Any, count: int, number_is_acc: bool = True) -> list[Details]:
     """Convert a batch reward function's result to `count` dicts, each with a float "score"."""
     if isinstance(results, Mapping | set | str | bytes) or not isinstance(results, Iterable):
         raise TypeError(f"it must return a list of scores: {_description(results)}")
@@ -121,7 +123,7 @@ def to_batch_details(results: Any, count: int) -> list[Details]:
     causes = []
     for index, result in enumerate(results):
         try:
-            scored.append(to_details(result))
+            scored.append(to_details(result, number_is_acc=number_is_acc))
         except TypeError as error:
             scored.append(None)
             causes.append(f"for response {index}, {error}")

@@ -1,54 +1,32 @@
-"""Combine the reward function, the reward model and the overlong penalty into one score."""
+"""Combine the reward functions, the reward model and the overlong penalty into one score."""
 
 import logging
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from hybrid3d import progress
 from hybrid3d.batch.trajectory import Reward, Trajectory
 from hybrid3d.config import Config
-from hybrid3d.data.prompts import AGENT_FUNCTION, Prompt
 from hybrid3d.errors import RunError, StepError
 from hybrid3d.parallel_state.world import World
-from hybrid3d.rewards.model import RewardModel
+from hybrid3d.rewards.arguments import Content, bring_together, content_of, response_for
+from hybrid3d.rewards.functions import Unit
 from hybrid3d.rewards.pool import RewardError, RewardPool
-from hybrid3d.rewards.responses import RESPONSE_MESSAGES, what_the_model_wrote
-from hybrid3d.rewards.results import Details
+from hybrid3d.rewards.weighting import reward_of, weighted_sum
 
 log = logging.getLogger(__name__)
 
 POLICIES = {"skip": "left out of training", "zero": "scored 0"}
 
 
-def reward_arguments(
-    config: Config, prompt: Prompt, num_turns: int, text: str | None, extra_fields: Any
-) -> tuple[Any, ...]:
-    """Return the data source, the text, the ground truth and the extra info of a response."""
-    added = {"num_turns": num_turns, "rollout_reward_scores": {}}
-    extra = added | prompt.extra_info | dict(extra_fields or {})  # as verl adds them
-    if config.reward.reward_manager.name == "gdpo":
-        extra["experiment_name"] = config.trainer.experiment_name
-    # The text of an agent function's episode is its last answer.
-    has_replies = prompt.agent not in (None, AGENT_FUNCTION)
-    if has_replies and not config.reward.custom_reward_function.path:
-        text = what_the_model_wrote(extra_fields[RESPONSE_MESSAGES])
-    return prompt.data_source, text, prompt.ground_truth, extra
-
-
 def _needs_scoring(trajectory: Trajectory) -> bool:
     """Tell whether a response is to be scored here: its agent gave no score, and did not fail."""
     return not (trajectory.episode and (trajectory.episode.score or trajectory.failed))
-
-
-def _reward_of(details: Details) -> Reward:
-    others = {key: value for key, value in details.items() if key != "score"}
-    return Reward(details["score"], others, details["score"])
 
 
 def _stand_in(policy: str) -> float:
@@ -75,38 +53,51 @@ def overlong_penalty(tokens: int, limit: int, buffer: int, factor: float) -> flo
     return min(0.0, -factor * (tokens - (limit - buffer)) / buffer)
 
 
+class LearnedReward(Protocol):
+    def score(self, trajectories: Sequence[Trajectory]) -> list[float]: ...
+
+
+class _Call(NamedTuple):
+    """A call of one function, for the responses with these indices among those being scored."""
+
+    function: int
+    indices: Sequence[int]
+    result: "Future[Any]"
+
+
 class Scorer:
     """Sets the rewards of trajectories.
 
-    The reward function runs on the rank that owns the trajectory, except that a batch function runs
-    on rank 0.
+    A function of one response runs on the rank that owns it. A function of a group runs on the
+    owner of its first response, and a batch function on rank 0.
     """
 
     def __init__(
         self,
         config: Config,
         pool: RewardPool,
-        model: RewardModel | None,
+        model: LearnedReward | None,
         read: Callable[[Sequence[Trajectory]], None],
         world: World,
     ) -> None:
         self._config, self._has_rule = config.reward, config.needs_rule_reward
-        self._arguments = partial(reward_arguments, config)
+        self._whole_config = config
         self._on_failure = _policy(config.rollout.agent.on_failure, config)
         self._on_timeout = _policy(config.reward.on_timeout, config)
         self._on_error = _policy(config.reward.on_error, config)
         self._pool, self._model, self._read, self._world = pool, model, read, world
-        self._calls: WeakKeyDictionary[Trajectory, Future[Any]] = WeakKeyDictionary()
+        self._calls: WeakKeyDictionary[Trajectory, dict[int, Future[Any]]] = WeakKeyDictionary()
 
     def begin(self, trajectories: Sequence[Trajectory]) -> None:
         """Decode finished trajectories, and start the reward function on them in the background."""
         self._read(trajectories)
-        if self._has_rule and not self._pool.batch_form:
+        for function, needs in enumerate(self._pool.needs):
+            if needs.unit is not Unit.RESPONSE:
+                continue
             for each in filter(_needs_scoring, trajectories):
-                arguments = self._arguments(
-                    each.prompt, each.num_turns, each.text, each.extra_fields
-                )
-                self._calls[each] = self._pool.submit(each.prompt.where, *arguments)
+                content = content_of(each, needs.fields)
+                call = self._submit(function, each.prompt.where, [each], [content])
+                self._calls.setdefault(each, {})[function] = call
 
     def finish(self, trajectories: Sequence[Trajectory]) -> None:
         """Wait for the rewards that are missing, and set them on all ranks. A collective."""
@@ -141,7 +132,7 @@ class Scorer:
         for each in trajectories:
             if each.episode and each.episode.score:
                 each.reward = self._combine(
-                    _reward_of(each.episode.score), None, each.response_length
+                    reward_of(each.episode.score), None, each.response_length
                 )
             else:
                 each.reward = Reward(_stand_in(policy))
@@ -162,29 +153,34 @@ class Scorer:
         return replace(rule, score=score, parts=parts)
 
     def _rule(self, trajectories: Sequence[Trajectory]) -> list[Reward]:
-        """Wait for the reward function, and return every trajectory's `Reward` on all ranks.
+        """Wait for the reward functions, and return every trajectory's `Reward` on all ranks.
 
         Timeouts and errors are handled as `reward.on_timeout` and `reward.on_error` say. If the run
         must stop, all ranks raise a StepError.
         """
-        own: dict[int, Reward] | str
+        calls = self._start_calls(trajectories)
+        own: dict[tuple[int, int], Reward] | str
         try:
-            own = self._own_rewards(trajectories)
+            own = self._wait_for_all(calls)
         except RunError as error:
             own = str(error)
-        found: dict[int, Reward] = {}
+        found: dict[tuple[int, int], Reward] = {}  # by response and function
         with progress.phase(progress.OTHER_RANKS):
             shares = self._world.gather(own)
         for share in shares:
             if isinstance(share, str):
                 raise StepError(share)
             found |= share
-        rewards = [found[index] for index in range(len(trajectories))]
+        functions, needs = self._pool.functions, self._pool.needs
+        rewards = []
+        for index in range(len(trajectories)):
+            parts = [found[index, function] for function in range(len(functions))]
+            rewards.append(weighted_sum(functions, needs, parts))
 
         pairs = list(zip(trajectories, rewards, strict=True))
         if late := [each for each, reward in pairs if reward.timed_out]:
             problem = f"the reward took over reward.timeout={self._config.timeout} s"
-            if self._pool.batch_form:
+            if any(needs.unit is not Unit.RESPONSE for needs in self._pool.needs):
                 problem += " a response"
             if self._on_timeout == "stop":
                 raise StepError(f"{problem} on {_some_rows(late)}")
@@ -195,24 +191,59 @@ class Scorer:
             log.warning(f"{len(errors)} responses got no score, {outcome}; {errors[0]}")
         return rewards
 
-    def _own_rewards(self, trajectories: Sequence[Trajectory]) -> dict[int, Reward]:
-        own = {i: each for i, each in enumerate(trajectories) if each.owner == self._world.rank}
-        if not self._pool.batch_form:
-            calls = {index: self._calls[each] for index, each in own.items()}
-            unit = "calls" if self._world.size == 1 else f"calls on 1 of {self._world.size} ranks"
-            with progress.awaiting(calls.values(), unit):
-                return {index: self._wait(call, 1)[0] for index, call in calls.items()}
-        # A function of the batch form may compare responses, so one call on rank 0 gets them all.
-        shares = self._world.gather_on_rank0({i: (t.text, t.extra_fields) for i, t in own.items()})
-        if not (texts := {index: text for share in shares for index, text in share.items()}):
-            return {}
-        rows = (
-            self._arguments(each.prompt, each.num_turns, *texts[index])
-            for index, each in enumerate(trajectories)
-        )
-        call = self._pool.submit("a batch", *map(list, zip(*rows, strict=True)))
-        with progress.awaiting([call], "calls"):
-            return dict(enumerate(self._wait(call, len(trajectories))))
+    def _submit(
+        self, function: int, where: str, members: Sequence[Trajectory], contents: Sequence[Content]
+    ) -> "Future[Any]":
+        described = self._pool.functions[function]
+        fields = self._pool.needs[function].fields
+        responses = [
+            response_for(self._whole_config, described, fields, each, content)
+            for each, content in zip(members, contents, strict=True)
+        ]
+        return self._pool.submit(where, responses, function)
+
+    def _start_calls(self, trajectories: Sequence[Trajectory]) -> list[_Call]:
+        """Start the calls that `begin` has not, and return all of this rank's. A collective."""
+        calls = []
+        for function, needs in enumerate(self._pool.needs):
+            if needs.unit is not Unit.RESPONSE:
+                calls += self._start_joint_calls(function, trajectories)
+                continue
+            for index, each in enumerate(trajectories):
+                if each.owner == self._world.rank:
+                    calls.append(_Call(function, [index], self._calls[each][function]))
+        return calls
+
+    def _start_joint_calls(self, function: int, trajectories: Sequence[Trajectory]) -> list[_Call]:
+        """Start a function that may compare responses, and so gets several. A collective."""
+        needs = self._pool.needs[function]
+        everyone = range(len(trajectories))
+        if needs.unit is Unit.BATCH:
+            hosted = [(0, list(everyone))]
+        else:
+            groups = [list(run) for _, run in groupby(everyone, lambda i: trajectories[i].group)]
+            hosted = [(trajectories[indices[0]].owner, indices) for indices in groups]
+        contents = bring_together(trajectories, hosted, needs.fields, self._world)
+        calls = []
+        for host, indices in hosted:
+            if host != self._world.rank:
+                continue
+            members = [trajectories[index] for index in indices]
+            where = "a batch" if needs.unit is Unit.BATCH else members[0].prompt.where
+            result = self._submit(function, where, members, [contents[i] for i in indices])
+            calls.append(_Call(function, indices, result))
+        return calls
+
+    def _wait_for_all(self, calls: Sequence[_Call]) -> dict[tuple[int, int], Reward]:
+        """Return the rewards of these calls, by the indices of their response and function."""
+        unit = "calls" if self._world.size == 1 else f"calls on 1 of {self._world.size} ranks"
+        found = {}
+        with progress.awaiting([call.result for call in calls], unit):
+            for call in calls:
+                rewards = self._wait(call.result, len(call.indices))
+                for index, reward in zip(call.indices, rewards, strict=True):
+                    found[index, call.function] = reward
+        return found
 
     def _wait(self, call: "Future[Any]", responses: int) -> list[Reward]:
         """Return the rewards of a call's responses, with stand-ins for those that have none."""
@@ -224,8 +255,8 @@ class Scorer:
             score = _stand_in(self._on_error)
             failed = Reward(score, rule_score=score, error=str(error))
             scored = error.scored or [None] * responses
-            return [_reward_of(details) if details else failed for details in scored]
+            return [reward_of(details) if details else failed for details in scored]
         if result is None:
             score = _stand_in(self._on_timeout)
             return [Reward(score, rule_score=score, timed_out=True)] * responses
-        return list(map(_reward_of, result if self._pool.batch_form else [result]))
+        return list(map(reward_of, result))

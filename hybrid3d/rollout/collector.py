@@ -1,6 +1,6 @@
 """Deciding which prompts to start, and when a step or a validation has enough responses."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count, cycle
 from math import inf
 
@@ -17,6 +17,7 @@ from hybrid3d.rewards.scoring import Scorer
 from hybrid3d.rollout.claims import Quota
 from hybrid3d.rollout.filtering import FilterWatch, is_informative
 from hybrid3d.rollout.replicas import Replicas
+from hybrid3d.rollout.solved import SolvedWatch
 
 TRAINING, VALIDATION = 0, 1  # the two streams of random numbers
 
@@ -29,13 +30,19 @@ class Collector:
     """
 
     def __init__(
-        self, config: Config, replicas: Replicas, scorer: Scorer, prompts_per_epoch: int
+        self,
+        config: Config,
+        replicas: Replicas,
+        scorer: Scorer,
+        prompts_per_epoch: int,
+        note_solved: Callable[[Mapping[int, bool]], None] = lambda solved: None,
     ) -> None:
         self._config = config
         self.replicas = replicas
         self._scorer = scorer
         self._schedule = schedule_of(config)
         self._watch = FilterWatch(config, prompts_per_epoch)
+        self.solved = SolvedWatch(config, note_solved)
         # Groups that are drawn and not yet trained on. Only partial rollouts keep any for long.
         self.pending: list[Group] = []
         self._version = -1
@@ -170,6 +177,7 @@ class Collector:
         self.score(whole)
         dropped = [g for g in whole if not is_informative(self._responses([g]), metric)]
         self._remove(dropped)
+        self.solved.after_scoring(self._responses(dropped))
         self._watch.after_round(new, kept=len(set(map(id, new)) - set(map(id, dropped))))
 
     def _drop_stale(self, version: int) -> int:

@@ -19,11 +19,13 @@ PLACE_KEYS = "trainer.resume_* trainer.default_local_dir trainer.val_only"
 # These keys say where a job's files lie, how it is laid out, and what it logs and saves.
 RUNNING_KEYS = (
     "trainer.* *.path *_path data.*_files *.strategy *.megatron.* *.fsdp_config.* *_parallel_size "
-    "*.checkpoint.* *_per_gpu reward.num_workers @rollout.gpu_memory_utilization"
+    "*.checkpoint.* *_per_gpu reward.num_workers reward.max_concurrent "
+    "@rollout.gpu_memory_utilization"
 )
 # The score that given weights get in validation depends on these keys and on these inputs.
 SCORING_KEYS = (
     "reward.custom_reward_function.name reward.custom_reward_function.reward_kwargs.* "
+    "reward.functions.*.name reward.functions.*.weight reward.functions.*.reward_kwargs.* "
     "reward.reward_manager.* reward.reward_kwargs.* reward.reward_model.enable "
     "reward.reward_model.model_path reward.reward_model.rule_weight reward.reward_model.max_length "
     "data.max_length data.max_*_length data.truncation data.apply_chat_template_kwargs.* "

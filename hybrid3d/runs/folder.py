@@ -105,6 +105,20 @@ def check_writable(trainer: Trainer) -> None:
         raise InputError("trainer.rollout_data_dir and validation_data_dir must be two folders")
 
 
+def dump_folder(run: Path, trainer: Trainer, key: str) -> Path | None:
+    """Return the folder that `trainer.KEY` names, even if the run has been moved since."""
+    if not (name := getattr(trainer, key)):
+        return None
+    path, home = (Path(each).expanduser() for each in (name, trainer.default_local_dir))
+    here, places = run.resolve(), [path]
+    for old, new in zip([home, *home.parents], [here, *here.parents], strict=False):
+        if path.is_relative_to(old):
+            places.insert(-1, new / path.relative_to(old))
+        if old.name != new.name:
+            break
+    return next((place for place in places if place.is_dir()), None)
+
+
 def holds_a_run(folder: Path) -> bool:
     """Say whether training has written to this folder, or is under way in it."""
     if checkpoints(folder) or any("timing_s/step" in row for row in read_metrics(folder)):

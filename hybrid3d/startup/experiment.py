@@ -81,10 +81,16 @@ def _code_checksums(config: Config) -> dict[str, int]:
     files = [tools.tool_config_path, tools.function_tool_path, tools.mcp_config_path]
     files.append(agent.agent_loop_config_path)
     return {
-        "reward_code": code_checksum(config.reward.custom_reward_function.path),
+        "reward_code": _reward_code_checksum(config),
         "reward_arguments": _reward_arguments_checksum(config),
         "agent_code": changes.checksum_of([code_checksum(each) for each in files]),
     }
+
+
+def _reward_code_checksum(config: Config) -> int:
+    if listed := config.reward.functions.values():
+        return changes.checksum_of([code_checksum(each.path) for each in listed])
+    return code_checksum(config.reward.custom_reward_function.path)
 
 
 def _reward_arguments_checksum(config: Config) -> int:
@@ -93,7 +99,8 @@ def _reward_arguments_checksum(config: Config) -> int:
     Keys and addresses are left out, since they change while the judge stays the same. The checksum
     has too few bits to confirm a guess of any other secret.
     """
-    arguments = without_credentials(config.reward.custom_reward_function.reward_kwargs)
+    listed = {label: each.reward_kwargs for label, each in config.reward.functions.items()}
+    arguments = without_credentials(listed or config.reward.custom_reward_function.reward_kwargs)
     keys = list(secret_variables().values())
     values = {
         name: value

@@ -51,7 +51,7 @@ def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> I
     runner = _load_agents(job, world, resources, chat)
     agents = runner.agents if runner else NO_AGENTS
     feed = PromptFeed(config, chat, vocab_size, world, trains, agents)
-    if config.needs_rule_reward and not config.reward.custom_reward_function.path:
+    if config.needs_rule_reward and config.reward.uses_built_in:
         feed.check_each(check_scorable)
     reward_chat = None
     if judge := job.roles.get("reward_model"):

@@ -7,9 +7,10 @@ import pytest
 from hybrid3d.monitor.advice import Advice
 from hybrid3d.monitor.episodes import episode_metrics
 from hybrid3d.rewards import compute_score
+from hybrid3d.rewards.arguments import content_of, response_for
 from hybrid3d.rewards.model import text_to_score
+from hybrid3d.rewards.pool import reward_functions
 from hybrid3d.rewards.responses import ResponseReader
-from hybrid3d.rewards.scoring import reward_arguments
 from tests import tiny
 from tests.agents.scripted import ROLLOUT, TOOLS, USER, replies, stage
 from tests.agents.scripted import call as hermes_call
@@ -138,11 +139,11 @@ def test_a_built_in_scorer_reads_only_what_the_model_wrote(tmp_path):
     setting = f"{ROLLOUT}.multi_turn.function_tool_path={tools}"
     with stage(tmp_path, setting, TOOLS[2]) as found:
         episodes = found.play([row] * 2, [[asks, "I do not know."], [asks, "#### 72"]])
+    (built_in,) = reward_functions(found.config)
     given = [
-        reward_arguments(found.config, each.prompt, each.num_turns, each.text, each.extra_fields)
-        for each in episodes
+        response_for(found.config, built_in, (), each, content_of(each, ())) for each in episodes
     ]
-    assert [compute_score(*arguments) for arguments in given] == [0, 1]
+    assert [compute_score(*arguments[:4]) for arguments in given] == [0, 1]
     assert compute_score("openai/gsm8k", episodes[0].text, "72") == 1, "a user's text has replies"
 
 

@@ -18,7 +18,7 @@ from hybrid3d.rewards.scoring import Scorer
 from hybrid3d.workers import calls
 from tests import ranks, tiny
 from tests.commands import command
-from tests.rewards.test_rewards import pool, score_all, write
+from tests.rewards.test_rewards import pool, response, score_all, write
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +112,7 @@ def test_a_call_that_backs_off_holds_up_no_other_and_ends_with_the_pool(tmp_path
         assert longest / 2 <= calls.back_off_s(failures) <= longest
     settings = "custom_reward_function.name=plain", "reward.num_workers=1"
     with pool(tmp_path, FLAKY, *settings) as rewards:
-        waiting = rewards.submit("row", "source", "raise 1", 1, {})
+        waiting = rewards.submit("row", [response("raise 1")])
         assert all(score_all(rewards, ["fine 0"])) and not waiting.done()
     with pytest.raises(RunError, match="the run has ended"):
         waiting.result(60)

@@ -19,6 +19,7 @@ from hybrid3d.config import load_config
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.rewards import compute_score
 from hybrid3d.rewards.builtin import why_unscorable
+from hybrid3d.rewards.functions import Response
 from hybrid3d.rewards.pool import RewardPool
 from tests import ranks, tiny
 
@@ -170,10 +171,15 @@ def pool(folder, code, *settings):
     return closing(RewardPool(config, ranks_per_node=1))
 
 
+def response(text):
+    return Response("source", text, [1], {"k": 2})
+
+
 def score_all(rewards, texts):
     rewards.wait_until_ready()
-    futures = [rewards.submit(f"row {text}", "source", text, [1], {"k": 2}) for text in texts]
-    return [future.result(timeout=60) for future in futures]
+    futures = [rewards.submit(f"row {text}", [response(text)]) for text in texts]
+    results = [future.result(timeout=60) for future in futures]
+    return [result and result[0] for result in results]
 
 
 def test_whatever_works_in_a_script_works_in_a_reward(tmp_path):
@@ -320,8 +326,8 @@ def test_the_batch_form_has_the_time_limits_of_all_its_responses(tmp_path):
             return [1] * len(solution_strs)
     """
     with pool(tmp_path, code, "reward_model.reward_manager=batch", "reward.timeout=0.1") as rewards:
-        assert len(rewards.submit("a batch", *[["x"] * 500] * 4).result(60)) == 500
-        assert rewards.submit("a batch", *[["x"]] * 4).result(60) is None
+        assert len(rewards.submit("a batch", [response("x")] * 500).result(60)) == 500
+        assert rewards.submit("a batch", [response("x")]).result(60) is None
 
 
 @pytest.mark.parametrize(
@@ -346,7 +352,7 @@ def test_a_slow_async_call_does_not_hold_up_later_ones(entry, tmp_path):
         {entry}
     """
     with pool(tmp_path, code, "reward.num_workers=1") as rewards:
-        slow = rewards.submit("row", "source", "slow", 1, {})
+        slow = rewards.submit("row", [response("slow")])
         until((tmp_path / "started").exists)
         assert all(score_all(rewards, "ab")) and slow.result(60)
 
@@ -361,7 +367,7 @@ def test_a_blocked_worker_leaves_the_other_calls_to_other_workers(kind, tmp_path
     """
     with pool(tmp_path, code) as rewards:
         rewards.wait_until_ready()
-        slow = rewards.submit("row", "source", "slow", 1, {})
+        slow = rewards.submit("row", [response("slow")])
         assert all(score_all(rewards, "x" * 20))
     with pytest.raises(RunError):
         slow.result(60)
@@ -452,9 +458,10 @@ STARTS_PROCESSES = """
 RANK = """
 import os, signal, sys
 from hybrid3d.config import load_config
+from hybrid3d.rewards.functions import Response
 from hybrid3d.rewards.pool import RewardPool
 rewards = RewardPool(load_config(sys.argv[1:]), 1)
-call = rewards.submit("row", "source", "text", 1, {})
+call = rewards.submit("row", [Response("source", "text", 1, {})])
 exec(input())
 input()
 """

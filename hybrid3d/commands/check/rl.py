@@ -8,11 +8,12 @@ from contextlib import ExitStack, closing
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 
 from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.runner import Runner
-from hybrid3d.batch.trajectory import SINGLE_TURN_COUNT
+from hybrid3d.batch.trajectory import Reward, Status, Trajectory
 from hybrid3d.chat.files import actors_chat_format
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import Message, calls_of
@@ -27,9 +28,11 @@ from hybrid3d.errors import InputError, RunError
 from hybrid3d.job.roles import read_model, read_role
 from hybrid3d.parallel_state.world import World
 from hybrid3d.ppo.algorithm import choose_algorithm
+from hybrid3d.rewards.arguments import Content, response_for
+from hybrid3d.rewards.functions import Unit
 from hybrid3d.rewards.pool import RewardPool
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES
-from hybrid3d.rewards.scoring import reward_arguments
+from hybrid3d.rewards.weighting import reward_of, weighted_sum
 from hybrid3d.startup.inputs import check_scorable
 
 ROWS, MAX_SOURCES = 3, 20  # whose rewards are tried
@@ -67,11 +70,12 @@ def check(
         critic = ", with a critic" * config.critic.enable
         estimator, n = config.algorithm.adv_estimator, config.rollout.n
         show("learning", f"adv_estimator={estimator}{critic}; rollout.n={n}")
-        warnings = _odd_rows(config, chat, prompts, runner.agents.tools if runner else [])
+        warnings = _odd_rows(config, chat, prompts, runner.agents.tools if runner else [], pool)
         warnings += leaks(prompts[: feed.training_size], prompts[feed.training_size :])
         if config.needs_rule_reward:
             pool.wait_until_ready()
-            if not config.reward.custom_reward_function.path:
+            pool.check_columns({name for each in prompts for name in each.columns})
+            if config.reward.uses_built_in:
                 feed.check_each(check_scorable)
             rows = _some_rows(prompts)
             warnings += _try_reward(config, chat, pool, rows, responses)
@@ -107,13 +111,16 @@ def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], chat: Ch
 
 
 def _odd_rows(
-    config: Config, chat: ChatFormat, prompts: list[Prompt], tools: Collection[str]
+    config: Config,
+    chat: ChatFormat,
+    prompts: list[Prompt],
+    tools: Collection[str],
+    pool: RewardPool,
 ) -> list[str]:
     """Return a warning for each kind of row that trains, but is seldom what was meant."""
+    needs_truth = config.needs_rule_reward and not any(each.fields for each in pool.needs)
     kinds = {
-        "have no reward_model.ground_truth": lambda row: (
-            config.needs_rule_reward and row.ground_truth is None
-        ),
+        "have no reward_model.ground_truth": lambda row: needs_truth and row.ground_truth is None,
         "end with an assistant's message, so the model may be shown the answer": lambda row: (
             row.messages and row.messages[-1]["role"] == "assistant"
         ),
@@ -162,7 +169,7 @@ def _try_reward(
         scores = set()
         for text in given or [*_right_answers(prompt), WRONG_ANSWER, ""]:
             message = chat.read(text, "").message
-            details = _score(config, pool, prompt, text, [message])
+            details = _score(config, chat, pool, prompt, text, [message])
             scores.add(str(details["score"]))  # NaN equals itself as text.
             any_finite |= math.isfinite(details["score"])
             lines.append(f"{text!r:<28.60} {json.dumps(details, default=str):.300}")
@@ -194,7 +201,7 @@ def _try_replies(
         between = ids_after_turn(chat, -1, prompt.messages, messages)
         text = chat.decode(between, skip_special_tokens=True) + WRONG_ANSWER
         messages = [chat.read("", "").message, *messages, chat.read(WRONG_ANSWER, "").message]
-        return _score(config, pool, prompt, text, messages)["score"]
+        return _score(config, chat, pool, prompt, text, messages)["score"]
 
     for prompt in rows:
         baseline = score(prompt, WRONG_ANSWER)
@@ -213,26 +220,46 @@ def _with_truth(prompt: Prompt) -> str:
 
 
 def _score(
-    config: Config, pool: RewardPool, prompt: Prompt, text: str, messages: list[Message]
+    config: Config,
+    chat: ChatFormat,
+    pool: RewardPool,
+    prompt: Prompt,
+    text: str,
+    messages: list[Message],
 ) -> Any:
     extra: dict[str, Any] = {RESPONSE_MESSAGES: messages}
     if prompt.agent:
         extra |= {"tool_rewards": [], "turn_scores": []}
-    values = reward_arguments(config, prompt, SINGLE_TURN_COUNT, text, extra)
-    where = f"{_with_truth(prompt)}, for the response {text!r:.200}"
+    content = Content(text, extra, np.array(chat.encode([text])[0], np.int32))
+    parts = [_call(config, pool, number, prompt, content) for number in range(len(pool.functions))]
+    reward = weighted_sum(pool.functions, pool.needs, parts)
+    details = {"score": reward.score, **reward.details}
+    wanted = config.algorithm.gdpo_reward_keys * (config.algorithm.adv_estimator == "gdpo")
+    if missing := [name for name in wanted if name not in details and name not in OWN_COMPONENTS]:
+        raise InputError(
+            f"algorithm.gdpo_reward_keys: the reward has no {missing[0]!r} on {prompt.where}"
+        )
+    return details
+
+
+def _call(
+    config: Config, pool: RewardPool, function: int, prompt: Prompt, content: Content
+) -> Reward:
+    """Return one function's reward. A function of a group gets `rollout.n` equal responses."""
+    where = f"{_with_truth(prompt)}, for the response {content.text!r:.200}"
+    needs = pool.needs[function]
+    finished = Trajectory(prompt, 0, status=Status.COMPLETED)
+    response = response_for(config, pool.functions[function], needs.fields, finished, content)
+    count = config.rollout.n if needs.unit is Unit.GROUP else 1
     try:
-        found = pool.submit(where, *([x] for x in values) if pool.batch_form else values).result()
+        found = pool.submit(where, [response] * count, function).result()
     except RunError as error:
         raise InputError(str(error)) from None
     if found is None:
         raise InputError(
             f"the reward took over reward.timeout={config.reward.timeout} s on {where}"
         )
-    details = found[0] if pool.batch_form else found
-    wanted = config.algorithm.gdpo_reward_keys * (config.algorithm.adv_estimator == "gdpo")
-    if missing := [name for name in wanted if name not in details and name not in OWN_COMPONENTS]:
-        raise InputError(f"algorithm.gdpo_reward_keys: the reward has no {missing[0]!r} on {where}")
-    return details
+    return reward_of(found[0])
 
 
 def _try_tools(runner: Runner, prompt: Prompt, given: Sequence[Sequence[str]]) -> list[str]:

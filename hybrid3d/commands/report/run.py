@@ -7,7 +7,7 @@ from hybrid3d.config import Config
 from hybrid3d.config.load import read_recorded_config
 from hybrid3d.errors import InputError
 from hybrid3d.monitor.excerpts import finite
-from hybrid3d.runs.folder import METRICS, read_metrics
+from hybrid3d.runs.folder import METRICS, dump_folder, read_metrics
 
 
 class Run(NamedTuple):
@@ -47,15 +47,4 @@ class Run(NamedTuple):
         return list(dict.fromkeys(n for row in self.rows for n in row if n.startswith(prefix)))
 
     def dumps(self, key: str) -> Path | None:
-        """Return the folder that `trainer.KEY` names, even if the run has been moved since."""
-        trainer = self.config.trainer
-        if not (name := getattr(trainer, key)):
-            return None
-        path, home = (Path(each).expanduser() for each in (name, trainer.default_local_dir))
-        here, places = self.folder.resolve(), [path]
-        for old, new in zip([home, *home.parents], [here, *here.parents], strict=False):
-            if path.is_relative_to(old):
-                places.insert(-1, new / path.relative_to(old))
-            if old.name != new.name:
-                break
-        return next((place for place in places if place.is_dir()), None)
+        return dump_folder(self.folder, self.config.trainer, key)

@@ -359,7 +359,7 @@ ROWS = [
         "*.tp_comm_overlap *.cp_comm_type *.moe_flex_dispatcher_backend "
         "@rollout.engine_kwargs.sglang.* @rollout.engine_kwargs.trtllm.* "
         "*.use_cpu_initialization *.attention_softmax_in_fp32 *.sum_pi_squared_checkpointing "
-        "reward.max_rpm reward.max_tpm reward.max_concurrent "
+        "reward.max_rpm reward.max_tpm "
         "*.deallocate_pipeline_outputs *.persist_layer_norm *.override_ddp_config.* "
         "*.fused_kernel_options.* *.entropy_from_logits_chunk_size *.pad_to_length* *.tiled_mlp.* "
         "*.fsdp_config.use_no_sync_* *.fsdp_config.turbo_config.* *.fsdp_config.entropy_* "
