@@ -1,7 +1,8 @@
-"""Decides whether hybrid3d's decode step or vLLM's runs, and says why."""
+"""Decides whether hybrid3d's decode step or vLLM's runs, says why, and sizes its passes."""
 
 import os
 
+from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.config.schema import Rollout
 from hybrid3d.models.attention import AttentionConfig
 from hybrid3d.models.layer import LayerSpec
@@ -9,6 +10,7 @@ from hybrid3d.models.mlp import DenseMLPConfig
 from hybrid3d.models.spec import ModelSpec
 
 GPU_HEAD_SIZES = 64, 128
+DRAFTING_ROWS = 512  # With drafts, a pass may have this many rows even if max_num_seqs is lower.
 
 # These arguments of vLLM's say how it runs a decode step, so giving one keeps vLLM's own step.
 DECODE_ARGUMENTS = (
@@ -26,6 +28,17 @@ DECODE_ARGUMENTS = (
     "performance_mode",
     "prefill_context_parallel_size",
 )
+
+
+def pass_widths(speculative_tokens: int) -> list[int]:
+    """List the numbers of rows that a request may have in a pass: its last token and its drafts."""
+    most = 1 + speculative_tokens
+    return [width for width in (1, 2, 4) if width < most] + [most]
+
+
+def max_pass_rows(max_sequences: int, speculative_tokens: int) -> int:
+    """Return the most rows that a pass may have, each of which needs its own logits."""
+    return min(max_sequences * (1 + speculative_tokens), max(max_sequences, DRAFTING_ROWS))
 
 
 def why_config_keeps_vllms_step(config: Rollout) -> str | None:
@@ -50,6 +63,13 @@ def why_model_keeps_vllms_step(model: ModelSpec, dtype: str, on_gpu: bool) -> st
     if on_gpu and dtype != "bfloat16":
         lacking = dtype
     return lacking and f"hybrid3d's has no kernels for {lacking}"
+
+
+def fp8_cache_refusal(why_vllm_decodes: str) -> str:
+    return (
+        f"{ROLLOUT}.kv_cache_dtype=fp8 needs hybrid3d's decode step, and vLLM's would run, "
+        f"because {why_vllm_decodes}"
+    )
 
 
 def _lacking(layer: LayerSpec, on_gpu: bool) -> str | None:

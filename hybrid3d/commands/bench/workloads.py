@@ -17,12 +17,14 @@ SHAPES: dict[str, dict[str, Any]] = {
     "7b": KNOWN["Qwen/Qwen2-7B"],
     "14b": KNOWN["Qwen/Qwen2.5-14B"],
     "30b-a3b-cut": KNOWN["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4},  # The full model has 48.
+    "qwen3-1.7b": KNOWN["Qwen/Qwen3-1.7B"],
     "qwen3.5-2b": KNOWN["Qwen/Qwen3.5-2B"],
     "671b": KNOWN["deepseek-ai/DeepSeek-V3"],
     "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # It has 61M parameters.
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
 }
-DECODED_BY_US = "1.5b", "7b", "14b", "small"  # the shapes that our decode step must serve
+# Our decode step must serve these shapes.
+DECODED_BY_US = "1.5b", "qwen3-1.7b", "7b", "14b", "small"
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.
 
@@ -37,7 +39,7 @@ class Workload(NamedTuple):
     updates: int = 1
     estimator: str = "grpo"
     settings: tuple[str, ...] = ()
-    sft: bool = False  # If set, the responses are in the data, and `hybrid3d sft` trains on them.
+    command: str = "train"  # Under any other, the responses are in the data.
     floors: Mapping[int, str] = {}  # These steps generate less than the others, for comparison.
 
     def overrides(self, model: Path, folder: Path, steps: int) -> list[str]:
@@ -47,7 +49,7 @@ class Workload(NamedTuple):
             f"actor_rollout_ref.model.path={model}",
             f"data.train_files={folder / 'prompts.jsonl'}",
             f"data.train_batch_size={self.prompts}",
-            *([max_length] if self.sft else self._rl_overrides()),
+            *(self._rl_overrides() if self.command == "train" else [max_length]),
             "trainer.n_gpus_per_node=1",
             f"trainer.total_training_steps={steps}",
             f"trainer.default_local_dir={folder / 'run'}",
@@ -78,7 +80,13 @@ class Workload(NamedTuple):
                 if median := self.median_tokens:
                     lengths = (median * rng.lognormvariate(0, 1) for _ in range(self.samples))
                     row["max_response_length"] = [math.ceil(length) for length in lengths]
-                if self.sft:
+                if self.command == "dpo":
+                    for side in "chosen", "rejected":
+                        answer = "".join(
+                            rng.choices(string.ascii_letters, k=self.response_tokens - 1)
+                        )
+                        row[side] = [{"role": "assistant", "content": answer}]  # and the EOS
+                if self.command == "sft":
                     length = min(row["max_response_length"][0], self.response_tokens)
                     answer = "".join(rng.choices(string.ascii_letters, k=length - 1))  # and the EOS
                     row = {"messages": [*row["prompt"], {"role": "assistant", "content": answer}]}
@@ -100,6 +108,15 @@ WORKLOADS = {
     ),
     "long-tail-1.5b": Workload(
         "1.5b", prompts=128, samples=5, response_tokens=8192, median_tokens=512, updates=4
+    ),
+    "reasoning-1.7b": Workload(
+        "qwen3-1.7b",
+        prompts=32,
+        samples=8,
+        response_tokens=8192,
+        median_tokens=1536,
+        updates=2,
+        settings=("actor_rollout_ref.rollout.gpu_memory_utilization=0.7",),
     ),
     "agent-1.5b": Workload(  # bench/agent.py has its turns and its tool.
         "1.5b",
@@ -170,7 +187,16 @@ WORKLOADS = {
             "data.max_token_len_per_gpu=16384",
             "entropy_from_logits_with_chunking=false",
         ),
-        sft=True,
+        command="sft",
+    ),
+    "dpo-1.5b": Workload(
+        "1.5b",
+        prompts=128,
+        samples=2,
+        prompt_tokens=512,
+        response_tokens=512,
+        settings=("data.max_token_len_per_gpu=15360", "entropy_from_logits_with_chunking=false"),
+        command="dpo",
     ),
     "ppo-7b": Workload(  # This needs eight cards of 80 GB.
         "7b",
