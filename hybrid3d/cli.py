@@ -1,6 +1,8 @@
 """The `hybrid3d` command. Each subcommand imports what it needs, so that --help is quick."""
 
 import argparse
+import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -97,6 +99,13 @@ def _report(options: argparse.Namespace) -> int:
     return write_report([run.expanduser() for run in options.runs], options.out)
 
 
+def _rescore(options: argparse.Namespace) -> int:
+    from hybrid3d.commands.rescore.command import rescore
+
+    run = options.folder.expanduser()
+    return rescore(run, options.settings, options.steps, options.examples, options.out)
+
+
 def _init(options: argparse.Namespace) -> int:
     target = Path(f"{options.name}.yaml")
     try:
@@ -153,6 +162,13 @@ def _count(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) <= MOST):
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {MOST}")
     return int(text)
+
+
+def _steps(text: str) -> range:
+    if not (found := re.fullmatch(r"(\d+)|(\d*):(\d*)", text)):
+        raise argparse.ArgumentTypeError("expected a step, or FIRST:LAST, of which both count")
+    only, first, last = found.groups()
+    return range(int(only or first or 0), int(only or last or sys.maxsize) + 1)
 
 
 def _gpu_gib(text: str) -> float:
@@ -243,6 +259,20 @@ def _parser() -> argparse.ArgumentParser:
         help="default: report.html in the first run's folder",
     )
     report.set_defaults(run=_report)
+
+    rescore = with_settings(
+        "rescore", _rescore, "try a changed reward on a run's dumps", "RUN [key=value ...]"
+    )
+    rescore.add_argument("folder", type=Path, metavar="RUN", help="a run's folder")
+    rescore.add_argument(
+        "--steps", type=_steps, default=":", metavar="FIRST:LAST", help="default: all"
+    )
+    rescore.add_argument(
+        "--examples", type=_count, default=5, help="largest changes to show (default: %(default)s)"
+    )
+    rescore.add_argument(
+        "--out", type=Path, metavar="FILE.jsonl", help="a new file for each response's two scores"
+    )
 
     init = commands.add_parser("init", help="write a template to edit, as NAME.yaml")
     names = sorted(path.stem for path in TEMPLATES.glob("*.yaml"))

@@ -185,6 +185,8 @@ class TrainingLoop:
             metrics = collector.replicas.take_metrics()
         if session.config.partial_rollouts:
             metrics["training/off_policy/dropped_groups"] = collector.dropped
+        if session.config.data.skip_solved and (mix := session.parts.feed.order.mix):
+            metrics["data/solved_ratio"] = mix.solved_ratio
         metrics["timing_s/update_weights"] = metrics["switch/to_generation_ms"] / 1e3
         metrics["train/num_gen_batches"] = collector.rounds
         return metrics

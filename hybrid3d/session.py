@@ -184,6 +184,7 @@ class Session:
             raise ValueError("score needs a batch that generate has returned")
         with self.timer("reward"):
             self.parts.scorer.finish(batch.trajectories)
+            self._collector("score").solved.after_scoring(batch.trajectories)
             return batch.scores
 
     def validate(self) -> Metrics:

@@ -64,6 +64,7 @@ def _why_own_loop_ignores(key: str) -> str:
 
 SFT_KEYS = (
     "data.*_files data.train_batch_size data.val_batch_size data.*_max_samples data.shuffle "
+    "data.train_weights "
     "data.seed data.truncation data.filter_overlong_prompts data.apply_chat_template_kwargs* "
     "@model.* @strategy @nccl_timeout @actor.strategy @actor.optim.* @actor.megatron.* "
     "@actor.fsdp_config.* @actor.checkpoint.* @actor.use_dynamic_bsz @actor.ppo_max_token_* "

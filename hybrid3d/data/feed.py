@@ -3,8 +3,10 @@
 import json
 import logging
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import Config
@@ -51,13 +53,18 @@ class PromptFeed:
         self._teacher_column = None
         if len(config.distillation.teachers) > 1:
             self._teacher_column = config.distillation.teacher_key
+        self._keeps_columns = config.reward.has_own_function
         self._train: list[Prompt] = []
         self._validation: list[Prompt] = []
         self.training_size, crc32, self.validation_size = world.broadcast_from_rank0(
             lambda: self._load(trains)
         )
         if trains:
-            self.order = Order(config, self.training_size, crc32)
+            files = world.broadcast_from_rank0(self._files) if config.data.train_weights else None
+            self.order = Order(config, self.training_size, crc32, files)
+
+    def _files(self) -> np.ndarray:
+        return np.array([prompt.file for prompt in self._train], np.int32)
 
     def _load(self, trains: bool) -> tuple[int, int, int]:
         data = self._data
@@ -79,7 +86,8 @@ class PromptFeed:
     def _read(self, files: list[str], max_samples: int) -> list[Prompt]:
         common = self._data, self._chat, self._vocab_size
         if self._config.generates:
-            return load_prompts(files, max_samples, *common, self._agents, self._teacher_column)
+            options = self._agents, self._teacher_column, self._keeps_columns
+            return load_prompts(files, max_samples, *common, *options)
         return reader_for(self._config.command, *common, self._pad_id).load(files, max_samples)
 
     def _check_teachers(self, prompts: list[Prompt]) -> None:
@@ -105,9 +113,8 @@ class PromptFeed:
         for index, row in enumerate(given):
             where = f"the given prompts, row {index + 1}"
             if isinstance(row, dict):
-                row = parse_prompt(
-                    where, row, False, index, self._data, self._agents, self._teacher_column
-                )
+                options = self._agents, self._teacher_column, self._keeps_columns
+                row = parse_prompt(where, row, False, index, self._data, *options)
             elif not isinstance(row, Prompt):
                 raise InputError(f"{where}: expected an object with named columns")
             prompts.append(row)
@@ -135,12 +142,28 @@ class PromptFeed:
 
         self._world.broadcast_from_rank0(check_all)
 
+    def column_names(self) -> set[str]:
+        """Return the columns that any row has, among those that are kept."""
+        rows = self._train + self._validation
+        return self._world.broadcast_from_rank0(lambda: {name for p in rows for name in p.columns})
+
+    def drop_columns(self) -> None:
+        """Free the rows that were kept for a reward, which has turned out not to ask for them."""
+        if not self._keeps_columns:
+            return
+        self._keeps_columns = False
+        no_columns: Mapping[str, Any] = {}
+        for prompts in self._train, self._validation:
+            prompts[:] = [p if p.agent else p._replace(columns=no_columns) for p in prompts]
+
     def draw(self) -> list[Prompt]:
         """Return the next batch of training prompts, which is empty after the last epoch."""
         return self.prompts_at(self.order.draw())
 
     def prompts_at(self, places: Iterable[int]) -> list[Prompt]:
-        return self._world.broadcast_from_rank0(lambda: [self._train[place] for place in places])
+        return self._world.broadcast_from_rank0(
+            lambda: [self._train[place]._replace(place=int(place)) for place in places]
+        )
 
     def places_of(self, prompts: list[Prompt]) -> list[int]:
         """Return each prompt's index in the list of training prompts.

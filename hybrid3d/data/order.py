@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from hybrid3d.config import Config
-from hybrid3d.data.mix import Cursor, Mix, MixState
+from hybrid3d.data.mix import Cursor, Mix, MixState, describe_shares
 from hybrid3d.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -71,6 +71,11 @@ class Order:
             return trainer.total_training_steps or 0
         steps = at.step_offset + trainer.total_epochs * self._batches_in(at.rows)
         return min(steps, trainer.total_training_steps or steps)
+
+    @property
+    def shares(self) -> list[str]:
+        """A line about each weighted file."""
+        return describe_shares(self._config.data, self.mix.sizes) if self.mix else []
 
     def _batches_in(self, rows: int) -> int:
         return rows // self._size if self._drops_last else -(-rows // self._size)

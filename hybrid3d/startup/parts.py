@@ -88,6 +88,8 @@ def _load_for_training(
     unit = "prompts" if config.generates else "rows"
     sizes = f"{feed.training_size} training and {feed.validation_size} validation {unit}"
     log.info(f"{'data':<14}{sizes}; {feed.order.total_steps} steps")
+    for line in feed.order.shares:
+        log.info(f"{'':<14}{line}")
     find_weights(job, world)
     actor = job.actor.folder, job.actor.model, config.model.path
     adapters = world.broadcast_from_rank0(lambda: describe_adapters(*actor))
@@ -102,8 +104,10 @@ def _load_for_training(
         check_starting_weights(start, loaded, job, experiment.origin, world)
         changes = world.broadcast_from_rank0(lambda: find_changes(start, loaded, experiment))
 
-    if config.generates:
-        engines = _import("engines", job, world, pool).load_for_training(job, world, inputs)
+    if pool:
+        module = _import("engines", job, world, pool)
+        _match_rows_to_reward(job, feed, pool)
+        engines = module.load_for_training(job, world, inputs)
     else:
         engines = _import("models", job, world, pool).load_models(job, world)
     learners = {}
@@ -123,7 +127,9 @@ def _load_for_training(
     if not pool:
         return parts
     scorer = _scorer(job, world, pool, inputs, engines)
-    collector = Collector(config, engines.replicas, scorer, feed.training_size)
+    collector = Collector(
+        config, engines.replicas, scorer, feed.training_size, feed.order.note_solved
+    )
     if start and loaded and has_pending:
         restore_pending(start, loaded.step, job, world.rank, feed, collector, scorer)
     return parts._replace(scorer=scorer, collector=collector)
@@ -147,9 +153,9 @@ def open_for_generation(
         adapters, files = files.adapters, files.base
     responses = inputs.feed.validation_size * job.config.rollout.val_kwargs.n
     job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
-    engines = _import("engines", job, world, pool).load_for_generation(
-        job, world, inputs, files, adapters
-    )
+    module = _import("engines", job, world, pool)
+    _match_rows_to_reward(job, inputs.feed, pool)
+    engines = module.load_for_generation(job, world, inputs, files, adapters)
     scorer = _scorer(job, world, pool, inputs, engines)
     collector = Collector(job.config, engines.replicas, scorer, inputs.feed.training_size)
     loaded = read_summary(checkpoint) if checkpoint else None
@@ -169,7 +175,7 @@ def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool | None:
     model.fill("dtype", str(world.dtype(model.dtype)).removeprefix("torch."))
     if not job.config.generates:
         return None
-    return resources.enter_context(closing(RewardPool(job.config, world.local_size)))
+    return resources.enter_context(closing(RewardPool(job.config, world.local_size, world.store)))
 
 
 def _import(module: str, job: Job, world: World, pool: RewardPool | None) -> Any:
@@ -192,6 +198,14 @@ def _import(module: str, job: Job, world: World, pool: RewardPool | None) -> Any
             pool.wait_until_ready()
     log.info("loading the models and starting vLLM" if pool else "loading the models")
     return imported
+
+
+def _match_rows_to_reward(job: Job, feed: PromptFeed, pool: RewardPool) -> None:
+    """Keep the rows' columns only if a reward asks for them, and then check them. A collective."""
+    if not pool.needs_rows:
+        feed.drop_columns()
+    elif not job.config.has_own_loop:  # A program may bring rows with other columns.
+        pool.check_columns(feed.column_names())
 
 
 def _scorer(job: Job, world: World, pool: RewardPool, inputs: Inputs, engines: "Engines") -> Scorer:

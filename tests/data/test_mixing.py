@@ -13,8 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hybrid3d.batch.trajectory import Reward
+from hybrid3d.chat.files import actors_chat_format
 from hybrid3d.config import load_config
 from hybrid3d.config.contradictions import contradictions
+from hybrid3d.config.programs import SFT
+from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.order import Order, Position
 from hybrid3d.data.shares import next_turns
 from hybrid3d.errors import InputError
@@ -159,6 +162,18 @@ def test_a_group_is_solved_only_if_every_response_is_right(rewards, solved):
     watch = SolvedWatch(load_config(["data.skip_solved=true"]), noted.update)
     watch.after_scoring([*group, given_by_a_program])
     assert noted == {5: solved}
+
+
+def test_sft_draws_by_weight_too(models, tmp_path):
+    model = models("llama")
+    overrides = tiny.sft_overrides(model, tmp_path, 12)
+    rows = tiny.read_lines(tmp_path / "sft.jsonl")
+    few = tiny.write_rows(tmp_path / "few.jsonl", rows[:2])
+    overrides += [f"data.train_files=[{tmp_path / 'sft.jsonl'},{few}]", "data.train_weights=[1,3]"]
+    config = load_config(overrides, program=SFT)
+    feed = PromptFeed(config, actors_chat_format(model, config), 101, ranks.ALONE)
+    batches = list(iter(feed.draw, []))
+    assert [sum("few" in row.where for row in batch) for batch in batches[:3]] == [3, 3, 3]
 
 
 REWARD = """

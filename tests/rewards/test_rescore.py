@@ -51,6 +51,7 @@ def run(models, tmp_path_factory):
     (folder / "reward.py").write_text(REWARD)
     (folder / "agent.py").write_text(AGENT)
     long = {"max_position_embeddings": 512}
+    judge = models("llama", classifier=True, **long)
     overrides = tiny.overrides(
         models("llama", **long),
         tiny.write_rows(folder / "train.jsonl", rows),
@@ -59,7 +60,7 @@ def run(models, tmp_path_factory):
         reward__functions__usual__path=folder / "reward.py",
         reward__functions__trl=f"{{path:{folder / 'reward.py'},weight:0.5}}",
         reward__reward_kwargs__overlong_buffer_cfg="{enable:true,len:60}",
-        reward__reward_model=f"{{enable:true,model_path:{models('llama', classifier=True, **long)}}}",
+        reward__reward_model=f"{{enable:true,model_path:{judge}}}",
         data=f"{{max_prompt_length:300,max_response_length:64,val_files:{folder / 'test.jsonl'}}}",
         trainer=f"{{validation_data_dir:{folder / 'run/held-out'},test_freq:3}}",
         rollout__agent__function=f"{folder / 'agent.py'}:solve",

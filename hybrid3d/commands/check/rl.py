@@ -74,7 +74,7 @@ def check(
         warnings += leaks(prompts[: feed.training_size], prompts[feed.training_size :])
         if config.needs_rule_reward:
             pool.wait_until_ready()
-            pool.check_columns({name for each in prompts for name in each.columns})
+            pool.check_columns(feed.column_names())
             if config.reward.uses_built_in:
                 feed.check_each(check_scorable)
             rows = _some_rows(prompts)
@@ -104,6 +104,8 @@ def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], chat: Ch
         f"{feed.training_size} training and {feed.validation_size} validation prompts, for "
         f"{feed.order.total_steps} steps\n" + ", ".join(f"{name}: {n}" for name, n in sources),
     )
+    if feed.order.shares:
+        show("shares", "\n".join(feed.order.shares))
     lengths = spread([len(each.ids) for each in prompts])
     show("tokens", f"{lengths}; data.max_prompt_length is {config.data.max_prompt_length}")
     show_format(chat)

@@ -76,7 +76,7 @@ class Rescorer:
 
     def groups(self, responses: list[Dumped], rows: Rows) -> Iterator[list[Change]]:
         """Yield the responses to each prompt, with their new scores."""
-        dumped = {}
+        dumped: dict[Trajectory, Dumped] = {}
         for group, (_, members) in enumerate(groupby(responses, lambda each: each.first["uid"])):
             dumped |= {as_trajectory(each, group, rows): each for each in members}
         config = self._config
