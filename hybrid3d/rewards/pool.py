@@ -176,11 +176,12 @@ def reward_functions(config: Config) -> list[RewardFunction]:
     custom = config.reward.custom_reward_function
     if custom.path:
         return [RewardFunction(custom.path, custom.name, custom.reward_kwargs)]
+    # A recorded config may list them in another order, which must not change the sum's rounding.
     listed = [
         RewardFunction(
             each.path, each.name or label, each.reward_kwargs, label, each.weight, each.is_built_in
         )
-        for label, each in config.reward.functions.items()
+        for label, each in sorted(config.reward.functions.items())
     ]
     return listed or [RewardFunction(*BUILT_IN_REWARD, is_built_in=True)]
 

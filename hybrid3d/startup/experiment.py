@@ -88,8 +88,8 @@ def _code_checksums(config: Config) -> dict[str, int]:
 
 
 def _reward_code_checksum(config: Config) -> int:
-    if listed := config.reward.functions.values():
-        return changes.checksum_of([code_checksum(each.path) for each in listed])
+    if listed := config.reward.functions.items():
+        return changes.checksum_of({label: code_checksum(each.path) for label, each in listed})
     return code_checksum(config.reward.custom_reward_function.path)
 
 

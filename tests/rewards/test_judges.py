@@ -206,6 +206,13 @@ def test_a_trl_function_gets_each_group_whole_and_none_where_it_does_not_apply(t
     assert math.isnan(alone[1].score) and not alone[1].error
 
 
+def test_the_order_in_which_functions_are_listed_changes_no_rounding(tmp_path):
+    path = write(tmp_path, "a = b = c = lambda solution_str: 1")
+    orders = {"a": 0.1, "b": 0.2, "c": 0.3}, {"c": 0.3, "b": 0.2, "a": 0.1}
+    first, second = (score(listed(path, **each), [response(0, "")]) for each in orders)
+    assert first == second and first[0].score == pytest.approx(0.6)
+
+
 def test_one_functions_failure_is_the_responses(tmp_path):
     settings = listed(write(tmp_path, MIXED), longest=1, verdict=1)
 

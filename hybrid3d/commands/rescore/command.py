@@ -103,8 +103,12 @@ def rescore(
     comparison = Comparison(examples)
     with ExitStack() as resources:
         resources.enter_context(display.showing("rescoring"))
+        pool = resources.enter_context(closing(RewardPool(config, 1)))
+        rescorer = Rescorer(config, pool)
+        if any(needs.columns for needs in pool.needs):
+            prompts = (prompt for rows in {file.rows for file in files} for prompt in rows.prompts)
+            pool.check_columns({name for prompt in prompts for name in prompt.columns})
         scores_file = resources.enter_context(_open_new(out)) if out else None
-        rescorer = Rescorer(config, resources.enter_context(closing(RewardPool(config, 1))))
         shown = resources.enter_context(progress.phase(unit="dumps", total=len(files)))
         for kind, path, rows in shown.counting(files):
             responses = read_dump(path)
