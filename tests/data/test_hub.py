@@ -112,12 +112,15 @@ class Hub(BaseHTTPRequestHandler):
 # The library reads its endpoint when it is imported, so the rows are read in a new process.
 READ = """
 import json, sys
-from hybrid3d.data.rows import read_rows
+from hybrid3d.config.schema import Data
+from hybrid3d.data.prompts import read_prompts
 from hybrid3d.errors import InputError
+
+SHOWN = "prompt", "data_source"
 
 def read(name):
     try:
-        return [f"{row['prompt']} {row['data_source']}" for _, row in read_rows(name)]
+        return read_prompts([name], -1, Data(), lambda _, row, *__: " ".join(map(row.get, SHOWN)))
     except InputError as error:
         return str(error)
 

@@ -22,6 +22,7 @@ from hybrid3d.rewards.pool import RewardPool
 from hybrid3d.rewards.scoring import Scorer
 from tests import ranks, tiny
 from tests.chat.real import FOLDER
+from tests.commands import command
 
 TRL = FOLDER.parents[1]  # This folder has the package.
 QUESTION = [{"role": "user", "content": "What is 1/3?"}]
@@ -224,6 +225,16 @@ def test_one_functions_failure_is_the_responses(tmp_path):
     assert "the reward function verdict failed" in failed.error
     with pytest.raises(StepError, match="503"):
         score(settings, responses())
+
+
+@pytest.mark.ranks
+def test_check_tries_listed_functions_on_the_rows_columns(models, job, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row("q", None, level=1)] * 4)
+    overrides = job(models("llama"), data__train_files=rows, custom_reward_function__path="null")
+    overrides += listed(write(tmp_path, MIXED), longest=2, verdict=0.5)
+    status, output = command("check", *overrides, "--response", "an answer")
+    assert status == 0 and '{"score": 2.5, "longest": 1.0, "longest/size": 4' in output, output
+    assert "have no reward_model.ground_truth" not in output
 
 
 def test_a_function_that_takes_a_column_that_no_row_has_is_refused(tmp_path):
