@@ -8,6 +8,7 @@ import pytest
 
 from hybrid3d import masking
 from hybrid3d.batch.trajectory import Reward
+from hybrid3d.batch.turn import Tokens
 from hybrid3d.commands.report.run import Run
 from hybrid3d.commands.report.samples import pick_samples
 from hybrid3d.monitor import kept_samples
@@ -54,7 +55,8 @@ def test_a_step_shows_its_extremes_and_a_rare_source_and_counts_the_rest(written
     step[4 * 37 + 2].reward = Reward(1.0)
     step[4 * 53 + 1].reward = Reward(-1.0)
     step[4 * 71 + 3].reward = Reward(nan, error="the judge is down")
-    step[4 * 11 + 1].extend(step[0].tokens)
+    longest = step[4 * 11 + 1]
+    longest.set_tokens(Tokens.joined([longest.tokens, step[0].tokens]))
     give_source(step[4 * 91 : 4 * 92], "rare")
     run = run_that_dumps(tmp_path, 1)
     if written_as == "dump":
