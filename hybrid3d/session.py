@@ -85,9 +85,7 @@ class Session:
     def _open(
         self, job: Job, world: World, opener: Callable[[Job, World, ExitStack], Parts]
     ) -> None:
-        self.job = job
         self.world = world
-        self.config = job.config
         self.timer = Timer(world)
         self.observer: Observer | None = None
         # `forward_backward` opens this outside `updating`, and `optim_step` closes it.
@@ -95,6 +93,8 @@ class Session:
         with ExitStack() as resources, world.watchdog.watching_activity("start"):
             self.parts = opener(job, world, resources)
             self._resources = resources.pop_all()
+        self.job = self.parts.job
+        self.config = self.job.config
         self.tokenizer = self.parts.chat.tokenizer
         self.decode = decoder(self.tokenizer)
 

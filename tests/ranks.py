@@ -18,6 +18,8 @@ from pathlib import Path
 import torch
 
 from hybrid3d.config import load_config
+from hybrid3d.config.copies import with_resolved
+from hybrid3d.config.keys import full
 from hybrid3d.parallel_state.devices import choose_device
 from hybrid3d.parallel_state.environment import RENDEZVOUS, Place, prepare_environment
 from hybrid3d.parallel_state.store import connect
@@ -239,9 +241,9 @@ def engine_for(world, overrides, name="actor"):
 
     job = resolve(load_config(overrides), world.size)
     role, dtype = job.roles[name], world.dtype(job.config.model.dtype)
-    job.config.model.dtype = str(dtype).removeprefix("torch.")
+    config = with_resolved(job.config, {full("@model.dtype"): str(dtype).removeprefix("torch.")})
     kind = TrainableEngine if role.training else MegatronEngine
-    return kind(role, dtype, world, job.fallbacks), job.config
+    return kind(role, dtype, world, job.fallbacks), config
 
 
 def weight_pieces(engine):

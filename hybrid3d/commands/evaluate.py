@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from hybrid3d import display
 from hybrid3d.config import Config, load_config
+from hybrid3d.config.copies import with_given
 from hybrid3d.config.programs import evaluation
 from hybrid3d.errors import InputError, RunError, StepError
 from hybrid3d.job.job import Job, resolve
@@ -54,11 +55,12 @@ def load(arguments: Sequence[str], checkpoint: Path | None, notices: list[str]) 
             path.is_relative_to(run.resolve()) and (run / "config.yaml").exists() for run in runs
         ):
             notices.append("no effect (it is in the run's folder): trainer.validation_data_dir")
-            trainer.validation_data_dir = None
+            dumps = None
     # Only a fault is ever recorded there, for the restart that follows it.
     name = f"hybrid3d-eval-{os.environ.get(JOB) or uuid.uuid4().hex}"
-    trainer.default_local_dir = str(Path(tempfile.gettempdir(), name))
-    return config
+    folder = str(Path(tempfile.gettempdir(), name))
+    folders = {"trainer.default_local_dir": folder, "trainer.validation_data_dir": dumps}
+    return with_given(config, folders)
 
 
 def plan(config: Config, place: Place, notices: list[str], read: Reader = read_model) -> Job:

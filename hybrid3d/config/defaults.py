@@ -1,11 +1,12 @@
 """Defaults that depend on other keys or on the planner, and how they are filled in."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from math import ceil
 from operator import attrgetter
 from typing import Any
 
-from hybrid3d.config.keys import KEYS, full, matches
+from hybrid3d.config.copies import Rule, with_derived, with_resolved
+from hybrid3d.config.keys import full, matches
 from hybrid3d.config.schema import Config
 
 # Keys that the planner chooses, on GPUs, when they are left out or given as `auto`.
@@ -13,8 +14,6 @@ AUTO_PATTERNS = (
     "*.megatron.tensor_* *.megatron.pipeline_* *.megatron.expert_* @rollout.*_parallel_size "
     "*.megatron.context_* *.megatron.*_offload *_max_token_len_per_gpu"
 )
-
-Rule = Callable[[Config], Any]
 
 # The default of each key: the name of another key, or a description and a function of the config.
 # They are filled in this order.
@@ -160,22 +159,27 @@ def is_left_out(config: Config, key: str) -> bool:
     return name not in attrgetter(section)(config).model_fields_set
 
 
-def fill_in(config: Config, chosen: dict[str, Any]) -> None:
-    """Give each key that was left out the value in `chosen`, or else its default."""
-    for key, section_of, name, default in _FILLED_KEYS:
-        if name not in (section := section_of(config)).model_fields_set:
-            section.fill(name, chosen[key] if key in chosen else default(config))
+def filled_in(config: Config) -> Config:
+    """Return a config as it was validated, with the derived defaults of the keys left out."""
+    return with_derived(config, _rules_of_left_out(config).items())
 
 
-def _how_to_fill(key: str) -> tuple[str, Rule, str, Rule]:
-    """Return the key, a getter of its section, its name there, and a function for its default."""
-    section, _, name = key.rpartition(".")
-    if (rule := DERIVED_DEFAULTS.get(key)) is None:
-        return key, attrgetter(section), name, lambda _: KEYS[key].default
-    default = attrgetter(full(rule)) if isinstance(rule, str) else rule[1]
-    return key, attrgetter(section), name, default
+class Choices:
+    """Makes the configs that a loaded one becomes under the planner's choices."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._rules = _rules_of_left_out(config)
+
+    def config_with(self, chosen: Mapping[str, Any]) -> Config:
+        """Return the config with these values of keys left out, and the defaults that follow."""
+        rules = ((key, rule) for key, rule in self._rules.items() if key not in chosen)
+        return with_derived(with_resolved(self._config, chosen), rules)
 
 
-# These are worked out once, as the planner's search fills a config in for each candidate.
-_PLAIN_AUTO_KEYS = [key for key in KEYS if is_auto(key) and key not in DERIVED_DEFAULTS]
-_FILLED_KEYS = [_how_to_fill(key) for key in [*_PLAIN_AUTO_KEYS, *DERIVED_DEFAULTS]]
+def _rules_of_left_out(config: Config) -> dict[str, Rule]:
+    rules = {}
+    for key, default in DERIVED_DEFAULTS.items():
+        if is_left_out(config, key):
+            rules[key] = attrgetter(full(default)) if isinstance(default, str) else default[1]
+    return rules

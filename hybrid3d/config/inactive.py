@@ -5,7 +5,8 @@ from operator import attrgetter
 from typing import Any
 
 from hybrid3d.config.algorithms import FIXED_AGGREGATION, GROUP_ESTIMATORS, GRPO
-from hybrid3d.config.defaults import Rule, is_left_out, micro_batch_sizes, recomputes
+from hybrid3d.config.copies import Rule
+from hybrid3d.config.defaults import is_left_out, micro_batch_sizes, recomputes
 from hybrid3d.config.keys import KEYS, ROLE_KEYS, full, matches
 from hybrid3d.config.programs import LOOP_KEYS, Program
 from hybrid3d.config.schema import Config

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from hybrid3d.config.algorithms import unknown_algorithms
 from hybrid3d.config.contradictions import contradictions
-from hybrid3d.config.defaults import fill_in
+from hybrid3d.config.copies import with_resolved
+from hybrid3d.config.defaults import filled_in
 from hybrid3d.config.inactive import VALIDATION_WARNINGS, WARNINGS, why_inactive
 from hybrid3d.config.keys import KEYS, OPEN_SECTIONS, SECTIONS, matches, parents
 from hybrid3d.config.limits import shorten
@@ -72,10 +73,9 @@ def _load(settings: Merged, notices: list[str] | None, program: Program) -> Conf
         refusals += (unknown_algorithms if bad_values else contradictions)(config)
     refusals.check(spelt)
 
-    config.spelt.update(spelt)
-    for key, value in references.items():
-        if key in known and (program.keeps_unused or not program.why_unused(key)):
-            config.references[key] = value
+    kept = {key for key in known if program.keeps_unused or not program.why_unused(key)}
+    references = {key: value for key, value in references.items() if key in kept}
+    config = with_resolved(config, {"spelt": spelt, "references": references})
     if notices is not None:
         notices += _no_effect_notices(reasons | of_parts, spelt) + overruled
         warnings = VALIDATION_WARNINGS + WARNINGS * (program is TRAINING)
@@ -131,15 +131,14 @@ def _check_parts(config: Config, refusals: Refusals) -> dict[str, str]:
 
 def _build_for(program: Program, settings: dict[str, Any], refusals: Refusals) -> Config:
     """Build the config from the user's settings, with a program's own defaults and settings."""
-    config = _build(settings := {**program.defaults, **settings}, refusals)
+    settings = {**program.defaults, **settings}
+    config = _build(program, settings, refusals)
     if not refusals and (fixed := program.settings(config)):
-        config = _build({**settings, **fixed}, refusals)
-    config.fill("command", program.command)
-    config.fill("has_own_loop", program.has_own_loop)
+        config = _build(program, {**settings, **fixed}, refusals)
     return config
 
 
-def _build(settings: dict[str, Any], refusals: Refusals) -> Config:
+def _build(program: Program, settings: dict[str, Any], refusals: Refusals) -> Config:
     """Validate the schema's keys, and fill in the defaults that depend on them.
 
     Keys with bad values are added to `refusals`, and get their defaults, so that checks can go on.
@@ -168,6 +167,6 @@ def _build(settings: dict[str, Any], refusals: Refusals) -> Config:
             for key, value in settings.items()
             if key not in around and bad.keys().isdisjoint([key, *parents(key)])
         }
-        return _build(rest if len(rest) < len(settings) else {}, refusals)
-    fill_in(config, {})
-    return config
+        return _build(program, rest if len(rest) < len(settings) else {}, refusals)
+    purpose = {"command": program.command, "has_own_loop": program.has_own_loop}
+    return filled_in(with_resolved(config, purpose))

@@ -1,6 +1,7 @@
 """Declares every config key, under verl's name, with its type, default and meaning.
 
-A default of None that stands for another key's value is filled in by `defaults.fill_in`.
+A default of None that stands for another key's value is filled in by `defaults.filled_in`.
+A config is frozen, and `copies` makes one with other values.
 """
 
 import math
@@ -91,7 +92,11 @@ OverrideConfig = Annotated[dict[str, Any], AfterValidator(_without_model_config)
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
     )
 
     @field_validator("*", mode="before")
@@ -110,10 +115,6 @@ class Section(BaseModel):
             if is_name and len(text) > MAX_TEXT_LENGTH:
                 raise ValueError(f"a name or path may have at most {MAX_TEXT_LENGTH} characters")
         return value
-
-    def fill(self, name: str, value: Any) -> None:
-        """Give a key that was left out its derived value. It still counts as left out."""
-        self.__dict__[name] = value
 
 
 class Data(Section):

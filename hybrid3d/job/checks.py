@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLLOUT, path_key
+from hybrid3d.config.schema import Trainer
 from hybrid3d.job.decoding import (
     fp8_cache_refusal,
     why_config_keeps_vllms_step,
@@ -41,11 +42,11 @@ def fp8_cache_without_our_step(config: Config, roles: dict[str, Role]) -> Iterat
         yield fp8_cache_refusal(reason)
 
 
-def models_in_the_output_folder(config: Config, roles: dict[str, Role]) -> Iterator[str]:
+def models_in_the_output_folder(trainer: Trainer, roles: dict[str, Role]) -> Iterator[str]:
     """Yield a message for each model that lies in a checkpoint which the run may move or prune."""
-    if config.trainer.val_only:
+    if trainer.val_only:
         return
-    output = root(config.trainer).resolve()
+    output = root(trainer).resolve()
     for name, role in roles.items():
         folders = {path_key(name): role.folder, "lora_adapter_path": role.adapter_init.folder}
         for key, folder in folders.items():

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from hybrid3d.config import Config
 from hybrid3d.config.contradictions import contradictions
+from hybrid3d.config.copies import with_resolved
 from hybrid3d.config.defaults import is_left_out
-from hybrid3d.config.keys import ROLE_KEYS
+from hybrid3d.config.keys import ROLE_KEYS, ROLLOUT
 from hybrid3d.config.messages import Refusals
+from hybrid3d.config.schema import Rollout
 from hybrid3d.job import checks
 from hybrid3d.job.layouts import CP, GENERATION_EP, why_not_generating
 from hybrid3d.job.notices import model_notices
@@ -21,9 +23,9 @@ MAX_SEQUENCES = 1024  # the most that a replica runs at once by default, as more
 
 @dataclass(frozen=True)
 class Job:
-    """Holds a checked config with the models and parallel layouts that it resolves to."""
+    """Holds what a config has been resolved to: the settings, models and layouts that run."""
 
-    config: Config
+    config: Config  # the user's, with the planner's choices and any fallbacks
     roles: dict[str, Role]  # by name: actor, and any of ref, critic, reward_model and teacher:NAME
     generation: GenerationLayout
     max_sequences: int  # at once, in one generation replica
@@ -62,38 +64,32 @@ class Job:
 
 
 def resolve(
-    config: Config, ranks: int, read: Reader = read_model, fallbacks: Fallbacks | None = None
+    asked: Config, ranks: int, read: Reader = read_model, fallbacks: Fallbacks | None = None
 ) -> Job:
-    """Work out and check the job that a config describes on this many ranks.
+    """Work out and check the job that a config asks for on this many ranks.
 
-    The job gets its own copy of the config. Of each model, only config.json is read.
+    Of each model, only config.json is read.
     """
-    return resolve_in_place(
-        config.model_copy(deep=True), ranks, read, fallbacks or Fallbacks(config)
-    )
-
-
-def resolve_in_place(config: Config, ranks: int, read: Reader, fallbacks: Fallbacks) -> Job:
-    """Do as `resolve` does, but use and possibly modify `config` instead of copying it.
-
-    This saves the planner's search a copy for each candidate.
-    """
-    fallbacks.apply(config)
-    config.rollout.fill("max_num_batched_tokens", config.rollout.prefill_tokens)
-    tp, ep = config.rollout.tensor_model_parallel_size, config.rollout.expert_parallel_size
-    ep = max(ep, tp) if ep > 1 else 1  # As in verl, any size above 1 gives ranks whole experts.
+    fallbacks = fallbacks or Fallbacks(asked)
+    resolved = fallbacks.settings(asked.actor.megatron)
+    resolved[f"{ROLLOUT}.max_num_batched_tokens"] = asked.rollout.prefill_tokens
+    config = with_resolved(asked, resolved)
+    tp = config.rollout.tensor_model_parallel_size
+    ep = config.rollout.expert_parallel_size
+    if ep > 1:  # As in verl, any size above 1 gives ranks whole experts.
+        ep = max(ep, tp)
     refusals = Refusals(contradictions(config))
     with refusals.noting():
         roles = resolve_roles(config, ranks, read)
         refusals += checks.lengths_past_the_context(config, roles)
         refusals += checks.fp8_cache_without_our_step(config, roles)
-        refusals += checks.models_in_the_output_folder(config, roles)
+        refusals += checks.models_in_the_output_folder(config.trainer, roles)
         dp = config.rollout.data_parallel_size
         if config.generates and (problem := why_not_generating(roles["actor"], tp, ep, dp)):
             refusals.append(problem)
     refusals.check(config.spelt)
     generation = GenerationLayout(tp, roles["actor"].layout, ep > 1, max(1, ep // tp))
-    max_sequences = sequences_at_once(config, generation, _responses_per_round(config))
+    max_sequences = sequences_at_once(config.rollout, generation, _responses_per_round(config))
     return Job(config, roles, generation, max_sequences, fallbacks)
 
 
@@ -103,8 +99,8 @@ def _responses_per_round(config: Config) -> int:
     return per_prompt * schedule_of(config).in_flight
 
 
-def sequences_at_once(config: Config, generation: GenerationLayout, responses: int) -> int:
+def sequences_at_once(rollout: Rollout, generation: GenerationLayout, responses: int) -> int:
     """Return how many sequences one replica runs at once, when the job generates `responses`."""
-    rollout, per_replica = config.rollout, -(-responses // generation.replicas)
+    per_replica = -(-responses // generation.replicas)
     default = min(max(per_replica, 32), MAX_SEQUENCES)  # a small batch must not slow validation
     return rollout.max_num_seqs or min(default, rollout.max_num_batched_tokens)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from math import prod
 
 from hybrid3d.config import Config
-from hybrid3d.config.defaults import fill_in, is_left_out
+from hybrid3d.config.defaults import Choices, is_left_out
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job, resolve
 from hybrid3d.job.layouts import GENERATION_TP
@@ -18,7 +18,7 @@ SEQUENCES = 16  # of the full length, for which the KV cache should have room at
 
 def plan_for_generation(config: Config, cluster: Cluster, notices: list[str], read: Reader) -> Job:
     """Return the job with the smallest TP that leaves room for a KV cache, or else the largest."""
-    check_generation_precision(config, cluster.card)
+    check_generation_precision(config.rollout, cluster.card)
     notices.extend(cluster.card.notices)
     job = resolve(config, cluster.ranks, read)
     model, rollout = job.actor.model, config.rollout
@@ -30,7 +30,7 @@ def plan_for_generation(config: Config, cluster: Cluster, notices: list[str], re
         cache = cache_bytes_for(model, size, cache_item, SEQUENCES, rollout.max_model_len)
         if weights / size + cache <= rollout.gpu_memory_utilization * cluster.card.memory:
             break
-        fill_in(candidate := config.model_copy(deep=True), {GENERATION_TP: tp})
+        candidate = Choices(config).config_with({GENERATION_TP: tp})
         with suppress(InputError):  # the ranks or the model cannot be split this way
             job = resolve(candidate, cluster.ranks, read)
     if is_left_out(config, GENERATION_TP) and job.generation.tp > 1:

@@ -2,6 +2,7 @@
 
 from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLLOUT
+from hybrid3d.config.schema import Rollout
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.cluster import Card
 
@@ -11,14 +12,14 @@ def check_training_precision(config: Config, card: Card) -> None:
     if config.model.fp8:
         _require_fp8("actor_rollout_ref.model.fp8=true", card)
     if config.generates:
-        check_generation_precision(config, card)
+        check_generation_precision(config.rollout, card)
 
 
-def check_generation_precision(config: Config, card: Card) -> None:
+def check_generation_precision(rollout: Rollout, card: Card) -> None:
     """Raise an InputError if vLLM is to keep its KV cache in FP8 on a card that lacks it."""
-    if config.rollout.fp8_cache:
+    if rollout.fp8_cache:
         _require_fp8(f"{ROLLOUT}.kv_cache_dtype=fp8", card)
-    dtype = str(config.rollout.engine_kwargs.vllm.get("kv_cache_dtype"))
+    dtype = str(rollout.engine_kwargs.vllm.get("kv_cache_dtype"))
     if dtype.startswith("fp8"):
         _require_fp8(f"{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype={dtype}", card)
 

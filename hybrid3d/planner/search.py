@@ -9,10 +9,10 @@ from math import gcd, inf
 from typing import Any
 
 from hybrid3d.config import Config
-from hybrid3d.config.defaults import fill_in, is_left_out
+from hybrid3d.config.defaults import Choices, is_left_out
 from hybrid3d.config.keys import ACTOR, REF, ROLE_KEYS, TEACHER
 from hybrid3d.errors import InputError
-from hybrid3d.job.job import Job, resolve, resolve_in_place
+from hybrid3d.job.job import Job, resolve
 from hybrid3d.job.layouts import (
     CP,
     EP,
@@ -62,28 +62,24 @@ def _preference(found: Estimate) -> tuple[bool, bool, float]:
 
 
 class Search:
-    """Tries values for the keys that a config leaves out, without changing that config."""
+    """Tries values for the keys that a config leaves out."""
 
     def __init__(self, config: Config, cluster: Cluster, load: Load, read: Reader = read_model):
-        self.cluster, self.load = cluster, load
+        self.cluster = cluster
+        self.load = load
+        self._config = config
+        self._choices = Choices(config)
         read_once = cache(lambda name: read_role(config, name, read))
         self._read: Reader = lambda name, *_: read_once(name)  # No candidate changes a model.
         self._fallbacks = Fallbacks(config)
-        # Every candidate is filled into this one copy, since copying costs more than estimating.
-        self._scratch = config.model_copy(deep=True)
 
     def job_with(self, settings: Settings) -> Job:
-        """Return the job that these settings give, with a config of its own."""
-        fill_in(self._scratch, settings)
-        return resolve(self._scratch, self.cluster.ranks, self._read, self._fallbacks)
-
-    def _candidate(self, settings: Settings) -> Job:
-        """Return the job that these settings give. It is valid only until the next call."""
-        fill_in(self._scratch, settings)
-        return resolve_in_place(self._scratch, self.cluster.ranks, self._read, self._fallbacks)
+        """Return the job that these settings give."""
+        config = self._choices.config_with(settings)
+        return resolve(config, self.cluster.ranks, self._read, self._fallbacks)
 
     def _estimate(self, settings: Settings) -> Estimate:
-        return estimate(self._candidate(settings), self.cluster, self.load, MARGIN)
+        return estimate(self.job_with(settings), self.cluster, self.load, MARGIN)
 
     def choose(self) -> tuple[Job, Settings]:
         """Return the job to run, and the settings that were chosen for it.
@@ -110,17 +106,17 @@ class Search:
         whole_cp, reduced_cp = list[tuple[Settings, Estimate]](), list[tuple[Settings, Estimate]]()
         for layout in self._layouts():
             with suppress(InputError):
-                reduced = any(role.cp_is_reduced for role in self._candidate(layout).roles.values())
+                reduced = any(role.cp_is_reduced for role in self.job_with(layout).roles.values())
                 (reduced_cp if reduced else whole_cp).append(self._best_for(layout))
         return sorted(whole_cp or reduced_cp, key=lambda each: _preference(each[1]))
 
     def _left_out(self, settings: Settings) -> Settings:
         """Keep only the settings whose keys the user has not set."""
-        return {key: value for key, value in settings.items() if is_left_out(self._scratch, key)}
+        return {key: value for key, value in settings.items() if is_left_out(self._config, key)}
 
     def _layouts(self) -> Iterator[Settings]:
         """Yield each distinct choice of the parallel sizes that the user has left out."""
-        ranks, config = self.cluster.ranks, self._scratch
+        ranks, config = self.cluster.ranks, self._config
         model = read_role(config, "actor", self._read)[1]
         num_experts = model.moe.num_experts if model.moe else 1
         num_heads = gcd(*(layer.mixer.num_attention_heads for layer in model.layer_counts))
@@ -161,7 +157,7 @@ class Search:
         self, divisors: list[int], num_heads: int, num_experts: int, training_ep: int
     ) -> Iterator[Settings]:
         """Yield each generation TP with experts of its own, and sharing them as training does."""
-        config = self._scratch
+        config = self._config
         if not config.generates:
             yield {}
             return

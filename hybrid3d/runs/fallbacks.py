@@ -12,12 +12,12 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from operator import attrgetter
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from hybrid3d.config import Config
-from hybrid3d.config.keys import ROLE_KEYS
+from hybrid3d.config.keys import ROLE_KEYS, ROLLOUT
+from hybrid3d.config.schema import Parallel
 from hybrid3d.errors import RunError
 from hybrid3d.runs.folder import is_restart, root, unused
 
@@ -50,8 +50,10 @@ def _settings_checksum(config: Config) -> str:
 
 class Fallbacks:
     def __init__(self, config: Config) -> None:
-        self._folder, self._since = root(config.trainer) / "fallbacks", time.time()
-        self._settings, self._abort_file = _settings_checksum(config), list[IO[str]]()
+        self._folder = root(config.trainer) / "fallbacks"
+        self._since = time.time()
+        self._settings = _settings_checksum(config)
+        self._abort_file: list[IO[str]] = []
         restart = is_restart(config.trainer)
         remembered = config.trainer.resume_mode == "auto" or restart
         self.counts = dict.fromkeys(KINDS, 0)
@@ -61,9 +63,7 @@ class Fallbacks:
         with suppress(OSError):
             if (self._folder / "settings").read_text() not in ("", self._settings):
                 self.counts |= dict.fromkeys(LASTING, 0)
-        if (
-            self._too_many_failed_collectives() and not restart
-        ):  # The user has started a new job since.
+        if self._too_many_failed_collectives() and not restart:  # This is a new job of the user's.
             self.counts["failed_collective"] = 0
         self._expired = dict.fromkeys(KINDS, 0)  # Metrics still count these expired faults.
         self._claimed = False
@@ -102,14 +102,16 @@ class Fallbacks:
     def budget_scale(self) -> float:
         return BUDGET_CUT ** self.counts["out_of_memory"]
 
-    def apply(self, config: Config) -> None:
-        """Apply the fallbacks to those settings in `config` that are read only at startup."""
-        for key in ROLE_KEYS.values() if self.counts["out_of_memory"] else ():
-            attrgetter(key)(config).fsdp_config.fill("forward_prefetch", False)
+    def settings(self, actor: Parallel) -> dict[str, Any]:
+        """Return, by key, the values that the fallbacks give to settings read only at startup."""
+        values: dict[str, Any] = {}
+        if self.counts["out_of_memory"]:
+            for key in ROLE_KEYS.values():
+                values[f"{key}.fsdp_config.forward_prefetch"] = False
         if self.counts["logprob_mismatch"]:
-            tp = config.actor.megatron.tensor_model_parallel_size
-            config.rollout.fill("tensor_model_parallel_size", tp)
-            config.rollout.fill("expert_parallel_size", 1)
+            values[f"{ROLLOUT}.tensor_model_parallel_size"] = actor.tensor_model_parallel_size
+            values[f"{ROLLOUT}.expert_parallel_size"] = 1
+        return values
 
     def notices(self) -> list[str]:
         return [

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hybrid3d.checkpoint.format import KINDS, damage_in, find_damage, read_summary
 from hybrid3d.checkpoint.rollouts import FOLDER
+from hybrid3d.config.copies import with_given
 from hybrid3d.config.keys import PATH_KEYS
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
@@ -24,13 +25,14 @@ START_AFRESH = (
 )
 
 
-def claim_output(job: Job, world: World) -> Path | None:
-    """Lock the output folder, and return the verified checkpoint to resume from, or None.
+def claim_output(job: Job, world: World) -> tuple[Job, Path | None]:
+    """Lock the output folder. Return the job that writes there, and any checkpoint to resume from.
 
     If `trainer.val_only` is set and the folder holds a training run, the output goes to a new
     `validation.N` subfolder instead, without the lock. Every rank must call this.
     """
-    trainer, on_rank0 = job.config.trainer, world.broadcast_from_rank0
+    trainer = job.config.trainer
+    on_rank0 = world.broadcast_from_rank0
     on_rank0(lambda: folder.check_writable(trainer))
     root = folder.root(trainer)
     apart = trainer.val_only and on_rank0(lambda: folder.holds_a_run(root))
@@ -41,9 +43,11 @@ def claim_output(job: Job, world: World) -> Path | None:
         with reading(start):
             _check_checkpoint(start, job, world)
     if apart:
-        trainer.default_local_dir = str(on_rank0(lambda: folder.new_validation_folder(root)))
-        job.fallbacks.claim(folder.root(trainer))
-    return start
+        subfolder = on_rank0(lambda: folder.new_validation_folder(root))
+        config = with_given(job.config, {"trainer.default_local_dir": str(subfolder)})
+        job = replace(job, config=config)
+        job.fallbacks.claim(folder.root(config.trainer))
+    return job, start
 
 
 def clear_output(

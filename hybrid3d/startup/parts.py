@@ -11,6 +11,7 @@ from hybrid3d import progress
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.checkpoint.format import KINDS, Adapters, Summary, checkpoint_files, read_summary
 from hybrid3d.checkpoint.weights import MergedFiles, describe_adapters
+from hybrid3d.config.copies import with_resolved
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.errors import InputError
 from hybrid3d.garbage import collecting_rarely
@@ -49,6 +50,7 @@ log = logging.getLogger(__name__)
 class Parts(NamedTuple):
     """The components of a `Session`, and the summary of the checkpoint that it loaded, if any."""
 
+    job: Job  # with the precision and the output folder that opening has settled
     chat: ChatFormat
     feed: PromptFeed
     engines: "Engines"
@@ -66,10 +68,11 @@ def open_for_training(job: Job, world: World, resources: ExitStack) -> Parts:
 
     Return the session's components. Every rank must call this.
     """
+    job = _with_dtype(job, world)
     pool = _begin(job, world, resources)
     for line in summarize(job, world.device_name, str(job.config.model.dtype)):
         log.info(line)
-    start = claim_output(job, world)
+    job, start = claim_output(job, world)
     with reading(start) if start else nullcontext():
         return _load_for_training(job, world, resources, pool, start)
 
@@ -118,7 +121,7 @@ def _load_for_training(
         log.info(f"resumed from {start}")
     step = loaded.step if loaded else 0
     clear_output(job, world, start, step, changes, finished=step >= feed.order.total_steps)
-    parts = Parts(inputs.chat, feed, engines, learners, loaded, adapters)
+    parts = Parts(job, inputs.chat, feed, engines, learners, loaded, adapters)
     parts = parts._replace(experiment=experiment, changes=changes)
     if not pool:
         return parts
@@ -135,6 +138,7 @@ def open_for_generation(
     """Load the actor for vLLM alone, from `checkpoint` if there is one. A collective."""
     if not world.agrees_on(checkpoint):
         raise InputError("--checkpoint: the run has saved meanwhile; name one global_step_N of it")
+    job = _with_dtype(job, world)
     pool = _begin(job, world, resources)
     assert pool
     inputs = read_inputs(job, world, resources, trains=False)
@@ -146,18 +150,25 @@ def open_for_generation(
         job = replace(job, roles=job.roles | {"actor": actor})
         adapters, files = files.adapters, files.base
     responses = inputs.feed.validation_size * job.config.rollout.val_kwargs.n
-    job = replace(job, max_sequences=sequences_at_once(job.config, job.generation, responses))
+    max_sequences = sequences_at_once(job.config.rollout, job.generation, responses)
+    job = replace(job, max_sequences=max_sequences)
     engines = _import("engines", job, world, pool).load_for_generation(
         job, world, inputs, files, adapters
     )
     scorer = _scorer(job, world, pool, inputs, engines)
     collector = Collector(job.config, engines.replicas, scorer, inputs.feed.training_size)
     loaded = read_summary(checkpoint) if checkpoint else None
-    return Parts(inputs.chat, inputs.feed, engines, {}, loaded, None, scorer, collector)
+    return Parts(job, inputs.chat, inputs.feed, engines, {}, loaded, None, scorer, collector)
+
+
+def _with_dtype(job: Job, world: World) -> Job:
+    """Return the job with a precision, whose default depends on the device."""
+    dtype = str(world.dtype(job.config.model.dtype)).removeprefix("torch.")
+    return replace(job, config=with_resolved(job.config, {"actor_rollout_ref.model.dtype": dtype}))
 
 
 def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool | None:
-    """Fill in the default dtype, and start and return any pool of reward workers.
+    """Start and return any pool of reward workers.
 
     The workers import the reward function in the background. Models that are checkpoints of
     another run are protected from its pruning until the session ends.
@@ -165,8 +176,6 @@ def _begin(job: Job, world: World, resources: ExitStack) -> RewardPool | None:
     for role in job.roles.values():
         if checkpoint := checkpoint_of(role.folder):
             resources.enter_context(reading(checkpoint))
-    model = job.config.model
-    model.fill("dtype", str(world.dtype(model.dtype)).removeprefix("torch."))
     if not job.config.generates:
         return None
     return resources.enter_context(closing(RewardPool(job.config, world.local_size)))
