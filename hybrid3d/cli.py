@@ -39,7 +39,7 @@ def _train(options: argparse.Namespace) -> int:
     config = load_config(options.settings, program=PROGRAMS[command])
     wanted = "console" in config.trainer.logger
     with display.showing("planning the job", wanted, to_stderr=False):
-        ranks = local_ranks(config)
+        ranks = local_ranks(config.trainer)
         plan_job(config, Place(0, ranks, 0, ranks), [])  # refuse a bad config before a rank starts
     module, *arguments = RANK_PROGRAMS[command]
     return launch(module, [*arguments, *options.settings], ranks)
@@ -65,7 +65,7 @@ def _evaluate(options: argparse.Namespace, folder: Path | None) -> int:
         evaluate.main(options.settings, checkpoint, options.json)
     config = evaluate.load(options.settings, checkpoint, [])
     with display.showing("planning the job"):
-        ranks = local_ranks(config)
+        ranks = local_ranks(config.trainer)
         evaluate.plan(config, Place(0, ranks, 0, ranks), [])  # refuse bad input early
     flags = [f"--checkpoint={checkpoint}"] * bool(checkpoint) + ["--json"] * options.json
     return launch("hybrid3d", ["eval", *flags, *options.settings], ranks)
@@ -117,7 +117,8 @@ def _doctor(options: argparse.Namespace) -> int:
 
     if under_launcher():
         examine()
-    return launch("hybrid3d.commands.doctor", [], local_ranks(load_config(options.settings)))
+    config = load_config(options.settings)
+    return launch("hybrid3d.commands.doctor", [], local_ranks(config.trainer))
 
 
 @display.showing("exporting")

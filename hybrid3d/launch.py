@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from hybrid3d import screen
-from hybrid3d.config import Config
+from hybrid3d.config.schema import Trainer
 from hybrid3d.errors import InputError, Restart
 from hybrid3d.parallel_state.devices import hide_gpus_if_asked
 from hybrid3d.parallel_state.environment import RENDEZVOUS, STARTED
@@ -51,15 +51,15 @@ RANK_PROGRAMS = {
 }
 
 
-def local_ranks(config: Config) -> int:
-    hide_gpus_if_asked(config.trainer.device)
-    if (nodes := config.trainer.nnodes or 1) > 1:
+def local_ranks(trainer: Trainer) -> int:
+    hide_gpus_if_asked(trainer.device)
+    if (nodes := trainer.nnodes or 1) > 1:
         raise InputError(
             f"trainer.nnodes={nodes}: start a job on several nodes with scripts/slurm/, "
             "or with torchrun or srun as `-m hybrid3d.main_ppo`"
         )
-    if config.trainer.n_gpus_per_node:
-        return config.trainer.n_gpus_per_node
+    if trainer.n_gpus_per_node:
+        return trainer.n_gpus_per_node
     return max(1, len(visible_gpus().gpus))
 
 

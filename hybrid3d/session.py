@@ -261,7 +261,7 @@ class Session:
 
     def check_log_probs(self, batch: GeneratedBatch, log_probs: Tensor) -> None:
         """Raise if the actor's log-probs, from before this step's updates, are far from vLLM's."""
-        check_log_probs(batch, log_probs, self.step, self.config)
+        check_log_probs(batch, log_probs, self.step, self.config.model, self.config.rollout)
 
     # Updates
 

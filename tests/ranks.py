@@ -190,6 +190,11 @@ def manager(session):
     return engines(session).manager
 
 
+def set_loss_agg_mode(session, mode):
+    learner = session.parts.learners["actor"]
+    learner.settings = learner.settings.model_copy(update={"loss_agg_mode": mode})
+
+
 def repeat_the_seeds(session):
     """Let the next generation draw the seeds that this step's first one drew."""
     session.parts.collector._draws = 0

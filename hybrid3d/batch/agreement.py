@@ -7,7 +7,7 @@ from torch import Tensor
 from hybrid3d.batch.batch import Summary
 from hybrid3d.batch.generated import GeneratedBatch
 from hybrid3d.batch.turn import NO_TOKENS
-from hybrid3d.config import Config
+from hybrid3d.config.schema import Model, Rollout
 from hybrid3d.errors import Disagreement
 
 TOLERANCES = {"float32": 0.01, "bfloat16": 0.25, "fp8": 1.0}
@@ -38,13 +38,15 @@ def log_prob_gaps(
     return found["gap"]._replace(mean=found["gap"].sum / max(count, least_count))
 
 
-def check_log_probs(batch: GeneratedBatch, log_probs: Tensor, version: int, config: Config) -> None:
+def check_log_probs(
+    batch: GeneratedBatch, log_probs: Tensor, version: int, model: Model, rollout: Rollout
+) -> None:
     """Raise if the trainer's log-probs are too far from vLLM's on average. A collective."""
     gaps = log_prob_gaps(batch, log_probs, version, LEAST_TOKENS)
     gap = gaps.mean if gaps else 0.0
-    uses_fp8 = config.model.fp8 or config.rollout.fp8_cache
-    precision = "fp8" if uses_fp8 else str(config.model.dtype)
-    tolerance = config.rollout.logprob_tolerance or TOLERANCES[precision]
+    uses_fp8 = model.fp8 or rollout.fp8_cache
+    precision = "fp8" if uses_fp8 else str(model.dtype)
+    tolerance = rollout.logprob_tolerance or TOLERANCES[precision]
     if not gap <= tolerance:
         raise Disagreement(
             f"vLLM's and the trainer's log-probs differ by {gap:.3g} on average, more than "

@@ -87,7 +87,7 @@ def evaluate(checkpoint: Path | None, as_json: bool, out: TextIO, job: Job, worl
     if world.rank == 0 and UNREAD_CALLS.holds(metrics):
         print_error(f"notice: {UNREAD_CALLS.text}")
     world.broadcast_from_rank0(lambda: _print_metrics(metrics, as_json, out))
-    if problem := validation_problem(responses, job.config):
+    if problem := validation_problem(responses, job.config.reward, job.config.rollout.agent):
         raise RunError(f"{problem}\nThe responses are in {dumps}" if dumps else problem)
 
 

@@ -50,10 +50,8 @@ def _load(settings: Merged, notices: list[str] | None, program: Program) -> Conf
             reasons[key] = other_keys.why_no_effect(key, value)
     reasons |= {key: None for key in spelt if key not in given and not _exists(key)}
     unknown = [key for key, reason in reasons.items() if reason is None]
-    if (
-        program.command == "train"
-        and len(of_sft := [k for k in unknown if SFT.rename(k) in KEYS]) > 1
-    ):
+    of_sft = [key for key in unknown if SFT.rename(key) in KEYS]
+    if len(of_sft) > 1 and program.command in ("train", "eval"):
         raise InputError(f"{' and '.join(of_sft[:2])} are keys of `hybrid3d sft` and `plan --sft`")
     refusals.add_unknown(unknown, spelt)
     bad_values = Refusals()

@@ -20,7 +20,7 @@ class Program(NamedTuple):
     settings: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # win over the user's
     defaults: Mapping[str, Any] = {}  # in place of the schema's
     rename: Callable[[str], str] = str  # from the program's own names for keys to the usual ones
-    command: str = "train"
+    command: str = "train"  # `Config` tells from this which models, rows and rewards it needs.
     has_own_loop: bool = False
 
 
@@ -78,12 +78,12 @@ NOT_FOR_PAIRS = "data.messages_key @actor.loss_*"
 
 
 def _supervised_settings(whole_model_lr: float, lora_lr: float, config: Config) -> dict[str, Any]:
-    """Describe a step that generates nothing as one update on all of its rows.
+    """Return the settings that follow from a supervised job's keys.
 
-    As in verl, the last step is always saved and validated. The default rate suits what is trained.
+    A step is one update on all of its rows, in which any token but the first may be trained. As in
+    verl, the last step is always saved and validated. The default rate suits what is trained.
     """
     settings: dict[str, Any] = {
-        "algorithm.adv_estimator": "grpo",  # which needs no critic
         "data.max_prompt_length": 1,
         "data.max_response_length": config.data.max_length - 1,
         f"{ACTOR}.ppo_mini_batch_size": config.data.train_batch_size,
@@ -163,7 +163,7 @@ def evaluation(checkpoint: Path | None) -> Program:
 
     If `checkpoint` is given, it replaces the actor's model path.
     """
-    settings: dict[str, Any] = {"algorithm.adv_estimator": "grpo", "trainer.val_only": True}
+    settings: dict[str, Any] = {"trainer.val_only": True}
     if checkpoint:
         settings[PATH_KEYS["actor"]] = str(checkpoint / "actor" / "huggingface")
 
@@ -172,4 +172,4 @@ def evaluation(checkpoint: Path | None) -> Program:
             return "the checkpoint has the model"
         return "" if matches(key, EVALUATION_KEYS) else "`hybrid3d eval` does not use it"
 
-    return Program(why_unused, False, lambda _: settings)
+    return Program(why_unused, keeps_unused=False, settings=lambda _: settings, command="eval")

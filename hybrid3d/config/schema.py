@@ -996,7 +996,7 @@ class Config(Section):
     @property
     def generates(self) -> bool:
         """Whether the job samples its own responses, and so starts vLLM."""
-        return self.command == "train"
+        return self.command in ("train", "eval")
 
     @cached_property
     def spelt(self) -> dict[str, str]:
@@ -1050,7 +1050,9 @@ class Config(Section):
 
     @property
     def uses_rewards(self) -> bool:
-        """Whether the loss has a term from rewards, which distillation alone does not."""
+        """Whether the job has a loss from rewards, and so advantages. Only RL can have one."""
+        if self.command != "train":
+            return False
         return not self.distillation.enabled or self.distillation.distillation_loss.use_task_rewards
 
     @property

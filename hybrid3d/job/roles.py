@@ -12,7 +12,7 @@ from hybrid3d.config import Config
 from hybrid3d.config.algorithms import TOKEN_BASELINES
 from hybrid3d.config.defaults import micro_batch_sizes
 from hybrid3d.config.keys import ACTOR, PATH_KEYS, REF, ROLE_KEYS, ROLLOUT, TEACHER, path_key
-from hybrid3d.config.schema import LogProbPass, Trained
+from hybrid3d.config.schema import LogProbPass, Model, Trained
 from hybrid3d.errors import InputError
 from hybrid3d.job.budgets import read_budget, sequences_per_rank
 from hybrid3d.job.layouts import EP, EXPERT_TP, training_layout
@@ -72,7 +72,7 @@ def _with_strategy(role: Role, config: Config) -> Role:
     section = attrgetter(key)(config)
     if section.strategy == "megatron":
         fp8 = config.model.fp8 and role.name in ("actor", "ref")
-        return replace(role, transformer_engine=_uses_transformer_engine(config), fp8=fp8)
+        return replace(role, transformer_engine=_uses_transformer_engine(config.model), fp8=fp8)
     if config.model.transformer_engine or config.model.fp8:
         setting = f"actor_rollout_ref.model.{'fp8' if config.model.fp8 else 'transformer_engine'}"
         raise InputError(f"{setting}=true needs {key}.strategy=megatron")
@@ -98,11 +98,12 @@ def _has_transformer_engine() -> bool:
     return bool(find_spec("transformer_engine"))
 
 
-def _uses_transformer_engine(config: Config) -> bool:
-    wanted, installed = config.model.transformer_engine, _has_transformer_engine()
+def _uses_transformer_engine(model: Model) -> bool:
+    wanted = model.transformer_engine
+    installed = _has_transformer_engine()
     if wanted and not installed:
         raise InputError("actor_rollout_ref.model.transformer_engine needs the extra hybrid3d[te]")
-    if config.model.fp8 and (wanted is False or not installed):
+    if model.fp8 and (wanted is False or not installed):
         raise InputError("actor_rollout_ref.model.fp8 needs Transformer Engine: hybrid3d[te]")
     return installed and wanted is not False
 

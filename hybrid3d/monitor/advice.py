@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from hybrid3d.config import Config
-
 ROLLOUT = "actor_rollout_ref.rollout"
 
 Metrics = Mapping[str, float]
@@ -53,9 +51,9 @@ SPEED = [
 
 
 class Advice:
-    def __init__(self, config: Config, on_gpu: bool) -> None:
+    def __init__(self, generates: bool, on_gpu: bool) -> None:
         rules = [UNREAD_CALLS, *SPEED * on_gpu]
-        self._streaks = dict.fromkeys(rules if config.generates else [], 0)
+        self._streaks = dict.fromkeys(rules if generates else [], 0)
 
     def after_step(self, metrics: Metrics) -> list[str]:
         """Return the warnings that have become due with this step."""

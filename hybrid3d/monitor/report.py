@@ -69,7 +69,7 @@ class Report:
         self._answers: list[tuple[int, list[Answer]]] = []  # of the first validation and the latest
         self._config = config
         self._world = world
-        self._advice = Advice(config, world.device.type == "cuda")
+        self._advice = Advice(config.generates, world.device.type == "cuda")
         self.problem: str | None = None  # the first fault that must end the run
         self._console = self._active and "console" in config.trainer.logger
         self._folder, self._boards, self._start = root(config.trainer), [], step
@@ -154,7 +154,9 @@ class Report:
         call this.
         """
         if self._trainer.val_only:
-            self.problem = self.problem or validation_problem(trajectories, self._config)
+            config = self._config
+            problem = validation_problem(trajectories, config.reward, config.rollout.agent)
+            self.problem = self.problem or problem
         if self._trainer.log_val_generations:
             own = {
                 index: _answer(each, decode)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hybrid3d.batch.trajectory import Trajectory
-from hybrid3d.config import Config
+from hybrid3d.config.schema import Agent, Reward
 from hybrid3d.monitor.episodes import episode_metrics
 
 BOOTSTRAP_DRAWS, BOOTSTRAP_SEED = 1000, 42
@@ -56,15 +56,17 @@ def count_unscored(metrics: Mapping[str, Any]) -> int:
     return int(sum(counts))
 
 
-def validation_problem(trajectories: Sequence[Trajectory], config: Config) -> str | None:
+def validation_problem(
+    trajectories: Sequence[Trajectory], reward: Reward, agent: Agent
+) -> str | None:
     """Return why a job that only validates must end with an error, or None if it need not."""
     for each in trajectories:
-        if each.reward.error and config.reward.on_error == "stop":
+        if each.reward.error and reward.on_error == "stop":
             return each.reward.error
-        if each.reward.timed_out and config.reward.on_timeout == "stop":
-            limit = f"reward.timeout={config.reward.timeout} s"
+        if each.reward.timed_out and reward.on_timeout == "stop":
+            limit = f"reward.timeout={reward.timeout} s"
             return f"the reward took over {limit} on {each.prompt.where}"
-        if each.episode and each.failed and config.rollout.agent.on_failure == "stop":
+        if each.episode and each.failed and agent.on_failure == "stop":
             return f"the agent failed on {each.prompt.where}: {each.episode.failure}"
     if not any(each.has_true_score for each in trajectories):
         return f"none of the {len(trajectories)} validation responses got a score"

@@ -36,8 +36,8 @@ def figures(job: Job, cluster: Cluster, found: Estimate) -> dict[str, Any]:
         "switch": {
             "bytes_received_max": received,
             "bytes_received_full_gather": gathered,
-            "least_seconds": switch_seconds(job, cluster, received),
-            "least_seconds_full_gather": switch_seconds(job, cluster, gathered),
+            "least_seconds": switch_seconds(layout, cluster, received),
+            "least_seconds_full_gather": switch_seconds(layout, cluster, gathered),
         },
         "seconds": found.seconds | {"step": found.step_seconds},
     }

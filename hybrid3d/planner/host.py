@@ -5,7 +5,13 @@ from collections import Counter
 from hybrid3d.job.job import Job
 from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner.load import Load
-from hybrid3d.planner.memory import Bytes, model_state, optimizer_parameters, stored_activations
+from hybrid3d.planner.memory import (
+    Bytes,
+    item_bytes,
+    model_state,
+    optimizer_parameters,
+    stored_activations,
+)
 
 RANK_BYTES = 4.5 * GIB  # Python with torch, CUDA, megatron-core and vLLM, and the reward's workers
 TRAJECTORY_BYTES = 1500  # the facts about a response that every rank holds
@@ -45,13 +51,14 @@ def _checkpoint_bytes(job: Job, rank: int) -> int:
 def on_rank(job: Job, load: Load, rank: int) -> Bytes:
     """Estimate one rank's host memory at its peak, by category."""
     roles = job.roles.values()
+    item = item_bytes(job)
     offloading = [role for role in roles if role.offload_activations]
     return Bytes(
         processes=int(RANK_BYTES),
         batch=batch_bytes(job, load, rank),
-        offload=sum(model_state(job, role, rank).on_host for role in roles),
+        offload=sum(model_state(item, role, rank).on_host for role in roles),
         activations=int(
-            max((stored_activations(job, r, rank, load) for r in offloading), default=0)
+            max((stored_activations(item, r, rank, load) for r in offloading), default=0)
         ),
         checkpoint=_checkpoint_bytes(job, rank),
     )

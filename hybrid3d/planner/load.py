@@ -4,6 +4,7 @@ from math import ceil
 from typing import NamedTuple
 
 from hybrid3d.config import Config
+from hybrid3d.config.schema import Data
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import Budget, Role
 
@@ -44,10 +45,29 @@ class Load(NamedTuple):
 def load_of(config: Config, prompt: int | None = None, response: int | None = None) -> Load:
     """Return a step's sample counts and lengths. Lengths not given are the config's limits."""
     data = config.data
-    for name, typical in ("prompt", prompt), ("response", response):
-        if (typical or 0) > (limit := getattr(data, f"max_{name}_length")):
-            raise InputError(f"--{name}-tokens {typical} is over data.max_{name}_length={limit}")
-    lengths = prompt or data.max_prompt_length, response or data.max_response_length
+    if config.generates:
+        lengths = _generated_lengths(data, prompt, response)
+    else:
+        lengths = _given_lengths(data.max_length, prompt, response)
     if config.has_pairs:
         return Load(data.train_batch_size, 2, *lengths, whole_groups=True)
     return Load(data.train_batch_size, config.rollout.n, *lengths)
+
+
+def _generated_lengths(data: Data, prompt: int | None, response: int | None) -> tuple[int, int]:
+    for name, typical in ("prompt", prompt), ("response", response):
+        if (typical or 0) > (limit := getattr(data, f"max_{name}_length")):
+            raise InputError(f"--{name}-tokens {typical} is over data.max_{name}_length={limit}")
+    return prompt or data.max_prompt_length, response or data.max_response_length
+
+
+def _given_lengths(limit: int, prompt: int | None, response: int | None) -> tuple[int, int]:
+    """Return the lengths of a row's prompt and answer, which have one limit together."""
+    prompt = prompt or 1
+    response = response or max(1, limit - prompt)
+    if prompt + response > limit:
+        raise InputError(
+            f"--prompt-tokens and --response-tokens: {prompt} + {response} is over "
+            f"data.max_length={limit}"
+        )
+    return prompt, response

@@ -55,7 +55,7 @@ def _saved_per_token(role: Role, load: Load, index: int) -> float:
     return saved + copied * mixer.saved_per_token(model.hidden_size)
 
 
-def stored_activations(job: Job, role: Role, rank: int, load: Load) -> float:
+def stored_activations(itemsize: int, role: Role, rank: int, load: Load) -> float:
     """Estimate the bytes that a rank's forward passes keep for their backward passes."""
     model, layout = role.model, role.layout
     parts = sizes.count_parts(model, layout, layout.own_stages(rank))
@@ -66,30 +66,31 @@ def stored_activations(job: Job, role: Role, rank: int, load: Load) -> float:
         if isinstance(index, int)
     )
     in_flight = min(micro_batches, layout.pp - layout.pp_rank(rank))
-    return tokens * saved * item_bytes(job) / layout.tp * in_flight
+    return tokens * saved * itemsize / layout.tp * in_flight
 
 
-def activations(job: Job, role: Role, rank: int, load: Load, training: bool) -> float:
+def activations(itemsize: int, role: Role, rank: int, load: Load, training: bool) -> float:
     """Estimate the peak bytes of a model's activations on a rank, in an update or forward pass."""
-    model, layout, item = role.model, role.layout, item_bytes(job)
+    model = role.model
+    layout = role.layout
     tokens = _micro_batches(role, load, training)[1]
     parts = sizes.count_parts(model, layout, layout.own_stages(rank))
     layers = [index for index in parts if isinstance(index, int)]
     most = max((_saved_per_token(role, load, i) for i in layers), default=0)
-    largest_layer = tokens * most * item / layout.tp
+    largest_layer = tokens * most * itemsize / layout.tp
     logits = 0.0
     if parts["output"] and model.head == "tokens":
         logit_tokens = min(tokens, role.logit_rows)
         head_gradient = model.hidden_size * (
             training and role.strategy == "fsdp2" and not model.lora
         )
-        logits = (logit_tokens + head_gradient) * model.vocab_size * item / layout.tp
+        logits = (logit_tokens + head_gradient) * model.vocab_size * itemsize / layout.tp
     total = largest_layer + logits
     if not training:
         return total
     if role.recompute:  # one layer at a time is computed again, once the logits are freed
         total = max(logits, RECOMPUTED_LAYER * largest_layer)
-    stored = stored_activations(job, role, rank, load)
+    stored = stored_activations(itemsize, role, rank, load)
     return total + (min(stored, OFFLOAD_WINDOW) if role.offload_activations else stored)
 
 
@@ -111,30 +112,33 @@ class ModelState(NamedTuple):
     on_host: int  # what is offloaded has a copy in pinned host memory at all times
 
 
-def model_state(job: Job, role: Role, rank: int) -> ModelState:
+def model_state(itemsize: int, role: Role, rank: int) -> ModelState:
     """Estimate the GPU memory of a model's weights, gradients and optimizer state on a rank."""
-    layout, item, fsdp = role.layout, item_bytes(job), role.strategy == "fsdp2"
+    layout = role.layout
+    fsdp = role.strategy == "fsdp2"
     parameters = sizes.training_parameters(role.model, layout, rank)
     always, in_passes, in_updates = Bytes(), Bytes(), Bytes()
     label = {"actor": "weights", "ref": "reference"}.get(role.name, role.name)
     updated = sizes.updated_parameters(role.model, layout, rank)
     in_fp32 = updated.total if fsdp and role.training else 0
-    weights = (item * parameters.total + (4 - item) * in_fp32) // layout.shards
+    weights = (itemsize * parameters.total + (4 - itemsize) * in_fp32) // layout.shards
     (in_passes if role.offloaded else always)[label], on_host = weights, weights * role.offloaded
     if fsdp:  # it gathers the embedding or head and two layers at a time, or else the whole model
         gathered = (
             3 * parameters.largest_part if role.fsdp.reshard_after_forward else parameters.total
         )
-        in_passes[label] += item * min(gathered, parameters.total)
+        in_passes[label] += itemsize * min(gathered, parameters.total)
     if not (trained := role.training):
         return ModelState(always, in_passes, in_updates, on_host)
 
-    unreduced = (item + 4) * 2 * updated.largest_part if fsdp else item * updated.largest_parameter
+    unreduced = (
+        (itemsize + 4) * 2 * updated.largest_part if fsdp else itemsize * updated.largest_parameter
+    )
     in_updates["gradients"] = 4 * updated.total // layout.shards + unreduced
     precision = trained.optim.override_optimizer_config
     moments = [precision.exp_avg_dtype, precision.exp_avg_sq_dtype]
     moment_bytes = 8 - 2 * moments.count("bf16") * precision.use_precision_aware_optimizer
-    master_bytes = 4 * (item < 4 and not fsdp)
+    master_bytes = 4 * (itemsize < 4 and not fsdp)
     stepped_on_host = int(precision.host_fraction * (own := optimizer_parameters(role, rank)))
     on_host += (moment_bytes + 4) * stepped_on_host
     optimizer = (moment_bytes + master_bytes) * (own - stepped_on_host)
@@ -173,7 +177,8 @@ def phases(job: Job, card: Card, load: Load, rank: int, overhead: int) -> dict[s
 
     The libraries take `overhead` bytes in all of them.
     """
-    states = {name: model_state(job, role, rank) for name, role in job.roles.items()}
+    item = item_bytes(job)
+    states = {name: model_state(item, role, rank) for name, role in job.roles.items()}
     resident = sum((state.always for state in states.values()), Bytes(other=overhead))
     found = {"generation": _generation(job, card, rank, resident)} if job.config.generates else {}
     for name, (_, in_passes, in_updates, _) in states.items():
@@ -181,7 +186,7 @@ def phases(job: Job, card: Card, load: Load, rank: int, overhead: int) -> dict[s
         for phase, training in [(f"{name} pass", False), (f"{name} update", True)]:
             if role.training or not training:
                 found[phase] = resident + in_passes + (in_updates if training else Bytes())
-                found[phase]["activations"] = int(activations(job, role, rank, load, training))
+                found[phase]["activations"] = int(activations(item, role, rank, load, training))
                 found[phase]["other"] += int(FRAGMENTATION * found[phase].total())
     return found
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import Cluster
+from hybrid3d.parallel_state.layout import GenerationLayout
 
 MIB = 2**20
 CONNECTION_BYTES = 12 * MIB  # for one peer on one channel: 10 MiB to receive, and 2 to send
@@ -56,7 +57,7 @@ def nccl_bytes(job: Job, cluster: Cluster) -> int:
         shared |= {(sizes, group) for group in _model_groups(role)}
     total += sum(_bytes(group, cluster) for _, group in shared)
     if job.config.generates:
-        total += sum(_bytes(group, cluster) for group in _generation_groups(job))
+        total += sum(_bytes(group, cluster) for group in _generation_groups(job.generation))
     return total
 
 
@@ -103,8 +104,7 @@ def _model_groups(role: Role) -> list[Communicator]:
     return groups
 
 
-def _generation_groups(job: Job) -> list[Communicator]:
-    generation = job.generation
+def _generation_groups(generation: GenerationLayout) -> list[Communicator]:
     groups = [Communicator("TP", generation.tp, generation.stride)]
     if generation.dp > 1:
         groups.append(Communicator("DP", generation.dp, generation.tp))

@@ -63,14 +63,14 @@ def plan(options: Namespace, settings: list[str]) -> int:
     ranked = search.ranked() if options.search else []
     job, chosen = (search.job_with(ranked[0][0]), ranked[0][0]) if ranked else search.choose()
     found = estimate(job, cluster, load)
-    result = figures(job, cluster, found) | {"chosen": as_overrides(job, chosen)}
+    result = figures(job, cluster, found) | {"chosen": as_overrides(job.roles, chosen)}
     result["tokens_per_s_per_gpu"] = round(
         load.prompts * load.samples * load.length / found.step_seconds / cluster.ranks
     )
     if options.search:
         result["search"] = [
             {
-                "overrides": as_overrides(job, each),
+                "overrides": as_overrides(job.roles, each),
                 "fits": estimated.fits,
                 "peak_bytes": estimated.peak,
                 "host_bytes": estimated.host.total(),

@@ -1,7 +1,7 @@
 """Chooses the parallel sizes, offloads and token budgets that the user has left out."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import product
@@ -23,6 +23,7 @@ from hybrid3d.job.layouts import (
     PP,
     TP,
 )
+from hybrid3d.job.role import Role
 from hybrid3d.job.roles import Reader, read_model, read_role
 from hybrid3d.parallel_state.cluster import GIB, Cluster
 from hybrid3d.planner.estimate import (
@@ -209,7 +210,7 @@ def plan_for_training(config: Config, cluster: Cluster, notices: list[str], read
         return resolve(config, cluster.ranks, read)
     job, settings = Search(config, cluster, load := load_of(config), read).choose()
     if settings:
-        notices.append(f"chosen to fit the GPUs: {' '.join(as_overrides(job, settings))}")
+        notices.append(f"chosen to fit the GPUs: {' '.join(as_overrides(job.roles, settings))}")
     if not (found := estimate(job, cluster, load)).fits_host:
         notices.append(
             f"at full lengths the job needs about {found.host.total() / GIB:.0f} GiB of a node's "
@@ -227,9 +228,9 @@ def plan_for_training(config: Config, cluster: Cluster, notices: list[str], read
     return job
 
 
-def as_overrides(job: Job, settings: Settings) -> list[str]:
+def as_overrides(roles: Mapping[str, Role], settings: Settings) -> list[str]:
     """Write settings as `key=value` overrides, leaving out those that have no effect on the job."""
-    budgets = {ROLE_KEYS[role.name]: role.update_budget for role in job.roles.values()}
+    budgets = {ROLE_KEYS[role.name]: role.update_budget for role in roles.values()}
     absent = tuple(key for key in ROLE_KEYS.values() if key not in budgets)
     idle = tuple(f"{key}.{BUDGET}" for key, each in budgets.items() if each and each.sequences)
     return [

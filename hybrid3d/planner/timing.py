@@ -9,6 +9,7 @@ from hybrid3d.config.algorithms import advantages_need_log_probs
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import Cluster
+from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.planner import sizes
 from hybrid3d.planner.kv_cache import cache_bytes_for
 from hybrid3d.planner.load import Load
@@ -25,9 +26,11 @@ HOST_ADAM_S = 0.5e-9  # per parameter that a rank steps on the host
 LATENCY_S = {True: 10e-6, False: 60e-6}  # of a small all-reduce, within a node and across
 
 
-def _forward(job: Job, role: Role, cluster: Cluster, load: Load, tokens: float) -> float:
+def _forward(itemsize: int, role: Role, cluster: Cluster, load: Load, tokens: float) -> float:
     """Estimate the seconds that a TP group takes to run a micro-batch through the whole model."""
-    model, layout, card, item = role.model, role.layout, cluster.card, item_bytes(job)
+    model = role.model
+    layout = role.layout
+    card = cluster.card
     outputs = (
         tokens
         * load.samples
@@ -36,15 +39,17 @@ def _forward(job: Job, role: Role, cluster: Cluster, load: Load, tokens: float) 
         * (model.head == "tokens")
     )
     flops = model.training_flops(int(tokens), int(outputs), int(tokens * load.length)) / 3
-    moved = ELEMENTWISE_PASSES * _saved_bytes(job, role, tokens) * layout.tp
+    moved = ELEMENTWISE_PASSES * _saved_bytes(itemsize, role, tokens) * layout.tp
     busy = flops / card.flops / MATMUL_EFFICIENCY + moved / card.bandwidth / BANDWIDTH_EFFICIENCY
-    hidden_bytes, moe_layers = tokens * model.hidden_size * item, len(model.expert_layers)
+    hidden_bytes, moe_layers = tokens * model.hidden_size * itemsize, len(model.expert_layers)
     tp_bytes = (4 * model.num_layers - 2 * moe_layers) * hidden_bytes * (1 - 1 / layout.tp)
     seconds = busy / layout.tp + tp_bytes / cluster.link(layout.tp) / LINK_EFFICIENCY
     if layout.cp > 1:
         span, counts = layout.tp * layout.cp, model.layer_counts.items()
         traded = (
-            tokens * item * sum(n * layer.mixer.exchanged_per_token(span) for layer, n in counts)
+            tokens
+            * itemsize
+            * sum(n * layer.mixer.exchanged_per_token(span) for layer, n in counts)
         )
         seconds += traded / layout.tp * (1 - 1 / layout.cp) / cluster.link(span) / LINK_EFFICIENCY
     if model.moe:
@@ -54,9 +59,9 @@ def _forward(job: Job, role: Role, cluster: Cluster, load: Load, tokens: float) 
     return max(seconds, HOST_S_PER_LAYER * model.num_layers)
 
 
-def _saved_bytes(job: Job, role: Role, tokens: float) -> float:
+def _saved_bytes(itemsize: int, role: Role, tokens: float) -> float:
     """Estimate the activation bytes that all layers save for `tokens`, on each TP rank."""
-    return tokens * sum(role.model.saved_per_token) * item_bytes(job) / role.layout.tp
+    return tokens * sum(role.model.saved_per_token) * itemsize / role.layout.tp
 
 
 def _busiest_fraction(role: Role, load: Load) -> float:
@@ -72,22 +77,24 @@ def _busiest_fraction(role: Role, load: Load) -> float:
     return max(*layers, layers[-1] + head) / (model.num_layers + head)
 
 
-def _pass(job: Job, role: Role, cluster: Cluster, load: Load, prompts: int, update: bool) -> float:
+def _pass(
+    itemsize: int, role: Role, cluster: Cluster, load: Load, prompts: int, update: bool
+) -> float:
     """Estimate the seconds of a forward pass, or of one update, over the samples of `prompts`."""
-    layout, item = role.layout, item_bytes(job)
+    layout = role.layout
     budget = (update and role.update_budget) or role.forward_budget
     count, tokens = load.micro_batches(role, prompts, budget)
     forwards = 3 + role.recompute - bool(role.model.lora)  # an update's cost, in forward passes
-    each = _forward(job, role, cluster, load, tokens) * (forwards if update else 1)
+    each = _forward(itemsize, role, cluster, load, tokens) * (forwards if update else 1)
     parameters = sizes.updated_parameters(role.model, layout, 0)
     dp_rate = cluster.link(layout.tp * layout.dp) * LINK_EFFICIENCY
     if role.strategy == "fsdp2":  # its collectives and copies overlap with the computing
         held = sizes.training_parameters(role.model, layout, 0).total
-        gathered = layout.pp * (held * item + (held * item + 4 * parameters.total) * update)
+        gathered = layout.pp * (held * itemsize + (held * itemsize + 4 * parameters.total) * update)
         rate = cluster.link(layout.tp * layout.shards) * LINK_EFFICIENCY
         each = max(each, gathered * (1 - 1 / layout.shards) / rate)
     if update and role.offload_activations and not role.recompute:
-        each = max(each, 2 * _saved_bytes(job, role, tokens) / cluster.card.host)
+        each = max(each, 2 * _saved_bytes(itemsize, role, tokens) / cluster.card.host)
     busiest = _busiest_fraction(role, load)
     seconds = each * busiest * (count + (layout.pp - 1) / layout.chunks)
     if update and role.training:
@@ -97,7 +104,7 @@ def _pass(job: Job, role: Role, cluster: Cluster, load: Load, prompts: int, upda
     if update and role.strategy == "megatron":
         copies = layout.tp * layout.dp / (layout.ep * layout.expert_tp)
         shared = parameters.dense * (1 - 1 / layout.dp) + parameters.experts * (1 - 1 / copies)
-        seconds += (4 + item) * shared / dp_rate
+        seconds += (4 + itemsize) * shared / dp_rate
     elif update:  # FSDP's replicas all-reduce their gradient shards
         seconds += (
             2 * 4 * parameters.total / layout.shards * (1 - layout.shards / layout.dp) / dp_rate
@@ -147,23 +154,25 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
     return prefill + prompt_tokens * reduced + rounds * load.response_tokens * step
 
 
-def switch_seconds(job: Job, cluster: Cluster, received_bytes: float) -> float:
+def switch_seconds(training: Layout, cluster: Cluster, received_bytes: float) -> float:
     """Estimate the seconds to receive weights for generation over a replica's slowest link."""
-    ranks = job.actor.layout.replica(0)
+    ranks = training.replica(0)
     return received_bytes / cluster.link(ranks[-1] + 1)
 
 
 def step(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> dict[str, float]:
     """Estimate the seconds of each phase of a step, given the bytes of a rank's KV cache."""
-    seconds, algorithm = {}, job.config.algorithm
+    seconds = {}
+    algorithm = job.config.algorithm
+    item = item_bytes(job)
     if job.config.generates:
-        received = item_bytes(job) * sizes.lacking(job.actor.model, job.generation, 0)
-        seconds["switch"] = switch_seconds(job, cluster, received) / LINK_EFFICIENCY
+        received = item * sizes.lacking(job.actor.model, job.generation, 0)
+        seconds["switch"] = switch_seconds(job.actor.layout, cluster, received) / LINK_EFFICIENCY
         seconds["generation"] = _generation(job, cluster, load, cache_bytes)
     for name, role in job.roles.items():
-        _, in_passes, in_updates, _ = model_state(job, role, 0)
+        _, in_passes, in_updates, _ = model_state(item, role, 0)
         fetch = in_passes.total() * role.offloaded / cluster.card.host
-        whole = _pass(job, role, cluster, load, load.prompts, update=False) + fetch
+        whole = _pass(item, role, cluster, load, load.prompts, update=False) + fetch
         if not (trained := role.training):
             teachers = len(job.config.distillation.teachers) if role.name == "teacher" else 1
             seconds[f"{name} pass"] = whole / teachers
@@ -178,5 +187,5 @@ def step(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> dict[str
         updates = load.prompts // mini * trained.ppo_epochs
         offloaded = in_updates.total() - in_updates["gradients"]
         seconds[f"{name} update"] = 2 * (fetch + offloaded / cluster.card.host)
-        seconds[f"{name} update"] += updates * _pass(job, role, cluster, load, mini, update=True)
+        seconds[f"{name} update"] += updates * _pass(item, role, cluster, load, mini, update=True)
     return seconds

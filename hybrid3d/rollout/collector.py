@@ -35,7 +35,7 @@ class Collector:
         self.replicas = replicas
         self._scorer = scorer
         self._schedule = schedule_of(config)
-        self._watch = FilterWatch(config, prompts_per_epoch)
+        self._watch = FilterWatch(config.algorithm.filter_groups, prompts_per_epoch)
         # Groups that are drawn and not yet trained on. Only partial rollouts keep any for long.
         self.pending: list[Group] = []
         self._version = -1

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hybrid3d.batch.trajectory import Group, Trajectory
-from hybrid3d.config import Config
+from hybrid3d.config.schema import FilterGroups
 from hybrid3d.errors import StepError
 
 MAX_UNSCORED_ROUNDS = 3
@@ -35,8 +35,8 @@ class FilterWatch:
     scores, so all raise together.
     """
 
-    def __init__(self, config: Config, prompts_per_epoch: int) -> None:
-        self._filter = config.algorithm.filter_groups
+    def __init__(self, settings: FilterGroups, prompts_per_epoch: int) -> None:
+        self._filter = settings
         self._prompts_per_epoch = prompts_per_epoch
         self._dropped_groups = 0
         self._fruitless_rounds = 0

@@ -12,6 +12,8 @@ from hybrid3d.checkpoint.weights import open_weights, sampled_checksum
 from hybrid3d.config import Config
 from hybrid3d.config.dump import dump_config
 from hybrid3d.config.keys import PATH_KEYS
+from hybrid3d.config.programs import PROGRAMS, Program
+from hybrid3d.config.schema import Trainer
 from hybrid3d.config.settings import flatten
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.errors import InputError
@@ -103,15 +105,14 @@ def _reward_arguments_checksum(config: Config) -> int:
     return changes.checksum_of(values) % 2**16
 
 
-def _is_asked_for(start: Path, config: Config) -> bool:
-    trainer = config.trainer
+def _is_asked_for(start: Path, trainer: Trainer) -> bool:
     if trainer.resume_mode != "resume_path" or not trainer.resume_from_path:
         return False
     return Path(trainer.resume_from_path).expanduser().resolve() == start.resolve()
 
 
-def _refuse_unless_asked_for(start: Path, config: Config, difference: str) -> None:
-    if _is_asked_for(start, config):
+def _refuse_unless_asked_for(start: Path, trainer: Trainer, difference: str) -> None:
+    if _is_asked_for(start, trainer):
         log.warning(f"{start} {difference}")
         return
     raise InputError(
@@ -131,7 +132,7 @@ def check_command(start: Path, saved: Summary, config: Config, world: World) -> 
         command = world.broadcast_from_rank0(lambda: _command_in_metrics(start.parent))
     if command not in (None, config.command):
         difference = f"was saved by `hybrid3d {command}`, and this is `hybrid3d {config.command}`"
-        _refuse_unless_asked_for(start, config, difference)
+        _refuse_unless_asked_for(start, config.trainer, difference)
 
 
 def _command_in_metrics(folder: Path) -> str | None:
@@ -161,7 +162,7 @@ def check_starting_weights(
         difference = f"was trained from other weights than those of {given}"
         if name == "actor" and saved.model_path:
             difference += f" (its model was {saved.model_path})"
-        _refuse_unless_asked_for(start, job.config, difference)
+        _refuse_unless_asked_for(start, job.config.trainer, difference)
 
 
 def _weights_at_model_path(saved: Summary, job: Job, world: World) -> dict[str, int]:
@@ -181,8 +182,10 @@ def find_changes(start: Path, saved: Summary, now: Experiment) -> Changes:
     settings = changes.settings_in(now.config)
     before = _saved_settings(start) or settings
     inputs = changes.changed_inputs(saved.inputs, now.inputs)
-    listed = [*inputs, *changes.changed_settings(before, settings)]
-    of_training = bool(inputs) or changes.changes_the_training(before, settings)
+    program = PROGRAMS[now.origin.command]
+    compared = _in_force(before, program), _in_force(settings, program)
+    listed = [*inputs, *changes.changed_settings(*compared)]
+    of_training = bool(inputs) or changes.changes_the_training(*compared)
     if not saved.origin:  # The release that saved it had other defaults, which are no change.
         of_training = False
     of_scoring = changes.scoring_checksum(before, now.inputs | saved.inputs) != now.scoring
@@ -192,6 +195,13 @@ def find_changes(start: Path, saved: Summary, now: Experiment) -> Changes:
             lines.append("so later validation scores are not compared with earlier ones")
         log.warning("\n".join(lines))
     return Changes(listed, of_scoring, of_training)
+
+
+def _in_force(settings: changes.Settings, program: Program) -> changes.Settings:
+    """Leave out the keys that a user cannot set under this program."""
+    if program.keeps_unused:
+        return settings
+    return {key: value for key, value in settings.items() if not program.why_unused(key)}
 
 
 def _saved_settings(start: Path) -> changes.Settings:

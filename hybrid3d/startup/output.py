@@ -9,6 +9,7 @@ from hybrid3d.checkpoint.format import KINDS, damage_in, find_damage, read_summa
 from hybrid3d.checkpoint.rollouts import FOLDER
 from hybrid3d.config.copies import with_given
 from hybrid3d.config.keys import PATH_KEYS
+from hybrid3d.config.schema import Trainer
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.models.families import read_model_spec
@@ -51,21 +52,19 @@ def claim_output(job: Job, world: World) -> tuple[Job, Path | None]:
 
 
 def clear_output(
-    job: Job, world: World, start: Path | None, step: int, changes: Changes, finished: bool
+    trainer: Trainer, world: World, start: Path | None, step: int, changes: Changes, finished: bool
 ) -> None:
     """Move other runs' checkpoints and logs, and those after `step`, to an `earlier.N` folder.
 
     `start` is the checkpoint that this run resumes from, if any. A `finished` run has no step
     left, and so keeps its config and its scores. Every rank must call this.
     """
-    trainer = job.config.trainer
     goes_on = start is not None and not finished and not trainer.val_only
     rescores = goes_on and changes.of_scoring and trainer.val_before_train
     if start and goes_on and changes.listed:
         world.broadcast_from_rank0(lambda: folder.keep_config_of(start, folder.root(trainer)))
     if not start and world.broadcast_from_rank0(lambda: folder.is_restart(trainer)):
         log.warning("there is no checkpoint, so the run starts over")
-    world.broadcast_from_rank0(job.fallbacks.tidy)
     if aside := world.broadcast_from_rank0(lambda: folder.make_way(trainer, start, step, rescores)):
         log.warning(f"output that does not lead up to this start has been moved to {aside}")
 

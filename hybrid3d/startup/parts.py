@@ -120,7 +120,9 @@ def _load_for_training(
             learner.steps_done = loaded.schedule_steps[name]
         log.info(f"resumed from {start}")
     step = loaded.step if loaded else 0
-    clear_output(job, world, start, step, changes, finished=step >= feed.order.total_steps)
+    finished = step >= feed.order.total_steps
+    world.broadcast_from_rank0(job.fallbacks.tidy)
+    clear_output(config.trainer, world, start, step, changes, finished)
     parts = Parts(job, inputs.chat, feed, engines, learners, loaded, adapters)
     parts = parts._replace(experiment=experiment, changes=changes)
     if not pool:

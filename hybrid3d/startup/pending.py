@@ -2,7 +2,9 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from hybrid3d.batch.trajectory import Status, Trajectory
 from hybrid3d.checkpoint import rollouts
@@ -32,7 +34,7 @@ def restore_pending(
     """
     index = rollouts.read_index(folder := start / rollouts.FOLDER)
     prompts = feed.prompts_at([stored.prompt for stored in index.groups])
-    if change := _first_change(index, prompts, job):
+    if change := _first_change(index, prompts, rollouts.settings_of(job.config)):
         log.warning(f"{change} has changed, so {len(prompts)} prompts in flight start again")
         collector.pending = collector.new_groups(prompts, step)
         return
@@ -59,8 +61,10 @@ def restore_pending(
     log.info(f"{len(prompts)} prompts in flight go on where they stopped")
 
 
-def _first_change(index: rollouts.Index, prompts: list[Prompt], job: Job) -> str | None:
-    for name, value in rollouts.settings_of(job.config).items():
+def _first_change(
+    index: rollouts.Index, prompts: list[Prompt], settings: Mapping[str, Any]
+) -> str | None:
+    for name, value in settings.items():
         if index.settings.get(name) != value:
             return name
     saved = [stored.prompt_crc32 for stored in index.groups]

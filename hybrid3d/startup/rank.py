@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 from hybrid3d import display, progress
 from hybrid3d.config import Config, load_config
 from hybrid3d.config.programs import Program
+from hybrid3d.config.schema import Trainer
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
 from hybrid3d.garbage import collecting_rarely
 from hybrid3d.job.job import Job, resolve
@@ -122,7 +123,7 @@ def _exit(status: int) -> NoReturn:
 def _start(place: Place, load: Loader, plan: Planner) -> tuple[Job, "World"]:
     notices = prepare_environment(place)
     config = load(notices)
-    _check_place(config, place)
+    _check_place(config.trainer, place)
     if place.rank == 0 and "console" in config.trainer.logger:
         display.start()
     timeout = config.actor_rollout_ref.nccl_timeout
@@ -211,17 +212,17 @@ def _is_failed_collective(error: Exception) -> bool:
     return isinstance(error, DistError) or (type(error) is RuntimeError and "gloo" in str(error))
 
 
-def _check_place(config: Config, place: Place) -> None:
+def _check_place(trainer: Trainer, place: Place) -> None:
     launched = {"n_gpus_per_node": place.local_size, "nnodes": place.size // place.local_size}
     for key, found in launched.items():
-        if (wanted := getattr(config.trainer, key)) not in (None, found):
+        if (wanted := getattr(trainer, key)) not in (None, found):
             raise InputError(f"trainer.{key}={wanted}, but the launcher started {found}")
     # Each node's torchrun counts only its own failures, so a restart could pass for a new run.
     restarts = (
         place.size > place.local_size and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     )
-    if restarts and config.trainer.resume_mode != "auto" and JOB not in os.environ:
+    if restarts and trainer.resume_mode != "auto" and JOB not in os.environ:
         raise InputError(
-            f"trainer.resume_mode={config.trainer.resume_mode} under torchrun's --max-restarts on "
+            f"trainer.resume_mode={trainer.resume_mode} under torchrun's --max-restarts on "
             f"several nodes needs {JOB} set to a name for this job"
         )

@@ -124,7 +124,7 @@ def test_calls_in_another_format_count_as_broken_and_get_a_warning_in_the_first_
         other, none, read = found.play([ROW] * 3, scripts)
     assert (other.episode.events["broken_calls"], none.episode.events["broken_calls"]) == (1, 0)
     for episodes, warns in ([other, none], True), ([none], False), ([other, read], False):
-        advice = Advice(found.config, on_gpu=False).after_step(episode_metrics(episodes, False))
+        advice = Advice(generates=True, on_gpu=False).after_step(episode_metrics(episodes, False))
         assert any("none could be read" in text for text in advice) == warns
 
 

@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import pytest
 
-from hybrid3d.config import load_config
 from hybrid3d.monitor.advice import Advice
 from tests import ranks, tiny
 
@@ -85,7 +84,7 @@ FINE = {
 )
 def test_a_lasting_fault_is_warned_of_once(change, key):
     advice, steps = (
-        Advice(load_config([]), on_gpu=True),
+        Advice(generates=True, on_gpu=True),
         [change, change, {}, change, change, change, {}, *[change] * 4],
     )
     said = [(n, text) for n, each in enumerate(steps) for text in advice.after_step(FINE | each)]

@@ -119,9 +119,9 @@ def test_only_the_tokens_of_the_current_weights_are_compared_with_vllms():
     batch = batch_of(ranks.ALONE, by_hand([100]))
     batch.trajectories[0].tokens.versions[-1] = 1
     stale_differ = torch.tensor([-3.0] * 99 + [0.0]) + batch.tokens.rollout_log_probs
-    check_log_probs(batch, stale_differ, 1, config)
+    check_log_probs(batch, stale_differ, 1, config.model, config.rollout)
     with pytest.raises(Disagreement, match=r"differ by 0\.5 "):
-        check_log_probs(batch, stale_differ - 0.5 * LEAST_TOKENS, 1, config)
+        check_log_probs(batch, stale_differ - 0.5 * LEAST_TOKENS, 1, config.model, config.rollout)
 
 
 def fit_and_keep_the_routing(world, overrides):

@@ -67,7 +67,8 @@ def groups_scoring(score, count=4, **fields):
 
 def watch_after(*rounds, prompts=40, settings=()):
     """Each round is the groups' score, and how many of the four are kept."""
-    watch = FilterWatch(load_config(["algorithm.filter_groups.enable=true", *settings]), prompts)
+    config = load_config(["algorithm.filter_groups.enable=true", *settings])
+    watch = FilterWatch(config.algorithm.filter_groups, prompts)
     for score, kept in rounds:
         watch.after_round(groups_scoring(score), kept)
     return watch

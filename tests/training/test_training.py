@@ -15,6 +15,7 @@ from hybrid3d.batch.agreement import check_log_probs
 from hybrid3d.checkpoint.format import checkpoint_files
 from hybrid3d.checkpoint.saver import Saver
 from hybrid3d.config import load_config
+from hybrid3d.config.copies import with_given
 from hybrid3d.config.programs import TRAINING
 from hybrid3d.errors import Disagreement
 from hybrid3d.job.job import resolve
@@ -37,7 +38,8 @@ def update_in_every_way(world, overrides, samples, advantages):
     with Session.for_training(resolve(config, world.size), world) as session:
         engine = ranks.model(session)
         recorded = ranks.record_gradients(engine)
-        for session.config.actor.loss_agg_mode, budget in itertools.product(MODES, BUDGETS):
+        for mode, budget in itertools.product(MODES, BUDGETS):
+            ranks.set_loss_agg_mode(session, mode)
             engine.role = dataclasses.replace(engine.role, update_budget=budget)
             actor = Actor(session, vanilla)
             batch = batch_of(world, samples)
@@ -72,7 +74,8 @@ def test_gradients_do_not_depend_on_the_cut(dp, pp, kind, models, job):
         rollout__logprob_tolerance=99,
     )
     samples, plain = by_hand([1, 2, 7, 30]), oracle.Run(load_config(overrides))
-    for plain.config.actor.loss_agg_mode in MODES:
+    for mode in MODES:
+        plain.config = with_given(plain.config, {"actor_rollout_ref.actor.loss_agg_mode": mode})
         plain.step(samples)
     recorded = ranks.run(dp * pp, update_in_every_way, overrides, samples, plain.advantages[0])
     oracle.assert_same_gradients(recorded, [g for g in plain.gradients["actor"] for _ in BUDGETS])
@@ -364,4 +367,4 @@ def test_the_log_prob_check_allows_for_fp8(fp8, gap, stops):
     config = load_config([f"actor_rollout_ref.model={{path:m,dtype:bfloat16,fp8:{bool(fp8)}}}"])
     batch = batch_of(ranks.ALONE, by_hand([3, 4]))
     with pytest.raises(Disagreement) if stops else nullcontext():
-        check_log_probs(batch, torch.full([7], -gap), 0, config)
+        check_log_probs(batch, torch.full([7], -gap), 0, config.model, config.rollout)

@@ -5,10 +5,11 @@ import time
 from itertools import accumulate
 from typing import Any
 
-from hybrid3d.job.job import Job
 from hybrid3d.models.pieces import PieceIndex
 from hybrid3d.models.shards import generation_shards, training_shards
+from hybrid3d.models.spec import ModelSpec
 from hybrid3d.parallel_state.cluster import CARDS, Cluster
+from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.reshard.manager import bucket_elements
 from hybrid3d.reshard.placement import after, align, place
 from hybrid3d.reshard.plan import into_rounds, least_seconds, plan_switch, received, traffic
@@ -17,8 +18,10 @@ from hybrid3d.reshard.transfer import lay_out_rounds
 BF16_BYTES = 2
 
 
-def time_plan(job: Job, ranks_per_node: int, rank: int = 0) -> dict[str, Any]:
-    start, model, generation = time.perf_counter(), job.actor.model, job.generation
+def time_plan(
+    model: ModelSpec, generation: GenerationLayout, ranks_per_node: int, rank: int = 0
+) -> dict[str, Any]:
+    start = time.perf_counter()
     trained = training_shards(model, generation.training, rank)[::-1]  # Megatron reverses them.
     starts = list(accumulate((align(param_shard.size) for param_shard in trained), initial=0))
     param_shards, kept = generation_shards(model, generation.share(rank)), range(starts[-1])

@@ -52,12 +52,12 @@ def bench(arguments: list[str], shape: str | None, folder: Path | None, steps: i
 
 def _start(module: str, settings: list[str], config: Config) -> int:
     """Launch the ranks with their output on stderr, which leaves stdout for the JSON result."""
-    return launch(module, settings, local_ranks(config), stdout=sys.stderr)
+    return launch(module, settings, local_ranks(config.trainer), stdout=sys.stderr)
 
 
 def _check(settings: list[str], program: Program = TRAINING) -> Job:
     config = load_config(settings, program=program)
-    return resolve(config, local_ranks(config))
+    return resolve(config, local_ranks(config.trainer))
 
 
 def _hardware() -> dict[str, Any]:
@@ -142,7 +142,7 @@ def _workload(
             max(row.get("memory/device_used_gb", row["perf/cpu_memory_used_gb"]) for row in timed),
             1,
         ),
-        "ranks": local_ranks(config),
+        "ranks": local_ranks(config.trainer),
         "memory_gib": means("memory/"),
         "switch": means("switch/"),
         "rollout": means("rollout/"),
@@ -204,5 +204,6 @@ def _plan(folder: Path, shape: str, overrides: list[str]) -> int:
     config = load_config([model, "algorithm.adv_estimator=grpo", *overrides])
     per_node = config.trainer.n_gpus_per_node or 8
     job = resolve(config, per_node * (config.trainer.nnodes or 1))
-    print(json.dumps({"model": shape, "overrides": overrides} | time_plan(job, per_node)))
+    timed = time_plan(job.actor.model, job.generation, per_node)
+    print(json.dumps({"model": shape, "overrides": overrides} | timed))
     return 0
