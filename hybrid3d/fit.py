@@ -9,6 +9,7 @@ from typing import NoReturn
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.checkpoint.schedule import Save, SaveSchedule
 from hybrid3d.errors import InputError, RunError, StepError
+from hybrid3d.monitor.episodes import episode_metrics
 from hybrid3d.monitor.performance import Performance, Work
 from hybrid3d.monitor.report import Report
 from hybrid3d.monitor.responses import ResponseLog
@@ -62,7 +63,8 @@ class TrainingLoop:
         session.observer = self
 
     def between_rounds(self) -> None:
-        self._raise_if_asked_to_stop()
+        if not self._checkpoints.is_amid_updates:  # Else only the step's end can be saved.
+            self._raise_if_asked_to_stop()
 
     def generated(self, trajectories: list[Trajectory]) -> None:
         self._responses.add(trajectories)
@@ -137,7 +139,7 @@ class TrainingLoop:
                 session.timer.take_phases()
                 self._save_and_validate(last=True)
                 break
-            self._save_and_validate(last=session.step == session.total_steps)
+            self._save_and_validate(last=session.step >= session.total_steps)
             report.timeline(session.timer.take_spans())
         # The stop file stays, which tells the Slurm script that the run has finished by itself.
         status = self._stop_status()
@@ -156,8 +158,10 @@ class TrainingLoop:
         session = self._session
         steps_before = session.step
         metrics = self._step()
-        if metrics is None and session.step == steps_before:
-            return None
+        if metrics is None:
+            if session.step == steps_before and not self._checkpoints.is_amid_updates:
+                return None
+            metrics = {}  # Its updates make it a step, and the next call can end the run.
         if not isinstance(metrics, dict):
             raise ValueError("a step must return a dict of metrics, or None once its data runs out")
         metrics = {name: _as_number(value) for name, value in metrics.items()}
@@ -171,6 +175,7 @@ class TrainingLoop:
                 self._responses.write_step(session.step, trajectories)
             except StepError as error:  # reported before the next step, once this one is recorded
                 self._report.problem = self._report.problem or str(error)
+            metrics |= episode_metrics(trajectories, validation=False)
             metrics |= self._generation_metrics()
         metrics |= self._end_timing(trajectories) | self._start_up
         self._start_up = {}

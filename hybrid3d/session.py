@@ -213,6 +213,8 @@ class Session:
     def forward(self, batch: Batch, model: str = "actor") -> PerToken:
         """Run a model on the batch, and return its named outputs for this rank's tokens."""
         self._refuse_during_update("forward")
+        batch.check_same_on_all_ranks()
+        batch = batch.with_columns({})  # This checks those that it has.
         engines = self.parts.engines.trained | self.parts.engines.frozen
         teachers = self.config.distillation.teachers
         with self.timer(FORWARD_PHASES.get(model, model)):
@@ -347,6 +349,7 @@ class Session:
         columns: Mapping[str, Tensor],
         section: str,
     ) -> Objective:
+        batch.check_same_on_all_ranks()
         batch = self._with_columns(batch, model, columns)
         if per == "token" and not hasattr(batch.tokens, "weights"):
             batch.tokens.weights = self.loss_weights(batch, model)
@@ -371,7 +374,7 @@ class Session:
         self._refuse_during_update("finish_step")
         for learner in self.parts.learners.values():
             learner.finish_step()
-        self.skip_step()
+        self._count_step()
         self.checkpoints.remember_step(self.step)
         self.remember_state()
         if self.observer:
@@ -384,6 +387,10 @@ class Session:
 
         Until a later step is finished, checkpoints stay before it, so a resumed run tries it again.
         """
+        self._refuse_after_update("skip_step")
+        self._count_step()
+
+    def _count_step(self) -> None:
         self.step += 1
         progress.steps.finish_one()
 
@@ -399,6 +406,7 @@ class Session:
     def save(self, wait: bool = True) -> Path:
         """Save a checkpoint of the finished steps, unless there is one, and return its folder."""
         self._refuse_during_update("save")
+        self._refuse_after_update("save")
         self.remember_state()
         return self.checkpoints.save(wait)
 
@@ -427,6 +435,11 @@ class Session:
         if not self.config.generates:
             return InputError(f"a session of `hybrid3d {self.config.command}` has no {model} model")
         return InputError(f"this session has no {model} model; set {ENABLED_BY[model]}=true")
+
+    def _refuse_after_update(self, call: str) -> None:
+        """Refuse to give a finished step's number to weights that a later one has changed."""
+        if any(learner.has_stepped for learner in self.parts.learners.values()):
+            raise ValueError(f"this step has had an optim_step, so call finish_step before {call}")
 
     def _refuse_during_update(self, call: str) -> None:
         for name, learner in self.parts.learners.items():

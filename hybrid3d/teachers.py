@@ -24,7 +24,7 @@ def forward_teachers(
     elif len(teachers) > 1:
         raise ValueError("with several teachers, only a generated batch says which each row has")
     role = engines[next(iter(teachers))].role
-    rows = torch.zeros(count_rows(role, batch.tokens, backward=False), len(batch.responses.run))
+    rows = torch.zeros(count_rows(role, batch.tokens, backward=False), batch.num_tokens)
     for name, teacher in teachers.items():
         taught = [index for index, key in enumerate(keys) if key in (None, teacher.key)]
         if taught:

@@ -83,7 +83,16 @@ class Batch:
     def groups(self) -> Ragged:
         """The division of the batch's responses into groups."""
         sizes = [len(list(members)) for _, members in groupby(self.group_ids)]
+        if len(sizes) > len(set(self.group_ids)):
+            raise ValueError(
+                "a group's responses are no longer neighbours; give `select` sorted indices"
+            )
         return Ragged(torch.tensor(sizes, dtype=torch.int64))
+
+    @property
+    def num_tokens(self) -> int:
+        """The number of this rank's trained tokens, which is the length of each column."""
+        return len(self.responses.run)
 
     def tokens_of(self, indices: Sequence[int]) -> Tensor:
         """Return where the tokens of these responses lie in this rank's per-token tensors."""
@@ -97,7 +106,7 @@ class Batch:
         indices = chosen.tolist()
         places = self.tokens_of(indices)
         part = self._part(indices)
-        part.tokens = self.tokens.map(lambda column: column[places])
+        part.tokens = self._checked(vars(self.tokens)).map(lambda column: column[places])
         part.num_groups = self.num_groups
         return part
 
@@ -118,9 +127,14 @@ class Batch:
 
     def with_columns(self, columns: Mapping[str, Tensor]) -> Self:
         """Return the same responses with more per-token tensors, which carry no gradient."""
-        expected = (len(self.responses.run),)
         batch = copy(self)
-        batch.tokens = copy(self.tokens)
+        batch.tokens = self._checked({**vars(self.tokens), **columns})
+        return batch
+
+    def _checked(self, columns: Mapping[str, Tensor]) -> PerToken:
+        """Return the columns on the CPU, and refuse any that is not of this rank's tokens."""
+        expected = (self.num_tokens,)
+        checked = PerToken()
         for name, given in columns.items():
             column = torch.as_tensor(given)
             if column.shape[:1] != expected:
@@ -128,12 +142,48 @@ class Batch:
                     f"`{name}` has the shape {tuple(column.shape)}, not {expected} as this rank's "
                     "tokens do; `batch.responses.spread` turns values per response into that"
                 )
-            setattr(batch.tokens, name, column.detach().cpu())
-        return batch
+            setattr(checked, name, column.detach().cpu())
+        return checked
+
+    def check_same_on_all_ranks(self) -> None:
+        """Raise if the ranks have selected different responses. A collective."""
+        sizes = [(each.owner, each.length, each.num_outputs) for each in self.samples]
+        if not self.world.agrees_on(hash((*sizes, *self.group_ids))):
+            raise ValueError("the ranks have different batches; each must give `select` the same")
+
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
+        """Add up the tensors that the ranks give, which have one shape. A collective."""
+        return self.world.sum(values.clone())
 
     def sum_per_response(self, values: Tensor) -> Tensor:
         """Add up a per-token tensor for each response of the whole batch. A collective."""
-        return self.world.sum(self.responses.sum(values.double()))
+        return self.sum_over_ranks(self.responses.sum(values.double()))
+
+    def on_rank0(
+        self, function: Callable[[PerToken], Mapping[str, Tensor]], **columns: Tensor
+    ) -> PerToken:
+        """Call a function on rank 0 with all ranks' tokens of the columns. A collective.
+
+        Its input also has `responses`. Each rank gets its part of the columns that it returns.
+        """
+        whole = self.gather_on_rank0(self._checked(columns))
+        shares: list[dict[str, np.ndarray]] = []
+
+        def call() -> None:
+            responses = Ragged(self.lengths)
+            found = function(PerToken(**vars(whole), responses=responses))
+            arrays = {name: column.detach().numpy() for name, column in found.items()}
+            for name, array in arrays.items():
+                if array.shape[:1] != responses.run.shape:
+                    raise ValueError(f"`{name}` must have an item for each token of the batch")
+            owners = torch.tensor([each[0].owner for each in self._samples_by_response])
+            for rank in range(self.world.size):
+                places = responses.items_of((owners == rank).nonzero().flatten()).numpy()
+                shares.append({name: array[places] for name, array in arrays.items()})
+
+        self.world.broadcast_from_rank0(call)
+        received = self.world.exchange(range(len(shares)), [0], shares.__getitem__)
+        return PerToken(**{name: torch.from_numpy(array) for name, array in received[0].items()})
 
     def gather_on_rank0(self, columns: PerToken) -> PerToken:
         """Return the columns of all ranks' tokens on rank 0, and none elsewhere. A collective."""

@@ -1,5 +1,6 @@
 """Makes a batch of samples that every rank has been given, such as the rows of SFT."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,13 +20,19 @@ def batch_of(given: Given, vocab_size: int, world: World) -> Batch:
     """
     responses = []
     group_ids = []
+    checksum = 0
     for number, item in enumerate(given):
         for sample in _group(item, number):
-            _check_ids(sample, number, vocab_size)
+            ids = np.concatenate([sample.prefix, sample.ids], dtype=np.int64, casting="unsafe")
+            if ids.min() < 0 or ids.max() >= vocab_size:
+                raise ValueError(
+                    f"item {number} of the batch has ids outside the model's {vocab_size}"
+                )
+            checksum = zlib.crc32(ids.tobytes() + sample.mask.tobytes(), checksum)
             responses.append([replace(sample, owner=number % world.size)])
             group_ids.append(number)
-    sizes = [(len(each.prefix), each.length, each.num_outputs) for (each,) in responses]
-    if not world.agrees_on(hash((*sizes, *group_ids))):
+    sizes = [(len(each.prefix), each.length) for (each,) in responses]
+    if not world.agrees_on(hash((checksum, *sizes, *group_ids))):
         raise ValueError("the ranks have given different samples; each must give the whole batch")
     return Batch(responses, group_ids, world)
 
@@ -36,9 +43,3 @@ def _group(item: Sample | Sequence[Sample], number: int) -> Sequence[Sample]:
     if not (isinstance(item, Sequence) and item and all(isinstance(x, Sample) for x in item)):
         raise ValueError(f"item {number} of the batch is neither a Sample nor a list of them")
     return with_common_prefix(item)
-
-
-def _check_ids(sample: Sample, number: int, vocab_size: int) -> None:
-    ids = np.concatenate([sample.prefix, sample.ids])
-    if ids.min() < 0 or ids.max() >= vocab_size:
-        raise ValueError(f"item {number} of the batch has ids outside the model's {vocab_size}")

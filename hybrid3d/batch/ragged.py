@@ -26,6 +26,11 @@ class Ragged:
 
         For example, this repeats a response's score for each of its tokens.
         """
+        if len(per_run) != len(self.lengths):
+            raise ValueError(
+                f"spread needs a value for each of {len(self.lengths)} runs, and got "
+                f"{len(per_run)}; after `batch.select`, take the values of the selected responses"
+            )
         return per_run[self.run]
 
     def first(self) -> Tensor:
@@ -43,7 +48,8 @@ class Ragged:
 
     def discounted_sums(self, items: Tensor, discount: float) -> Tensor:
         """Return x[t] + discount·x[t+1] + ... to the end of t's segment, where x is `items`."""
-        sums, reach = items.clone(), 1  # it doubles, so this takes log2(length) passes
+        sums = items.clone()
+        reach = 1  # It doubles, so this takes log2(length) passes.
         while len(items) and reach < self.lengths.max():
             same_run = self.run[:-reach] == self.run[reach:]
             sums[:-reach] += torch.where(same_run, discount**reach * sums[reach:], 0)

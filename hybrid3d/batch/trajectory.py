@@ -63,6 +63,12 @@ class EpisodeFacts(NamedTuple):
     fatal: bool = False  # whether that must end the run, whatever `agent.on_failure` says
 
 
+def numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return the entries of a reward's dict that are finite numbers, as floats."""
+    numeric = {name: x for name, x in values.items() if isinstance(x, int | float)}
+    return {name: float(x) for name, x in numeric.items() if math.isfinite(x)}
+
+
 @dataclass(frozen=True)
 class Reward:
     """A response's score, and the other values that the reward function returned.
@@ -76,6 +82,11 @@ class Reward:
     timed_out: bool = False
     parts: Mapping[str, float] = field(default_factory=dict)  # if the score has several
     error: str | None = None  # why the reward function gave no score, after all its retries
+
+    @property
+    def components(self) -> dict[str, float]:
+        """The finite numbers that it has beside the score."""
+        return numbers({**self.details, **self.parts})
 
     @property
     def logged(self) -> dict[str, Any]:

@@ -4,23 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import groupby
-from math import comb, isfinite, nan
+from math import comb, nan
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.trajectory import Trajectory, numbers
 from hybrid3d.config.schema import Agent, Reward
 from hybrid3d.monitor.episodes import episode_metrics
 
 BOOTSTRAP_DRAWS, BOOTSTRAP_SEED = 1000, 42
 UNSCORED = "unscored/count"
-
-
-def numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    """Return the entries of a reward's dict that are finite numbers, as floats."""
-    return {k: float(v) for k, v in values.items() if isinstance(v, int | float) and isfinite(v)}
 
 
 def validation_metrics(trajectories: Sequence[Trajectory], n: int) -> dict[str, float]:

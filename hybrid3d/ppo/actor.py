@@ -2,13 +2,10 @@
 
 import torch
 
-from hybrid3d import Session
-from hybrid3d.batch.batch import PerToken
-from hybrid3d.batch.generated import GeneratedBatch
+from hybrid3d import GeneratedBatch, PerToken, Session
 from hybrid3d.config.algorithms import FIXED_AGGREGATION, advantages_need_log_probs
 from hybrid3d.ppo.actor_loss import COMPONENT, ActorLoss
 from hybrid3d.ppo.correction import importance_weights
-from hybrid3d.ppo.estimation import reward_components
 from hybrid3d.ppo.losses import POLICY_LOSSES, PolicyLoss
 
 # The actor's outputs under the step's first weights are kept as these columns of the batch.
@@ -74,7 +71,7 @@ class Actor:
         if self._normalises:
             self._loss.importance_scale = 1 / (self._mean_importance(batch) or 1)
         if self._config.policy_loss not in POLICY_LOSSES:  # A user's own loss may read them.
-            for name, values in reward_components(batch).items():
+            for name, values in batch.components.items():
                 setattr(batch.tokens, COMPONENT + name, batch.responses.spread(values.float()))
 
         with session.updating("actor", len(mini_batches)) as metrics:
@@ -143,7 +140,7 @@ class Actor:
             outputs = self.session.forward(part)
         for name, column in OLD_OUTPUTS.items():
             if hasattr(outputs, name):
-                setattr(batch.tokens, column, torch.zeros(len(batch.responses.run)))
+                setattr(batch.tokens, column, torch.zeros(batch.num_tokens))
         self._record(batch, indices, outputs)
 
     def _record(self, batch: GeneratedBatch, indices: list[int], outputs: PerToken) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hybrid3d import Terms
-from hybrid3d.batch.batch import PerToken
+from hybrid3d import LossInput, Terms
 from hybrid3d.config import Config
 from hybrid3d.ppo.correction import accepted, importance_weights
 from hybrid3d.ppo.distillation import divergence
@@ -30,7 +29,7 @@ class ActorLoss:
         self._correction = config.algorithm.rollout_correction
         self.importance_scale = 1.0
 
-    def __call__(self, x: PerToken) -> Terms:
+    def __call__(self, x: LossInput) -> Terms:
         """Apply rollout correction, and return the loss of the tokens that it accepts."""
         correction = self._correction
         current = x.log_probs.detach()
@@ -53,7 +52,7 @@ class ActorLoss:
         rejected = {"rollout_corr/rollout_rs_masked_fraction": ~kept}
         return terms._replace(means={**terms.means, **rejected})
 
-    def _terms(self, x: PerToken, old: Tensor, scale: Tensor | float) -> Terms:
+    def _terms(self, x: LossInput, old: Tensor, scale: Tensor | float) -> Terms:
         config = self._config
         if not config.distillation.enabled:
             return self._from_rewards(x, old, scale)
@@ -69,7 +68,7 @@ class ActorLoss:
             extremes=taught.extremes,
         )
 
-    def _from_teachers(self, x: PerToken, old: Tensor, scale: Tensor | float) -> Terms:
+    def _from_teachers(self, x: LossInput, old: Tensor, scale: Tensor | float) -> Terms:
         """Differentiate the divergence from the teacher, or use it as a negative advantage."""
         config = self._config.distillation.distillation_loss
         values, means = divergence(x, config)
@@ -88,7 +87,7 @@ class ActorLoss:
             extremes={"distillation/loss": values},
         )
 
-    def _from_rewards(self, x: PerToken, old: Tensor, scale: Tensor | float) -> Terms:
+    def _from_rewards(self, x: LossInput, old: Tensor, scale: Tensor | float) -> Terms:
         """Combine the policy loss, the entropy bonus and the KL loss for each token."""
         config = self._config.actor
         components = {

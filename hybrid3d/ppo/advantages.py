@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hybrid3d.batch.ragged import Ragged
+from hybrid3d import Ragged
 from hybrid3d.config.schema import Algorithm
 from hybrid3d.ppo.correction import importance_weights
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hybrid3d.batch.ragged import Ragged
+from hybrid3d import Ragged
 from hybrid3d.config.correction import rejection_rules
 from hybrid3d.config.schema import RolloutCorrection, read_bounds
 

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from hybrid3d.batch.batch import PerToken
+from hybrid3d import LossInput
 from hybrid3d.config.schema import DistillationLoss
 from hybrid3d.ppo.kl import kl_estimate
 
 
-def divergence(x: PerToken, config: DistillationLoss) -> tuple[Tensor, dict[str, Tensor]]:
+def divergence(x: LossInput, config: DistillationLoss) -> tuple[Tensor, dict[str, Tensor]]:
     """Return each token's estimate of the KL between student and teacher, and values to log.
 
     The student's `other_log_probs` are those of the teacher's top k.

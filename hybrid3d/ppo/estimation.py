@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hybrid3d.batch.generated import GeneratedBatch
-from hybrid3d.batch.ragged import Ragged
+from hybrid3d import GeneratedBatch, PerToken, StepError
 from hybrid3d.config.schema import Algorithm
-from hybrid3d.errors import StepError, describe_exception
-from hybrid3d.monitor.validation import numbers
+from hybrid3d.errors import describe_exception
 from hybrid3d.ppo.advantages import ESTIMATORS, Estimator, Outcomes, gdpo, optimal_token_baseline
 from hybrid3d.ppo.kl import kl_estimate
 
@@ -23,16 +20,6 @@ COLUMNS = [
     "entropy",
     "sum_pi_squared",
 ]
-
-
-def reward_components(batch: GeneratedBatch) -> dict[str, Tensor]:
-    """Return each number that the reward has, per response. It is NaN where a response lacks it."""
-    rewards = (each.reward for each in batch.trajectories)
-    rows = [numbers({"score": each.score, **each.details, **each.parts}) for each in rewards]
-    return {
-        name: torch.tensor([row.get(name, math.nan) for row in rows], dtype=torch.float64)
-        for name in dict.fromkeys(name for row in rows for name in row)
-    }
 
 
 def _checked(
@@ -78,8 +65,8 @@ def add_advantages(batch: GeneratedBatch, estimator: Estimator, config: Algorith
         batch.responses,
         batch.groups,
         baselines=torch.tensor([each.baseline for each in batch.trajectories], dtype=torch.float64),
-        all_reduce=batch.world.sum,
-        components=reward_components(batch) if is_custom or estimator is gdpo else {},
+        all_reduce=batch.sum_over_ranks,
+        components=batch.components if is_custom or estimator is gdpo else {},
         **columns,
     )
     if estimator is gdpo:
@@ -97,34 +84,26 @@ def add_advantages(batch: GeneratedBatch, estimator: Estimator, config: Algorith
 
 def _on_the_whole_step(
     batch: GeneratedBatch, own: Outcomes, estimator: Estimator, config: Algorithm
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """Run a custom advantage estimator on rank 0, with the tokens of all ranks.
 
-    Returns the advantages and returns of this rank's tokens, as [2, tokens].
+    Returns the advantages and returns of this rank's tokens.
     """
-    names = [name for name in ("rewards", *COLUMNS) if getattr(own, name) is not None]
-    world, columns = batch.world, [getattr(own, name) for name in names]
-    shares = world.gather_on_rank0((batch.own, torch.stack(columns).numpy()))
-    results: list[Tensor] = []
 
-    def estimate() -> None:
-        responses = Ragged(batch.lengths)
-        places = [responses.items_of(torch.tensor(indices).long()) for indices, _ in shares]
-        whole = torch.empty(len(columns), len(responses.run), dtype=torch.float64)
-        for place, (_, values) in zip(places, shares, strict=True):
-            whole[:, place] = torch.from_numpy(values)
-        fields: dict[str, Any] = dict(zip(names, whole, strict=True))
-        step = own._replace(responses=responses, all_reduce=lambda x: x, **fields)
+    def estimate(whole: PerToken) -> dict[str, Tensor]:
+        step = own._replace(all_reduce=lambda x: x, **vars(whole))
         try:
             found = estimator(step, config)
-            if [x.shape for x in found] != [whole[0].shape] * 2:
+            if [x.shape for x in found] != [whole.rewards.shape] * 2:
                 raise ValueError("it must return advantages and returns, with one item per token")
         except Exception as error:
             raise StepError(
                 f"algorithm.adv_estimator failed: {describe_exception(error)}"
             ) from error
-        results.extend(torch.stack([x[place].detach().float() for x in found]) for place in places)
+        advantages, returns = found
+        return {"advantages": advantages.float(), "returns": returns.float()}
 
-    world.broadcast_from_rank0(estimate)
-    parts = world.exchange(range(len(results)), [0], lambda rank: results[rank].numpy())
-    return torch.from_numpy(parts[0])
+    names = [name for name in ("rewards", *COLUMNS) if getattr(own, name) is not None]
+    columns = {name: getattr(own, name) for name in names}
+    found = batch.on_rank0(estimate, **columns)
+    return found.advantages, found.returns

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hybrid3d.batch.ragged import Ragged
+from hybrid3d import Ragged
 from hybrid3d.config.schema import Actor
 
 
@@ -20,9 +20,7 @@ class PolicyInputs(NamedTuple):
     entropy: Tensor | None = None
     rollout_log_probs: Tensor | None = None
     ref_log_probs: Tensor | None = None
-    components: Mapping[
-        str, Tensor
-    ] = {}  # of the reward, repeated for each token; for custom losses
+    components: Mapping[str, Tensor] = {}  # of the reward, repeated for each token
 
 
 # A loss per token, and further values per token whose means are logged under `actor/`.

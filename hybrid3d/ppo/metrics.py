@@ -6,13 +6,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from statistics import fmean
 
-from hybrid3d.batch.agreement import log_prob_gaps
-from hybrid3d.batch.batch import Summary
-from hybrid3d.batch.generated import GeneratedBatch
-from hybrid3d.batch.trajectory import Trajectory
-from hybrid3d.config import Config
-from hybrid3d.monitor.episodes import episode_metrics
-from hybrid3d.monitor.validation import numbers
+from hybrid3d import GeneratedBatch, Summary, Trajectory
+from hybrid3d.config.schema import Data, RolloutCorrection
 from hybrid3d.ppo.correction import importance_ratios
 
 Metrics = dict[str, float]
@@ -28,9 +23,9 @@ def _variance(mean: float, mean_square: float, count: int) -> float:
     return max(0.0, mean_square - mean**2) * count / (count - 1)
 
 
-def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) -> Metrics:
+def response_metrics(trajectories: list[Trajectory], kept: int, data: Data) -> Metrics:
     """Return length and reward metrics of a step's responses, `kept` of which are trained on."""
-    metrics, data = Metrics(), config.data
+    metrics = Metrics()
     for name, lengths, limit in (
         ("prompt_length", [len(t.prompt.ids) for t in trajectories], data.max_prompt_length),
         ("response_length", [t.response_length for t in trajectories], data.max_response_length),
@@ -39,14 +34,13 @@ def response_metrics(trajectories: list[Trajectory], kept: int, config: Config) 
         metrics[f"{name}/clip_ratio"] = lengths.count(limit) / len(lengths)
     details = defaultdict(list)
     for reward in (each.reward for each in trajectories):
-        for key, value in numbers({**reward.details, **reward.parts}).items():
+        for key, value in reward.components.items():
             details[key].append(value)
     metrics |= {f"reward/{k}/mean": fmean(v) for k, v in details.items() if k != "reward"}
     runs = groupby(trajectories, lambda each: each.group)
     groups = ([each.score for each in members if each.trainable] for _, members in runs)
     if equal := [min(scores) == max(scores) for scores in groups if len(scores) > 1]:
         metrics["reward/zero_variance_groups"] = fmean(equal)
-    metrics |= episode_metrics(trajectories, validation=False)
     return metrics | {
         "response/aborted_ratio": fmean(each.length == 0 for each in trajectories),
         "response/truncated_ratio": fmean(each.finish_reason == "length" for each in trajectories),
@@ -61,22 +55,28 @@ def reward_metrics(batch: GeneratedBatch) -> Metrics:
     """Return statistics of the batch's scores, advantages, returns and values. A collective."""
     tokens = batch.tokens
     columns = {"advantages": tokens.advantages, "returns": tokens.returns}
-    if has_values := hasattr(tokens, "values"):
-        returns, error = tokens.returns.double(), (tokens.returns - tokens.values).double()
-        columns |= {"values": tokens.values, "error": error}
-        columns |= {"error²": error**2, "returns²": returns**2}
-    found, count = batch.summarize(columns), int(batch.lengths.sum())
+    has_values = hasattr(tokens, "values")
+    if has_values:
+        columns["values"] = tokens.values
     metrics = _range("critic/score", batch.scores.tolist())
     metrics |= _range("critic/rewards", batch.sum_per_response(tokens.rewards).tolist())
-    for name in ["advantages", "returns", "values"][: 2 + has_values]:
-        metrics |= _range(f"critic/{name}", found[name])
-    if has_values and count > 1:
-        unexplained, whole = (
-            _variance(found[name].mean, found[f"{name}²"].mean, count)
-            for name in ("error", "returns")
-        )
-        metrics["critic/vf_explained_var"] = 1 - unexplained / (whole + 1e-5)
+    for name, summary in batch.summarize(columns).items():
+        metrics |= _range(f"critic/{name}", summary)
+    if has_values and batch.lengths.sum() > 1:
+        metrics["critic/vf_explained_var"] = _explained_variance(batch)
     return metrics
+
+
+def _explained_variance(batch: GeneratedBatch) -> float:
+    """Return the share of the returns' variance that the values explain. A collective."""
+    returns = batch.tokens.returns.double()
+    error = (batch.tokens.returns - batch.tokens.values).double()
+    columns = {"returns": returns, "returns²": returns**2, "error": error, "error²": error**2}
+    found = batch.summarize(columns)
+    count = int(batch.lengths.sum())
+    unexplained = _variance(found["error"].mean, found["error²"].mean, count)
+    whole = _variance(found["returns"].mean, found["returns²"].mean, count)
+    return 1 - unexplained / (whole + 1e-5)
 
 
 def staleness_metrics(trajectories: list[Trajectory], version: int) -> Metrics:
@@ -95,18 +95,24 @@ def staleness_metrics(trajectories: list[Trajectory], version: int) -> Metrics:
     return metrics
 
 
-def agreement_metrics(batch: GeneratedBatch, version: int, config: Config) -> Metrics:
+def agreement_metrics(
+    batch: GeneratedBatch, version: int, correction: RolloutCorrection
+) -> Metrics:
     """Return metrics of how far vLLM's log-probs are from the trainer's. A collective.
 
     Every response in `batch` must have both.
     """
-    old, rollout = batch.tokens.old_log_probs, batch.tokens.rollout_log_probs
-    gap, p, q = old - rollout, old.exp().double(), rollout.exp().double()
+    old = batch.tokens.old_log_probs
+    rollout = batch.tokens.rollout_log_probs
+    gap = old - rollout
+    p = old.exp().double()
+    q = rollout.exp().double()
     columns = {"gap": gap, "k3": gap.expm1() - gap, "chi2": (2 * gap).expm1()}
     columns |= {"p": p, "q": q, "p²": p**2, "q²": q**2, "d": (p - q).abs(), "d²": (p - q) ** 2}
-    if (correction := config.algorithm.rollout_correction).rollout_is:
+    if correction.rollout_is:
         columns["is"] = importance_ratios(gap, batch.responses, correction)
-    found, count = batch.summarize(columns), int(batch.lengths.sum())
+    found = batch.summarize(columns)
+    count = int(batch.lengths.sum())
     mean = {name: summary.mean for name, summary in found.items()}
     metrics = {
         "training/rollout_probs_diff_max": found["d"].max,
@@ -115,7 +121,7 @@ def agreement_metrics(batch: GeneratedBatch, version: int, config: Config) -> Me
         "rollout_corr/k3_kl": mean["k3"],
         "rollout_corr/chi2_token": mean["chi2"],
     }
-    if gaps := log_prob_gaps(batch, old, version):
+    if gaps := batch.log_prob_gaps(old, version):
         metrics |= {"rollout/logprob_diff_max": gaps.max, "rollout/logprob_diff_mean": gaps.mean}
     if count > 1:
         of_p, of_q, of_d = (_variance(mean[x], mean[f"{x}²"], count) for x in "pqd")
@@ -123,6 +129,7 @@ def agreement_metrics(batch: GeneratedBatch, version: int, config: Config) -> Me
         pearson = covariance / math.sqrt(of_p * of_q) if of_p * of_q else math.nan
         metrics["training/rollout_probs_diff_std"] = math.sqrt(of_d)
         metrics["training/rollout_actor_probs_pearson_corr"] = pearson
-    for key in ("mean", "max", "min") if "is" in found else ():
-        metrics[f"rollout_corr/rollout_is_{key}"] = getattr(found["is"], key)
+    if correction.rollout_is:
+        for key in "mean", "max", "min":
+            metrics[f"rollout_corr/rollout_is_{key}"] = getattr(found["is"], key)
     return metrics

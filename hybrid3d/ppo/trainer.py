@@ -4,12 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
-from hybrid3d import Session
-from hybrid3d.batch.generated import GeneratedBatch
-from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d import GeneratedBatch, Session, StepError, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.config.algorithms import GROUP_ESTIMATORS
-from hybrid3d.errors import StepError
 from hybrid3d.ppo.actor import Actor
 from hybrid3d.ppo.algorithm import Functions
 from hybrid3d.ppo.critic import update_critic
@@ -99,11 +96,11 @@ class Trainer:
         """Return the metrics of the step's responses. `batch` has those that were trained on."""
         session = self.session
         config = self.config
-        metrics = response_metrics(generated.trajectories, len(batch), config)
+        metrics = response_metrics(generated.trajectories, len(batch), config.data)
         if config.partial_rollouts:
             metrics |= staleness_metrics(batch.trajectories, session.step)
         computed = self.actor.with_log_probs(batch)
-        metrics |= agreement_metrics(computed, session.step, config)
+        metrics |= agreement_metrics(computed, session.step, config.algorithm.rollout_correction)
         entropy = session.loss_weights(computed) * computed.tokens.entropy
         metrics["actor/entropy"] = computed.sum_per_response(entropy).sum().item()
         if config.uses_rewards:
@@ -122,7 +119,7 @@ class Trainer:
                 f"no response got a finite score in {MAX_UNSCORED_STEPS} steps in a row"
             )
         session.skip_step()
-        return response_metrics(generated.trajectories, 0, self.config)
+        return response_metrics(generated.trajectories, 0, self.config.data)
 
 
 def worth_training(trajectories: Sequence[Trajectory], config: Config) -> list[int]:

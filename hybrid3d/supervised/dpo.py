@@ -1,18 +1,17 @@
 """Direct preference optimization (arXiv:2305.18290), and its variants IPO and SimPO."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch.nn.functional as F
 
-from hybrid3d import Sample
+from hybrid3d import Batch, LossInput, Prompt, Sample
 from hybrid3d.supervised.pairs import LossTerms, PairTrainer, chosen_minus_rejected
 
 
 class DpoTrainer(PairTrainer):
     """Makes the actor prefer each row's chosen answer, by more than the reference does."""
 
-    def batch(self, rows: Sequence[Any]) -> Any:
+    def batch(self, rows: Sequence[Prompt]) -> Batch:
         session = self.session
         pairs = [[Sample.of(ids, mask) for ids, mask in row.labelled] for row in rows]
         batch = session.batch(pairs)
@@ -20,7 +19,7 @@ class DpoTrainer(PairTrainer):
             batch.tokens.ref_log_probs = session.reference_log_probs(batch)
         return batch
 
-    def loss(self, x: Any) -> LossTerms:
+    def loss(self, x: LossInput) -> LossTerms:
         """Return each pair's loss. `margin` is by how much the chosen answer's reward is higher."""
         config = self.session.config.dpo
         beta = config.beta

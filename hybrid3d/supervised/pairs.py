@@ -3,11 +3,10 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from hybrid3d import Session
+from hybrid3d import Batch, LossInput, Prompt, Session
 
 LossTerms = tuple[Tensor, dict[str, Tensor]]
 
@@ -25,11 +24,11 @@ class PairTrainer(ABC):
         self.session = session
 
     @abstractmethod
-    def batch(self, rows: Sequence[Any]) -> Any:
+    def batch(self, rows: Sequence[Prompt]) -> Batch:
         """Return the rows as a batch with a group for each pair, and the loss's columns."""
 
     @abstractmethod
-    def loss(self, x: Any) -> LossTerms:
+    def loss(self, x: LossInput) -> LossTerms:
         """Return each pair's loss, and the values to log."""
 
     def step(self) -> dict[str, float] | None:
@@ -45,9 +44,8 @@ class PairTrainer(ABC):
         totals: dict[str, float] = defaultdict(float)
         pairs = 0
         for rows in self.session.validation_rows():
-            metrics = self.session.evaluate(
-                self.batch(rows), self.loss, per="group", grad_norm=True
-            )
+            batch = self.batch(rows)
+            metrics = self.session.evaluate(batch, self.loss, per="group", grad_norm=True)
             for name, value in metrics.items():
                 totals[name] += value * len(rows)
             pairs += len(rows)

@@ -1,21 +1,20 @@
 """Trains a reward model on preference pairs, with the Bradley-Terry loss."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch.nn.functional as F
 
-from hybrid3d import Sample
+from hybrid3d import Batch, LossInput, Prompt, Sample
 from hybrid3d.supervised.pairs import LossTerms, PairTrainer, chosen_minus_rejected
 
 
 class RewardModelTrainer(PairTrainer):
     """Makes the model score each row's chosen conversation above its rejected one."""
 
-    def batch(self, rows: Sequence[Any]) -> Any:
+    def batch(self, rows: Sequence[Prompt]) -> Batch:
         pairs = [[Sample.at_end(ids) for ids, _ in row.labelled] for row in rows]
         return self.session.batch(pairs)
 
-    def loss(self, x: Any) -> LossTerms:
+    def loss(self, x: LossInput) -> LossTerms:
         margin = chosen_minus_rejected(x.values)
         return -F.logsigmoid(margin), {"accuracy": margin > 0, "margin": margin}

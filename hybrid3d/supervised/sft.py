@@ -1,18 +1,17 @@
 """Supervised fine-tuning: the cross-entropy of the assistant's tokens."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from hybrid3d import Sample, Session
+from hybrid3d import PerToken, Prompt, Sample, Session
 
 
-def cross_entropy(x: Any) -> Tensor:
+def cross_entropy(x: PerToken) -> Tensor:
     return -x.log_probs
 
 
-def samples_of(rows: Sequence[Any]) -> list[Sample]:
+def samples_of(rows: Sequence[Prompt]) -> list[Sample]:
     return [Sample.of(ids, mask) for row in rows for ids, mask in row.labelled]
 
 
@@ -38,6 +37,7 @@ class SftTrainer:
         tokens = 0
         for rows in session.validation_rows():
             batch = session.batch(samples_of(rows))
-            total += batch.sum_per_response(cross_entropy(session.forward(batch))).sum().item()
+            losses = cross_entropy(session.forward(batch))
+            total += batch.sum_per_response(losses).sum().item()
             tokens += int(batch.lengths.sum())
         return {"val/loss": total / tokens}

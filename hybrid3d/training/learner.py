@@ -41,7 +41,7 @@ class Learner:
         self.updates_applied = 0  # since this process started
         self.is_updating = False
         self._total_steps = total_steps
-        self._has_stepped = False  # since the schedule last moved
+        self.has_stepped = False  # since the schedule last moved
         self._skipped = 0  # updates in a row
         self._pending: tuple[Objective, PerToken] | None = None  # what the gradient is of
         self._logged: dict[str, list[float]] = defaultdict(list)
@@ -77,9 +77,13 @@ class Learner:
                 failure = error
             finally:
                 self.is_updating = False
+                has_unused_gradient = self._pending is not None
                 self._pending = None
         if failure:
             raise failure
+        # A loop may drop a later gradient, as when it stops early at a high KL.
+        if has_unused_gradient and not self._logged:
+            raise ValueError("the `updating` block has trained nothing, as it has no optim_step")
         metrics.update({name: fmean(values) for name, values in self._logged.items()})
         metrics.update(self._named({"lr": self.lr} | self.engine.take_metrics()))
 
@@ -112,7 +116,7 @@ class Learner:
         samples = objective.batch.samples
         self._flops.update(count_flops(self.engine.role, samples))
         self._tokens += sum(len(each.prefix) + each.length for each in samples)
-        self._has_stepped = True
+        self.has_stepped = True
         self._shown.done += 1
         return metrics
 
@@ -121,13 +125,14 @@ class Learner:
         with self.updating(1):
             outputs = self.forward_backward(objective)
             norm = self.engine.optimizer.grad_norm()
+            self._pending = None
         return objective.metrics(outputs), norm
 
     def finish_step(self) -> None:
         """Move the learning rate's schedule on, if the model has been updated in this step."""
-        if self._has_stepped:
+        if self.has_stepped:
             self.steps_done += 1
-        self._has_stepped = False
+        self.has_stepped = False
 
     def take_work(self) -> tuple[int, Counter[str]]:
         """Return the tokens and the FLOPs of the updates since the last call."""

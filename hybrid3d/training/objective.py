@@ -18,13 +18,23 @@ Metrics = dict[str, float]
 class Terms(NamedTuple):
     """A loss that has weighted its own items, and values to log under their full names."""
 
-    loss: Tensor  # Its sum over the whole batch is the loss.
+    loss: Tensor  # It has an item per token or group, and their sum over the batch is the loss.
     sums: Mapping[str, Tensor] = {}  # These are logged as their sums over the batch.
     means: Mapping[str, Tensor] = {}
     extremes: Mapping[str, Tensor] = {}  # These are logged as NAME_min and NAME_max.
 
 
-Loss = Callable[[Any], Tensor | tuple[Tensor, Mapping[str, Any]] | Terms]
+class LossInput(PerToken):
+    """What a loss gets: some whole samples' outputs, and their part of each column by its name."""
+
+    log_probs: Tensor  # This and the entropy are a language model's.
+    entropy: Tensor
+    values: Tensor  # of a critic or a reward model
+    responses: Ragged
+    groups: Ragged  # Only a loss per group has these.
+
+
+Loss = Callable[[LossInput], Tensor | tuple[Tensor, Mapping[str, Any]] | Terms]
 Per = Literal["token", "group"]
 
 
@@ -76,25 +86,26 @@ class Objective:
         return self.batch.world.broadcast_from_rank0(lambda: self._group_metrics(whole))
 
     def _terms(self, columns: PerToken, responses: Ragged, groups: Ragged | None) -> Terms:
-        x = PerToken(**vars(columns), responses=responses)
+        x = LossInput(**vars(columns), responses=responses)
         if groups:
             x.groups = groups
         result = self._loss(x)
+        item = "group" if groups else "token"
+        count = len(groups.lengths) if groups else len(responses.run)
         if isinstance(result, Terms):
+            # A mean over these items would change with the size of a micro-batch.
+            for values in result.loss, *result.sums.values():
+                _check_shape(values, count, item)
             return result
         loss, logged = result if isinstance(result, tuple) else (result, {})
-        if groups:
-            _check_shape(loss, len(groups.lengths), "group")
-            loss = loss / len(self.batch.groups.lengths)
-        else:
-            _check_shape(loss, len(responses.run), "token")
-            loss = loss * columns.weights
+        _check_shape(loss, count, item)
+        loss = loss / len(self.batch.groups.lengths) if groups else loss * columns.weights
         means = {f"{self._section}/{name}": torch.as_tensor(v) for name, v in logged.items()}
         return Terms(loss, {f"{self._section}/loss": loss}, means)
 
     def _token_metrics(self, columns: PerToken) -> Metrics:
         batch = self.batch
-        count = len(batch.responses.run)
+        count = batch.num_tokens
         logged = {}
         if count:
             terms = self._terms(columns, Ragged(batch.lengths[batch.own]), None)
