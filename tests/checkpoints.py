@@ -48,3 +48,7 @@ def resume_and_save(world, overrides):
     with ranks.trainer_for(world, overrides) as trainer:
         ranks.save_again(trainer.session)
         ranks.loop(trainer).fit()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

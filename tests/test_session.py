@@ -1,6 +1,7 @@
 """`hybrid3d.Session`, as a user's own program uses it."""
 
 import ast
+import inspect
 import os
 import re
 import signal
@@ -16,11 +17,13 @@ from safetensors.torch import load_file
 import hybrid3d
 from hybrid3d import Sample
 from hybrid3d.batch.generated import GeneratedBatch
-from hybrid3d.batch.trajectory import EpisodeFacts, Segment
+from hybrid3d.batch.trajectory import EpisodeFacts, Reward, Segment
+from hybrid3d.checkpoint.format import read_summary
 from hybrid3d.config import load_config
 from hybrid3d.config.programs import own_loop
 from hybrid3d.errors import Disagreement, InputError
 from tests import ROOT, oracle, ranks, tiny
+from tests.batches import batch_of, by_hand
 
 EXAMPLE = ROOT / "examples/own_loop.py"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
@@ -49,27 +52,69 @@ def test_keys_that_only_the_built_in_loop_reads_are_reported():
     ]
 
 
-@pytest.mark.parametrize("folder", ["ppo", "supervised"])
-def test_the_built_in_trainers_use_only_what_the_manual_offers_of_a_session(folder):
-    manual = (ROOT / "docs/api.md").read_text()
-    used = set()
+def nodes_in(folder):
     for path in (ROOT / "hybrid3d" / folder).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("session"):
-                used.add(node.attr)
+        yield from ast.walk(ast.parse(path.read_text()))
+
+
+def members_of(kind):
+    """A class's methods and fields, with those that its methods set."""
+    tree = ast.parse(inspect.getsource(kind))
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    on_self = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
+    return on_self | set(vars(kind)) | set(inspect.get_annotations(kind))
+
+
+@pytest.mark.parametrize("folder", ["ppo", "supervised"])
+def test_the_built_in_trainers_use_only_what_the_manual_offers(folder):
+    """It goes by name, so it finds `batch.world` whatever the variable is called."""
+    manual = (ROOT / "docs/api.md").read_text()
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", manual, re.MULTILINE))
+    offered = set(re.findall(r"[`.](\w+)(?=[`(.])", first_cells))
+    public = (getattr(hybrid3d, name) for name in hybrid3d.__all__)
+    kinds = [Reward, *filter(inspect.isclass, public)]
+    members = set().union(*map(members_of, kinds)) - {"_replace"}  # of any NamedTuple
+    used = set()
+    for node in nodes_in(folder):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            used.add(node.attr)
     assert "forward_backward" in used
-    assert {name for name in used if not re.search(rf"`{name}[`(]", manual)} == set()
+    assert (used & members) - offered == set()
+    assert set(hybrid3d.__all__) <= offered
 
 
-def test_the_supervised_trainers_import_only_public_names():
+# These read keys, or load the functions that keys name and describe their errors.
+FOR_KEYS = r"hybrid3d\.(config\.|imports\.choose$|errors\.describe_exception$)"
+
+
+@pytest.mark.parametrize("folder", ["ppo", "supervised"])
+def test_the_built_in_trainers_import_only_public_names(folder):
     imported = set()
-    for path in (ROOT / "hybrid3d/supervised").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                imported |= {package + each.name for each in node.names}
-    ours = {name for name in imported if re.match(r"hybrid3d(?!\.supervised\.)", name)}
+    for node in nodes_in(folder):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {package + each.name for each in node.names}
+    ours = {name for name in imported if re.match(rf"hybrid3d(?!\.{folder}\.)", name)}
+    if folder == "ppo":
+        ours = {name for name in ours if not re.match(FOR_KEYS, name)}
     assert ours and ours <= {f"hybrid3d.{name}" for name in hybrid3d.__all__}
+
+
+def test_values_from_before_a_selection_are_refused_after_it():
+    batch = batch_of(ranks.ALONE, by_hand([2, 3, 2, 3]))
+    part = batch.select([1, 2, 3])
+    with pytest.raises(ValueError, match="each of 3 runs, and got 4"):
+        part.responses.spread(batch.scores)
+    part.tokens.advantages = batch.responses.spread(batch.scores)
+    with pytest.raises(ValueError, match=r"`advantages` has the shape \(10,\), not \(8,\)"):
+        part.select([0])
+
+
+def test_groups_that_a_selection_has_scattered_are_refused():
+    batch = batch_of(ranks.ALONE, by_hand([2, 3, 2, 3]))
+    assert batch.select([3, 2, 0]).groups.lengths.tolist() == [2, 1]
+    with pytest.raises(ValueError, match="no longer neighbours"):
+        batch.select([0, 2, 1, 3]).groups.mean(batch.scores)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +240,13 @@ def misuse(world, overrides):
         ):
             with pytest.raises(error, match=message):
                 call()
-        with session.updating():
+        with pytest.raises(ValueError, match="one item per token"):
+            session.update(batch, lambda x: hybrid3d.Terms(x.entropy.mean()))
+        stale = batch.select([0])
+        stale.tokens.old = batch.tokens.rollout_log_probs
+        with pytest.raises(ValueError, match="`old` has the shape"):
+            session.forward_backward(stale, plain)
+        with pytest.raises(ValueError, match="trained nothing"), session.updating():
             session.forward_backward(batch, plain)
             with pytest.raises(ValueError, match="do not add up"):
                 session.forward_backward(batch, plain)
@@ -259,6 +310,13 @@ def two_updates_in_a_step(world, overrides):
             session.generate()
         with pytest.raises(ValueError, match="different samples"):
             session.batch([Sample.of([1, 2], [0, 1])] * (1 + world.rank))
+        with pytest.raises(ValueError, match="different samples"):
+            session.batch([Sample.of([1, 2 + world.rank], [0, 1])])
+        with pytest.raises(ValueError, match="different batches"):
+            session.forward_backward(batch.select([2 * world.rank]), lambda x: -x.log_probs)
+        for call in session.save, session.skip_step:
+            with pytest.raises(ValueError, match="call finish_step"):
+                call()
     return gradients, metrics
 
 
@@ -324,6 +382,52 @@ def test_a_users_loop_logs_saves_on_a_signal_and_resumes_with_its_state(models, 
     assert [row["train/loss"] for row in parts[1:]] == [row["train/loss"] for row in whole[1:]]
     assert parts[-1]["val/loss"] == whole[-1]["val/loss"] < whole[0]["val/loss"]
     assert parts[-1]["perf/total_num_tokens"] == sum(len(x) for p in OWN_TOKENS for x, _ in p)
+
+
+def program_with_uneven_steps(overrides, rank):
+    with hybrid3d.Session(*overrides, command="sft") as session:
+
+        def step():
+            batch = pairs_of_own_tokens(session)
+            if session.step == 0:
+                session.forward_backward(batch, hinge, per="group")
+                session.optim_step()
+                return None
+            session.update(batch, lambda x: -x.log_probs)
+            return session.update(batch, lambda x: -x.log_probs)
+
+        status = hybrid3d.run(session, step)
+    sys.exit(status)
+
+
+@pytest.mark.ranks
+def test_every_update_is_counted_and_a_run_that_passes_its_last_step_is_saved(models, tmp_path):
+    overrides = without_data(models("llama"), tmp_path)
+    ranks.Launched(1, [], partial(program_with_uneven_steps, overrides)).succeeds()
+    assert [row["step"] for row in tiny.read_lines(tmp_path / "run/metrics.jsonl")] == [1, 3, 5]
+    assert (tmp_path / "run/global_step_5").is_dir()
+
+
+def program_signalled_between_updates(overrides, rank):
+    with hybrid3d.Session(*overrides) as session:
+
+        def step():
+            for first in True, False:
+                session.forward_backward(session.generate(), lambda x: -x.log_probs)
+                metrics = session.optim_step()
+                if first:
+                    os.kill(os.getpid(), signal.SIGTERM)
+            return metrics
+
+        status = hybrid3d.run(session, step)
+    sys.exit(status)
+
+
+@pytest.mark.ranks
+def test_a_signal_waits_for_a_step_that_has_changed_weights(models, job, tmp_path):
+    run = ranks.Launched(1, [], partial(program_signalled_between_updates, job(models("llama"))))
+    assert run.statuses() == [128 + signal.SIGTERM], run.output()
+    assert read_summary(tmp_path / "run/global_step_1").models["actor"]["updates"] == 2
 
 
 def step_on_own_prompts(world, overrides):

@@ -37,8 +37,7 @@ class GeneratedBatch(Batch):
     def components(self) -> dict[str, Tensor]:
         """Each number that the rewards have, per response. It is NaN where a response lacks it."""
         rows = [
-            numbers({"score": each.score}) | each.reward.components
-            for each in self.trajectories
+            numbers({"score": each.score}) | each.reward.components for each in self.trajectories
         ]
         names = dict.fromkeys(name for row in rows for name in row)
         return {

@@ -5,16 +5,11 @@ import threading
 import pytest
 import torch
 import triton
-import triton.language as tl
 from triton.compiler.errors import CompileTimeAssertionFailure
 
 from hybrid3d.kernels.compilation import compiling_in_parallel
 from tests.kernels import absent_gpu
-
-
-def fill(out, VALUE: tl.constexpr):
-    tl.static_assert(VALUE > 0)
-    tl.store(out, VALUE)
+from tests.kernels.tiny_kernel import fill
 
 
 @pytest.fixture

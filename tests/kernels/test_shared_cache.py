@@ -10,7 +10,7 @@ from hybrid3d.kernels.shared_cache import SharedFolder, shared_folder
 from hybrid3d.parallel_state.environment import compile_caches
 from hybrid3d.startup.libraries import prepare_libraries
 from tests.kernels import absent_gpu
-from tests.kernels.test_compilation import fill
+from tests.kernels.tiny_kernel import fill
 
 
 @pytest.fixture

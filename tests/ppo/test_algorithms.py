@@ -5,7 +5,7 @@ import torch
 
 from hybrid3d.config import load_config
 from tests import oracle, ranks, tiny
-from tests.ppo.test_ppo import compare
+from tests.ppo.comparison import compare
 
 pytestmark = pytest.mark.ranks
 

@@ -20,8 +20,8 @@ from hybrid3d.runs.folder import checkpoints
 from hybrid3d.runs.source_code import code_checksum
 from hybrid3d.startup.experiment import _code_checksums
 from tests import ROOT, ranks, tiny
+from tests.checkpoints import contents
 from tests.forked_launcher import hybrid3d
-from tests.runs.test_saving_work import contents
 
 PATH = "actor_rollout_ref.model.path"
 RATE = "actor_rollout_ref.actor.optim.lr"

@@ -16,6 +16,7 @@ from hybrid3d.launch import MOST_RESTARTS, launch
 from hybrid3d.parallel_state.environment import compile_caches, find_place, rendezvous
 from tests import oracle, ranks, tiny
 from tests.ranks import TIMEOUT, before
+from tests.runs.faults import overflowing
 
 slow = pytest.mark.ranks
 
@@ -73,22 +74,6 @@ def test_out_of_memory_under_fsdp_restarts_with_less_and_no_prefetch(models, job
 
 def never_enough_memory(rank):
     short_of_memory(1, rows=16)
-
-
-def overflowing(steps, rank):
-    from hybrid3d.ppo.actor import Actor
-    from hybrid3d.ppo.actor_loss import ActorLoss
-
-    loss = ActorLoss.__call__
-    begun = []
-    before(Actor, "update", lambda actor, _: begun.append(actor.session.step + 1))
-
-    def spoilt(self, x):
-        terms = loss(self, x)
-        factor = torch.inf if begun[-1] in steps else 1
-        return terms._replace(loss=terms.loss * factor)
-
-    ActorLoss.__call__ = spoilt
 
 
 @slow

@@ -13,7 +13,7 @@ from hybrid3d.rollout.filtering import FilterWatch
 from hybrid3d.runs.folder import checkpoints
 from tests import ranks, tiny
 from tests.checkpoints import assert_same_end
-from tests.runs.test_faults import overflowing
+from tests.runs.faults import overflowing
 
 JUDGE = """
 import os, pathlib, zlib

@@ -20,14 +20,10 @@ from hybrid3d.errors import InputError, RunError
 from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.runs.folder import checkpoints
 from tests import ranks, tiny
-from tests.checkpoints import assert_same_end
+from tests.checkpoints import assert_same_end, contents
 from tests.ranks import TIMEOUT, before
 
 slow = pytest.mark.ranks
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @slow
