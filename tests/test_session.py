@@ -425,7 +425,9 @@ def program_signalled_between_updates(overrides, rank):
 
 @pytest.mark.ranks
 def test_a_signal_waits_for_a_step_that_has_changed_weights(models, job, tmp_path):
-    run = ranks.Launched(1, [], partial(program_signalled_between_updates, job(models("llama"))))
+    in_rounds = {"algorithm__filter_groups": "{enable:true,metric:seq_reward}"}
+    overrides = job(models("llama"), data__gen_batch_size=1, **in_rounds)
+    run = ranks.Launched(1, [], partial(program_signalled_between_updates, overrides))
     assert run.statuses() == [128 + signal.SIGTERM], run.output()
     assert read_summary(tmp_path / "run/global_step_1").models["actor"]["updates"] == 2
 
