@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from hybrid3d import display
 from hybrid3d.config import Config, load_config
+from hybrid3d.config.copies import with_given
 from hybrid3d.config.programs import evaluation
 from hybrid3d.errors import InputError, RunError, StepError
 from hybrid3d.job.job import Job, resolve
@@ -54,11 +55,12 @@ def load(arguments: Sequence[str], checkpoint: Path | None, notices: list[str]) 
             path.is_relative_to(run.resolve()) and (run / "config.yaml").exists() for run in runs
         ):
             notices.append("no effect (it is in the run's folder): trainer.validation_data_dir")
-            trainer.validation_data_dir = None
+            dumps = None
     # Only a fault is ever recorded there, for the restart that follows it.
     name = f"hybrid3d-eval-{os.environ.get(JOB) or uuid.uuid4().hex}"
-    trainer.default_local_dir = str(Path(tempfile.gettempdir(), name))
-    return config
+    folder = str(Path(tempfile.gettempdir(), name))
+    folders = {"trainer.default_local_dir": folder, "trainer.validation_data_dir": dumps}
+    return with_given(config, folders)
 
 
 def plan(config: Config, place: Place, notices: list[str], read: Reader = read_model) -> Job:
@@ -85,7 +87,7 @@ def evaluate(checkpoint: Path | None, as_json: bool, out: TextIO, job: Job, worl
     if world.rank == 0 and UNREAD_CALLS.holds(metrics):
         print_error(f"notice: {UNREAD_CALLS.text}")
     world.broadcast_from_rank0(lambda: _print_metrics(metrics, as_json, out))
-    if problem := validation_problem(responses, job.config):
+    if problem := validation_problem(responses, job.config.reward, job.config.rollout.agent):
         raise RunError(f"{problem}\nThe responses are in {dumps}" if dumps else problem)
 
 

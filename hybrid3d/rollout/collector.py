@@ -41,7 +41,7 @@ class Collector:
         self.replicas = replicas
         self._scorer = scorer
         self._schedule = schedule_of(config)
-        self._watch = FilterWatch(config, prompts_per_epoch)
+        self._watch = FilterWatch(config.algorithm.filter_groups, prompts_per_epoch)
         self.solved = SolvedWatch(config, note_solved)
         # Groups that are drawn and not yet trained on. Only partial rollouts keep any for long.
         self.pending: list[Group] = []

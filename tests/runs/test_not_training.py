@@ -13,7 +13,7 @@ from hybrid3d.rollout.filtering import FilterWatch
 from hybrid3d.runs.folder import checkpoints
 from tests import ranks, tiny
 from tests.checkpoints import assert_same_end
-from tests.runs.test_faults import overflowing
+from tests.runs.faults import overflowing
 
 JUDGE = """
 import os, pathlib, zlib
@@ -67,7 +67,8 @@ def groups_scoring(score, count=4, **fields):
 
 def watch_after(*rounds, prompts=40, settings=()):
     """Each round is the groups' score, and how many of the four are kept."""
-    watch = FilterWatch(load_config(["algorithm.filter_groups.enable=true", *settings]), prompts)
+    config = load_config(["algorithm.filter_groups.enable=true", *settings])
+    watch = FilterWatch(config.algorithm.filter_groups, prompts)
     for score, kept in rounds:
         watch.after_round(groups_scoring(score), kept)
     return watch

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hybrid3d.monitor.validation import numbers
+from hybrid3d.batch.trajectory import numbers
 
 SHOWN_CHARACTERS = 400  # of an example's prompt and of its response, from their ends
 
