@@ -13,6 +13,7 @@ from hybrid3d.agents.episode import Episode
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.recorder import Recorder
 from hybrid3d.config.schema import MultiTurn
+from hybrid3d.errors import RunError
 
 TOO_MANY_TURNS = "MaxTurnsExceeded"  # the OpenAI Agents SDK's error
 # The errors that OpenAI's two SDKs raise for an answer that was cut off have one of these texts.
@@ -21,6 +22,11 @@ CUT_OFF = (
     "finish_reason='length'",
     "`response.incomplete`",
     "Didn't receive a `response.completed` event",
+)
+SHARED_KEY = (
+    "the agent returned without a request under its key, while another episode's key was used for "
+    "several conversations. Episodes run at once in one process, so give api_key only to a client "
+    "of the episode's own, and not to a global. To leave an episode out, raise an exception"
 )
 
 
@@ -43,7 +49,10 @@ async def run_function(
                 raise
             episode.reached_limit = True
             result = None
-    if not (outputs := recorder.outputs()):
+    outputs = recorder.outputs()
+    if not outputs:
+        if not recorder.refusal and endpoint.any_caller_began_again():
+            raise RunError(SHARED_KEY)
         cause = recorder.refusal or "does it use base_url and api_key, in a client of its own?"
         raise ValueError(f"it got no answer from the model; {cause}")
     return outputs, result, recorder.last_answer

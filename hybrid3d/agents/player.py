@@ -68,7 +68,9 @@ class Player:
             async with episode.deadline:
                 episode.restart_the_clock()
                 await self._fill(result, episode, uid, sample_index)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # The user's code may raise any, and none may hang the step.
             cause = str(error) if isinstance(error, Failure) else describe_exception(error)
             if episode.deadline.expired():
                 cause = f"it took over {SECTION}.timeout between two turns"

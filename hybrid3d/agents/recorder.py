@@ -32,6 +32,11 @@ class Recorder:
         """The whole text of the last turn that the agent has received."""
         return self.chat.text(self.answers[-1].turn.tokens.ids.tolist()) if self.answers else ""
 
+    @property
+    def began_again(self) -> bool:
+        """Whether the answers form several sequences, as those of several episodes would."""
+        return len(self.outputs()) > 1
+
     async def answer(self, request: Request) -> Answer:
         """Return the model's answer. A request that is retried gets the first try's."""
         task = self._take_abandoned(request) or asyncio.create_task(self._sample(request))

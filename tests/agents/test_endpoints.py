@@ -1,5 +1,6 @@
 """Each API through its real SDK, with scripted turns."""
 
+import asyncio
 import json
 import os
 import re
@@ -67,10 +68,7 @@ def play(tmp_path, monkeypatch):
                 openai.AsyncOpenAI(**options) as first,
                 anthropic.AsyncAnthropic(**options) as second,
             ):
-                try:
-                    await agent(first, second)
-                except pytest.fail.Exception as error:  # It is no Exception, and ends no episode.
-                    raise AssertionError(error.msg) from None
+                await agent(first, second)
             return 0
 
         monkeypatch.setattr(sys.modules[__name__], "function", function, raising=False)
@@ -471,3 +469,39 @@ def test_any_tree_of_turns_trains_each_sampled_token_once_after_its_own_context(
         for place in np.flatnonzero(output.response_mask)
     ]
     assert sorted(found) == sorted(wanted)
+
+
+GLOBAL = {}
+
+
+async def share_the_key(row, base_url, api_key):
+    GLOBAL["key"] = api_key
+    GLOBAL["episodes"] += 1
+    while GLOBAL["episodes"] < 4:
+        await asyncio.sleep(0.01)
+    try:
+        async with openai.AsyncOpenAI(base_url=base_url, api_key=GLOBAL["key"]) as client:
+            await client.chat.completions.create(model="policy", messages=row["prompt"])
+    finally:
+        GLOBAL["episodes"] += 1
+    while GLOBAL["episodes"] < 8:
+        await asyncio.sleep(0.01)
+    return 1
+
+
+def test_an_agent_that_keeps_its_key_in_a_global_ends_the_run(tmp_path):
+    GLOBAL["episodes"] = 0
+    with stage(tmp_path, f"{FUNCTION}={__name__}.share_the_key") as found:
+        episodes = found.play([tiny.row(f"Say {n}.") for n in range(4)], [[]] * 4)
+    fatal = [each.episode.failure for each in episodes if each.episode.fatal]
+    assert len(fatal) == 3 and "not to a global" in fatal[0]
+
+
+async def raise_no_exception(row, base_url, api_key):
+    raise KeyboardInterrupt("from the agent")
+
+
+def test_an_agent_that_raises_a_base_exception_fails_only_its_episode(tmp_path):
+    with stage(tmp_path, f"{FUNCTION}={__name__}.raise_no_exception") as found:
+        (episode,) = found.play([tiny.row("Go.")], [[]])
+    assert "from the agent" in episode.episode.failure and not episode.episode.fatal

@@ -46,6 +46,7 @@ class Endpoint:
 
     def __init__(self) -> None:
         self._callers: dict[str, Caller] = {}  # by key
+        self._one_began_again = False  # among the episodes that have ended
         listener = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
         self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         exempt = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
@@ -75,6 +76,12 @@ class Endpoint:
             yield key
         finally:
             del self._callers[key]
+            self._one_began_again = self._one_began_again or recorder.began_again
+
+    def any_caller_began_again(self) -> bool:
+        """Tell whether any episode's key has been used for several sequences."""
+        running = (caller.recorder for caller in self._callers.values())
+        return self._one_began_again or any(recorder.began_again for recorder in running)
 
     async def close(self) -> None:
         self._server.should_exit = self._server.force_exit = True
