@@ -1,6 +1,5 @@
 """The `Player` runs the user's loop or function for one episode, and makes a trajectory of it."""
 
-import asyncio
 from collections.abc import Callable
 from copy import deepcopy
 from types import SimpleNamespace
