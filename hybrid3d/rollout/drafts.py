@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-RIDGE_ROWS = 200  # On an H100, the products of this many rows take as long as reading the weights.
+# The products of this many rows take about as long as reading the weights. The GPU's is an H100's.
+RIDGE_ROWS = {"cuda": 200, "cpu": 2}
 MIN_GAIN = 1.03  # Drafts must promise this speed-up, since they also launch more kernels.
 FIRST_GUESS = 0.4  # the chance that a draft is right, before any has been verified
 HALF_LIFE_PASSES = 2000  # A request's pass counts half as much after this many newer ones.
@@ -32,11 +33,14 @@ class DraftPolicy:
     Drafts add only to the products.
     """
 
-    def __init__(self, widths: Sequence[int], weights: int, cached_per_token: float) -> None:
+    def __init__(
+        self, widths: Sequence[int], weights: int, cached_per_token: float, device: str
+    ) -> None:
         """`cached_per_token` is the size of a token's keys and values, in units of one weight."""
         self._widths = widths
         self._weights = weights
         self._cached_per_token = cached_per_token
+        self._time_per_row = weights / RIDGE_ROWS[device]
         self.chance = FIRST_GUESS
         self._trial_time = 0.0  # what trials may still spend
 
@@ -51,7 +55,7 @@ class DraftPolicy:
         """Return the width for a batch whose attention reads `cached_tokens` tokens."""
         widths = [width for width in self._widths if requests * width <= max_rows]
         reading = self._weights + cached_tokens * self._cached_per_token
-        times = {w: reading + self._weights * requests * w / RIDGE_ROWS for w in widths}
+        times = {w: reading + requests * w * self._time_per_row for w in widths}
         rates = {w: tokens_per_pass(self.chance, w) / times[w] for w in widths}
         best = max(widths, key=rates.__getitem__)
         if rates[best] >= MIN_GAIN * rates[1]:

@@ -169,9 +169,11 @@ def test_drafts_in_cuda_graphs_have_transformers_log_probs(family, head_dim, mod
         torch.testing.assert_close(torch.tensor(each.tokens.log_probs), want, rtol=0, atol=0.2)
 
 
-def qwen3_policy():
+def qwen3_policy(device="cuda"):
     """It has the sizes of Qwen3-1.7B, and has seen drafts be right four times in ten."""
-    return DraftPolicy(pass_widths(7), weights=1_700_000_000, cached_per_token=57_344)
+    return DraftPolicy(
+        pass_widths(7), weights=1_700_000_000, cached_per_token=57_344, device=device
+    )
 
 
 def widths_chosen(policy, requests, tokens_each):
@@ -183,6 +185,7 @@ def test_the_tail_and_long_contexts_get_drafts_and_many_short_sequences_get_none
     assert set(widths_chosen(qwen3_policy(), 100, 4000)) == {4}
     assert set(widths_chosen(qwen3_policy(), 100, 300)) == {2}
     assert widths_chosen(qwen3_policy(), 1024, 100).count(1) > 990
+    assert widths_chosen(qwen3_policy("cpu"), 8, 300).count(1) > 990
 
 
 def test_drafts_stop_when_they_are_wrong_and_come_back_when_they_are_right():
@@ -207,7 +210,7 @@ def test_the_chance_of_a_right_draft_is_found_from_the_tokens_of_many_passes(wid
 
 @given(st.integers(1, 3000), st.integers(0, 7), st.floats(0, 1), st.data())
 def test_no_choice_has_more_rows_than_were_planned_for(max_sequences, tokens, chance, data):
-    policy = DraftPolicy(pass_widths(tokens), weights=10**9, cached_per_token=10**5)
+    policy = DraftPolicy(pass_widths(tokens), weights=10**9, cached_per_token=10**5, device="cuda")
     policy.chance = chance
     requests = data.draw(st.integers(1, max_sequences))
     max_rows = max_pass_rows(max_sequences, tokens)

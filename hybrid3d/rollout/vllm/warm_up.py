@@ -60,6 +60,7 @@ def _drafter(settings: Settings, weights: dict[str, Tensor]) -> Drafter:
         pass_widths(settings.config.speculative_tokens),
         weights=sum(weight.numel() for weight in weights.values()),
         cached_per_token=cached_per_token * settings.cache_item_bytes / settings.dtype.itemsize,
+        device=settings.world.device.type,
     )
     return Drafter(policy, settings.max_rows)
 
