@@ -15,6 +15,7 @@ from hybrid3d.relay import Relay
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 KILL_ALL = signal.SIGUSR2  # This signal tells a supervisor to kill its descendants.
+ORPHANED = signal.SIGRTMAX  # Linux tells a supervisor with this that its parent has ended.
 KILL_TIMEOUT_S = 30  # A process that is stuck in a driver may never die.
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1
 
@@ -32,10 +33,10 @@ COMMAND_ENVIRONMENT = "HYBRID3D_COMMAND_ENVIRONMENT"
 
 
 class WorkerProcess(subprocess.Popen[bytes]):
-    """A process that calls a module's `main` with a file descriptor and this process's id."""
+    """A process that calls a module's `main` with a file descriptor, our id and `grace_s`."""
 
-    def __init__(self, module: str, descriptor: int) -> None:
-        arguments = map(str, [Path(__file__).parents[1], descriptor, os.getpid()])
+    def __init__(self, module: str, descriptor: int, grace_s: int = 0) -> None:
+        arguments = map(str, [Path(__file__).parents[1], descriptor, os.getpid(), grace_s])
         # -P keeps files in the current folder from hiding libraries.
         command = [sys.executable, "-P", "-u", "-c", WORKER_SCRIPT.format(module), *arguments]
         with Relay(to_stderr=False) as stdout, Relay(to_stderr=True) as stderr:
@@ -91,19 +92,20 @@ def kill_group(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
 
 
-def supervise(parent: int, *descriptors: int) -> None:
+def supervise(parent: int, *descriptors: int, grace_s: int = 0) -> None:
     """Fork, and return only in the child; the calling process stays behind as its supervisor.
 
     When the child or the process `parent` ends, the supervisor kills all its own descendants and
     exits. A separate process is needed because one that is killed or stuck cannot clean up after
     itself. The supervisor adopts orphans, so it also kills processes that started a new session. It
-    closes its copies of the file `descriptors`, which only the child uses.
+    closes its copies of the file `descriptors`, which only the child uses. If `parent` dies, the
+    child has `grace_s` seconds to end by itself.
     """
-    awaited = {KILL_ALL, signal.SIGCHLD, signal.SIGTERM}
+    awaited = {KILL_ALL, ORPHANED, signal.SIGALRM, signal.SIGCHLD, signal.SIGTERM}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*awaited, *STOP_SIGNALS})
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, KILL_ALL)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ORPHANED if grace_s else KILL_ALL)
     if os.getppid() != parent:  # The parent ended before the death signal was set up.
         os._exit(0)
     if (child := os.fork()) == 0:
@@ -114,8 +116,9 @@ def supervise(parent: int, *descriptors: int) -> None:
     try:
         for descriptor in descriptors:
             os.close(descriptor)
-        while not _is_the_end(signal.sigwaitinfo(awaited), parent, child):
-            pass
+        while not _is_the_end(received := signal.sigwaitinfo(awaited), parent, child):
+            if received.si_signo == ORPHANED:
+                signal.alarm(grace_s)
         _kill_descendants()
     finally:
         os._exit(0)
@@ -125,7 +128,7 @@ def _is_the_end(received: signal.struct_siginfo, parent: int, child: int) -> boo
     """Tell whether a signal means that a supervisor must now kill its descendants."""
     if received.si_signo == signal.SIGTERM:  # Slurm's own does not: the step must be finished.
         return received.si_pid == parent
-    return received.si_signo == KILL_ALL or child in _reap()
+    return received.si_signo in (KILL_ALL, signal.SIGALRM) or child in _reap()
 
 
 def _reap() -> list[int]:

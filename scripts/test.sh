@@ -14,4 +14,14 @@ if [ "$(cat "$venv/test-packages/installed.txt" 2>/dev/null)" != "${packages[*]}
     "${packages[@]}"
   echo "${packages[*]}" > "$venv/test-packages/installed.txt"
 fi
+
+# OpenEnv and verifiers each pin another mcp than ours, so each has a Python of its own.
+for requirement in openenv==0.10.0 "verifiers[openenv]==0.4.0"; do
+  folder=$venv/adapters/${requirement%%[=[]*}
+  if [ "$(cat "$folder/installed.txt" 2>/dev/null)" != "$requirement" ]; then
+    uv venv --quiet --clear --python "$venv/bin/python" "$folder"
+    uv pip install --quiet --python "$folder/bin/python" "$requirement"
+    echo "$requirement" > "$folder/installed.txt"
+  fi
+done
 exec python -m pytest "$@"

@@ -114,7 +114,7 @@ class Episode:
         turn = Turn(ids, self._turn_sampling(ids, sampling_params))
         self.turns.append(turn)
         start = time.perf_counter()
-        async with self._waiting():
+        async with self.waiting():
             await self._sample(turn)
         self.generating_s += time.perf_counter() - start
         self.reached_limit |= turn.finish_reason == "length" and not self._room(ids, turn)
@@ -159,7 +159,7 @@ class Episode:
         )
 
     async def call_tool(self, call: FunctionCall, offered: Any, data: AgentData) -> Reply:
-        async with self._waiting():
+        async with self.waiting():
             reply = await self._toolbox.call(call, offered, data)
         self.events.update(["tool_calls", *reply.events])
         return reply
@@ -173,7 +173,7 @@ class Episode:
             return
 
     @asynccontextmanager
-    async def _waiting(self) -> AsyncIterator[None]:
+    async def waiting(self) -> AsyncIterator[None]:
         self._waits += 1
         self.restart_the_clock()
         try:

@@ -53,7 +53,7 @@ class AgentLoopOutput(BaseModel):
     response_mask: list[int]
     metrics: AgentLoopMetrics = AgentLoopMetrics()
     response_logprobs: list[float] | None = None
-    reward_score: float | None = None  # If set, the reward function is not called.
+    reward_score: float | dict[str, Any] | None = None  # If set, no reward function is called.
     num_turns: int = 0
     extra_fields: dict[str, Any] = {}  # for the reward function's `extra_info`
     routed_experts: Any = None

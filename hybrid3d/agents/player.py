@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hybrid3d.agents.assembly import assemble, cache_hits, outputs_of
+from hybrid3d.agents.environments.catalog import loops_of, make_environments
 from hybrid3d.agents.episode import Episode
 from hybrid3d.agents.loops import AgentLoopOutput, Keys
 from hybrid3d.agents.registry import SECTION, load_agent_function, load_loops
@@ -33,6 +34,7 @@ class Player:
         agent = config.rollout.agent
         self.loops = load_loops(agent.agent_loop_config_path)
         self.toolbox = Toolbox(config.rollout.multi_turn)
+        self.environments = make_environments(config.rollout)
         self._function = load_agent_function(agent.function) if agent.function else None
         self._config = config
         self._vocab_size = vocab_size
@@ -43,12 +45,15 @@ class Player:
         self._scores_itself: set[bool] = set()  # what the agent function has done so far
 
     async def open(self) -> None:
-        """Load the tools, and start the endpoint if an agent function needs it."""
+        """Load the tools and environments, and start the endpoint if any of them needs it."""
         await self.toolbox.load()
-        if self._function:
+        if self._function or any(each.needs_endpoint for each in self.environments.values()):
             from hybrid3d.agents.endpoint import Endpoint
 
             self._endpoint = Endpoint()
+        for environment in self.environments.values():
+            await environment.open()
+        self.loops |= loops_of(self.environments, self.loops, self.toolbox, self._endpoint)
 
     async def close_endpoint(self) -> None:
         if self._endpoint:

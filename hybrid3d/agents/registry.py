@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.agents import verl_names
+from hybrid3d.agents.environments.base import Environment
 from hybrid3d.agents.loops import REGISTERED
 from hybrid3d.agents.tool_agent import ToolAgentLoop
 from hybrid3d.chat.format import FORMAT_KEY, ChatFormat
 from hybrid3d.chat.splicing import ids_after_turn
+from hybrid3d.config.environments import DEFAULT_NAME
 from hybrid3d.config.schema import Rollout
 from hybrid3d.config.secrets import with_environment
 from hybrid3d.config.yaml_file import read_yaml_value
@@ -55,17 +57,26 @@ def load_agent_function(name: str) -> Callable[..., Any]:
 
 
 def check_agents(
-    config: Rollout, loops: Collection[str], tools: Mapping[str, dict[str, Any]], chat: ChatFormat
+    config: Rollout,
+    loops: Collection[str],
+    tools: Mapping[str, dict[str, Any]],
+    environments: Mapping[str, Environment],
+    chat: ChatFormat,
 ) -> Agents:
     """Return what rows may ask for, or raise if the config or the chat template cannot work."""
     default = AGENT_FUNCTION if config.agent.function else config.agent.default_agent_loop
+    if config.agent.environment and DEFAULT_NAME in environments:
+        default = DEFAULT_NAME
     names = [*loops, *[AGENT_FUNCTION] * bool(config.agent.function)]
     if default not in (None, SINGLE_TURN, *names):
         known = ", ".join([SINGLE_TURN, *names])
         raise InputError(f"{SECTION}.default_agent_loop={default!r:.200} is not one of {known}")
-    if tools:
-        _check_the_template_takes(list(tools.values()), chat)
-    return Agents(default or SINGLE_TURN, names, tools)
+    schemas = list(tools.values())
+    for environment in environments.values():
+        schemas += environment.schemas.values()
+    if schemas:
+        _check_the_template_takes(schemas, chat)
+    return Agents(default or SINGLE_TURN, names, tools, list(environments))
 
 
 def _check_the_template_takes(schemas: list[dict[str, Any]], chat: ChatFormat) -> None:

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from hybrid3d.agents.loops import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, register
 from hybrid3d.agents.parsers import FunctionCall, Parsed
@@ -16,6 +16,13 @@ from hybrid3d.chat.messages import Message
 # A reply that is too long for its episode leaves the model this share of the room, up to a limit.
 ANSWER_SHARE, MAX_ANSWER_TOKENS = 0.25, 512
 MAX_CHARACTERS_PER_TOKEN = 32  # More than this of a reply is cut without being tokenized.
+
+
+class Answer(NamedTuple):
+    """This is a reply to the model, and the function that makes a message of its final text."""
+
+    reply: Reply
+    as_message: Callable[[str], Message]
 
 
 @register("tool_agent")
@@ -31,37 +38,46 @@ class ToolAgentLoop(AgentLoopBase):
 
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
         episode = self.server_manager
-        limits = self.rollout_config.multi_turn
         offered = episode.offered_tools()
-        schemas = list(offered.values())
-        prompt = episode.prompt_ids_with(schemas)
-        room = min(episode.max_tokens, self.rollout_config.max_model_len - len(prompt))
+        prompt = episode.prompt_ids_with(list(offered.values()))
         data = AgentData(episode.id, list(kwargs["raw_prompt"]), kwargs["tools_kwargs"])
+        return await self.take_turns(sampling_params, prompt, offered, data)
+
+    async def take_turns(
+        self,
+        sampling_params: dict[str, Any],
+        prompt: list[int],
+        offered: Mapping[str, Any],
+        data: AgentData,
+    ) -> AgentLoopOutput:
+        """Sample turns after the `prompt`, until one gets no answer or a limit is reached."""
+        episode = self.server_manager
+        limits = self.rollout_config.multi_turn
+        schemas = list(offered.values())
+        room = min(episode.max_tokens, self.rollout_config.max_model_len - len(prompt))
         ids: list[int] = []
         mask: list[int] = []
         rewards: list[float] = []
         metrics = AgentLoopMetrics()
-        answers = replies = 0
+        turns = rounds = 0
         while True:
             turn = await episode.generate(episode.id, prompt + ids, sampling_params)
             ids += turn.token_ids
             mask += [1] * len(turn.token_ids)
-            answers += 1
+            turns += 1
             parsed = self.find_calls(turn.token_ids, schemas)
-            if limits_reached(limits, answers, replies) or len(ids) >= episode.max_tokens:
-                break
-            episode.events["broken_calls"] += parsed.broken
-            if not parsed.calls:
-                break
+            is_last = limits_reached(limits, turns, rounds) or len(ids) >= episode.max_tokens
             data.messages.append(parsed.message)
             start = time.perf_counter()
-            results = await self._call_all(parsed.calls, offered, data)
+            answers = await self.respond(parsed, offered, data, is_last)
             metrics.tool_calls += time.perf_counter() - start
-            rewards += [reply.reward for reply in results[: limits.max_parallel_calls]]
+            rewards += [each.reply.reward for each in answers[: limits.max_parallel_calls]]
+            if is_last or not answers:
+                break
             write = partial(
-                episode.transcript.after_turn, prompt + ids, data.messages, tools=schemas
+                episode.transcript.after_turn, prompt + ids, data.messages, tools=schemas or None
             )
-            fitted = self._fit(parsed.calls, results, write, room - len(ids))
+            fitted = self._fit(answers, write, room - len(ids))
             if not fitted:
                 episode.reached_limit = True
                 break
@@ -69,48 +85,57 @@ class ToolAgentLoop(AgentLoopBase):
             data.messages += messages
             ids += between
             mask += [0] * len(between)
-            replies += 1
+            rounds += 1
         return AgentLoopOutput(
             prompt_ids=prompt,
             response_ids=ids,
             response_mask=mask,
             metrics=metrics,
-            num_turns=answers + replies + 1,
+            num_turns=turns + rounds + 1,
             extra_fields=data.extra_fields | {"tool_rewards": rewards, "turn_scores": []},
         )
 
-    async def _call_all(
-        self, calls: list[FunctionCall], offered: Any, data: AgentData
-    ) -> list[Reply]:
-        """Make a turn's calls at once. Those over `max_parallel_calls` get an error instead."""
+    async def respond(
+        self, parsed: Parsed, offered: Mapping[str, Any], data: AgentData, is_last: bool
+    ) -> list[Answer]:
+        """Make a turn's calls at once. Those over `max_parallel_calls` get an error instead.
+
+        As in verl, the calls of a turn that `is_last` are not made.
+        """
+        if is_last:
+            return []
         episode = self.server_manager
+        episode.events["broken_calls"] += parsed.broken
+        calls = parsed.calls
         limit = self.rollout_config.multi_turn.max_parallel_calls or len(calls)
-        running = (episode.call_tool(call, offered, data) for call in calls[:limit])
+        running = (self.call_tool(call, offered, data) for call in calls[:limit])
         replies = list(await asyncio.gather(*running))
         for call in calls[limit:]:
             cause = f"it was not run, as the limit of calls in one turn is {limit}"
             replies.append(failure(call.name, "dropped_calls", cause))
             episode.events["dropped_calls"] += 1
-        return replies
+        return [Answer(reply, call.reply) for call, reply in zip(calls, replies, strict=True)]
+
+    async def call_tool(
+        self, call: FunctionCall, offered: Mapping[str, Any], data: AgentData
+    ) -> Reply:
+        return await self.server_manager.call_tool(call, offered, data)
 
     def _fit(
-        self,
-        calls: list[FunctionCall],
-        replies: list[Reply],
-        write: Callable[[list[Message]], list[int]],
-        room: int,
+        self, answers: list[Answer], write: Callable[[list[Message]], list[int]], room: int
     ) -> tuple[list[Message], list[int]] | None:
         """Return the replies as messages and as ids, cut if need be so that the model can answer.
 
         `write` makes their ids. Returns None if the episode has no room for them even so.
         """
         episode = self.server_manager
+        replies = [answer.reply for answer in answers]
         cut = TRUNCATIONS[self.rollout_config.multi_turn.tool_response_truncate_side]
         budget = room - min(int(room * ANSWER_SHARE), MAX_ANSWER_TOKENS)
         limit = min(max(len(reply.text) for reply in replies), room * MAX_CHARACTERS_PER_TOKEN)
         while True:
             texts = [min(each.text, cut(each.text, max(limit, 1)), key=len) for each in replies]
-            messages = [call.reply(text) for call, text in zip(calls, texts, strict=True)]
+            messages = [each.as_message(text) for each, text in zip(answers, texts, strict=True)]
             between = write(messages)
             if len(between) <= budget or limit <= 1:
                 break

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,16 +82,26 @@ def schema_of(tool: Any) -> dict[str, Any]:
     """Return a tool's description for the chat template."""
     schema = tool.schema if isinstance(tool, FunctionTool) else tool.tool_schema
     if schema is None:
-        from transformers.utils import get_json_schema
+        where = f"{SECTION}.function_tool_path: {tool.name}"
+        return schema_of_function(tool.name, tool.function, where)
+    return _named(schema, tool.name)
 
-        try:
-            described = get_json_schema(tool.function)
-        except Exception as error:
-            raise InputError(f"{SECTION}.function_tool_path: {tool.name}: {error}") from error
-        described["function"].pop("return", None)
-        schema = OpenAIFunctionToolSchema.model_validate(described)
+
+def schema_of_function(name: str, function: Callable[..., Any], where: str) -> dict[str, Any]:
+    """Describe a function or a method from its type hints and its docstring."""
+    from transformers.utils import get_json_schema
+
+    try:
+        described = get_json_schema(function)
+    except Exception as error:
+        raise InputError(f"{where}: {error}") from error
+    described["function"].pop("return", None)
+    return _named(OpenAIFunctionToolSchema.model_validate(described), name)
+
+
+def _named(schema: Any, name: str) -> dict[str, Any]:
     result = schema.model_dump(exclude_unset=True, exclude_none=True)
-    result["function"]["name"] = tool.name
+    result["function"]["name"] = name
     return result
 
 
@@ -104,6 +115,11 @@ def call_tool(
         result = _create_execute_release(tool, arguments, data)
     if inspect.isawaitable(result):
         result = loop.run_until_complete(result)
+    return reply_of(result)
+
+
+def reply_of(result: Any) -> tuple[str, float]:
+    """Return the text and the reward in what a tool has returned."""
     reply, reward, *_ = (*result, 0.0) if isinstance(result, tuple) else (result, 0.0)
     if isinstance(reply, ToolResponse):
         if reply.image or reply.video:

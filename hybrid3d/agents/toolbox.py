@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from hybrid3d.agents.file_tools import FileTools
@@ -49,8 +49,17 @@ class Toolbox:
                 self.schemas[name] = schema
                 self._sources[name] = source
 
-    async def call(self, call: FunctionCall, offered: Collection[str], data: AgentData) -> Reply:
-        """Make one of the model's calls, to one of the tools that its episode was `offered`."""
+    async def call(
+        self,
+        call: FunctionCall,
+        offered: Collection[str],
+        data: AgentData,
+        run: Callable[[str, dict[str, Any]], Awaitable[Reply]] | None = None,
+    ) -> Reply:
+        """Make one of the model's calls, to one of the tools that its episode was `offered`.
+
+        `run` makes a call of a tool that is not the job's, but belongs to the episode.
+        """
         name = call.name
         arguments = json.loads(call.arguments)
         if name not in offered:
@@ -58,7 +67,7 @@ class Toolbox:
         elif not isinstance(arguments, dict):
             reply = failure(name, "broken_calls", "the arguments must be a JSON object")
         else:
-            reply = await self._run(name, arguments, data)
+            reply = await (run(name, arguments) if run else self._run(name, arguments, data))
             reply = reply._replace(text=mask(reply.text))
             self._report_the_first(name, reply)
         return reply if "truncated_replies" in reply.events else shortened(reply, self._settings)

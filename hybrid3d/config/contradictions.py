@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from hybrid3d.config.algorithms import unknown_algorithms
 from hybrid3d.config.correction import rejection_rules
+from hybrid3d.config.environments import DEFAULT_NAME
 from hybrid3d.config.keys import ACTOR, ROLLOUT
 from hybrid3d.config.limits import MAX_RESPONSES, shorten
 from hybrid3d.config.schema import Config, Trained
@@ -55,6 +56,13 @@ def _generation(config: Config) -> Iterator[str]:
         )
     if (rollout.max_num_seqs or 0) > rollout.max_num_batched_tokens:
         yield f"{ROLLOUT}.max_num_seqs must not be above max_num_batched_tokens"
+    if rollout.agent.environment and rollout.agent.function:
+        yield (
+            f"{ROLLOUT}.agent.environment and .function would each be the default loop; name the "
+            "environment under agent.environments, and in its rows' agent_name"
+        )
+    if rollout.agent.environment and DEFAULT_NAME in rollout.agent.environments:
+        yield f"{ROLLOUT}.agent.environments.{DEFAULT_NAME}: agent.environment has that name"
     if rollout.has_agents and rollout.multi_turn.format not in TOOL_CALL_FORMATS:
         yield (
             f"{ROLLOUT}.multi_turn.format={shorten(rollout.multi_turn.format)}: hybrid3d supports "

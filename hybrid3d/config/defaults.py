@@ -5,6 +5,7 @@ from math import ceil
 from operator import attrgetter
 from typing import Any
 
+from hybrid3d.config.environments import environments_of
 from hybrid3d.config.keys import KEYS, full, matches
 from hybrid3d.config.schema import Config
 
@@ -28,6 +29,11 @@ _DERIVED: dict[str, str | tuple[str, Rule]] = {
     "@ref.fsdp_config.forward_prefetch": "@actor.fsdp_config.forward_prefetch",
     "critic.model.enable_activation_offload": "@model.enable_activation_offload",
     "data.gen_batch_size": "data.train_batch_size",
+    "data.train_files": ("the environments' own tasks", lambda c: _own_tasks(c, held_out=False)),
+    "data.val_files": (
+        "the environments' held-out tasks, unless `train_files` is set",
+        lambda c: _own_tasks(c, held_out=True) if is_left_out(c, "data.train_files") else [],
+    ),
     "@actor.ppo_mini_batch_size": (
         "256 if that divides the batch, else the batch",
         lambda c: c.data.train_batch_size if c.data.train_batch_size % 256 else 256,
@@ -143,6 +149,10 @@ def micro_batch_sizes(section: Any, prefix: str) -> tuple[Any, Any]:
     """Return `{prefix}micro_batch_size_per_gpu` and `{prefix}micro_batch_size`, None if unset."""
     name = f"{prefix}micro_batch_size"
     return getattr(section, f"{name}_per_gpu"), getattr(section, name)
+
+
+def _own_tasks(config: Config, held_out: bool) -> list[str]:
+    return [each.file_name(held_out) for each in environments_of(config.rollout.agent)]
 
 
 def _sizes_by_tokens(config: Config, section: Any, prefix: str) -> bool:

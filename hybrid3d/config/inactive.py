@@ -6,9 +6,10 @@ from typing import Any
 
 from hybrid3d.config.algorithms import FIXED_AGGREGATION, GROUP_ESTIMATORS, GRPO
 from hybrid3d.config.defaults import Rule, is_left_out, micro_batch_sizes, recomputes
+from hybrid3d.config.environments import FILE_PREFIX
 from hybrid3d.config.keys import KEYS, ROLE_KEYS, full, matches
 from hybrid3d.config.programs import LOOP_KEYS, Program
-from hybrid3d.config.schema import Config
+from hybrid3d.config.schema import REASONING_GYM, Config
 
 SCALED = "seq-mean-token-sum-norm"  # the only aggregation that reads loss_scale_factor
 MEGATRON = "the strategy is megatron"
@@ -86,13 +87,41 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "@rollout.multi_turn.max_parallel_calls @rollout.multi_turn.max_concurrent_calls "
         "@rollout.multi_turn.max_tool_* @rollout.multi_turn.tool_response_* "
         "@rollout.multi_turn.tool_timeout",
-        lambda c: not (c.rollout.multi_turn.has_tools or c.rollout.agent.agent_loop_config_path),
+        lambda c: (
+            not (
+                c.rollout.multi_turn.has_tools
+                or c.rollout.agent.agent_loop_config_path
+                or c.rollout.agent.has_instances
+            )
+        ),
         "hybrid3d runs no tools; an agent function runs its own",
     ),
     (
         "@rollout.agent.default_agent_loop",
         lambda c: bool(c.rollout.agent.function),
         "agent.function is the default loop",
+    ),
+    (
+        "@rollout.agent.default_agent_loop",
+        lambda c: c.rollout.agent.environment not in (None, REASONING_GYM),
+        "agent.environment is the default loop",
+    ),
+    (
+        "@rollout.agent.environment_kwargs.*",
+        lambda c: not c.rollout.agent.environment,
+        "agent.environment is not set",
+    ),
+    (
+        "@rollout.agent.max_environments @rollout.agent.close_timeout",
+        lambda c: not c.rollout.agent.has_instances,
+        "no environment has a state for each episode",
+    ),
+    (
+        "@rollout.agent.*_tasks",
+        lambda c: (
+            not any(name.startswith(FILE_PREFIX) for name in c.data.train_files + c.data.val_files)
+        ),
+        "no environment generates rows",
     ),
     ("critic.* trainer.critic_warmup", lambda c: not c.critic.enable, "there is no critic"),
     ("reward.reward_model.*", lambda c: not c.reward.reward_model.enable, "it is not enabled"),

@@ -495,6 +495,14 @@ class MultiTurn(Section):
         return bool(self.tool_config_path or self.function_tool_path or self.mcp_config_path)
 
 
+REASONING_GYM = "reasoning_gym"
+
+
+class EnvironmentEntry(Section):
+    type: str
+    kwargs: dict[str, Any] = {}
+
+
 class Agent(Section):
     default_agent_loop: str | None = key(
         "single_turn_agent", "The loop of rows without an `agent_name`, such as `tool_agent`."
@@ -503,12 +511,40 @@ class Agent(Section):
     function: str | None = key(
         None, "`FILE.py:NAME`: an agent that uses an OpenAI client. It is then the default loop."
     )
+    environment: str | None = key(
+        None,
+        "`FILE.py:CLASS`, `reasoning_gym`, `openenv` or `verifiers`: the "
+        "[environment](environments.md) of rows without an `agent_name`.",
+    )
+    environment_kwargs: dict[str, Any] = key({}, "Arguments for that class or adapter.")
+    environments: dict[str, EnvironmentEntry] = key(
+        {}, "`NAME.type` and `NAME.kwargs` of each environment, to mix several."
+    )
+    max_environments: int = key(
+        256,
+        "Episodes at once in each environment, in each generation replica.",
+        ge=1,
+        le=MAX_PROMPTS,
+    )
+    close_timeout: float = key(30.0, "Seconds for an environment to close.", gt=0, le=1e7)
+    train_tasks: int = key(
+        10_000, "The most training rows that an environment generates.", ge=1, le=MAX_PROMPTS
+    )
+    val_tasks: int = key(
+        256, "The most held-out rows that an environment generates.", ge=1, le=MAX_PROMPTS
+    )
     timeout: float = key(
         1800.0, "Seconds that an agent's own code may take between turns.", gt=0, le=1e7
     )
     on_failure: Literal["skip", "zero", "stop"] = key(
         "skip", "An episode whose agent raises or times out is left out, scores 0, or ends the run."
     )
+
+    @property
+    def has_instances(self) -> bool:
+        """Whether any environment keeps a state for each episode, as all but reasoning-gym do."""
+        types = {self.environment, *(each.type for each in self.environments.values())}
+        return bool(types - {None, REASONING_GYM})
 
 
 class Rollout(Sampling, LogProbPass):
@@ -580,9 +616,8 @@ class Rollout(Sampling, LogProbPass):
     def has_agents(self) -> bool:
         agent = self.agent
         named = agent.default_agent_loop not in (None, "single_turn_agent")
-        return bool(
-            named or agent.agent_loop_config_path or agent.function or self.multi_turn.has_tools
-        )
+        has_code = agent.agent_loop_config_path or agent.function or agent.has_instances
+        return bool(named or has_code or self.multi_turn.has_tools)
 
 
 class ActorRolloutRef(Section):

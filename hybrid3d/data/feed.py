@@ -18,6 +18,7 @@ from hybrid3d.data.prompts import (
     parse_prompt,
     tokenize_prompts,
 )
+from hybrid3d.data.reasoning_gym import gym_files
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.world import World
 
@@ -42,7 +43,8 @@ class PromptFeed:
         self._chat = chat
         self._vocab_size = vocab_size
         self._world = world
-        self._agents = agents
+        generated = {**agents.generated, **gym_files(config.rollout.agent)}
+        self._agents = agents._replace(generated=generated)
         self._teacher_column = None
         if len(config.distillation.teachers) > 1:
             self._teacher_column = config.distillation.teacher_key

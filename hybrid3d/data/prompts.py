@@ -17,7 +17,7 @@ from hybrid3d.chat.messages import join_parts
 from hybrid3d.config.schema import Data
 from hybrid3d.data.limits import check_limits, json_errors
 from hybrid3d.data.messages import read_messages
-from hybrid3d.data.rows import is_parquet, read_rows
+from hybrid3d.data.rows import NOTHING_GENERATED, Generated, is_parquet, read_rows
 from hybrid3d.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,8 @@ class Agents(NamedTuple):
     default: str = SINGLE_TURN
     names: Collection[str] = ()
     tools: Mapping[str, dict[str, Any]] = {}  # each one's schema
+    environments: Collection[str] = ()  # those of the loops whose rows need no prompt
+    generated: Generated = NOTHING_GENERATED  # the environments' own rows
 
 
 NO_AGENTS = Agents()
@@ -89,14 +91,17 @@ def _agent_of(where: str, row: dict[str, Any], agents: Agents) -> str | None:
 def _parse(
     where: str, row: dict[str, Any], config: Data, parquet: bool, index: int, agents: Agents
 ) -> Prompt:
-    messages = read_messages(where, row, config.prompt_key, parquet)
+    agent = _agent_of(where, row, agents)
+    if agent in agents.environments and row.get(config.prompt_key) is None:
+        messages = [{"role": "user", "content": ""}]  # The environment's `reset` writes it.
+    else:
+        messages = read_messages(where, row, config.prompt_key, parquet)
     reward, extra = (_fields(where, row, column) for column in ("reward_model", "extra_info"))
     source = row.get(config.reward_fn_key)
     source = "unknown" if source is None else str(source)
     limits = _response_limits(where, row.get("max_response_length"))
     truth = reward.get("ground_truth")
     prompt = Prompt(where, messages, source, truth, extra, limits=limits, row=index)
-    agent = _agent_of(where, row, agents)
     return prompt._replace(agent=agent, columns=row) if agent else prompt
 
 
@@ -152,6 +157,7 @@ def read_prompts(
     max_samples: int,
     config: Data,
     parse: Callable[[str, dict[str, Any], bool, int], Prompt],
+    generated: Generated = NOTHING_GENERATED,
 ) -> list[Prompt]:
     """Return the files' rows, or `max_samples` of them.
 
@@ -161,7 +167,7 @@ def read_prompts(
     for name in files:
         first, parquet = len(prompts), is_parquet(name)
         with progress.phase(f"reading {name}", "rows") as shown:
-            for where, row in shown.counting(read_rows(name)):
+            for where, row in shown.counting(read_rows(name, generated)):
                 # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
                 columns = {key: None if value != value else value for key, value in row.items()}
                 prompts.append(parse(where, columns, parquet, len(prompts)))
@@ -200,7 +206,7 @@ def load_prompts(
 ) -> list[Prompt]:
     """Read, template and tokenize the files' rows, or `max_samples` of them."""
     parse = partial(parse_prompt, config=config, agents=agents, teacher_key=teacher_key)
-    prompts = read_prompts(files, max_samples, config, parse)
+    prompts = read_prompts(files, max_samples, config, parse, agents.generated)
     return tokenize_prompts(prompts, ", ".join(files), config, chat, vocab_size, agents)
 
 

@@ -4,16 +4,19 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from hybrid3d.config.environments import FILE_PREFIX
 from hybrid3d.data import builtin
 from hybrid3d.data.limits import MAX_ROW_SIZE, check_limits, json_errors
 from hybrid3d.errors import InputError
 
 Row = tuple[str, dict[str, Any]]  # where it stands, for messages, and its columns
 Rows = Iterator[tuple[str, Any]]  # not yet checked
+Generated = Mapping[str, Callable[[], Iterable[dict[str, Any]]]]  # by a name that stands for a file
+NOTHING_GENERATED: Generated = {}
 
 PARQUET_BATCH = 2**31 // MAX_ROW_SIZE  # Arrow cannot read over 2 GiB of a nested column at once
 MAX_GZIP_RATIO = 100  # text shrinks about 4 times; applies to files that unpack past MAX_ROW_SIZE
@@ -21,12 +24,16 @@ SPACE = re.compile(r"[\s\ufeff]*")  # a BOM stands in the middle of files that w
 SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 
 
-def read_rows(name: str) -> Iterator[Row]:
-    """Yield the rows of a file, of a folder of parquet parts, or of a built-in data set."""
+def read_rows(name: str, generated: Generated = NOTHING_GENERATED) -> Iterator[Row]:
+    """Yield the rows of a file, a folder of parquet parts, a built-in set or an environment."""
     path = Path(name).expanduser()
     try:
         if name in builtin.SPLITS:
             rows = _numbered(name, builtin.SPLITS[name]())
+        elif name in generated:
+            rows = _numbered(name, generated[name]())
+        elif name.startswith(FILE_PREFIX):
+            raise InputError(f"{name}: the environments have {', '.join(generated) or 'no rows'}")
         elif path.is_dir():
             rows = _parquet_folder(name, path)
         elif _suffix(path) == ".parquet":

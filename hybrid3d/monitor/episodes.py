@@ -19,6 +19,7 @@ EVENTS = [
     "tool_timeouts",
     "tool_crashes",
     "truncated_replies",
+    "close_errors",
 ]
 
 

@@ -7,7 +7,9 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
+from hybrid3d.data.reasoning_gym import SOURCE_PREFIX
 from hybrid3d.rewards.notation import last_boxed
+from hybrid3d.rewards.reasoning_gym import gym_score
 from hybrid3d.rewards.truths import accepted_answers
 
 Score = float | dict[str, Any]
@@ -96,6 +98,8 @@ def _scorer(data_source: str) -> Callable[[str, Any], Score] | None:
 
 def why_unscorable(data_source: str, ground_truth: Any) -> str | None:
     """Return an error message if the built-in scorers cannot score this row, else None."""
+    if data_source.startswith(SOURCE_PREFIX):
+        return None
     if (scorer := _scorer(data_source)) is None:
         return (
             f"data_source {data_source!r} has no built-in scorer ({', '.join(SCORERS)} have); "
@@ -122,6 +126,8 @@ def compute_score(
 
     Return a float, or a dict with the float under "score".
     """
+    if data_source.startswith(SOURCE_PREFIX):
+        return gym_score(data_source, solution_str, extra_info or {})
     problem, scorer = why_unscorable(data_source, ground_truth), _scorer(data_source)
     if problem or scorer is None:
         raise ValueError(problem)

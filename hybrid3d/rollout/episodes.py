@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hybrid3d.agents.runner import Ended, Runner, TurnRequest
 from hybrid3d.batch.trajectory import Status, Trajectory
 from hybrid3d.batch.turn import Turn
+from hybrid3d.config.environments import environments_of
 
 if TYPE_CHECKING:
     from hybrid3d.rollout.vllm.engine import Engine
@@ -29,19 +30,35 @@ class Episodes:
         self._runner = runner
         self._engine = engine
         self._ranks = ranks
+        self._environments = {each.name for each in environments_of(engine.settings.config.agent)}
         self._turns: dict[Trajectory, list[Turn]] = {}  # the unfinished ones, by episode
         self._episode_of: dict[Turn, Trajectory] = {}
         self._requests: dict[Turn, TurnRequest] = {}  # on the first rank
         self._held: list[TurnRequest | Ended] = []  # of episodes that are not running now
         self.running: dict[Trajectory, int] = {}  # in this switch, with their indices in it
 
+    def begin_switch(self, trajectories: Sequence[Trajectory]) -> None:
+        """Make room in the environments that a switch's `trajectories` need.
+
+        An interrupted episode that is not among them, as in a validation, would keep its place
+        while they wait for it. So it is closed, and starts again in its own next switch.
+        """
+        self.running.clear()
+        needed = self._environments.intersection(each.prompt.agent for each in trajectories)
+        if not needed:
+            return
+        for episode in self._turns.keys() - set(trajectories):
+            if episode.prompt.agent in needed:
+                self.cancel(episode)
+
     def start(self, episode: Trajectory, index: int, version: int) -> None:
         """Start an episode, or go on with one that an earlier switch interrupted."""
         self.running[episode] = index
         if episode not in self._turns:
             self._turns[episode] = []
+            if episode.status is not Status.STARTED:  # One that starts again keeps its age.
+                episode.version = version
             episode.status = Status.STARTED  # Its tokens come only at its end.
-            episode.version = version
             episode.last_version = version
             if self._runner:
                 self._runner.start(episode, f"{version}-{episode.group}")

@@ -145,7 +145,7 @@ class Replicas:
         held_since = start
         held: list[Trajectory] = []
         episodes = self.episodes
-        episodes.running.clear()
+        episodes.begin_switch(trajectories)
         shown.details = generation_details(
             shown, engine.count_sampled_tokens, claims, tally, episodes
         )

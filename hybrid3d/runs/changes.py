@@ -29,7 +29,8 @@ SCORING_KEYS = (
     "data.max_length data.max_*_length data.truncation data.apply_chat_template_kwargs.* "
     "@rollout.val_kwargs.* @rollout.stop* @rollout.ignore_eos @rollout.max_model_len "
     "@rollout.multi_turn.format @rollout.multi_turn.max_*_turns @rollout.multi_turn.*_response_* "
-    "@rollout.multi_turn.max_parallel_calls @rollout.agent.default_agent_loop"
+    "@rollout.multi_turn.max_parallel_calls @rollout.agent.default_agent_loop "
+    "@rollout.agent.environment*"
 )
 SCORING_INPUTS = (
     "reward_code",

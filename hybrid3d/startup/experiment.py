@@ -11,6 +11,7 @@ from hybrid3d.checkpoint.format import Origin, Summary
 from hybrid3d.checkpoint.weights import open_weights, sampled_checksum
 from hybrid3d.config import Config
 from hybrid3d.config.dump import dump_config
+from hybrid3d.config.environments import environments_of
 from hybrid3d.config.keys import PATH_KEYS
 from hybrid3d.config.settings import flatten
 from hybrid3d.data.feed import PromptFeed
@@ -80,6 +81,7 @@ def _code_checksums(config: Config) -> dict[str, int]:
     agent = config.rollout.agent
     files = [tools.tool_config_path, tools.function_tool_path, tools.mcp_config_path]
     files.append(agent.agent_loop_config_path)
+    files += [each.type.rpartition(":")[0] for each in environments_of(agent) if ":" in each.type]
     return {
         "reward_code": code_checksum(config.reward.custom_reward_function.path),
         "reward_arguments": _reward_arguments_checksum(config),

@@ -10,22 +10,37 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
+
 from hybrid3d.errors import InputError
 from hybrid3d.imports import pin_code
 from hybrid3d.masking import add_replacements
 from hybrid3d.pinning import CodeChanged, Snapshot
 from hybrid3d.processes import outlast_sigterm, supervise
-from hybrid3d.workers.messages import Loaded, Service, Setup
+from hybrid3d.workers.messages import INTERRUPT, Loaded, Service, Setup
 from hybrid3d.workers.serving import Server
 
 
-def main(descriptor: int, parent: int) -> None:
-    """Work for the process `parent`, which is connected by the file `descriptor`."""
-    supervise(parent, descriptor)
+def main(descriptor: int, parent: int, grace_s: int) -> None:
+    """Work for the process `parent`, which is connected by the file `descriptor`.
+
+    If that dies, forked workers have `grace_s` seconds to shut their services down.
+    """
+    supervise(parent, descriptor, grace_s=grace_s)
     outlast_sigterm()
     os.set_inheritable(descriptor, False)
     with suppress(EOFError, ConnectionError):  # The run has ended.
         _load_and_serve(Connection(descriptor))
+    if grace_s:
+        _interrupt_and_await_copies()
+
+
+def _interrupt_and_await_copies() -> None:
+    for copy in psutil.Process().children():
+        with suppress(psutil.Error):
+            copy.send_signal(INTERRUPT)
+    with suppress(ChildProcessError):
+        os.wait()  # As SIGCHLD is ignored, this waits for all of them.
 
 
 def _load_and_serve(connection: Connection) -> None:
@@ -92,4 +107,7 @@ def _serve_as_copy(service: Service, connection: Connection, requests: socket.so
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     connection.send(os.getpid())
-    Server(service, connection, _new_event_loop()).serve()
+    try:
+        Server(service, connection, _new_event_loop()).serve()
+    finally:
+        service.shut_down()

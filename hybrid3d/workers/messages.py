@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import signal
 import socket
 import struct
 from collections.abc import Callable, Mapping
@@ -14,9 +15,14 @@ from hybrid3d.pinning import Snapshot
 LENGTH = struct.Struct("!i")
 LONG_LENGTH = struct.Struct("!iQ")  # for 2 GiB and more; its first number is -1
 
+# A service that handles this signal ends its call under way. It kills any other worker.
+INTERRUPT = signal.SIGRTMIN
+
 
 class Service:
     """A worker loads one of these, and hands it the payload of each call."""
+
+    has_background_work = False  # If true, the event loop also runs between calls.
 
     def describe(self) -> Any:
         """Return what the rank needs to know about the code that has been loaded."""
@@ -29,6 +35,9 @@ class Service:
     def answer(self, payload: Any, result: Any) -> Any:
         """Turn a call's result into the data that goes back to the rank."""
         return result
+
+    def shut_down(self) -> None:
+        """Clean up in a forked worker that ends by itself, as it does when its rank has died."""
 
 
 class Setup(NamedTuple):

@@ -27,6 +27,18 @@ class PinnedWorker:
         self._worker = worker
         self._last: asyncio.Future[Any] | None = None
 
+    @property
+    def is_alive(self) -> bool:
+        return not self._worker.is_gone
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._worker.running)
+
+    def retire(self) -> None:
+        """Have the process killed with its children when it is given back, and not used again."""
+        self._worker.is_retiring = True
+
     async def run(self, call: Call) -> Any:
         """Make a call as `WorkerPool.run` does, but spare the process where that is possible.
 

@@ -30,7 +30,7 @@ class Server:
     def serve(self) -> NoReturn:
         """Answer requests, until the end of the connection raises an EOFError."""
         while True:
-            if self._tasks:
+            if self._tasks or self._service.has_background_work:
                 self._run_until_readable()
             self._start(self._connection.recv())
 

@@ -1,6 +1,7 @@
 """A pool gets its processes in one of two ways: each loads the code, or all are forked from one."""
 
 import asyncio
+import math
 import os
 import signal
 import socket
@@ -40,6 +41,7 @@ class Starter:
         self.description: Any = None  # from `Service.describe`, once a process has loaded
         self._load = load
         self._loading = loading
+        self._grace_s = 0
         self._code: Snapshot | None = None
         self._processes: list[WorkerProcess] = []
         self._is_closed = False
@@ -81,7 +83,7 @@ class Starter:
         with self._lock:
             if self._is_closed:
                 raise InputError(ENDED)
-            process = WorkerProcess("hybrid3d.workers.main", descriptor)
+            process = WorkerProcess("hybrid3d.workers.main", descriptor, self._grace_s)
             living = [each for each in self._processes if each.returncode is None]
             self._processes = [*living, process]
         return process
@@ -116,9 +118,15 @@ class ForkingStarter(Starter):
     A worker then starts in milliseconds and shares most of its memory, so there can be hundreds.
     """
 
-    def __init__(self, load: Callable[[], Service], loading: str, limit_key: str) -> None:
-        """`limit_key` is the key that a user should lower if the node runs out of processes."""
+    def __init__(
+        self, load: Callable[[], Service], loading: str, limit_key: str, grace_s: float = 0
+    ) -> None:
+        """`limit_key` is the key that a user should lower if the node runs out of processes.
+
+        If this process dies, the workers have `grace_s` seconds for `Service.shut_down`.
+        """
         super().__init__(load, loading)
+        self._grace_s = math.ceil(grace_s)
         self._limit_key = limit_key
         self._control: socket.socket | None = None
 

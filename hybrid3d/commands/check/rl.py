@@ -18,11 +18,14 @@ from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import Message, calls_of
 from hybrid3d.chat.splicing import ids_after_turn
 from hybrid3d.commands.check.common import conclude, leaks, read_config, show, show_format, spread
+from hybrid3d.commands.check.environments import try_environments
 from hybrid3d.config import Config
+from hybrid3d.config.environments import environments_of
 from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.config.programs import TRAINING
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import NO_AGENTS, Prompt, selected_tools
+from hybrid3d.data.reasoning_gym import SOURCE_PREFIX
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.job.roles import read_model, read_role
 from hybrid3d.parallel_state.world import World
@@ -67,13 +70,27 @@ def check(
         critic = ", with a critic" * config.critic.enable
         estimator, n = config.algorithm.adv_estimator, config.rollout.n
         show("learning", f"adv_estimator={estimator}{critic}; rollout.n={n}")
-        warnings = _odd_rows(config, chat, prompts, runner.agents.tools if runner else [])
-        warnings += leaks(prompts[: feed.training_size], prompts[feed.training_size :])
-        if config.needs_rule_reward:
+        environments = runner.environments if runner else {}
+        self_scoring = [name for name, each in environments.items() if each.gives_scores]
+        scored = [each for each in prompts if each.agent not in self_scoring]
+        warnings = _odd_rows(config, chat, scored, runner.agents.tools if runner else [])
+        if runner and not any(row.agent for row in prompts):
+            warnings.append(
+                f"no row uses the tools. Set {ROLLOUT}.agent.default_agent_loop=tool_agent."
+            )
+        # An environment's rows may differ only in what `reset` makes of them.
+        held_out = [row for row in prompts[feed.training_size :] if row.agent not in environments]
+        warnings += leaks(prompts[: feed.training_size], held_out)
+        if runner and environments:
+            limit = config.data.max_prompt_length
+            warnings += try_environments(runner, chat, prompts, calls, limit)
+            own_tools = {name for each in environments.values() for name in each.schemas}
+            calls = [call for call in calls if call[0] not in own_tools]
+        if config.needs_rule_reward and scored:
             pool.wait_until_ready()
             if not config.reward.custom_reward_function.path:
                 feed.check_each(check_scorable)
-            rows = _some_rows(prompts)
+            rows = _some_rows(scored)
             warnings += _try_reward(config, chat, pool, rows, responses)
             if runner and runner.agents.tools:
                 warnings += _try_replies(config, chat, pool, [row for row in rows if row.agent])
@@ -103,7 +120,9 @@ def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], chat: Ch
     lengths = spread([len(each.ids) for each in prompts])
     show("tokens", f"{lengths}; data.max_prompt_length is {config.data.max_prompt_length}")
     show_format(chat)
-    show("prompt", f"{prompts[0].where}, as the model sees it:\n{chat.decode(prompts[0].ids)}")
+    first = prompts[0]
+    if first.agent not in [each.name for each in environments_of(config.rollout.agent)]:
+        show("prompt", f"{first.where}, as the model sees it:\n{chat.decode(first.ids)}")
 
 
 def _odd_rows(
@@ -121,16 +140,11 @@ def _odd_rows(
             row.agent == "tool_agent" and _called_tools(chat, row).difference(tools)
         ),
     }
-    warnings = [
+    return [
         f"{len(rows)} of {len(prompts)} rows {text}. The first is {rows[0].where}."
         for text, is_odd in kinds.items()
         if (rows := list(filter(is_odd, prompts)))
     ]
-    if config.rollout.has_agents and not any(row.agent for row in prompts):
-        warnings.append(
-            f"no row uses the tools. Set {ROLLOUT}.agent.default_agent_loop=tool_agent."
-        )
-    return warnings
 
 
 def _called_tools(chat: ChatFormat, prompt: Prompt) -> set[str]:
@@ -181,6 +195,8 @@ def _try_reward(
 
 def _right_answers(prompt: Prompt) -> list[str]:
     truth = str(prompt.ground_truth)
+    if prompt.data_source.startswith(SOURCE_PREFIX):
+        return [truth, f"<answer>{truth}</answer>"]
     return [truth, f"#### {truth}", f"\\boxed{{{truth}}}"]
 
 
