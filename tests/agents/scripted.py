@@ -49,16 +49,21 @@ class Stage:
         ids = self.tokenizer(list(text), add_special_tokens=False)["input_ids"] if text else []
         return [token for each in ids for token in each] + [self.tokenizer.eos_token_id]
 
-    def play(self, rows, scripts):
-        """Each row's episode, whose turns say its script's texts and then "done"."""
+    def start(self, rows):
+        """Start each row's episode, and return their trajectories."""
         path, data = tiny.write_rows(self.folder / "rows.jsonl", rows), self.config.data
         prompts = load_prompts([str(path)], -1, data, self.chat, 10**6, self.runner.agents)
         most = [min([data.max_response_length, *prompt.limits]) for prompt in prompts]
         slots = [Trajectory(p, 0, SamplingParams(n, 0)) for p, n in zip(prompts, most, strict=True)]
-        lines, results = dict(zip(slots, map(iter, scripts), strict=True)), {}
-        self.contexts = {slot: [] for slot in slots}
         for slot in slots:
             self.runner.start(slot, "0-0")
+        return slots
+
+    def play(self, rows, scripts):
+        """Each row's episode, whose turns say its script's texts and then "done"."""
+        slots = self.start(rows)
+        lines, results = dict(zip(slots, map(iter, scripts), strict=True)), {}
+        self.contexts = {slot: [] for slot in slots}
         while len(results) < len(slots):
             for event in self.runner.take_events(1):
                 if isinstance(event, Ended):

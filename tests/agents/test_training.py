@@ -10,6 +10,7 @@ import transformers
 
 from hybrid3d.config import load_config
 from tests import oracle, ranks, tiny
+from tests.agents.ledger import Ledger
 from tests.agents.scripted import LOOPS, ROLLOUT, TOOLS, USER
 
 pytestmark = pytest.mark.ranks
@@ -188,3 +189,27 @@ def test_a_response_ends_with_the_token_that_completes_a_stop_string(models, job
         ]
         assert line["response_ids"] == ids[: min(ends, default=60)]
         assert line["finish_reason"] == ("stop" if ends else "length")
+
+
+def test_environments_train_as_the_oracle_does_and_leave_room_for_validation(models, job, tmp_path):
+    """Interrupted episodes hold both places when each validation begins."""
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row(f"r{i}") for i in range(12)])
+    settings = {
+        "data__train_files": rows,
+        "data__val_files": rows,
+        "data__val_max_samples": 3,
+        "data__train_batch_size": 2,
+        "data__max_prompt_length": 300,
+        "trainer__test_freq": 1,
+        "trainer__v1__trainer_mode": "colocate_async",
+        "rollout__agent__environment": f"{USER / 'environments.py'}:Sandbox",
+        "rollout__agent__environment_kwargs__ledger": tmp_path / "ledger",
+        "rollout__agent__max_environments": 2,
+        "gen_tp": 2,
+        "steps": 3,
+    }
+    lines, metrics = train_and_compare(2, job(models("llama", **LONG), **settings), tmp_path, 3)
+    assert len(lines) == 24 and len({line["input"] for line in lines}) > 6
+    assert not any(row.get("agent/failed_episodes") for row in metrics)
+    ledger = Ledger(tmp_path / "ledger")
+    assert ledger.most_at_once == 2 and ledger.closed == Counter(list(ledger.made))

@@ -175,6 +175,7 @@ async def require_the_token(request: web.Request, handler: Any) -> web.StreamRes
 
 def main(port: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm's goes to all; the step must finish.
+    sys.path.append(os.getcwd())  # A taskset may be a module there, but hides no library.
     host = Host(port)
     app = web.Application(middlewares=[require_the_token], client_max_size=2**30)
     for method in host.open, host.tasks, host.play, host.cancel, host.close:
