@@ -187,7 +187,7 @@ def test_check_shows_an_environments_prompt_reply_and_score(models, job, tmp_pat
     status, output = command("check", *settings, environment("Tally"), *calls)
     assert status == 0, output
     assert "Count. It starts at 4." in output and "replies '7'" in output
-    assert "{'score': 7.0, 'acc': 7.0} after those calls" in output
+    assert "{'score': 7.0, 'acc': 7} after those calls" in output
 
 
 def stopping(how, folder, rank):
