@@ -2,6 +2,9 @@
 # docs/environments.md has the three commands that make ~/openenv and ~/openenv/echo.
 defaults: [dial, _self_]
 
+data:
+  max_response_length: 2 # Longer answers would all earn the whole reward.
+
 actor_rollout_ref:
   rollout:
     agent:

@@ -5,6 +5,7 @@ defaults: [dial, _self_]
 data:
   train_batch_size: 2
   max_prompt_length: 320
+  max_response_length: 2
 
 actor_rollout_ref:
   rollout:

@@ -89,6 +89,7 @@ class Reward:
 
 
 UNSCORED = Reward(math.nan)
+PROMPT_MESSAGES = "prompt_messages"  # in the `extra_fields` of an environment's episode
 SINGLE_TURN_COUNT = 2  # verl counts a prompt and one answer as this many turns.
 
 
@@ -148,6 +149,11 @@ class Trajectory:
     def num_turns(self) -> int:
         """The number of turns as verl counts them."""
         return self.episode.num_turns if self.episode else SINGLE_TURN_COUNT
+
+    @property
+    def prompt_messages(self) -> list[dict[str, Any]]:
+        """The row's messages, with what an environment has added to them. Only its owner knows."""
+        return (self.extra_fields or {}).get(PROMPT_MESSAGES, self.prompt.messages)
 
     @property
     def failed(self) -> bool:

@@ -117,9 +117,7 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    train_files: Names = key(
-        [], "Parquet, JSON Lines or JSON files, or folders of parquet parts. Required."
-    )
+    train_files: Names = key([], "Parquet, JSON Lines or JSON files, or folders of parquet parts.")
     val_files: Names = key([], "Files of held-out prompts. Without them there is no validation.")
     train_batch_size: int = key(1024, "Prompts per step, over all ranks.", ge=1, le=MAX_PROMPTS)
     gen_batch_size: int = key(

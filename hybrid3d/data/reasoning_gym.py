@@ -2,7 +2,6 @@
 
 import difflib
 import inspect
-import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -131,11 +130,12 @@ def _row(
     item: dict[str, Any], options: Options, opening: list[Message], is_tagged: bool
 ) -> dict[str, Any]:
     # The item goes with its row, since some tasks would not give the same one in another process.
+    # It stays as it is: some scorers would miss its tuples in JSON.
     for_the_scorer = {"config": options.config, "item": item, "is_tagged": is_tagged}
     return {
         "data_source": SOURCE_PREFIX + options.task,
         "agent_name": "single_turn_agent",
         "prompt": [*opening, {"role": "user", "content": item["question"]}],
         "reward_model": {"ground_truth": item["answer"] or ""},
-        "extra_info": {REASONING_GYM: json.dumps(for_the_scorer)},
+        "extra_info": {REASONING_GYM: for_the_scorer},
     }

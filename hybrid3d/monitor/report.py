@@ -57,7 +57,7 @@ def _write_config(path: Path, config: Config) -> None:
 
 
 def _answer(trajectory: Trajectory, decode: Any) -> Answer:
-    question = mask_data(trajectory.prompt.messages[-1].get("content"))
+    question = mask_data(trajectory.prompt_messages[-1].get("content"))
     return Answer(question, trajectory.score, mask(transcript(trajectory, decode)))
 
 

@@ -43,12 +43,13 @@ def text_to_score(chat: ChatFormat, response: Trajectory) -> str:
     the template can show them.
     """
     text = response.text or ""
+    prompt = response.prompt._replace(messages=response.prompt_messages)
     messages = (response.extra_fields or {}).get(RESPONSE_MESSAGES, [])
     if len(messages) > 1 or any(_is_run_together(text, message) for message in messages):
         with suppress(InputError):
-            return _render(chat, response.prompt, messages)
-    whole = [*response.prompt.messages, {"role": "assistant", "content": text}]
-    return chat.template.apply(response.prompt.where, chat.prepare(response.prompt.where, whole))
+            return _render(chat, prompt, messages)
+    whole = [*prompt.messages, {"role": "assistant", "content": text}]
+    return chat.template.apply(prompt.where, chat.prepare(prompt.where, whole))
 
 
 def _is_run_together(text: str, message: Message) -> bool:

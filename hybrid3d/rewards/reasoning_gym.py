@@ -14,12 +14,15 @@ def gym_score(data_source: str, response: str, extra_info: dict[str, Any]) -> di
 
     if REASONING_GYM not in extra_info:
         raise ValueError(f"{data_source} scores only the rows that agent.environment generates")
-    given = json.loads(extra_info[REASONING_GYM])
+    given = extra_info[REASONING_GYM]
     if messages := extra_info.get("response_messages"):  # They have the reasoning apart.
         response = messages[-1].get("content") or ""
     answer = extract_answer(response) if given["is_tagged"] else response.strip()
     dataset = _dataset(data_source.removeprefix(SOURCE_PREFIX), json.dumps(given["config"]))
-    score = float(dataset.score_answer(answer, given["item"])) if answer else 0.0
+    try:
+        score = float(dataset.score_answer(answer, given["item"])) if answer else 0.0
+    except Exception as error:  # Some scorers raise on an answer of the wrong form.
+        return {"score": 0.0, "acc": False, "scorer_error": repr(error)}
     return {"score": score, "acc": score >= 1}
 
 

@@ -12,6 +12,7 @@ from transformers.utils import get_json_schema
 from hybrid3d.config import load_config
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.errors import InputError
+from hybrid3d.rewards.model import text_to_score
 from tests import tiny
 from tests.agents.ledger import Ledger, wait_until
 from tests.agents.scripted import ROLLOUT, TOOLS, USER, call, replies, stage
@@ -74,6 +75,7 @@ def test_the_jobs_tools_are_offered_too_and_an_unscored_episode_goes_to_the_rewa
     assert "Be brief." in prompt and '"note"' in prompt and "user\n7<|im_end|>" in prompt
     assert episode.episode.events["tool_calls"] == 1 and "Error" not in replies(play, episode)
     assert episode.episode.score is None and not episode.failed
+    assert "Be brief." in text_to_score(play.chat, episode), "a reward model sees the task"
 
 
 def test_faults_in_one_in_twenty_of_2000_episodes_lose_no_other_and_leave_nothing(tmp_path):

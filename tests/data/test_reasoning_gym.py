@@ -23,7 +23,7 @@ def score(row, response, **extra):
     return compute_score(row["data_source"], response, truth, row["extra_info"] | extra)
 
 
-@pytest.mark.parametrize("task", ["chain_sum", "word_sorting", "graph_color", "sudoku", "jugs"])
+@pytest.mark.parametrize("task", ["chain_sum", "word_sorting", "graph_color", "sudoku", "rearc"])
 def test_rows_and_scores_are_those_of_the_package(task):
     train, _ = splits(task=task)
     dataset = reasoning_gym.create_dataset(task, seed=0, size=5)
@@ -34,6 +34,12 @@ def test_rows_and_scores_are_those_of_the_package(task):
             expected = dataset.score_answer(answer, item)
             found = score(row, f"<answer>0</answer> or rather <answer> {answer} </answer>")
             assert found == {"score": expected, "acc": expected == 1}
+
+
+def test_an_answer_on_which_the_scorer_raises_is_wrong():
+    (row, *_), _ = splits(task="boxnet")
+    found = score(row, "<answer>7</answer>")
+    assert found["score"] == 0 and "TypeError" in found["scorer_error"]
 
 
 def test_tags_are_needed_only_where_the_system_prompt_asks_for_them():

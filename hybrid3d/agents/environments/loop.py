@@ -12,6 +12,7 @@ from hybrid3d.agents.replies import Reply, shortened
 from hybrid3d.agents.tool_agent import Answer, ToolAgentLoop
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
+from hybrid3d.batch.trajectory import PROMPT_MESSAGES
 from hybrid3d.chat.messages import Message
 from hybrid3d.chat.splicing import first_ids
 from hybrid3d.config.schema import Agent
@@ -38,9 +39,10 @@ class EnvironmentLoop(ToolAgentLoop):
             opening = await self._instance.reset(deepcopy(dict(prompt.columns)))
             messages = with_opening(kwargs["raw_prompt"], opening)
             ids = first_ids(episode.chat, messages, list(offered.values()) or None, prompt.messages)
-            data = AgentData(episode.id, messages, kwargs["tools_kwargs"])
+            data = AgentData(episode.id, list(messages), kwargs["tools_kwargs"])
             output = await self.take_turns(sampling_params, ids, offered, data)
             output.reward_score = await self._instance.score(data.messages)
+        output.extra_fields[PROMPT_MESSAGES] = messages
         report_closing(self._instance, episode, self._environment.config.agent)
         return output
 
