@@ -18,7 +18,7 @@ from hybrid3d.data.prompts import (
     parse_prompt,
     tokenize_prompts,
 )
-from hybrid3d.data.reasoning_gym import gym_files
+from hybrid3d.data.reasoning_gym import gym_files, warn_if_the_scorer_is_replaced
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.world import World
 
@@ -70,6 +70,7 @@ class PromptFeed:
         self._validation = self._read(data.val_files, data.val_max_samples)
         self._check_teachers(self._train)
         rows = self._train + self._validation
+        warn_if_the_scorer_is_replaced(self._config)
         if self._agents.names and rows and not any(prompt.agent for prompt in rows):
             log.warning(
                 "no row uses an agent, so the tools and loops have no effect; set "

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import logging
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,8 +18,10 @@ from hybrid3d.config.environments import (
     environments_of,
     read_options,
 )
-from hybrid3d.config.schema import REASONING_GYM, Agent
+from hybrid3d.config.schema import REASONING_GYM, Agent, Config
 from hybrid3d.errors import InputError, describe_exception
+
+log = logging.getLogger(__name__)
 
 SOURCE_PREFIX = f"{REASONING_GYM}/"  # A row's data source is this and its task's name.
 TAG = "<answer>"
@@ -43,6 +46,14 @@ def gym_files(agent: Agent) -> dict[str, Callable[[], Iterator[dict[str, Any]]]]
         if entry.type == REASONING_GYM
         for held_out in (False, True)
     }
+
+
+def warn_if_the_scorer_is_replaced(config: Config) -> None:
+    if gym_files(config.rollout.agent) and config.reward.custom_reward_function.path:
+        log.warning(
+            "custom_reward_function scores reasoning-gym's rows too; for their own scorer, have "
+            f"it call hybrid3d.rewards.compute_score when data_source begins with {SOURCE_PREFIX}"
+        )
 
 
 def _rows(entry: NamedEnvironment, agent: Agent, held_out: bool) -> Iterator[dict[str, Any]]:

@@ -7,6 +7,7 @@ from hybrid3d.agents.environments.base import Environment, EnvironmentFailed
 from hybrid3d.agents.environments.loop import report_closing
 from hybrid3d.agents.loops import AgentLoopBase, AgentLoopOutput
 from hybrid3d.agents.openai_agent import run_function
+from hybrid3d.batch.trajectory import PROMPT_MESSAGES
 
 
 class HarnessLoop(AgentLoopBase):
@@ -31,4 +32,6 @@ class HarnessLoop(AgentLoopBase):
             raise EnvironmentFailed("it ended at a limit, and its environment gave no score")
         report_closing(instance, episode, config.agent)
         outputs[-1].reward_score = score
+        shown = episode.chat.decode(outputs[0].prompt_ids, skip_special_tokens=True)
+        outputs[-1].extra_fields[PROMPT_MESSAGES] = [{"role": "user", "content": shown}]
         return outputs
