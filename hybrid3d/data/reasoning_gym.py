@@ -49,9 +49,9 @@ def gym_files(agent: Agent) -> dict[str, Callable[[], Iterator[dict[str, Any]]]]
 
 
 def warn_if_the_scorer_is_replaced(config: Config) -> None:
-    if gym_files(config.rollout.agent) and config.reward.custom_reward_function.path:
+    if gym_files(config.rollout.agent) and not config.reward.uses_built_in:
         log.warning(
-            "custom_reward_function scores reasoning-gym's rows too; for their own scorer, have "
+            "your reward function scores reasoning-gym's rows too; for their own scorer, have "
             f"it call hybrid3d.rewards.compute_score when data_source begins with {SOURCE_PREFIX}"
         )
 

@@ -61,7 +61,7 @@ def loops_of(
 def warn_of_unused_rewards(config: Config, environments: Mapping[str, Environment]) -> None:
     """Say that an environment's score stands alone, where TRL would add the other rewards to it."""
     reward = config.reward
-    if not (reward.custom_reward_function.path or reward.reward_model.enable):
+    if not (reward.custom_reward_function.path or reward.functions or reward.reward_model.enable):
         return
     for environment in environments.values():
         if environment.gives_scores:
