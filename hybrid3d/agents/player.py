@@ -48,7 +48,7 @@ class Player:
         """Load the tools and environments, and start the endpoint if any of them needs it."""
         await self.toolbox.load()
         if self._function or any(each.needs_endpoint for each in self.environments.values()):
-            from hybrid3d.agents.endpoint import Endpoint
+            from hybrid3d.agents.endpoints.server import Endpoint
 
             self._endpoint = Endpoint()
         for environment in self.environments.values():

@@ -530,7 +530,7 @@ class Agent(Section):
     )
     agent_loop_config_path: str | None = key(None, "A YAML file that lists loops of your own.")
     function: str | None = key(
-        None, "`FILE.py:NAME`: an agent that uses an OpenAI client. It is then the default loop."
+        None, "`FILE.py:NAME`: an agent that calls the endpoint. It is then the default loop."
     )
     environment: str | None = key(
         None,
