@@ -8,6 +8,8 @@ from hybrid3d.config.schema import Agent
 from hybrid3d.data.reasoning_gym import gym_files
 from hybrid3d.errors import InputError
 from hybrid3d.rewards import compute_score
+from tests import ranks, tiny
+from tests.commands import command
 
 ONE_DIGIT = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 1}
 
@@ -78,3 +80,26 @@ def test_a_mistake_or_a_scorer_that_runs_the_answer_is_refused(kwargs, message):
 def test_a_scorer_that_runs_the_answer_works_once_it_is_allowed():
     (row, *_), _ = splits(task="countdown", allow_host_code=True, system_prompt=None)
     assert score(row, row["reward_model"]["ground_truth"])["score"] == 1
+
+
+@pytest.mark.ranks
+def test_a_run_needs_no_file_and_can_be_rescored(models, job, tmp_path):
+    settings = job(
+        models("llama", max_position_embeddings=512),
+        data__train_files="null",
+        data__max_prompt_length=200,
+        custom_reward_function__path="null",
+        rollout__agent__environment="reasoning_gym",
+        rollout__agent__environment_kwargs="{task: chain_sum, system_prompt: Sum.}",
+        rollout__agent__train_tasks=8,
+        rollout__agent__val_tasks=2,
+        steps=1,
+    )
+    ranks.run(1, ranks.just_fit, settings)
+    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert "val-core/reasoning_gym/chain_sum/acc/mean@1" in metrics[0]
+    (tmp_path / "new.py").write_text("def compute_score(ground_truth, **_): return 5")
+    new = f"custom_reward_function.path={tmp_path / 'new.py'}"
+    status, output = command("rescore", tmp_path / "run", new, "--out", tmp_path / "new.jsonl")
+    assert status == 0, output
+    assert len(tiny.read_lines(tmp_path / "new.jsonl")) == 16

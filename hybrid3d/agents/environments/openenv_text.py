@@ -44,8 +44,8 @@ def instructions(schema: Json) -> str:
     """Tell the model how to write an action. One that is a single text needs no telling."""
     if text_field(schema):
         return ""
-    shown = {key: schema[key] for key in ("required", "$defs") if key in schema}
-    shown = {"properties": _fields(schema)} | shown
+    shown: Json = {"properties": _fields(schema)}
+    shown |= {key: schema[key] for key in ("required", "$defs") if key in schema}
     return f"End each answer with your action, as a JSON object of this schema: {_as_text(shown)}"
 
 

@@ -24,6 +24,7 @@ from hybrid3d.commands.rescore.dumps import (
 )
 from hybrid3d.commands.rescore.settings import read_config
 from hybrid3d.config import Config
+from hybrid3d.data.reasoning_gym import gym_files
 from hybrid3d.errors import InputError
 from hybrid3d.job.roles import read_model, read_role
 from hybrid3d.masking import mask_data
@@ -126,7 +127,7 @@ def _find_dumps(run: Path, config: Config, steps: range) -> list[DumpFile]:
     files = []
     for kind, (folder_key, rows_key) in KINDS.items():
         if folder := dump_folder(run, config.trainer, folder_key):
-            rows = Rows(config.data, rows_key)
+            rows = Rows(config.data, rows_key, gym_files(config.rollout.agent))
             files += [DumpFile(kind, path, rows) for path in dump_files(folder, steps)]
     if not files:
         raise InputError(

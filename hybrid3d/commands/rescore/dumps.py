@@ -13,8 +13,10 @@ import numpy as np
 from hybrid3d.batch.trajectory import EpisodeFacts, Status, Trajectory
 from hybrid3d.batch.turn import Tokens
 from hybrid3d.chat.messages import join_parts
+from hybrid3d.config.environments import FILE_PREFIX
 from hybrid3d.config.schema import Data
 from hybrid3d.data.prompts import NO_AGENTS, Prompt, messages_checksum, parse_prompt, read_prompts
+from hybrid3d.data.rows import Generated
 from hybrid3d.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -90,13 +92,18 @@ def _records(path: Path) -> Iterator[tuple[str, Record]]:
 class Rows:
     """Finds the row of a dumped response in the files under `data.KEY`, as they are now."""
 
-    def __init__(self, config: Data, key: str) -> None:
+    def __init__(self, config: Data, key: str, generated: Generated) -> None:
         self._config = config
+        self._generated = generated
         self._key = key
 
     @cached_property
     def prompts(self) -> list[Prompt]:
-        return read_prompts(getattr(self._config, self._key), -1, self._config, self._parse)
+        files = getattr(self._config, self._key)
+        for name in files:
+            if name.startswith(FILE_PREFIX) and name not in self._generated:
+                raise InputError(f"data.{self._key}: rescore does not start {name}'s environment")
+        return read_prompts(files, -1, self._config, self._parse, self._generated)
 
     def _parse(self, where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt:
         without_agent = row | {"agent_name": None}  # No agent is loaded, since none is run.
