@@ -114,7 +114,7 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "agent.environment is the default loop",
     ),
     (
-        "@rollout.agent.environment_kwargs.*",
+        "@rollout.agent.environment_kwargs*",
         lambda c: not c.rollout.agent.environment,
         "agent.environment is not set",
     ),
