@@ -20,6 +20,7 @@ from hybrid3d.data.prompts import (
     parse_prompt,
     tokenize_prompts,
 )
+from hybrid3d.data.reasoning_gym import gym_files, warn_if_the_scorer_is_replaced
 from hybrid3d.errors import InputError
 from hybrid3d.parallel_state.world import World
 
@@ -48,7 +49,8 @@ class PromptFeed:
         self._chat = chat
         self._vocab_size = vocab_size
         self._world = world
-        self._agents = agents
+        generated = {**agents.generated, **gym_files(config.rollout.agent)}
+        self._agents = agents._replace(generated=generated)
         self._pad_id = pad_id
         self._teacher_column = None
         if len(config.distillation.teachers) > 1:
@@ -75,6 +77,7 @@ class PromptFeed:
         self._validation = self._read(data.val_files, data.val_max_samples)
         self._check_teachers(self._train)
         rows = self._train + self._validation
+        warn_if_the_scorer_is_replaced(self._config)
         if self._agents.names and rows and not any(prompt.agent for prompt in rows):
             log.warning(
                 "no row uses an agent, so the tools and loops have no effect; set "

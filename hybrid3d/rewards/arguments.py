@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid3d.batch.segments import split
-from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.trajectory import PROMPT_MESSAGES, Trajectory
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import AGENT_FUNCTION
 from hybrid3d.parallel_state.world import World
@@ -72,12 +72,13 @@ def response_for(
     has_replies = prompt.agent not in (None, AGENT_FUNCTION)
     if has_replies and function.is_built_in:
         text = what_the_model_wrote(content.extra_fields[RESPONSE_MESSAGES])
+    messages = content.extra_fields.get(PROMPT_MESSAGES, prompt.messages)
     return Response(
         prompt.data_source,
         text,
         prompt.ground_truth,
         extra,
-        prompt=prompt.messages if "prompt" in fields else None,
+        prompt=messages if "prompt" in fields else None,
         row=dict(prompt.columns) if "row" in fields else None,
         finish_reason=trajectory.finish_reason,
         ids=content.ids,
