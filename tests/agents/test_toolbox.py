@@ -18,7 +18,7 @@ from hybrid3d.agents.tools import AgentData
 from hybrid3d.config.schema import MultiTurn
 from hybrid3d.errors import InputError, RunError
 from tests import ROOT
-from tests.rewards.test_rewards import is_running
+from tests.rewards.pools import is_running
 
 SERVER = ROOT / "tests/agents/user/mcp_files_server.py"
 

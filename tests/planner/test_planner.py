@@ -32,8 +32,8 @@ from hybrid3d.reshard.plan import plan_switch, received
 from hybrid3d.runs.fallbacks import Fallbacks
 from hybrid3d.startup.rank import plan_job
 from tests import ROOT, gpus, tiny
+from tests.layouts import LAYOUTS
 from tests.reshard.random_jobs import jobs
-from tests.test_layouts import LAYOUTS
 
 RECIPES = sorted(p.stem for p in ROOT.glob("scripts/*.sh") if "#SBATCH" in p.read_text())
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"

@@ -7,8 +7,8 @@ from hybrid3d.commands.report import page as page_module
 from hybrid3d.diagnosis.finding import Finding
 from hybrid3d.diagnosis.verdict import Verdict
 from tests import ranks, tiny
+from tests.agents.runs import LONG, mixed_rows
 from tests.agents.scripted import LOOPS, TOOLS
-from tests.agents.test_training import LONG, mixed_rows
 from tests.report.runs import MARKUP, write_metrics, write_run
 
 expect.set_options(timeout=30_000)  # The cores may be busy.

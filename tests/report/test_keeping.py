@@ -9,8 +9,8 @@ from hybrid3d.config import load_config
 from hybrid3d.monitor.kept_samples import kept_files
 from hybrid3d.runs.folder import make_way
 from tests import ranks
+from tests.agents.runs import LONG, mixed_rows
 from tests.agents.scripted import LOOPS, TOOLS
-from tests.agents.test_training import LONG, mixed_rows
 
 
 def shown_groups(run):

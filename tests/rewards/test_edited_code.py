@@ -4,7 +4,7 @@ import pytest
 
 from hybrid3d.errors import RunError
 from hybrid3d.rewards.pool import RewardError
-from tests.rewards.test_rewards import pool, score_all
+from tests.rewards.pools import pool, score_all
 
 REWARD = """
     import importlib, pathlib, sys, time

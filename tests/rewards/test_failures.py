@@ -18,7 +18,7 @@ from hybrid3d.rewards.scoring import Scorer
 from hybrid3d.workers import calls
 from tests import ranks, tiny
 from tests.commands import command
-from tests.rewards.test_rewards import pool, response, score_all, write
+from tests.rewards.pools import pool, response, score_all, write
 
 
 @pytest.fixture(autouse=True)

@@ -8,20 +8,17 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import closing, suppress
 from decimal import Decimal
 
 import numpy as np
 import psutil
 import pytest
 
-from hybrid3d.config import load_config
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.rewards import compute_score
 from hybrid3d.rewards.builtin import why_unscorable
-from hybrid3d.rewards.functions import Response
-from hybrid3d.rewards.pool import RewardPool
 from tests import ranks, tiny
+from tests.rewards.pools import is_running, pool, response, score_all, write
 
 
 @pytest.mark.parametrize(
@@ -157,29 +154,6 @@ def until(happened):
     while not happened():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def write(folder, code):
-    (folder / "reward.py").write_text(textwrap.dedent(code))
-    return folder / "reward.py"
-
-
-def pool(folder, code, *settings):
-    config = load_config(
-        [f"custom_reward_function.path={write(folder, code)}", "reward.num_workers=2", *settings]
-    )
-    return closing(RewardPool(config, ranks_per_node=1))
-
-
-def response(text):
-    return Response("source", text, [1], {"k": 2})
-
-
-def score_all(rewards, texts):
-    rewards.wait_until_ready()
-    futures = [rewards.submit(f"row {text}", [response(text)]) for text in texts]
-    results = [future.result(timeout=60) for future in futures]
-    return [result and result[0] for result in results]
 
 
 def test_whatever_works_in_a_script_works_in_a_reward(tmp_path):
@@ -465,12 +439,6 @@ call = rewards.submit("row", [Response("source", "text", 1, {})])
 exec(input())
 input()
 """
-
-
-def is_running(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.mark.parametrize(

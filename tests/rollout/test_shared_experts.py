@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests import oracle, ranks, tiny
+from tests.agents.runs import LONG, calls_made, mixed_rows, train_and_compare
 from tests.agents.scripted import LOOPS, TOOLS
-from tests.agents.test_training import LONG, calls_made, mixed_rows, train_and_compare
 
 pytestmark = pytest.mark.ranks
 

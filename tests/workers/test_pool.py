@@ -10,7 +10,7 @@ from hybrid3d.workers.calls import Call, CallFailed, WorkerDied
 from hybrid3d.workers.pool import WorkerPool
 from hybrid3d.workers.starters import ForkingStarter, Starter
 from tests import ROOT
-from tests.rewards.test_rewards import is_running
+from tests.rewards.pools import is_running
 from tests.workers.service import Notebook
 
 
