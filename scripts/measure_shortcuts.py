@@ -62,7 +62,7 @@ def switches(trainer: Any) -> list[list[Switch]]:
     engines, head = (trained["actor"], frozen["ref"]), trained["actor"]._stages[0].output_layer
 
     def burst(steps: int) -> list[tuple[Any, str, Any]]:
-        return [(scheduler, "num_lookahead_tokens", steps - 1)]
+        return [(scheduler, "_passes", steps), (scheduler, "num_lookahead_tokens", steps - 1)]
 
     generation = [
         ("warm-up", []),

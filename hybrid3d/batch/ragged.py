@@ -38,13 +38,16 @@ class Ragged:
         return self.spread(self.lengths.cumsum(0) - self.lengths)
 
     def is_last(self) -> Tensor:
-        return self.spread(self.lengths.cumsum(0) - 1) == torch.arange(len(self.run))
+        return self.spread(self.lengths.cumsum(0) - 1) == self._indices()
 
     def items_of(self, runs: Tensor) -> Tensor:
         """Return the flat indices of all elements of the segments `runs`, in the order given."""
         chosen = Ragged(self.lengths[runs])
         starts = (self.lengths.cumsum(0) - self.lengths)[runs]
-        return chosen.spread(starts) + torch.arange(len(chosen.run)) - chosen.first()
+        return chosen.spread(starts) + chosen._indices() - chosen.first()
+
+    def _indices(self) -> Tensor:
+        return torch.arange(len(self.run), device=self.run.device)
 
     def discounted_sums(self, items: Tensor, discount: float) -> Tensor:
         """Return x[t] + discount·x[t+1] + ... to the end of t's segment, where x is `items`."""

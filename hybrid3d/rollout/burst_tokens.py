@@ -83,6 +83,13 @@ class LookupTable:
     def draft(self, texts: Tensor, scopes: Tensor, ends: Tensor, count: int) -> None:
         kernels.draft(self._entries, texts, scopes, ends, count)
 
+    def run_each_kernel(self) -> None:
+        """Run the kernels on an empty span, for them to be compiled."""
+        texts = self._entries.new_zeros(1, CONTEXT + 1, dtype=torch.int32)
+        zero = self._entries.new_zeros(1)
+        self.learn(texts, Spans(zero, zero, zero, zero), 1)
+        self.draft(texts, zero, zero + CONTEXT, 1)
+
 
 def joined_texts(texts: list[tuple[int, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     """Put texts with their scopes into one row. Return it, and the fields of their `Spans`."""

@@ -276,3 +276,8 @@ def test_validation_reports_pass_at_k_of_the_accuracy():
         "val-aux/s/acc/pass@2": 1 / 4,
         "val-core/s/acc/pass@4": 1 / 2,
     }
+
+
+def test_the_ends_of_runs_are_found_on_the_device_that_a_loss_runs_on():
+    assert Ragged(torch.tensor([2, 0, 1])).is_last().tolist() == [False, True, True]
+    assert Ragged(torch.tensor([2, 0, 1], device="meta"), total=3).is_last().is_meta

@@ -74,7 +74,7 @@ def _learn_kernel(table, texts, stride, rows, scopes, starts, ends, time, POSITI
             tl.atomic_max(table + slot, entry, known, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["scopes"])
+@triton.jit(do_not_specialize=["stride", "count"], do_not_specialize_on_alignment=["scopes"])
 def _draft_kernel(table, texts, stride, scopes, ends, count):
     row = tl.program_id(0)
     first = texts + row * stride + tl.load(ends + row)

@@ -101,6 +101,8 @@ class FusedDecode:
         """Run the step once at each shape, on no requests, for its kernels to be compiled."""
         for shape in self._shapes:
             self._forward(shape)
+        if self._table:
+            self._table.run_each_kernel()
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:

@@ -166,6 +166,9 @@ class Settings:
         fixed: dict[str, Any] = {"disable_sliding_window": False}
         if config.fp8_cache:
             fixed["kv_cache_dtype"] = "fp8"
+            # On Hopper vLLM would change to version 4, which compiles for each new batch shape.
+            if on_gpu and torch.cuda.get_device_capability()[0] == 9:
+                fixed["attention_config"] = {"flash_attn_version": 3}
         if recurrent:
             arguments |= RECURRENT_ARGUMENTS
             fixed |= {"enable_prefix_caching": False, "mamba_block_size": None}
