@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -130,8 +131,13 @@ def load_module(where: str, key: str) -> ModuleType:
 
 def load_function(where: str, name: str, key: str) -> Callable[..., Any]:
     """Load the function `name` from `where`, as `load_module` finds it."""
-    if not callable(function := getattr(load_module(where, key), name, None)):
-        raise InputError(f"{key}: {where} has no function {name!r}")
+    module = load_module(where, key)
+    function = getattr(module, name, None)
+    if not callable(function):
+        others = [other for other, value in vars(module).items() if callable(value)]
+        close = get_close_matches(name, others, 1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise InputError(f"{key}: {where} has no function or class {name!r}{hint}")
     return function
 
 

@@ -52,7 +52,10 @@ def _load(settings: Merged, notices: list[str] | None, program: Program) -> Conf
     unknown = [key for key, reason in reasons.items() if reason is None]
     of_sft = [key for key in unknown if SFT.rename(key) in KEYS]
     if len(of_sft) > 1 and program.command in ("train", "eval"):
-        raise InputError(f"{' and '.join(of_sft[:2])} are keys of `hybrid3d sft` and `plan --sft`")
+        raise InputError(
+            f"{' and '.join(of_sft[:2])} are keys of `hybrid3d sft`, `dpo` and `rm`; give `check` "
+            "and `plan` the flag --sft, --dpo or --rm"
+        )
     refusals.add_unknown(unknown, spelt)
     bad_values = Refusals()
     with as_written(spelt):

@@ -29,7 +29,12 @@ def read_messages(
 
     A column of plain text is one message of this `role`.
     """
-    messages = row.get(column)
+    if column not in row:
+        columns = ", ".join(map(str, row))
+        raise InputError(
+            f"{where}: column {column!r} ({key}) is missing; the row has {columns:.200}"
+        )
+    messages = row[column]
     if isinstance(messages, str) and SPELLED_OUT.match(messages):
         raise InputError(
             f"{where}: column {column!r} is text that spells out messages; store the list itself"
@@ -37,8 +42,7 @@ def read_messages(
     if isinstance(messages, str) and messages:
         messages = [{"role": role, "content": messages}]
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        columns = f"the row has {', '.join(map(str, row)):.200}"
-        found = f"it is {messages!r:.200}" if column in row else columns
+        found = f"it is {messages!r:.200}"
         if isinstance(messages, list) and messages:
             number, odd = next((n, m) for n, m in enumerate(messages, 1) if not _is_message(m))
             found = f"message {number} is {odd!r:.200}"

@@ -168,7 +168,8 @@ def test_without_a_data_file_the_rows_are_seeds_and_the_held_out_ones_are_others
     ("settings", "message"),
     [
         ([f"{AGENT}.environment=wordle"], "must be FILE.py:CLASS, .* or verifiers"),
-        ([environment("Missing")], "environment: .* has no function 'Missing'"),
+        ([environment("Missing")], "environment: .* has no function or class 'Missing'"),
+        ([environment("Taly")], "did you mean Tally"),
         ([environment("Undocumented")], "helper is a tool, unless its name begins with _"),
         ([environment("Sandbox")], "environment_kwargs does not fit .*'ledger'"),
         ([environment("Background")], "needs the column 'marker'.* set data.train_files"),
@@ -190,6 +191,17 @@ def test_check_shows_an_environments_prompt_reply_and_score(models, job, tmp_pat
     assert status == 0, output
     assert "Count. It starts at 4." in output and "replies '7'" in output
     assert "{'score': 7.0, 'acc': 7} after those calls" in output
+    assert "another prompt the second time" not in output
+    status, output = command("check", *settings, environment("Tally"), *calls[:2], '{"sum": 3}')
+    assert status == 2 and "the tool add failed" in output
+
+
+def test_check_warns_of_a_reset_that_ignores_its_seed(models, job, tmp_path):
+    code = "import uuid\nclass Fickle:\n    def reset(self): return uuid.uuid4().hex\n"
+    (tmp_path / "fickle.py").write_text(code)
+    setting = f"{ROLLOUT}.agent.environment={tmp_path / 'fickle.py'}:Fickle"
+    status, output = command("check", *job(models("llama")), setting)
+    assert status == 0 and "another prompt the second time" in output
 
 
 def stopping(how, folder, rank):

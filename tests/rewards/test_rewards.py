@@ -237,7 +237,7 @@ def test_a_call_that_never_returns_costs_only_itself(kind, tmp_path):
         ("def compute_score(**_): return {'acc': 1}", RunError, r"row x: (?s:.*)'score'"),
         ("def compute_score(**_): exit()", RunError, "row x: its process died"),
         ("def compute_score(text): return 1", InputError, "name: compute_score: .*solution_str"),
-        ("def other(): pass", InputError, "has no function 'compute_score'"),
+        ("def other(): pass", InputError, "has no function or class 'compute_score'"),
         ("import verl.utils", InputError, "'verl'; hybrid3d.rewards.compute_score"),
         ("import no_such_module", InputError, "path: cannot load .*no_such_module"),
     ],

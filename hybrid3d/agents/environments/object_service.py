@@ -60,7 +60,10 @@ class ObjectService(Service):
         for name, method in inspect.getmembers(self._class, inspect.isfunction):
             if name.startswith("_") or name in (RESET, GET_REWARD, CLOSE):
                 continue
-            where = f"{self._key}: the method {name} is a tool, unless its name begins with _"
+            where = (
+                f"{self._key}: the method {name} is a tool, unless its name begins with _ or is "
+                f"{RESET}, {GET_REWARD} or {CLOSE}"
+            )
             schemas.append(schema_of_function(name, method, where))
         parameters = list(_named_parameters(self._class.reset).values())[1:]  # without `self`
         needed = [each.name for each in parameters if each.default is each.empty]

@@ -32,9 +32,15 @@ def try_environments(
             warnings.append(f"no row uses the environment {name}.")
         elif not environment.needs_endpoint:
             try:
-                length = runner.wait_for(_play(runner, environment, chat, prompt, calls))
+                length, opening = runner.wait_for(_play(runner, environment, chat, prompt, calls))
+                second_opening = runner.wait_for(_reset(environment, prompt))
             except EnvironmentFailed as error:
                 raise InputError(f"{prompt.where}: {error}") from None
+            if second_opening != opening:
+                warnings.append(
+                    f"reset gave {prompt.where} another prompt the second time. GRPO compares the "
+                    "episodes of a row, so draw the task from its seed or its other columns."
+                )
             if length > limit:
                 warnings.append(
                     f"after reset, {prompt.where} has {length} tokens. That is over "
@@ -43,27 +49,35 @@ def try_environments(
     return warnings
 
 
+async def _reset(environment: Environment, prompt: Prompt) -> Any:
+    async with environment.instance() as instance:
+        return await instance.reset(deepcopy(dict(prompt.columns)))
+
+
 async def _play(
     runner: Runner, environment: Environment, chat: ChatFormat, prompt: Prompt, calls: Calls
-) -> int:
-    """Show what the model would see and earn, and return the length of its prompt."""
+) -> tuple[int, Any]:
+    """Show what the model would see and earn. Return its prompt's length, and what reset gave."""
     tools = selected_tools(prompt, runner.agents.tools) | environment.schemas
     async with environment.instance() as instance:
         opening = await instance.reset(deepcopy(dict(prompt.columns)))
         messages = with_opening(prompt.messages, opening)
         ids = first_ids(chat, messages, list(tools.values()) or None, prompt.messages)
-        show("prompt", f"{prompt.where}, as the model sees it after reset:\n{chat.decode(ids)}")
+        title = f"{prompt.where}, as the model sees it after reset, in {len(ids)} tokens"
+        show("prompt", f"{title}:\n{chat.decode(ids)}")
         data = AgentData("check", messages, {})
         made = [(name, arguments) for name, arguments in calls if name in environment.schemas]
         for name, arguments in made:
             call = FunctionCall(name=name, arguments=arguments)
             reply = await runner.toolbox.call(call, tools, data, instance.call)
             show("tool", f"{name}({arguments}) replies {reply.text!r:.500}")
+            if set(reply.events) - {"truncated_replies"}:
+                raise InputError(f"the tool {name} failed: {reply.text}")
         score = await instance.score([*messages, {"role": "assistant", "content": ""}])
     if instance.close_problem:
         raise EnvironmentFailed(instance.close_problem)
     show("reward", _describe(score, environment, bool(made)))
-    return len(ids)
+    return len(ids), opening
 
 
 def _describe(score: dict[str, Any] | None, environment: Environment, has_called: bool) -> str:

@@ -123,11 +123,14 @@ def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], chat: Ch
     )
     if feed.order.shares:
         show("shares", "\n".join(feed.order.shares))
+    environments = [each.name for each in environments_of(config.rollout.agent)]
     lengths = spread([len(each.ids) for each in prompts])
+    if any(each.agent in environments for each in prompts):
+        lengths += ", without what an environment adds"
     show("tokens", f"{lengths}; data.max_prompt_length is {config.data.max_prompt_length}")
     show_format(chat)
     first = prompts[0]
-    if first.agent not in [each.name for each in environments_of(config.rollout.agent)]:
+    if first.agent not in environments:
         show("prompt", f"{first.where}, as the model sees it:\n{chat.decode(first.ids)}")
 
 

@@ -115,6 +115,7 @@ def rescore(
             responses = read_dump(path)
             scorable = [each for each in responses if each.can_be_scored]
             comparison.left_out += len(responses) - len(scorable)
+            comparison.scored_themselves += sum(each.scored_itself for each in scorable)
             for group in rescorer.groups(scorable, rows):
                 comparison.add_group(kind, group)
                 if scores_file:

@@ -109,6 +109,7 @@ class Comparison:
         self._examples = examples
         self._largest: list[Change] = []
         self.left_out = 0  # episodes that cannot be scored
+        self.scored_themselves = 0
 
     def add_group(self, kind: str, group: Sequence[Change]) -> None:
         self._tallies[f"{kind}, {group[0].record['data_source']}"].add_group(group)
@@ -130,6 +131,11 @@ class Comparison:
         responses = sum(tally.responses for tally in self._tallies.values())
         yield ""
         yield f"In all, {changed:,} of {responses:,} scores changed."
+        if self.scored_themselves:
+            yield (
+                f"{self.scored_themselves:,} of them were NOT rescored: an environment or an agent "
+                "gave those, and rescore plays no episode again."
+            )
 
 
 def _size(change: Change) -> float:

@@ -49,6 +49,11 @@ class Dumped(NamedTuple):
         """A failed episode has nothing that a reward could read."""
         return not self.is_episode or bool(self.first.get("reward_inputs"))
 
+    @property
+    def scored_itself(self) -> bool:
+        """Whether its agent or environment gave the score, which no reward function replaces."""
+        return self.is_episode and bool((self.first.get("reward_inputs") or {}).get("score"))
+
 
 def number(dumped: Any) -> float:
     """Return a score from JSON, which has null for any number that is not finite."""
@@ -133,7 +138,7 @@ def as_trajectory(response: Dumped, group: int, rows: Rows) -> Trajectory:
     """Return a finished trajectory with all that a reward may read of a dumped response."""
     record = response.first
     inputs = record.get("reward_inputs") if response.is_episode else None
-    if inputs and inputs["score"]:  # Its agent has scored it, so its row is not needed.
+    if response.scored_itself:  # Its row is not needed.
         prompt = Prompt(response.where, [], record["data_source"], None, {})
     else:
         prompt = rows.prompt_of(response)
