@@ -10,6 +10,9 @@ class Ledger:
     def __init__(self, path):
         lines = path.read_text().splitlines() if path.exists() else []
         entries = [line.split() for line in lines]
+        # An episode can be abandoned before its reset has noted anything, and is closed even so.
+        numbers = {number for kind, number, *_ in entries if kind == "made"}
+        entries = [entry for entry in entries if entry[1] in numbers]
         self.made = {int(e[1]): list(map(int, e[2:])) for e in entries if e[0] == "made"}
         self.closed = Counter(int(e[1]) for e in entries if e[0] == "closed")
         self.most_at_once = alive = 0

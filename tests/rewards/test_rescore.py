@@ -83,7 +83,7 @@ def test_an_unchanged_reward_gives_every_score_again(run, tmp_path):
     assert [line["after"] for line in again] == [line["score"] for line in scored]
     assert len(again) == 48 and len({line["after"] for line in again}) > 35
     assert "In all, 0 of 48 scores changed" in output and "4 episodes are left out" in output
-    assert "4 of them were NOT rescored" in output
+    assert "16 of them were NOT rescored" in output  # those of `forgetful`, and of level 7
 
 
 def test_a_changed_weight_shows_with_its_largest_change_first(run):

@@ -196,7 +196,7 @@ def test_an_abort_as_nccl_makes_it_is_remembered_with_its_stacks(models, job, tm
 def seeing_another_fallback(rank):
     from hybrid3d.runs.fallbacks import Fallbacks
 
-    before(Fallbacks, "apply", lambda fallbacks, _: fallbacks.counts.update(out_of_memory=rank))
+    before(Fallbacks, "settings", lambda fallbacks, _: fallbacks.counts.update(out_of_memory=rank))
 
 
 @slow

@@ -18,6 +18,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "14b": KNOWN["Qwen/Qwen2.5-14B"],
     "30b-a3b-cut": KNOWN["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4},  # The full model has 48.
     "qwen3-1.7b": KNOWN["Qwen/Qwen3-1.7B"],
+    "smollm2-1.7b": config("llama", 24, 2048, 8192, 32, 32, 49152, 8192, **TIED),
     "qwen3.5-2b": KNOWN["Qwen/Qwen3.5-2B"],
     "671b": KNOWN["deepseek-ai/DeepSeek-V3"],
     "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # It has 61M parameters.
