@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
+from io import TextIOWrapper
 from typing import Any, TextIO
 
 from hybrid3d import screen
@@ -86,5 +87,7 @@ def guard_console() -> None:
             if not os.path.exists(f"/proc/self/fd/{descriptor}"):
                 _discard_output(descriptor)
             stream = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
+        if isinstance(stream, TextIOWrapper):  # The locale may lack some of the text's characters.
+            stream.reconfigure(errors="backslashreplace")
         if not isinstance(stream, _GuardedStream):
             setattr(sys, name, _GuardedStream(stream))

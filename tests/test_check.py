@@ -147,3 +147,10 @@ def test_it_does_not_say_ok_of_scores_or_validation_that_would_mislead(models, j
     assert "a tool's reply alone earns the reward" in reply and not last.startswith("ok")
     done = check_with("unknown")
     assert done.returncode == 2 and "no score above is a finite number" in done.stderr
+
+
+def test_text_that_the_locale_lacks_is_shown_as_escapes(models, job, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = check(*job(models("llama")), "--response", "café")
+    assert done.returncode == 0, done.stderr
+    assert r"caf\xe9" in done.stdout
