@@ -34,7 +34,9 @@ UNSUPPORTED = {
     "aux_output_config return_sampling_mask": "outputs besides tokens and their log-probs",
     "model_share_config monokernel": "another form of the weights than the trainer's",
     "enable_prefill_hold enable_fault_tolerance": "vLLM's own coordination of the replicas",
-    "speculative_config spec_method spec_model spec_tokens": "speculative decoding",
+    "speculative_config spec_method spec_model spec_tokens": (
+        "speculative decoding in vLLM; rollout.speculative_tokens turns its own drafts on"
+    ),
     "diffusion_config": "diffusion decoding",
     "quantization quantization_config": "quantized weights, as vLLM generates from the trainer's",
     "hf_overrides hf_config_path model_class_overrides model_impl runner convert": (

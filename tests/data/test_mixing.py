@@ -193,6 +193,25 @@ def kill_in_step_8(rank):
 
 
 @pytest.mark.ranks
+def test_solved_prompts_come_less_often_under_partial_rollouts_and_a_resume(models, job, tmp_path):
+    rows = [tiny.row(f"row {n}", easy=n % 2) for n in range(16)]
+    (tmp_path / "reward.py").write_text(REWARD)
+    for steps in 8, 16:
+        overrides = job(
+            models("llama"),
+            data__train_files=tiny.write_rows(tmp_path / "rows.jsonl", rows),
+            data__skip_solved=True,
+            custom_reward_function__path=tmp_path / "reward.py",
+            trainer="{total_epochs:20,save_freq:8,v1:{trainer_mode:colocate_async}}",
+            steps=steps,
+        )
+        ranks.run(1, ranks.just_fit, overrides)
+    dumps = [tiny.read_lines(tmp_path / f"samples/{step}.jsonl") for step in range(9, 17)]
+    by_ease = Counter(line["row"] % 2 for dump in dumps for line in dump)
+    assert 0 < by_ease[1] < by_ease[0] / 2
+
+
+@pytest.mark.ranks
 @pytest.mark.parametrize("filters", [False, True], ids=["GRPO", "DAPO's filter"])
 def test_a_killed_run_resumes_with_the_prompts_of_the_unbroken_one(filters, models, job, tmp_path):
     files = []
