@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from io import TextIOWrapper
 from typing import Any, TextIO
@@ -88,6 +89,7 @@ def guard_console() -> None:
                 _discard_output(descriptor)
             stream = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
         if isinstance(stream, TextIOWrapper):  # The locale may lack some of the text's characters.
-            stream.reconfigure(errors="backslashreplace")
+            with suppress(OSError):  # This flushes and seeks, which fails on a broken pipe.
+                stream.reconfigure(errors="backslashreplace")
         if not isinstance(stream, _GuardedStream):
             setattr(sys, name, _GuardedStream(stream))
