@@ -5,6 +5,7 @@ It shares no code with hybrid3d, and reads only the values of its config.
 
 import json
 import math
+import re
 import statistics
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
@@ -28,15 +29,18 @@ def load(folder, **overrides):
     return from_pretrained(folder, dtype=torch.float32, **overrides).eval()
 
 
+TOWER = re.compile(r"\.(visual|vision_tower|multi_modal_projector|vision_model|connector)\.")
+
+
 def as_stored(model, value=lambda parameter: parameter.data):
-    """Something of each parameter of the text model, with a matrix for each expert."""
+    """Something of each parameter that is used, with a matrix for each expert."""
     tensors = {}
     for name, parameter in model.named_parameters():
-        if name.startswith(("model.visual.", "model.vision_tower.", "model.multi_modal_")):
+        if TOWER.search(name) and not getattr(model, "sees_images", False):
             continue
         if not parameter.requires_grad:  # under LoRA
             continue
-        name = name.replace(".language_model.", ".").replace(".default.", ".")
+        name = re.sub(r"\.(language|text)_model\.", ".", name).replace(".default.", ".")
         name = name.removeprefix("base_model.model.")
         layer, _, kind = name.rpartition(".experts.")
         for index, expert in enumerate(value(parameter) if layer else []):

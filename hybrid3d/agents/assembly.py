@@ -67,7 +67,7 @@ def assemble(
     parts = [first.tokens]
     routings = [] if first.routing is None else [first.routing]
     segments = []
-    for prompt_ids, tokens, routing in later:
+    for prompt_ids, tokens, routing, _ in later:
         size = len(prompt_ids)
         versions = tokens.versions[:1].repeat(size)
         parts.append(Tokens(prompt_ids, np.zeros(size, bool), np.zeros(size, np.float32), versions))

@@ -29,6 +29,8 @@ def batch_of(given: Given, vocab_size: int, world: World) -> Batch:
                     f"item {number} of the batch has ids outside the model's {vocab_size}"
                 )
             checksum = zlib.crc32(ids.tobytes() + sample.mask.tobytes(), checksum)
+            if sample.images:
+                checksum = zlib.crc32(repr(sample.images).encode(), checksum)
             responses.append([replace(sample, owner=number % world.size)])
             group_ids.append(number)
     sizes = [(len(each.prefix), each.length) for (each,) in responses]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hybrid3d.vision.image import Images, between, first_difference
+
 
 @dataclass(eq=False, slots=True)
 class Sample:
@@ -13,7 +15,7 @@ class Sample:
 
     A token's output comes from the tokens before it: its log-prob, or the value of that state. The
     sequence is `prefix` and then `ids`. Neighbours with the same prefix compute it once. Every rank
-    has the fields down to `prefix_key`, and only the `owner` rank needs the rest.
+    has the fields down to `images`, and only the `owner` rank needs the rest.
     """
 
     prefix: np.ndarray  # at least one token, and none whose output is wanted
@@ -21,6 +23,7 @@ class Sample:
     num_outputs: int  # the tokens that `mask` keeps
     owner: int = 0
     prefix_key: Hashable = None  # Equal prefixes are shared only if this is equal too.
+    images: Images = ()  # Only the owner needs those after the prefix.
 
     ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     mask: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
@@ -28,7 +31,7 @@ class Sample:
     routing: np.ndarray | None = None
 
     @classmethod
-    def of(cls, ids: ArrayLike, mask: ArrayLike) -> "Sample":
+    def of(cls, ids: ArrayLike, mask: ArrayLike, images: Images = ()) -> "Sample":
         """Return a sample that has an output for each of the `ids` whose `mask` is true."""
         ids = _token_ids(ids)
         mask = np.asarray(mask)
@@ -39,9 +42,16 @@ class Sample:
             raise ValueError(
                 "a sample's mask must keep some token, but not the first, which nothing predicts"
             )
+        if any(each.end > len(ids) or mask[each.start : each.end].any() for each in images):
+            raise ValueError("a sample's images must lie within its ids, and outside of its mask")
         first = int(mask.argmax())
         return cls(
-            ids[:first], len(ids) - first, int(mask.sum()), ids=ids[first:], mask=mask[first:]
+            prefix=ids[:first],
+            length=len(ids) - first,
+            num_outputs=int(mask.sum()),
+            images=tuple(images),
+            ids=ids[first:],
+            mask=mask[first:],
         )
 
     @classmethod
@@ -50,8 +60,14 @@ class Sample:
         never_read = np.zeros(1, np.int32)
         return cls(_token_ids(ids), 1, 1, ids=never_read, mask=np.ones(1, bool))
 
+    @property
+    def prefix_images(self) -> Images:
+        return between(self.images, 0, len(self.prefix))
+
     def shares_prefix_with(self, other: "Sample") -> bool:
         if self.prefix_key != other.prefix_key:
+            return False
+        if (self.images or other.images) and self.prefix_images != other.prefix_images:
             return False
         return self.prefix is other.prefix or np.array_equal(self.prefix, other.prefix)
 
@@ -84,6 +100,8 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 def with_common_prefix(samples: Sequence[Sample]) -> Sequence[Sample]:
     """Return the samples with the start that all of them share as their prefix, if there is one."""
     length = min(common_length(samples[0].prefix, each.prefix) for each in samples)
+    for each in samples:
+        length = int(min(length, first_difference(samples[0].images, each.images)))
     if not length:
         return samples
     return [each.with_prefix_of(length) for each in samples]

@@ -8,6 +8,7 @@ import numpy as np
 from hybrid3d.batch.sample import Sample
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.batch.turn import Tokens
+from hybrid3d.vision.image import Images, between, moved
 
 
 class SegmentTokens(NamedTuple):
@@ -16,6 +17,7 @@ class SegmentTokens(NamedTuple):
     prompt_ids: np.ndarray
     tokens: Tokens
     routing: np.ndarray | None = None
+    images: Images = ()  # in its prompt and its tokens
 
 
 class _Span(NamedTuple):
@@ -40,6 +42,15 @@ def _spans(whole: Trajectory) -> Iterator[_Span]:
         yield _Span(start, response_start, end, segment.trained_length, segment.first_id)
 
 
+def _images(whole: Trajectory, span: _Span) -> Images:
+    """Return the images of one sequence, placed within it."""
+    offset = len(whole.prompt.ids)
+    added = between(whole.images, offset + span.start, offset + span.end)
+    if span.response_start == 0:
+        return whole.prompt.images + added
+    return moved(added, -offset - span.start)
+
+
 def split(whole: Trajectory) -> list[SegmentTokens]:
     """Return the prompt and the response of each sequence. Only the owner rank may call this."""
     segments = []
@@ -48,7 +59,7 @@ def split(whole: Trajectory) -> list[SegmentTokens]:
         if number > 0:
             prompt_ids = whole.tokens.ids[span.start : span.response_start]
         tokens = whole.tokens.between(span.response_start, span.end)
-        segments.append(SegmentTokens(prompt_ids, tokens))
+        segments.append(SegmentTokens(prompt_ids, tokens, images=_images(whole, span)))
     return segments
 
 
@@ -75,6 +86,7 @@ def samples_of(whole: Trajectory) -> list[Sample]:
             num_outputs=span.trained_length,
             owner=whole.owner,
             prefix_key=(whole.group, whole.version),
+            images=_images(whole, span),
             ids=whole.tokens.ids[start : span.end],
             mask=whole.tokens.mask[start : span.end],
             routing=routing,

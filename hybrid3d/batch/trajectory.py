@@ -10,6 +10,7 @@ import numpy as np
 
 from hybrid3d.batch.turn import NO_TOKENS, FinishReason, SamplingParams, Tokens, Turn
 from hybrid3d.data.prompts import Prompt
+from hybrid3d.vision.image import Images
 
 
 class Status(Enum):
@@ -129,6 +130,8 @@ class Trajectory:
 
     tokens: Tokens = NO_TOKENS
     routing: np.ndarray | None = None  # as in `Turn`
+    # Those that an episode has added, placed as if its tokens followed the prompt's in one row.
+    images: Images = ()
     text: str | None = None
     extra_fields: Mapping[str, Any] | None = None  # an agent's, for the reward function
 
@@ -210,7 +213,8 @@ class Trajectory:
 
     def as_turn(self) -> Turn:
         """Return the request that generates the rest of a response of one turn."""
-        return Turn(self.prompt.ids, self.sampling, self.tokens, self.routing)
+        prompt = self.prompt
+        return Turn(prompt.ids, self.sampling, self.tokens, self.routing, images=prompt.images)
 
     def take_turn(self, turn: Turn) -> None:
         """Take what the engine has made of the request from `as_turn`, finished or not."""
@@ -219,9 +223,10 @@ class Trajectory:
         self.status = Status.of(turn.finish_reason, turn.length)
 
     def drop_tokens(self) -> None:
-        """Free the tokens, expert routing and text, which only the owner rank needs to keep."""
+        """Free the tokens, expert routing, images and text, which only the owner rank needs."""
         self.tokens = NO_TOKENS
         self.routing = None
+        self.images = ()
         self.text = None
 
 

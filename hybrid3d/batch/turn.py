@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from hybrid3d.vision.image import Images
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -55,6 +57,7 @@ class Turn:
     routing: np.ndarray | None = None
     finish_reason: FinishReason | None = None  # None while it is unfinished
     cached_tokens: int = 0  # of its prompt, when vLLM last started on it
+    images: Images = ()  # in its prompt
 
     @property
     def length(self) -> int:

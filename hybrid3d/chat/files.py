@@ -17,6 +17,7 @@ from hybrid3d.chat.tokenizer import (
 from hybrid3d.config import Config
 from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import NAMED_TEMPLATES
+from hybrid3d.vision.processor import ImageProcessor, ProcessorSettings, image_processor
 
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_FILES = (
@@ -28,7 +29,9 @@ TOKENIZER_FILES = (
 )
 
 
-def actors_chat_format(folder: Path, config: Config) -> ChatFormat:
+def actors_chat_format(
+    folder: Path, config: Config, processor: ProcessorSettings | None = None
+) -> ChatFormat:
     """Return the chat format of the actor in `folder`, and of any adapters that it starts from."""
     model = config.model
     megatron = config.lora_spelling == "megatron"
@@ -40,6 +43,7 @@ def actors_chat_format(folder: Path, config: Config) -> ChatFormat:
         Path(adapters).expanduser() if adapters else None,
         config.data.apply_chat_template_kwargs,
         config.rollout.multi_turn.format,
+        image_processor(processor) if processor else None,
     )
 
 
@@ -50,11 +54,12 @@ def load_chat_format(
     adapters: Path | None = None,
     options: dict[str, Any] | None = None,
     call_format: str = AUTO,
+    processor: ImageProcessor | None = None,
 ) -> ChatFormat:
     """Return a model's chat format. What its `adapters` were saved with wins over the base's."""
     tokenizer = load_tokenizer(folder, trust_remote_code, custom_template, adapters)
     stop_ids = _listed_stop_ids(folder) + (_listed_stop_ids(adapters) if adapters else [])
-    chat = ChatFormat(tokenizer, stop_ids, options, call_format)
+    chat = ChatFormat(tokenizer, stop_ids, options, call_format, processor)
     source = tokenizer_folder(folder, adapters)
     if source != folder:
         chat.files |= dict.fromkeys(path.name for path in _tokenizer_files(folder))

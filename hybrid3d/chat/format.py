@@ -16,6 +16,7 @@ from hybrid3d.chat.messages import Message, Tools, standard_messages
 from hybrid3d.chat.reading import Parsed, read_turn
 from hybrid3d.chat.template import Template
 from hybrid3d.errors import InputError
+from hybrid3d.vision.processor import ImageProcessor
 
 AUTO = "auto"
 FORMAT_KEY = "actor_rollout_ref.rollout.multi_turn.format"
@@ -28,7 +29,7 @@ class ChatFormat:
     `labels.py` and `splicing.py` build on it for SFT and for episodes.
 
     It learns all of this from the tokenizer's chat template. `own_stop_ids` are those of the
-    model's files, and `options` go to the template.
+    model's files, and `options` go to the template. Only with a `processor` can it have images.
     """
 
     def __init__(
@@ -37,9 +38,12 @@ class ChatFormat:
         own_stop_ids: Collection[int] = (),
         options: Mapping[str, Any] | None = None,
         call_format: str = AUTO,
+        processor: ImageProcessor | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        self.template = probes.with_its_spelling(Template(tokenizer, dict(options or {})))
+        self.processor = processor
+        plain = Template(tokenizer, dict(options or {}), processor=processor)
+        self.template = probes.with_its_spelling(plain)
         self.endings = Endings(self.template, {*own_stop_ids, tokenizer.eos_token_id} - {None})
         self.think_tags = probes.think_tags(self.template)
         self.writes_calls = bool(probes.written_call(self.template))

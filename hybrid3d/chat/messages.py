@@ -1,7 +1,7 @@
 """Chat messages in one standard form, whichever of the usual spellings they came in.
 
 That form is transformers': reasoning is in `reasoning_content`, and calls are in `tool_calls`, with
-their arguments as objects.
+their arguments as objects. An image is the part `{"type": "image", "image": Image}`.
 """
 
 import json
@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from hybrid3d.errors import InputError
+from hybrid3d.vision.image import Image
 
 Message = dict[str, Any]
 Call = dict[str, Any]  # {"id": ..., "type": "function", "function": {"name", "arguments"}}
@@ -30,9 +31,25 @@ class ParsedArguments(dict[str, Any]):
 
 
 def texts(message: Message) -> list[str]:
-    """List the text of each of a message's parts. A string is one part."""
+    """List the text of each of a message's parts, but for its images. A string is one part."""
     content = message.get("content") or []
-    return [content] if isinstance(content, str) else [part["text"] for part in content]
+    if isinstance(content, str):
+        return [content]
+    return [part["text"] for part in content if not is_image(part)]
+
+
+def is_image(part: dict[str, Any]) -> bool:
+    return part.get("type") == "image"
+
+
+def image_part(image: Image) -> dict[str, Any]:
+    return {"type": "image", "image": image}
+
+
+def images_in(messages: Sequence[Message]) -> list[Image]:
+    """List the images of these messages, in their order."""
+    parts = (part for message in filter(has_parts, messages) for part in message["content"])
+    return [part["image"] for part in parts if is_image(part)]
 
 
 def has_parts(message: Message) -> bool:
@@ -40,8 +57,10 @@ def has_parts(message: Message) -> bool:
 
 
 def join_parts(message: Message) -> Message:
-    """Return a message with its text parts joined by newlines, as vLLM's server does."""
-    return message | {"content": "\n".join(texts(message))} if has_parts(message) else message
+    """Join a message's parts by newlines, as vLLM's server does, unless it has an image."""
+    if not has_parts(message) or images_in([message]):
+        return message
+    return message | {"content": "\n".join(texts(message))}
 
 
 def calls_of(message: Message) -> list[Call]:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from hybrid3d.chat.messages import Message
+from hybrid3d.chat.messages import Message, images_in
 from hybrid3d.chat.spelling import Spelling
 from hybrid3d.errors import InputError
+from hybrid3d.vision.processor import ImageProcessor
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Template:
     tokenizer: Any
     options: dict[str, Any] = field(default_factory=dict)
     spelling: Spelling = field(default_factory=Spelling)
+    processor: ImageProcessor | None = None  # if the job can have images
 
     @property
     def source(self) -> str:
@@ -23,11 +25,14 @@ class Template:
         return "\n".join(template.values()) if isinstance(template, dict) else template
 
     def apply(self, where: str, messages: list[Message], /, **options: Any) -> str:
-        """Return the text of linked messages. `where` names them in an error."""
+        """Return the text of linked messages, with their images' tokens. Errors name `where`."""
         options = self.options | options | {"tokenize": False}
         try:
             options["tools"] = self.spelling.write_tools(options.get("tools")) or None
             text = self._render(self.spelling.write(messages), options)
+            if images := images_in(messages):
+                assert self.processor, "only a processor makes images"
+                text = self.processor.expand(text, images)
             text.encode()  # JSON can hold half a surrogate pair, and the tokenizer cannot
         except Exception as error:  # a template can raise anything
             raise InputError(f"{where}: the chat template failed: {error!s:.500}") from error

@@ -55,7 +55,8 @@ class BaseFiles:
         if role.name == "actor" and not role.model.lora:
             self._folder.mkdir(exist_ok=True)  # A network file system may not show it yet.
             share = slice(world.rank, None, world.size)
-            self._untrained = list(write_untrained(role.folder, role.model, self._folder, share))
+            model = role.saved_model
+            self._untrained = list(write_untrained(role.folder, model, self._folder, share))
 
     def write_side_files(self, role: str, target: Path) -> None:
         """Write a model's config and tokenizer. Only rank 0 may call this."""

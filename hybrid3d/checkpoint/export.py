@@ -34,7 +34,6 @@ from hybrid3d.checkpoint.weights import (
 )
 from hybrid3d.errors import InputError
 from hybrid3d.models import peft_folder
-from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.hub import ACTORS_FILES, SUMMARY
 from hybrid3d.models.lora import A, B, can_adapt
 from hybrid3d.models.pieces import Region
@@ -106,7 +105,7 @@ def _check_base(checkpoint: Path, lora: Adapters, needed: bool) -> None:
 
 def _write_adapters(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapters) -> None:
     """Write the adapters as PEFT does. Modules that share an A each get a copy of it."""
-    model = replace(read_model_spec(folder), lora=lora.config)
+    model = replace(saved_model(checkpoint), lora=lora.config)
     files, shapes, tensors = checkpoint_files(checkpoint), model.shapes(), {}
     for weight in filter(can_adapt, model.base.weights()):
         for module, name_of_a in lora.config.names_of_a(weight).items():
@@ -125,7 +124,7 @@ def _write_adapters(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapt
 
 
 def _write_model(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapters | None) -> None:
-    model = read_model_spec(folder, saved_model(checkpoint).head)
+    model = saved_model(checkpoint)
     dtype = getattr(torch, dtype_name)
     files = merged(checkpoint, model, lora) if lora else checkpoint_files(checkpoint)
     source = base_folder(checkpoint, lora) if lora else checkpoint / ACTORS_FILES
@@ -162,7 +161,7 @@ def _exported_config(config: dict[str, Any], dtype: str, has_untrained: bool) ->
 def _tensors_by_file(model: ModelSpec, item_bytes: int) -> list[list[dict[str, Stored]]]:
     """Divide the export's tensors into files. Each tensor is given as the model's that it holds."""
     parts: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for name, place in stored_tensors(model, bool(model.family.stacked_experts)).items():
+    for name, place in stored_tensors(model, model.family.stacked_experts).items():
         parts[place.key][name] = place
     groups: list[list[dict[str, Stored]]] = []
     filled = FILE_BYTES

@@ -24,6 +24,7 @@ from hybrid3d.models.tensor_files import TensorFiles
 
 FORMAT, WITH_ROLLOUTS = 1, 2  # the second has a folder of pending groups, and is otherwise alike
 WITH_LORA = 3  # Its actor has only adapters. It may have pending groups too.
+WITH_TOWER = 4  # Its actor's vision tower was trained. It may have adapters and pending groups too.
 KINDS = "weight", "exp_avg", "exp_avg_sq"
 UNTRAINED = "untrained-"  # begins the names of the files of tensors that pass through to an export
 
@@ -67,6 +68,7 @@ class Summary(BaseModel):
     models: dict[str, dict[Literal["updates"], NonNegativeInt]]
     rollouts: RolloutFiles | None = None
     lora: Adapters | None = None
+    tower: bool = False  # The vision tower, or adapters on it, are among the actor's weights.
     origin: Origin | None = None
     inputs: dict[str, int] = {}  # checksums of the reward's code, the truths and the template
     timed: bool = False
@@ -132,9 +134,10 @@ def read_summary(folder: Path) -> Summary:
     if not (folder / "checkpoint.json").is_file():
         raise InputError(f"{folder} is not a checkpoint: expected a global_step_N folder")
     summary = read_json(folder / "checkpoint.json")
-    if (found := summary.get("format")) not in (FORMAT, WITH_ROLLOUTS, WITH_LORA):
-        raise InputError(f"{folder} has checkpoint format {found}; this release reads 1 to 3")
-    if (key := {WITH_ROLLOUTS: "rollouts", WITH_LORA: "lora"}.get(found)) and not summary.get(key):
+    if (found := summary.get("format")) not in (FORMAT, WITH_ROLLOUTS, WITH_LORA, WITH_TOWER):
+        raise InputError(f"{folder} has checkpoint format {found}; this release reads 1 to 4")
+    key = {WITH_ROLLOUTS: "rollouts", WITH_LORA: "lora", WITH_TOWER: "tower"}.get(found)
+    if key and not summary.get(key):
         raise InputError(f"{folder}/checkpoint.json is damaged: format {found} needs `{key}`")
     try:
         return Summary.model_validate(summary)

@@ -59,7 +59,7 @@ class StoredTrajectory(BaseModel):
 
 class StoredGroup(BaseModel):
     prompt: NonNegativeInt  # its place among the training prompts
-    prompt_crc32: int  # of its token ids
+    prompt_crc32: int  # of its token ids and its images
     scored: bool
     trajectories: list[StoredTrajectory]
 
@@ -116,7 +116,10 @@ def _file(rank: int) -> str:
 
 
 def prompt_crc32(prompt: Prompt) -> int:
-    return 0 if prompt.agent else zlib.crc32(prompt.ids.tobytes())
+    if prompt.agent:
+        return 0
+    digests = "".join(each.image.digest for each in prompt.images)
+    return zlib.crc32(prompt.ids.tobytes() + digests.encode())
 
 
 def _describe(group: Group, prompt: int) -> StoredGroup:

@@ -33,7 +33,7 @@ def state_bytes(roles: Iterable[Role]) -> int:
     parameters = 0
     for role in roles:
         frozen = role.model.base.shapes() if role.model.lora else {}
-        shapes = role.model.shapes()
+        shapes = role.saved_model.shapes()
         parameters += sum(prod(shapes[name]) for name in shapes if name not in frozen)
     return parameters * len(KINDS) * 4
 

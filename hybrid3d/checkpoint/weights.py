@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hybrid3d.checkpoint.format import Adapters, checkpoint_files, read_summary
+from hybrid3d.checkpoint.format import UNTRAINED, Adapters, checkpoint_files, read_summary
 from hybrid3d.errors import InputError
 from hybrid3d.models.families import read_model_spec
-from hybrid3d.models.files import model_files
+from hybrid3d.models.files import ModelFiles, model_files
 from hybrid3d.models.hub import ACTORS_FILES, checkpoint_of, model_folder
 from hybrid3d.models.lora import B, can_adapt
 from hybrid3d.models.pieces import Region
@@ -66,6 +66,32 @@ class MergedFiles(TensorFiles):
         self.adapters.close()
 
 
+class _WithFrozenTower(TensorFiles):
+    """Reads a checkpoint's weights, and a vision tower that has only passed through it."""
+
+    def __init__(self, trained: TensorFiles, untrained: TensorFiles) -> None:
+        super().__init__(trained.folder, [])
+        self._trained = trained
+        self._untrained = untrained
+
+    def has(self, region: Region) -> bool:
+        return self._trained.has(region) or self._untrained.has(region)
+
+    def read_into(self, region: Region, out: Tensor) -> None:
+        source = self._untrained if self._untrained.has(region) else self._trained
+        source.read_into(region, out)
+
+    def close(self) -> None:
+        self._trained.close()
+        self._untrained.close()
+
+
+def untrained_files(checkpoint: Path, model: ModelSpec) -> ModelFiles:
+    """Open the tensors that pass through a checkpoint."""
+    folder = checkpoint / "actor"
+    return ModelFiles(folder, model, sorted(path.name for path in folder.glob(f"{UNTRAINED}*")))
+
+
 def read(files: TensorFiles, region: Region) -> Tensor:
     """Return a slice of a tensor as a matrix in fp32."""
     files.read_into(region, values := torch.empty(region.rows, region.columns))
@@ -82,11 +108,16 @@ def open_weights(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -
     saved = saved_model(checkpoint)
     if saved.head == "reward" and model.head == "tokens":
         raise InputError(f"{checkpoint} is a reward model, and no language model")
-    if read_model_spec(folder, model.head).shapes() != model.base.shapes():
+    if (
+        read_model_spec(folder, model.head).with_tower(model.loads_tower).shapes()
+        != model.base.shapes()
+    ):
         raise InputError(f"{checkpoint}: override_config changes the shapes of its tensors")
     files = checkpoint_files(checkpoint)
     if lora := read_summary(checkpoint).lora:
-        files = merged(checkpoint, saved, lora)
+        files = merged(checkpoint, saved.with_tower(model.loads_tower), lora)
+    elif model.tower and not saved.tower:
+        files = _WithFrozenTower(files, untrained_files(checkpoint, model.base))
     for name, shape in model.base.shapes().items():
         if name not in optional and not files.has(Region.whole(name, shape)):
             raise InputError(f"{checkpoint}: {name} is missing")
@@ -95,9 +126,10 @@ def open_weights(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) -
 
 def saved_model(checkpoint: Path) -> ModelSpec:
     """Return the architecture of a checkpoint's actor, without any adapters."""
-    origin = read_summary(checkpoint).origin
-    is_reward_model = origin is not None and origin.command == "rm"
-    return read_model_spec(checkpoint / ACTORS_FILES, "reward" if is_reward_model else "tokens")
+    summary = read_summary(checkpoint)
+    is_reward_model = summary.origin is not None and summary.origin.command == "rm"
+    model = read_model_spec(checkpoint / ACTORS_FILES, "reward" if is_reward_model else "tokens")
+    return model.with_tower(summary.tower)
 
 
 def merged(checkpoint: Path, model: ModelSpec, lora: Adapters) -> MergedFiles:
@@ -119,9 +151,9 @@ def base_folder(checkpoint: Path, lora: Adapters) -> Path:
 
 
 def fingerprint(files: TensorFiles, model: ModelSpec) -> int:
-    """Return a checksum of the first row of each tensor that LoRA freezes, rounded to bf16."""
+    """Return a checksum of the first row of each tensor of the text model, rounded to bf16."""
     crc32 = 0
-    for name, shape in sorted(model.base.shapes().items()):
+    for name, shape in sorted(model.base.with_tower(False).shapes().items()):
         if name == SCORE:
             continue
         row = read(files, Region.whole(name, shape)._replace(bottom=1))

@@ -169,6 +169,12 @@ class Data(Section):
         -1, "Use only this many validation rows; -1 is all.", ge=-1, le=MAX_COUNT
     )
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Keyword arguments for the chat template.")
+    mm_processor_kwargs: dict[str, Any] = key(
+        {}, "Keyword arguments for the model's image processor, such as `max_pixels`."
+    )
+    max_image_pixels: int = key(
+        2**26, "The most pixels in an image, before it is resized.", ge=1, le=MAX_COUNT
+    )
     max_length: int = key(
         1024, "In `sft`, `dpo` and `rm`, the most tokens in a conversation.", ge=2, le=MAX_TOKENS
     )
@@ -344,6 +350,11 @@ class Model(Section):
         "Run the actor's and the reference's matrix products in FP8, with Transformer Engine.",
     )
     share_prompts: bool = key(True, "Compute a group's prompt once, not once per response.")
+    load_vision_tower: bool | None = key(
+        None,
+        "Load the vision tower, so that the job can have images; null does, but in Qwen3.5 and "
+        "Gemma 3 only if a data file has images.",
+    )
     lora_rank: int = key(
         0,
         "Train LoRA adapters of this rank, and freeze the rest; 0 is off.",
@@ -384,6 +395,7 @@ class Trained(Section):
     loss_scale_factor: float | None = key(
         None, "The divisor of `seq-mean-token-sum-norm`; null is the response limit.", gt=0
     )
+    freeze_vision_tower: bool = key(False, "Do not train the vision tower or its projection.")
     optim: Optim = section(Optim)
     megatron: TrainedParallel = section(TrainedParallel)
     strategy: Strategy = key(None, STRATEGY)

@@ -17,6 +17,7 @@ class RequestGroup(NamedTuple):
     tokens: Tensor  # [requests, queries]
     slots: Tensor  # [requests, keys]. Shorter requests repeat their last slot as padding.
     distances: Tensor  # [requests, 1, queries, keys]: how far each key is before each query
+    same_image: Tensor  # likewise: whether both are in one run of image tokens that see each other
 
 
 class PlainMetadata(NamedTuple):
@@ -39,9 +40,13 @@ class PlainMetadataBuilder(AttentionMetadataBuilder):
             held = torch.minimum(keys, lengths - 1)
             slots = batch.block_table_tensor[members].gather(1, held // size) * size + held % size
             distances = (lengths - queries + torch.arange(queries))[:, None, :, None] - keys
-            groups.append(
-                RequestGroup(starts[members, None] + torch.arange(queries), slots, distances)
-            )
+            same_image = torch.zeros_like(distances, dtype=torch.bool)
+            for row, member in enumerate(members.tolist()):
+                for first, last in (batch.mm_req_doc_ranges or {}).get(member, ()):
+                    in_run = (first <= keys) & (keys <= last) & (keys < lengths[row])
+                    same_image[row, 0] |= in_run[: lengths[row]][-queries:, None] & in_run
+            tokens = starts[members, None] + torch.arange(queries)
+            groups.append(RequestGroup(tokens, slots, distances, same_image))
         return PlainMetadata(batch.slot_mapping[: batch.num_actual_tokens], groups)
 
 
@@ -83,8 +88,8 @@ class PlainAttention(AttentionImpl):
             key = to_fp8(key, layer._k_scale)
             value = to_fp8(value, layer._v_scale)
         kv_cache[new_slots // size, :, new_slots % size] = torch.cat([key, value], dim=-1)[written]
-        for tokens, slots, distances in metadata.groups:
-            visible = distances >= 0
+        for tokens, slots, distances, same_image in metadata.groups:
+            visible = (distances >= 0) | same_image
             if self._window:  # vLLM has freed the slots that no query sees.
                 visible &= distances < self._window
                 slots = torch.where(visible.any(dim=2)[:, 0], slots, slots[:, -1:])

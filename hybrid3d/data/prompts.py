@@ -14,12 +14,13 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 from hybrid3d import progress
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.labels import Labelled
-from hybrid3d.chat.messages import join_parts
+from hybrid3d.chat.messages import images_in, join_parts
 from hybrid3d.config.schema import Data
 from hybrid3d.data.limits import check_limits, json_errors
 from hybrid3d.data.messages import read_messages
 from hybrid3d.data.rows import NOTHING_GENERATED, Generated, is_parquet, read_rows
 from hybrid3d.errors import InputError
+from hybrid3d.vision.image import Images
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Prompt(NamedTuple):
     labelled: tuple[Labelled, ...] = ()  # in SFT, in place of `ids`
     file: int = 0  # the number of its file among those that were read together
     place: int | None = None  # its index among the training prompts, once it has been drawn
+    images: Images = ()  # in `ids`
 
 
 class Agents(NamedTuple):
@@ -258,7 +260,11 @@ def tokenize_prompts(
                     f"{prompt.where}: the prompt is empty, or has ids that the model lacks"
                 )
             messages = list(map(join_parts, prompt.messages))  # as an agent is given them
-            kept.append(prompt._replace(messages=messages, ids=np.array(ids, np.int32)))
+            prompt = prompt._replace(messages=messages, ids=np.array(ids, np.int32))
+            if chat.processor:
+                images = chat.processor.place(prompt.where, prompt.ids, images_in(messages))
+                prompt = prompt._replace(images=images)
+            kept.append(prompt)
 
     dropped = len(prompts) - len(kept)
     note = f"{dropped} of {len(prompts)} prompts are over data.max_prompt_length={limit}"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hybrid3d.config import Config
+from hybrid3d.config.keys import ACTOR
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import AdapterInit
 from hybrid3d.models.hf_config import read_json
@@ -25,10 +26,11 @@ CANONICAL = {  # Megatron's names for the parts of a fused matrix
 
 
 class Module(NamedTuple):
-    """A matrix of a decoder layer, with the names by which a user may target it."""
+    """A matrix of a layer or of the vision tower, with the names by which a user may target it."""
 
     names: tuple[str, ...]  # Hugging Face's is the first
     adaptable: bool
+    in_tower: bool = False
 
 
 def _modules(model: ModelSpec) -> Iterator[Module]:
@@ -42,6 +44,8 @@ def _modules(model: ModelSpec) -> Iterator[Module]:
         for module in modules:
             canonical = CANONICAL.get(module.rpartition(".")[2], "")
             yield Module((module, fused, canonical), can_adapt(weight))
+    for weight in filter(can_adapt, model.tower_weights()):
+        yield Module(tuple(modules_of(weight)), adaptable=True, in_tower=True)
 
 
 def _matches(pattern: str, module: Module) -> bool:
@@ -55,7 +59,12 @@ def _matches(pattern: str, module: Module) -> bool:
 
 @cache  # The planner's search asks for each candidate.
 def _chosen(
-    model: ModelSpec, key: str, targets: tuple[str, ...], excluded: tuple[str, ...], given: bool
+    model: ModelSpec,
+    key: str,
+    targets: tuple[str, ...],
+    excluded: tuple[str, ...],
+    given: bool,
+    frozen_tower: bool,
 ) -> tuple[frozenset[str], list[str]]:
     """Return the targeted modules that get adapters, and notices about the others."""
     modules = list(_modules(model))
@@ -64,6 +73,7 @@ def _chosen(
             raise InputError(f"{key}: no matrix of the model's layers is named {pattern!r:.200}")
     named = [m for m in modules if any(_matches(pattern, m) for pattern in targets)]
     named = [m for m in named if not any(_matches(pattern, m) for pattern in excluded)]
+    named = [m for m in named if not (frozen_tower and m.in_tower)]
     if not (adapted := frozenset(module.names[0] for module in named if module.adaptable)):
         raise InputError(f"{key} leaves no matrix that can have an adapter")
     others = (re.sub(r"model\.layers\.|\d+\.", "", m.names[0]) for m in named if not m.adaptable)
@@ -99,6 +109,9 @@ def with_adapters(config: Config, base: ModelSpec) -> Adapted:
     if folder:
         if rank not in (0, (lora := _read_lora(folder)).rank):
             raise InputError(f"{prefix}rank={rank}, but the adapters in {path} have {lora.rank}")
+        in_tower = any(module.startswith(base.family.untrained) for module in lora.targets)
+        if in_tower and config.actor.freeze_vision_tower:
+            raise InputError(f"{ACTOR}.freeze_vision_tower=true, but {path} has adapters for it")
         theirs = read_json(folder / CONFIG).get("base_model_name_or_path")
         same = not theirs or _absolute(theirs) == _absolute(model.path)
         other = f"the adapters in {path} were trained on {theirs}, not on {model.path}"
@@ -110,6 +123,7 @@ def with_adapters(config: Config, base: ModelSpec) -> Adapted:
         tuple(section.target_modules),
         tuple(section.exclude_modules),
         section.target_modules != type(section)().target_modules,
+        frozen_tower=megatron or config.actor.freeze_vision_tower,
     )
     lora = LoraConfig(rank, alpha, targets, fused=megatron and own.type == "lora")
     return Adapted(replace(base, lora=lora), init, notices)

@@ -39,6 +39,7 @@ def model_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
 def _changes_nothing(role: Role, overrides: dict[str, object], name: str) -> bool:
     others = {key: value for key, value in overrides.items() if key != name}
     try:
-        return read_model_spec(role.folder, role.model.head, others) == role.model.base
+        text_model = role.model.base.with_tower(False)
+        return read_model_spec(role.folder, role.model.head, others) == text_model
     except InputError:
         return False

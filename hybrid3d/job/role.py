@@ -1,13 +1,16 @@
 """Defines `Role`, which tells a training engine all that it needs to know about its model."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from hybrid3d.config.schema import Fsdp, Parallel, Trained
 from hybrid3d.models.lora import is_adapter
 from hybrid3d.models.spec import ModelSpec
+from hybrid3d.models.vision import is_tower
 from hybrid3d.parallel_state.layout import Layout
+from hybrid3d.vision.processor import ProcessorSettings
 
 LOGIT_ROWS = 8192  # the most tokens whose logits are held at once, under `chunk_logits` without CP
 OFFLOAD_WINDOW = 2**30  # the most bytes of activations in flight to or from host memory
@@ -61,6 +64,7 @@ class Role:
     strategy: str = "megatron"
     fsdp: Fsdp = field(default_factory=Fsdp)
     top_k: TopK = field(default_factory=TopK)
+    processor: ProcessorSettings | None = None  # if the model's vision tower is loaded
     # The rest is for a model that is trained.
     adapter_init: AdapterInit = field(default_factory=AdapterInit)
     training: Trained | None = None
@@ -74,10 +78,20 @@ class Role:
 
     def trains(self, parameter: str) -> bool:
         """Tell whether the parameter of this name is updated. A reward's head always is."""
-        if not self.training:
+        if not self.training or (is_tower(parameter) and self.training.freeze_vision_tower):
             return False
         is_reward_head = self.model.head == "reward" and parameter == "output_layer.weight"
         return not self.model.lora or is_adapter(parameter) or is_reward_head
+
+    @cached_property
+    def trains_tower(self) -> bool:
+        """Whether updates change the vision tower, itself or through its adapters."""
+        return any(self.trains(weight.megatron) for weight in self.model.tower_weights())
+
+    @property
+    def saved_model(self) -> ModelSpec:
+        """The model as checkpoints have it. A frozen tower only passes through them."""
+        return self.model.with_tower(self.trains_tower)
 
     @property
     def cp_is_reduced(self) -> bool:

@@ -18,6 +18,7 @@ from hybrid3d.job.budgets import read_budget, sequences_per_rank
 from hybrid3d.job.layouts import EP, EXPERT_TP, training_layout
 from hybrid3d.job.lora import with_adapters
 from hybrid3d.job.role import Budget, Role, TopK
+from hybrid3d.job.vision import actor_loads_tower, with_towers
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.hub import model_folder
 from hybrid3d.models.spec import Head, ModelSpec
@@ -63,6 +64,7 @@ def resolve_roles(config: Config, ranks: int, read: Reader) -> dict[str, Role]:
     roles = [actor, ref, _critic(config, actor, ranks, read), _reward_model(config, ranks, read)]
     named = {role.name: role for role in roles if role}
     named |= {n: _teacher(config, n, actor, ranks, read) for n in config.distillation.teachers}
+    named = with_towers(named, config)
     return {name: _with_strategy(role, config) for name, role in named.items()}
 
 
@@ -115,6 +117,7 @@ def _training_fields(section: Trained, key: str, layout: Layout) -> dict[str, An
 
 def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role, Role | None]:
     folder, model = read_role(config, "actor", read)
+    model = model.with_tower(actor_loads_tower(config, model))
     if (replay := config.actor.router_replay.mode != "disabled") and not model.moe:
         raise InputError(f"{ACTOR}.router_replay.mode is set, but the model has no experts")
     if replay and all(x.mixer.sliding_window or not x.mixer.rope for x in model.layer_counts):

@@ -13,6 +13,7 @@ Long sequences go to cuDNN, which is faster on them.
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
 # Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -41,6 +42,13 @@ class Tiles(NamedTuple):
     long_sequences: list[LongSequence]
 
 
+class Block(NamedTuple):
+    """Describes neighbouring tokens that all attend to each other, as Gemma's images do."""
+
+    length: int
+    key_rows: Tensor  # the tokens of its sequence, up to its own last
+
+
 @dataclass(frozen=True)
 class Attention:
     """Describes which keys the queries of a packed micro-batch attend to.
@@ -57,6 +65,7 @@ class Attention:
     max_seqlen_k: int
     key_rows: Tensor | None
     tiles: dict[Tiling, Tiles]  # for each kind of layer that the model has
+    blocks: Sequence[Block] = ()
 
     def own_rows(self, x: Tensor) -> Tensor:
         """Reduce a tensor with a row for each of `key_rows` to those of the queries."""
@@ -80,6 +89,43 @@ def attend(
     A query sees the last `window` keys, its own included. `sinks` has a logit for each head, which
     joins the softmax and has no value.
     """
+    output = _attend_causally(q, k, v, seqs, scale, window, sinks)
+    if not seqs.blocks:
+        return output
+    return _with_blocks(output, q, k, v, seqs.blocks, scale, window)
+
+
+def _with_blocks(
+    output: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    blocks: Sequence[Block],
+    scale: float,
+    window: int | None,
+) -> Tensor:
+    """Compute the blocks' queries again, so that no kernel needs another mask."""
+    key_rows = [
+        each.key_rows[-(window + each.length) :] if window else each.key_rows for each in blocks
+    ]
+    query_rows = torch.cat([each.key_rows[-each.length :] for each in blocks])
+    queries = q[query_rows].split([each.length for each in blocks])
+    all_key_rows = torch.cat(key_rows)
+    keys, values = (x[all_key_rows].split(list(map(len, key_rows))) for x in (k, v))
+    sequences = zip(queries, keys, values, strict=True)
+    outputs = [_attend_torch(*each, scale, window, None, causal=False) for each in sequences]
+    return output.index_copy(0, query_rows, torch.cat(outputs))
+
+
+def _attend_causally(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqs: Attention,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
+) -> Any:
     if q.is_cuda and suits(q, sinks is not None):
         return TiledAttention.apply(q, k, v, seqs, scale, window, sinks)
     if seqs.key_rows is not None:
@@ -94,10 +140,18 @@ def attend(
 
 
 def _attend_torch(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, sinks: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
+    causal: bool = True,
 ) -> Tensor:
     """Compute one sequence's attention with torch's SDPA."""
-    visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+    visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device)
+    if causal:
+        visible = visible.tril(len(k) - len(q))
     if window:
         visible = visible.triu(len(k) - len(q) - window + 1)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))

@@ -1,15 +1,16 @@
 """Checks a model's safetensors files against its config, and reads them in any stored form."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid3d.errors import InputError
 from hybrid3d.models.hf_config import read_json
+from hybrid3d.models.mlp import ClampedMoEConfig
 from hybrid3d.models.pieces import Region
 from hybrid3d.models.spec import ModelSpec
-from hybrid3d.models.storage import Stored, stored_tensors, unnested
+from hybrid3d.models.storage import Stacking, Stored, stored_tensors, unnested
 from hybrid3d.models.tensor_files import TensorFiles, open_file
 from hybrid3d.models.weights import Shape
 
@@ -40,13 +41,25 @@ class Header(NamedTuple):
 class ModelFiles(TensorFiles):
     """Reads a Hugging Face folder's tensors by hybrid3d's names, and dequantises them."""
 
-    def __init__(self, folder: Path, model: ModelSpec) -> None:
-        self._model, self.headers = model, _read_headers(folder)
-        stacked = any(STACKED.match(key) for key in self.headers)
-        self.places = stored_tensors(model, stacked)
+    def __init__(self, folder: Path, model: ModelSpec, names: Sequence[str] | None = None) -> None:
+        """Open the files of these `names`, or else those that transformers would."""
+        self._model = model
+        self.headers = _read_headers(folder, names)
+        self.places = stored_tensors(model, self._stacking())
         shapes = model.shapes()
         found = (name for name, place in self.places.items() if self._has_tensor(place.key))
         super().__init__(folder, ((Region.whole(n, shapes[n]), "", n) for n in found))
+
+    def _stacking(self) -> Stacking:
+        """Tell how the files store experts. transformers saves Qwen3-VL's in its own order."""
+        moe = self._model.moe
+        found = next((key for key in self.headers if STACKED.match(key)), None)
+        if not (moe and found):
+            return None
+        own_order = moe.num_experts, 2 * moe.intermediate_size, self._model.hidden_size
+        if self.headers[found].shape == own_order and not isinstance(moe, ClampedMoEConfig):
+            return "stacked"
+        return self._model.family.stacked_experts or "stacked"
 
     def _has_tensor(self, key: str) -> bool:
         return key in self.headers or key + MXFP4_BLOCKS in self.headers
@@ -66,14 +79,14 @@ class ModelFiles(TensorFiles):
         return {key: shape, key + FP8_SCALES: scales}
 
     def untrained(self) -> list[str]:
-        """List the tensors that pass through to an export: a vision tower, a prediction layer."""
+        """List the tensors that no engine loads: a prediction layer, or an unused vision tower."""
         model = self._model
         # Users set num_nextn_predict_layers to 0 and keep the files, so eh_proj marks one too.
         layers = {*range(model.num_layers, model.num_layers + model.prediction_layers)}
         marked = (re.fullmatch(r"model\.layers\.(\d+)\.eh_proj\.weight", k) for k in self.headers)
         layers |= {int(match[1]) for match in marked if match}
         prefixes = *model.family.untrained, *(f"model.layers.{index}." for index in layers)
-        return [key for key in self.headers if key.startswith(prefixes)]
+        return [key for key in self.headers if key.startswith(prefixes) and key not in self.places]
 
     def whole(self, key: str) -> "Tensor":
         """Return a tensor of the files as it is, or in bf16 if it is in block FP8."""
@@ -153,7 +166,8 @@ def model_files(folder: Path, model: ModelSpec, optional: Iterable[str] = ()) ->
     return files
 
 
-def _read_headers(folder: Path) -> dict[str, Header]:
+def _weight_files(folder: Path) -> tuple[list[str], dict[str, str]]:
+    """Return the names of a folder's files of weights, and any index of the tensors in them."""
     weight_map = {}
     if (index := folder / "model.safetensors.index.json").exists():
         weight_map = read_json(index).get("weight_map", {})
@@ -165,6 +179,13 @@ def _read_headers(folder: Path) -> dict[str, Header]:
         names = sorted(name for name in found if not name.startswith(OTHER_FILES))
     if not names:
         raise InputError(f"{folder}: no .safetensors files (pickled weights are never loaded)")
+    return names, weight_map
+
+
+def _read_headers(folder: Path, names: Sequence[str] | None) -> dict[str, Header]:
+    weight_map: dict[str, str] = {}
+    if names is None:
+        names, weight_map = _weight_files(folder)
     headers: dict[str, Header] = {}
     for name in names:
         file = open_file(folder / name, "numpy")

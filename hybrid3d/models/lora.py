@@ -21,9 +21,9 @@ def modules_of(weight: Weight) -> list[str]:
 
 
 def can_adapt(weight: Weight) -> bool:
-    """Tell whether a weight belongs to a column- or row-parallel linear layer in both engines."""
-    linear = weight.is_matrix and weight.split != "none" and not weight.num_experts
-    return linear and not weight.vllm.endswith(ABSORBED)
+    """Tell whether a weight belongs to a linear layer that both engines can give an adapter."""
+    parallel = weight.is_matrix and weight.split != "none" and not weight.num_experts
+    return weight.whole_linear or (parallel and not weight.vllm.endswith(ABSORBED))
 
 
 @dataclass(frozen=True)

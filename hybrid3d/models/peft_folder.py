@@ -67,8 +67,10 @@ def adapter_files(folder: Path, model: ModelSpec) -> TensorFiles:
 
 
 def module_name(model: ModelSpec, module: str) -> str:
-    """Return a text model's module by its name in the class that the model's files are of."""
-    return module.replace("model.", "model.language_model.", 1) if model.nested_names else module
+    """Return a module by its name in the class that the model's files are of."""
+    if not model.vision or module.startswith(model.family.untrained):
+        return module
+    return module.replace("model.", f"model.{model.family.text_module}.", 1)
 
 
 def adapter_config(model: ModelSpec, base: str) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def stage_shards(model: ModelSpec, layout: Layout, stage: int, rank: int) -> lis
 def stage_weights(model: ModelSpec, layout: Layout, stage: int) -> list[Weight]:
     """Return a pipeline stage's unsharded weights; the last has a copy of a tied embedding."""
     first, last = stage == 0, stage == len(layout.stages) - 1
-    weights = [model.embedding()] if first else []
+    weights = [model.embedding(), *model.tower_weights()] if first else []
     weights += [weight for index in layout.layers(stage) for weight in model.layer_weights(index)]
     if last:
         weights += model.output()

@@ -1,7 +1,7 @@
 """Describes a whole model as an embedding, a sequence of decoder layers and an output head."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from hybrid3d.models.layer import LayerSpec, NormConfig, mlp_path
 from hybrid3d.models.lora import LoraConfig
 from hybrid3d.models.mlp import ROUTING_BIAS, MoEConfig
 from hybrid3d.models.rope import with_attention_factor
+from hybrid3d.models.vision import VisionSpec
 from hybrid3d.models.weights import ModulePath, Shape, TPSplit, Weight
 
 # A language model gives "tokens". A critic or a frozen reward model gives a "scalar". A reward
@@ -30,6 +31,8 @@ class Family:
     # The files have each tensor of all experts in one: as [experts, out, in], or transposed.
     stacked_experts: Literal["stacked", "transposed"] | None = None
     untrained: tuple[str, ...] = ()  # prefixes of the tensors that pass through to an export
+    made_for_images: bool = False  # Its tower is loaded even if no data file has an image.
+    text_module: str = "language_model"  # the text model's name in a multimodal class
 
     def vllm_name(self, name: str) -> str:
         """Return what vLLM calls the parameter that most families have under this name."""
@@ -57,6 +60,8 @@ class ModelSpec:
     prediction_layers: int = 0  # multi-token-prediction layers in the files, which are not loaded
     # What the files of a multimodal model have in place of the prefixes of the text model's names.
     nested_names: tuple[tuple[str, str], ...] = ()
+    vision: VisionSpec | None = None
+    loads_tower: bool = False  # Without this, the tower's tensors only pass through to an export.
     # All of config.json, with the user's overrides, and the text model's part as it was read.
     config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     text_config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -69,6 +74,16 @@ class ModelSpec:
     def base(self) -> "ModelSpec":
         """Return the model without its adapters."""
         return replace(self, lora=None) if self.lora else self
+
+    @property
+    def tower(self) -> VisionSpec | None:
+        """The vision tower, if it is among the model's weights."""
+        return self.vision if self.loads_tower else None
+
+    def with_tower(self, loaded: bool = True) -> "ModelSpec":
+        """Return the model with any vision tower among its weights, or else without it."""
+        loaded = loaded and self.vision is not None
+        return self if loaded == self.loads_tower else replace(self, loads_tower=loaded)
 
     @cached_property
     def first_equal_layer(self) -> tuple[int, ...]:
@@ -110,6 +125,8 @@ class ModelSpec:
         config["model_max_length"] = (
             self.max_positions
         )  # vLLM would not extend it by YaRN's factor.
+        if self.tower and self.tower.bidirectional:
+            config["is_mm_prefix_lm"] = True
         # Each request names its own stop tokens.
         return config | {"architectures": [self.family.causal_class], "eos_token_id": None}
 
@@ -120,7 +137,14 @@ class ModelSpec:
 
     def layer_weights(self, index: int) -> Iterator[Weight]:
         """Yield the parameters of the decoder layer with this index, and any adapters of theirs."""
-        for weight in self.layers[index].weights(index, self.hidden_size):
+        return self._with_adapters(self.layers[index].weights(index, self.hidden_size))
+
+    def tower_weights(self) -> Iterator[Weight]:
+        """Yield the parameters of the vision tower, if it is loaded, and any adapters of theirs."""
+        return self._with_adapters(self.tower.weights() if self.tower else ())
+
+    def _with_adapters(self, weights: Iterable[Weight]) -> Iterator[Weight]:
+        for weight in weights:
             yield weight
             yield from self.lora.adapters(weight) if self.lora else ()
 
@@ -139,6 +163,7 @@ class ModelSpec:
     def weights(self) -> Iterator[Weight]:
         """Yield every parameter of the model, from the embedding to the head."""
         yield self.embedding()
+        yield from self.tower_weights()
         for index in range(self.num_layers):
             yield from self.layer_weights(index)
         yield from self.output()

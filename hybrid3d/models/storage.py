@@ -5,13 +5,21 @@ nest the text model under a prefix, or stack a layer's experts in one tensor.
 """
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.models.weights import Shape
 
 EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|gate_up|down)_proj\.(weight|bias)")
-NESTING = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# The prefixes that multimodal models' files have had, and hybrid3d's for each. The tower's tensors
+# have the names of transformers' classes.
+PREFIXES = {
+    re.compile(r"^language_model\."): "",
+    re.compile(r"^model\.(language|text)_model\."): "model.",
+    re.compile(r"^(?=(visual|vision_tower|multi_modal_projector)\.)"): "model.",
+    re.compile(r"^model\.vision_tower\.vision_model\."): "model.vision_tower.",
+}
+Stacking = Literal["stacked", "transposed"] | None  # of a layer's experts in one tensor
 
 
 class Stored(NamedTuple):
@@ -24,16 +32,16 @@ class Stored(NamedTuple):
     transposed: bool = False  # that matrix is stored as [in, out]
 
 
-def stored_tensors(model: ModelSpec, stacked: bool) -> dict[str, Stored]:
-    """Return where each of a model's tensors is in files that have `stacked` experts, or not."""
+def stored_tensors(model: ModelSpec, stacking: Stacking) -> dict[str, Stored]:
+    """Return where each of a model's tensors is in files that store experts in this way."""
     places = {}
     for name, shape in model.shapes().items():
         places[name] = Stored(name, shape)
-        if stacked and model.moe and (match := EXPERT.fullmatch(name)):
+        if stacking and model.moe and (match := EXPERT.fullmatch(name)):
             experts, index, projection, kind = match.groups()
             key = f"{experts}.{'down' if projection == 'down' else 'gate_up'}_proj"
             rows = shape[0] * (2 if projection in ("gate", "up") else 1)
-            transposed = model.family.stacked_experts == "transposed" and kind == "weight"
+            transposed = stacking == "transposed" and kind == "weight"
             each = (rows, *shape[1:])[:: -1 if transposed else 1]
             places[name] = Stored(
                 key + "_bias" * (kind == "bias"),
@@ -46,12 +54,14 @@ def stored_tensors(model: ModelSpec, stacked: bool) -> dict[str, Stored]:
 
 
 def unnested(key: str) -> str:
-    """Remove from a tensor's name the prefix under which a multimodal model has its text model."""
-    return NESTING.sub("", key)
+    """Return hybrid3d's name for a tensor of a multimodal model's files."""
+    for prefix, own in PREFIXES.items():
+        key = prefix.sub(own, key)
+    return key
 
 
 def nested(model: ModelSpec, key: str) -> str:
-    """Return the name that the files of this model's class have for a text model's tensor."""
+    """Return the name that the files of this model's class have for one of hybrid3d's tensors."""
     for plain, prefix in model.nested_names:
         if key.startswith(plain):
             return prefix + key.removeprefix(plain)

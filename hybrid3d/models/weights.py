@@ -22,6 +22,7 @@ class Weight(NamedTuple):
     num_key_value_heads: int = 0  # if it is split by heads
     # The row counts into which the first tensor divides, if TP splits each such section apart.
     sections: tuple[int, ...] = ()
+    whole_linear: bool = False  # of a plain linear layer of the vision tower
 
     @property
     def size(self) -> int:

@@ -12,7 +12,16 @@ if TYPE_CHECKING:
     from hybrid3d.rollout.vllm.engine import Engine
 
 IDLE_WAIT_S = 0.05  # for an episode, before the replica looks at the job's counters again
-RESULT_FIELDS = "prompt", "progress", "episode", "tokens", "routing", "text", "extra_fields"
+RESULT_FIELDS = (
+    "prompt",
+    "progress",
+    "episode",
+    "tokens",
+    "routing",
+    "images",
+    "text",
+    "extra_fields",
+)
 
 News = list[
     tuple[int, Turn | None]
@@ -113,9 +122,9 @@ class Episodes:
         world.watchdog.beat()  # Episodes have time limits of their own.
         if not self._runner:
             received = world.exchange((), [first], lambda _: list[Any]())[first]
-            return [(index, fields and Turn(*fields)) for index, fields in received]
+            return [(index, fields and Turn(**fields)) for index, fields in received]
         news = self._take_events(self._runner, IDLE_WAIT_S if wait else 0)
-        message = [(index, turn and (turn.prompt_ids, turn.sampling)) for index, turn in news]
+        message = [(index, turn and _request_fields(turn)) for index, turn in news]
         world.exchange(others, (), lambda _: message)
         return news
 
@@ -134,3 +143,7 @@ class Episodes:
                     setattr(event.slot, name, getattr(event.result, name))
                 news.append((self.running[event.slot], None))
         return news
+
+
+def _request_fields(turn: Turn) -> dict[str, Any]:
+    return {"prompt_ids": turn.prompt_ids, "sampling": turn.sampling, "images": turn.images}

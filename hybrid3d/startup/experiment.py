@@ -152,6 +152,17 @@ def _command_in_metrics(folder: Path) -> str | None:
     return "sft" if "train/loss" in names else None
 
 
+def check_tower(start: Path, saved: Summary, actor: Role) -> None:
+    """Refuse to resume unless both runs train the vision tower, or neither does."""
+    if saved.tower != actor.trains_tower:
+        before, now = ("trained", "does not") if saved.tower else ("did not train", "does")
+        raise InputError(
+            f"the run that saved {start} {before} the vision tower, and this one {now}. To start "
+            f"from those weights, give this run its own output folder, and "
+            f"{PATH_KEYS['actor']}={start}"
+        )
+
+
 def check_starting_weights(
     start: Path, saved: Summary, job: Job, now: Origin, world: World
 ) -> None:

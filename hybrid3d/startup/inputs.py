@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
 def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> Inputs:
     """Load the tokenizers and prompts, and refuse rows that could not be scored. A collective."""
     config = job.config
-    chat = actors_chat_format(job.actor.folder, config)
+    chat = actors_chat_format(job.actor.folder, config, job.actor.processor)
     vocab_size = job.actor.model.vocab_size
     if not config.generates:
         pad_id = pad_token_id(job.actor.model, chat.tokenizer)

@@ -50,8 +50,8 @@ class Dispatch:
         self.first_tokens: dict[int, int] = {}  # where each starts in this rank's columns
         self.num_tokens = 0
         for owner, indices in self._incoming.items():
-            for index, (ids, mask, routing) in zip(indices, received[owner][0], strict=True):
-                sample = replace(batch.samples[index], ids=ids, mask=mask, routing=routing)
+            for index, fields in zip(indices, received[owner][0], strict=True):
+                sample = replace(batch.samples[index], **fields)
                 self.samples[index] = sample
                 self.first_tokens[index] = self.num_tokens
                 self.num_tokens += sample.num_outputs
@@ -80,7 +80,12 @@ class Dispatch:
             routing = each.routing if self._role.replay_routing else None
             if routing is not None and len(layers) < routing.shape[1]:
                 routing = routing[:, layers]
-            arrays.append((each.ids, each.mask, routing))
+            images = each.images
+            if images and self._layout.pp_rank(to) > 0:
+                images = tuple(image.without_content() for image in images)
+            arrays.append(
+                {"ids": each.ids, "mask": each.mask, "routing": routing, "images": images}
+            )
         if not (vars(columns) and self._is_last_stage(to)):
             return arrays, {}
         tokens = self._batch.tokens_of(indices)

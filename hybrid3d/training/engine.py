@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ from hybrid3d.training.warm_up import warm_up_batch
 from hybrid3d.training.weights import ModelWeights, TrainedWeights
 
 log = logging.getLogger(__name__)
+
+PREFETCHED_BATCHES = 4  # The images of this many micro-batches are decoded at a time.
 
 # From a micro-batch's outputs, columns, samples and any whole groups to its share of the loss. The
 # shares of all micro-batches on all DP ranks are summed, and divided by nothing.
@@ -126,9 +129,13 @@ class MegatronEngine(ModelWeights):
         batches = planned.micro_batches(self.world.rank, device)
         columns = planned.dispatch.columns.map(lambda column: column.to(device))
         outputs = torch.zeros(planned.output_rows, planned.dispatch.num_tokens, device=device)
+        images = self._stages[0].images
+        started = count()
 
         def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
             batch = next(queue)
+            if images and model is self._strategy.wrapped[0]:
+                images.prefetch(batches[next(started) :][:PREFETCHED_BATCHES])
             if hasattr(columns, OTHER_IDS):
                 other_ids = getattr(columns, OTHER_IDS)[batch.own(batch.tokens)]
                 batch = replace(batch, other_labels=other_ids)

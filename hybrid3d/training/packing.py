@@ -1,21 +1,29 @@
 """Packing a micro-batch into one sequence of tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hybrid3d.batch.sample import Sample
-from hybrid3d.kernels.attention import Attention, Tiles
+from hybrid3d.kernels.attention import Attention, Block, Tiles
 from hybrid3d.kernels.attention_tiles import Tiling, tiles
+from hybrid3d.models.vision import VisionSpec
 from hybrid3d.parallel_state.layout import Split
 from hybrid3d.training.micro_batches import MicroBatchPlan
+from hybrid3d.vision.image import Image, Images, between, rope_positions
 
 PADDING_RUN = 128  # padding attends to itself, so it is cut into runs that cost little
 PLAIN_TILING = Tiling()
 WHOLE = Split(0, 1)
+
+
+class ImageRows(NamedTuple):
+    image: Image
+    rows: np.ndarray  # of its tokens; under CP, some may lie outside of this rank's
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class MicroBatch:
     """
 
     ids: Tensor  # [rows]
-    positions: Tensor  # [rows]
+    positions: Tensor  # [rows], or [3, rows] for images under M-RoPE
     attention: Attention
     label_rows: Tensor  # [trained tokens]: the row that predicts each
     labels: Tensor  # [trained tokens]
@@ -39,10 +47,35 @@ class MicroBatch:
     other_labels: Tensor | None = None  # [trained tokens, k]: more ids to give log-probs for
     label_places: Tensor | None = None  # under CP, the places of this rank's labels among all
     group_sizes: Tensor | None = None  # [groups]: samples in each, if the loss needs whole groups
+    images: Sequence[ImageRows] = ()
 
     def own(self, per_token: Tensor) -> Tensor:
         """Reduce a tensor over all of the trained tokens to those of this rank's labels."""
         return per_token if self.label_places is None else per_token[self.label_places]
+
+
+class _Sequence(NamedTuple):
+    """Says where a sample with images lies in a micro-batch."""
+
+    rows: np.ndarray  # of all its tokens but the last
+    images: Images
+    shared: int  # An earlier sample has already put this many of its first tokens there.
+
+    @property
+    def fed_images(self) -> Images:
+        """Its images, but for one that ends it, on which no output depends."""
+        return tuple(each for each in self.images if each.end <= len(self.rows))
+
+    @property
+    def new_images(self) -> Images:
+        return between(self.fed_images, self.shared, len(self.rows))
+
+    def runs(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the length of each new run of image tokens, and the rows up to its end."""
+        for each in self.new_images:
+            length = each.image.tokens.run_length
+            for start in each.starts:
+                yield length, self.rows[: start + length]
 
 
 def pack(
@@ -54,6 +87,7 @@ def pack(
     routed_layers: Sequence[int] = (),
     tilings: Iterable[Tiling] = (PLAIN_TILING,),
     own_run: Split = WHOLE,
+    tower: VisionSpec | None = None,
 ) -> MicroBatch:
     """Pack the planned samples into one sequence of `length` tokens, padding included.
 
@@ -78,6 +112,7 @@ def pack(
         return np.arange(rows - len(new_ids), rows)
 
     routed = []  # rows, and their experts
+    sequences: list[_Sequence] = []  # those with images
     for prefix_group in plan:
         prefix_rows = append(samples[prefix_group[0]].prefix, 0)
         if len(prefix_group) > 1:  # a run of its own, or a sample's NaN would reach it
@@ -88,6 +123,10 @@ def pack(
             own_rows = append(sample.ids[:-1], len(prefix_rows))
             if sample.routing is not None:
                 routed.append((np.concatenate([prefix_rows, own_rows]), sample.routing))
+            if sample.images:
+                shared = 0 if index == prefix_group[0] else len(prefix_rows)
+                sequence_rows = np.concatenate([prefix_rows, own_rows])
+                sequences.append(_Sequence(sequence_rows, sample.images, shared))
             if rows > query_ends[-1]:  # a lone sample's run has the prefix's queries too
                 query_ends.append(rows)
                 keys.append(np.concatenate([prefix_rows, own_rows]))
@@ -109,6 +148,15 @@ def pack(
         tables = [joined([each.ravel()], np.int32).view(-1, 5) for each in (of_queries, of_keys)]
         return Tiles(tables[0], tables[1], long_sequences)
 
+    all_positions = np.concatenate(positions)
+    if sequences and tower and tower.rope_axes:
+        all_positions = np.tile(all_positions, (3, 1))
+        for each in sequences:
+            all_positions[:, each.rows] = rope_positions(len(each.rows), each.fed_images)
+    blocks = []
+    if tower and tower.bidirectional:
+        blocks = [Block(size, joined([seen])) for each in sequences for size, seen in each.runs()]
+
     key_ends = np.cumsum([0, *map(len, keys)]).tolist()
     attention = Attention(
         query_ends,
@@ -119,6 +167,7 @@ def pack(
         max(map(len, keys)),
         joined(keys) if key_ends[-1] > rows else None,
         {tiling: on_device(tiling) for tiling in tilings},
+        blocks,
     )
     run_length = length // own_run.parts
     start = run_length * own_run.part
@@ -128,7 +177,7 @@ def pack(
     places = np.flatnonzero((start <= all_rows) & (all_rows < stop))
     return MicroBatch(
         joined([np.concatenate(ids)[start:stop]]),
-        joined([np.concatenate(positions)[start:stop]]),
+        joined([all_positions[..., start:stop].ravel()]).view(*all_positions.shape[:-1], -1),
         attention,
         joined([all_rows[places] - start]),
         joined([all_labels[places]]),
@@ -137,6 +186,11 @@ def pack(
         _routing(routed, length)[start:stop] if routed else None,
         routed_layers,
         label_places=joined([places]) if own_run.parts > 1 else None,
+        images=[
+            ImageRows(x.image, each.rows[x.places] - start)
+            for each in sequences
+            for x in each.new_images
+        ],
     )
 
 

@@ -50,7 +50,8 @@ class Pass(NamedTuple):
         own = self.role.layout.own_tokens(rank)
         batches = []
         for plan, length in zip(self.plans, self.lengths, strict=True):
-            batch = pack(samples, first_tokens, plan, length, device, layers, tilings, own)
+            tower = self.role.model.tower
+            batch = pack(samples, first_tokens, plan, length, device, layers, tilings, own, tower)
             if self.groups:
                 runs = groupby(_in_order(plan), self.groups.__getitem__)
                 sizes = torch.tensor([len(list(members)) for _, members in runs], dtype=torch.int64)

@@ -127,6 +127,8 @@ class ModelWeights:
         frozen = role.offloaded and role.strategy == "megatron" and not role.training
         if frozen and stage.pre_process:  # Later stages copy while they wait for the first.
             modules = [stage.embedding, *stage.decoder.layers]
+            if stage.images:
+                modules.insert(1, stage.tower)
             with self._groups(), self._offload.arriving_for(modules):
                 yield
         else:

@@ -138,10 +138,10 @@ ROWS = [
         for kind in ("image", "video", "audio")
     ),
     Row(
-        "data.image_* data.mm_processor_kwargs.* data.return_multi_modal_inputs",
+        "data.image_* data.return_multi_modal_inputs",
         "prompts are text, and a row with anything else is refused",
     ),
-    Row("*.freeze_vision_tower", "a vision tower is never trained", met=(True,)),
+    Row("*.freeze_vision_tower", "only the actor's and the critic's are trained", met=(True,)),
     Row(
         "data.custom_cls.*",
         OFF,

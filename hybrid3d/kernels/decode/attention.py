@@ -163,7 +163,8 @@ def attend(
     partials = queries.new_empty(results, heads, head_dim, dtype=torch.float32)
     lses, out = partials.new_empty(results, heads), torch.empty_like(queries)
     _chunk_kernel[kv_heads, sequences + wanted](
-        queries, cache, *cache.stride()[:3], *rows, rows.block_table.stride(0), *work, partials,
+        queries, cache, *cache.stride()[:3], rows.lengths, rows.requests, rows.block_table,
+        rows.block_table.stride(0), *work, partials,
         lses, scale * math.log2(math.e), value_scale, group, head_dim, block_size, chunks.FIELDS,
         tile_queries, TILE_TOKENS, width, num_warps=tile_queries // QUERIES_PER_WARP,
         num_stages=tiling.stages, **overlap.options(queries),

@@ -24,6 +24,7 @@ class Rows(NamedTuple):
     lengths: Tensor  # including this step's token; a row of length 0 is skipped
     requests: Tensor  # each row's index into `block_table`
     block_table: Tensor
+    rope_shifts: Tensor | None = None  # After an image, M-RoPE's position is below the cache's.
 
 
 class QKNorm(NamedTuple):
@@ -34,8 +35,8 @@ class QKNorm(NamedTuple):
 
 @triton.jit
 def _rotate_and_store_kernel(
-    sums, cos_sin, q_weight, k_weight, eps, lengths, requests, block_table, table_stride,
-    cache, block_stride, head_stride, token_stride, queries,
+    sums, cos_sin, q_weight, k_weight, eps, lengths, requests, block_table, rope_shifts,
+    table_stride, cache, block_stride, head_stride, token_stride, queries,
     key_mean, hadamard, key_scale, value_scale,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     SPLITS: tl.constexpr, HEADS: tl.constexpr, PDL: tl.constexpr,
@@ -47,7 +48,10 @@ def _rotate_and_store_kernel(
     length = tl.load(lengths + row)  # The rows were written before the step's first kernel.
     position = tl.maximum(length - 1, 0)
     block = tl.load(block_table + tl.load(requests + row) * table_stride + position // BLOCK_SIZE)
-    angles = cos_sin + position * 2 * HALF + column
+    rope_position = position
+    if rope_shifts is not None:
+        rope_position = tl.maximum(position + tl.load(rope_shifts + row), 0)
+    angles = cos_sin + rope_position * 2 * HALF + column
     cos, sin = tl.load(angles).to(tl.float32), tl.load(angles + HALF).to(tl.float32)
     wait_for_previous_kernel(PDL)
     source = sums + (row * all_heads + head) * 2 * HALF + column

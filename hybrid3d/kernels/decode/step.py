@@ -51,7 +51,10 @@ def rotate_and_store_torch(
         k = F.rms_norm(k, k.shape[2:], norm.k_weight, norm.eps)
     lengths = rows.lengths[: len(heads)]
     positions = (lengths - 1).clamp(min=0)
-    cos, sin = cos_sin[positions, None].chunk(2, dim=2)
+    rope_positions = positions
+    if rows.rope_shifts is not None:
+        rope_positions = (positions + rows.rope_shifts[: len(heads)]).clamp(min=0)
+    cos, sin = cos_sin[rope_positions, None].chunk(2, dim=2)
 
     def rotate(x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=2)

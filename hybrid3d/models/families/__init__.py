@@ -14,10 +14,13 @@ from hybrid3d.models.families import (
     mistral,
     olmo3,
     qwen2,
+    qwen2_5_vl,
     qwen3,
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl,
+    smolvlm,
 )
 from hybrid3d.models.hf_config import HFConfig, overridden, read_json
 from hybrid3d.models.spec import Head, ModelSpec
@@ -40,6 +43,11 @@ FAMILIES: dict[str, Callable[[HFConfig], ModelSpec]] = {  # by `model_type`
     "gemma3": gemma3.describe,
     "gemma3_text": gemma3.describe_text,
     "olmo3": olmo3.describe,
+    "qwen2_5_vl": qwen2_5_vl.describe,
+    "qwen3_vl": qwen3_vl.describe,
+    "qwen3_vl_moe": qwen3_vl.describe,
+    "idefics3": smolvlm.describe,
+    "smolvlm": smolvlm.describe,
 }
 
 

@@ -1,15 +1,22 @@
-"""Describes Gemma 3 text models: windows with their own RoPE, four norms a layer, and GeGLU."""
+"""Describes Gemma 3 models: windows with their own RoPE, four norms a layer, and GeGLU."""
 
 from dataclasses import replace
 
-from hybrid3d.models.families import common
+from hybrid3d.models.families import common, towers
 from hybrid3d.models.hf_config import HFConfig
 from hybrid3d.models.layer import LayerSpec
 from hybrid3d.models.rope import by_layer_type
 from hybrid3d.models.spec import Family, ModelSpec
+from hybrid3d.models.vision import TowerTensors, VisionSpec
 
-VISION = "vision_tower.", "multi_modal_projector."
-FAMILY = Family("Gemma3ForCausalLM", untrained=(*VISION, *(f"model.{name}" for name in VISION)))
+ENCODER, PROJECTOR = "model.vision_tower", "model.multi_modal_projector"
+FAMILY = Family("Gemma3ForCausalLM", untrained=(f"{ENCODER}.", f"{PROJECTOR}."))
+NESTED_NAMES = (
+    (ENCODER, "vision_tower.vision_model"),
+    (PROJECTOR, "multi_modal_projector"),
+    ("", "language_model."),
+)
+VISION_DEFAULTS = towers.SIGLIP_DEFAULTS | {"hidden_size": 768, "patch_size": 16}
 DEFAULTS = {  # The files of the multimodal models leave most of these out.
     "vocab_size": 262208,
     "num_attention_heads": 8,
@@ -29,9 +36,18 @@ SUPPORTED = common.supported_besides("hidden_act") | {
 
 
 def describe(config: HFConfig) -> ModelSpec:
-    """Return the text model that a Gemma 3 config.json describes, beside a vision tower."""
+    """Return the architecture that a Gemma 3 config.json describes, with its vision tower."""
     model = describe_text(common.text_config(config, "gemma3_text"))
-    return replace(model, nested_names=(("", "language_model."),))
+    vision = towers.vision_config(config, VISION_DEFAULTS)
+    tensors = TowerTensors()
+    tokens = config.size("mm_tokens_per_image", 256)
+    encoder = towers.siglip_encoder(tensors, ENCODER, vision, tokens)
+    projection = encoder.hidden_size, model.hidden_size
+    tensors.shapes[f"{PROJECTOR}.mm_input_projection_weight"] = projection
+    tensors.module(f"{PROJECTOR}.mm_soft_emb_norm", encoder.hidden_size, bias=False)
+    token_id = config.get("image_token_id", config.get("image_token_index", 262144))
+    tower = VisionSpec(tensors, encoder, token_id, bidirectional=True)
+    return replace(model, vision=tower, nested_names=NESTED_NAMES)
 
 
 def describe_text(config: HFConfig) -> ModelSpec:

@@ -25,6 +25,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from hybrid3d.rollout.drafts import Drafter, Drafts
+from hybrid3d.rollout.vllm.image_scheduler import ImageScheduler
 
 # When the batch is full, this fraction of its requests must end before waiting ones are admitted.
 REFILL_SHARE = 1 / 16
@@ -48,7 +49,7 @@ class Burst(NamedTuple):
         return self.steps // self.width
 
 
-class BurstScheduler(AsyncScheduler):
+class BurstScheduler(ImageScheduler, AsyncScheduler):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         # This maps each request to the log-probs of its sampled tokens, one array per pass.

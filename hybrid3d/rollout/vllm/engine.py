@@ -16,11 +16,13 @@ from hybrid3d import progress
 from hybrid3d.batch.turn import NO_TOKENS, Tokens, Turn
 from hybrid3d.garbage import collecting_rarely
 from hybrid3d.models.shards import generation_shards
+from hybrid3d.models.vision import is_tower
 from hybrid3d.rollout.stop_strings import length_at_stop
 from hybrid3d.rollout.vllm import bursts
 from hybrid3d.rollout.vllm.data_parallel import Activity, busiest
 from hybrid3d.rollout.vllm.fp8_cache import Fp8Layer
 from hybrid3d.rollout.vllm.groups import make_groups
+from hybrid3d.rollout.vllm.images import ImageInputs
 from hybrid3d.rollout.vllm.internals import Internals, start_engine, stay_on_this_stream
 from hybrid3d.rollout.vllm.lora import make_adapters
 from hybrid3d.rollout.vllm.memory import Memory, starting_on
@@ -49,6 +51,7 @@ class Engine:
         self._routing = None
         if settings.actor.replay_routing:
             self._routing = RoutingLog(settings.actor.model, self._world.device)
+        self._images: ImageInputs | None = None
         self._names = map(str, count())
         self._active: dict[str, tuple[Turn, str]] = {}  # by our name, with vLLM's name
         self._checked: dict[str, int] = {}  # how many tokens have been searched for stop strings
@@ -96,7 +99,12 @@ class Engine:
         """Submit a turn to vLLM. One that was aborted continues from its last token."""
         name = next(self._names)
         prompt = tokens_input(turn.all_ids.tolist())
-        vllm_name = self.vllm.add_request(name, prompt, self._params(turn))
+        params = self._params(turn)
+        self.internals.scheduler.images_of_next_request = turn.images
+        vllm_name = self.vllm.add_request(name, prompt, params)
+        if turn.images:
+            assert self._images, "only a job with a vision tower has a processor to make images"
+            self._images.expect(vllm_name, turn.images)
         self._active[name] = turn, vllm_name
         if turn.sampling.stop:
             self._checked[name] = 0
@@ -168,6 +176,8 @@ class Engine:
         """Append what a request has sampled to its turn, and forget the request."""
         turn, vllm_name = self._active.pop(name)
         self._checked.pop(name, None)
+        if self._images:
+            self._images.forget(vllm_name)
         bursts_of_log_probs = self.internals.scheduler.log_probs.pop(vllm_name, [])
         log_probs = np.concatenate([NO_TOKENS.log_probs, *bursts_of_log_probs])[: len(ids)]
         mask, versions = np.ones(len(ids), bool), np.full(len(ids), self._version, np.int32)
@@ -243,7 +253,8 @@ class Engine:
         register_model_class(model.family.causal_class)
         adapters, share = {}, self.settings.layout.share(self.settings.world.rank)
         if model.lora:
-            adapters = make_adapters(model.lora, generation_shards(model, share), weights)
+            shards = [each for each in generation_shards(model, share) if not is_tower(each.name)]
+            adapters = make_adapters(model.lora, shards, weights)
         self._memory = Memory(weights, cache, {}, adapters)
         with (
             progress.phase("starting vLLM"),
@@ -256,11 +267,16 @@ class Engine:
         if self._routing:
             self._routing.attach(self.internals.model, self.internals.runner.kv_cache_config)
         self.internals.scheduler.set_burst(self._config.decode_steps)
+        if model.tower:
+            self._images = ImageInputs(self.internals.runner, self.settings.actor, weights)
+            self.internals.scheduler.whole_runs = model.tower.bidirectional
         in_fp8 = self.internals.attention_layers() if self._config.fp8_cache else []
         self._fp8_layers = [Fp8Layer(layer, self.settings.dtype) for layer in in_fp8]
         formats = [layer.format for layer in self._fp8_layers]
         with progress.phase("compiling and warming up vLLM"):
-            prepare_to_decode(self.vllm, self.internals, self.settings, weights, formats)
+            prepare_to_decode(
+                self.vllm, self.internals, self.settings, weights, formats, self._images
+            )
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
@@ -288,10 +304,13 @@ class Engine:
     def sleep(self) -> None:
         """Abort unfinished requests, and wait until training can safely reuse vLLM's memory."""
         self._abort_all()
+        if self._images:
+            self._images.drop_outputs()
 
     def stop(self) -> None:
         """Shut vLLM down, so that it can be started again on other memory."""
         self.internals.shut_down()
+        self._images = None
         del self.vllm, self.internals, self._memory, self._fp8_layers
         gc.unfreeze()  # vLLM froze the heap, its own objects included
         gc.collect()

@@ -58,7 +58,10 @@ class FusedDecode:
         weights: dict[str, Tensor],
         shapes: list[Shape],
         fp8_formats: list[Fp8Format],
+        rope_shifts: np.ndarray | None,
     ) -> None:
+        """With images, `rope_shifts` has what M-RoPE adds to the positions of each request."""
+        self._rope_shifts = rope_shifts
         self._runner = runner
         self._model = runner.get_model()  # for its embedding and its head, which TP splits
         self._shapes = sorted(shapes, key=lambda shape: shape.rows)
@@ -81,7 +84,8 @@ class FusedDecode:
 
         most = self._shapes[-1].rows
         (block_table,) = runner.block_tables.block_tables
-        self._rows = Rows(zeros(most), zeros(most), block_table.gpu)
+        shifts = None if rope_shifts is None else zeros(most)
+        self._rows = Rows(zeros(most), zeros(most), block_table.gpu, shifts)
         self._work = Work(zeros(1), zeros(lines, chunks.FIELDS), zeros(most + 1))
         self._tokens = zeros(most).long()
         self._hidden = zeros(most, model.hidden_size).to(runner.dtype)
@@ -159,6 +163,9 @@ class FusedDecode:
         count = len(indices) * burst.width
         row_requests = requests[:, None].expand(-1, burst.width).flatten().contiguous()
         self._rows.requests[:count] = row_requests
+        if self._rope_shifts is not None and self._rows.rope_shifts is not None:
+            shifts = self._rope_shifts[indices].repeat(burst.width)
+            self._rows.rope_shifts[:count] = self._to_device(shifts)
         sample = self._runner.sampler.for_requests(row_requests, indices)
         for _ in range(burst.passes):
             positions = text.feed(self._tokens[:count], self._rows.lengths[:count])

@@ -13,6 +13,7 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
 from hybrid3d.models.lora import is_adapter
+from hybrid3d.models.vision import is_tower
 from hybrid3d.rollout.vllm.lora import Adapter, attach_adapters
 
 LOAD_FORMAT = "hybrid3d"
@@ -73,7 +74,11 @@ class BindingLoader(BaseModelLoader):
 def bind(model: nn.Module, memory: Memory) -> None:
     """Make vLLM's parameters views of the weights, and note the few that must be copies."""
     parameters = dict(model.named_parameters())
-    weights = {name: weight for name, weight in memory.weights.items() if not is_adapter(name)}
+    weights = {
+        name: weight
+        for name, weight in memory.weights.items()
+        if not (is_adapter(name) or is_tower(name))
+    }
     if unmatched := parameters.keys() ^ weights.keys():
         raise RuntimeError(f"the switch and vLLM disagree on having {', '.join(sorted(unmatched))}")
     for name, parameter in parameters.items():

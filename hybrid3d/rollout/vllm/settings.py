@@ -169,6 +169,9 @@ class Settings:
             # On Hopper vLLM would change to version 4, which compiles for each new batch shape.
             if on_gpu and torch.cuda.get_device_capability()[0] == 9:
                 fixed["attention_config"] = {"flash_attn_version": 3}
+        if on_gpu and (tower := self.actor.model.tower) and tower.bidirectional:
+            # FlashAttention lets an image's tokens see each other only in version 4.
+            fixed["attention_backend"] = "TRITON_ATTN"
         if recurrent:
             arguments |= RECURRENT_ARGUMENTS
             fixed |= {"enable_prefix_caching": False, "mamba_block_size": None}

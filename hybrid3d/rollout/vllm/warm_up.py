@@ -10,8 +10,10 @@ from vllm.inputs import tokens_input
 from hybrid3d.job.decoding import pass_widths, why_config_keeps_vllms_step
 from hybrid3d.kernels.compilation import compiling_in_parallel
 from hybrid3d.kernels.decode.fp8 import Fp8Format
+from hybrid3d.models.vision import is_tower
 from hybrid3d.rollout.drafts import Drafter, DraftPolicy
 from hybrid3d.rollout.vllm.fused_decode import FusedDecode, Shape
+from hybrid3d.rollout.vllm.images import ImageInputs
 from hybrid3d.rollout.vllm.internals import Internals
 from hybrid3d.rollout.vllm.models import fuse_zero_centered_norms
 from hybrid3d.rollout.vllm.settings import Settings, graph_sizes
@@ -27,6 +29,7 @@ def prepare_to_decode(
     settings: Settings,
     weights: dict[str, Tensor],
     fp8_formats: list[Fp8Format],
+    images: ImageInputs | None,
 ) -> None:
     """Install our decode step if it applies, log which one runs, and warm it up. A collective."""
     fused = None
@@ -37,8 +40,13 @@ def prepare_to_decode(
     else:
         log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
         model = settings.actor.model
-        fused = FusedDecode(internals.runner, model, weights, _shapes(settings), fp8_formats)
+        shifts = images.rope_shifts if images else None
+        fused = FusedDecode(
+            internals.runner, model, weights, _shapes(settings), fp8_formats, shifts
+        )
         internals.worker.fused_burst = fused.run
+    if images:
+        images.extend_rope_table()
     if settings.world.device.type == "cuda":
         _warm_up(engine, internals, settings, fused)
     if fused and settings.config.speculative_tokens:
@@ -58,7 +66,7 @@ def _drafter(settings: Settings, weights: dict[str, Tensor]) -> Drafter:
     cached_per_token = settings.actor.model.cached_per_token(settings.layout.tp)
     policy = DraftPolicy(
         pass_widths(settings.config.speculative_tokens),
-        weights=sum(weight.numel() for weight in weights.values()),
+        weights=sum(weight.numel() for name, weight in weights.items() if not is_tower(name)),
         cached_per_token=cached_per_token * settings.cache_item_bytes / settings.dtype.itemsize,
         device=settings.world.device.type,
     )

@@ -54,7 +54,11 @@ class Layer(TransformerLayer):
         mixed = _with_bias(*self.self_attention(normed, row))
         hidden = hidden + self.post_attention_layernorm(mixed)
         normed, hidden = _pre_norm(self.pre_mlp_layernorm, hidden)
-        return hidden + self.post_mlp_layernorm(_with_bias(*self.mlp(normed)))
+        hidden = hidden + self.post_mlp_layernorm(_with_bias(*self.mlp(normed)))
+        if row.deepstack and self.layer_number <= row.deepstack.features.shape[1]:
+            rows, features = row.deepstack
+            hidden = hidden.index_add(0, rows, features[:, self.layer_number - 1, None])
+        return hidden
 
 
 def _pre_norm(norm: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,7 @@ from hybrid3d.training.layers.heads import LogProbHead, ScalarHead
 from hybrid3d.training.layers.lora import add_adapters
 from hybrid3d.training.layers.spec import layer_options, layer_spec
 from hybrid3d.training.layers.transformer import PackedRow, RMSNorm
+from hybrid3d.training.layers.vision import ImageEmbedding, build_tower
 from hybrid3d.training.packing import MicroBatch
 
 
@@ -100,7 +101,8 @@ class PackedModel(GPTModel):
         built: Callable[[nn.Module], None] = lambda layer: None,
     ) -> None:
         model, layout = role.model, role.layout
-        shards, adapters = stage_shards(model, layout, stage, world.rank), []
+        shards = stage_shards(model, layout, stage, world.rank)
+        adapters: list[Any] = []
 
         def finish(index: int, layer: nn.Module) -> None:
             if model.lora:
@@ -138,6 +140,13 @@ class PackedModel(GPTModel):
             weight = self.output_layer.weight
             weight = self.shared_embedding_or_output_weight() if weight is None else weight
             self.output_layer = LogProbHead(weight, role, config, self.tp_group)
+        self.images = None
+        if model.tower and self.pre_process:
+            self.tower = build_tower(role, config, world.device)
+            self.images = ImageEmbedding(role, self.tower, config, self.tp_group)
+            adapters += self.tower.adapters
+        axes = model.tower.rope_axes if model.tower else ()
+        self._rope_axes = torch.tensor(axes, dtype=torch.long, device=world.device)
         self._param_shards, self.adapters = shards, adapters
         self._first_layer, self._offloads = layout.layers(stage).start, role.offload_activations
 
@@ -168,8 +177,11 @@ class PackedModel(GPTModel):
     def forward(self, batch: MicroBatch) -> Tensor:
         """Return the head's outputs on the last stage, and hidden states on any other."""
         cos_sin, routing, device = {}, {}, batch.ids.device
+        positions = batch.positions[:, None]
+        if batch.positions.dim() > 1:  # Under M-RoPE, each frequency follows one of three axes.
+            positions = batch.positions[self._rope_axes].T.contiguous()
         for rope, (frequencies, factor) in self._ropes.items():
-            angles = batch.positions[:, None].float() * frequencies
+            angles = positions.float() * frequencies
             cos_sin[rope] = angles.cos() * factor, angles.sin() * factor
         if batch.routing is not None:  # sequence parallelism splits the tokens
             own = batch.routing.chunk(self.tp_group.size())[self.tp_group.rank()].to(device)
@@ -181,6 +193,8 @@ class PackedModel(GPTModel):
             hidden = self.embedding(batch.ids[None], None) if self.pre_process else None
         if hidden is not None and self._embedding_scale != 1:
             hidden = hidden * self._embedding_scale
+        if hidden is not None and self.images:
+            hidden, packed.deepstack = self.images(hidden, batch)
         if hidden is not None and self.adapters and torch.is_grad_enabled():
             hidden.requires_grad_()  # or else Megatron's recomputation would have no backward pass
         offloading = self._offloads and torch.is_grad_enabled()

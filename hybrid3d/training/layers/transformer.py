@@ -1,7 +1,7 @@
 """The small parts of a transformer layer that hybrid3d puts into megatron-core's layer spec."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,13 @@ from hybrid3d.kernels.swiglu import SwiGlu
 from hybrid3d.models.rope import RopeConfig
 
 
+class DeepStack(NamedTuple):
+    """Holds what is added to the image rows of the first layers' outputs."""
+
+    rows: Tensor
+    features: Tensor  # [rows, layers, hidden]
+
+
 @dataclass(kw_only=True)
 class PackedRow(PackedSeqParams):
     """Describes a packed micro-batch to attention and routers. Megatron passes it to each layer."""
@@ -23,6 +30,7 @@ class PackedRow(PackedSeqParams):
     cos_sin: dict[RopeConfig, tuple[Tensor, Tensor]]
     routing: dict[int, Tensor]  # the experts to replay for this rank's tokens, by expert layer
     ulysses_group: Any = None  # the CP ranks; Megatron would act on its own field, `cp_group`
+    deepstack: DeepStack | None = None
 
 
 def new_weight(config: Any, *shape: int) -> Any:

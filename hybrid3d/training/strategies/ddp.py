@@ -45,11 +45,13 @@ class DDPStrategy(DataParallelStrategy):
         if not role.training:
             self.owners = list(self.param_shards)
             return
+        # The gather waits for each module to run, which the tower does only where there are images.
+        self._overlap_gather = role.training.megatron.overlap_param_gather and not role.trains_tower
         settings = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=True,
             overlap_grad_reduce=role.training.megatron.overlap_grad_reduce,
-            overlap_param_gather=role.training.megatron.overlap_param_gather,
+            overlap_param_gather=self._overlap_gather,
         )
         self.wrapped = [DistributedDataParallel(config, settings, s) for s in self.stages]
         self._buffers = [b for s in self.wrapped for b in s.buffers + s.expert_parallel_buffers]
@@ -66,7 +68,7 @@ class DDPStrategy(DataParallelStrategy):
     def make_optimizer(self) -> Optimizer:
         trained = self.role.training
         assert trained
-        overlap = trained.megatron.overlap_param_gather
+        overlap = self._overlap_gather
         settings = OptimizerConfig(
             lr=trained.optim.lr,
             adam_beta1=trained.optim.betas[0],

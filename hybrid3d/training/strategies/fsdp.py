@@ -16,6 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from hybrid3d.job.role import Role
 from hybrid3d.models.pieces import ParamShard
+from hybrid3d.models.vision import is_tower
 from hybrid3d.parallel_state.world import World
 from hybrid3d.training.layers.model import PackedModel
 from hybrid3d.training.strategies.base import DataParallelStrategy
@@ -37,8 +38,8 @@ class FSDPStrategy(DataParallelStrategy):
     """Shards the weights, gradients and optimizer state over the DP ranks with FSDP2.
 
     A trained model's shards are the fp32 master weights, and are cast as they are gathered. Each
-    layer is its own FSDP unit. The embedding, final norm and head form one more unit, which stays
-    gathered for a whole pass.
+    layer is its own FSDP unit. The embedding, any vision tower, the final norm and the head form
+    one more unit, which stays gathered for a whole pass.
 
     With hybrid sharding, FSDP is given only one replica's ranks, and the replicas' gradients are
     all-reduced here. FSDP's own hybrid sharding would all-reduce them in every micro-batch, and
@@ -169,6 +170,8 @@ class FSDPStrategy(DataParallelStrategy):
             split_tokens = self._config.sequence_parallel and not name.startswith("output_layer")
             if layout.tp > 1 and param_shard.replicated and (split_heads or split_tokens):
                 tp_grads.append(_gradient(local).view(-1))
+            elif layout.tp > 1 and is_tower(name):  # All computed the same, but for rounding.
+                tp_grads.append(_gradient(local).view(-1).div_(layout.tp))
             if layout.pp > 1 and tied and name.startswith(("embedding", "output_layer")):
                 dist.all_reduce(_gradient(local), group=parallel_state.get_embedding_group())
         if tp_grads:

@@ -1,0 +1,55 @@
+"""Decides which of a job's models load their vision towers, and checks that they can."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+
+from hybrid3d.config import Config
+from hybrid3d.config.keys import ROLE_KEYS, path_key
+from hybrid3d.errors import InputError
+from hybrid3d.job.role import Role
+from hybrid3d.models.spec import ModelSpec
+from hybrid3d.vision.processor import ProcessorSettings
+
+TOWER_KEY = "actor_rollout_ref.model.load_vision_tower"
+
+
+def actor_loads_tower(config: Config, model: ModelSpec) -> bool:
+    """Tell whether the job can have images."""
+    wanted = config.model.load_vision_tower
+    if wanted and not model.vision:
+        raise InputError(f"{TOWER_KEY}=true, but {config.model.path} has no vision tower")
+    if wanted is not None:
+        return wanted
+    return model.family.made_for_images and model.head != "reward"
+
+
+def with_towers(roles: Mapping[str, Role], config: Config) -> dict[str, Role]:
+    """Give a tower to each model that reads the actor's tokens, if the actor has one."""
+    actor = roles["actor"]
+    if not (tower := actor.model.tower):
+        return dict(roles)
+    processor = ProcessorSettings(
+        actor.folder,
+        tower.token_id,
+        json.dumps(config.data.mm_processor_kwargs, sort_keys=True),
+        config.data.max_image_pixels,
+        config.model.trust_remote_code,
+    )
+    changed = {}
+    for name, role in roles.items():
+        if name == "reward_model":
+            continue
+        own = role.model.vision
+        if not own or own.input_format != tower.input_format:
+            raise InputError(
+                f"{path_key(name)}: the model must read images as the actor does; for text "
+                f"alone, set {TOWER_KEY}=false"
+            )
+        if own.deepstack > role.layout.stages[0]:
+            raise InputError(
+                f"{ROLE_KEYS[role.name]}: the first pipeline stage needs {own.deepstack} layers, "
+                f"which the vision tower adds to, and has {role.layout.stages[0]}"
+            )
+        changed[name] = replace(role, model=role.model.with_tower(), processor=processor)
+    return {**roles, **changed}

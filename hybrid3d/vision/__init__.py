@@ -1,0 +1,1 @@
+"""Images: their handles, their pixels, and the tower that turns those into embeddings."""

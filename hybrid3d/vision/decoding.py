@@ -1,0 +1,64 @@
+"""Reads and decodes encoded pictures, as transformers' loader does."""
+
+import hashlib
+from io import BytesIO
+
+import PIL.Image
+from PIL import ImageOps
+
+from hybrid3d.errors import InputError
+from hybrid3d.vision.image import FileRange, Image, Options
+
+# Pillow would run Ghostscript on an EPS file, and the rarer decoders are less well tested.
+FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM"
+LIMIT_KEY = "data.max_image_pixels"
+
+
+def digest_of(encoded: bytes, options: Options) -> str:
+    digest = hashlib.sha256(encoded)
+    digest.update(repr(options).encode())
+    return digest.hexdigest()[:32]
+
+
+def encoded_bytes(image: Image) -> bytes:
+    """Return the bytes of an image's file, and refuse a file that has changed during the run."""
+    if not isinstance(image.content, FileRange):
+        return image.content
+    path, offset, size = image.content
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            encoded = file.read(size)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; every node must see the images") from error
+    if digest_of(encoded, image.options) != image.digest:
+        raise InputError(f"{path} has changed since the run read it")
+    return encoded
+
+
+def decode(where: str, encoded: bytes, max_pixels: float = float("inf")) -> PIL.Image.Image:
+    """Return a picture upright and in RGB. One over `max_pixels` is refused by its header alone."""
+    try:
+        picture = PIL.Image.open(BytesIO(encoded), formats=FORMATS)
+        if picture.width * picture.height > max_pixels:
+            size = f"{picture.width} x {picture.height}"
+            raise InputError(f"{where} has {size} pixels, over {LIMIT_KEY}={max_pixels}")
+        return ImageOps.exif_transpose(picture).convert("RGB")
+    except PIL.UnidentifiedImageError:
+        raise InputError(f"{where} is none of {', '.join(FORMATS)}") from None
+    except PIL.Image.DecompressionBombError as error:
+        raise InputError(f"{where} is over {LIMIT_KEY}: {error}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise InputError(f"{where} is a broken image: {error}") from error
+
+
+def picture_of(image: Image) -> PIL.Image.Image:
+    """Return the picture that a handle stands for."""
+    return decode(f"image {image.digest}", encoded_bytes(image))
+
+
+def encode(picture: PIL.Image.Image) -> bytes:
+    """Return a picture that is in memory as a file's bytes, which decode to what a model sees."""
+    file = BytesIO()
+    ImageOps.exif_transpose(picture).convert("RGB").save(file, "PNG", compress_level=1)
+    return file.getvalue()

@@ -1,0 +1,117 @@
+"""Runs a model's own image processor, which says what pixels and what text a picture becomes."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.Image
+
+from hybrid3d.errors import InputError
+from hybrid3d.vision.decoding import decode, digest_of, picture_of
+from hybrid3d.vision.image import FileRange, Image, Images, ImageTokens, Options, PlacedImage
+
+
+class ProcessorSettings(NamedTuple):
+    """Says how a job's pictures are prepared. All of its models see them alike."""
+
+    folder: Path
+    token_id: int  # of the image token
+    options: str  # the processor's keywords, as JSON
+    max_pixels: int
+    trust_remote_code: bool = False
+
+
+class ImageProcessor:
+    """Makes handles of pictures, and their tokens and pixels. Any thread may call it."""
+
+    def __init__(self, settings: ProcessorSettings) -> None:
+        from transformers import AutoProcessor
+
+        self.settings = settings
+        try:
+            self._processor = AutoProcessor.from_pretrained(
+                settings.folder, trust_remote_code=settings.trust_remote_code
+            )
+            self._image_processor = self._processor.image_processor
+        except Exception as error:  # many kinds, from transformers
+            raise InputError(f"{settings.folder}: cannot load its processor: {error}") from error
+        self.marker: str = self._processor.image_token  # what a chat template writes for an image
+        self._token = self._processor.tokenizer.convert_ids_to_tokens(settings.token_id)
+        defaults = getattr(self._processor, "images_kwargs", {})
+        self._options = {**defaults, **json.loads(settings.options)}
+        self._tokens_by_size: dict[tuple[tuple[int, int], Options], ImageTokens] = {}
+
+    def image(
+        self, where: str, encoded: bytes, stored: FileRange | None = None, options: Options = ()
+    ) -> Image:
+        """Check an encoded picture and return its handle, which keeps the bytes unless `stored`."""
+        picture = decode(where, encoded, self.settings.max_pixels)
+        key = picture.size, options
+        if key not in self._tokens_by_size:
+            try:
+                self._tokens_by_size[key] = self._tokens(self._process(picture, options))
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise InputError(f"{where}: the model's processor refuses it: {error}") from error
+        digest = digest_of(encoded, options)
+        return Image(digest, stored or encoded, self._tokens_by_size[key], options)
+
+    def pixels(self, image: Image) -> dict[str, Any]:
+        """Decode an image, and return what the processor makes of it."""
+        return dict(self._process(picture_of(image), image.options))
+
+    def _process(self, picture: PIL.Image.Image, options: Options) -> Any:
+        keywords = self._options | dict(options) | {"return_tensors": "pt"}
+        return self._image_processor([[picture]], **keywords)
+
+    def _tokens(self, processed: Any) -> ImageTokens:
+        text = self._processor.replace_image_token(processed, 0)
+        runs = re.findall(f"(?:{re.escape(self._token)})+", text)
+        if not runs:
+            raise ValueError(
+                f"it writes no {self._token}, which config.json has as the image token"
+            )
+        grid = 1, runs[0].count(self._token)
+        if "image_grid_thw" in processed:
+            merge = self._image_processor.merge_size
+            _, rows, columns = processed["image_grid_thw"][0].tolist()
+            grid = rows // merge, columns // merge
+        return ImageTokens(text, len(runs), grid)
+
+    def expand(self, text: str, images: Sequence[Image]) -> str:
+        """Replace each marker in a rendered conversation with its image's tokens."""
+        first, *rest = text.split(self.marker)
+        if len(rest) != len(images):
+            raise ValueError(
+                f"its text has {len(rest)} of {self.marker} for {len(images)} images; it must "
+                "write one for each, and no message may spell one out"
+            )
+        following = (each.tokens.text + after for each, after in zip(images, rest, strict=True))
+        return first + "".join(following)
+
+    def place(self, where: str, ids: Sequence[int] | np.ndarray, images: Sequence[Image]) -> Images:
+        """Find the images' tokens in the ids of a text, which must have no token that was sampled.
+
+        A text without images keeps any image token as an ordinary one.
+        """
+        if not images:
+            return ()
+        found = np.flatnonzero(np.asarray(ids) == self.settings.token_id)
+        ends = np.cumsum([each.tokens.total for each in images])
+        if len(found) != ends[-1]:
+            raise InputError(
+                f"{where}: its text has {len(found)} of {self._token}, and its images need "
+                f"{ends[-1]}; an image cannot be cut, and no message may spell out that token"
+            )
+        placed = []
+        for image, places in zip(images, np.split(found, ends[:-1]), strict=True):
+            placed.append(PlacedImage(image, tuple(places[:: image.tokens.run_length].tolist())))
+            if places[0] == 0 or not np.array_equal(placed[-1].places, places):
+                raise InputError(f"{where}: an image's tokens are not as the processor writes them")
+        return tuple(placed)
+
+
+image_processor = cache(ImageProcessor)  # A process loads each one once.
