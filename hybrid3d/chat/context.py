@@ -6,7 +6,16 @@ from functools import cached_property
 from typing import Any
 
 from hybrid3d.chat import probes
-from hybrid3d.chat.messages import Message, calls_of, has_parts, make_call, texts
+from hybrid3d.chat.messages import (
+    Message,
+    calls_of,
+    has_parts,
+    is_image,
+    make_call,
+    parts_of,
+    text_part,
+    texts,
+)
 from hybrid3d.chat.template import Template
 from hybrid3d.errors import InputError
 
@@ -89,15 +98,19 @@ class ContextCheck:
 
 def _shape(message: Message) -> tuple[Any, ...]:
     calls = (bool(call["function"].get("arguments")) for call in calls_of(message))
-    return message["role"], has_parts(message), *map(bool, texts(message)), *message, *calls
+    parts = ("image" if is_image(part) else bool(part["text"]) for part in parts_of(message))
+    return message["role"], has_parts(message), *parts, *message, *calls
 
 
 def _with_placeholders(message: Message, index: int) -> Message:
-    new = [text and PLACEHOLDER.format(index, part) for part, text in enumerate(texts(message))]
+    new = [
+        part if is_image(part) else text_part(part["text"] and PLACEHOLDER.format(index, number))
+        for number, part in enumerate(parts_of(message))
+    ]
     if has_parts(message):
-        message = message | {"content": [{"type": "text", "text": text} for text in new]}
+        message = message | {"content": new}
     elif new:
-        message = message | {"content": new[0]}
+        message = message | {"content": new[0]["text"]}
     calls = []
     for place, call in enumerate(calls_of(message)):
         word = f"Qz7x{index}x{place}x"

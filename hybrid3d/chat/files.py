@@ -57,7 +57,8 @@ def load_chat_format(
     processor: ImageProcessor | None = None,
 ) -> ChatFormat:
     """Return a model's chat format. What its `adapters` were saved with wins over the base's."""
-    tokenizer = load_tokenizer(folder, trust_remote_code, custom_template, adapters)
+    for_images = processor.chat_template if processor else None
+    tokenizer = load_tokenizer(folder, trust_remote_code, custom_template, adapters, for_images)
     stop_ids = _listed_stop_ids(folder) + (_listed_stop_ids(adapters) if adapters else [])
     chat = ChatFormat(tokenizer, stop_ids, options, call_format, processor)
     source = tokenizer_folder(folder, adapters)

@@ -12,10 +12,11 @@ from hybrid3d.chat import probes
 from hybrid3d.chat.calls import FORMATS
 from hybrid3d.chat.context import ContextCheck
 from hybrid3d.chat.endings import Endings, any_of
-from hybrid3d.chat.messages import Message, Tools, standard_messages
+from hybrid3d.chat.messages import Message, Tools, images_in, standard_messages
 from hybrid3d.chat.reading import Parsed, read_turn
 from hybrid3d.chat.template import Template
 from hybrid3d.errors import InputError
+from hybrid3d.vision.image import Images
 from hybrid3d.vision.processor import ImageProcessor
 
 AUTO = "auto"
@@ -129,6 +130,15 @@ class ChatFormat:
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Tokenize rendered texts, in which the template has put all the special tokens."""
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def place_images(
+        self, where: str, ids: Sequence[int] | np.ndarray, messages: Sequence[Message]
+    ) -> Images:
+        """Find a conversation's images in the ids of its whole text."""
+        if not (self.processor and images_in(messages)):
+            return ()
+        in_order = self.prepare(where, messages)  # The tools' replies may change places.
+        return self.processor.place(where, ids, images_in(in_order))
 
     @cached_property
     def added_token_start(self) -> re.Pattern[str]:

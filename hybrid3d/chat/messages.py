@@ -46,6 +46,28 @@ def image_part(image: Image) -> dict[str, Any]:
     return {"type": "image", "image": image}
 
 
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    return message["content"] if has_parts(message) else list(map(text_part, texts(message)))
+
+
+def joined(parts: Sequence[dict[str, Any]], separator: str) -> str | list[dict[str, Any]]:
+    """Return a content with the separator between its parts. It is a string if all are text."""
+    merged = [text_part("")]
+    for index, part in enumerate(parts):
+        merged[-1]["text"] += separator if index else ""
+        if is_image(part):
+            merged += [part, text_part("")]
+        else:
+            merged[-1]["text"] += part["text"]
+    if len(merged) == 1:
+        return merged[0]["text"]
+    return [part for part in merged if is_image(part) or part["text"]]
+
+
 def images_in(messages: Sequence[Message]) -> list[Image]:
     """List the images of these messages, in their order."""
     parts = (part for message in filter(has_parts, messages) for part in message["content"])

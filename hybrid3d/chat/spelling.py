@@ -14,7 +14,11 @@ from hybrid3d.chat.messages import (
     Tools,
     calls_of,
     has_parts,
+    images_in,
     join_parts,
+    joined,
+    parts_of,
+    text_part,
     texts,
     without_empty_parts,
 )
@@ -154,6 +158,9 @@ class Spelling:
         if not reasoning or self.reasoning_field in (None, REASONING):
             return message
         others = {name: value for name, value in message.items() if name != REASONING}
+        if self.reasoning_field == INLINE and images_in([message]):
+            thought = text_part(with_thought(reasoning, ""))
+            return others | {"content": [thought, *message["content"]]}
         if self.reasoning_field == INLINE:
             return others | {"content": with_thought(reasoning, "\n".join(texts(message)))}
         return others | {str(self.reasoning_field): reasoning}
@@ -190,7 +197,10 @@ def _with_system_in_last_user(messages: list[Message]) -> list[Message]:
     if not users or messages[0]["role"] != "system":
         return messages
     last = users[-1]
-    content = "\n\n".join("\n".join(texts(messages[index])) for index in (0, last))
+    if images_in(messages[:1]):
+        raise ValueError("it moves the system message, which therefore cannot have an image")
+    system = text_part("\n".join(texts(messages[0])) + "\n")
+    content = joined([system, *(parts_of(messages[last]) or [text_part("")])], "\n")
     return [*messages[1:last], messages[last] | {"content": content}, *messages[last + 1 :]]
 
 
@@ -201,10 +211,15 @@ def _with_replies_as(role: str, messages: list[Message]) -> list[Message]:
     for message in messages:
         is_reply = message["role"] == "tool"
         if is_reply and role == "user":
-            text = "\n".join(["<tool_response>", *texts(message), "</tool_response>"])
-            if follows_a_reply:
-                text = f"{written.pop()['content']}\n{text}"
-            message = {"role": role, "content": text}
+            earlier = parts_of(written.pop()) if follows_a_reply else []
+            parts = [
+                text_part("<tool_response>"),
+                *parts_of(message),
+                text_part("</tool_response>"),
+            ]
+            before = [text_part("\n")] if earlier else []
+            reply = parts_of({"content": joined(parts, "\n")})
+            message = {"role": role, "content": joined([*earlier, *before, *reply], "")}
         elif is_reply:
             message = message | {"role": role}
         written.append(message)
@@ -215,4 +230,6 @@ def _with_replies_as(role: str, messages: list[Message]) -> list[Message]:
 def _with_parts(message: Message) -> Message:
     if has_parts(message):
         return message
-    return message | {"content": [{"type": "text", "text": text} for text in texts(message)]}
+    if calls_of(message):
+        return message | {"content": parts_of(message)}
+    return message | {"content": parts_of(message) or [text_part("")]}  # SmolVLM's needs a part.

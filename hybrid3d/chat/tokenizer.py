@@ -21,16 +21,18 @@ def load_tokenizer(
     trust_remote_code: bool,
     chat_template: str | None = None,
     adapters: Path | None = None,
+    processors_template: str | dict[str, str] | None = None,
 ) -> Any:
     """Load a model's tokenizer, following its tokenizer.json exactly if there is one.
 
     `chat_template`, which is Jinja text or a file name, replaces the tokenizer's own template.
-    So does one in the folder of the model's `adapters`.
+    So does one in the folder of the model's `adapters`, or else that of its image processor.
     """
     custom = read_chat_template(chat_template)
     _, tokenizer = _load_both(tokenizer_folder(folder, adapters), trust_remote_code)
     adapted = adapters and template_in(adapters)
-    tokenizer.chat_template = custom or adapted or tokenizer.chat_template or template_in(folder)
+    own = processors_template or tokenizer.chat_template
+    tokenizer.chat_template = custom or adapted or own or template_in(folder)
     if not tokenizer.chat_template:
         raise InputError(
             f"{folder}: the tokenizer has no chat template; the actor's can be given as "

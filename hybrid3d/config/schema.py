@@ -169,6 +169,10 @@ class Data(Section):
         -1, "Use only this many validation rows; -1 is all.", ge=-1, le=MAX_COUNT
     )
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Keyword arguments for the chat template.")
+    image_key: str = key("images", "The column with a row's images.")
+    allow_image_urls: bool = key(
+        False, "Fetch the images that rows, tools or requests give as HTTP URLs."
+    )
     mm_processor_kwargs: dict[str, Any] = key(
         {}, "Keyword arguments for the model's image processor, such as `max_pixels`."
     )

@@ -1,20 +1,41 @@
-"""Convert a row's prompt column to text-only chat messages."""
+"""Convert a row's prompt column to chat messages of text and images."""
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
-from hybrid3d.chat.messages import PART_FIELDS, REASONING, REPLY_ROLES, Message, has_parts
+from hybrid3d.chat.messages import (
+    PART_FIELDS,
+    REASONING,
+    REPLY_ROLES,
+    Message,
+    has_parts,
+    text_part,
+)
 from hybrid3d.errors import InputError
+from hybrid3d.vision.image import Image
+from hybrid3d.vision.sources import IMAGE_TYPES, is_image_part
 
-MEDIA = "images", "videos", "audios"
+REFUSED_FIELDS = "videos", "audios"  # of a row or of a message
+REFUSED_TYPES = {  # of a part
+    **dict.fromkeys(["video", "video_url", "input_video"], "video"),
+    **dict.fromkeys(["audio", "audio_url", "input_audio"], "audio"),
+}
 TEXT_TYPES = "text", "input_text", "output_text"
-PART_TYPES = *TEXT_TYPES, "image", "image_url", "input_image", "video", "audio", "input_audio"
+PART_TYPES = *TEXT_TYPES, *IMAGE_TYPES, *REFUSED_TYPES
 REASONING_TYPES = "thinking", "reasoning", "reasoning_text"
 # An assistant's message that has one of these needs no content.
 IN_PLACE_OF_CONTENT = *PART_FIELDS, "refusal", "function_calls"
 REPLIES = "tool", *REPLY_ROLES
 SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+
+# It gets a name for an image part, and the part. None leaves the part as a place for an image.
+ImageReader = Callable[[str, dict[str, Any]], Image | None]
+
+
+def _refuse_image(where: str, part: dict[str, Any]) -> Image:
+    raise InputError(f"{where} cannot be read here, where messages must be text")
 
 
 def read_messages(
@@ -24,8 +45,9 @@ def read_messages(
     parquet: bool,
     key: str = "data.prompt_key",
     role: str = "user",
+    read_image: ImageReader = _refuse_image,
 ) -> list[Message]:
-    """Return the row's messages, with each content a string, a list of text parts or None.
+    """Return the row's messages, with each content a string, a list of parts or None.
 
     A column of plain text is one message of this `role`.
     """
@@ -48,12 +70,28 @@ def read_messages(
             found = f"message {number} is {odd!r:.200}"
         raise InputError(
             f"{where}: column {column!r} ({key}) must be a list of "
-            f"{{role, content}} messages of text; {found}"
+            f"{{role, content}} messages; {found}"
         )
-    for kind in MEDIA:
+    for kind in REFUSED_FIELDS:
         if row.get(kind) or any(message.get(kind) for message in messages):
             raise InputError(f"{where}: hybrid3d does not support {kind}")
-    return [_clean(where, message, parquet) for message in messages]
+    cleaned = []
+    for number, message in enumerate(messages, 1):
+        if message.get("images"):
+            raise InputError(
+                f"{where}: message {number} has a field images; put them in its content, as parts"
+            )
+        message = _clean(where, message, parquet)
+        if has_parts(message):
+            name = f"{where}: an image in message {number}"
+            message["content"] = [
+                {"type": "image", "image": read_image(name, part)}
+                if is_image_part(part)
+                else _text_part(where, part)
+                for part in message["content"]
+            ]
+        cleaned.append(message)
+    return cleaned
 
 
 def _is_message(message: Any) -> bool:
@@ -84,7 +122,7 @@ def _clean(where: str, message: Message, parquet: bool) -> Message:
             if thoughts := [text for part in parts if (text := _reasoning_in(part))]:
                 message[REASONING] = "\n".join(thoughts)
             parts = [part for part in parts if _reasoning_in(part) is None]
-        message["content"] = [_text_part(where, part) for part in parts] or ""
+        message["content"] = parts or ""
     return message
 
 
@@ -121,7 +159,11 @@ def _reasoning_in(part: Any) -> str | None:
 def _text_part(where: str, part: Any) -> dict[str, Any]:
     match part:
         case str(text):
-            return {"type": "text", "text": text}
+            return text_part(text)
         case {"text": str(text), **rest} if not rest or rest.get("type") in TEXT_TYPES:
-            return {"type": "text", "text": text}
-    raise InputError(f"{where}: hybrid3d supports only text parts in a message; got {part!r:.200}")
+            return text_part(text)
+        case dict():
+            for name, kind in REFUSED_TYPES.items():
+                if part.get("type") == name or part.get(name):
+                    raise InputError(f"{where}: hybrid3d does not support {kind} in a message")
+    raise InputError(f"{where}: a message's parts must be text or images; got {part!r:.200}")

@@ -102,6 +102,8 @@ def _parse(
     where: str, row: dict[str, Any], config: Data, parquet: bool, index: int, agents: Agents
 ) -> Prompt:
     agent = _agent_of(where, row, agents)
+    if row.get("images"):
+        raise InputError(f"{where}: hybrid3d does not support images")
     if agent in agents.environments and row.get(config.prompt_key) is None:
         messages = [{"role": "user", "content": ""}]  # The environment's `reset` writes it.
     else:

@@ -35,6 +35,7 @@ def with_towers(roles: Mapping[str, Role], config: Config) -> dict[str, Role]:
         json.dumps(config.data.mm_processor_kwargs, sort_keys=True),
         config.data.max_image_pixels,
         config.model.trust_remote_code,
+        config.data.allow_image_urls,
     )
     changed = {}
     for name, role in roles.items():

@@ -12,6 +12,7 @@ from hybrid3d.vision.image import FileRange, Image, Options
 # Pillow would run Ghostscript on an EPS file, and the rarer decoders are less well tested.
 FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM"
 LIMIT_KEY = "data.max_image_pixels"
+MAX_FILE_BYTES = 256 * 2**20
 
 
 def digest_of(encoded: bytes, options: Options) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Options = tuple[tuple[str, Any], ...]  # keywords for the processor, sorted by name
+Options = tuple[tuple[str, Any], ...]  # the sizes that one picture asks for, sorted by name
 
 
 class FileRange(NamedTuple):

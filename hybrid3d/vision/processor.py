@@ -13,6 +13,7 @@ import PIL.Image
 from hybrid3d.errors import InputError
 from hybrid3d.vision.decoding import decode, digest_of, picture_of
 from hybrid3d.vision.image import FileRange, Image, Images, ImageTokens, Options, PlacedImage
+from hybrid3d.vision.resizing import resized
 
 
 class ProcessorSettings(NamedTuple):
@@ -23,6 +24,7 @@ class ProcessorSettings(NamedTuple):
     options: str  # the processor's keywords, as JSON
     max_pixels: int
     trust_remote_code: bool = False
+    allow_urls: bool = False
 
 
 class ImageProcessor:
@@ -40,6 +42,7 @@ class ImageProcessor:
         except Exception as error:  # many kinds, from transformers
             raise InputError(f"{settings.folder}: cannot load its processor: {error}") from error
         self.marker: str = self._processor.image_token  # what a chat template writes for an image
+        self.chat_template: str | dict[str, str] | None = self._processor.chat_template
         self._token = self._processor.tokenizer.convert_ids_to_tokens(settings.token_id)
         defaults = getattr(self._processor, "images_kwargs", {})
         self._options = {**defaults, **json.loads(settings.options)}
@@ -64,7 +67,11 @@ class ImageProcessor:
         return dict(self._process(picture_of(image), image.options))
 
     def _process(self, picture: PIL.Image.Image, options: Options) -> Any:
-        keywords = self._options | dict(options) | {"return_tensors": "pt"}
+        merge = getattr(self._image_processor, "merge_size", None)
+        picture = resized(
+            picture, options, merge * self._image_processor.patch_size if merge else 1
+        )
+        keywords = self._options | {"return_tensors": "pt"}
         return self._image_processor([[picture]], **keywords)
 
     def _tokens(self, processed: Any) -> ImageTokens:
@@ -85,9 +92,11 @@ class ImageProcessor:
         """Replace each marker in a rendered conversation with its image's tokens."""
         first, *rest = text.split(self.marker)
         if len(rest) != len(images):
+            cause = "a message spells that out"
+            if len(rest) < len(images):
+                cause = "it leaves an image out, as many do in a system's or a tool's message"
             raise ValueError(
-                f"its text has {len(rest)} of {self.marker} for {len(images)} images; it must "
-                "write one for each, and no message may spell one out"
+                f"its text has {len(rest)} of {self.marker} for {len(images)} images, so {cause}"
             )
         following = (each.tokens.text + after for each, after in zip(images, rest, strict=True))
         return first + "".join(following)

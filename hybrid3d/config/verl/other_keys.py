@@ -135,12 +135,10 @@ ROWS = [
     ),
     *(
         Row(f"data.{kind}_key", met=(f"{kind}s",), unsupported=f"prompts with {kind}s")
-        for kind in ("image", "video", "audio")
+        for kind in ("video", "audio")
     ),
-    Row(
-        "data.image_* data.return_multi_modal_inputs",
-        "prompts are text, and a row with anything else is refused",
-    ),
+    Row("data.image_patch_size", "the model's own processor gives the size of a patch"),
+    Row("data.return_multi_modal_inputs", "each rank makes its own images' pixels", met=(True,)),
     Row("*.freeze_vision_tower", "only the actor's and the critic's are trained", met=(True,)),
     Row(
         "data.custom_cls.*",
