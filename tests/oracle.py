@@ -271,11 +271,11 @@ def adamw(model, optim):
 class Run:
     """Samples are dicts with uid, prompt_ids, response_ids and score, as the dumps have them."""
 
-    def __init__(self, config, actor=None):
+    def __init__(self, config, actor=None, critic=Critic):
         self.config = config
         self.models = {"actor": actor or load(config.model.path, **config.model.override_config)}
         if config.critic.enable:
-            self.models["critic"] = Critic(config.critic.model.path)
+            self.models["critic"] = critic(config.critic.model.path)
         self.settings = {"actor": config.actor, "critic": config.critic}
         self.optimizers = {k: adamw(m, self.settings[k].optim) for k, m in self.models.items()}
         self.reference = load(config.model.path, **config.model.override_config)

@@ -124,7 +124,8 @@ def decode(model, count, rows_each=1, in_fp8=False):
     if model.qk_norm:
         bias = None
         qk_norm = kv_cache.QKNorm(bf16(heads.size), bf16(heads.size), 1e-6)
-    rows = kv_cache.Rows(int32(count), int32(count), int32(count, 64))
+    rope_shifts = int32(count) if in_fp8 else None
+    rows = kv_cache.Rows(int32(count), int32(count), int32(count, 64), rope_shifts)
     work = decode_attention.Work(int32(1), int32(count, chunks.FIELDS), int32(count + 1))
     cache = bf16(1000, heads.keys, BLOCK_SIZE, 2 * heads.size)
     fp8 = value_scale = None

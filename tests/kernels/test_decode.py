@@ -67,9 +67,12 @@ def paged(lengths, shared, kv_heads, head_dim):
     return cache.transpose(1, 2), rows, slots
 
 
-@pytest.mark.parametrize("qk_norm", [False, True])
-def test_heads_are_rotated_and_each_key_and_value_lands_in_its_own_slot(qk_norm):
+@pytest.mark.parametrize(
+    "qk_norm, shifts", [(False, None), (True, None), (True, [0, -9, -50, -20])]
+)
+def test_heads_are_rotated_and_each_key_and_value_lands_in_its_own_slot(qk_norm, shifts):
     cache, rows, slots = paged([1, 17, 40, 32], [0] * 4, 2, 64)
+    rows = rows._replace(rope_shifts=shifts and ints(shifts))
     rows.lengths[2] = 0
     by_slot = cache.transpose(1, 2).flatten(0, 1)
     before = by_slot.clone()
@@ -82,7 +85,9 @@ def test_heads_are_rotated_and_each_key_and_value_lands_in_its_own_slot(qk_norm)
         if qk_norm:
             q = F.rms_norm(q, [64], weights.q_weight.float(), 0.5)
             k = F.rms_norm(k, [64], weights.k_weight.float(), 0.5)
-        turn = torch.polar(torch.ones_like(angles), angles)[len(slots[row]) - 1]
+        turn = torch.polar(torch.ones_like(angles), angles)[
+            len(slots[row]) - 1 + (shifts[row] if shifts else 0)
+        ]
         q, k = (torch.complex(*each.chunk(2, 1)) * turn for each in (q, k))
         assert_near(queries[row], torch.cat([q.real, q.imag], 1))
         assert_near(by_slot[slots[row][-1]], torch.cat([k.real, k.imag, v], 1))

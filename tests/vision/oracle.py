@@ -85,7 +85,7 @@ class Run(oracle.Run):
         for name, parameter in actor.named_parameters():
             if config.actor.freeze_vision_tower and oracle.TOWER.search(name):
                 parameter.requires_grad_(False)
-        super().__init__(config, actor)
+        super().__init__(config, actor, Critic)
         self.reference = load(config.model.path)
 
     def with_pixels(self, samples):
@@ -101,10 +101,26 @@ class Run(oracle.Run):
     def forward(self, model, sample):
         if "segments" in sample:
             return super().forward(model, sample)
-        mask = sample.get("mask")
+        mask = list(sample["mask"]) if "mask" in sample else None
         inputs = sample["prompt_ids"], sample["response_ids"], sample["pixels"]
-        temperature = self.config.rollout.temperature
-        outputs = log_probs_and_entropy(
-            model, *inputs, temperature, None if mask is None else list(mask)
-        )
+        replay = self.config.actor.router_replay.mode == "R3"
+        with oracle.routing(model, sample.setdefault("experts", {}) if replay else None):
+            outputs = log_probs_and_entropy(model, *inputs, self.config.rollout.temperature, mask)
         return [each[sample.get("mask", slice(None))] for each in outputs]
+
+    def values(self, sample):
+        critic = self.models["critic"]
+        prompt = sample["prompt_ids"]
+        inputs = inputs_of(critic.model, prompt, sample["response_ids"], sample["pixels"])
+        return critic.score(critic.model(**inputs).last_hidden_state[0, len(prompt) - 1 : -1])[:, 0]
+
+
+class Critic(torch.nn.Module):
+    sees_images = True
+
+    def __init__(self, folder):
+        super().__init__()
+        self.model = load(folder).model
+        self.score = torch.nn.Linear(self.model.config.text_config.hidden_size, 1)
+        self.score.weight.data.zero_()
+        self.score.bias.data.zero_()
