@@ -14,6 +14,7 @@ from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.generated import GeneratedBatch
 from hybrid3d.batch.given import Given, batch_of
 from hybrid3d.batch.mini_batches import split_into_mini_batches
+from hybrid3d.batch.sample import Sample
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.chat.tokenizer import decoder
 from hybrid3d.checkpoint.export import export
@@ -147,6 +148,10 @@ class Session:
     def validation_rows(self) -> Iterator[list[Prompt]]:
         """Yield the rows of `data.val_files`, `data.val_batch_size` at a time."""
         return self.parts.feed.validation_batches()
+
+    def samples_of(self, row: dict[str, Any]) -> list[Sample]:
+        """Return the samples that SFT would make of a conversation, with any images."""
+        return [Sample.of(*sequence) for sequence in self.parts.feed.labelled(row)]
 
     def batch(self, samples: Given) -> Batch:
         """Return a batch of these samples. A list of samples among them is a group."""

@@ -17,6 +17,7 @@ from hybrid3d.chat.tokenizer import (
 from hybrid3d.config import Config
 from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import NAMED_TEMPLATES
+from hybrid3d.vision.options import changed_configs
 from hybrid3d.vision.processor import ImageProcessor, ProcessorSettings, image_processor
 
 GENERATION_CONFIG = "generation_config.json"
@@ -67,6 +68,9 @@ def load_chat_format(
         chat.files |= {path.name: path.read_bytes() for path in _tokenizer_files(source)}
     chat.files |= _template_files(folder, source, tokenizer.chat_template)
     chat.files |= _generation_files(folder, chat)
+    if processor:
+        configs = changed_configs(folder, processor.options, tokenizer.chat_template)
+        chat.files |= {name: _as_json(settings) for name, settings in configs.items()}
     return chat
 
 

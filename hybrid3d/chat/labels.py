@@ -10,9 +10,10 @@ import numpy as np
 
 from hybrid3d.chat.answers import Answer, AnswerRenderer
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.messages import Message, calls_of, opening_length
+from hybrid3d.chat.messages import Message, calls_of, images_in, opening_length
 from hybrid3d.chat.trained_parts import TurnCheck
 from hybrid3d.errors import InputError
+from hybrid3d.vision.image import Image, Images
 
 
 class Labelled(NamedTuple):
@@ -20,6 +21,25 @@ class Labelled(NamedTuple):
 
     ids: np.ndarray
     mask: np.ndarray
+
+    @property
+    def images(self) -> Images:
+        return ()
+
+
+class LabelledWithImages(NamedTuple):
+    """This has a third item, so that a loop which unpacks two fails instead of training blind."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+    images: Images
+
+
+LabelledSequence = Labelled | LabelledWithImages
+
+
+def labelled_with(ids: np.ndarray, mask: np.ndarray, images: Images) -> LabelledSequence:
+    return LabelledWithImages(ids, mask, images) if images else Labelled(ids, mask)
 
 
 class Labeller:
@@ -46,9 +66,16 @@ class Labeller:
         self._following: dict[int, Answer | None] = {}
         self.notices = self._renderer.notices
 
-    def sequences(self, trained: list[int]) -> Iterator[list[Answer]]:
-        """Yield the answers of each sequence. `trained` has the indices of assistant's messages."""
+    def sequences(self, trained: list[int]) -> Iterator[tuple[list[Answer], list[Image]]]:
+        """Yield each sequence's answers and images. `trained` indexes the assistant's messages."""
         self._check_calls_are_answered_in_turn()
+        messages = self._renderer.messages
+        for index in trained:
+            if images_in([messages[index]]):
+                raise InputError(
+                    f"{self._where}: message {index + 1} has an image, which a model cannot learn "
+                    "to write; mark that message with weight 0"
+                )
         while trained:
             answers = [self._renderer.exact(trained[0])]
             for earlier, index in pairwise(trained):
@@ -57,11 +84,9 @@ class Labeller:
                 answers.append(answer)
             answers = answers[: self._count_confirmed(answers, trained)]
             for index, answer in zip(trained, answers, strict=False):
-                check = TurnCheck(
-                    self._chat, self._where, index + 1, self._renderer.messages[index]
-                )
+                check = TurnCheck(self._chat, self._where, index + 1, messages[index])
                 check.check(answer.context, answer.body, self._tools)
-            yield answers
+            yield answers, images_in(messages[: trained[len(answers) - 1]])
             trained = trained[len(answers) :]
 
     def _check_calls_are_answered_in_turn(self) -> None:
@@ -108,7 +133,9 @@ class Labeller:
         return bisect_left(range(len(answers)), True, key=differs)
 
 
-def label(chat: ChatFormat, where: str, answers: list[Answer]) -> Labelled:
+def label(
+    chat: ChatFormat, where: str, answers: list[Answer], images: list[Image]
+) -> LabelledSequence:
     """Tokenize a sequence as a whole, and mark each answer up to its stop token.
 
     A token that spans the end of a generation prompt counts as the answer's.
@@ -132,4 +159,5 @@ def label(chat: ChatFormat, where: str, answers: list[Answer]) -> Labelled:
             )
         end = int(stop_places[next_stop])
         mask[start : end + 1] = True
-    return Labelled(ids, mask)
+    placed = chat.processor.place(where, ids, images) if chat.processor else ()
+    return labelled_with(ids, mask, placed)

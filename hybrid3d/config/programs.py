@@ -62,9 +62,10 @@ def _why_own_loop_ignores(key: str) -> str:
     return ""
 
 
+IMAGE_KEYS = "data.image_key data.allow_image_urls data.max_image_pixels data.mm_processor_kwargs*"
 SFT_KEYS = (
     "data.*_files data.train_batch_size data.val_batch_size data.*_max_samples data.shuffle "
-    "data.train_weights "
+    f"data.train_weights {IMAGE_KEYS} @actor.freeze_vision_tower "
     "data.seed data.truncation data.filter_overlong_prompts data.apply_chat_template_kwargs* "
     "@model.* @strategy @nccl_timeout @actor.strategy @actor.optim.* @actor.megatron.* "
     "@actor.fsdp_config.* @actor.checkpoint.* @actor.use_dynamic_bsz @actor.ppo_max_token_* "
@@ -145,7 +146,7 @@ def own_loop(command: str) -> Program:
 
 EVALUATION_KEYS = (
     "data.val_* data.max_*_length data.filter_overlong_prompts data.truncation "
-    "data.prompt_key data.reward_fn_key "
+    f"data.prompt_key data.reward_fn_key {IMAGE_KEYS} @model.load_vision_tower "
     "data.shuffle data.seed data.apply_chat_template_kwargs* reward.* @nccl_timeout "
     "@model.override_config* @model.*adapter_path "
     "@model.path @model.dtype @model.trust_remote_code @model.custom_chat_template "

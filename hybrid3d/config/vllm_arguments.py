@@ -68,8 +68,11 @@ NO_EFFECT = {
     "release_weight_page_cache shuffle_safetensors_files": (
         "vLLM loads no weights, but generates from the trainer's"
     ),
-    "allowed_local_media_path allowed_media_domains language_model_only limit_mm_per_prompt "
-    "enable_mm_embeds interleave_mm_strings media_io_kwargs mm_processor_kwargs "
+    "mm_processor_kwargs": "data.mm_processor_kwargs is for both vLLM and the trainer",
+    "limit_mm_per_prompt": "only the limits on tokens limit the images",
+    "language_model_only": "actor_rollout_ref.model.load_vision_tower decides",
+    "allowed_local_media_path allowed_media_domains "
+    "enable_mm_embeds interleave_mm_strings media_io_kwargs "
     "mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb "
     "mm_encoder_only mm_encoder_tp_mode mm_encoder_attn_backend mm_encoder_attn_dtype "
     "mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin "
@@ -77,7 +80,7 @@ NO_EFFECT = {
     "disable_chunked_mm_input enable_mm_processor_stats ec_transfer_config ec_events_config "
     "ec_manager_config encoder_cache_size mm_device_do_normalize mm_hasher_algorithm "
     "mm_encoder_fp8_scale_save_every_wrap mm_processor_device mm_shm_cache_buffer_name "
-    "video_pruning_method": "prompts are text",
+    "video_pruning_method": "hybrid3d reads images and runs the vision tower itself",
     "enable_sleep_mode sleep_mode_backend sleep_mode_offload_cudagraph enable_nccl_comm_suspend "
     "sleep_preserve_parameter_names checkpoint_prepare_on_startup": (
         "training reuses vLLM's memory without putting it to sleep"

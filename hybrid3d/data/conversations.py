@@ -4,16 +4,18 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from hybrid3d import progress
 from hybrid3d.chat.answers import Answer
 from hybrid3d.chat.calls import looks_like_a_call
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.labels import Labelled, Labeller, label
+from hybrid3d.chat.labels import LabelledSequence, Labeller, label, labelled_with
 from hybrid3d.chat.messages import REASONING, REASONING_FIELDS, Message, standard_messages, texts
 from hybrid3d.chat.probes import reads_field
 from hybrid3d.config.schema import Data
+from hybrid3d.data.images import TEXT_ONLY, RowImages, column_images, handle_in, with_images
 from hybrid3d.data.limits import json_errors
 from hybrid3d.data.marks import (
     COLUMNS,
@@ -24,8 +26,10 @@ from hybrid3d.data.marks import (
     with_the_rows_marks,
 )
 from hybrid3d.data.messages import read_messages, without_nulls
-from hybrid3d.data.prompts import MAX_CHARACTERS_PER_TOKEN, TRUNCATIONS, Prompt, read_prompts
+from hybrid3d.data.prompts import MAX_CHARACTERS_PER_TOKEN, NOT_READ, Prompt, read_prompts, stop
+from hybrid3d.data.truncation import end_between_images, kept_places
 from hybrid3d.errors import InputError
+from hybrid3d.vision.image import Image
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +43,9 @@ REWRITTEN = (
     "sequences that each repeat its start; a template that keeps those turns, given as "
     "model.custom_chat_template, trains faster"
 )
+CUT_IMAGES = "data.truncation=right drops whole images, with all that follows them"
 
-
-def _stop(error: InputError) -> None:
-    raise error
+messages_in = partial(read_messages, read_image=handle_in)
 
 
 def load_conversations(
@@ -51,7 +54,7 @@ def load_conversations(
     config: Data,
     chat: ChatFormat,
     vocab_size: int,
-    refuse: Callable[[InputError], None] = _stop,
+    refuse: Callable[[InputError], None] = stop,
 ) -> list[Prompt]:
     """Read, template and tokenize the files' rows, or `max_samples` of them.
 
@@ -71,20 +74,19 @@ class ConversationReader:
         self.notices: Counter[str] = Counter()
 
     def load(
-        self, files: list[str], max_samples: int, refuse: Callable[[InputError], None] = _stop
+        self,
+        files: list[str],
+        max_samples: int,
+        refuse: Callable[[InputError], None] = stop,
+        images: RowImages = TEXT_ONLY,
     ) -> list[Prompt]:
         """Do as `load_conversations` does, with this reader's kind of rows."""
 
         def parse(where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt:
-            left_out = Prompt(where, [], "", None, {})
-            try:
-                return self.parse(where, row, parquet, index) or left_out
-            except InputError as error:
-                refuse(error)
-                return left_out
+            return self.parse(where, row, parquet, index) or NOT_READ
 
         self.notices.clear()
-        read = read_prompts(files, max_samples, self._config, parse)
+        read = read_prompts(files, max_samples, self._config, parse, images=images, refuse=refuse)
         rows = [row for row in read if row.messages]
         kept = []
         too_long = 0
@@ -110,12 +112,13 @@ class ConversationReader:
         """Return a row with its messages in the standard form, and its options for the template."""
         column = self._config.messages_key
         if row.get(column) is None and row.get("completion") is not None:  # TRL's rows
-            prompt = read_messages(where, row, "prompt", parquet, "beside completion")
+            prompt = messages_in(where, row, "prompt", parquet, "beside completion")
             messages = [as_context(message) for message in prompt]
             column = "completion"
-            messages += read_messages(where, row, column, parquet, "beside prompt", "assistant")
+            messages += messages_in(where, row, column, parquet, "beside prompt", "assistant")
         else:
-            messages = read_messages(where, row, column, parquet, "data.messages_key")
+            messages = messages_in(where, row, column, parquet, "data.messages_key")
+        messages = with_images(where, messages, column_images(row, self._config.image_key))
         refuse_marked_parts(where, row[column])
         for name in row.keys() & UNREAD_COLUMNS:
             is_read = name in COLUMNS and listed_marks(row[name]) is not None
@@ -151,7 +154,7 @@ class ConversationReader:
             raise InputError(f"{where}: {config.enable_thinking_key} must be true or false")
         return options if thinking is None else options | {"enable_thinking": bool(thinking)}
 
-    def labelled(self, row: Prompt) -> tuple[Labelled, ...]:
+    def labelled(self, row: Prompt) -> tuple[LabelledSequence, ...]:
         """Return a row's sequences, cut as the config says. A row that is dropped has none."""
         sequences = self._sequences(row)
         if len(sequences) >= MANY_SEQUENCES:
@@ -160,46 +163,53 @@ class ConversationReader:
             self.notices.update(self._unused_in(row))
         return sequences
 
-    def _sequences(self, row: Prompt) -> tuple[Labelled, ...]:
+    def _sequences(self, row: Prompt) -> tuple[LabelledSequence, ...]:
         config = self._config
         trained = _trained_messages(row)
         mismatch = config.ignore_input_ids_mismatch
         labeller = Labeller(self._chat, row.where, row.messages, row.extra_info, mismatch)
         sequences = []
-        for answers in labeller.sequences(trained):
+        for answers, images in labeller.sequences(trained):
             characters = sum(len(answer.context) + len(answer.body) for answer in answers)
             if characters > config.max_length * MAX_CHARACTERS_PER_TOKEN and not self._cuts:
                 self._refuse_unless_filtered(row.where)
                 return ()
-            if sequence := self._fitted(row.where, self._label(row.where, answers)):
+            if sequence := self._fitted(row.where, self._label(row.where, answers, images)):
                 sequences.append(sequence)
             elif not self._cuts:
                 return ()
         self.notices.update(labeller.notices)
         return tuple(sequences)
 
-    def _label(self, where: str, answers: list[Answer]) -> Labelled:
-        return label(self._chat, where, answers)
+    def _label(self, where: str, answers: list[Answer], images: list[Image]) -> LabelledSequence:
+        return label(self._chat, where, answers, images)
 
     @property
     def _cuts(self) -> bool:
         return self._config.truncation != "error" and not self._config.filter_overlong_prompts
 
-    def _fitted(self, where: str, sequence: Labelled) -> Labelled | None:
+    def _fitted(self, where: str, sequence: LabelledSequence) -> LabelledSequence | None:
         """Return a sequence within `data.max_length`, or None if nothing of it is to be trained."""
         config = self._config
-        ids, mask = sequence
+        ids, mask, images = sequence.ids, sequence.mask, sequence.images
         if len(ids) > config.max_length:
             if not self._cuts:
                 self._refuse_unless_filtered(where)
                 return None
-            places = TRUNCATIONS[config.truncation](list(range(len(ids))), config.max_length)
+            limit = config.max_length
+            if config.truncation == "right":  # No token that is kept depends on a later image.
+                limit, images = end_between_images(limit, images)
+                if images != sequence.images:
+                    self.notices[CUT_IMAGES] += 1
+                if not limit:
+                    return None
+            places, images = kept_places(where, config.truncation, len(ids), limit, images)
             ids = ids[places]
             mask = mask[places]
         mask[0] = False  # Nothing predicts the first token.
         if ids.max() >= self._vocab_size:
             raise InputError(f"{where}: the conversation has ids that the model lacks")
-        return Labelled(ids, mask) if mask.any() else None
+        return labelled_with(ids, mask, images) if mask.any() else None
 
     def _refuse_unless_filtered(self, where: str) -> None:
         if not self._config.filter_overlong_prompts:

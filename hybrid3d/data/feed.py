@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 
 from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.labels import LabelledSequence
+from hybrid3d.chat.messages import images_in
 from hybrid3d.config import Config
+from hybrid3d.data.conversations import ConversationReader
+from hybrid3d.data.images import RowImages
 from hybrid3d.data.order import Order
 from hybrid3d.data.pairs import reader_for
 from hybrid3d.data.prompts import (
@@ -21,14 +25,17 @@ from hybrid3d.data.prompts import (
     tokenize_prompts,
 )
 from hybrid3d.data.reasoning_gym import gym_files, warn_if_the_scorer_is_replaced
-from hybrid3d.errors import InputError
+from hybrid3d.errors import Failure, InputError
 from hybrid3d.parallel_state.world import World
+from hybrid3d.vision.decoding import encoded_bytes
+from hybrid3d.vision.image import Image
+from hybrid3d.vision.pack import ImagePack, own_file
 
 log = logging.getLogger(__name__)
 
 
 class PromptFeed:
-    """Holds the prompts on rank 0. Creating it and calling any of its methods are collectives."""
+    """Holds the prompts on rank 0. Creating it is a collective, and so are most of its methods."""
 
     def __init__(
         self,
@@ -39,10 +46,12 @@ class PromptFeed:
         trains: bool = True,
         agents: Agents = NO_AGENTS,
         pad_id: int | None = None,
+        pack: ImagePack | None = None,
     ) -> None:
         """Load the prompts on rank 0. If `trains` is false, only validation files are read.
 
-        `pad_id` is that of a reward model that is to be trained.
+        `pad_id` is that of a reward model that is to be trained. The `pack` takes the pictures
+        that rows hold.
         """
         self._config = config
         self._data = config.data
@@ -52,6 +61,7 @@ class PromptFeed:
         generated = {**agents.generated, **gym_files(config.rollout.agent)}
         self._agents = agents._replace(generated=generated)
         self._pad_id = pad_id
+        self._images = RowImages.of(config, chat.processor, pack)
         self._teacher_column = None
         if len(config.distillation.teachers) > 1:
             self._teacher_column = config.distillation.teacher_key
@@ -61,9 +71,30 @@ class PromptFeed:
         self.training_size, crc32, self.validation_size = world.broadcast_from_rank0(
             lambda: self._load(trains)
         )
+        if self._images.processor and world.size > world.local_size:
+            self._check_nodes_see_images()
         if trains:
             files = world.broadcast_from_rank0(self._files) if config.data.train_weights else None
             self.order = Order(config, self.training_size, crc32, files)
+
+    def _check_nodes_see_images(self) -> None:
+        problem = ""
+        try:
+            for image in self._world.broadcast_from_rank0(self._some_images):
+                encoded_bytes(image)
+        except Failure as error:
+            problem = f"rank {self._world.rank}: {error}"
+        if problem := max(self._world.gather(problem)):
+            raise InputError(problem)
+
+    def _some_images(self) -> list[Image]:
+        """Return, for each data file, an image that has its own file and one that has none."""
+        found = {}
+        for split, prompts in enumerate([self._train, self._validation]):
+            for prompt in prompts:
+                for image in images_in(prompt.messages):
+                    found[split, prompt.file, own_file(image) is None] = image
+        return list(found.values())
 
     def _files(self) -> np.ndarray:
         return np.array([prompt.file for prompt in self._train], np.int32)
@@ -78,6 +109,8 @@ class PromptFeed:
         self._check_teachers(self._train)
         rows = self._train + self._validation
         warn_if_the_scorer_is_replaced(self._config)
+        if data.mm_processor_kwargs and not self._chat.processor:
+            log.warning("no effect (the job has no vision tower): data.mm_processor_kwargs")
         if self._agents.names and rows and not any(prompt.agent for prompt in rows):
             log.warning(
                 "no row uses an agent, so the tools and loops have no effect; set "
@@ -90,8 +123,9 @@ class PromptFeed:
         common = self._data, self._chat, self._vocab_size
         if self._config.generates:
             options = self._agents, self._teacher_column, self._keeps_columns
-            return load_prompts(files, max_samples, *common, *options)
-        return reader_for(self._config.command, *common, self._pad_id).load(files, max_samples)
+            return load_prompts(files, max_samples, *common, *options, self._images)
+        reader = reader_for(self._config.command, *common, self._pad_id)
+        return reader.load(files, max_samples, images=self._images)
 
     def _check_teachers(self, prompts: list[Prompt]) -> None:
         if not self._teacher_column:
@@ -117,6 +151,7 @@ class PromptFeed:
             where = f"the given prompts, row {index + 1}"
             if isinstance(row, dict):
                 options = self._agents, self._teacher_column, self._keeps_columns
+                row = self._images._replace(pack=None).of_row(where, row)
                 row = parse_prompt(where, row, False, index, self._data, *options)
             elif not isinstance(row, Prompt):
                 raise InputError(f"{where}: expected an object with named columns")
@@ -125,6 +160,21 @@ class PromptFeed:
         return tokenize_prompts(
             prompts, "the given prompts", self._data, self._chat, self._vocab_size, self._agents
         )
+
+    def labelled(self, row: dict[str, Any]) -> tuple[LabelledSequence, ...]:
+        """Return the sequences of a conversation that a program has given. It is no collective."""
+        where = "the given conversation"
+        if not isinstance(row, dict):
+            raise InputError(f"{where}: expected an object with named columns, such as messages")
+        data = self._data
+        if self._config.generates:
+            limit = data.max_prompt_length + data.max_response_length
+            data = data.model_copy(update={"max_length": limit})
+        columns = data.messages_key, "prompt", "completion"
+        row = self._images._replace(pack=None, message_columns=columns).of_row(where, row)
+        reader = ConversationReader(data, self._chat, self._vocab_size)
+        parsed = reader.parse(where, row, False, 0)
+        return reader.labelled(parsed) if parsed else ()
 
     def checksums(self) -> dict[str, int]:
         """Return checksums of the parts of the rows that the data's position does not cover."""

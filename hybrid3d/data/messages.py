@@ -75,6 +75,9 @@ def read_messages(
     for kind in REFUSED_FIELDS:
         if row.get(kind) or any(message.get(kind) for message in messages):
             raise InputError(f"{where}: hybrid3d does not support {kind}")
+    for kind in "video", "audio":  # In other data sets, such a column only tells of the row.
+        if row.get(kind) and any(f"<{kind}>" in str(each.get("content")) for each in messages):
+            raise InputError(f"{where}: hybrid3d does not support {kind}")
     cleaned = []
     for number, message in enumerate(messages, 1):
         if message.get("images"):

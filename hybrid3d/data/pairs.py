@@ -8,15 +8,16 @@ import numpy as np
 
 from hybrid3d.chat.answers import Answer
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.labels import Labelled
+from hybrid3d.chat.labels import Labelled, LabelledSequence
 from hybrid3d.chat.messages import Message, standard_messages
 from hybrid3d.config.schema import Data
-from hybrid3d.data.conversations import ConversationReader, as_context
+from hybrid3d.data.conversations import ConversationReader, as_context, messages_in
+from hybrid3d.data.images import column_images, with_images
 from hybrid3d.data.marks import refuse_marked_parts
-from hybrid3d.data.messages import read_messages
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
 from hybrid3d.models.classifier import without_padding
+from hybrid3d.vision.image import Image
 
 SIDES = "chosen", "rejected"
 KEY = "of a preference row"
@@ -36,11 +37,14 @@ class PairReader(ConversationReader, ABC):
                 self.notices[
                     f"no effect (a preference row has no use for it): the column {name}"
                 ] += 1
-        chosen, rejected = (read_messages(where, row, s, parquet, KEY, "assistant") for s in SIDES)
+        chosen, rejected = (messages_in(where, row, s, parquet, KEY, "assistant") for s in SIDES)
         if chosen == rejected:
             self.notices["chosen and rejected are the same, so the row is left out"] += 1
             return None
+        images = column_images(row, self._config.image_key)
         if row.get("prompt") is None and all(isinstance(row[side], str) for side in SIDES):
+            if images:
+                raise InputError(f"{where}: a row with images needs a prompt, or messages")
             self.notices["text without a prompt is trained as it is, with no chat template"] += 1
             texts = {side: row[side] for side in SIDES}
             return Prompt(where, chosen + rejected, "", None, {}, row=index, columns=texts)
@@ -53,8 +57,12 @@ class PairReader(ConversationReader, ABC):
             chosen = chosen[shared:]
             rejected = rejected[shared:]
         else:
-            prompt = read_messages(where, row, "prompt", parquet, KEY)
+            prompt = messages_in(where, row, "prompt", parquet, KEY)
         self._check_messages(where, prompt, chosen, rejected)
+        length = len(prompt)
+        whole = with_images(where, prompt + chosen, images)
+        rejected = with_images(where, prompt + rejected, images)[length:]
+        prompt, chosen = whole[:length], whole[length:]
         context = [as_context(message) for message in prompt]
         sides = {
             "chosen": standard_messages(where, context + chosen),
@@ -72,7 +80,7 @@ class PairReader(ConversationReader, ABC):
             if not any(message["role"] == "assistant" for message in messages):
                 raise InputError(f"{where}: {side} has no assistant's message after the prompt")
 
-    def labelled(self, row: Prompt) -> tuple[Labelled, ...]:
+    def labelled(self, row: Prompt) -> tuple[LabelledSequence, ...]:
         if isinstance(row.columns["chosen"], str):
             sequences = self._of_texts(row.where, [row.columns[side] for side in SIDES])
         else:
@@ -80,7 +88,9 @@ class PairReader(ConversationReader, ABC):
             sequences = [self._of_conversation(side) for side in sides]
             self.notices.update(self._unused_in(sides[0]) | self._unused_in(sides[1]))
         chosen, rejected = sequences
-        if not (chosen and rejected) or np.array_equal(chosen.ids, rejected.ids):
+        if not (chosen and rejected):
+            return ()
+        if np.array_equal(chosen.ids, rejected.ids) and chosen.images == rejected.images:
             return ()  # A cut has left nothing to compare.
         return chosen, rejected
 
@@ -93,10 +103,10 @@ class PairReader(ConversationReader, ABC):
         return text.removesuffix(eos) + eos
 
     @abstractmethod
-    def _of_texts(self, where: str, texts: list[str]) -> list[Labelled | None]: ...
+    def _of_texts(self, where: str, texts: list[str]) -> list[LabelledSequence | None]: ...
 
     @abstractmethod
-    def _of_conversation(self, side: Prompt) -> Labelled | None: ...
+    def _of_conversation(self, side: Prompt) -> LabelledSequence | None: ...
 
 
 def _repeats_the_prompt(
@@ -107,7 +117,7 @@ def _repeats_the_prompt(
         return False
     if isinstance(row["prompt"], str):
         return True
-    prompt = read_messages(where, row, "prompt", parquet, KEY)
+    prompt = messages_in(where, row, "prompt", parquet, KEY)
     return common[: len(prompt)] == prompt
 
 
@@ -123,7 +133,7 @@ class DpoReader(PairReader):
                 f"{where}: chosen and rejected must be the assistant's answers to one prompt"
             )
 
-    def _of_texts(self, where: str, texts: list[str]) -> list[Labelled | None]:
+    def _of_texts(self, where: str, texts: list[str]) -> list[LabelledSequence | None]:
         prompt_ids = self._encode_text(commonprefix(texts).removesuffix(" "))
         sides = [self._encode_text(self._with_eos(text)) for text in texts]
         prompt_length = len(commonprefix([prompt_ids, *sides]))
@@ -137,7 +147,7 @@ class DpoReader(PairReader):
         )
         return [self._fitted(where, sequence) for sequence in whole]
 
-    def _of_conversation(self, side: Prompt) -> Labelled | None:
+    def _of_conversation(self, side: Prompt) -> LabelledSequence | None:
         sequences = self._sequences(side)
         if len(sequences) > 1:
             raise InputError(
@@ -146,8 +156,8 @@ class DpoReader(PairReader):
             )
         return sequences[0] if sequences else None
 
-    def _label(self, where: str, answers: list[Answer]) -> Labelled:
-        sequence = super()._label(where, answers)
+    def _label(self, where: str, answers: list[Answer], images: list[Image]) -> LabelledSequence:
+        sequence = super()._label(where, answers, images)
         sequence.mask[np.flatnonzero(sequence.mask)[-1] :] = True
         return sequence
 
@@ -159,16 +169,16 @@ class RewardModelReader(PairReader):
         super().__init__(config, chat, vocab_size)
         self._pad_id = pad_id
 
-    def _of_texts(self, where: str, texts: list[str]) -> list[Labelled | None]:
+    def _of_texts(self, where: str, texts: list[str]) -> list[LabelledSequence | None]:
         return [self._scored(where, self._encode_text(self._with_eos(text))) for text in texts]
 
-    def _of_conversation(self, side: Prompt) -> Labelled | None:
+    def _of_conversation(self, side: Prompt) -> LabelledSequence | None:
         chat = self._chat
         text = chat.render(side.where, chat.prepare(side.where, side.messages), **side.extra_info)
         (ids,) = chat.encode([text])
         return self._scored(side.where, ids)
 
-    def _scored(self, where: str, ids: list[int]) -> Labelled | None:
+    def _scored(self, where: str, ids: list[int]) -> LabelledSequence | None:
         ids = without_padding(ids, self._pad_id)
         sequence = self._fitted(where, Labelled(np.array(ids, np.int32), np.ones(len(ids), bool)))
         if sequence:

@@ -3,8 +3,8 @@
 import json
 import logging
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,12 +13,14 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from hybrid3d import progress
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.labels import Labelled
+from hybrid3d.chat.labels import LabelledSequence
 from hybrid3d.chat.messages import images_in, join_parts
 from hybrid3d.config.schema import Data
+from hybrid3d.data.images import TEXT_ONLY, RowImages, column_images, handle_in, with_images
 from hybrid3d.data.limits import check_limits, json_errors
 from hybrid3d.data.messages import read_messages
-from hybrid3d.data.rows import NOTHING_GENERATED, Generated, is_parquet, read_rows
+from hybrid3d.data.rows import NOTHING_GENERATED, Generated, folder_of, is_parquet, read_rows
+from hybrid3d.data.truncation import TRUNCATIONS, kept_places
 from hybrid3d.errors import InputError
 from hybrid3d.vision.image import Images
 
@@ -26,14 +28,9 @@ log = logging.getLogger(__name__)
 
 MAX_CHARACTERS_PER_TOKEN = 256  # a longer text is over the limit without being tokenized
 TOKENIZER_BATCH = 1024
+TOKENIZER_BATCH_WITH_IMAGES = 64  # A photo may be 16,000 tokens.
 SINGLE_TURN, AGENT_FUNCTION = "single_turn_agent", "agent_function"  # names of agent loops
 RESPONSE_LIMITS = TypeAdapter(tuple[PositiveInt, ...])
-
-TRUNCATIONS: dict[str, Callable[[list[int], int], list[int]]] = {
-    "left": lambda ids, limit: ids[-limit:],
-    "right": lambda ids, limit: ids[:limit],
-    "middle": lambda ids, limit: ids[: limit // 2] + ids[limit // 2 - limit :],
-}
 
 
 class Prompt(NamedTuple):
@@ -48,7 +45,7 @@ class Prompt(NamedTuple):
     agent: str | None = None  # the name of its agent loop, unless it gets a single turn
     columns: Mapping[str, Any] = {}  # the whole row, if an agent or a reward may need it
     teacher_key: str | None = None  # the value that chooses among several teachers
-    labelled: tuple[Labelled, ...] = ()  # in SFT, in place of `ids`
+    labelled: tuple[LabelledSequence, ...] = ()  # in SFT, in place of `ids`
     file: int = 0  # the number of its file among those that were read together
     place: int | None = None  # its index among the training prompts, once it has been drawn
     images: Images = ()  # in `ids`
@@ -65,6 +62,11 @@ class Agents(NamedTuple):
 
 
 NO_AGENTS = Agents()
+NOT_READ = Prompt("", [], "", None, {})
+
+
+def stop(error: InputError) -> None:
+    raise error
 
 
 def messages_checksum(prompt: Prompt) -> str:
@@ -102,12 +104,11 @@ def _parse(
     where: str, row: dict[str, Any], config: Data, parquet: bool, index: int, agents: Agents
 ) -> Prompt:
     agent = _agent_of(where, row, agents)
-    if row.get("images"):
-        raise InputError(f"{where}: hybrid3d does not support images")
     if agent in agents.environments and row.get(config.prompt_key) is None:
         messages = [{"role": "user", "content": ""}]  # The environment's `reset` writes it.
     else:
-        messages = read_messages(where, row, config.prompt_key, parquet)
+        messages = read_messages(where, row, config.prompt_key, parquet, read_image=handle_in)
+        messages = with_images(where, messages, column_images(row, config.image_key))
     reward, extra = (_fields(where, row, column) for column in ("reward_model", "extra_info"))
     source = row.get(config.reward_fn_key)
     source = "unknown" if source is None else str(source)
@@ -147,20 +148,22 @@ def _ends(text: str, length: int) -> str:
     return text if len(text) <= 2 * length else text[:length] + text[-length:]
 
 
-def _render(chat: ChatFormat, prompt: Prompt, agents: Agents) -> str:
+def _render(chat: ChatFormat, prompt: Prompt, agents: Agents, enough: int) -> str:
     tools = selected_tools(prompt, agents.tools) if prompt.agent else {}
     described = list(tools.values()) if prompt.agent == "tool_agent" else None
-    return chat.prompt(prompt.where, prompt.messages, described)
+    text = chat.prompt(prompt.where, prompt.messages, described)
+    return text if images_in(prompt.messages) else _ends(text, enough)
 
 
 def _tokenized(
     prompts: list[Prompt], chat: ChatFormat, agents: Agents, limit: int
 ) -> Iterator[tuple[Prompt, list[int]]]:
-    """Yield each prompt with its ids. One that is far over `limit` tokens loses its middle."""
+    """Yield each prompt with its ids. A text that is far over `limit` tokens loses its middle."""
     enough = (limit + 1) * MAX_CHARACTERS_PER_TOKEN
-    for start in range(0, len(prompts), TOKENIZER_BATCH):
-        batch = prompts[start : start + TOKENIZER_BATCH]
-        texts = [_ends(_render(chat, prompt, agents), enough) for prompt in batch]
+    size = TOKENIZER_BATCH_WITH_IMAGES if chat.processor else TOKENIZER_BATCH
+    for start in range(0, len(prompts), size):
+        batch = prompts[start : start + size]
+        texts = [_render(chat, prompt, agents, enough) for prompt in batch]
         yield from zip(batch, chat.encode(texts), strict=True)
 
 
@@ -170,26 +173,57 @@ def read_prompts(
     config: Data,
     parse: Callable[[str, dict[str, Any], bool, int], Prompt],
     generated: Generated = NOTHING_GENERATED,
+    images: RowImages = TEXT_ONLY,
+    refuse: Callable[[InputError], None] = stop,
 ) -> list[Prompt]:
     """Return the files' rows, or `max_samples` of them.
 
-    `parse` gets a row's place, its columns, whether it is from parquet, and its index.
+    `parse` gets a row's place, its columns, whether it is from parquet, and its index. `refuse`
+    gets the error of each row that cannot be read, and that row then has no messages.
     """
+    wanted = None
+    if images.processor and max_samples >= 0:  # Counting the rows is cheaper than decoding them.
+        with progress.phase("counting", "rows") as shown:
+            total = sum(1 for name in files for _ in shown.counting(read_rows(name, generated)))
+        wanted = set(_chosen(total, max_samples, config))
     prompts: list[Prompt] = []
     for file, name in enumerate(files):
         first, parquet = len(prompts), is_parquet(name)
-        with progress.phase(f"reading {name}", "rows") as shown:
-            for where, row in shown.counting(read_rows(name, generated)):
-                # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
-                columns = {key: None if value != value else value for key, value in row.items()}
-                prompt = parse(where, columns, parquet, len(prompts))
+        rows = (
+            (where, _without_nan(row) if wanted is None or index in wanted else {})
+            for index, (where, row) in enumerate(read_rows(name, generated), first)
+        )
+        with (
+            progress.phase(f"reading {name}", "rows") as shown,
+            closing(images.of_rows(rows, folder_of(name))) as checked,
+        ):
+            for where, row in shown.counting(checked):
+                prompt = NOT_READ
+                try:
+                    if isinstance(row, InputError):
+                        raise row
+                    if wanted is None or len(prompts) in wanted:
+                        prompt = parse(where, row, parquet, len(prompts))
+                except InputError as error:
+                    refuse(error)
                 prompts.append(prompt._replace(file=file) if file else prompt)
         if len(prompts) == first:
             raise InputError(f"{name} has no rows")
-    if not 0 <= max_samples < len(prompts):
-        return prompts
-    order = np.random.default_rng(config.seed).permutation(len(prompts))
-    return [prompts[i] for i in (order[:max_samples] if config.shuffle else range(max_samples))]
+    return [prompts[index] for index in _chosen(len(prompts), max_samples, config)]
+
+
+def _without_nan(row: dict[str, Any]) -> dict[str, Any]:
+    # pandas writes NaN where a row lacks a column, and only NaN differs from itself.
+    return {key: None if value != value else value for key, value in row.items()}
+
+
+def _chosen(total: int, max_samples: int, config: Data) -> Iterable[int]:
+    """Return the indices of the rows that are used."""
+    if not 0 <= max_samples < total:
+        return range(total)
+    if not config.shuffle:
+        return range(max_samples)
+    return np.random.default_rng(config.seed).permutation(total)[:max_samples].tolist()
 
 
 def parse_prompt(
@@ -220,6 +254,7 @@ def load_prompts(
     agents: Agents = NO_AGENTS,
     teacher_key: str | None = None,
     keeps_columns: bool = False,
+    images: RowImages = TEXT_ONLY,
 ) -> list[Prompt]:
     """Read, template and tokenize the files' rows, or `max_samples` of them."""
     parse = partial(
@@ -229,7 +264,7 @@ def load_prompts(
         teacher_key=teacher_key,
         keeps_columns=keeps_columns,
     )
-    prompts = read_prompts(files, max_samples, config, parse, agents.generated)
+    prompts = read_prompts(files, max_samples, config, parse, agents.generated, images)
     return tokenize_prompts(prompts, ", ".join(files), config, chat, vocab_size, agents)
 
 
@@ -244,16 +279,22 @@ def tokenize_prompts(
     """Return the prompts with their ids, cut or left out as the config says."""
     limit = config.max_prompt_length
     kept = []
-    cut = None if config.filter_overlong_prompts else TRUNCATIONS.get(config.truncation)
     with progress.phase("tokenizing", "rows", len(prompts)) as shown:
         for prompt, ids in shown.counting(_tokenized(prompts, chat, agents, limit)):
-            if len(ids) > limit and cut:
-                ids = cut(ids, limit)
-            elif len(ids) > limit and config.filter_overlong_prompts:
+            if len(ids) > limit and config.filter_overlong_prompts:
                 continue
+            images = chat.place_images(prompt.where, ids, prompt.messages)
+            if len(ids) > limit and config.truncation in TRUNCATIONS:
+                side = config.truncation
+                places, images = kept_places(prompt.where, side, len(ids), limit, images)
+                ids = np.array(ids)[places].tolist()
             elif len(ids) > limit:
+                size = f"{len(ids)} tokens or more"
+                if images:
+                    of_images = sum(each.image.tokens.total for each in images)
+                    size = f"{len(ids)} tokens, {of_images} of them for images"
                 raise InputError(
-                    f"{prompt.where}: the prompt has {len(ids)} tokens or more, over "
+                    f"{prompt.where}: the prompt has {size}, over "
                     f"data.max_prompt_length={limit}; raise that, or set "
                     "data.filter_overlong_prompts=true or data.truncation"
                 )
@@ -262,11 +303,8 @@ def tokenize_prompts(
                     f"{prompt.where}: the prompt is empty, or has ids that the model lacks"
                 )
             messages = list(map(join_parts, prompt.messages))  # as an agent is given them
-            prompt = prompt._replace(messages=messages, ids=np.array(ids, np.int32))
-            if chat.processor:
-                images = chat.processor.place(prompt.where, prompt.ids, images_in(messages))
-                prompt = prompt._replace(images=images)
-            kept.append(prompt)
+            own_ids = np.array(ids, np.int32)
+            kept.append(prompt._replace(messages=messages, ids=own_ids, images=images))
 
     dropped = len(prompts) - len(kept)
     note = f"{dropped} of {len(prompts)} prompts are over data.max_prompt_length={limit}"

@@ -1,7 +1,5 @@
 """Read the rows of a parquet, JSON Lines or JSON file. Files need not share column types."""
 
-import gzip
-import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,7 +10,8 @@ from hybrid3d.config.environments import FILE_PREFIX
 from hybrid3d.config.hub_names import is_on_the_hub
 from hybrid3d.data import builtin
 from hybrid3d.data.hub import hub_files
-from hybrid3d.data.limits import MAX_ROW_SIZE, check_limits, json_errors
+from hybrid3d.data.json_files import json_rows
+from hybrid3d.data.limits import MAX_ROW_SIZE, check_limits
 from hybrid3d.errors import InputError
 
 Row = tuple[str, dict[str, Any]]  # where it stands, for messages, and its columns
@@ -21,8 +20,6 @@ Generated = Mapping[str, Callable[[], Iterable[dict[str, Any]]]]  # by a name th
 NOTHING_GENERATED: Generated = {}
 
 PARQUET_BATCH = 2**31 // MAX_ROW_SIZE  # Arrow cannot read over 2 GiB of a nested column at once
-MAX_GZIP_RATIO = 100  # text shrinks about 4 times; applies to files that unpack past MAX_ROW_SIZE
-SPACE = re.compile(r"[\s\ufeff]*")  # a BOM stands in the middle of files that were joined
 SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 
 
@@ -43,7 +40,7 @@ def read_rows(name: str, generated: Generated = NOTHING_GENERATED) -> Iterator[R
         elif _suffix(path) == ".parquet":
             rows = _numbered(name, _parquet(name, path))
         elif _suffix(path) in (".json", ".jsonl", ".ndjson"):
-            rows = _json(name, path)
+            rows = json_rows(name, path)
         elif not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w-][\w.-]*", name):
             raise InputError(
                 f"{name}: there is no such .parquet, .jsonl or .json file, or folder; a data set "
@@ -68,6 +65,13 @@ def is_parquet(name: str) -> bool:
     return path.is_dir() or _suffix(path) == ".parquet"
 
 
+def folder_of(name: str) -> Path | None:
+    """Return the folder of a data file on a disk, where its rows' relative paths may start."""
+    if is_on_the_hub(name) or not (path := Path(name).expanduser()).exists():
+        return None
+    return path if path.is_dir() else path.parent
+
+
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -84,7 +88,7 @@ def _hub(name: str) -> Rows:
         if _suffix(path) == ".parquet":
             rows = _numbered(own_name, _parquet(own_name, path))
         else:
-            rows = _json(own_name, path)
+            rows = json_rows(own_name, path)
         for where, row in rows:
             yield where, {"data_source": repository} | row if isinstance(row, dict) else row
 
@@ -95,7 +99,8 @@ def _parquet(name: str, path: Path) -> Iterator[dict[str, Any]]:
 
     try:
         with path.open("rb") as file:
-            parquet = ParquetFile(file)
+            # Without these options, Arrow holds whole row groups, with all their images.
+            parquet = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             # This option makes the conversion five times slower, even where there is no map.
             maps = "strict" if any("map<" in str(x) for x in parquet.schema_arrow.types) else None
             for batch in parquet.iter_batches(PARQUET_BATCH, use_threads=False):
@@ -136,34 +141,3 @@ def _parquet_folder(name: str, folder: Path) -> Rows:
 def _natural_order(path: Path) -> str:
     """Make a sort key under which part-2 comes before part-10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))
-
-
-def _json(name: str, path: Path) -> Rows:
-    """Yield the rows of a JSON array or a JSON Lines file, each with its location for errors."""
-    data = _gunzip(path) if path.suffix.lower() == ".gz" else path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not {error.encoding}; save the file as UTF-8") from None
-    del data
-    decoder, line, done = json.JSONDecoder(), 1, 0
-    while (space := SPACE.match(text, done)) and (start := space.end()) < len(text):
-        line += text.count("\n", done, start)
-        with json_errors(where := f"{name}, line {line}"):
-            value, done = decoder.raw_decode(text, start)
-        yield from _numbered(name, value) if isinstance(value, list) else [(where, value)]
-        line += text.count("\n", start, done)
-
-
-def _gunzip(path: Path) -> bytearray:
-    limit, data = max(MAX_ROW_SIZE, MAX_GZIP_RATIO * path.stat().st_size), bytearray()
-    with gzip.open(path) as file:
-        while chunk := file.read(2**20):
-            data += chunk
-            if len(data) > limit:
-                raise ValueError(
-                    f"it unpacks to over {MAX_GZIP_RATIO} times its size; if that is right, "
-                    "give the unpacked file"
-                )
-    return data

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLE_KEYS, path_key
@@ -24,19 +25,30 @@ def actor_loads_tower(config: Config, model: ModelSpec) -> bool:
     return model.family.made_for_images and model.head != "reward"
 
 
-def with_towers(roles: Mapping[str, Role], config: Config) -> dict[str, Role]:
-    """Give a tower to each model that reads the actor's tokens, if the actor has one."""
-    actor = roles["actor"]
-    if not (tower := actor.model.tower):
-        return dict(roles)
-    processor = ProcessorSettings(
-        actor.folder,
-        tower.token_id,
+def actors_processor(config: Config, folder: Path, model: ModelSpec) -> ProcessorSettings | None:
+    """Return the processor that the job would have, for a command that plans no job."""
+    if not (actor_loads_tower(config, model) and model.vision):
+        return None
+    return _processor(config, folder, model.vision.token_id)
+
+
+def _processor(config: Config, folder: Path, token_id: int) -> ProcessorSettings:
+    return ProcessorSettings(
+        folder,
+        token_id,
         json.dumps(config.data.mm_processor_kwargs, sort_keys=True),
         config.data.max_image_pixels,
         config.model.trust_remote_code,
         config.data.allow_image_urls,
     )
+
+
+def with_towers(roles: Mapping[str, Role], config: Config) -> dict[str, Role]:
+    """Give a tower to each model that reads the actor's tokens, if the actor has one."""
+    actor = roles["actor"]
+    if not (tower := actor.model.tower):
+        return dict(roles)
+    processor = _processor(config, actor.folder, tower.token_id)
     changed = {}
     for name, role in roles.items():
         if name == "reward_model":

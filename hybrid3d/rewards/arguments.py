@@ -8,11 +8,13 @@ import numpy as np
 
 from hybrid3d.batch.segments import split
 from hybrid3d.batch.trajectory import PROMPT_MESSAGES, Trajectory
+from hybrid3d.chat.messages import images_in
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import AGENT_FUNCTION
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.functions import Response, RewardFunction
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES, what_the_model_wrote
+from hybrid3d.vision.image import Image
 
 
 class Content(NamedTuple):
@@ -21,6 +23,7 @@ class Content(NamedTuple):
     text: str | None
     extra_fields: Mapping[str, Any]
     ids: np.ndarray | None = None
+    images: Sequence[Image] = ()  # those that an episode has added
 
 
 def content_of(trajectory: Trajectory, fields: Collection[str]) -> Content:
@@ -28,7 +31,20 @@ def content_of(trajectory: Trajectory, fields: Collection[str]) -> Content:
     ids = None
     if "ids" in fields:
         ids = np.concatenate([segment.tokens.ids for segment in split(trajectory)])
-    return Content(trajectory.text, trajectory.extra_fields or {}, ids)
+    images = _added_images(trajectory) if "images" in fields else []
+    return Content(trajectory.text, trajectory.extra_fields or {}, ids, images)
+
+
+def _added_images(trajectory: Trajectory) -> list[Image]:
+    """List an episode's images in their order, without those that a rewritten history repeats."""
+    own = [each.image for each in trajectory.prompt.images]
+    seen = list(own)
+    for number, segment in enumerate(split(trajectory) if trajectory.images else []):
+        known = set(seen)
+        for each in segment.images[0 if number else len(own) :]:
+            if each.start >= len(segment.prompt_ids) or each.image not in known:
+                seen.append(each.image)
+    return seen[len(own) :]
 
 
 def bring_together(
@@ -84,4 +100,5 @@ def response_for(
         ids=content.ids,
         is_episode=prompt.agent is not None,
         step=trajectory.last_version,
+        images=[*images_in(prompt.messages), *content.images] if "images" in fields else None,
     )

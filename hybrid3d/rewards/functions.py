@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from hybrid3d.rewards.results import Details
 
-ON_REQUEST = "prompt", "row", "finish_reason"  # A function gets these only by naming them.
+# A function gets these only by naming them.
+ON_REQUEST = "prompt", "row", "finish_reason", "images"
 
 
 class RewardFunction(NamedTuple):
@@ -66,6 +67,7 @@ class Response(NamedTuple):
     ids: Any = None
     is_episode: bool = False
     step: int = 0  # the number of steps that were finished when it ended
+    images: Any = None  # a list of handles
 
 
 class Arguments:

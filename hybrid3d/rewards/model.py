@@ -11,7 +11,7 @@ from hybrid3d.batch.batch import Batch
 from hybrid3d.batch.sample import Sample
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.messages import Message
+from hybrid3d.chat.messages import Message, images_in
 from hybrid3d.chat.reading import THINK
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
@@ -72,6 +72,7 @@ class RewardModel:
     def score(self, trajectories: Sequence[Trajectory]) -> list[float]:
         """Return the model's score for each response. A collective."""
         world = self._engine.world
+        self._refuse_images(trajectories)
         chats = {
             index: self._encode(each)
             for index, each in enumerate(trajectories)
@@ -88,6 +89,16 @@ class RewardModel:
             responses.append([replace(sample, owner=each.owner, prefix_key=index)])
         batch = Batch(responses, list(range(len(responses))), world)
         return batch.sum_per_response(self._engine.forward(batch)[0]).tolist()
+
+    def _refuse_images(self, trajectories: Sequence[Trajectory]) -> None:
+        """Raise on all ranks if a response has seen an image, of which only its owner may know."""
+        seeing = (each for each in trajectories if each.images or images_in(each.prompt_messages))
+        own = next((each.prompt.where for each in seeing), "")
+        if where := max(self._engine.world.gather(own)):
+            raise InputError(
+                f"{where}: its episode has an image, and the reward model "
+                "(reward.reward_model.enable) reads no images"
+            )
 
     def _encode(self, response: Trajectory) -> np.ndarray:
         (ids,) = self._chat.encode([text_to_score(self._chat, response)])

@@ -17,8 +17,10 @@ from hybrid3d.rewards.functions import (
     RewardFunction,
     Unit,
 )
+from hybrid3d.rewards.pictures import Pictures
 from hybrid3d.rewards.results import Details, to_batch_details, to_details
 from hybrid3d.rewards.signatures import parameters_of
+from hybrid3d.vision.nested import as_plain_data
 
 LISTS = "prompts", "completions", "completion_ids"
 SUPPLIED = *LISTS, *ON_REQUEST, "trainer_state", "log_extra", "log_metric"
@@ -48,20 +50,28 @@ class TrlForm:
             raise InputError(f"{reward.key}.reward_kwargs: {reward.name} takes no {min(unknown)!r}")
         known = *SUPPLIED, *reward.reward_kwargs
         columns = tuple(name for name in self._parameters.required if name not in known)
-        self.needs = Needs(Unit.GROUP, frozenset([*ON_REQUEST, "ids"]), columns)
+        fields = frozenset([*ON_REQUEST, "ids"])
+        if "images" not in self._parameters.names:
+            fields -= {"images"}
+        self.needs = Needs(Unit.GROUP, fields, columns)
 
     def call(self, arguments: Arguments) -> Any:
         responses = arguments.responses
         names = self._parameters.names
+        pictures = Pictures()
         values: dict[str, Any] = {
-            field: [getattr(each, field) for each in responses]
+            field: [pictures.field(each, field) for each in responses]
             for field in ON_REQUEST
             if field in names
         }
         # A column that only other files have is None, as it is in concatenated data sets.
         for column in dict.fromkeys([*responses[0].row, *self.needs.columns]):
-            if column not in ("prompt", "completion"):
-                values[column] = [each.row.get(column) for each in responses]
+            is_wanted = column in names or self._parameters.takes_any
+            is_supplied = column in ("prompt", "completion") or (
+                column == "images" and column in names
+            )
+            if is_wanted and not is_supplied:
+                values[column] = [pictures.within(each.row.get(column)) for each in responses]
         values |= {
             "prompts": [self._prompt(each) for each in responses],
             "completions": [self._completion(each) for each in responses],
@@ -89,13 +99,13 @@ class TrlForm:
     def _prompt(self, response: Response) -> Any:
         if self._is_plain_text(response):
             return response.row[self._prompt_key]
-        return deepcopy(response.prompt)  # A function may append to it.
+        return deepcopy(as_plain_data(response.prompt))  # A function may append to it.
 
     def _completion(self, response: Response) -> Any:
         if self._is_plain_text(response):
             return response.solution_str
         if response.is_episode:
-            return response.extra_info["response_messages"]
+            return as_plain_data(response.extra_info["response_messages"])
         return [{"role": "assistant", "content": response.solution_str}]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from hybrid3d.errors import InputError
 from hybrid3d.imports import binding_problem
 from hybrid3d.rewards.functions import ON_REQUEST, Arguments, Needs, RewardFunction, Unit
+from hybrid3d.rewards.pictures import Pictures
 from hybrid3d.rewards.results import Details, to_batch_details, to_details
 from hybrid3d.rewards.signatures import parameters_of
 
@@ -35,8 +36,9 @@ class VerlForm:
 
     def call(self, arguments: Arguments) -> Any:
         values = {}
+        pictures = Pictures()
         for name, field in (self._usual | self._requested).items():
-            column = [getattr(response, field) for response in arguments.responses]
+            column = [pictures.field(response, field) for response in arguments.responses]
             values[name] = column if self._manager == "batch" else column[0]
         values |= self._reward.reward_kwargs
         positional = [values.pop(name) for name in self._usual] if self._by_position else []

@@ -1,8 +1,9 @@
 """Reading and checking all of a job's input, before any model is loaded."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid3d import progress
@@ -25,7 +26,9 @@ from hybrid3d.models.tensor_files import TensorFiles
 from hybrid3d.parallel_state.world import World
 from hybrid3d.rewards.builtin import why_unscorable
 from hybrid3d.rewards.model import prompt_check
+from hybrid3d.runs.folder import root
 from hybrid3d.startup.output import first_damage
+from hybrid3d.vision.pack import ImagePack
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +47,17 @@ def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> I
     config = job.config
     chat = actors_chat_format(job.actor.folder, config, job.actor.processor)
     vocab_size = job.actor.model.vocab_size
+    pack = _open_pack(job, world, resources, trains) if chat.processor else None
     if not config.generates:
         pad_id = pad_token_id(job.actor.model, chat.tokenizer)
-        return Inputs(chat, None, PromptFeed(config, chat, vocab_size, world, pad_id=pad_id), None)
+        feed = PromptFeed(config, chat, vocab_size, world, pad_id=pad_id, pack=pack)
+        return Inputs(chat, None, feed, None)
     _check_teachers_vocabulary(job, chat.tokenizer)
     if unknown := [token for token in config.rollout.stop_token_ids if token >= vocab_size]:
         raise InputError(f"actor_rollout_ref.rollout.stop_token_ids: the model lacks {unknown[0]}")
     runner = _load_agents(job, world, resources, chat)
     agents = runner.agents if runner else NO_AGENTS
-    feed = PromptFeed(config, chat, vocab_size, world, trains, agents)
+    feed = PromptFeed(config, chat, vocab_size, world, trains, agents, pack=pack)
     if config.needs_rule_reward and config.reward.uses_built_in:
         feed.check_each(check_scorable)
     reward_chat = None
@@ -60,6 +65,19 @@ def read_inputs(job: Job, world: World, resources: ExitStack, trains: bool) -> I
         reward_chat = load_chat_format(judge.folder, config.reward.reward_model.trust_remote_code)
         feed.check_each(prompt_check(reward_chat))
     return Inputs(chat, reward_chat, feed, runner)
+
+
+def _open_pack(job: Job, world: World, resources: ExitStack, trains: bool) -> ImagePack:
+    """Return the store of the rows' pictures, in a folder that all nodes see.
+
+    `hybrid3d eval` must leave the output folder alone, so several nodes use the working one.
+    """
+    if trains:
+        pack = ImagePack(root(job.config.trainer))
+        world.broadcast_from_rank0(pack.remove_leftovers)
+    else:
+        pack = ImagePack(Path.cwd() if world.size > world.local_size else None)
+    return resources.enter_context(closing(pack))
 
 
 def _load_agents(job: Job, world: World, resources: ExitStack, chat: ChatFormat) -> Runner | None:

@@ -13,7 +13,7 @@ class DpoTrainer(PairTrainer):
 
     def batch(self, rows: Sequence[Prompt]) -> Batch:
         session = self.session
-        pairs = [[Sample.of(ids, mask) for ids, mask in row.labelled] for row in rows]
+        pairs = [[Sample.of(*sequence) for sequence in row.labelled] for row in rows]
         batch = session.batch(pairs)
         if session.config.dpo.loss_type != "simpo":
             batch.tokens.ref_log_probs = session.reference_log_probs(batch)

@@ -12,7 +12,7 @@ class RewardModelTrainer(PairTrainer):
     """Makes the model score each row's chosen conversation above its rejected one."""
 
     def batch(self, rows: Sequence[Prompt]) -> Batch:
-        pairs = [[Sample.at_end(ids) for ids, _ in row.labelled] for row in rows]
+        pairs = [[Sample.at_end(sequence.ids) for sequence in row.labelled] for row in rows]
         return self.session.batch(pairs)
 
     def loss(self, x: LossInput) -> LossTerms:

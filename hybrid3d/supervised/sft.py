@@ -12,7 +12,7 @@ def cross_entropy(x: PerToken) -> Tensor:
 
 
 def samples_of(rows: Sequence[Prompt]) -> list[Sample]:
-    return [Sample.of(ids, mask) for row in rows for ids, mask in row.labelled]
+    return [Sample.of(*sequence) for row in rows for sequence in row.labelled]
 
 
 class SftTrainer:

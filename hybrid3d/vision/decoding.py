@@ -6,7 +6,7 @@ from io import BytesIO
 import PIL.Image
 from PIL import ImageOps
 
-from hybrid3d.errors import InputError
+from hybrid3d.errors import InputError, RunError
 from hybrid3d.vision.image import FileRange, Image, Options
 
 # Pillow would run Ghostscript on an EPS file, and the rarer decoders are less well tested.
@@ -31,9 +31,10 @@ def encoded_bytes(image: Image) -> bytes:
             file.seek(offset)
             encoded = file.read(size)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; every node must see the images") from error
+        problem = f"{path}: {error.strerror}; every node must see the images"
+        raise RunError(problem, on_all_ranks=False) from error
     if digest_of(encoded, image.options) != image.digest:
-        raise InputError(f"{path} has changed since the run read it")
+        raise RunError(f"{path} has changed since the run read it", on_all_ranks=False)
     return encoded
 
 

@@ -13,6 +13,7 @@ import PIL.Image
 from hybrid3d.errors import InputError
 from hybrid3d.vision.decoding import decode, digest_of, picture_of
 from hybrid3d.vision.image import FileRange, Image, Images, ImageTokens, Options, PlacedImage
+from hybrid3d.vision.options import KEY, checked_options
 from hybrid3d.vision.resizing import resized
 
 
@@ -44,9 +45,18 @@ class ImageProcessor:
         self.marker: str = self._processor.image_token  # what a chat template writes for an image
         self.chat_template: str | dict[str, str] | None = self._processor.chat_template
         self._token = self._processor.tokenizer.convert_ids_to_tokens(settings.token_id)
-        defaults = getattr(self._processor, "images_kwargs", {})
-        self._options = {**defaults, **json.loads(settings.options)}
+        self.options = checked_options(json.loads(settings.options), self._image_processor)
+        self._defaults = dict(getattr(self._processor, "images_kwargs", {}))
         self._tokens_by_size: dict[tuple[tuple[int, int], Options], ImageTokens] = {}
+        self._same_tokens: dict[ImageTokens, ImageTokens] = {}  # Many sizes share one long text.
+        if self.options:
+            self._try_options()
+
+    def _try_options(self) -> None:
+        try:
+            self._tokens(self._process(PIL.Image.new("RGB", (224, 224)), ()))
+        except Exception as error:  # many kinds, from transformers
+            raise InputError(f"{KEY}: the model's processor refuses it: {error}") from error
 
     def image(
         self, where: str, encoded: bytes, stored: FileRange | None = None, options: Options = ()
@@ -56,9 +66,10 @@ class ImageProcessor:
         key = picture.size, options
         if key not in self._tokens_by_size:
             try:
-                self._tokens_by_size[key] = self._tokens(self._process(picture, options))
+                tokens = self._tokens(self._process(picture, options))
             except (ValueError, TypeError, RuntimeError) as error:
                 raise InputError(f"{where}: the model's processor refuses it: {error}") from error
+            self._tokens_by_size[key] = self._same_tokens.setdefault(tokens, tokens)
         digest = digest_of(encoded, options)
         return Image(digest, stored or encoded, self._tokens_by_size[key], options)
 
@@ -71,7 +82,7 @@ class ImageProcessor:
         picture = resized(
             picture, options, merge * self._image_processor.patch_size if merge else 1
         )
-        keywords = self._options | {"return_tensors": "pt"}
+        keywords = self._defaults | self.options | {"return_tensors": "pt"}
         return self._image_processor([[picture]], **keywords)
 
     def _tokens(self, processed: Any) -> ImageTokens:

@@ -184,7 +184,7 @@ def test_an_underscore_parts_two_bounds_unless_it_parts_thousands(text, value):
 @pytest.mark.parametrize(
     "setting",
     [
-        "data.image_key=picture",
+        "data.video_key=clip",
         f"{ACTOR}.optimizer_offload=true",
         "reward.reward_manager.nam=batch",
     ],

@@ -1,6 +1,7 @@
 """What the checks of an RL job and of a supervised job both do and print."""
 
 import json
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from hybrid3d.config.programs import Program
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.terminal import print_error, printable
+from hybrid3d.vision.image import Images
 
 
 def read_config(arguments: Sequence[str], program: Program) -> Config:
@@ -40,6 +42,21 @@ def show_format(chat: ChatFormat) -> None:
 def spread(lengths: Sequence[int]) -> str:
     quantiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
     return "least {}, median {}, 90% {}, 99% {}, most {}".format(*quantiles)
+
+
+def show_images(sequences: Sequence[Images]) -> None:
+    if sizes := [each.image.tokens.total for images in sequences for each in images]:
+        count = f"{len(sizes)}, in {sum(map(bool, sequences))} of {len(sequences)} sequences"
+        show("images", f"{count}\ntheir tokens: {spread(sizes)}")
+
+
+def with_short_images(chat: ChatFormat, text: str) -> str:
+    """Return a text with a count in place of each run of image tokens."""
+    if not chat.processor:
+        return text
+    token = chat.decode([chat.processor.settings.token_id])
+    runs = f"(?:{re.escape(token)}){{2,}}"
+    return re.sub(runs, lambda run: f"[{run[0].count(token)} x {token}]", text)
 
 
 def leaks(training: Sequence[Prompt], validation: Sequence[Prompt]) -> list[str]:

@@ -16,9 +16,18 @@ from hybrid3d.agents.runner import Runner
 from hybrid3d.batch.trajectory import Reward, Status, Trajectory
 from hybrid3d.chat.files import actors_chat_format
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.messages import Message, calls_of
+from hybrid3d.chat.messages import Message, calls_of, texts
 from hybrid3d.chat.splicing import ids_after_turn
-from hybrid3d.commands.check.common import conclude, leaks, read_config, show, show_format, spread
+from hybrid3d.commands.check.common import (
+    conclude,
+    leaks,
+    read_config,
+    show,
+    show_format,
+    show_images,
+    spread,
+    with_short_images,
+)
 from hybrid3d.commands.check.environments import try_environments
 from hybrid3d.config import Config
 from hybrid3d.config.environments import environments_of
@@ -29,6 +38,7 @@ from hybrid3d.data.prompts import NO_AGENTS, Prompt, selected_tools
 from hybrid3d.data.reasoning_gym import SOURCE_PREFIX
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.job.roles import read_model, read_role
+from hybrid3d.job.vision import actors_processor
 from hybrid3d.parallel_state.world import World
 from hybrid3d.ppo.algorithm import choose_algorithm
 from hybrid3d.rewards.arguments import Content, response_for
@@ -37,6 +47,7 @@ from hybrid3d.rewards.pool import RewardPool
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 from hybrid3d.rewards.weighting import reward_of, weighted_sum
 from hybrid3d.startup.inputs import check_scorable
+from hybrid3d.vision.pack import ImagePack
 
 ROWS, MAX_SOURCES = 3, 20  # whose rewards are tried
 WRONG_ANSWER = "I do not know."
@@ -54,7 +65,7 @@ def check(
     folder, model = read_role(config, "actor", read_model)
     with ExitStack() as resources:
         pool = resources.enter_context(closing(RewardPool(_with_one_worker(config), 1)))
-        chat = actors_chat_format(folder, config)
+        chat = actors_chat_format(folder, config, actors_processor(config, folder, model))
         runner = None
         if config.rollout.has_agents:
             runner = Runner(config, chat, model.vocab_size)
@@ -66,6 +77,7 @@ def check(
             model.vocab_size,
             alone,
             agents=runner.agents if runner else NO_AGENTS,
+            pack=resources.enter_context(closing(ImagePack())),
         )
         prompts = list[Prompt]()
         feed.check_each(prompts.append)
@@ -128,10 +140,18 @@ def _show_data(config: Config, feed: PromptFeed, prompts: list[Prompt], chat: Ch
     if any(each.agent in environments for each in prompts):
         lengths += ", without what an environment adds"
     show("tokens", f"{lengths}; data.max_prompt_length is {config.data.max_prompt_length}")
+    show_images([each.images for each in prompts])
     show_format(chat)
     first = prompts[0]
     if first.agent not in environments:
-        show("prompt", f"{first.where}, as the model sees it:\n{chat.decode(first.ids)}")
+        _show_prompt(chat, first)
+    if (pictured := next((each for each in prompts if each.images), first)) is not first:
+        _show_prompt(chat, pictured)
+
+
+def _show_prompt(chat: ChatFormat, prompt: Prompt) -> None:
+    text = with_short_images(chat, chat.decode(prompt.ids))
+    show("prompt", f"{prompt.where}, as the model sees it:\n{text}")
 
 
 def _odd_rows(
@@ -164,7 +184,7 @@ def _called_tools(chat: ChatFormat, prompt: Prompt) -> set[str]:
     calls = []
     for message in chat.prepare(prompt.where, prompt.messages):
         if message["role"] == "assistant":
-            calls += calls_of(message) + chat.read(message.get("content") or "", "").calls
+            calls += calls_of(message) + chat.read("\n".join(texts(message)), "").calls
     return {call["function"]["name"] for call in calls}
 
 

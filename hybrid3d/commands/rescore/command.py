@@ -13,6 +13,7 @@ import torch
 from hybrid3d import display, progress
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.chat.files import actors_chat_format
+from hybrid3d.chat.format import ChatFormat
 from hybrid3d.commands.rescore.comparison import Change, Comparison
 from hybrid3d.commands.rescore.dumps import (
     Dumped,
@@ -24,9 +25,11 @@ from hybrid3d.commands.rescore.dumps import (
 )
 from hybrid3d.commands.rescore.settings import read_config
 from hybrid3d.config import Config
+from hybrid3d.data.images import RowImages
 from hybrid3d.data.reasoning_gym import gym_files
 from hybrid3d.errors import InputError
 from hybrid3d.job.roles import read_model, read_role
+from hybrid3d.job.vision import actors_processor
 from hybrid3d.masking import mask_data
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.monitor.dumps import without_nan
@@ -36,6 +39,7 @@ from hybrid3d.rewards.responses import ResponseReader
 from hybrid3d.rewards.scoring import Scorer
 from hybrid3d.runs.folder import dump_folder
 from hybrid3d.terminal import printable
+from hybrid3d.vision.pack import ImagePack
 
 # Each kind of dump, with the keys of its folder and of its rows.
 KINDS = {
@@ -67,16 +71,17 @@ class DumpedScores:
 class Rescorer:
     """Scores one dump at a time."""
 
-    def __init__(self, config: Config, pool: RewardPool) -> None:
+    def __init__(self, config: Config, pool: RewardPool, chat: ChatFormat) -> None:
         self._config = config
         self._pool = pool
-        folder, _ = read_role(config, "actor", read_model)
-        self._reader = ResponseReader(actors_chat_format(folder, config))
+        self._processor = chat.processor
+        self._reader = ResponseReader(chat)
         with progress.phase("importing the reward function"):
             pool.wait_until_ready()
 
     def groups(self, responses: list[Dumped], rows: Rows) -> Iterator[list[Change]]:
         """Yield the responses to each prompt, with their new scores."""
+        self._refuse_lost_images(responses)
         dumped: dict[Trajectory, Dumped] = {}
         for group, (_, members) in enumerate(groupby(responses, lambda each: each.first["uid"])):
             dumped |= {as_trajectory(each, group, rows): each for each in members}
@@ -89,6 +94,16 @@ class Rescorer:
         for _, group_members in groupby(dumped, lambda each: each.group):
             yield [_change(dumped[each], each) for each in group_members]
 
+    def _refuse_lost_images(self, responses: list[Dumped]) -> None:
+        if not (self._processor and any("images" in each.fields for each in self._pool.needs)):
+            return
+        for each in responses:
+            if not each.scored_itself and each.added_images(self._processor.settings.token_id):
+                raise InputError(
+                    f"{each.where}: the reward takes `images`, but dumps do not keep those that "
+                    "an episode was given"
+                )
+
 
 def _change(old: Dumped, new: Trajectory) -> Change:
     return Change(old.where, old.first, old.score, new.score, new.reward.logged)
@@ -100,12 +115,16 @@ def rescore(
     """Print how the overrides, and any edit of the reward's code, change the run's scores."""
     send_logs_to_console(0)
     config = read_config(run, overrides)
-    files = _find_dumps(run, config, steps)
+    paths = _find_dumps(run, config, steps)
     comparison = Comparison(examples)
     with ExitStack() as resources:
         resources.enter_context(display.showing("rescoring"))
         pool = resources.enter_context(closing(RewardPool(config, 1)))
-        rescorer = Rescorer(config, pool)
+        folder, model = read_role(config, "actor", read_model)
+        chat = actors_chat_format(folder, config, actors_processor(config, folder, model))
+        rescorer = Rescorer(config, pool, chat)
+        images = RowImages.of(config, chat.processor, resources.enter_context(closing(ImagePack())))
+        files = _with_rows(paths, config, images)
         if any(needs.columns for needs in pool.needs):
             prompts = (prompt for rows in {file.rows for file in files} for prompt in rows.prompts)
             pool.check_columns({name for prompt in prompts for name in prompt.columns})
@@ -124,18 +143,23 @@ def rescore(
     return 0
 
 
-def _find_dumps(run: Path, config: Config, steps: range) -> list[DumpFile]:
+def _find_dumps(run: Path, config: Config, steps: range) -> list[tuple[str, Path]]:
     files = []
-    for kind, (folder_key, rows_key) in KINDS.items():
+    for kind, (folder_key, _) in KINDS.items():
         if folder := dump_folder(run, config.trainer, folder_key):
-            rows = Rows(config.data, rows_key, gym_files(config.rollout.agent))
-            files += [DumpFile(kind, path, rows) for path in dump_files(folder, steps)]
+            files += [(kind, path) for path in dump_files(folder, steps)]
     if not files:
         raise InputError(
             f"{run} has no dumps of those steps. A run writes them if trainer.rollout_data_dir or "
             "trainer.validation_data_dir is set; if they have moved, give their folder in that key"
         )
     return files
+
+
+def _with_rows(paths: list[tuple[str, Path]], config: Config, images: RowImages) -> list[DumpFile]:
+    generated = gym_files(config.rollout.agent)
+    rows = {kind: Rows(config.data, key, generated, images) for kind, (_, key) in KINDS.items()}
+    return [DumpFile(kind, path, rows[kind]) for kind, path in paths]
 
 
 def _open_new(path: Path) -> TextIO:

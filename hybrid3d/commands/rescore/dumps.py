@@ -15,6 +15,7 @@ from hybrid3d.batch.turn import Tokens
 from hybrid3d.chat.messages import join_parts
 from hybrid3d.config.environments import FILE_PREFIX
 from hybrid3d.config.schema import Data
+from hybrid3d.data.images import RowImages
 from hybrid3d.data.prompts import NO_AGENTS, Prompt, messages_checksum, parse_prompt, read_prompts
 from hybrid3d.data.rows import Generated
 from hybrid3d.errors import InputError
@@ -48,6 +49,14 @@ class Dumped(NamedTuple):
     def can_be_scored(self) -> bool:
         """A failed episode has nothing that a reward could read."""
         return not self.is_episode or bool(self.first.get("reward_inputs"))
+
+    def added_images(self, token_id: int) -> bool:
+        """Tell whether its episode was given an image, of which a dump has only the tokens."""
+        return any(
+            token == token_id and not sampled
+            for record in self.records
+            for token, sampled in zip(record["response_ids"], record["response_mask"], strict=True)
+        ) or any(token_id in record["prompt_ids"] for record in self.records[1:])
 
     @property
     def scored_itself(self) -> bool:
@@ -97,7 +106,8 @@ def _records(path: Path) -> Iterator[tuple[str, Record]]:
 class Rows:
     """Finds the row of a dumped response in the files under `data.KEY`, as they are now."""
 
-    def __init__(self, config: Data, key: str, generated: Generated) -> None:
+    def __init__(self, config: Data, key: str, generated: Generated, images: RowImages) -> None:
+        self._images = images
         self._config = config
         self._generated = generated
         self._key = key
@@ -108,7 +118,7 @@ class Rows:
         for name in files:
             if name.startswith(FILE_PREFIX) and name not in self._generated:
                 raise InputError(f"data.{self._key}: rescore does not start {name}'s environment")
-        return read_prompts(files, -1, self._config, self._parse, self._generated)
+        return read_prompts(files, -1, self._config, self._parse, self._generated, self._images)
 
     def _parse(self, where: str, row: dict[str, Any], parquet: bool, index: int) -> Prompt:
         without_agent = row | {"agent_name": None}  # No agent is loaded, since none is run.

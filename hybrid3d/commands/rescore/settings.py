@@ -19,7 +19,8 @@ USED_KEYS = (
     "reward.custom_reward_function* reward.functions* reward.reward_manager.* "
     "reward.reward_kwargs.* reward.reward_model.enable reward.reward_model.rule_weight "
     "reward.num_workers reward.max_concurrent reward.timeout reward.retries reward.on_* "
-    "data.*_files data.prompt_key data.reward_fn_key trainer.*_data_dir @model.path"
+    "data.*_files data.prompt_key data.reward_fn_key trainer.*_data_dir @model.path "
+    "data.image_key data.allow_image_urls data.max_image_pixels @model.load_vision_tower"
 )
 MODEL_KEYS = "reward.reward_model.model_path reward.reward_model.max_length"
 

@@ -138,6 +138,7 @@ ROWS = [
         for kind in ("video", "audio")
     ),
     Row("data.image_patch_size", "the model's own processor gives the size of a patch"),
+    Row("@rollout.limit_images", "only the limits on tokens limit the images"),
     Row("data.return_multi_modal_inputs", "each rank makes its own images' pixels", met=(True,)),
     Row("*.freeze_vision_tower", "only the actor's and the critic's are trained", met=(True,)),
     Row(
