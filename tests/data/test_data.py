@@ -268,8 +268,8 @@ CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name
         (each_message("{{ m.content[:60] }}"), chat(("user", "q" * 61)), "message 1"),
         (each_message("{{ m.content.split('</think>')[-1] }}"), chat(("user", "a</think>b")), "1"),
         (KNOWN_ROLES, {"prompt": [*ROWS[1]["prompt"], CALL]}, "message 2"),
-        (KNOWN_ROLES, chat(("user", [*parts("q"), {"type": "image"}])), "only text parts"),
-        (KNOWN_ROLES, chat(("user", [{"type": "text", "content": "q"}])), "only text parts"),
+        (KNOWN_ROLES, chat(("user", [*parts("q"), {"type": "image"}])), "0 images.* places for 1"),
+        (KNOWN_ROLES, chat(("user", [{"type": "text", "content": "q"}])), "must be text or images"),
     ],
 )
 def test_a_message_that_would_not_reach_the_model_is_refused(template, row, message, render):
