@@ -233,6 +233,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--prompt-tokens", type=_count, help="a typical length; default: the limit")
     plan.add_argument("--response-tokens", type=_count, help="likewise")
+    plan.add_argument("--image-tokens", type=_count, help="in a prompt; default: all of its tokens")
     plan.add_argument("--search", action="store_true", help="rank the layouts that are left open")
     _add_command_flags(plan, "plan a job of `hybrid3d {}`")
     plan.add_argument("--json", action="store_true")

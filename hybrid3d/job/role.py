@@ -86,6 +86,8 @@ class Role:
     @cached_property
     def trains_tower(self) -> bool:
         """Whether updates change the vision tower, itself or through its adapters."""
+        if not self.training or self.training.freeze_vision_tower:
+            return False
         return any(self.trains(weight.megatron) for weight in self.model.tower_weights())
 
     @property

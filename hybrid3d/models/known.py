@@ -14,6 +14,16 @@ def config(model_type: str, *sizes: int, **more: Any) -> dict[str, Any]:
     return {"model_type": model_type, **dict(zip(SIZES.split(), sizes, strict=True)), **more}
 
 
+def with_tower(model_type: str, text: dict[str, Any], tower: dict[str, Any]) -> dict[str, Any]:
+    """Build the config of one of Qwen's vision-language models from that of its text model."""
+    return {
+        "model_type": model_type,
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+        "text_config": text | {"model_type": f"{model_type}_text"},
+        "vision_config": tower | {"out_hidden_size": text["hidden_size"]},
+    }
+
+
 TIED: dict[str, Any] = {"tie_word_embeddings": True}
 QWEN3_MOE: dict[str, Any] = {
     "head_dim": 128,
@@ -88,8 +98,41 @@ KNOWN = {
     "openai/gpt-oss-20b": config("gpt_oss", 24, 2880, 2880, 64, 8, 201088, 131072, **GPT_OSS_20B),
     "HuggingFaceTB/SmolLM2-135M": config("llama", 30, 576, 1536, 9, 3, 49152, 8192, **TIED),
 }
+QWEN2_5_TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
+QWEN3_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+QWEN3_SMALL_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
+QWEN2_5_VL = {
+    "max_position_embeddings": 128000,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]},
+}
+QWEN3_VL = {"max_position_embeddings": 262144}
+KNOWN_WITH_TOWERS = {  # The Qwen3.5 models above are only the text parts of these.
+    **{
+        f"Qwen/Qwen2.5-VL-{size}": with_tower(
+            "qwen2_5_vl", KNOWN[f"Qwen/Qwen2.5-{size}"] | QWEN2_5_VL, QWEN2_5_TOWER
+        )
+        for size in ("3B", "7B")
+    },
+    **{
+        f"Qwen/Qwen3-VL-{size}": with_tower(kind, KNOWN[f"Qwen/Qwen3-{size}"] | QWEN3_VL, QWEN3_TOWER)
+        for kind, size in [
+            ("qwen3_vl", "8B"),
+            ("qwen3_vl_moe", "30B-A3B"),
+            ("qwen3_vl_moe", "235B-A22B"),
+        ]
+    },
+    **{
+        f"Qwen/Qwen3.5-{size}": with_tower(kind, KNOWN[f"Qwen/Qwen3.5-{size}"], tower)
+        for kind, size, tower in [
+            ("qwen3_5", "2B", QWEN3_SMALL_TOWER),
+            ("qwen3_5", "27B", QWEN3_TOWER),
+            ("qwen3_5_moe", "35B-A3B", QWEN3_TOWER),
+        ]
+    },
+}
 
 
 def known_config(hub_id: str) -> dict[str, Any] | None:
     """Return the config of a well-known model or of a variant of its size, or else None."""
-    return KNOWN.get(re.sub(r"-(Base|Instruct(-2507)?)$", "", hub_id))
+    name = re.sub(r"-(Base|Instruct(-2507)?)$", "", hub_id)
+    return KNOWN_WITH_TOWERS.get(name) or KNOWN.get(name)

@@ -106,6 +106,10 @@ def gpu_advice(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
             parts["activations"] * (updating and not role.recompute),
             "set actor_rollout_ref.model.enable_gradient_checkpointing=true",
         ),
+        (
+            parts["activations"] * (updating and role.trains_tower),
+            f"set {key}.freeze_vision_tower=true",
+        ),
         (parts["reference"] * (role.name != "ref"), f"set {REF}.{PARAM_OFFLOAD}=true"),
         (parts["teacher"] * (role.name != "teacher"), f"set {TEACHER}.{PARAM_OFFLOAD}=true"),
         (parts["optimizer"] * (phase != "actor update"), f"set {ACTOR}.{OPTIMIZER_OFFLOAD}=true"),

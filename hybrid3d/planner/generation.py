@@ -23,12 +23,13 @@ def plan_for_generation(config: Config, cluster: Cluster, notices: list[str], re
     job = resolve(config, cluster.ranks, read)
     model, rollout = job.actor.model, config.rollout
     item_bytes = 4 if config.model.dtype == "float32" else 2
-    weights = item_bytes * sum(map(prod, model.shapes().values()))
+    in_tower = item_bytes * model.tower.size if model.tower else 0  # TP does not split it.
+    weights = item_bytes * sum(map(prod, model.shapes().values())) - in_tower
     for tp in range(2, cluster.ranks + 1) if is_left_out(config, GENERATION_TP) else ():
         size = job.generation.tp
         cache_item = rollout.cache_item_bytes(item_bytes)
         cache = cache_bytes_for(model, size, cache_item, SEQUENCES, rollout.max_model_len)
-        if weights / size + cache <= rollout.gpu_memory_utilization * cluster.card.memory:
+        if weights / size + in_tower + cache <= rollout.gpu_memory_utilization * cluster.card.memory:
             break
         candidate = Choices(config).config_with({GENERATION_TP: tp})
         with suppress(InputError):  # the ranks or the model cannot be split this way

@@ -4,6 +4,7 @@ from collections import Counter
 
 from hybrid3d.job.job import Job
 from hybrid3d.parallel_state.cluster import GIB, Cluster
+from hybrid3d.planner import tower
 from hybrid3d.planner.load import Load
 from hybrid3d.planner.memory import (
     Bytes,
@@ -56,6 +57,7 @@ def on_rank(job: Job, load: Load, rank: int) -> Bytes:
     return Bytes(
         processes=int(RANK_BYTES),
         batch=batch_bytes(job, load, rank),
+        images=tower.host_bytes(job, rank),
         offload=sum(model_state(item, role, rank).on_host for role in roles),
         activations=int(
             max((stored_activations(item, r, rank, load) for r in offloading), default=0)

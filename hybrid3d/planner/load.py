@@ -17,6 +17,8 @@ class Load(NamedTuple):
     prompt_tokens: int
     response_tokens: int
     whole_groups: bool = False  # A prompt's samples must share a micro-batch, as a pair's do.
+    image_tokens: int = 0  # among those of a prompt, or of a given row, if the job has a tower
+    may_be_shorter: bool = False  # The responses' length is only their limit.
 
     @property
     def length(self) -> int:
@@ -41,17 +43,59 @@ class Load(NamedTuple):
             )
         return count, max(tokens / count, together * self.length) / role.layout.cp
 
+    def one_pass(self, role: Role, training: bool) -> tuple[int, Budget]:
+        """Return the prompts and the micro-batch budget of an update, or of a forward pass."""
+        if training and role.training and role.update_budget:
+            return role.training.ppo_mini_batch_size, role.update_budget
+        return self.prompts, role.forward_budget
 
-def load_of(config: Config, prompt: int | None = None, response: int | None = None) -> Load:
-    """Return a step's sample counts and lengths. Lengths not given are the config's limits."""
+    def image_share(self, role: Role) -> float:
+        """Return the tokens that the tower makes, for each token that the layers compute."""
+        return min(1, self.image_tokens / self.group_tokens(role))
+
+    def most_image_tokens(self, role: Role, training: bool) -> float:
+        """Return the most tokens that a rank's tower makes for one micro-batch.
+
+        Shorter responses leave room for more prompts, whose images may then fill the budget. A rank
+        runs the tower on every image that reaches into its own rows.
+        """
+        layout = role.layout
+        prompts, budget = self.one_pass(role, training)
+        tokens = self.micro_batches(role, prompts, budget)[1] * layout.cp
+        images = ceil(tokens / self.group_tokens(role)) * self.image_tokens
+        if self.may_be_shorter:
+            images = ceil(prompts / layout.cp_groups) * self.image_tokens
+            if budget.sequences:
+                images = min(images, budget.sequences * self.image_tokens)
+        images = min(images, ceil(tokens))
+        ranks = layout.cp * (layout.tp if role.parallel.sequence_parallel else 1)
+        in_own_rows = (tokens if self.may_be_shorter else images) / ranks
+        return min(images, in_own_rows + self.image_tokens)
+
+
+def load_of(
+    config: Config, prompt: int | None = None, response: int | None = None, image: int | None = None
+) -> Load:
+    """Return a step's sample counts and lengths. Lengths not given are the config's limits.
+
+    Unless `image` says otherwise, images fill the prompts, and given rows of unknown parts.
+    """
     data = config.data
     if config.generates:
         lengths = _generated_lengths(data, prompt, response)
     else:
         lengths = _given_lengths(data.max_length, prompt, response)
-    if config.has_pairs:
-        return Load(data.train_batch_size, 2, *lengths, whole_groups=True)
-    return Load(data.train_batch_size, config.rollout.n, *lengths)
+    room = lengths[0] if config.generates or prompt else sum(lengths)
+    if (image or 0) > room:
+        raise InputError(f"--image-tokens {image} is over the {room} tokens of a prompt")
+    return Load(
+        data.train_batch_size,
+        2 if config.has_pairs else config.rollout.n,
+        *lengths,
+        whole_groups=config.has_pairs,
+        image_tokens=image or room,
+        may_be_shorter=response is None,
+    )
 
 
 def _generated_lengths(data: Data, prompt: int | None, response: int | None) -> tuple[int, int]:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from hybrid3d.job.decoding import max_pass_rows
 from hybrid3d.job.job import Job
-from hybrid3d.job.role import OFFLOAD_WINDOW, Budget, Role
+from hybrid3d.job.role import OFFLOAD_WINDOW, Role
 from hybrid3d.parallel_state.cluster import GIB, Card, Cluster
-from hybrid3d.planner import sizes
+from hybrid3d.planner import sizes, tower
 from hybrid3d.planner.kv_cache import GRAPH_BYTES, cache_bytes_for, working_bytes
 from hybrid3d.planner.load import Load
 from hybrid3d.planner.nccl import nccl_bytes
@@ -38,9 +38,13 @@ def item_bytes(job: Job) -> int:
 
 def _micro_batches(role: Role, load: Load, training: bool) -> tuple[int, float]:
     """Return the number of a rank's micro-batches in one pass, and the tokens in each."""
-    budget: Budget = (training and role.update_budget) or role.forward_budget
-    prompts = role.training.ppo_mini_batch_size if training and role.training else load.prompts
-    return load.micro_batches(role, prompts, budget)
+    return load.micro_batches(role, *load.one_pass(role, training))
+
+
+def _in_flight(role: Role, rank: int, load: Load) -> int:
+    """Count the micro-batches between their forward and their backward pass on a rank."""
+    micro_batches = _micro_batches(role, load, training=True)[0]
+    return min(micro_batches, role.layout.pp - role.layout.pp_rank(rank))
 
 
 def _saved_per_token(role: Role, load: Load, index: int) -> float:
@@ -56,17 +60,16 @@ def _saved_per_token(role: Role, load: Load, index: int) -> float:
 
 
 def stored_activations(itemsize: int, role: Role, rank: int, load: Load) -> float:
-    """Estimate the bytes that a rank's forward passes keep for their backward passes."""
+    """Estimate the bytes that a rank's decoder layers keep for their backward passes."""
     model, layout = role.model, role.layout
     parts = sizes.count_parts(model, layout, layout.own_stages(rank))
-    micro_batches, tokens = _micro_batches(role, load, training=True)
+    tokens = _micro_batches(role, load, training=True)[1]
     saved = sum(  # with recomputation, each layer keeps only its input
         count * (model.hidden_size if role.recompute else _saved_per_token(role, load, index))
         for index, count in parts.items()
         if isinstance(index, int)
     )
-    in_flight = min(micro_batches, layout.pp - layout.pp_rank(rank))
-    return tokens * saved * itemsize / layout.tp * in_flight
+    return tokens * saved * itemsize / layout.tp * _in_flight(role, rank, load)
 
 
 def activations(itemsize: int, role: Role, rank: int, load: Load, training: bool) -> float:
@@ -86,17 +89,27 @@ def activations(itemsize: int, role: Role, rank: int, load: Load, training: bool
         )
         logits = (logit_tokens + head_gradient) * model.vocab_size * itemsize / layout.tp
     total = largest_layer + logits
+    in_tower = tower.working_bytes(itemsize, role, load, training) if parts["tower"] else 0
     if not training:
-        return total
+        return max(total, in_tower)
     if role.recompute:  # one layer at a time is computed again, once the logits are freed
         total = max(logits, RECOMPUTED_LAYER * largest_layer)
     stored = stored_activations(itemsize, role, rank, load)
-    return total + (min(stored, OFFLOAD_WINDOW) if role.offload_activations else stored)
+    if role.offload_activations:  # Only the decoder layers' are offloaded.
+        stored = min(stored, OFFLOAD_WINDOW)
+    if not parts["tower"]:
+        return total + stored
+    # While the tower runs, the decoder layers hold nothing of its micro-batch.
+    in_flight = _in_flight(role, rank, load)
+    if role.recompute and role.trains_tower:
+        in_tower *= RECOMPUTED_LAYER
+    peak = max(total + stored, in_tower + stored * (in_flight - 1) / in_flight)
+    return peak + in_flight * tower.saved_bytes(itemsize, role, load)
 
 
 def optimizer_parameters(role: Role, rank: int) -> int:
     """Count the parameters whose optimizer state a rank holds."""
-    layout, parameters = role.layout, sizes.updated_parameters(role.model, role.layout, rank)
+    layout, parameters = role.layout, sizes.updated_parameters(role, rank)
     if role.strategy == "fsdp2":
         return parameters.total // layout.shards
     expert_dp = layout.tp * layout.dp // (layout.ep * layout.expert_tp)
@@ -112,6 +125,17 @@ class ModelState(NamedTuple):
     on_host: int  # what is offloaded has a copy in pinned host memory at all times
 
 
+def _tower_gradient_bytes(itemsize: int, role: Role) -> int:
+    """Count the bytes that a parameter of the tower has in copies of its gradient.
+
+    The tower's gradients become ready all at once. FSDP then copies them into fp32 to reduce them,
+    and Megatron does that to sum them over TP.
+    """
+    if role.strategy == "fsdp2":
+        return itemsize + 4
+    return max(itemsize, 4) if role.layout.tp > 1 else itemsize
+
+
 def model_state(itemsize: int, role: Role, rank: int) -> ModelState:
     """Estimate the GPU memory of a model's weights, gradients and optimizer state on a rank."""
     layout = role.layout
@@ -119,14 +143,14 @@ def model_state(itemsize: int, role: Role, rank: int) -> ModelState:
     parameters = sizes.training_parameters(role.model, layout, rank)
     always, in_passes, in_updates = Bytes(), Bytes(), Bytes()
     label = {"actor": "weights", "ref": "reference"}.get(role.name, role.name)
-    updated = sizes.updated_parameters(role.model, layout, rank)
+    updated = sizes.updated_parameters(role, rank)
     in_fp32 = updated.total if fsdp and role.training else 0
     weights = (itemsize * parameters.total + (4 - itemsize) * in_fp32) // layout.shards
     (in_passes if role.offloaded else always)[label], on_host = weights, weights * role.offloaded
-    if fsdp:  # it gathers the embedding or head and two layers at a time, or else the whole model
-        gathered = (
-            3 * parameters.largest_part if role.fsdp.reshard_after_forward else parameters.total
-        )
+    if fsdp:  # it gathers its root unit and two layers at a time, or else the whole model
+        gathered = parameters.total
+        if role.fsdp.reshard_after_forward:
+            gathered = 3 * parameters.largest_part + parameters.tower
         in_passes[label] += itemsize * min(gathered, parameters.total)
     if not (trained := role.training):
         return ModelState(always, in_passes, in_updates, on_host)
@@ -134,6 +158,7 @@ def model_state(itemsize: int, role: Role, rank: int) -> ModelState:
     unreduced = (
         (itemsize + 4) * 2 * updated.largest_part if fsdp else itemsize * updated.largest_parameter
     )
+    unreduced += _tower_gradient_bytes(itemsize, role) * updated.tower
     in_updates["gradients"] = 4 * updated.total // layout.shards + unreduced
     precision = trained.optim.override_optimizer_config
     moments = [precision.exp_avg_dtype, precision.exp_avg_sq_dtype]
@@ -157,6 +182,9 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     rows = max_pass_rows(job.max_sequences, rollout.speculative_tokens)
     batch = rollout.max_num_batched_tokens, rows, job.generation.dp
     working = working_bytes(model, job.generation.tp, item, *batch) - GRAPH_BYTES
+    working += tower.generation_bytes(
+        model, item, rollout.max_num_batched_tokens, rollout.max_model_len
+    )
     used = resident + Bytes(weights=weights, activations=working)
     useful = cache_bytes_for(*shape, job.max_sequences, rollout.max_model_len)
     allowed = min(useful, rollout.gpu_memory_utilization * card.memory - shard)
@@ -165,7 +193,7 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     used["kv_cache"] = int(max(least, min(wanted, card.memory - used.total() - 2 * GIB)))
     trained = [role for role in job.roles.values() if role.training and role.strategy == "megatron"]
     gradients = max(
-        (4 * sizes.updated_parameters(r.model, r.layout, rank).total for r in trained), default=0
+        (4 * sizes.updated_parameters(r, rank).total for r in trained), default=0
     )
     # vLLM borrows the gradient buffer, so only the part that it leaves unused counts as gradients.
     used["gradients"] = max(0, gradients - weights - used["kv_cache"])

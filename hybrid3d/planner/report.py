@@ -11,6 +11,7 @@ from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.roles import Overrides, read_model
 from hybrid3d.job.summary import summarize
+from hybrid3d.job.vision import NO_TOWER
 from hybrid3d.models.families import describe
 from hybrid3d.models.hf_config import overridden
 from hybrid3d.models.known import known_config
@@ -58,10 +59,12 @@ def plan(options: Namespace, settings: list[str]) -> int:
         _card(options.gpu, options.gpu_memory), nodes * per_node, per_node, host_memory
     )
     check_training_precision(config, cluster.card)
-    load = load_of(config, options.prompt_tokens, options.response_tokens)
+    load = load_of(config, options.prompt_tokens, options.response_tokens, options.image_tokens)
     search = Search(config, cluster, load, read_offline)
     ranked = search.ranked() if options.search else []
     job, chosen = (search.job_with(ranked[0][0]), ranked[0][0]) if ranked else search.choose()
+    if options.image_tokens and not job.actor.model.tower:
+        notices.append(f"no effect ({NO_TOWER}): --image-tokens")
     found = estimate(job, cluster, load)
     result = figures(job, cluster, found) | {"chosen": as_overrides(job.roles, chosen)}
     result["tokens_per_s_per_gpu"] = round(
@@ -89,10 +92,10 @@ def _lines(job: Job, cluster: Cluster, load: Load, result: dict[str, Any]) -> li
     lines = summarize(job, cluster.card.name, job.config.model.dtype or "bfloat16")
     phases, switch, seconds = result["memory"]["phases"], result["switch"], result["seconds"]
     columns = [name for name in CATEGORIES if any(parts[name] for parts in phases.values())]
-    lines += [
-        "",
-        f"Estimates for the fullest rank, at {load.prompt_tokens} + {load.response_tokens} tokens",
-    ]
+    lengths = f"{load.prompt_tokens} + {load.response_tokens} tokens"
+    if job.actor.model.tower:
+        lengths += f", of which images take {load.image_tokens} (--image-tokens)"
+    lines += ["", f"Estimates for the fullest rank, at {lengths}"]
     width = max(18, *map(len, phases))
     lines.append(f"{'GiB':<{width}}" + "".join(f"{n:>13}" for n in [*columns, "total", "seconds"]))
     for phase, parts in phases.items():

@@ -7,6 +7,7 @@ from collections import Counter
 from functools import cache
 from typing import Literal, NamedTuple
 
+from hybrid3d.job.role import Role
 from hybrid3d.models.pieces import PieceIndex
 from hybrid3d.models.shards import generation_shards, split_for_training
 from hybrid3d.models.spec import ModelSpec
@@ -14,7 +15,7 @@ from hybrid3d.models.weights import Weight
 from hybrid3d.parallel_state.layout import GenerationLayout, Layout, Sharding, Split
 
 # A part of a model. An index stands for that decoder layer and for all that are equal to it.
-Part = Literal["embedding", "output"] | int
+Part = Literal["embedding", "tower", "output"] | int
 
 
 class ParameterCounts(NamedTuple):
@@ -24,6 +25,7 @@ class ParameterCounts(NamedTuple):
     experts: int
     largest_parameter: int
     largest_part: int  # a decoder layer, the embedding or the output
+    tower: int = 0  # among the dense ones
 
     @property
     def total(self) -> int:
@@ -34,13 +36,15 @@ class ParameterCounts(NamedTuple):
 def _weights(model: ModelSpec, part: Part) -> list[Weight]:
     if isinstance(part, int):
         return list(model.layer_weights(part))
+    if part == "tower":
+        return list(model.tower_weights())
     return [model.embedding()] if part == "embedding" else list(model.output())
 
 
 def count_parts(model: ModelSpec, layout: Layout, stages: range) -> Counter[Part]:
     """Count how often the embedding, the output and each distinct layer occur in these stages.
 
-    The keys are "embedding", "output", and the index of the model's first layer of each kind.
+    The keys are "embedding", "tower", "output", and the index of the first layer of each kind.
     """
     first, last = 0 in stages, len(layout.stages) - 1 in stages
     counts: Counter[Part] = Counter()
@@ -49,6 +53,8 @@ def count_parts(model: ModelSpec, layout: Layout, stages: range) -> Counter[Part
         counts.update(model.first_equal_layer[layers.start : layers.stop])
     if first or (last and model.tied):
         counts["embedding"] = 1
+    if first and model.tower:
+        counts["tower"] = 1
     if last:
         counts["output"] = 1
     return counts
@@ -65,24 +71,33 @@ def _training_sizes(model: ModelSpec, part: Part, sharding: Sharding) -> Paramet
 def training_parameters(model: ModelSpec, layout: Layout, rank: int) -> ParameterCounts:
     """Count the parameters that TP, PP and EP give to a rank, before FSDP splits them further."""
     sharding = layout.share(rank)
-    dense = experts = largest_parameter = largest_part = 0
+    dense = experts = largest_parameter = largest_part = tower = 0
     for part, count in count_parts(model, layout, layout.own_stages(rank)).items():
         sizes = _training_sizes(model, part, sharding)
         dense += count * sizes.dense
         experts += count * sizes.experts
         largest_parameter = max(largest_parameter, sizes.largest_parameter)
-        largest_part = max(largest_part, sizes.largest_part)
-    return ParameterCounts(dense, experts, largest_parameter, largest_part)
+        if part == "tower":
+            tower = sizes.total
+        else:
+            largest_part = max(largest_part, sizes.largest_part)
+    return ParameterCounts(dense, experts, largest_parameter, largest_part, tower)
 
 
-def updated_parameters(model: ModelSpec, layout: Layout, rank: int) -> ParameterCounts:
+def updated_parameters(role: Role, rank: int) -> ParameterCounts:
     """Count those of `training_parameters` that have gradients, which under LoRA few have."""
+    model = role.model
+    layout = role.layout
     every = training_parameters(model, layout, rank)
-    if not model.lora:
-        return every
-    adapters = every.total - training_parameters(model.base, layout, rank).total
-    per_layer = adapters * layout.pp // model.num_layers
-    return ParameterCounts(adapters, 0, per_layer, per_layer)
+    if model.lora:
+        base = training_parameters(model.base, layout, rank)
+        adapters = every.total - base.total
+        in_tower = every.tower - base.tower
+        per_layer = (adapters - in_tower) * layout.pp // model.num_layers
+        return ParameterCounts(adapters, 0, per_layer, per_layer, in_tower)
+    if role.training and role.training.freeze_vision_tower:
+        return every._replace(dense=every.dense - every.tower, tower=0)
+    return every
 
 
 @cache

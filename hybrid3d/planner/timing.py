@@ -8,7 +8,9 @@ from math import ceil
 from hybrid3d.config.algorithms import advantages_need_log_probs
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import Role
-from hybrid3d.parallel_state.cluster import Cluster
+from hybrid3d.models import tower_costs
+from hybrid3d.models.vision import VisionSpec
+from hybrid3d.parallel_state.cluster import Card, Cluster
 from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.planner import sizes
 from hybrid3d.planner.kv_cache import cache_bytes_for
@@ -22,6 +24,7 @@ HOST_S_PER_LAYER = 0.5e-3  # of a forward pass; shorter micro-batches wait for t
 HOST_S_PER_TOKEN, HOST_S_PER_STEP, KERNELS_S_PER_LAYER = 15e-6, 2e-3, 60e-6  # in decoding
 # Guesses.
 LINK_EFFICIENCY = 0.7
+TOWER_PASSES = 4  # over each saved activation, since transformers' layers fuse nothing
 HOST_ADAM_S = 0.5e-9  # per parameter that a rank steps on the host
 LATENCY_S = {True: 10e-6, False: 60e-6}  # of a small all-reduce, within a node and across
 
@@ -64,8 +67,34 @@ def _saved_bytes(itemsize: int, role: Role, tokens: float) -> float:
     return tokens * sum(role.model.saved_per_token) * itemsize / role.layout.tp
 
 
-def _busiest_fraction(role: Role, load: Load) -> float:
-    """Return the fraction of a model's work, head included, done by the busiest pipeline rank."""
+def _tower_forward(itemsize: int, tower: VisionSpec, card: Card, load: Load, tokens: float) -> float:
+    """Estimate the seconds that a rank's tower takes to make this many image tokens."""
+    flops = tower_costs.matrix_flops(tower) + tower_costs.attention_flops(tower, load.image_tokens)
+    moved = TOWER_PASSES * tower_costs.saved_by_the_tower(tower, recompute=False) * itemsize
+    each = flops / card.flops / MATMUL_EFFICIENCY + moved / card.bandwidth / BANDWIDTH_EFFICIENCY
+    return max(tokens * each, HOST_S_PER_LAYER * tower.encoder.layers)
+
+
+def _tower_pass(
+    itemsize: int, role: Role, card: Card, load: Load, tokens: float, update: bool
+) -> float:
+    """Estimate the tower's seconds in a micro-batch, as if no frozen tower's output were reused."""
+    if not (tower := role.model.tower):
+        return 0
+    images = tokens * load.image_share(role)
+    if role.parallel.sequence_parallel:  # The TP ranks share the images out, but cannot cut one.
+        images = max(images / role.layout.tp, min(images, load.image_tokens))
+    forwards = _update_in_forwards(role) if update and role.trains_tower else 1
+    return forwards * _tower_forward(itemsize, tower, card, load, images)
+
+
+def _update_in_forwards(role: Role) -> int:
+    """Return an update's cost, in forward passes."""
+    return 3 + role.recompute - bool(role.model.lora)
+
+
+def _stage_fractions(role: Role, load: Load) -> tuple[float, float]:
+    """Return the first and the busiest pipeline rank's fractions of the layers' and head's work."""
     model, layout = role.model, role.layout
     outputs = (
         load.samples * load.response_tokens / load.group_tokens(role) * (model.head == "tokens")
@@ -74,7 +103,8 @@ def _busiest_fraction(role: Role, load: Load) -> float:
         outputs * model.training_flops(0, 1, 0) / model.training_flops(1, 0, 0) * model.num_layers
     )
     layers = [sum(layout.stages[rank :: layout.pp]) for rank in range(layout.pp)]
-    return max(*layers, layers[-1] + head) / (model.num_layers + head)
+    work = [*layers[:-1], layers[-1] + head]
+    return work[0] / sum(work), max(work) / sum(work)
 
 
 def _pass(
@@ -84,9 +114,9 @@ def _pass(
     layout = role.layout
     budget = (update and role.update_budget) or role.forward_budget
     count, tokens = load.micro_batches(role, prompts, budget)
-    forwards = 3 + role.recompute - bool(role.model.lora)  # an update's cost, in forward passes
-    each = _forward(itemsize, role, cluster, load, tokens) * (forwards if update else 1)
-    parameters = sizes.updated_parameters(role.model, layout, 0)
+    forwards = _update_in_forwards(role) if update else 1
+    each = _forward(itemsize, role, cluster, load, tokens) * forwards
+    parameters = sizes.updated_parameters(role, 0)
     dp_rate = cluster.link(layout.tp * layout.dp) * LINK_EFFICIENCY
     if role.strategy == "fsdp2":  # its collectives and copies overlap with the computing
         held = sizes.training_parameters(role.model, layout, 0).total
@@ -95,8 +125,10 @@ def _pass(
         each = max(each, gathered * (1 - 1 / layout.shards) / rate)
     if update and role.offload_activations and not role.recompute:
         each = max(each, 2 * _saved_bytes(itemsize, role, tokens) / cluster.card.host)
-    busiest = _busiest_fraction(role, load)
-    seconds = each * busiest * (count + (layout.pp - 1) / layout.chunks)
+    first, busiest = _stage_fractions(role, load)
+    in_tower = _tower_pass(itemsize, role, cluster.card, load, tokens, update)
+    slowest = max(each * busiest, each * first + in_tower)
+    seconds = slowest * (count + (layout.pp - 1) / layout.chunks)
     if update and role.training:
         seconds += (count * 10 + 32 / layout.dp) * parameters.total / cluster.card.bandwidth
         on_host = role.training.optim.override_optimizer_config.host_fraction
@@ -123,7 +155,8 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
     at_once, rate = sequences / rounds, card.flops * MATMUL_EFFICIENCY * tp
     bandwidth = card.bandwidth * BANDWIDTH_EFFICIENCY
 
-    weights = item * sizes.generation_parameters(model, job.generation, 0) / bandwidth
+    in_tower = model.tower.size if model.tower else 0  # which decoding does not read
+    weights = item * (sizes.generation_parameters(model, job.generation, 0) - in_tower) / bandwidth
     products = at_once * model.training_flops(1, 1, 0) / 3 / rate
     context = load.prompt_tokens + load.response_tokens / 2
     read = at_once * (context * model.cached_per_token(tp) * cache_item + 12 * model.vocab_size)
@@ -151,6 +184,9 @@ def _generation(job: Job, cluster: Cluster, load: Load, cache_bytes: float) -> f
     prefills = sequences if model.recurrent else ceil(sequences / load.samples)
     prompt_tokens = prefills * load.prompt_tokens
     prefill = model.training_flops(prompt_tokens, 0, prompt_tokens * load.prompt_tokens) / 3 / rate
+    if model.tower:  # Each rank of a replica runs it on all of the replica's images.
+        images = ceil(sequences / load.samples) * load.image_tokens
+        prefill += _tower_forward(item, model.tower, card, load, images)
     return prefill + prompt_tokens * reduced + rounds * load.response_tokens * step
 
 

@@ -77,6 +77,18 @@ def answer_line(response: str, truth: Any) -> dict[str, Any]:
     return {"score": 1.0 if right else -1.0, "acc": right, "pred": answer or "[INVALID]"}
 
 
+def geometry3k(response: str, truth: Any) -> dict[str, Any]:
+    """Give 0.9 for a right answer in the last `\\boxed{...}`, and 0.1 for the format, as verl does.
+
+    The format is `<think>...</think>` at the very start, and a `\\boxed{...}` after it.
+    """
+    right = boxed(response, truth)
+    answer = response.partition("</think>")[2]
+    has_box = "}" in answer.partition("\\boxed{")[2]
+    formatted = float(response.startswith("<think>") and has_box)
+    return {"score": 0.9 * right + 0.1 * formatted, "acc": right, "format": formatted}
+
+
 SCORERS: dict[str, Callable[[str, Any], Score]] = {
     "openai/gsm8k": gsm8k,
     "hybrid3d/sums": last_number,
@@ -89,6 +101,7 @@ SCORERS: dict[str, Callable[[str, Any], Score]] = {
     "math_dapo": answer_line,
     "math_dapo_reasoning": answer_line,
     "aime*": answer_line,
+    "hiyouga/geometry3k": geometry3k,
 }
 
 
@@ -107,7 +120,7 @@ def why_unscorable(data_source: str, ground_truth: Any) -> str | None:
         )
     if ground_truth is None:
         return "reward_model.ground_truth is missing"
-    answers, is_maths = accepted_answers(ground_truth), scorer in (boxed, answer_line)
+    answers, is_maths = accepted_answers(ground_truth), scorer in (boxed, answer_line, geometry3k)
     if is_maths and any(text.strip("$ ") for text in answers):
         return _math_verify_problem()
     if any(re.fullmatch(NUMBER, text) and text.strip("-.,") for text in answers):

@@ -21,6 +21,8 @@ VISION_DEFAULTS = towers.QWEN_DEFAULTS | {
     "intermediate_size": 3420,
     "patch_size": 14,
     "out_hidden_size": 3584,
+    "window_size": 112,
+    "fullatt_block_indexes": [7, 15, 23, 31],
 }
 
 
@@ -36,6 +38,9 @@ def describe(config: HFConfig) -> ModelSpec:
     vision = towers.vision_config(config, VISION_DEFAULTS)
     tensors = TowerTensors()
     encoder = towers.qwen_encoder(tensors, vision, gated=True)
+    windowed = set(range(encoder.layers)).difference(vision.get("fullatt_block_indexes"))
+    window = (vision.size("window_size") // encoder.patch_size) ** 2
+    encoder = encoder._replace(windowed_layers=len(windowed), window=window)
     merged = encoder.hidden_size * encoder.patches_per_token
     tensors.module(f"{QWEN}.merger.ln_q", encoder.hidden_size, bias=False)
     tensors.linear(f"{QWEN}.merger.mlp.0", merged, merged)

@@ -83,6 +83,7 @@ def qwen_encoder(tensors: TowerTensors, vision: HFConfig, gated: bool) -> Encode
         patch_size=patch,
         patch_values=channels * frames * patch**2,
         patches_per_token=vision.size("spatial_merge_size") ** 2,
+        saved_hidden_states=14 if gated else 10,  # The gated towers' RMSNorm works in fp32.
     )
 
 
@@ -130,4 +131,14 @@ def siglip_encoder(
         tensors.linear(f"{layer}.mlp.fc1", width, hidden)
         tensors.linear(f"{layer}.mlp.fc2", hidden, width)
     tensors.module(f"{path}.post_layernorm", hidden)
-    return Encoder(layers, hidden, width, patch, channels * patch**2, patches // tokens_per_tile)
+    return Encoder(
+        layers=layers,
+        hidden_size=hidden,
+        mlp_width=width,
+        patch_size=patch,
+        patch_values=channels * patch**2,
+        patches_per_token=patches // tokens_per_tile,
+        saved_hidden_states=8,
+        windowed_layers=layers,
+        window=patches,
+    )

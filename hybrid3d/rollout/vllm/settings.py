@@ -26,6 +26,7 @@ from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.layout import GenerationLayout
 from hybrid3d.parallel_state.world import World
 from hybrid3d.planner.kv_cache import BLOCK_TOKENS, blocks_of, cache_bytes_for, working_bytes
+from hybrid3d.planner.tower import generation_bytes
 from hybrid3d.rollout.vllm.memory import LOAD_FORMAT
 from hybrid3d.rollout.vllm.models import RECURRENT_ARGUMENTS
 
@@ -100,6 +101,7 @@ class Settings:
             tokens = config.max_num_batched_tokens
             batch = tokens, self.max_rows, self.layout.dp
             room = free - working_bytes(model, tp, self.dtype.itemsize, *batch)
+            room -= generation_bytes(model, self.dtype.itemsize, tokens, config.max_model_len)
         else:
             room = total = (
                 os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.local_size
