@@ -320,8 +320,9 @@ class Fsdp(Section):
 class MegatronLora(Section):
     rank: int = key(0, "`lora_rank`, as verl's Megatron backend spells it.", ge=0, le=MAX_LORA_RANK)
     alpha: float = key(32.0, "The adapters' product is scaled by this over `lora.rank`.", gt=0)
-    type: Literal["lora", "canonical_lora"] = key(
-        "lora", "Whether a fused matrix has one adapter, or one for each of its parts."
+    type: Literal["lora", "canonical_lora", "vlm_lora"] = key(
+        "lora",
+        "Whether a fused matrix has one adapter, or one for each of its parts; `vlm_lora` is `lora`.",
     )
     target_modules: Names = key(
         ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"], "The layers that get adapters."

@@ -125,7 +125,7 @@ def with_adapters(config: Config, base: ModelSpec) -> Adapted:
         section.target_modules != type(section)().target_modules,
         frozen_tower=megatron or config.actor.freeze_vision_tower,
     )
-    lora = LoraConfig(rank, alpha, targets, fused=megatron and own.type == "lora")
+    lora = LoraConfig(rank, alpha, targets, fused=megatron and own.type != "canonical_lora")
     return Adapted(replace(base, lora=lora), init, notices)
 
 

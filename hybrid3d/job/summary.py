@@ -1,6 +1,7 @@
 """Describes a job's parallel layouts and batch sizes for the user, with their units."""
 
 from hybrid3d.job.job import Job
+from hybrid3d.job.role import Role
 from hybrid3d.job.schedule import schedule_of
 
 
@@ -32,6 +33,8 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
         rows["step"] = f"{data.train_batch_size} pairs of up to {longest} tokens on each side"
     if lora := job.actor.model.lora:
         rows["LoRA"] = f"rank {lora.rank}, alpha {lora.alpha:g}, on {len(lora.targets)} matrices"
+    if job.actor.model.vision:
+        rows["vision tower"] = _describe_tower(job)
     if job.config.partial_rollouts:
         rows["step"] += f"; partial rollouts, {schedule_of(job.config).in_flight} prompts in flight"
     for name, role in job.roles.items():
@@ -47,3 +50,19 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
                 f"in micro-batches of {role.update_budget}"
             )
     return [f"{name:<13} {text}" for name, text in rows.items()]
+
+
+def _describe_tower(job: Job) -> str:
+    tower = job.actor.model.tower
+    if not tower:
+        return "not loaded, so the job can have no images"
+    text = f"{tower.size / 1e6:,.0f}M parameters; {_tower_state(job.actor)}"
+    if critic := job.roles.get("critic"):
+        text += f"; the critic's is {_tower_state(critic)}"
+    return text
+
+
+def _tower_state(role: Role) -> str:
+    if not role.trains_tower:
+        return "frozen"
+    return "has LoRA adapters" if role.model.lora else "trained"

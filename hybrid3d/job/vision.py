@@ -12,10 +12,11 @@ from hybrid3d.models.spec import ModelSpec
 from hybrid3d.vision.processor import ProcessorSettings
 
 TOWER_KEY = "actor_rollout_ref.model.load_vision_tower"
+NO_TOWER = "no vision tower is loaded"
 
 
 def actor_loads_tower(config: Config, model: ModelSpec) -> bool:
-    """Tell whether the job can have images."""
+    """Tell whether the job can have images. `with_tower_for_data` has looked at its data."""
     wanted = config.model.load_vision_tower
     if wanted and not model.vision:
         raise InputError(f"{TOWER_KEY}=true, but {config.model.path} has no vision tower")

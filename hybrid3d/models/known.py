@@ -114,7 +114,9 @@ KNOWN_WITH_TOWERS = {  # The Qwen3.5 models above are only the text parts of the
         for size in ("3B", "7B")
     },
     **{
-        f"Qwen/Qwen3-VL-{size}": with_tower(kind, KNOWN[f"Qwen/Qwen3-{size}"] | QWEN3_VL, QWEN3_TOWER)
+        f"Qwen/Qwen3-VL-{size}": with_tower(
+            kind, KNOWN[f"Qwen/Qwen3-{size}"] | QWEN3_VL, QWEN3_TOWER
+        )
         for kind, size in [
             ("qwen3_vl", "8B"),
             ("qwen3_vl_moe", "30B-A3B"),

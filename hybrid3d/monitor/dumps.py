@@ -13,7 +13,8 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.data.prompts import messages_checksum
 from hybrid3d.errors import StepError
 from hybrid3d.masking import mask_data
-from hybrid3d.monitor.episodes import turns_of
+from hybrid3d.monitor.episodes import prompt_text, response_text, turns_of
+from hybrid3d.monitor.images import describe_image
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.folder import unused
 
@@ -44,8 +45,8 @@ def _lines(
     for number, each in enumerate(split(trajectory)):
         own: dict[str, Any] = {
             "segment": number,
-            "turns": turns_of(each.tokens, decode),
-            "output": decode(each.tokens.ids),
+            "turns": turns_of(each, decode),
+            "output": response_text(each, 0, len(each.tokens.ids), decode),
         }
         if number == 0:
             own["reward_inputs"] = _reward_inputs(trajectory)
@@ -83,10 +84,12 @@ def _line(
     prompt = trajectory.prompt
     tokens = sequence.tokens
     log_probs = tokens.log_probs.tolist()
+    if sequence.images:
+        more = more | {"images": [describe_image(each) for each in sequence.images]}
     record = _safe(
         {
             "score": trajectory.score,
-            "input": decode(sequence.prompt_ids),
+            "input": prompt_text(sequence, decode),
             "output": trajectory.text,
             "gts": prompt.ground_truth,
             "step": step,

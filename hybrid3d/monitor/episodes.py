@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
 
-from hybrid3d.batch.segments import split
+from hybrid3d.batch.segments import SegmentTokens, split
 from hybrid3d.batch.trajectory import Trajectory
-from hybrid3d.batch.turn import Tokens
+from hybrid3d.monitor.images import labelled_text
+from hybrid3d.vision.image import between, moved
 
 EVENTS = [
     "tool_calls",
@@ -48,14 +50,30 @@ def episode_metrics(trajectories: Sequence[Trajectory], validation: bool) -> dic
     return metrics
 
 
-def turns_of(tokens: Tokens, decode: Callable[[np.ndarray], str]) -> list[dict[str, str]]:
+def prompt_text(sequence: SegmentTokens, decode: Callable[[np.ndarray], str]) -> str:
+    images = between(sequence.images, 0, len(sequence.prompt_ids))
+    return labelled_text(sequence.prompt_ids, images, decode)
+
+
+def response_text(
+    sequence: SegmentTokens, start: int, end: int, decode: Callable[[np.ndarray], str]
+) -> str:
+    """Return the text of these tokens of a response."""
+    offset = len(sequence.prompt_ids)
+    images = between(sequence.images, offset + start, offset + end)
+    return labelled_text(sequence.tokens.ids[start:end], moved(images, -offset - start), decode)
+
+
+def turns_of(sequence: SegmentTokens, decode: Callable[[np.ndarray], str]) -> list[dict[str, str]]:
     """Return the text of each run of sampled tokens, and of each run between those."""
-    ids = tokens.ids
-    mask = tokens.mask
-    starts = np.flatnonzero(np.diff(mask, prepend=~mask[:1]))
+    mask = sequence.tokens.mask
+    starts = np.flatnonzero(np.diff(mask, prepend=~mask[:1])).tolist()
     return [
-        {"role": "assistant" if mask[start] else "environment", "content": decode(run)}
-        for start, run in zip(starts, np.split(ids, starts[1:]), strict=False)
+        {
+            "role": "assistant" if mask[start] else "environment",
+            "content": response_text(sequence, start, end, decode),
+        }
+        for start, end in pairwise([*starts, len(mask)])
     ]
 
 
@@ -66,8 +84,6 @@ def transcript(trajectory: Trajectory, decode: Callable[[np.ndarray], str]) -> s
     lines = []
     for number, sequence in enumerate(split(trajectory)):
         if number > 0:
-            lines.append(f"[new history]\n{decode(sequence.prompt_ids)}")
-        lines += [
-            f"[{turn['role']}]\n{turn['content']}" for turn in turns_of(sequence.tokens, decode)
-        ]
+            lines.append(f"[new history]\n{prompt_text(sequence, decode)}")
+        lines += [f"[{turn['role']}]\n{turn['content']}" for turn in turns_of(sequence, decode)]
     return "\n".join(lines)

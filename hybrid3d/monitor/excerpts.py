@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from hybrid3d.monitor.selection import Outline
 from hybrid3d.terminal import printable
@@ -47,6 +47,7 @@ class StepExcerpt(TypedDict):
     groups_by_source: dict[str, int]  # of the whole step, as is the next
     total_responses: int
     groups: list[GroupExcerpt]  # the notable ones first
+    thumbnails: NotRequired[dict[str, str]]  # JPEG files in base64, by the name in a text's label
 
 
 def as_json(value: Any) -> str:

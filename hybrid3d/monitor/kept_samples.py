@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby, islice
 from operator import attrgetter
@@ -15,10 +15,12 @@ from hybrid3d.batch.segments import split
 from hybrid3d.batch.trajectory import Group, Trajectory
 from hybrid3d.masking import mask, mask_data
 from hybrid3d.monitor import excerpts
-from hybrid3d.monitor.episodes import turns_of
+from hybrid3d.monitor.episodes import prompt_text, turns_of
 from hybrid3d.monitor.excerpts import STEP_BYTES, GroupExcerpt, Response, StepExcerpt
+from hybrid3d.monitor.images import labelled_text, thumbnails_of, within_bytes
 from hybrid3d.monitor.selection import Outline, in_reading_order
 from hybrid3d.runs.folder import KEPT_SAMPLES
+from hybrid3d.vision.image import Image
 
 if TYPE_CHECKING:  # `hybrid3d report` starts faster without torch.
     from hybrid3d.parallel_state.world import World
@@ -30,6 +32,8 @@ Decode = Callable[[np.ndarray], str]
 
 MIN_GROUPS = 4  # Ordinary groups fill up to this number.
 MAX_GROUPS = 128
+MAX_THUMBNAILS = 16  # that a rank makes of one step
+THUMBNAIL_BYTES = 128 * 2**10  # of one step
 RUN_BYTES = 64 * 2**20  # for each kind
 RECENT_STEPS = 20  # Thinning spares these, and the first step.
 
@@ -76,25 +80,37 @@ class SampleKeeper:
             for number, each in enumerate(groups[index])
             if each.owner == self._world.rank
         }
-        shares = self._world.gather_on_rank0(own)
+        images = self._own_images(groups[index] for index in chosen)
+        shares = self._world.gather_on_rank0((own, thumbnails_of(images, MAX_THUMBNAILS)))
         if self._world.rank > 0:
             return None
 
-        responses = {key: response for share in shares for key, response in share.items()}
+        responses = {key: response for share, _ in shares for key, response in share.items()}
         shown = []
         for index, why in chosen.items():
             prompt = groups[index][0].prompt
             group = GroupExcerpt(
                 source=excerpts.source_name(prompt.data_source),
                 why=why,
-                input=mask(self._decode(prompt.ids)),
+                input=mask(labelled_text(prompt.ids, prompt.images, self._decode)),
                 truth=excerpts.as_text(mask_data(prompt.ground_truth)),
                 responses=[responses[index, number] for number in range(len(groups[index]))],
             )
             shown.append(group)
         shown = excerpts.shorten(shown, STEP_BYTES)
         shown = excerpts.first_that_fit(shown, STEP_BYTES) or shown[:1]
-        return excerpts.step_excerpt(outlines, len(trajectories), shown)
+        excerpt = excerpts.step_excerpt(outlines, len(trajectories), shown)
+        if made := {name: data for _, share in shares for name, data in share.items()}:
+            excerpt["thumbnails"] = within_bytes(made, shown, THUMBNAIL_BYTES)
+        return excerpt
+
+    def _own_images(self, groups: Iterable[Group]) -> Iterator[Image]:
+        """Yield the images of this rank's responses. A prompt's count with its first response."""
+        for group in groups:
+            for number, each in enumerate(group):
+                if each.owner == self._world.rank:
+                    placed = each.images if number else each.prompt.images + each.images
+                    yield from (image for image, _ in placed)
 
     @cached_property
     def _sizes(self) -> dict[int, int]:
@@ -151,8 +167,8 @@ def _turns(trajectory: Trajectory, decode: Decode) -> list[dict[str, str]]:
     if not trajectory.episode:
         return [{"role": "assistant", "content": trajectory.text or decode(trajectory.tokens.ids)}]
     first, *later = split(trajectory)
-    turns = turns_of(first.tokens, decode)
+    turns = turns_of(first, decode)
     for segment in later:
-        turns.append({"role": "history", "content": decode(segment.prompt_ids)})
-        turns += turns_of(segment.tokens, decode)
+        turns.append({"role": "history", "content": prompt_text(segment, decode)})
+        turns += turns_of(segment, decode)
     return turns

@@ -22,6 +22,7 @@ from hybrid3d.monitor.boards import Answer, Span, extend_timeline, open_boards
 from hybrid3d.monitor.console import tool_figures
 from hybrid3d.monitor.dumps import without_nan
 from hybrid3d.monitor.episodes import transcript
+from hybrid3d.monitor.images import labelled_content
 from hybrid3d.monitor.validation import count_unscored, validation_problem
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs.folder import METRICS, is_held_out_mean, read_metrics, root
@@ -57,7 +58,7 @@ def _write_config(path: Path, config: Config) -> None:
 
 
 def _answer(trajectory: Trajectory, decode: Any) -> Answer:
-    question = mask_data(trajectory.prompt_messages[-1].get("content"))
+    question = mask_data(labelled_content(trajectory.prompt_messages[-1]))
     return Answer(question, trajectory.score, mask(transcript(trajectory, decode)))
 
 

@@ -29,7 +29,10 @@ def plan_for_generation(config: Config, cluster: Cluster, notices: list[str], re
         size = job.generation.tp
         cache_item = rollout.cache_item_bytes(item_bytes)
         cache = cache_bytes_for(model, size, cache_item, SEQUENCES, rollout.max_model_len)
-        if weights / size + in_tower + cache <= rollout.gpu_memory_utilization * cluster.card.memory:
+        if (
+            weights / size + in_tower + cache
+            <= rollout.gpu_memory_utilization * cluster.card.memory
+        ):
             break
         candidate = Choices(config).config_with({GENERATION_TP: tp})
         with suppress(InputError):  # the ranks or the model cannot be split this way

@@ -192,9 +192,7 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     least = cache_bytes_for(*shape, 1, rollout.max_model_len)
     used["kv_cache"] = int(max(least, min(wanted, card.memory - used.total() - 2 * GIB)))
     trained = [role for role in job.roles.values() if role.training and role.strategy == "megatron"]
-    gradients = max(
-        (4 * sizes.updated_parameters(r, rank).total for r in trained), default=0
-    )
+    gradients = max((4 * sizes.updated_parameters(r, rank).total for r in trained), default=0)
     # vLLM borrows the gradient buffer, so only the part that it leaves unused counts as gradients.
     used["gradients"] = max(0, gradients - weights - used["kv_cache"])
     return used

@@ -1,17 +1,23 @@
 """Implements `hybrid3d plan`, which prints whether a job fits and how long a step will take."""
 
 import json
+import os
 from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hybrid3d.config import load_config
 from hybrid3d.config.programs import PROGRAMS
+from hybrid3d.config.schema import Data
+from hybrid3d.data import builtin
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.roles import Overrides, read_model
 from hybrid3d.job.summary import summarize
-from hybrid3d.job.vision import NO_TOWER
+from hybrid3d.job.tower_choice import any_has_images, with_tower_for_data
+from hybrid3d.job.vision import NO_TOWER, TOWER_KEY
 from hybrid3d.models.families import describe
 from hybrid3d.models.hf_config import overridden
 from hybrid3d.models.known import known_config
@@ -37,6 +43,19 @@ def read_offline(name: str, path: str, head: Head, overrides: Overrides) -> tupl
     return read_model(name, path, head, overrides)
 
 
+def _search_local_files(notices: list[str], names: Sequence[str], data: Data) -> bool:
+    """Search the data files that are on this machine for images. A plan downloads no data."""
+    local = [name for name in names if os.path.exists(os.path.expanduser(name))]
+    if any_has_images(local, data):
+        return True
+    if unseen := [name for name in names if name not in local and name not in builtin.SPLITS]:
+        notices.append(
+            f"{unseen[0]} was not read, so this plan is for text alone; if it has images, add "
+            f"{TOWER_KEY}=true"
+        )
+    return False
+
+
 def _card(name: str | None, gib: float | None) -> Card:
     """Return the card that --gpu and --gpu-memory describe."""
     if gib is None:
@@ -59,6 +78,7 @@ def plan(options: Namespace, settings: list[str]) -> int:
         _card(options.gpu, options.gpu_memory), nodes * per_node, per_node, host_memory
     )
     check_training_precision(config, cluster.card)
+    config = with_tower_for_data(config, read_offline, partial(_search_local_files, notices))
     load = load_of(config, options.prompt_tokens, options.response_tokens, options.image_tokens)
     search = Search(config, cluster, load, read_offline)
     ranked = search.ranked() if options.search else []

@@ -67,7 +67,9 @@ def _saved_bytes(itemsize: int, role: Role, tokens: float) -> float:
     return tokens * sum(role.model.saved_per_token) * itemsize / role.layout.tp
 
 
-def _tower_forward(itemsize: int, tower: VisionSpec, card: Card, load: Load, tokens: float) -> float:
+def _tower_forward(
+    itemsize: int, tower: VisionSpec, card: Card, load: Load, tokens: float
+) -> float:
     """Estimate the seconds that a rank's tower takes to make this many image tokens."""
     flops = tower_costs.matrix_flops(tower) + tower_costs.attention_flops(tower, load.image_tokens)
     moved = TOWER_PASSES * tower_costs.saved_by_the_tower(tower, recompute=False) * itemsize

@@ -22,6 +22,7 @@ from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
 from hybrid3d.garbage import collecting_rarely
 from hybrid3d.job.job import Job, resolve
 from hybrid3d.job.roles import Reader, read_model
+from hybrid3d.job.tower_choice import search_on_rank0, with_tower_for_data
 from hybrid3d.models.hub import shared_model_folder
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.parallel_state.cluster import Cluster, local_card, local_host_memory
@@ -129,6 +130,7 @@ def _start(place: Place, load: Loader, plan: Planner) -> tuple[Job, "World"]:
     timeout = config.actor_rollout_ref.nccl_timeout
     read = partial(read_model, find=partial(shared_model_folder, place, timeout))
     with progress.phase("planning the job"):
+        config = with_tower_for_data(config, read, partial(search_on_rank0, place, timeout))
         job = plan(config, place, notices, read)
     for notice in notices + job.notices():
         log.warning(notice)

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from hybrid3d.commands.bench.pictures import TOKENS_PER_PICTURE
 from hybrid3d.commands.bench.workloads import (
     APIS,
     DECODED_BY_US,
@@ -96,8 +97,15 @@ def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) 
     model = folder / f"model-{workload.shape}"
     settings = [*workload.overrides(model, folder, steps), *overrides]
     write_config(model, workload.shape)
-    config = _check(settings, PROGRAMS[workload.command]).config
+    job = _check(settings, PROGRAMS[workload.command])
+    config = job.config
     data = config.data
+    if workload.has_pictures and not job.actor.model.tower:
+        raise InputError(
+            "this workload has images, and needs a vision tower: --model vl-3b or vl-tiny"
+        )
+    if workload.has_pictures and data.max_prompt_length < TOKENS_PER_PICTURE:
+        raise InputError(f"data.max_prompt_length must hold an image's {TOKENS_PER_PICTURE} tokens")
     if not (model / "model.safetensors").exists():
         write_model(model, workload.shape)
     prompts = data.train_batch_size * steps

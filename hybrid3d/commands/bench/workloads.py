@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hybrid3d.commands.bench import pictures
 from hybrid3d.models.families import describe
-from hybrid3d.models.known import KNOWN, TIED, config
+from hybrid3d.models.known import KNOWN, KNOWN_WITH_TOWERS, TIED, config, with_tower
+from hybrid3d.models.storage import nested
 
 SHAPES: dict[str, dict[str, Any]] = {
     "1.5b": KNOWN["Qwen/Qwen2.5-1.5B"],
@@ -24,8 +26,15 @@ SHAPES: dict[str, dict[str, Any]] = {
     "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # It has 61M parameters.
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
 }
+SHAPES["vl-3b"] = KNOWN_WITH_TOWERS["Qwen/Qwen2.5-VL-3B"]
+SHAPES["vl-tiny"] = with_tower(
+    "qwen2_5_vl",
+    SHAPES["tiny"] | {"rope_scaling": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
+    {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2},
+)
 # Our decode step must serve these shapes.
-DECODED_BY_US = "1.5b", "qwen3-1.7b", "smollm2-1.7b", "7b", "14b", "small"
+DECODED_BY_US = "1.5b", "qwen3-1.7b", "smollm2-1.7b", "7b", "14b", "small", "vl-3b"
+NORMS = "norm.weight", "norm1.weight", "norm2.weight", "ln_q.weight"
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.
 APIS = "chat", "responses", "messages", "completions", "generate"  # the agents in api_agents.py
@@ -45,6 +54,9 @@ class Workload(NamedTuple):
     command: str = "train"  # Under any other, the responses are in the data.
     floors: Mapping[int, str] = {}  # These steps generate less than the others, for comparison.
     api: str | None = None  # If set, the episodes are those of an agent on this API.
+    has_pictures: bool = (
+        False  # Each prompt then begins with one, whose tokens count in its length.
+    )
 
     def overrides(self, model: Path, folder: Path, steps: int) -> list[str]:
         """Return the config overrides for this workload. All other keys keep their defaults."""
@@ -86,10 +98,15 @@ class Workload(NamedTuple):
 
     def write_prompts(self, path: Path, count: int, tokens: int) -> None:
         rng = random.Random(0)
+        if self.has_pictures:
+            tokens -= pictures.TOKENS_PER_PICTURE
         with path.open("w") as file:
-            for _ in range(count):
+            for number in range(count):
                 text = "".join(rng.choices(string.ascii_letters, k=tokens))
                 row: dict[str, Any] = {"prompt": [{"role": "user", "content": text}]}
+                if self.has_pictures:
+                    row["prompt"][0]["content"] = f"<image>{text}"
+                    row["images"] = [str(pictures.write_picture(path.parent / "pictures", number))]
                 if median := self.median_tokens:
                     lengths = (median * rng.lognormvariate(0, 1) for _ in range(self.samples))
                     row["max_response_length"] = [math.ceil(length) for length in lengths]
@@ -204,6 +221,20 @@ WORKLOADS = {
             "actor_rollout_ref.rollout.gpu_memory_utilization=0.8",
         ),
     ),
+    "vision-3b": Workload(
+        "vl-3b",
+        prompts=128,
+        samples=5,
+        prompt_tokens=pictures.TOKENS_PER_PICTURE + 138,
+        has_pictures=True,
+        settings=(
+            "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=3840",
+            "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=15360",
+            "actor_rollout_ref.ref.megatron.param_offload=true",
+            "actor_rollout_ref.actor.optim.override_optimizer_config="
+            "{use_precision_aware_optimizer:true,exp_avg_dtype:bf16,exp_avg_sq_dtype:bf16}",
+        ),
+    ),
     "sft-1.5b": Workload(
         "1.5b",
         prompts=256,
@@ -253,7 +284,11 @@ def compute_score(solution_str: str, **_: Any) -> float:
 
 def write_config(folder: Path, shape: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    rest = {"architectures": [describe(SHAPES[shape]).family.causal_class], "eos_token_id": 0}
+    model = describe(SHAPES[shape])
+    rest: dict[str, Any] = {"architectures": [model.family.causal_class], "eos_token_id": 0}
+    if model.vision:
+        rest["architectures"] = ["Qwen2_5_VLForConditionalGeneration"]
+        rest |= pictures.special_ids(model.vocab_size)
     rest["transformers_version"] = "5.0.0"  # This avoids a warning about old tokenizers.
     (folder / "config.json").write_text(json.dumps(SHAPES[shape] | rest))
 
@@ -265,14 +300,19 @@ def write_model(folder: Path, shape: str) -> None:
     from transformers import Qwen2Tokenizer
 
     write_config(folder, shape)
-    model = describe(SHAPES[shape])
+    model = describe(SHAPES[shape]).with_tower()
     # Without merges, a letter is a token. The remaining entries only give each id a text.
     vocab = ["<eos>", *sorted(ByteLevel.alphabet())]
     vocab += [f"w{index}" for index in range(len(vocab), model.vocab_size)]
+    if model.tower:
+        vocab[-len(pictures.SPECIAL_TOKENS) :] = pictures.SPECIAL_TOKENS.values()
     special = dict.fromkeys(["eos_token", "pad_token", "unk_token"], "<eos>")
     tokenizer = Qwen2Tokenizer({token: index for index, token in enumerate(vocab)}, [], **special)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    tokenizer.save_pretrained(folder)
+    if model.tower:
+        pictures.write_processor(folder, tokenizer)
+    else:
+        tokenizer.save_pretrained(folder)
 
     # Each tensor is a random slice of one long draw, which is much quicker than a draw per tensor.
     sizes = {name: torch.Size(size) for name, size in model.shapes().items()}
@@ -284,6 +324,8 @@ def write_model(folder: Path, shape: str) -> None:
         name: noise[start : start + size.numel()].view(size).clone()
         for start, (name, size) in zip(starts, sizes.items(), strict=True)
     }
-    for name in (name for name in tensors if name.endswith("norm.weight")):
+    for name in (name for name in tensors if name.endswith(NORMS)):
         tensors[name].fill_(not model.final_norm.zero_centered or ".linear_attn." in name)
+    if model.tower:
+        tensors = {nested(model, name): tensor for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

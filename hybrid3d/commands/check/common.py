@@ -12,6 +12,8 @@ from hybrid3d.config.contradictions import contradictions
 from hybrid3d.config.messages import Refusals
 from hybrid3d.config.programs import Program
 from hybrid3d.data.prompts import Prompt
+from hybrid3d.job.roles import read_model
+from hybrid3d.job.tower_choice import with_tower_for_data
 from hybrid3d.monitor.console import send_logs_to_console
 from hybrid3d.terminal import print_error, printable
 
@@ -22,7 +24,7 @@ def read_config(arguments: Sequence[str], program: Program) -> Config:
     for notice in notices:
         print_error(f"notice: {notice}")
     Refusals(contradictions(config)).check(config.spelt)
-    return config
+    return with_tower_for_data(config, read_model)
 
 
 def show(title: str, text: str) -> None:

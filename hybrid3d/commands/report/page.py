@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from hybrid3d.commands.report import charts, comparison
 from hybrid3d.commands.report.run import Run
-from hybrid3d.commands.report.samples import pick_samples
+from hybrid3d.commands.report.samples import pick_samples, pick_thumbnails
 from hybrid3d.diagnosis.finding import Finding
 from hybrid3d.diagnosis.history import History
 from hybrid3d.diagnosis.verdict import Verdict, diagnose
@@ -18,6 +18,7 @@ from hybrid3d.monitor.excerpts import as_json
 from hybrid3d.terminal import printable
 
 SAMPLE_BYTES = 12 * 10**6  # over all runs
+THUMBNAIL_SHARE = 0.5  # Thumbnails may add this much to the samples' bytes.
 SCRIPTS = "elements.js", "samples.js", "charts.js", "page.js"  # Each uses those before it.
 
 
@@ -68,6 +69,9 @@ def _describe_run(name: str, run: Run, verdict: Verdict, budget: int) -> dict[st
     if run.has_responses:
         steps = [each.step for each in verdict.findings if each.step is not None]
         samples = pick_samples(run, budget, steps)._asdict()
+        samples["thumbnails"] = pick_thumbnails(
+            run, samples["steps"], int(THUMBNAIL_SHARE * budget)
+        )
     return {
         "name": name,
         "about": printable(f"{run.folder}: {run.config.model.path}, up to step {run.last_step}"),

@@ -2,6 +2,7 @@
 
 const GROUPS_AT_ONCE = 10;
 const FILTERS = ["run", "step", "source", "least", "most", "text", "sort"];
+const IMAGE_LABEL = /\[image ([0-9a-f]{12})\]/g;
 const ROLES = { environment: "tool or environment", history: "new history" };
 
 // Each order gives a response a key, and the lowest key comes first. A group has its lowest.
@@ -56,6 +57,18 @@ function passesFilters(group) {
   return hasScoreInRange(group) && hasText(group);
 }
 
+// Shows a text, and under it the thumbnails of the images that it names.
+function showText(parent, text, className = "") {
+  add(parent, "pre", text, className);
+  const { thumbnails } = chosenRun().samples;
+  const labels = new Map([...text.matchAll(IMAGE_LABEL)].map(([label, name]) => [name, label]));
+  for (const [name, label] of labels) {
+    if (!Object.hasOwn(thumbnails, name)) continue;
+    const src = `data:image/jpeg;base64,${thumbnails[name]}`;
+    Object.assign(add(parent, "img", "", "thumbnail"), { src, alt: label, title: label });
+  }
+}
+
 function showTurns(column, turns) {
   let expected = 1;
   for (const turn of turns) {
@@ -63,7 +76,7 @@ function showTurns(column, turns) {
     expected = turn.number + 1;
     const role = ROLES[turn.role] ?? turn.role;
     add(column, "div", turns.length > 1 ? `turn ${turn.number}: ${role}` : role, "role");
-    add(column, "pre", turn.content, turn.role in ROLES ? turn.role : "");
+    showText(column, turn.content, turn.role in ROLES ? turn.role : "");
   }
 }
 
@@ -84,7 +97,7 @@ function showGroup({ step, group }) {
   const heading = add(box, "p", `${stepName(step)} · ${group.source} · ground truth: ${group.truth}`, "note");
   for (const reason of group.why) add(heading, "span", reason, "why");
   add(box, "div", "prompt", "role");
-  add(box, "pre", group.input);
+  showText(box, group.input);
   const row = add(box, "div", "", "responses");
   for (const response of sortedBy(group.responses, ORDERS[chosenOrder()])) showResponse(row, response);
 }

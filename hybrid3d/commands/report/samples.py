@@ -9,6 +9,7 @@ from hybrid3d.commands.report.dump_file import read_dump
 from hybrid3d.commands.report.run import Run
 from hybrid3d.monitor import excerpts
 from hybrid3d.monitor.excerpts import STEP_BYTES, GroupExcerpt, StepExcerpt, as_json
+from hybrid3d.monitor.images import within_bytes
 from hybrid3d.monitor.kept_samples import Kind, kept_files
 from hybrid3d.monitor.selection import spread
 
@@ -34,6 +35,31 @@ def pick_samples(run: Run, budget: int, wanted_steps: Sequence[int] = ()) -> Sam
     steps += _pick_steps(training, "training", budget - len(as_json(steps)), wanted_steps)
     steps.sort(key=lambda each: (each["kind"], -each["step"]))
     return Samples(steps, {"training": len(training), "validation": len(validation)})
+
+
+def pick_thumbnails(run: Run, steps: Sequence[dict[str, Any]], budget: int) -> dict[str, str]:
+    """Return up to `budget` bytes of the thumbnails that the run has kept for these steps.
+
+    The last step's come first, and then those of evenly spaced ones.
+    """
+    files = {kind: kept_files(run.folder, kind) for kind in DUMP_KEYS}
+    steps = sorted(steps, key=lambda each: each["step"])
+    picked: dict[str, str] = {}
+    for place in dict.fromkeys([len(steps) - 1, *spread(len(steps))]) if steps else []:
+        shown = steps[place]
+        kept = _kept_thumbnails(files[shown["kind"]].get(shown["step"]))
+        new = {name: data for name, data in kept.items() if name not in picked}
+        fitting = within_bytes(new, shown["groups"], budget) if new else {}
+        budget -= sum(map(len, fitting.values()))
+        picked |= fitting
+    return picked
+
+
+def _kept_thumbnails(path: Path | None) -> dict[str, str]:
+    try:
+        return json.loads(path.read_bytes()).get("thumbnails", {}) if path else {}
+    except (OSError, ValueError):  # The run may have just thinned its samples out.
+        return {}
 
 
 def _files(run: Run, kind: Kind) -> dict[int, Path]:
@@ -80,6 +106,7 @@ def _pick_steps(
 def _read_step(path: Path, share: int, budget: int) -> StepExcerpt:
     if path.suffix == ".json":
         kept: StepExcerpt = json.loads(path.read_bytes())
+        kept.pop("thumbnails", None)  # They have a budget of their own.
         return _fill(kept, kept["groups"], share, budget)
     with path.open("rb", buffering=2**20) as file:
         counts, groups = read_dump(file)

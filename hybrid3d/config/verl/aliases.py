@@ -29,6 +29,8 @@ ALIASES = {
     "@actor.megatron.dtype": "@model.dtype",
     "@actor.fsdp_config.dtype": "@model.dtype",
     "@actor.fsdp_config.mixed_precision.param_dtype": "@model.dtype",
+    "@model.freeze_vision_tower": "@actor.freeze_vision_tower",
+    "critic.model.freeze_vision_tower": "critic.freeze_vision_tower",
     "@rollout.dtype": "@model.dtype",
     "@rollout.engine": "@rollout.name",
     "@rollout.tp_size": "@rollout.tensor_model_parallel_size",

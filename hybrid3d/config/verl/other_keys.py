@@ -38,6 +38,11 @@ def _is_the_actors_path(config: Config, path: Any) -> bool:
     return not path or path == config.model.path
 
 
+def _trains_no_whole_module(config: Config, frozen: Any) -> bool:
+    is_read = config.lora_spelling == "megatron" and config.model.lora.type == "vlm_lora"
+    return frozen is not False or not is_read
+
+
 def _loads_everything(_: Config, contents: Any) -> bool:
     return not contents or all(part in str(contents) for part in ("model", "optimizer", "extra"))
 
@@ -126,7 +131,15 @@ ROWS = [
     Row("@model.lora.lora_B_init_method", met=("zero",), unsupported="a B that starts above 0"),
     Row("@model.lora.merge", "vLLM applies the adapters beside the base", met=(False,)),
     Row("@model.lora.dtype", "model.dtype is for all"),
-    Row("@model.lora.freeze_*", "only the language model is loaded, and it gets the adapters"),
+    Row(
+        "@model.lora.freeze_*",
+        "only lora.type=vlm_lora reads it",
+        met=(True,),
+        unsupported="training whole modules beside the adapters; model.lora_rank can adapt a tower",
+        is_off=_trains_no_whole_module,
+    ),
+    Row("critic.model.lora.freeze_*", OFF, met=(True,)),
+    Row("*.model.modules_to_save", OFF, unsupported="training whole modules beside the adapters"),
     Row("*.lora_* *.lora.* *.target_modules *.exclude_modules", OFF),
     Row(
         "distillation.nnodes distillation.n_gpus_per_node distillation.*.num_replicas "
@@ -139,7 +152,16 @@ ROWS = [
     ),
     Row("data.image_patch_size", "the model's own processor gives the size of a patch"),
     Row("data.return_multi_modal_inputs", "each rank makes its own images' pixels", met=(True,)),
-    Row("*.freeze_vision_tower", "only the actor's and the critic's are trained", met=(True,)),
+    Row(
+        "@ref*.freeze_vision_tower reward*.freeze_vision_tower distillation*.freeze_vision_tower",
+        "that model is not trained",
+        met=(True,),
+    ),
+    Row(
+        "*.freeze_vision_tower",
+        "the key of that name directly under the actor or the critic decides",
+        unsupported="this place for the key; set it directly under the actor or the critic",
+    ),
     Row(
         "data.custom_cls.*",
         OFF,

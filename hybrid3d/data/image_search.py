@@ -1,0 +1,115 @@
+"""Tells whether data files have any image, without reading the rows of those that plainly lack one.
+
+Parquet's statistics and a search of JSON's bytes rule most text files out. Any other file is read
+up to its first image, since a tool's schema, for one, may also have a field named "image".
+"""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hybrid3d.config.hub_names import is_on_the_hub
+from hybrid3d.config.schema import Data
+from hybrid3d.data.hub import hub_files
+from hybrid3d.data.rows import read_rows
+from hybrid3d.errors import InputError
+from hybrid3d.vision.sources import IMAGE_TYPES, is_image_part
+
+CHUNK_BYTES = 2**24
+OVERLAP_BYTES = 1024  # of two chunks, for a name that lies across their border
+PAIR_COLUMNS = "prompt", "chosen", "rejected"
+
+
+def has_images(name: str, data: Data) -> bool:
+    """Tell whether any row of a data file has an image.
+
+    A file that is missing or broken has none. Its reader will say what is wrong with it.
+    """
+    image_columns = {data.image_key, "image"}
+    message_columns = {data.prompt_key, data.messages_key, *PAIR_COLUMNS}
+    try:
+        if not any(_may_have_images(path, image_columns, message_columns) for path in _files(name)):
+            return False
+        return any(
+            any(map(row.get, image_columns))
+            or any(_has_image_part(row.get(column)) for column in message_columns)
+            for _, row in read_rows(name)
+        )
+    except (InputError, OSError, ValueError, EOFError, zlib.error):
+        return False
+
+
+def _files(name: str) -> list[Path]:
+    if is_on_the_hub(name):
+        return hub_files(name).paths
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return [each for each in path.rglob("*") if _is_parquet(each) and each.is_file()]
+    return [path] if path.is_file() else []  # A pipe could be read only once.
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+def _may_have_images(path: Path, image_columns: set[str], message_columns: set[str]) -> bool:
+    if not _is_parquet(path):
+        return _json_has_name(path, {*image_columns, *IMAGE_TYPES})
+    try:
+        return any(
+            _is_under(leaf, image_columns) or (_is_under(leaf, message_columns) and _of_image(leaf))
+            for leaf in _leaves_with_values(path)
+        )
+    except ValueError:  # In a folder, the reader passes over hidden and temporary files.
+        return True
+
+
+def _leaves_with_values(path: Path) -> Iterator[Any]:
+    """Yield the metadata of each column chunk that has more than nulls and empty lists."""
+    from pyarrow.parquet import read_metadata
+
+    metadata = read_metadata(path)
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for leaf in map(group.column, range(group.num_columns)):
+            if not (leaf.statistics and leaf.statistics.null_count == leaf.num_values):
+                yield leaf
+
+
+def _is_under(leaf: Any, columns: set[str]) -> bool:
+    return any(f"{leaf.path_in_schema}.".startswith(f"{column}.") for column in columns)
+
+
+def _of_image(leaf: Any) -> bool:
+    """Tell whether a field of messages may belong to an image part."""
+    fields = leaf.path_in_schema.split(".")
+    if "content" in fields and fields[-1] == "type":
+        known = leaf.statistics and leaf.statistics.has_min_max
+        return not (known and leaf.statistics.min == leaf.statistics.max == "text")
+    return any(name in fields for name in IMAGE_TYPES)
+
+
+def _json_has_name(path: Path, names: set[str]) -> bool:
+    """Tell whether one of these is a string in a JSON file, other than the key of an empty value."""
+    spellings = {json.dumps(name, ensure_ascii=each) for name in names for each in (True, False)}
+    alternatives = "|".join(map(re.escape, spellings))
+    pattern = re.compile(rf"(?:{alternatives})(?!\s*:\s*(?:null|\[\s*\]))".encode())
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        text = file.read(CHUNK_BYTES)
+        if not json.detect_encoding(text).startswith("utf-8"):
+            return True
+        while not pattern.search(text):
+            if not (chunk := file.read(CHUNK_BYTES)):
+                return False
+            text = text[-OVERLAP_BYTES:] + chunk
+    return True
+
+
+def _has_image_part(messages: Any) -> bool:
+    if not isinstance(messages, list):
+        return False
+    contents = (each.get("content") for each in messages if isinstance(each, dict))
+    return any(any(map(is_image_part, parts)) for parts in contents if isinstance(parts, list))
