@@ -25,7 +25,7 @@ from hybrid3d.training.connecting import connect_groups
 from hybrid3d.training.outputs import OTHER_IDS
 from hybrid3d.training.packing import MicroBatch
 from hybrid3d.training.passes import Pass
-from hybrid3d.training.warm_up import warm_up_batch
+from hybrid3d.training.warm_up import batch_with_images, warm_up_batch
 from hybrid3d.training.weights import ModelWeights, TrainedWeights
 
 log = logging.getLogger(__name__)
@@ -77,11 +77,14 @@ class MegatronEngine(ModelWeights):
             self._warm_up_pass(self.role.forward_budget, None)
 
     def _warm_up_pass(self, budget: Budget, loss: LossFunction | None) -> None:
-        """Run the model on a made-up batch, with no retry if it runs out of memory."""
+        """Run the model on made-up batches, with no retry if it runs out of memory."""
         budget = budget.scaled(self.fallbacks.budget_scale)
-        batch, budget = warm_up_batch(self.role, budget, self.world)
-        self._run_schedule(Pass.over(batch, self.role, budget, PerToken()), loss)
-        self._strategy.finish_pass(backward=loss is not None)
+        batches = [warm_up_batch(self.role, budget, self.world)]
+        if self.role.model.tower and self.world.device.type == "cuda":
+            batches.append(batch_with_images(self.role, self.world))
+        for batch, own_budget in batches:
+            self._run_schedule(Pass.over(batch, self.role, own_budget, PerToken()), loss)
+            self._strategy.finish_pass(backward=loss is not None)
 
     def _run(
         self, batch: Batch, budget: Budget, loss: LossFunction | None, whole_groups: bool = False

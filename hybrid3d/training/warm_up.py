@@ -1,16 +1,23 @@
-"""Makes the batch that a model runs on once, before vLLM starts."""
+"""Makes the batches that a model runs on once, before vLLM starts."""
+
+from dataclasses import replace
 
 import numpy as np
+import PIL.Image
 
 from hybrid3d.batch.batch import Batch
 from hybrid3d.batch.sample import Sample
 from hybrid3d.job.role import Budget, Role
 from hybrid3d.parallel_state.world import World
 from hybrid3d.training.micro_batches import row_multiple
+from hybrid3d.vision.decoding import encode
+from hybrid3d.vision.image import PlacedImage
+from hybrid3d.vision.processor import image_processor
 
 TUNING_SEQUENCES = 16
 TUNING_LENGTH = 256
 USUAL_LENGTH = 1024  # A budget in sequences is taken to allow this many tokens for each.
+PICTURE_SIZE = 224, 224
 
 
 def warm_up_batch(role: Role, budget: Budget, world: World) -> tuple[Batch, Budget]:
@@ -33,3 +40,19 @@ def warm_up_batch(role: Role, budget: Budget, world: World) -> tuple[Batch, Budg
         [Sample(ids[:1], length, length, prefix_key=n, ids=ids, mask=mask)] for n in groups
     ]
     return Batch(responses, groups, world), Budget(count * length)
+
+
+def batch_with_images(role: Role, world: World) -> tuple[Batch, Budget]:
+    """Return a batch that runs the vision tower on every rank that has it, and its budget."""
+    assert role.processor
+    picture = encode(PIL.Image.new("RGB", PICTURE_SIZE))
+    image = image_processor(role.processor).image("a blank picture", picture)
+    tokens = image.tokens
+    copies = -(-2 * row_multiple(role.layout) // tokens.total)  # No rank's rows are all padding.
+    starts = 1 + tokens.run_length * np.arange(copies * tokens.runs).reshape(copies, -1)
+    images = tuple(PlacedImage(image, tuple(each)) for each in starts.tolist())
+    ids = np.zeros(copies * tokens.total + 2, np.int32)
+    sample = Sample.of(ids, np.arange(len(ids)) == len(ids) - 1, images)
+    groups = list(range(role.layout.cp_groups))
+    responses = [[replace(sample, prefix_key=number)] for number in groups]
+    return Batch(responses, groups, world), Budget(len(ids))

@@ -171,7 +171,7 @@ class Settings:
                 fixed["attention_config"] = {"flash_attn_version": 3}
         if on_gpu and (tower := self.actor.model.tower) and tower.bidirectional:
             # FlashAttention lets an image's tokens see each other only in version 4.
-            fixed["attention_backend"] = "TRITON_ATTN"
+            arguments["attention_backend"] = "TRITON_ATTN"
         if recurrent:
             arguments |= RECURRENT_ARGUMENTS
             fixed |= {"enable_prefix_caching": False, "mamba_block_size": None}
