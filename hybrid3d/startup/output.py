@@ -16,7 +16,7 @@ from hybrid3d.models.families import read_model_spec
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs import folder
 from hybrid3d.runs.reading import reading
-from hybrid3d.startup.experiment import Changes, check_command
+from hybrid3d.startup.experiment import Changes, check_command, check_tower
 
 log = logging.getLogger(__name__)
 
@@ -95,11 +95,13 @@ def _check_checkpoint(start: Path, job: Job, world: World) -> None:
         if damage := first_damage(start, name, world):
             raise InputError(f"{damage}; {cure}")
         saved = read_model_spec(start / name / "huggingface", role.model.head)
+        saved = saved.with_tower(role.model.loads_tower)
         if replace(saved, max_positions=role.model.max_positions) != role.model.base:
             raise InputError(
                 f"{start / name} is not of the model in {PATH_KEYS[name]}, or had another "
                 f"override_config, which its config.json shows{START_AFRESH}"
             )
+    check_tower(start, run, job.actor)
     if (run.lora and run.lora.config) != job.actor.model.lora:
         raise InputError(f"{start} was trained with other LoRA settings than these{START_AFRESH}")
     if run.rollouts:

@@ -31,7 +31,6 @@ from hybrid3d.startup.experiment import (
     Changes,
     Experiment,
     check_starting_weights,
-    check_tower,
     describe_experiment,
     find_changes,
 )
@@ -105,7 +104,6 @@ def _load_for_training(
     experiment = describe_experiment(job, world, inputs.chat.tokenizer, feed)
     changes = NO_CHANGES
     if start and loaded:
-        check_tower(start, loaded, job.actor)
         check_starting_weights(start, loaded, job, experiment.origin, world)
         changes = world.broadcast_from_rank0(lambda: find_changes(start, loaded, experiment))
 
