@@ -3,6 +3,7 @@ data:
   train_files: checkpoints/hybrid3d/parts/train.parquet
   val_files: checkpoints/hybrid3d/parts/test.parquet
   train_batch_size: 8 # prompts per step
+  shuffle: false # The rows' answers alternate, so each small batch has as many of either.
   max_prompt_length: 128
   max_response_length: 4
   mm_processor_kwargs: {do_image_splitting: false} # 64 tokens for a picture, not about 1,000
@@ -13,9 +14,9 @@ actor_rollout_ref:
   actor:
     freeze_vision_tower: true # so each picture goes through it once, which a CPU needs
     optim:
-      lr: 1e-5
+      lr: 2e-6 # at 1e-5, one step makes it give the same answer to everything
   rollout:
-    n: 8 # responses per prompt
+    n: 16 # responses per prompt
 
 custom_reward_function:
   path: examples/pictures/reward.py
@@ -25,8 +26,8 @@ algorithm:
 
 trainer:
   n_gpus_per_node: 1 # a CPU process, where there is no GPU
-  total_epochs: 4
-  test_freq: 8
+  total_epochs: 3
+  test_freq: 4
   log_val_generations: 1
   experiment_name: pictures
   resume_mode: disable
