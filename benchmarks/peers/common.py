@@ -74,11 +74,15 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def summarize(steps: list[Step], length: int = WORKLOAD.response_tokens) -> dict[str, Any]:
+def summarize(
+    steps: list[Step],
+    length: int = WORKLOAD.response_tokens,
+    prompt_tokens: int = WORKLOAD.prompt_tokens,
+) -> dict[str, Any]:
     """Average the steps after the warm-up. Raise ValueError unless all responses had `length`."""
     if len(steps) != TOTAL_STEPS:
         raise ValueError(f"expected {TOTAL_STEPS} steps, but the peer made {len(steps)}")
-    tokens = RESPONSES * (WORKLOAD.prompt_tokens + length)
+    tokens = RESPONSES * (prompt_tokens + length)
     for number, step in enumerate(steps, 1):
         if (step.tokens, *step.response_tokens) != (tokens, length, length):
             raise ValueError(

@@ -76,6 +76,18 @@ def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
     return [compute_score(message["content"]) for (message,) in completions]
 
 
+def as_dataset(rows: list[dict[str, Any]]) -> Any:
+    """Return the rows as TRL takes them. It puts a row's images before its text by itself."""
+    from datasets import Dataset, Image, List
+
+    if "images" not in rows[0]:
+        return Dataset.from_list(rows)
+    for row in rows:
+        (message,) = row["prompt"]
+        message["content"] = message["content"].removeprefix("<image>")
+    return Dataset.from_list(rows).cast_column("images", List(Image()))
+
+
 def build_trainer(
     folder: Path,
     name: str,
@@ -84,7 +96,6 @@ def build_trainer(
     vllm_changes: dict[str, Any],
 ) -> Any:
     """Write the model and prompts into `folder`, and build a trainer with vLLM in its process."""
-    from datasets import Dataset
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
@@ -106,7 +117,7 @@ def build_trainer(
             str(model),
             reward_funcs=reward,
             args=config,
-            train_dataset=Dataset.from_list(rows),
+            train_dataset=as_dataset(rows),
             peft_config=lora,
         )
     if trainer.ref_model is not None:  # TRL applies Liger's kernels to the policy alone.

@@ -322,7 +322,7 @@ class MegatronLora(Section):
     alpha: float = key(32.0, "The adapters' product is scaled by this over `lora.rank`.", gt=0)
     type: Literal["lora", "canonical_lora", "vlm_lora"] = key(
         "lora",
-        "Whether a fused matrix has one adapter, or one for each of its parts; `vlm_lora` is `lora`.",
+        "Whether a fused matrix has one adapter, or one for each part; `vlm_lora` is `lora`.",
     )
     target_modules: Names = key(
         ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"], "The layers that get adapters."

@@ -73,8 +73,10 @@ def _leaves_with_values(path: Path) -> Iterator[Any]:
     from pyarrow.parquet import read_metadata
 
     metadata = read_metadata(path)
+    types = [each.logical_type for each in metadata.schema]
+    typed = [index for index, each in enumerate(types) if str(each) != "Null"]
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for leaf in map(group.column, range(group.num_columns)):
+        for leaf in map(group.column, typed):
             if not (leaf.statistics and leaf.statistics.null_count == leaf.num_values):
                 yield leaf
 
@@ -93,7 +95,7 @@ def _of_image(leaf: Any) -> bool:
 
 
 def _json_has_name(path: Path, names: set[str]) -> bool:
-    """Tell whether one of these is a string in a JSON file, other than the key of an empty value."""
+    """Tell whether a JSON file has one of these strings, but for keys of empty values."""
     spellings = {json.dumps(name, ensure_ascii=each) for name in names for each in (True, False)}
     alternatives = "|".join(map(re.escape, spellings))
     pattern = re.compile(rf"(?:{alternatives})(?!\s*:\s*(?:null|\[\s*\]))".encode())

@@ -56,7 +56,7 @@ def _tower_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
             yield f"no effect (the vision tower is trained): {config.spelt.get(key, key)}"
     adapts_by_targets = config.lora_spelling == "megatron" and not actor.adapter_init.folder
     if adapts_by_targets and not config.actor.freeze_vision_tower:
-        yield "under model.lora.rank the vision tower stays frozen; model.lora_rank gives it adapters"
+        yield "under model.lora.rank the vision tower stays frozen; model.lora_rank adapts it"
 
 
 def _changes_nothing(role: Role, overrides: dict[str, object], name: str) -> bool:

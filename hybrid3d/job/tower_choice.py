@@ -36,7 +36,7 @@ def search_on_rank0(place: Place, timeout_s: int, names: Sequence[str], data: Da
 def with_tower_for_data(
     config: Config, read: Reader, search: ImageSearch = any_has_images
 ) -> Config:
-    """Return the config with `load_vision_tower` on, if that is up to the data and it has images."""
+    """Return the config with `load_vision_tower` on, if the data decides and has images."""
     if config.model.load_vision_tower is not None:
         return config
     try:

@@ -1,0 +1,43 @@
+"""Time TRL's GRPOTrainer on vision-3b: python -m benchmarks.peers.trl_vision FOLDER"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.peers import common
+from benchmarks.peers.trl import Recorder, Tuning, build_trainer
+from hybrid3d.commands.bench.workloads import WORKLOADS
+
+NAME = "vision-3b"
+WORKLOAD = WORKLOADS[NAME]
+CACHE_BYTES = 10 * 2**30  # A step's tokens take 8.4 GiB if each group shares its prompt.
+VLLM_CHANGES = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "skip_mm_profiling": True}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="keep the model, prompts and pictures here")
+    parser.add_argument("--micro-batch", type=int, default=20, help="in sequences")
+    parser.add_argument("--recompute", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--sleep", action="store_true", help="free vLLM's memory for the update")
+    options = parser.parse_args()
+    if options.micro_batch < 1 or common.RESPONSES % options.micro_batch:
+        parser.error(f"--micro-batch must divide the step's {common.RESPONSES} sequences")
+    grpo_changes = {
+        "gradient_checkpointing": options.recompute,
+        "vllm_enable_sleep_mode": options.sleep,
+        "vllm_max_model_length": WORKLOAD.prompt_tokens + WORKLOAD.response_tokens,
+    }
+    tuning = Tuning(options.micro_batch, CACHE_BYTES)
+    common.prepare_process()
+    with common.stdout_to_stderr():
+        folder = options.folder.expanduser().resolve()
+        trainer = build_trainer(folder, NAME, tuning, grpo_changes, VLLM_CHANGES)
+        trainer.add_callback(recorder := Recorder(trainer))
+        trainer.train()
+    result = common.summarize(recorder.steps, prompt_tokens=WORKLOAD.prompt_tokens)
+    settings = {name: value for name, value in vars(options).items() if name != "folder"}
+    common.print_report("trl", result, workload=NAME, **settings)
+
+
+if __name__ == "__main__":
+    main()
