@@ -69,8 +69,7 @@ def load_chat_format(
     chat.files |= _template_files(folder, source, tokenizer.chat_template)
     chat.files |= _generation_files(folder, chat)
     if processor:
-        configs = changed_configs(folder, processor.options, tokenizer.chat_template)
-        chat.files |= {name: _as_json(settings) for name, settings in configs.items()}
+        chat.files |= _processor_files(folder, chat, processor)
     return chat
 
 
@@ -115,6 +114,16 @@ def _template_files(folder: Path, source: Path, template: Any) -> dict[str, byte
             del settings["chat_template"]
             files[older.name] = _as_json(settings) if settings else None
     return files
+
+
+def _processor_files(folder: Path, chat: ChatFormat, processor: ImageProcessor) -> dict[str, bytes]:
+    """Return the files with which AutoProcessor sees pictures as the job does."""
+    configs = changed_configs(folder, processor.options, chat.tokenizer.chat_template)
+    if processor.changed_defaults:
+        changed = chat.files.get(TOKENIZER_CONFIG)
+        settings = json.loads(changed) if changed else read_json(folder / TOKENIZER_CONFIG)
+        configs[TOKENIZER_CONFIG] = settings | processor.changed_defaults
+    return {name: _as_json(settings) for name, settings in configs.items()}
 
 
 def _generation_files(folder: Path, chat: ChatFormat) -> dict[str, bytes | None]:

@@ -293,11 +293,6 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         lambda c: c.trainer.device not in ("cuda", "cpu"),
         "it is neither cuda nor cpu, so GPUs are used if there are any",
     ),
-    (
-        "data.allow_image_urls data.max_image_pixels *.freeze_vision_tower",
-        lambda c: c.model.load_vision_tower is False,
-        "load_vision_tower is false",
-    ),
     ("data.train_weights", lambda c: len(c.data.train_files) == 1, "there is only one file"),
     ("data.truncation", lambda c: c.data.filter_overlong_prompts, "overlong prompts are dropped"),
     (

@@ -109,8 +109,6 @@ class PromptFeed:
         self._check_teachers(self._train)
         rows = self._train + self._validation
         warn_if_the_scorer_is_replaced(self._config)
-        if data.mm_processor_kwargs and not self._chat.processor:
-            log.warning("no effect (the job has no vision tower): data.mm_processor_kwargs")
         if self._agents.names and rows and not any(prompt.agent for prompt in rows):
             log.warning(
                 "no row uses an agent, so the tools and loops have no effect; set "

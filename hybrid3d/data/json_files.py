@@ -91,18 +91,18 @@ class _Text:
                 try:
                     value, end = DECODER.raw_decode(self._buffer, self._at)
                 except json.JSONDecodeError as error:
-                    problem = error
+                    problem, at = error.msg, error.pos
                 else:
                     self._move_to(end)
                     return value
-            if not (self._may_be_cut_off(problem) and self._read_more()):
-                self._move_to(problem.pos)
+            if not (self._may_be_cut_off(at) and self._read_more()):
+                self._move_to(at)
                 place = f"line {self.line} column {self._column + 1}"
-                raise InputError(f"{where}: not valid JSON: {problem.msg}: {place}")
+                raise InputError(f"{where}: not valid JSON: {problem}: {place}")
 
-    def _may_be_cut_off(self, problem: json.JSONDecodeError) -> bool:
+    def _may_be_cut_off(self, at: int) -> bool:
         """Tell whether more text could cure an error. No token of JSON has a line break in it."""
-        return self._buffer.find("\n", problem.pos) < 0
+        return self._buffer.find("\n", at) < 0
 
     def _move_to(self, end: int) -> None:
         if breaks := self._buffer.count("\n", self._at, end):

@@ -26,7 +26,6 @@ class Pictures:
         if name == "images":
             return self.within(value)
         if name == "extra_info":
-            return value | {
-                key: as_plain_data(value[key]) for key in MESSAGE_FIELDS if key in value
-            }
+            messages = value.keys() & MESSAGE_FIELDS
+            return value | {key: as_plain_data(value[key]) for key in messages}
         return as_plain_data(value) if name in ("prompt", "row") else value

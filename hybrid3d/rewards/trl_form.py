@@ -64,13 +64,11 @@ class TrlForm:
             for field in ON_REQUEST
             if field in names
         }
+        supplied = {"prompt", "completion"} | (values.keys() & {"images"})
         # A column that only other files have is None, as it is in concatenated data sets.
         for column in dict.fromkeys([*responses[0].row, *self.needs.columns]):
             is_wanted = column in names or self._parameters.takes_any
-            is_supplied = column in ("prompt", "completion") or (
-                column == "images" and column in names
-            )
-            if is_wanted and not is_supplied:
+            if is_wanted and column not in supplied:
                 values[column] = [pictures.within(each.row.get(column)) for each in responses]
         values |= {
             "prompts": [self._prompt(each) for each in responses],

@@ -46,7 +46,11 @@ class ImageProcessor:
         self.chat_template: str | dict[str, str] | None = self._processor.chat_template
         self._token = self._processor.tokenizer.convert_ids_to_tokens(settings.token_id)
         self.options = checked_options(json.loads(settings.options), self._image_processor)
-        self._defaults = dict(getattr(self._processor, "images_kwargs", {}))
+        # These win over the image processor's own files. Only the tokenizer's can change them.
+        in_code = getattr(self._processor, "images_kwargs", {})
+        in_files = self._processor.tokenizer.init_kwargs
+        self._defaults = {name: in_files.get(name, value) for name, value in in_code.items()}
+        self.changed_defaults = {name: x for name, x in self.options.items() if name in in_code}
         self._tokens_by_size: dict[tuple[tuple[int, int], Options], ImageTokens] = {}
         self._same_tokens: dict[ImageTokens, ImageTokens] = {}  # Many sizes share one long text.
         if self.options:
