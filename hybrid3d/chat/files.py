@@ -17,6 +17,7 @@ from hybrid3d.chat.tokenizer import (
 from hybrid3d.config import Config
 from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import NAMED_TEMPLATES
+from hybrid3d.vision.options import changed_configs
 from hybrid3d.vision.processor import ImageProcessor, ProcessorSettings, image_processor
 
 GENERATION_CONFIG = "generation_config.json"
@@ -67,6 +68,8 @@ def load_chat_format(
         chat.files |= {path.name: path.read_bytes() for path in _tokenizer_files(source)}
     chat.files |= _template_files(folder, source, tokenizer.chat_template)
     chat.files |= _generation_files(folder, chat)
+    if processor:
+        chat.files |= _processor_files(folder, chat, processor)
     return chat
 
 
@@ -111,6 +114,16 @@ def _template_files(folder: Path, source: Path, template: Any) -> dict[str, byte
             del settings["chat_template"]
             files[older.name] = _as_json(settings) if settings else None
     return files
+
+
+def _processor_files(folder: Path, chat: ChatFormat, processor: ImageProcessor) -> dict[str, bytes]:
+    """Return the files with which AutoProcessor sees pictures as the job does."""
+    configs = changed_configs(folder, processor.options, chat.tokenizer.chat_template)
+    if processor.changed_defaults:
+        changed = chat.files.get(TOKENIZER_CONFIG)
+        settings = json.loads(changed) if changed else read_json(folder / TOKENIZER_CONFIG)
+        configs[TOKENIZER_CONFIG] = settings | processor.changed_defaults
+    return {name: _as_json(settings) for name, settings in configs.items()}
 
 
 def _generation_files(folder: Path, chat: ChatFormat) -> dict[str, bytes | None]:

@@ -151,6 +151,7 @@ ROWS = [
         for kind in ("video", "audio")
     ),
     Row("data.image_patch_size", "the model's own processor gives the size of a patch"),
+    Row("@rollout.limit_images", "only the limits on tokens limit the images"),
     Row("data.return_multi_modal_inputs", "each rank makes its own images' pixels", met=(True,)),
     Row(
         "@ref*.freeze_vision_tower reward*.freeze_vision_tower distillation*.freeze_vision_tower",
