@@ -13,32 +13,27 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.config.hub_names import is_on_the_hub
-from hybrid3d.config.schema import Data
 from hybrid3d.data.hub import hub_files
+from hybrid3d.data.images import SINGLE_COLUMN, USUAL_COLUMN, RowImages
 from hybrid3d.data.rows import read_rows
 from hybrid3d.errors import InputError
-from hybrid3d.vision.sources import IMAGE_TYPES, is_image_part
+from hybrid3d.vision.sources import IMAGE_TYPES
 
 CHUNK_BYTES = 2**24
 OVERLAP_BYTES = 1024  # of two chunks, for a name that lies across their border
-PAIR_COLUMNS = "prompt", "chosen", "rejected"
 
 
-def has_images(name: str, data: Data) -> bool:
+def has_images(name: str, reader: RowImages) -> bool:
     """Tell whether any row of a data file has an image.
 
     A file that is missing or broken has none. Its reader will say what is wrong with it.
     """
-    image_columns = {data.image_key, "image"}
-    message_columns = {data.prompt_key, data.messages_key, *PAIR_COLUMNS}
+    image_columns = {reader.key, USUAL_COLUMN, SINGLE_COLUMN}
+    message_columns = set(reader.message_columns)
     try:
         if not any(_may_have_images(path, image_columns, message_columns) for path in _files(name)):
             return False
-        return any(
-            any(map(row.get, image_columns))
-            or any(_has_image_part(row.get(column)) for column in message_columns)
-            for _, row in read_rows(name)
-        )
+        return any(reader.finds_images(row) for _, row in read_rows(name))
     except (InputError, OSError, ValueError, EOFError, zlib.error):
         return False
 
@@ -108,10 +103,3 @@ def _json_has_name(path: Path, names: set[str]) -> bool:
                 return False
             text = text[-OVERLAP_BYTES:] + chunk
     return True
-
-
-def _has_image_part(messages: Any) -> bool:
-    if not isinstance(messages, list):
-        return False
-    contents = (each.get("content") for each in messages if isinstance(each, dict))
-    return any(any(map(is_image_part, parts)) for parts in contents if isinstance(parts, list))

@@ -89,6 +89,11 @@ class RowImages(NamedTuple):
                 ]
         return row
 
+    def finds_images(self, row: Row) -> bool:
+        """Tell whether a job with a tower would find an image in this row."""
+        single = _listed(row.get(SINGLE_COLUMN))[:1]
+        return self._may_have_images(row) or any(map(_is_surely_a_picture, single))
+
     def _of_message(self, where: str, message: Any, folder: Path | None) -> Any:
         if not (isinstance(message, dict) and has_parts(message)):
             return message

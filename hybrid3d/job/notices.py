@@ -5,7 +5,8 @@ from operator import attrgetter
 
 from hybrid3d.config import Config
 from hybrid3d.config.defaults import is_left_out
-from hybrid3d.config.keys import KEYS, ROLE_KEYS, ROLLOUT
+from hybrid3d.config.keys import KEYS, ROLE_KEYS, ROLLOUT, matches
+from hybrid3d.config.programs import IMAGE_KEYS
 from hybrid3d.config.vllm_arguments import FOR_RECURRENT_LAYERS, SECTION
 from hybrid3d.errors import InputError
 from hybrid3d.job.lora import with_adapters
@@ -13,8 +14,6 @@ from hybrid3d.job.role import Role
 from hybrid3d.job.roles import overrides_key
 from hybrid3d.job.vision import NO_TOWER
 from hybrid3d.models.families import read_model_spec
-
-IMAGE_KEYS = "image_key", "allow_image_urls", "mm_processor_kwargs", "max_image_pixels"  # in data
 
 
 def model_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
@@ -44,7 +43,7 @@ def _tower_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
     actor = roles["actor"]
     trained = {ROLE_KEYS[role.name]: role for role in roles.values() if role.training}
     if not actor.model.tower:
-        keys = [f"data.{name}" for name in IMAGE_KEYS]
+        keys = [key for key in KEYS if matches(key, IMAGE_KEYS)]
         keys += [f"{section}.freeze_vision_tower" for section in trained]
         if changed := [key for key in keys if attrgetter(key)(config) != KEYS[key].default]:
             names = ", ".join(config.spelt.get(key, key) for key in changed)

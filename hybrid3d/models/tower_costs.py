@@ -52,7 +52,8 @@ def saved_by_the_tower(tower: VisionSpec, recompute: bool) -> int:
     encoder = tower.encoder
     hidden_state = encoder.patches_per_token * encoder.hidden_size
     layers = encoder.layers * (hidden_state if recompute else saved_by_a_layer(tower))
-    projections = 4 * hidden_state * (1 + tower.deepstack)
+    # A projection has one norm where a layer has two, and no attention.
+    projections = encoder.saved_hidden_states // 2 * hidden_state * (1 + tower.deepstack)
     return pixel_values(tower) + layers + projections
 
 

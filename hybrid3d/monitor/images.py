@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hybrid3d.chat.messages import Message, images_in, is_image
-from hybrid3d.errors import InputError
+from hybrid3d.errors import RunError
 from hybrid3d.monitor.excerpts import GroupExcerpt, as_json
 from hybrid3d.vision.decoding import picture_of
 from hybrid3d.vision.image import FileRange, Image, Images, PlacedImage
@@ -62,7 +62,7 @@ def thumbnails_of(images: Iterable[Image], limit: int) -> dict[str, str]:
     """Return a small JPEG file in base64 for each of the first different images, by its name."""
     thumbnails = {}
     for image in islice(dict.fromkeys(images), limit):
-        with suppress(InputError):  # A file that has gone must not end the run here.
+        with suppress(RunError):  # A file that has gone must not end the run here.
             picture = picture_of(image)
             picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
             picture.info.clear()  # A file's comment would be copied.

@@ -10,8 +10,8 @@ from typing import Any
 
 from hybrid3d.config import load_config
 from hybrid3d.config.programs import PROGRAMS
-from hybrid3d.config.schema import Data
 from hybrid3d.data import builtin
+from hybrid3d.data.images import RowImages
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
 from hybrid3d.job.roles import Overrides, read_model
@@ -43,10 +43,10 @@ def read_offline(name: str, path: str, head: Head, overrides: Overrides) -> tupl
     return read_model(name, path, head, overrides)
 
 
-def _search_local_files(notices: list[str], names: Sequence[str], data: Data) -> bool:
+def _search_local_files(notices: list[str], names: Sequence[str], reader: RowImages) -> bool:
     """Search the data files that are on this machine for images. A plan downloads no data."""
     local = [name for name in names if os.path.exists(os.path.expanduser(name))]
-    if any_has_images(local, data):
+    if any_has_images(local, reader):
         return True
     if unseen := [name for name in names if name not in local and name not in builtin.SPLITS]:
         notices.append(

@@ -130,7 +130,8 @@ def _start(place: Place, load: Loader, plan: Planner) -> tuple[Job, "World"]:
     timeout = config.actor_rollout_ref.nccl_timeout
     read = partial(read_model, find=partial(shared_model_folder, place, timeout))
     with progress.phase("planning the job"):
-        config = with_tower_for_data(config, read, partial(search_on_rank0, place, timeout))
+        with suppress(InputError):  # Planning reports a bad model, with any other refusals.
+            config = with_tower_for_data(config, read, partial(search_on_rank0, place, timeout))
         job = plan(config, place, notices, read)
     for notice in notices + job.notices():
         log.warning(notice)

@@ -39,7 +39,7 @@ def noise(seed):
 
 
 def response(group, image, reply=None):
-    """A response to a prompt with an image. With `reply`, it is an episode that gets that one too."""
+    """A response to a prompt with an image. With `reply`, it is an episode that gets another."""
     ids = [2, 3, *IMAGE_IDS, 4] if reply else [2]
     mask = np.isin(ids, [2, 4])
     made = tiny.trajectory(group, [1, *IMAGE_IDS, 0], ids, mask, reward=Reward(0.0), text="2")

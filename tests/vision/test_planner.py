@@ -37,6 +37,7 @@ SEVEN_B = [f"{MODEL}.path=Qwen/Qwen2.5-VL-7B-Instruct", "algorithm.adv_estimator
 FIXED = [
     *SEVEN_B,
     f"{ACTOR}.megatron={{tensor_model_parallel_size:1,pipeline_model_parallel_size:1}}",
+    "data.max_prompt_length=2048",
     f"{ACTOR}.megatron.optimizer_offload=false",
     f"{ACTOR}.ppo_max_token_len_per_gpu=4096",
     "actor_rollout_ref.rollout={n:4,tensor_model_parallel_size:2}",
@@ -122,7 +123,6 @@ def test_a_towers_activations_are_about_those_that_autograd_keeps(family, recomp
         built([inputs])
     measured = sum(storage.nbytes() for at, storage in kept.items() if at not in weights)
     estimate = 2 * tokens * tower_costs.saved_by_the_tower(model.tower, recompute)
-    print(family, recompute, estimate / measured)
     assert 0.8 < estimate / measured < (1.6 if recompute else 1.15)
 
 
@@ -147,7 +147,7 @@ def test_a_frozen_tower_has_weights_but_neither_gradients_nor_optimizer_state(pl
 
 
 def test_images_cost_time_and_memory_by_their_tokens_and_short_responses_make_room_for_more(plan):
-    few, many = (plan(*FIXED, "--response-tokens=512", f"--image-tokens={n}") for n in (64, 512))
+    few, many = (plan(*FIXED, "--response-tokens=512", f"--image-tokens={n}") for n in (64, 2048))
     at_limits = plan(*FIXED)
     recomputed = plan(*FIXED, f"{MODEL}.enable_gradient_checkpointing=true")
     sizes = [

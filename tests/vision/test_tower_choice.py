@@ -10,7 +10,11 @@ import pytest
 from hybrid3d.cli import main
 from hybrid3d.config import load_config
 from hybrid3d.data import image_search
+from hybrid3d.data.images import RowImages
 from hybrid3d.errors import InputError
+from tests import ranks, tiny
+from tests.commands import command
+from tests.vision import tiny_vlm
 
 MODEL, ACTOR = "actor_rollout_ref.model", "actor_rollout_ref.actor"
 QWEN3_5 = f"{MODEL}.path=Qwen/Qwen3.5-2B"
@@ -21,6 +25,7 @@ def asking(*parts):
     return [{"role": "user", "content": [{"type": "text", "text": 'an "image"'}, *parts]}]
 
 
+COLUMNS = "prompt", "messages", "rejected"
 TEXT = {"prompt": asking()}
 WITH_IMAGES = {
     "verl's column": {"images": [{"bytes": "AAAA", "path": None}]},
@@ -43,8 +48,8 @@ def write(path, rows):
     return str(path)
 
 
-def has_images(name, *settings):
-    return image_search.has_images(name, load_config([QWEN3_5, *settings]).data)
+def has_images(name, key="images"):
+    return image_search.has_images(name, RowImages(key, COLUMNS))
 
 
 @pytest.mark.parametrize("row", WITH_IMAGES.values(), ids=WITH_IMAGES)
@@ -57,7 +62,7 @@ def test_an_image_in_the_last_row_is_found_in_any_kind_of_file(row, tmp_path, mo
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_the_column_is_the_one_that_the_config_names(name, tmp_path):
     path = write(tmp_path / name, [TEXT | {"Bilder.groß": ["a.png"]}])
-    assert has_images(path, "data.image_key='Bilder.groß'")
+    assert has_images(path, "Bilder.groß")
     assert not has_images(path)
 
 
@@ -71,7 +76,7 @@ def test_the_rows_of_a_text_file_are_not_read(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_field_named_image_elsewhere_is_no_image(name, tmp_path):
     row = {"prompt": asking({"type": "thinking", "text": "hm"}), "extra_info": {"image": "ubuntu"}}
-    assert not has_images(write(tmp_path / name, [row]))
+    assert not has_images(write(tmp_path / name, [row | {"image": "ubuntu:24.04"}]))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
@@ -160,3 +165,25 @@ def test_keys_for_images_have_no_effect_without_a_tower(plan):
 def test_a_key_that_would_change_what_is_trained_is_not_passed_over(setting):
     with pytest.raises(InputError, match="does not support"):
         load_config([QWEN_VL, setting])
+
+
+@pytest.mark.ranks
+def test_all_ranks_load_the_tower_for_images_that_only_rank_0_sees(vlms, tmp_path):
+    overrides = tiny_vlm.overrides(vlms("gemma3"), tmp_path, steps=1, rollout__n=2)
+    printed = ranks.Launched(2, overrides, search_only_on_rank_0).succeeds()
+    assert "parameters; trained" in printed
+    assert any("images" in row for row in tiny.read_lines(tmp_path / "samples/1.jsonl"))
+
+
+def search_only_on_rank_0(rank):
+    if rank > 0:
+        del image_search._files
+
+
+@pytest.mark.ranks
+def test_check_and_eval_load_the_tower_for_images(vlms, tmp_path):
+    overrides = tiny_vlm.overrides(vlms("gemma3"), tmp_path, steps=1)
+    overrides.append(f"data.val_files={tmp_path / 'pictures.jsonl'}")
+    for name in "check", "eval":
+        status, printed = command(name, *overrides)
+        assert status == 0, printed

@@ -18,7 +18,7 @@ COMMON = """
     data={train_files:/no/geo3k/train.parquet,val_files:/no/geo3k/test.parquet,image_key:images}
     data={train_batch_size:512,max_prompt_length:1024,max_response_length:2048}
     data={filter_overlong_prompts:true,truncation:error}
-    @model.use_remove_padding=true @actor={optim.lr:1e-6,ppo_mini_batch_size:128,entropy_coeff:0}
+    @model.use_remove_padding=true @actor={optim:{lr:1e-6},ppo_mini_batch_size:128,entropy_coeff:0}
     @actor={use_kl_loss:true,kl_loss_coef:0.01,kl_loss_type:low_var_kl}
     @rollout={name:vllm,n:5,tensor_model_parallel_size:2,gpu_memory_utilization:0.6}
     trainer={balance_batch:true,n_gpus_per_node:8,nnodes:1,save_freq:20,test_freq:5}
@@ -90,18 +90,22 @@ def arguments_of(script, more=""):
     text = f"{COMMON} @model.path=Qwen/{model}-Instruct {settings} {more}"
     text = text.replace("#optimizer", "+@actor.optim.override_optimizer_config")
     text = text.replace("#layers", "+@actor.megatron.override_transformer_config")
-    return (
-        text.replace("@", "actor_rollout_ref.").replace("optim.lr:1e-6", "optim:{lr:1e-6}").split()
-    )
+    return text.replace("@", "actor_rollout_ref.").split()
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_plans_without_its_model_or_its_data(script, capsys):
     assert main(["plan", *arguments_of(script)]) == 0
     printed, notices = capsys.readouterr()
-    print(printed, notices)
     assert f"parameters; {SCRIPTS[script][2]}\n" in printed
     assert "image_key" not in notices
+    if "Megatron" in script:  # They have large micro-batches, and no recomputation.
+        assert "set actor_rollout_ref.model.enable_gradient_checkpointing=true" in printed
+        assert (
+            main(["plan", *arguments_of(script, "@model.enable_gradient_checkpointing=true")]) == 0
+        )
+        printed = capsys.readouterr().out
+    assert "\nfits" in printed
 
 
 @pytest.mark.parametrize(
@@ -144,7 +148,7 @@ def write_geo3k(path, count):
 
 
 def with_boxed_words(folder):
-    """Make a third of a tiny model's tokens boxed answers, so that random responses score."""
+    """Make some of a tiny model's tokens boxed answers, so that random responses score."""
     path = folder / "tokenizer.json"
     tokenizer = json.loads(path.read_text())
     vocab = tokenizer["model"]["vocab"]
@@ -164,7 +168,7 @@ def test_a_script_trains_a_tiny_model_on_rows_in_geo3ks_form(script, family, siz
         @model.path={model} data.train_files={write_geo3k(tmp_path / "train.parquet", 4)}
         data.val_files={write_geo3k(tmp_path / "test.parquet", 2)}
         data={{train_batch_size:4,max_prompt_length:128,max_response_length:8}}
-        @actor.ppo_mini_batch_size=2 @actor.optim.lr=1e-3 reward.num_workers=1
+        @actor.ppo_mini_batch_size=2 @actor.optim.lr=1e-4 reward.num_workers=1
         trainer={{n_gpus_per_node:{size},total_epochs:2,logger:[console]}}
         trainer.default_local_dir={tmp_path / "run"} trainer.rollout_data_dir={tmp_path / "dumps"}
     """
@@ -172,25 +176,15 @@ def test_a_script_trains_a_tiny_model_on_rows_in_geo3ks_form(script, family, siz
 
     metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
     steps = [row for row in metrics if "actor/grad_norm" in row]
-    print(
-        [
-            {
-                k: v
-                for k, v in row.items()
-                if "score/mean" in k or "grad_norm" in k or "diff_max" in k or "val-core" in k
-            }
-            for row in metrics
-        ]
-    )
     assert len(steps) == 2
     assert all(
         row["actor/grad_norm"] > 0 and row["rollout/logprob_diff_max"] < 1e-4 for row in steps
     )
     assert f"val-core/{SOURCE}/acc/mean@1" in metrics[-1]
-    dumped = tiny.read_lines(tmp_path / "dumps/2.jsonl")
+    dumped = tiny.read_lines(tmp_path / "dumps/1.jsonl")
     assert {row["score"] for row in dumped} >= {0, 0.9}
     assert all((row["score"] > 0.5) == ("\\boxed{3}" in row["output"]) for row in dumped)
     digests = {row["images"][0]["digest"] for row in dumped}
-    kept = json.loads((tmp_path / "run/kept_samples/2.training.json").read_text())
+    kept = json.loads((tmp_path / "run/kept_samples/1.training.json").read_text())
     assert len(digests) == 4
     assert set(kept["thumbnails"]) == {digest[:12] for digest in digests}
