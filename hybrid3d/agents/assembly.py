@@ -11,6 +11,7 @@ from hybrid3d.batch.segments import SegmentTokens
 from hybrid3d.batch.trajectory import Segment, Trajectory
 from hybrid3d.batch.turn import Tokens, Turn
 from hybrid3d.errors import StepError
+from hybrid3d.vision.image import Images, between, first_difference, moved
 
 
 def cache_hits(turns: Sequence[Turn]) -> dict[str, int]:
@@ -19,6 +20,7 @@ def cache_hits(turns: Sequence[Turn]) -> dict[str, int]:
     cached = 0
     for before, turn in pairwise(turns):
         same = common_length(before.all_ids, turn.prompt_ids)
+        same = int(min(same, first_difference(before.images, turn.images)))
         repeated += same
         cached += min(same, turn.cached_tokens)
     return {"repeated_tokens": repeated, "cached_tokens": cached}
@@ -27,7 +29,7 @@ def cache_hits(turns: Sequence[Turn]) -> dict[str, int]:
 def outputs_of(turns: Sequence[Turn]) -> list[AgentLoopOutput]:
     """Return sampled turns as outputs, in the order of their last turns.
 
-    A turn joins an output if its context begins with all of that output's ids.
+    A turn joins an output if its context begins with all of that output's ids and images.
     """
     chains: list[list[Turn]] = []
     for turn in turns:
@@ -38,8 +40,12 @@ def outputs_of(turns: Sequence[Turn]) -> list[AgentLoopOutput]:
 
 
 def _extends(turn: Turn, earlier: Turn) -> bool:
-    known = earlier.all_ids
-    return np.array_equal(turn.prompt_ids[: len(known)], known)
+    return begins_with(turn.prompt_ids, turn.images, earlier.all_ids, earlier.images)
+
+
+def begins_with(ids: np.ndarray, images: Images, start: np.ndarray, its_images: Images) -> bool:
+    """Tell whether a sequence begins with the ids in `start`, and has the same images there."""
+    return np.array_equal(ids[: len(start)], start) and between(images, 0, len(start)) == its_images
 
 
 def _output_of(chain: list[Turn]) -> AgentLoopOutput:
@@ -52,13 +58,33 @@ def _output_of(chain: list[Turn]) -> AgentLoopOutput:
         prompt_ids=ids[:start].tolist(),
         response_ids=ids[start:].tolist(),
         response_mask=mask[start:].tolist(),
+        multi_modal_data={"images": [each.image for each in chain[-1].images]},
     )
+
+
+def images_of(output: AgentLoopOutput, turns: Sequence[Turn]) -> Images:
+    """Return the images that an output's tokens were sampled after. Later ones affect no loss.
+
+    Turns may have equal ids and other images. Then the handles in `multi_modal_data` decide.
+    """
+    if not any(turn.images for turn in turns):
+        return ()
+    ids = np.array(output.prompt_ids + output.response_ids, np.int32)
+    own = [turn for turn in turns if common_length(turn.all_ids, ids) > len(turn.prompt_ids)]
+    if named := (output.multi_modal_data or {}).get("images"):
+        own = [x for x in own if [each.image for each in x.images] == named[: len(x.images)]]
+    images = max((turn.images for turn in own), key=len, default=())
+    if not named and any(turn.images != images[: len(turn.images)] for turn in own):
+        raise StepError(
+            "its ids were sampled after different images; name its own in multi_modal_data"
+        )
+    return images
 
 
 def assemble(
     into: Trajectory, outputs: Sequence[AgentLoopOutput], turns: Sequence[Turn], limit: int
 ) -> list[Segment]:
-    """Give `into` the prompt, tokens and experts of the outputs, and return its later segments.
+    """Give `into` the outputs' prompt, tokens, images and experts, and return its later segments.
 
     Each output is cut to the response limit, and to `limit` with its prompt.
     """
@@ -67,16 +93,22 @@ def assemble(
     parts = [first.tokens]
     routings = [] if first.routing is None else [first.routing]
     segments = []
-    for prompt_ids, tokens, routing, _ in later:
+    end = len(first.prompt_ids) + len(first.tokens.ids)
+    prompt_images = between(first.images, 0, len(first.prompt_ids))
+    added_images = first.images[len(prompt_images) :]
+    for prompt_ids, tokens, routing, images in later:
         size = len(prompt_ids)
+        added_images += moved(images, end)
+        end += size + len(tokens.ids)
         versions = tokens.versions[:1].repeat(size)
         parts.append(Tokens(prompt_ids, np.zeros(size, bool), np.zeros(size, np.float32), versions))
         parts.append(tokens)
         if routing is not None:  # The last token of the segment before has no experts.
             routings += [np.full_like(routing[:1], -1), routing]
         segments.append(Segment(int(prompt_ids[0]), size, len(tokens.ids), int(tokens.mask.sum())))
-    if not np.array_equal(first.prompt_ids, into.prompt.ids):
-        into.prompt = into.prompt._replace(ids=first.prompt_ids.copy())
+    if not np.array_equal(first.prompt_ids, into.prompt.ids) or prompt_images != into.prompt.images:
+        into.prompt = into.prompt._replace(ids=first.prompt_ids.copy(), images=prompt_images)
+    into.images = added_images
     into.set_tokens(Tokens.joined(parts))
     into.routing = np.concatenate(routings) if routings else None
     return segments
@@ -87,8 +119,8 @@ def _sequence(
 ) -> SegmentTokens:
     """Return an output as a sequence, with what was recorded when its tokens were sampled."""
     start = len(output.prompt_ids)
-    if not start or output.multi_modal_data:
-        raise StepError("its output needs prompt_ids, and can have no images")
+    if not start:
+        raise StepError("its output needs prompt_ids")
     if len(output.response_mask) != len(output.response_ids) or {*output.response_mask} - {0, 1}:
         raise StepError("its response_mask must have a 0 or a 1 for each of its response_ids")
     end = max(start, min(start + slot.sampling.max_tokens, limit))
@@ -97,10 +129,13 @@ def _sequence(
     log_probs = np.zeros(len(ids), np.float32)
     versions = np.full(len(ids), -1, np.int32)
     routing = None
+    images = images_of(output, turns)
+    if any(each.start < start < each.end for each in images):
+        raise StepError("its prompt_ids end within an image")
     for turn in turns:
         context = len(turn.prompt_ids)
         same = common_length(turn.all_ids, ids)
-        if same > context:
+        if same > context and turn.images == between(images, 0, context):
             log_probs[context:same] = turn.tokens.log_probs[: same - context]
             versions[context:same] = turn.tokens.versions[: same - context]
             if turn.routing is not None:
@@ -108,13 +143,17 @@ def _sequence(
     if len(unsampled := np.flatnonzero(mask & (versions < 0))):
         raise StepError(
             f"response token {unsampled[0] - start} has a mask of 1, but was not sampled after the "
-            "ids before it; keep the ids that generate returns, and mask those that you add"
+            "ids and images before it; keep the ids that generate returns, and mask those that you "
+            "add"
         )
     # A token that was not sampled takes the version of the sampled one before it.
     trained = np.flatnonzero(mask)
     versions = versions[trained[np.maximum(mask.cumsum() - 1, 0)]] if len(trained) else 0 * versions
     tokens = Tokens(ids, mask, np.where(mask, log_probs, 0), versions)
-    return SegmentTokens(ids[:start], tokens.between(start, len(ids)), routing)
+    whole = tuple(
+        each for each in images if each.end <= len(ids)
+    )  # Nothing after a cut is trained.
+    return SegmentTokens(ids[:start], tokens.between(start, len(ids)), routing, whole)
 
 
 def _with_routing(known: np.ndarray | None, recorded: np.ndarray, positions: int) -> np.ndarray:

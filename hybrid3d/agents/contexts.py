@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Any
 
 from hybrid3d.agents.episode import Episode
+from hybrid3d.agents.image_places import Context
 from hybrid3d.agents.request import (
     Answer,
     ChatRequest,
@@ -16,19 +17,20 @@ from hybrid3d.agents.request import (
     TokenRequest,
 )
 from hybrid3d.chat.format import CONTEXT_END, ChatFormat
-from hybrid3d.chat.messages import Message, calls_of
-from hybrid3d.chat.splicing import first_ids, rewrites_prompt
+from hybrid3d.chat.messages import Message, calls_of, is_image, parts_of
+from hybrid3d.chat.splicing import rewrites_prompt
 
 
-def context_of(request: Request, episode: Episode, answers: Sequence[Answer]) -> list[int]:
+def context_of(request: Request, episode: Episode, answers: Sequence[Answer]) -> Context:
     """Return a request's ids. Where it repeats one of the `answers`, they are the sampled ones."""
     match request:
         case ChatRequest():
             return _chat_context(request, episode, answers)
         case TextRequest():
-            return _text_context(request, episode.chat, answers)
+            ids = _text_context(request, episode.chat, answers)
         case TokenRequest():
-            return request.ids
+            ids = request.ids
+    return Context(ids, episode.places.find(ids))
 
 
 def fingerprint_of(request: Request, message: Message) -> Fingerprint | None:
@@ -50,7 +52,7 @@ def text_after(chat: ChatFormat, context: Sequence[int], ids: Sequence[int]) -> 
     return whole[len(before) :] if whole.startswith(before) else chat.decode(ids)
 
 
-def _chat_context(request: ChatRequest, episode: Episode, answers: Sequence[Answer]) -> list[int]:
+def _chat_context(request: ChatRequest, episode: Episode, answers: Sequence[Answer]) -> Context:
     messages = request.messages
     known = _length_to_last_answer(messages)
     history = messages[:known]
@@ -60,8 +62,9 @@ def _chat_context(request: ChatRequest, episode: Episode, answers: Sequence[Answ
     earlier = next((each for each in candidates if each.fingerprint == fingerprint), None)
     if earlier and new and _keeps_the_prompt(episode.chat, history, new, request.tools):
         ids = earlier.turn.all_ids.tolist()
-        return ids + episode.transcript.after_turn(ids, history, new, request.tools)
-    return first_ids(episode.chat, messages, request.tools, own=episode.prompt.messages)
+        more = episode.transcript.after_turn(ids, history, new, request.tools)
+        return Context(ids + more.ids, earlier.turn.images + more.images)
+    return episode.context_of(messages, request.tools)
 
 
 def _length_to_last_answer(messages: list[Message]) -> int:
@@ -81,8 +84,10 @@ def _of_text(text: str) -> Fingerprint:
 def _gist(message: Message) -> Any:
     """Return what a message says, without the fields that clients add or drop when they echo it."""
     calls = [call["function"] for call in calls_of(message)]
-    content = (message.get("content") or "").strip()
-    return message["role"], content, [(call["name"], _arguments(call)) for call in calls]
+    parts = parts_of(message)
+    content = [[part["image"].digest] if is_image(part) else part["text"].strip() for part in parts]
+    said = list(filter(None, content))
+    return message["role"], said, [(call["name"], _arguments(call)) for call in calls]
 
 
 def _arguments(function: dict[str, Any]) -> Any:

@@ -11,6 +11,9 @@ from uuid import uuid4
 import numpy as np
 from pydantic import BaseModel, Field
 
+from hybrid3d.agents.assembly import begins_with
+from hybrid3d.agents.image_places import Context, ImagePlaces
+from hybrid3d.agents.image_reader import ImageReader
 from hybrid3d.agents.loops import TokenOutput
 from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.replies import Reply, warn_once
@@ -20,10 +23,12 @@ from hybrid3d.agents.transcript import Transcript
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.batch.turn import Turn
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.splicing import first_ids
+from hybrid3d.chat.messages import Message, Tools
+from hybrid3d.chat.splicing import AGENT, first_ids
 from hybrid3d.config import Config
 from hybrid3d.config.schema import StopStrings
 from hybrid3d.data.prompts import selected_tools
+from hybrid3d.vision.image import Images
 
 # Sampling parameters that are accepted only at the value that does nothing.
 NEUTRAL = {
@@ -72,6 +77,9 @@ class Episode:
         self._config, self._toolbox, self._vocab_size = config.rollout, toolbox, vocab_size
         self._sample, self.max_tokens = sample, slot.sampling.max_tokens
         self.turns: list[Turn] = []
+        self.reader = ImageReader(chat.processor)
+        self.places = ImagePlaces(chat.processor, self.prompt, self.turns)
+        self._processor_options = config.data.mm_processor_kwargs
         self.events: Counter[str] = Counter()
         self.generating_s, self.reached_limit = 0.0, False
         self.deadline = asyncio.timeout(None)  # The runner enters it.
@@ -87,55 +95,68 @@ class Episode:
     def offered_tools(self) -> dict[str, dict[str, Any]]:
         return selected_tools(self.prompt, self._toolbox.schemas)
 
-    def prompt_ids_with(self, schemas: list[dict[str, Any]]) -> list[int]:
-        """Return the ids of the row's messages, with these tools described in them."""
+    def prompt_with(self, schemas: list[dict[str, Any]]) -> Context:
+        """Return the row's messages as ids, with these tools described in them."""
         if self.prompt.agent == "tool_agent":  # They were checked and truncated with the data.
-            return self.prompt.ids.tolist()
-        return first_ids(self.chat, self.prompt.messages, schemas, own=self.prompt.messages)
+            return Context(self.prompt.ids.tolist(), self.prompt.images)
+        return self.context_of(self.prompt.messages, schemas)
+
+    def context_of(self, messages: list[Message], tools: Tools) -> Context:
+        """Render a whole conversation, up to where the model's next turn begins."""
+        ids = first_ids(self.chat, messages, tools, own=self.prompt.messages)
+        return Context(ids, self.chat.place_images(AGENT, ids, messages))
 
     async def generate(
         self,
         request_id: Any,
         prompt_ids: Sequence[int],
         sampling_params: Mapping[str, Any],
+        image_data: Any = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **media: Any,
     ) -> TokenOutput:
         """Sample a turn as verl's `generate` does."""
         if given := [name for name, value in media.items() if value]:
             raise ValueError(f"hybrid3d does not support generate's {given[0]}")
-        turn = await self.sample(prompt_ids, sampling_params)
+        if mm_processor_kwargs and mm_processor_kwargs != self._processor_options:
+            raise ValueError("generate's mm_processor_kwargs must be data.mm_processor_kwargs")
+        images = await self.reader.images("generate's image_data", image_data, allow_paths=True)
+        context = Context(list(prompt_ids), self.places.find(prompt_ids, images))
+        turn = await self.sample(context, sampling_params)
         return TokenOutput(
             token_ids=turn.tokens.ids.tolist(),
             log_probs=turn.tokens.log_probs.tolist(),
             extra_fields={"finish_reason": turn.finish_reason},
         )
 
-    async def sample(self, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any]) -> Turn:
-        """Sample a turn after `prompt_ids`. It may wait across training steps."""
-        ids = np.array(prompt_ids, np.int64)
+    async def sample(self, context: Context, sampling_params: Mapping[str, Any]) -> Turn:
+        """Sample a turn after a context. It may wait across training steps."""
+        ids = np.array(context.ids, np.int64)
         if ids.ndim != 1 or not len(ids) or not 0 <= ids.min() <= ids.max() < self._vocab_size:
             raise ValueError("prompt_ids is empty, or has ids that the model lacks")
         ids = ids.astype(np.int32)
-        turn = Turn(ids, self._turn_sampling(ids, sampling_params))
+        images = context.images
+        turn = Turn(ids, self._turn_sampling(ids, images, sampling_params), images=images)
         self.turns.append(turn)
         start = time.perf_counter()
         async with self.waiting():
             await self._sample(turn)
         self.generating_s += time.perf_counter() - start
-        self.reached_limit |= turn.finish_reason == "length" and not self._room(ids, turn)
+        if turn.finish_reason == "length" and turn.length == self._room(ids, images):
+            self.reached_limit = True
         return turn
 
-    def _room(self, context: np.ndarray, sampled: Turn | None = None) -> int:
-        """Count the tokens that may follow a context, and a turn that was `sampled` after it.
+    def _room(self, context: np.ndarray, images: Images) -> int:
+        """Count the tokens that may follow a context.
 
         The response limit counts from the prompt of the first turn that this context extends.
         """
-        prompts = (turn.prompt_ids for turn in self.turns)
-        first = next((p for p in prompts if np.array_equal(p, context[: len(p)])), context)
+        extended = (x for x in self.turns if begins_with(context, images, x.prompt_ids, x.images))
+        first = next((turn.prompt_ids for turn in extended), context)
         end = min(len(first) + self.max_tokens, self._config.max_model_len)
-        return end - len(context) - (sampled.length if sampled else 0)
+        return end - len(context)
 
-    def _turn_sampling(self, context: np.ndarray, given: Mapping[str, Any]) -> Any:
+    def _turn_sampling(self, context: np.ndarray, images: Images, given: Mapping[str, Any]) -> Any:
         given = {
             k: v for k, v in given.items() if v not in (None, NEUTRAL.get(k)) and k not in IMPLIED
         }
@@ -146,7 +167,7 @@ class Episode:
             raise ValueError("stop_token_ids has ids that the model lacks")
         if asked.temperature not in (None, own.temperature) or asked.seed is not None:
             warn_once("an agent's own temperature and seed have no effect; the run's are used")
-        if (room := self._room(context)) < 1:
+        if (room := self._room(context, images)) < 1:
             self.reached_limit = True
             raise LimitReached(
                 f"no token may follow these {len(context)}: the response is limited to "

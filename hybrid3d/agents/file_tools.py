@@ -1,6 +1,7 @@
 """The tools of a user's files run in a worker pool, with a process for each call under way."""
 
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,10 +27,12 @@ class FileTools:
             limit_key=f"{SECTION}.max_concurrent_calls",
         )
         self._pool = WorkerPool(starter, min_workers=0, max_workers=config.max_concurrent_calls)
+        self._functions: list[str] = []
 
     async def schemas(self) -> list[dict[str, Any]]:
         """Load the tools, and return their descriptions."""
         description: Description = await self._pool.start()
+        self._functions = description.functions
         for name in description.with_calc_reward:
             warn_once(
                 f"the tool {name} has a calc_reward method, which nothing calls, as in verl; "
@@ -46,7 +49,8 @@ class FileTools:
         It raises a TimeoutError, or a ConnectionError if the process dies. A call that is
         cancelled kills its process.
         """
-        call = Call(ToolCall(name, arguments, data), timeout_s)
+        messages = [] if name in self._functions else data.messages  # Their images may be large.
+        call = Call(ToolCall(name, arguments, replace(data, messages=messages)), timeout_s)
         fields = data.extra_fields
         before = deepcopy(fields)
         try:

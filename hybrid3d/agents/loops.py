@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from hybrid3d.chat.messages import Message, Tools
-from hybrid3d.chat.splicing import first_ids
+from hybrid3d.agents.image_places import Context
+from hybrid3d.agents.pictures import refuse_other_media, with_sources
+from hybrid3d.chat.messages import Message, Tools, images_in
+from hybrid3d.chat.splicing import AGENT
 
 Loop = TypeVar("Loop", bound=type)
 
@@ -57,7 +60,7 @@ class AgentLoopOutput(BaseModel):
     num_turns: int = 0
     extra_fields: dict[str, Any] = {}  # for the reward function's `extra_info`
     routed_experts: Any = None
-    multi_modal_data: dict[str, Any] | None = None
+    multi_modal_data: dict[str, Any] | None = None  # Its "images" are all of the sequence's.
 
 
 class Keys(dict[str, Any]):
@@ -99,12 +102,32 @@ class AgentLoopBase:
         """Run the episode of the row whose columns are `kwargs`."""
         raise NotImplementedError(f"{type(self).__name__} has no run method")
 
+    async def process_multi_modal_info(self, messages: list[Message]) -> dict[str, Any]:
+        """Return the messages' pictures under "images", as `generate` and an output take them."""
+        reader = self.server_manager.reader
+        pictures = images_in(await reader.as_pictures(await self._read(messages)))
+        return {"images": pictures} if pictures else {}
+
+    process_vision_info = process_multi_modal_info  # its name in older versions of verl
+
+    def _get_mm_processor_kwargs(self, audio_data: Any = None) -> dict[str, Any]:
+        """verl's loops pass this on to `generate`."""
+        return dict(self.data_config.mm_processor_kwargs)
+
+    async def _read(self, messages: list[Message], images: Any = None) -> list[Message]:
+        """Return messages with handles of their pictures, which may be apart in `images`."""
+        messages = with_sources(messages, images) if images else messages
+        return await self.server_manager.reader.messages(AGENT, messages, allow_paths=True)
+
     async def ct_build_initial_tokens(
-        self, messages: list[Message], tools: Tools = None, **_: Any
+        self, messages: list[Message], tools: Tools = None, images: Any = None, **media: Any
     ) -> list[int]:
         """Return the ids of the messages, up to where the model's turn begins."""
+        refuse_other_media(media, "ct_build_initial_tokens")
         episode = self.server_manager
-        return first_ids(episode.chat, list(messages), tools, own=episode.prompt.messages)
+        context = episode.context_of(await self._read(messages, images), tools)
+        episode.places.note(context)
+        return context.ids
 
     async def ct_merge_assistant_token(
         self,
@@ -131,6 +154,10 @@ class AgentLoopBase:
         if new_messages[: len(old_messages)] != old_messages:
             raise ValueError("new_messages must begin with old_messages")
         added = new_messages[len(old_messages) :]
-        more = self.server_manager.transcript.after_turn(ids, old_messages, added, tools)
+        episode = self.server_manager
+        history = await self._read(old_messages)
+        more, images = episode.transcript.after_turn(ids, history, await self._read(added), tools)
+        with suppress(ValueError):  # Then `generate` needs its `image_data`, and says so.
+            episode.places.note(Context([*ids, *more], episode.places.find(ids) + images))
         merged = None if logprobs is None else [*logprobs, *[0.0] * len(more)]
         return SimpleNamespace(token_ids=[*ids, *more]), [*mask, *[0] * len(more)], merged

@@ -1,4 +1,4 @@
-"""Turns the result of an MCP tool, whatever its parts, into the text that the model reads."""
+"""Turns the result of an MCP tool, whatever its parts, into what the model reads and sees."""
 
 import base64
 import codecs
@@ -11,34 +11,62 @@ from mcp.types import (
     CallToolResult,
     ContentBlock,
     EmbeddedResource,
+    ImageContent,
     ResourceLink,
     TextContent,
     TextResourceContents,
 )
 
+from hybrid3d.agents.pictures import Part, encoded_part
 from hybrid3d.agents.replies import Reply, failure
+from hybrid3d.chat.messages import text_part
 
 MOST_LINKS_READ = 8  # More links than this are a listing, which the files' text would bury.
 BINARY_TYPES = "image/", "audio/", "video/", "font/", "application/pdf", "application/zip"
 
 
 async def to_reply(name: str, result: CallToolResult, client: Client) -> Reply:
-    """Join the text of a result's parts. A part that has none is named in its place."""
+    """Return a result's text and images. Any other part is named in its place."""
     links = sum(isinstance(part, ResourceLink) for part in result.content)
     reader = client if links <= MOST_LINKS_READ else None
     texts = [await _text_of(part, reader) for part in result.content]
+    as_text = _text_reply(name, result, texts)
+    pictures = list(map(_picture_in, result.content))
+    if not any(pictures):
+        return as_text
+    parts = [
+        picture or text_part(_left_out(part) if text is None else text)
+        for part, text, picture in zip(result.content, texts, pictures, strict=True)
+    ]
+    return Reply.of(parts)._replace(events=_events(result), as_text=as_text)
+
+
+def _picture_in(part: ContentBlock) -> Part | None:
+    match part:
+        case ImageContent(data=data, mime_type=kind):
+            return encoded_part(data, kind)
+        case EmbeddedResource(resource=BlobResourceContents(blob=data, mime_type=kind)):
+            return encoded_part(data, kind)
+    return None
+
+
+def _text_reply(name: str, result: CallToolResult, texts: list[str | None]) -> Reply:
     if all(text is None for text in texts):
         if result.structured_content is not None:
             return _reply(json.dumps(result.structured_content, ensure_ascii=False), result)
         if texts:
-            return failure(name, "tool_errors", "hybrid3d supports only text in a tool's reply")
+            return failure(name, "tool_errors", "its reply has no part that the model can read")
     pairs = zip(result.content, texts, strict=True)
     lines = [_left_out(part) if text is None else text for part, text in pairs]
     return _reply("\n".join(lines), result)
 
 
 def _reply(text: str, result: CallToolResult) -> Reply:
-    return Reply(text, 0.0, ("tool_errors",) if result.is_error else ())
+    return Reply(text, 0.0, _events(result))
+
+
+def _events(result: CallToolResult) -> tuple[str, ...]:
+    return ("tool_errors",) if result.is_error else ()
 
 
 def _left_out(part: ContentBlock) -> str:

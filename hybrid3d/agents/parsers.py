@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from pydantic import BaseModel
 
+from hybrid3d.agents.replies import Content
 from hybrid3d.chat.messages import REASONING, Call, Message, make_call
 
 
@@ -19,9 +20,9 @@ class FunctionCall(BaseModel):
         arguments = json.dumps(function["arguments"])
         return cls(name=function["name"], arguments=arguments, tool_call_id=call.get("id"))
 
-    def reply(self, text: str) -> Message:
+    def reply(self, content: Content) -> Message:
         """Return the message that answers this call."""
-        message = {"role": "tool", "name": self.name, "content": text}
+        message = {"role": "tool", "name": self.name, "content": content}
         return message | {"tool_call_id": self.tool_call_id} if self.tool_call_id else message
 
 

@@ -9,20 +9,29 @@ import numpy as np
 
 from hybrid3d.agents.assembly import assemble, cache_hits, outputs_of
 from hybrid3d.agents.environments.catalog import loops_of, make_environments
+from hybrid3d.agents.environments.harness_loop import HarnessLoop
+from hybrid3d.agents.environments.loop import EnvironmentLoop
 from hybrid3d.agents.episode import Episode
 from hybrid3d.agents.loops import AgentLoopOutput, Keys
+from hybrid3d.agents.pictures import refuse_other_media
 from hybrid3d.agents.registry import SECTION, load_agent_function, load_loops
 from hybrid3d.agents.replies import warn_once
+from hybrid3d.agents.tool_agent import ToolAgentLoop
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.batch.trajectory import EpisodeFacts, Status, Trajectory
 from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.messages import images_in, parts_of
 from hybrid3d.chat.tokenizer import decoder
 from hybrid3d.config import Config
+from hybrid3d.config.schema import Data
 from hybrid3d.data.prompts import AGENT_FUNCTION
 from hybrid3d.errors import Failure, RunError, describe_exception
 from hybrid3d.rewards.builtin import why_unscorable
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 from hybrid3d.rewards.results import to_details, valid_text
+
+# These loops need no pixels. Any other gets its prompt's images as PIL's, as in verl.
+RUNS_WITH_HANDLES = ToolAgentLoop.run, EnvironmentLoop.run, HarnessLoop.run
 
 
 class Player:
@@ -32,7 +41,7 @@ class Player:
         """Load the user's loops and function, or raise an InputError."""
         agent = config.rollout.agent
         self.loops = load_loops(agent.agent_loop_config_path)
-        self.toolbox = Toolbox(config.rollout.multi_turn)
+        self.toolbox = Toolbox(config.rollout.multi_turn, chat.processor)
         self.environments = make_environments(config.rollout)
         self._function = load_agent_function(agent.function) if agent.function else None
         self._config = config
@@ -90,6 +99,7 @@ class Player:
         if result.prompt.agent == AGENT_FUNCTION and self._function:
             from hybrid3d.agents.openai_agent import run_function
 
+            row |= await _images_for_a_client(episode, self._config.data)
             outputs, score, text = await run_function(
                 self._function, row, episode, self._endpoint, rollout.multi_turn
             )
@@ -106,7 +116,7 @@ class Player:
         if result.text is None:
             result.text = self._decode(np.array(last.response_ids[: episode.max_tokens], np.int32))
         result.status = Status.TRUNCATED if episode.reached_limit else Status.COMPLETED
-        messages = episode.transcript.messages(outputs)
+        messages = episode.transcript.messages(outputs, turns)
         result.extra_fields = {RESPONSE_MESSAGES: messages} | last.extra_fields
         result.episode = EpisodeFacts(
             last.num_turns,
@@ -121,18 +131,28 @@ class Player:
         extra = deepcopy(prompt.extra_info)
         row |= {"raw_prompt": deepcopy(prompt.messages), "extra_info": extra}
         row |= {"tools_kwargs": extra.get("tools_kwargs") or {}, "index": extra.get("index", 0)}
+        processor = self.chat.processor
         loop = self.loops[str(prompt.agent)](
             trainer_config=SimpleNamespace(config=self._keys),
             server_manager=episode,
             tokenizer=self.chat.tokenizer,
-            processor=None,
+            processor=processor and processor.of_transformers,
             dataset_cls=None,
             data_config=SimpleNamespace(config=self._keys.data),
         )
+        if type(loop).run not in RUNS_WITH_HANDLES:
+            row["raw_prompt"] = await episode.reader.as_pictures(row["raw_prompt"])
         found = await loop.run(episode.sampling_params, **row)
         outputs = found if isinstance(found, list) else [found]
         if not outputs or not all(isinstance(output, AgentLoopOutput) for output in outputs):
             raise TypeError("its run method must return an AgentLoopOutput, or a list of them")
+        for output in outputs:
+            if media := output.multi_modal_data:
+                where = "multi_modal_data"
+                refuse_other_media(media, where)
+                given = media.get("images", media.get("image"))  # Older loops have the second.
+                images = await episode.reader.images(f"an image in {where}", given, True)
+                output.multi_modal_data = {"images": images}
         return outputs
 
     def _check_ids(self, result: Trajectory) -> None:
@@ -169,6 +189,16 @@ class Player:
             segments = assemble(result, outputs_of(turns), turns, rollout.max_model_len)
         result.episode = EpisodeFacts(0, episode.events, {}, segments, failure=cause, fatal=fatal)
         return result
+
+
+async def _images_for_a_client(episode: Episode, data: Data) -> dict[str, Any]:
+    """Return the columns of the prompt and of its images with data URIs, if it has any."""
+    if not images_in(episode.prompt.messages):
+        return {}
+    messages = await episode.reader.as_data_uris(deepcopy(episode.prompt.messages))
+    parts = (part for message in messages for part in parts_of(message))
+    uris = [part["image_url"]["url"] for part in parts if "image_url" in part]
+    return {data.prompt_key: messages, data.image_key: uris}
 
 
 def _verl_config(config: Config) -> Keys:

@@ -20,6 +20,7 @@ class Recorder:
 
     def __init__(self, episode: Episode, config: MultiTurn) -> None:
         self.chat = episode.chat
+        self.reader = episode.reader
         self.answers: list[Answer] = []
         self.refusal = ""  # why a request was last refused at a limit
         self._episode = episode
@@ -54,7 +55,7 @@ class Recorder:
 
     def count_tokens(self, request: Request) -> int:
         """Count the ids that an answer to this request would be sampled after."""
-        return len(context_of(request, self._episode, self.answers))
+        return len(context_of(request, self._episode, self.answers).ids)
 
     def outputs(self) -> list[AgentLoopOutput]:
         """Return the answers as sequences, in which each of their tokens is trained once."""
@@ -79,7 +80,7 @@ class Recorder:
         ids = turn.tokens.ids.tolist()
         stop_ids = [*self.chat.stop_ids, *turn.sampling.stop_token_ids]
         said = ids[:-1] if turn.finish_reason == "stop" and ids[-1] in stop_ids else ids
-        text, stop_string = _up_to_a_stop(text_after(self.chat, context, said), turn)
+        text, stop_string = _up_to_a_stop(text_after(self.chat, context.ids, said), turn)
         message: Message = {}
         events: dict[str, int] = {}
         if isinstance(request, ChatRequest):

@@ -7,9 +7,10 @@ from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
+from hybrid3d.agents.image_places import Context
 from hybrid3d.agents.loops import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, register
 from hybrid3d.agents.parsers import FunctionCall, Parsed
-from hybrid3d.agents.replies import TRUNCATIONS, Reply, failure
+from hybrid3d.agents.replies import TRUNCATIONS, Content, Reply, failure
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.chat.messages import Message
 
@@ -19,10 +20,10 @@ MAX_CHARACTERS_PER_TOKEN = 32  # More than this of a reply is cut without being 
 
 
 class Answer(NamedTuple):
-    """This is a reply to the model, and the function that makes a message of its final text."""
+    """This is a reply to the model, and the function that makes a message of its content."""
 
     reply: Reply
-    as_message: Callable[[str], Message]
+    as_message: Callable[[Content], Message]
 
 
 @register("tool_agent")
@@ -39,14 +40,15 @@ class ToolAgentLoop(AgentLoopBase):
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
         episode = self.server_manager
         offered = episode.offered_tools()
-        prompt = episode.prompt_ids_with(list(offered.values()))
-        data = AgentData(episode.id, list(kwargs["raw_prompt"]), kwargs["tools_kwargs"])
+        prompt = episode.prompt_with(list(offered.values()))
+        messages = await episode.reader.messages("raw_prompt", kwargs["raw_prompt"], True)
+        data = AgentData(episode.id, messages, kwargs["tools_kwargs"])
         return await self.take_turns(sampling_params, prompt, offered, data)
 
     async def take_turns(
         self,
         sampling_params: dict[str, Any],
-        prompt: list[int],
+        prompt: Context,
         offered: Mapping[str, Any],
         data: AgentData,
     ) -> AgentLoopOutput:
@@ -54,18 +56,20 @@ class ToolAgentLoop(AgentLoopBase):
         episode = self.server_manager
         limits = self.rollout_config.multi_turn
         schemas = list(offered.values())
-        room = min(episode.max_tokens, self.rollout_config.max_model_len - len(prompt))
+        room = min(episode.max_tokens, self.rollout_config.max_model_len - len(prompt.ids))
+        images = prompt.images
         ids: list[int] = []
         mask: list[int] = []
         rewards: list[float] = []
         metrics = AgentLoopMetrics()
         turns = rounds = 0
         while True:
-            turn = await episode.generate(episode.id, prompt + ids, sampling_params)
-            ids += turn.token_ids
-            mask += [1] * len(turn.token_ids)
+            turn = await episode.sample(Context(prompt.ids + ids, images), sampling_params)
+            sampled = turn.tokens.ids.tolist()
+            ids += sampled
+            mask += [1] * len(sampled)
             turns += 1
-            parsed = self.find_calls(turn.token_ids, schemas)
+            parsed = self.find_calls(sampled, schemas)
             is_last = limits_reached(limits, turns, rounds) or len(ids) >= episode.max_tokens
             data.messages.append(parsed.message)
             start = time.perf_counter()
@@ -74,8 +78,9 @@ class ToolAgentLoop(AgentLoopBase):
             rewards += [each.reply.reward for each in answers[: limits.max_parallel_calls]]
             if is_last or not answers:
                 break
+            so_far = prompt.ids + ids
             write = partial(
-                episode.transcript.after_turn, prompt + ids, data.messages, tools=schemas or None
+                episode.transcript.after_turn, so_far, data.messages, tools=schemas or None
             )
             fitted = self._fit(answers, write, room - len(ids))
             if not fitted:
@@ -83,13 +88,15 @@ class ToolAgentLoop(AgentLoopBase):
                 break
             messages, between = fitted
             data.messages += messages
-            ids += between
-            mask += [0] * len(between)
+            ids += between.ids
+            mask += [0] * len(between.ids)
+            images += between.images
             rounds += 1
         return AgentLoopOutput(
-            prompt_ids=prompt,
+            prompt_ids=prompt.ids,
             response_ids=ids,
             response_mask=mask,
+            multi_modal_data={"images": [each.image for each in images]},
             metrics=metrics,
             num_turns=turns + rounds + 1,
             extra_fields=data.extra_fields | {"tool_rewards": rewards, "turn_scores": []},
@@ -122,25 +129,31 @@ class ToolAgentLoop(AgentLoopBase):
         return await self.server_manager.call_tool(call, offered, data)
 
     def _fit(
-        self, answers: list[Answer], write: Callable[[list[Message]], list[int]], room: int
-    ) -> tuple[list[Message], list[int]] | None:
+        self, answers: list[Answer], write: Callable[[list[Message]], Context], room: int
+    ) -> tuple[list[Message], Context] | None:
         """Return the replies as messages and as ids, cut if need be so that the model can answer.
 
-        `write` makes their ids. Returns None if the episode has no room for them even so.
+        `write` makes their ids. Only text is cut, and never an image. Returns None if the episode
+        has no room for them even so.
         """
         episode = self.server_manager
         replies = [answer.reply for answer in answers]
+        fixed = sum(part["image"].tokens.total for reply in replies for part in reply.images)
+        if fixed >= room:
+            return None
         cut = TRUNCATIONS[self.rollout_config.multi_turn.tool_response_truncate_side]
-        budget = room - min(int(room * ANSWER_SHARE), MAX_ANSWER_TOKENS)
+        budget = room - min(int((room - fixed) * ANSWER_SHARE), MAX_ANSWER_TOKENS)
         limit = min(max(len(reply.text) for reply in replies), room * MAX_CHARACTERS_PER_TOKEN)
         while True:
             texts = [min(each.text, cut(each.text, max(limit, 1)), key=len) for each in replies]
-            messages = [each.as_message(text) for each, text in zip(answers, texts, strict=True)]
+            pairs = zip(answers, texts, strict=True)
+            messages = [each.as_message(each.reply.content(text)) for each, text in pairs]
             between = write(messages)
-            if len(between) <= budget or limit <= 1:
+            length = len(between.ids)
+            if length <= budget or limit <= 1:
                 break
-            limit = int(limit * min(0.95, budget / len(between)))
-        if len(between) >= room:
+            limit = int(limit * min(0.95, (budget - fixed) / (length - fixed)))
+        if length >= room:
             return None
         for reply, text in zip(replies, texts, strict=True):
             if text != reply.text and "truncated_replies" not in reply.events:

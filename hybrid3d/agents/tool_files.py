@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid3d.agents import verl_names
+from hybrid3d.agents.pictures import Part, portable, portable_parts
+from hybrid3d.agents.replies import Reply
 from hybrid3d.agents.tools import (
     FUNCTION_TOOLS,
     AgentData,
@@ -15,6 +17,7 @@ from hybrid3d.agents.tools import (
     OpenAIFunctionToolSchema,
     ToolResponse,
 )
+from hybrid3d.chat.messages import text_part
 from hybrid3d.config.secrets import with_environment
 from hybrid3d.config.yaml_file import read_yaml
 from hybrid3d.errors import InputError, describe_exception
@@ -107,8 +110,8 @@ def _named(schema: Any, name: str) -> dict[str, Any]:
 
 def call_tool(
     tool: Any, arguments: dict[str, Any], data: AgentData, loop: asyncio.AbstractEventLoop
-) -> tuple[str, float]:
-    """Call a tool, on `loop` if it is asynchronous, and return its reply's text and its reward."""
+) -> Reply:
+    """Call a tool, on `loop` if it is asynchronous."""
     if isinstance(tool, FunctionTool):
         result = tool.function(**arguments)
     else:
@@ -118,16 +121,23 @@ def call_tool(
     return reply_of(result)
 
 
-def reply_of(result: Any) -> tuple[str, float]:
-    """Return the text and the reward in what a tool has returned."""
+def reply_of(result: Any) -> Reply:
+    """Return the text, the images and the reward in what a tool has returned."""
     reply, reward, *_ = (*result, 0.0) if isinstance(result, tuple) else (result, 0.0)
     if isinstance(reply, ToolResponse):
-        if reply.image or reply.video:
-            raise ValueError("hybrid3d supports only text in a tool's reply")
-        reply = reply.text or ""
+        return Reply.of(_parts_of(reply), float(reward or 0))
+    if parts := portable_parts(reply):
+        return Reply.of(parts, float(reward or 0))
     if isinstance(reply, dict | list):
         reply = json.dumps(reply, ensure_ascii=False, default=str)
-    return str(reply), float(reward or 0)
+    return Reply(str(reply), float(reward or 0))
+
+
+def _parts_of(response: ToolResponse) -> list[Part]:
+    if response.video:
+        raise ValueError("hybrid3d does not support video")
+    images = [{"type": "image", "image": portable(each)} for each in response.image or []]
+    return [*images, text_part(response.text)] if response.text else images
 
 
 async def _create_execute_release(tool: Any, arguments: dict[str, Any], data: AgentData) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hybrid3d.agents.replies import Reply, failure, shortened
 from hybrid3d.agents.tool_files import ToolList, call_tool, load_tools, schema_of
-from hybrid3d.agents.tools import AgentData, BaseTool
+from hybrid3d.agents.tools import AgentData, BaseTool, FunctionTool
 from hybrid3d.masking import mask
 from hybrid3d.workers.messages import Service
 
@@ -19,6 +19,7 @@ from hybrid3d.workers.messages import Service
 class Description(NamedTuple):
     schemas: list[dict[str, Any]]
     with_calc_reward: list[str]  # the tools that define that method themselves
+    functions: list[str]  # the tools that are plain functions, which see nothing of their episode
 
 
 class ToolCall(NamedTuple):
@@ -52,7 +53,8 @@ class ToolService(Service):
     def describe(self) -> Description:
         schemas = [schema_of(tool) for tool in self._tools.values()]
         names = [name for name, tool in self._tools.items() if _has_own_calc_reward(tool)]
-        return Description(schemas, names)
+        functions = [name for name, tool in self._tools.items() if isinstance(tool, FunctionTool)]
+        return Description(schemas, names, functions)
 
     def call(self, payload: ToolCall) -> Outcome:
         tool = self._tools[payload.name]
@@ -60,8 +62,7 @@ class ToolService(Service):
         before = {key: pickle.dumps(value) for key, value in data.extra_fields.items()}
         items_held = _items_held(tool)
         try:
-            text, reward = call_tool(tool, payload.arguments, data, self._loop)
-            reply = Reply(text, reward)
+            reply = call_tool(tool, payload.arguments, data, self._loop)
             changed = _changed(data.extra_fields, before)
             removed = before.keys() - data.extra_fields.keys()
         except (Exception, asyncio.CancelledError) as error:

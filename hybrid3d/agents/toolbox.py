@@ -7,21 +7,28 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from hybrid3d.agents.file_tools import FileTools
+from hybrid3d.agents.image_reader import ImageReader
 from hybrid3d.agents.parsers import FunctionCall
-from hybrid3d.agents.replies import Reply, failure, shortened
+from hybrid3d.agents.replies import Reply, failure, shortened, warn_once
 from hybrid3d.agents.tool_files import SECTION
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.config.schema import MultiTurn
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.masking import mask, mask_data
+from hybrid3d.vision.processor import ImageProcessor
+from hybrid3d.vision.sources import NO_TOWER
 
 log = logging.getLogger(__name__)
 
 
 class Toolbox:
-    """Calls tools by name. Whatever goes wrong with a call becomes its reply."""
+    """Calls tools by name. Whatever goes wrong with a call becomes its reply, but for an image.
 
-    def __init__(self, config: MultiTurn) -> None:
+    A reply's image that cannot be read is no fault of the model's, and fails the episode.
+    """
+
+    def __init__(self, config: MultiTurn, processor: ImageProcessor | None = None) -> None:
+        self._processor = processor
         self._config = config
         self._settings = config.model_dump()
         self._file_tools: FileTools | None = None
@@ -68,9 +75,19 @@ class Toolbox:
             reply = failure(name, "broken_calls", "the arguments must be a JSON object")
         else:
             reply = await (run(name, arguments) if run else self._run(name, arguments, data))
+            if reply.parts:
+                reply = await self._with_images_read(name, reply)
             reply = reply._replace(text=mask(reply.text))
             self._report_the_first(name, reply)
         return reply if "truncated_replies" in reply.events else shortened(reply, self._settings)
+
+    async def _with_images_read(self, name: str, reply: Reply) -> Reply:
+        where = f"an image from the tool {name}"
+        if reply.as_text and not self._processor:
+            warn_once(f"{where} is left out, since {NO_TOWER}")
+            return reply.as_text
+        parts = await ImageReader(self._processor).parts(where, reply.parts)
+        return reply._replace(parts=tuple(parts), as_text=None)
 
     async def _run(self, name: str, arguments: dict[str, Any], data: AgentData) -> Reply:
         seconds = self._config.tool_timeout

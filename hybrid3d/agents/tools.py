@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from uuid import uuid4
 
+import PIL.Image
 from pydantic import BaseModel, ConfigDict
+
+from hybrid3d.chat.messages import images_in
+from hybrid3d.vision.decoding import picture_of
 
 
 class _Schema(BaseModel):
@@ -38,7 +43,7 @@ class OpenAIFunctionToolSchema(_Schema):
 
 
 class ToolResponse(BaseModel):
-    """A tool's reply. One with an image or a video counts as the tool's error."""
+    """A tool's reply. The model sees its images first. One with a video is the tool's error."""
 
     text: str | None = None
     image: list[Any] | None = None
@@ -53,6 +58,11 @@ class AgentData:
     messages: list[dict[str, Any]]
     tools_kwargs: dict[str, Any]
     extra_fields: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def image_data(self) -> list[PIL.Image.Image]:
+        """The images of the messages so far, which are decoded when this is first read."""
+        return [picture_of(image) for image in images_in(self.messages)]
 
 
 class BaseTool:

@@ -1,21 +1,32 @@
 """Makes the ids around an episode's sampled turns, which are never tokenized again.
 
 What the environment wrote stays text: a special token in it is spelt out, and so is any other added
-token in a tool's reply, such as `</tool_response>`.
+token in a tool's reply, such as `</tool_response>`. An image's tokens are spelt out in every text,
+even in an answer in which the model has sampled one.
 """
 
+import re
+from itertools import groupby
 from os.path import commonprefix
+from typing import Any
 
 from hybrid3d.chat import probes
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import (
     Message,
     Tools,
+    has_parts,
+    image_part,
+    images_in,
+    is_image,
     join_parts,
     make_call,
     opening_length,
+    parts_of,
     standard_messages,
+    text_part,
 )
+from hybrid3d.vision.image import Images
 
 AGENT = "an agent's messages"
 BREAK = "Qz7break4Xk"  # stands for a place that no token may span
@@ -52,6 +63,16 @@ def ids_after_turn(
     return ids
 
 
+def images_after_turn(
+    chat: ChatFormat, ids: list[int], history: list[Message], new: list[Message]
+) -> Images:
+    """Find the images of `new` messages in the `ids` that `ids_after_turn` has made of them."""
+    if not (chat.processor and images_in(new)):
+        return ()
+    in_order = chat.prepare(AGENT, [*history, *new])[len(history) :]
+    return chat.processor.place(AGENT, ids, images_in(in_order))
+
+
 def rewrites_prompt(
     chat: ChatFormat, history: list[Message], new: list[Message], tools: Tools
 ) -> bool:
@@ -74,7 +95,14 @@ def _stand_in(
     """
     prepared = chat.prepare(AGENT, [*history, *new])
     earlier, following = prepared[: len(history)], prepared[len(history) :]
-    stand_in = earlier[: opening_length(earlier)] or [probes.USER]
+    opening = opening_length(earlier)
+    stand_in = earlier[:opening] or [probes.USER]
+    if chat.processor:
+        following = [_without_image_tokens(chat, each) for each in following]
+        stand_in = [_without_image_tokens(chat, each) for each in stand_in]
+        if later := images_in(earlier[opening:]):  # A template may number the images.
+            parts = [*parts_of(stand_in[-1]), *map(image_part, later)]
+            stand_in[-1] = stand_in[-1] | {"content": parts}
     replies = [message for message in following if message["role"] == "tool"]
     if not (chat.writes_calls and replies):
         return [*stand_in, probes.ASSISTANT], following
@@ -87,16 +115,53 @@ def _stand_in(
 
 
 def _escaped(chat: ChatFormat, messages: list[Message], own: list[Message]) -> list[Message]:
-    trusted = {join_parts(message).get("content") for message in own}
+    trusted = [join_parts(message).get("content") for message in own]
+    has_images = bool(chat.processor and images_in(messages))
     escaped = []
     for message in map(join_parts, standard_messages(AGENT, messages)):
         role, content = message["role"], message.get("content")
         if content and role == "tool":
-            message = message | {"content": chat.added_token_start.sub(rf"\g<0>{BREAK}", content)}
+            message = _spelt_out(message, chat.added_token_start)
         elif content and role != "assistant" and content not in trusted:
-            message = message | {"content": chat.special_token_start.sub(rf"\g<0>{BREAK}", content)}
+            message = _spelt_out(message, chat.special_token_start)
+        if chat.processor and (has_images or content not in trusted):
+            message = _without_image_tokens(chat, message)
         escaped.append(message)
     return escaped
+
+
+def _spelt_out(message: Message, token_start: re.Pattern[str]) -> Message:
+    """Break up the tokens in a message. Neighbouring texts are joined, lest they form one."""
+    broken = rf"\g<0>{BREAK}"
+    if not has_parts(message):
+        return message | {"content": token_start.sub(broken, message["content"])}
+    parts: list[dict[str, Any]] = []
+    for are_images, run in groupby(message["content"], is_image):
+        if are_images:
+            parts += run
+        else:
+            text = "\n".join(part["text"] for part in run)
+            parts.append(text_part(token_start.sub(broken, text)))
+    return message | {"content": parts}
+
+
+def _without_image_tokens(chat: ChatFormat, message: Message) -> Message:
+    """Break up the marker and the token of images in all of a message, such as in its calls."""
+    assert chat.processor
+    for token in {chat.processor.marker, chat.processor.token}:
+        message = _replaced(message, token, token[0] + BREAK + token[1:])
+    return message
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    """Return nested data with a text replaced. What does not have that text stays as it is."""
+    if old not in repr(value):
+        return value
+    if isinstance(value, dict):
+        return {_replaced(key, old, new): _replaced(x, old, new) for key, x in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
 
 
 def _encode(chat: ChatFormat, text: str) -> list[int]:

@@ -1,5 +1,6 @@
 """Passes the turns of a replica's agent episodes to vLLM, on all ranks of the replica."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,7 @@ from hybrid3d.agents.runner import Ended, Runner, TurnRequest
 from hybrid3d.batch.trajectory import Status, Trajectory
 from hybrid3d.batch.turn import Turn
 from hybrid3d.config.environments import environments_of
+from hybrid3d.vision.image import Image, Images
 
 if TYPE_CHECKING:
     from hybrid3d.rollout.vllm.engine import Engine
@@ -43,6 +45,8 @@ class Episodes:
         self._turns: dict[Trajectory, list[Turn]] = {}  # the unfinished ones, by episode
         self._episode_of: dict[Turn, Trajectory] = {}
         self._requests: dict[Turn, TurnRequest] = {}  # on the first rank
+        # Each episode's images that all ranks of the replica have, so that the bytes travel once.
+        self._images: defaultdict[Trajectory, dict[Image, Image]] = defaultdict(dict)
         self._held: list[TurnRequest | Ended] = []  # of episodes that are not running now
         self.running: dict[Trajectory, int] = {}  # in this switch, with their indices in it
 
@@ -79,6 +83,7 @@ class Episodes:
         for turn in self._turns.pop(episode, []):
             del self._episode_of[turn]
             self._requests.pop(turn, None)
+        self._images.pop(episode, None)
         self._held = [event for event in self._held if event.slot is not episode]
         if self._runner:
             self._runner.cancel(episode)
@@ -101,9 +106,10 @@ class Episodes:
         if not self.running:
             return []
         finished = []
-        for index, turn in self._broadcast_turn_requests(wait=not busy):
+        for index, turn in self._broadcast_turn_requests(trajectories, wait=not busy):
             episode = trajectories[index]
             if turn:
+                turn.images = self._with_content(episode, turn.images)
                 self._turns[episode].append(turn)
                 self._episode_of[turn] = episode
                 self._engine.submit(turn)
@@ -115,7 +121,7 @@ class Episodes:
             finished.append(episode)
         return finished
 
-    def _broadcast_turn_requests(self, wait: bool) -> News:
+    def _broadcast_turn_requests(self, trajectories: Sequence[Trajectory], wait: bool) -> News:
         """Return the first rank's news of its episodes, on all ranks of the replica."""
         world = self._engine.settings.world
         first, *others = self._ranks
@@ -124,9 +130,22 @@ class Episodes:
             received = world.exchange((), [first], lambda _: list[Any]())[first]
             return [(index, fields and Turn(**fields)) for index, fields in received]
         news = self._take_events(self._runner, IDLE_WAIT_S if wait else 0)
-        message = [(index, turn and _request_fields(turn)) for index, turn in news]
+        message = [
+            (index, turn and self._request_fields(trajectories[index], turn))
+            for index, turn in news
+        ]
         world.exchange(others, (), lambda _: message)
         return news
+
+    def _request_fields(self, episode: Trajectory, turn: Turn) -> dict[str, Any]:
+        sent = self._images.get(episode, {})
+        images = tuple(x.without_content() if x.image in sent else x for x in turn.images)
+        return {"prompt_ids": turn.prompt_ids, "sampling": turn.sampling, "images": images}
+
+    def _with_content(self, episode: Trajectory, images: Images) -> Images:
+        """Return a turn's images as they first came for its episode, and keep the new ones."""
+        known = self._images[episode]
+        return tuple(x._replace(image=known.setdefault(x.image, x.image)) for x in images)
 
     def _take_events(self, runner: Runner, wait_s: float) -> News:
         events = self._held + runner.take_events(wait_s)
@@ -143,7 +162,3 @@ class Episodes:
                     setattr(event.slot, name, getattr(event.result, name))
                 news.append((self.running[event.slot], None))
         return news
-
-
-def _request_fields(turn: Turn) -> dict[str, Any]:
-    return {"prompt_ids": turn.prompt_ids, "sampling": turn.sampling, "images": turn.images}

@@ -17,6 +17,7 @@ from hybrid3d.data.prompts import Prompt
 from hybrid3d.rollout.claims import Claims, Quota, Tally
 from hybrid3d.rollout.episodes import Episodes
 from hybrid3d.rollout.status import generation_details, responses_unit
+from hybrid3d.vision.image import Images
 
 if TYPE_CHECKING:
     from hybrid3d.rollout.vllm.engine import Engine
@@ -103,14 +104,20 @@ class Replicas:
         found = {}
         distinct: dict[bytes, bytes] = {}  # Pickle sends a repeated object once.
         for each, index in own.items():
-            ids = b"" if each.prompt is prompts[index] else each.prompt.ids.tobytes()
-            found[index] = each.episode, distinct.setdefault(ids, ids)
+            ids = b""
+            images: Images = ()
+            if each.prompt is not prompts[index]:
+                ids = each.prompt.ids.tobytes()
+                images = tuple(image.without_content() for image in each.prompt.images)
+            found[index] = each.episode, distinct.setdefault(ids, ids), images
         for share in self._world.gather(found):
-            for index, (episode, ids) in share.items():
-                trajectories[index].episode = episode
+            for index, (episode, ids, images) in share.items():
+                each = trajectories[index]
+                each.episode = episode
                 if ids:
-                    trajectories[index].prompt = prompts[index]._replace(
-                        ids=np.frombuffer(ids, np.int32)
+                    each.prompt = prompts[index]._replace(
+                        ids=np.frombuffer(ids, np.int32),
+                        images=each.prompt.images if each in own else images,  # with their bytes
                     )
 
     @property

@@ -62,6 +62,16 @@ class ImageProcessor:
         digest = digest_of(encoded, options)
         return Image(digest, stored or encoded, self._tokens_by_size[key], options)
 
+    @property
+    def token(self) -> str:
+        """The text of the image token."""
+        return self._token
+
+    @property
+    def of_transformers(self) -> Any:
+        """The processor itself, which verl's agent loops are given."""
+        return self._processor
+
     def pixels(self, image: Image) -> dict[str, Any]:
         """Decode an image, and return what the processor makes of it."""
         return dict(self._process(picture_of(image), image.options))

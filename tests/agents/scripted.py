@@ -68,12 +68,14 @@ class Stage:
         slots = self.start(rows)
         lines, results = dict(zip(slots, map(iter, scripts), strict=True)), {}
         self.contexts = {slot: [] for slot in slots}
+        self.turns = []
         while len(results) < len(slots):
             for event in self.runner.take_events(1):
                 if isinstance(event, Ended):
                     results[event.slot] = event.result
                     continue
                 turn, said = event.turn, self.spelt_out(next(lines[event.slot], "done"))
+                self.turns.append(turn)
                 self.contexts[event.slot].append(turn.prompt_ids.tolist())
                 ids = np.array(said[: turn.sampling.max_tokens], np.int32)
                 turn.extend(Tokens(ids, ids >= 0, -1 - ids.astype(np.float32), 0 * ids))
@@ -84,12 +86,12 @@ class Stage:
 
 
 @contextmanager
-def stage(folder, *overrides, family="SmolLM2"):
+def stage(folder, *overrides, family="SmolLM2", chat=None):
     lengths = "data.max_prompt_length=2048", "data.max_response_length=900"
-    config, tokenizer = load_config([*lengths, *overrides]), tokenizer_like(family)
+    config = load_config([*lengths, *overrides])
     options, call_format = config.data.apply_chat_template_kwargs, config.rollout.multi_turn.format
-    chat = ChatFormat(tokenizer, [], options, call_format)
-    with closing(Runner(config, chat, len(tokenizer))) as runner:
+    chat = chat or ChatFormat(tokenizer_like(family), [], options, call_format)
+    with closing(Runner(config, chat, len(chat.tokenizer))) as runner:
         yield Stage(runner, config, chat, folder)
 
 

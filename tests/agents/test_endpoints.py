@@ -319,7 +319,7 @@ def test_what_cannot_be_honoured_is_refused_by_name_in_the_apis_own_form(play):
         async with refused(400, "cannot go on with an assistant's message"):
             prefilled = [*QUESTION, {"role": "assistant", "content": "{"}]
             await claude.messages.create(**ask | {"messages": prefilled})
-        async with refused(400, "only text parts"):
+        async with refused(400, "load_vision_tower"):
             await gpt.responses.create(model="", input=[{"role": "user", "content": [image]}])
         url = str(gpt.base_url).replace("/v1/", "/inference/v1/generate")
         for match, body in {

@@ -12,6 +12,8 @@ def processor_of(folder, options=None, max_pixels=2**26, **settings):
     return image_processor(ProcessorSettings(folder, IMAGE_TOKEN, options, max_pixels, **settings))
 
 
-def chat_of(folder, template=None, **settings):
+def chat_of(folder, template=None, template_options=None, **settings):
     processor = processor_of(folder, **settings)
-    return load_chat_format(folder, custom_template=template, processor=processor)
+    return load_chat_format(
+        folder, custom_template=template, options=template_options, processor=processor
+    )

@@ -6,14 +6,19 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
+from hybrid3d.agents.image_reader import handle_in
 from hybrid3d.agents.recorder import Recorder
 from hybrid3d.agents.request import Answer
-from hybrid3d.chat.messages import Message, join_parts, standard_messages
+from hybrid3d.chat.messages import Message, has_parts, join_parts, standard_messages
 from hybrid3d.data.messages import read_messages
+from hybrid3d.vision.image import Image
+from hybrid3d.vision.sources import is_image_part
 
 Json = dict[str, Any]
 
 AT_A_LIMIT = "context_length_exceeded"  # the code of a refusal at one of an episode's limits
+IMAGE_REFERENCE = "Qz7image4Xk"  # the only field of an image's stand-in in stored JSON
+REQUEST = "the request"
 
 
 class Caller:
@@ -22,16 +27,24 @@ class Caller:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._stored: dict[tuple[str, str], tuple[Answer, str]] = {}
+        self._images: dict[str, Image] = {}  # those in the stored values, by digest
 
     def store(self, kind: str, name: str, answer: Answer, value: Any) -> None:
         """Keep an answer and a value, which takes far less memory as JSON."""
-        self._stored[kind, name] = answer, json.dumps(value)
+        self._stored[kind, name] = answer, json.dumps(value, default=self._reference)
 
     def recall(self, kind: str, name: str) -> tuple[Answer, Any] | None:
         if (kind, name) not in self._stored:
             return None
         answer, value = self._stored[kind, name]
-        return answer, json.loads(value)
+        return answer, json.loads(value, object_hook=self._referred if self._images else None)
+
+    def _reference(self, image: Image) -> Json:
+        self._images[image.digest] = image
+        return {IMAGE_REFERENCE: image.digest}
+
+    def _referred(self, fields: Json) -> Any:
+        return self._images[fields[IMAGE_REFERENCE]] if IMAGE_REFERENCE in fields else fields
 
 
 class Refusal(Exception):
@@ -54,10 +67,23 @@ class Route(NamedTuple):
     method: str = "POST"
 
 
-def read_chat(messages: list[Message]) -> list[Message]:
-    """Check messages in OpenAI's chat form, and return them as `ChatFormat` takes them."""
-    checked = read_messages("the request", {"messages": messages}, "messages", parquet=False)
-    standard = standard_messages("the request", list(map(join_parts, checked)))
+async def read_chat(messages: list[Message], caller: Caller) -> list[Message]:
+    """Check messages in OpenAI's chat form, and return them as `ChatFormat` takes them.
+
+    An image may be in the form of any of the APIs. No file is read for one.
+    """
+    messages = await caller.recorder.reader.messages(REQUEST, messages)
+    checked = read_messages(
+        REQUEST, {"messages": messages}, "messages", False, read_image=handle_in
+    )
+    for given, message in zip(messages, checked, strict=True):
+        if (
+            has_parts(given)
+            and not has_parts(message)
+            and any(map(is_image_part, given["content"]))
+        ):
+            raise Refusal("beside an image, a tool's reply may have only parts of text")
+    standard = standard_messages(REQUEST, list(map(join_parts, checked)))
     return [each | {"role": "system"} if each["role"] == "developer" else each for each in standard]
 
 

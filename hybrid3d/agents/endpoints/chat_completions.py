@@ -24,7 +24,7 @@ class ChatBody(forms.CompletionBody):
 
 async def create(raw: bytes, caller: Caller) -> Response:
     body = ChatBody.model_validate_json(raw)
-    answer = await caller.recorder.answer(_request(body))
+    answer = await caller.recorder.answer(await _request(body, caller))
     message = _message(answer)
     reason = "tool_calls" if calls_of(message) else answer.turn.finish_reason
     choice: Json = {"index": 0, "logprobs": None}
@@ -49,12 +49,12 @@ async def create(raw: bytes, caller: Caller) -> Response:
     return forms.streamed(body, answer, forms.envelope(name, "chat.completion.chunk", body), chunks)
 
 
-def _request(body: ChatBody) -> ChatRequest:
+async def _request(body: ChatBody, caller: Caller) -> ChatRequest:
     for tool in body.tools or []:
         if tool.get("type", "function") != "function":
             raise unsupported("tools", tool["type"])
     return ChatRequest(
-        read_chat(body.messages),
+        await read_chat(body.messages, caller),
         body.tools or None,
         body.sampling(max_tokens=body.max_completion_tokens),
         may_call=body.tool_choice != "none",

@@ -62,7 +62,7 @@ class MessagesBody(Body):
 
 async def create(raw: bytes, caller: Caller) -> Response:
     body = MessagesBody.model_validate_json(raw)
-    request = _request(body, caller)
+    request = await _request(body, caller)
     if request.messages[-1]["role"] == "assistant":
         raise Refusal("hybrid3d cannot go on with an assistant's message; end with a user's")
     answer = await caller.recorder.answer(request)
@@ -74,7 +74,7 @@ async def create(raw: bytes, caller: Caller) -> Response:
 
 
 async def count_tokens(raw: bytes, caller: Caller) -> Response:
-    request = _request(MessagesBody.model_validate_json(raw), caller)
+    request = await _request(MessagesBody.model_validate_json(raw), caller)
     return json_reply({"input_tokens": caller.recorder.count_tokens(request)})
 
 
@@ -87,7 +87,7 @@ def error(refusal: Refusal) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message} | details}
 
 
-def _request(body: MessagesBody, caller: Caller) -> ChatRequest:
+async def _request(body: MessagesBody, caller: Caller) -> ChatRequest:
     output = body.output_config or {}
     if output.get("format"):
         raise unsupported("output_config.format", output["format"])
@@ -103,7 +103,7 @@ def _request(body: MessagesBody, caller: Caller) -> ChatRequest:
         messages = history + messages
     choice = body.tool_choice or ToolChoice()
     return ChatRequest(
-        read_chat(messages),
+        await read_chat(messages, caller),
         tools or None,
         body.sampling(stop=body.stop_sequences),
         may_call=choice.type != "none",
@@ -125,7 +125,7 @@ def _chat_messages(message: InputMessage) -> list[Message]:
         return [{"role": message.role, "content": message.content}]
     replies = []
     calls = []
-    parts = []  # `read_chat` takes text and thinking, and refuses the rest.
+    parts = []  # `read_chat` takes text, images and thinking, and refuses the rest.
     for block in message.content:
         match block.get("type"):
             case "tool_result":
@@ -145,8 +145,8 @@ def _chat_messages(message: InputMessage) -> list[Message]:
 def _reply(block: Json) -> Message:
     content: Any = block.get("content") or ""
     for part in content if isinstance(content, list) else []:
-        if not (isinstance(part, dict) and part.get("type") == "text"):
-            raise Refusal(f"hybrid3d supports only text in a tool_result; got {part!r:.200}")
+        if not (isinstance(part, dict) and part.get("type") in ("text", "image")):
+            raise Refusal(f"a tool_result may have only text and images; got {part!r:.200}")
     return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
 
 

@@ -48,8 +48,9 @@ def _other_message(item: Json) -> Message:
         case "function_call_output":
             output = item["output"]
             for part in output if isinstance(output, list) else []:
-                if not (isinstance(part, dict) and part.get("type") == "input_text"):
-                    raise Refusal(f"a tool's output may have only text; got {part!r:.200}", "input")
+                if not (isinstance(part, dict) and part.get("type") in ("input_text", "image")):
+                    message = f"a tool's output may have only text and images; got {part!r:.200}"
+                    raise Refusal(message, "input")
             return {"role": "tool", "tool_call_id": item["call_id"], "content": output or ""}
         case kind:
             raise Refusal(f"hybrid3d does not support items of the type {kind!r:.200}", "input")

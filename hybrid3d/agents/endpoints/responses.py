@@ -57,8 +57,8 @@ class History(NamedTuple):
 
 async def create(raw: bytes, caller: Caller) -> Response:
     body = ResponsesBody.model_validate_json(raw)
-    history = _history(body, caller)
-    answer = await caller.recorder.answer(_request(body, history))
+    history = await _history(body, caller)
+    answer = await caller.recorder.answer(await _request(body, history, caller))
     response = _response(body, answer, caller.recorder.chat)
     if body.store is not False:
         # As on OpenAI's servers, the instructions and the tools are not carried over.
@@ -70,15 +70,18 @@ async def create(raw: bytes, caller: Caller) -> Response:
 
 async def count_tokens(raw: bytes, caller: Caller) -> Response:
     body = ResponsesBody.model_validate_json(raw)
-    count = caller.recorder.count_tokens(_request(body, _history(body, caller)))
+    request = await _request(body, await _history(body, caller), caller)
+    count = caller.recorder.count_tokens(request)
     return json_reply({"object": "response.input_tokens", "input_tokens": count})
 
 
-def _history(body: ResponsesBody, caller: Caller) -> History:
+async def _history(body: ResponsesBody, caller: Caller) -> History:
     if isinstance(body.input, str):
         new = [{"role": "user", "content": body.input}]
     else:
         new = [_looked_up(item, caller) for item in body.input]
+    for field in "content", "output":  # What is stored then has no copies of the images.
+        new = await caller.recorder.reader.messages("input", new, field=field)
     if not body.previous_response_id:
         return History(None, new)
     previous = caller.recall("response", body.previous_response_id)
@@ -100,7 +103,7 @@ def _looked_up(item: Json, caller: Caller) -> Json:
     return stored
 
 
-def _request(body: ResponsesBody, history: History) -> ChatRequest:
+async def _request(body: ResponsesBody, history: History, caller: Caller) -> ChatRequest:
     text = body.text or {}
     if text.get("format") not in (None, {"type": "text"}):
         raise unsupported("text.format", text["format"])
@@ -109,7 +112,7 @@ def _request(body: ResponsesBody, history: History) -> ChatRequest:
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
     tools = [function_tool(t.name, t.description, t.parameters) for t in body.tools or []]
     return ChatRequest(
-        read_chat(system + chat_messages(history.items)),
+        await read_chat(system + chat_messages(history.items), caller),
         tools or None,
         body.sampling(max_tokens=body.max_output_tokens),
         may_call=body.tool_choice != "none",

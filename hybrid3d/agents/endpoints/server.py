@@ -26,7 +26,7 @@ from hybrid3d.agents.endpoints.api import AT_A_LIMIT, Caller, Refusal, Route, js
 from hybrid3d.agents.endpoints.certificates import loading_certificates_once
 from hybrid3d.agents.episode import LimitReached
 from hybrid3d.agents.recorder import Recorder
-from hybrid3d.errors import InputError
+from hybrid3d.errors import Failure
 
 ROUTES = (
     chat_completions.ROUTES
@@ -108,10 +108,8 @@ class Endpoint:
         if not route or route.method != http.method:
             served = ", ".join(f"{each.method} {path}" for path, each in ROUTES.items())
             raise Refusal(f"hybrid3d serves only {served}", status=404)
-        if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise Refusal(f"a request may have at most {MAX_BODY_BYTES} bytes", status=413)
         try:
-            return await _unless_disconnected(route.handle(await http.body(), caller), http)
+            return await _unless_disconnected(route.handle(await _body_of(http), caller), http)
         except ClientDisconnect:
             return Response(status_code=CLIENT_HAS_GONE)
         except LimitReached as error:
@@ -121,7 +119,7 @@ class Endpoint:
             raise _naming_the_field(error) from error
         except KeyError as error:
             raise Refusal(f"a part of the request lacks the field {error}") from error
-        except (ValueError, TypeError, OverflowError, InputError) as error:
+        except (ValueError, TypeError, OverflowError, Failure) as error:
             raise Refusal(f"{type(error).__name__}: {error}") from error
 
     def _caller_of(self, http: Request) -> Caller:
@@ -131,6 +129,19 @@ class Endpoint:
             message = "this is not the key of a running episode"
             raise Refusal(message, code="invalid_api_key", status=401)
         return caller
+
+
+async def _body_of(http: Request) -> bytes:
+    """Read a request's body, which need not have stated its length."""
+    chunks = []
+    size = 0
+    async for chunk in http.stream():
+        size += len(chunk)
+        if size > MAX_BODY_BYTES:
+            message = f"a request may have at most {MAX_BODY_BYTES} bytes, its images included"
+            raise Refusal(message, status=413)
+        chunks.append(chunk)
+    return b"".join(chunks)
 
 
 async def _unless_disconnected(response: Awaitable[Response], http: Request) -> Response:

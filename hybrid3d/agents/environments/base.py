@@ -15,7 +15,7 @@ from hybrid3d.errors import Failure
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
-Opening = str | list[Message] | None
+Opening = str | list[dict[str, Any]] | None  # A list has messages, or the parts of one.
 
 
 class EnvironmentFailed(Failure):

@@ -4,19 +4,20 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from hybrid3d.agents.environments.base import Environment, EnvironmentFailed, Instance, Opening
+from hybrid3d.agents.environments.base import Environment, EnvironmentFailed, Instance, Opening, Row
 from hybrid3d.agents.episode import Episode
+from hybrid3d.agents.image_reader import ImageReader, handle_in
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.parsers import FunctionCall, Parsed
-from hybrid3d.agents.replies import Reply, shortened
+from hybrid3d.agents.replies import Content, Reply, shortened
 from hybrid3d.agents.tool_agent import Answer, ToolAgentLoop
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.batch.trajectory import PROMPT_MESSAGES
-from hybrid3d.chat.messages import Message
-from hybrid3d.chat.splicing import first_ids
+from hybrid3d.chat.messages import Message, images_in, joined, parts_of, text_part
 from hybrid3d.config.schema import Agent
 from hybrid3d.data.messages import read_messages
+from hybrid3d.data.prompts import Prompt
 from hybrid3d.masking import mask, mask_data
 
 
@@ -36,11 +37,11 @@ class EnvironmentLoop(ToolAgentLoop):
         offered = episode.offered_tools() | self._environment.schemas
         # An instance has time limits of its own, and waiting for a place has none.
         async with episode.waiting(), self._environment.instance() as self._instance:
-            opening = await self._instance.reset(deepcopy(dict(prompt.columns)))
-            messages = with_opening(kwargs["raw_prompt"], opening)
-            ids = first_ids(episode.chat, messages, list(offered.values()) or None, prompt.messages)
+            opening = await self._instance.reset(row_for_reset(prompt, self.data_config))
+            messages = await with_opening(kwargs["raw_prompt"], opening, episode.reader)
+            context = episode.context_of(messages, list(offered.values()) or None)
             data = AgentData(episode.id, list(messages), kwargs["tools_kwargs"])
-            output = await self.take_turns(sampling_params, ids, offered, data)
+            output = await self.take_turns(sampling_params, context, offered, data)
             output.reward_score = await self._instance.score(data.messages)
         output.extra_fields[PROMPT_MESSAGES] = messages
         report_closing(self._instance, episode, self._environment.config.agent)
@@ -80,18 +81,42 @@ def report_closing(instance: Instance, episode: Episode, config: Agent) -> None:
     episode.events["close_errors"] += 1
 
 
-def with_opening(messages: list[Message], opening: Opening) -> list[Message]:
-    """Return a row's messages with what `reset` has returned. Text joins the last, as in TRL."""
+def row_for_reset(prompt: Prompt, data: Any) -> Row:
+    """Return a row's columns with the handles of its images, which its object gets as pictures."""
+    row = deepcopy(dict(prompt.columns))
+    if images := images_in(prompt.messages):
+        row |= {data.prompt_key: prompt.messages, data.image_key: images}
+    return row
+
+
+async def with_opening(
+    messages: list[Message], opening: Opening, reader: ImageReader
+) -> list[Message]:
+    """Return a row's messages with what `reset` has returned. Parts join the last, as in TRL."""
     *earlier, last = messages
     is_empty = not (earlier or last.get("content"))
     if is_empty and not opening:
         raise EnvironmentFailed("the row has no prompt, and the environment's reset gave none")
-    if isinstance(opening, list):
-        added = read_messages("reset", {"result": opening}, "result", False, key="its result")
-        return mask_data(added) if is_empty else [*messages, *mask_data(added)]
-    text = mask(opening or "").encode(errors="replace").decode()
-    return [*earlier, last | {"content": (last.get("content") or "") + text}]
+    if not isinstance(opening, list):
+        parts = [text_part(mask(opening or "").encode(errors="replace").decode())]
+    elif opening and all(map(_is_part, opening)):
+        (message,) = await _read([_users_message(opening)], reader)
+        parts = parts_of(message)
+    else:
+        added = await _read(opening, reader)
+        return added if is_empty else [*messages, *added]
+    return [*earlier, last | {"content": joined([*parts_of(last), *parts], "")}]
 
 
-def _users_message(text: str) -> Message:
-    return {"role": "user", "content": text}
+def _is_part(item: Any) -> bool:
+    return isinstance(item, dict) and "type" in item and "role" not in item
+
+
+async def _read(messages: list[Any], reader: ImageReader) -> list[Message]:
+    row = {"result": await reader.messages("reset", messages)}
+    checked = read_messages("reset", row, "result", False, "its result", read_image=handle_in)
+    return mask_data(checked)
+
+
+def _users_message(content: Content) -> Message:
+    return {"role": "user", "content": content}

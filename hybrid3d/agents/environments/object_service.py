@@ -12,6 +12,7 @@ from pathlib import Path
 from signal import signal
 from typing import Any, NamedTuple
 
+from hybrid3d.agents.pictures import portable_message, portable_parts, with_pictures
 from hybrid3d.agents.replies import Reply, failure
 from hybrid3d.agents.tool_files import reply_of, schema_of_function
 from hybrid3d.errors import InputError
@@ -80,7 +81,7 @@ class ObjectService(Service):
             return self._close()
         method = getattr(self._object, name)
         if name in (RESET, GET_REWARD):
-            return self._invoke(partial(method, **_accepted(method, arguments)))
+            return self._invoke(partial(method, **with_pictures(_accepted(method, arguments))))
         return self._invoke(partial(method, **arguments), tool=name)
 
     def answer(self, payload: MethodCall, result: Any) -> Any:
@@ -89,12 +90,10 @@ class ObjectService(Service):
         if payload.name in (CREATE, CLOSE):
             return None
         if payload.name == RESET:
-            if not (result is None or isinstance(result, str | list)):
-                raise TypeError(f"it must return text, messages or None, and not {result!r:.200}")
-            return result
+            return _opening(result)
         if payload.name == GET_REWARD:
             return None if result is None else to_details(result)
-        return Reply(*reply_of(result))
+        return reply_of(result)
 
     def shut_down(self) -> None:
         """Close the object, since the rank has died, or the user's code is ending the process."""
@@ -158,6 +157,16 @@ class ObjectService(Service):
             if asyncio.current_task(task.get_loop()) is task:  # It blocks, although it is async.
                 raise Interrupted
             task.get_loop().call_soon_threadsafe(task.cancel)
+
+
+def _opening(result: Any) -> Any:
+    if result is None or isinstance(result, str):
+        return result
+    if parts := portable_parts(result):
+        return parts
+    if not isinstance(result, list):
+        raise TypeError(f"it must return text, images, messages or None, and not {result!r:.200}")
+    return list(map(portable_message, result))
 
 
 def _reply_or_raise(error: BaseException, tool: str | None) -> Reply:

@@ -237,8 +237,7 @@ class OpenEnvInstance(Instance):
         observation = result["observation"]
         if problem := observation.get("error"):
             return failure(name, "tool_errors", problem["message"])
-        text = openenv_text.tool_result_text(observation.get("result"))
-        return Reply(text, result.get("reward") or 0.0)
+        return openenv_text.tool_reply(observation.get("result"), result.get("reward") or 0.0)
 
     async def step(self, text: str) -> Reply | None:
         if self._environment.schemas:

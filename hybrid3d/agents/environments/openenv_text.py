@@ -3,6 +3,10 @@
 import json
 from typing import Any
 
+from hybrid3d.agents.pictures import encoded_part
+from hybrid3d.agents.replies import Reply
+from hybrid3d.chat.messages import text_part
+
 Json = dict[str, Any]
 
 # An environment of MCP tools has one of these as the title of its action's schema.
@@ -70,9 +74,17 @@ def tool_schema(tool: Json) -> Json:
     return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
 
 
-def tool_result_text(result: Any) -> str:
-    """Return the text parts of an MCP tool's result, or else all of it."""
+def tool_reply(result: Any, reward: float) -> Reply:
+    """Return the text and the images of an MCP tool's result, or else all of it as text."""
     match result:
         case {"content": [*parts]} if parts and all(isinstance(each, dict) for each in parts):
-            return "\n".join(part.get("text", "[left out: not text]") for part in parts)
-    return _as_text(result)
+            texts = [text_part(part.get("text", "[left out: not text]")) for part in parts]
+            shown = [_picture_in(part) or text for part, text in zip(parts, texts, strict=True)]
+            return Reply.of(shown, reward)._replace(as_text=Reply.of(texts, reward))
+    return Reply(_as_text(result), reward)
+
+
+def _picture_in(part: Json) -> Json | None:
+    if part.get("type") != "image":
+        return None
+    return encoded_part(part.get("data", ""), part.get("mimeType") or part.get("mime_type"))

@@ -12,6 +12,7 @@ import time
 import uvicorn
 from mcp.server import MCPServer
 from mcp.types import (
+    AudioContent,
     BlobResourceContents,
     CallToolResult,
     EmbeddedResource,
@@ -51,6 +52,13 @@ def notes() -> str:
 @server.tool()
 def read(parts: list[str]) -> CallToolResult:
     return CallToolResult(content=[PARTS[name] for name in parts])
+
+
+@server.tool()
+def show(data: str) -> CallToolResult:
+    image = ImageContent(data=data, mime_type="image/png")
+    sound = AudioContent(data="AAAA", mime_type="audio/wav")
+    return CallToolResult(content=[PARTS["text"], image, sound])
 
 
 @server.tool()

@@ -1,0 +1,3 @@
+- {name: curious, _target_: seeing_loops.Curious}
+- {name: seeing, _target_: seeing_loops.Seeing}
+- {name: comparing, _target_: seeing_loops.Comparing}
