@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLE_KEYS, path_key
@@ -12,10 +13,11 @@ from hybrid3d.models.spec import ModelSpec
 from hybrid3d.vision.processor import ProcessorSettings
 
 TOWER_KEY = "actor_rollout_ref.model.load_vision_tower"
+NO_TOWER = "no vision tower is loaded"
 
 
 def actor_loads_tower(config: Config, model: ModelSpec) -> bool:
-    """Tell whether the job can have images."""
+    """Tell whether the job can have images. `with_tower_for_data` has looked at its data."""
     wanted = config.model.load_vision_tower
     if wanted and not model.vision:
         raise InputError(f"{TOWER_KEY}=true, but {config.model.path} has no vision tower")
@@ -24,19 +26,30 @@ def actor_loads_tower(config: Config, model: ModelSpec) -> bool:
     return model.family.made_for_images and model.head != "reward"
 
 
-def with_towers(roles: Mapping[str, Role], config: Config) -> dict[str, Role]:
-    """Give a tower to each model that reads the actor's tokens, if the actor has one."""
-    actor = roles["actor"]
-    if not (tower := actor.model.tower):
-        return dict(roles)
-    processor = ProcessorSettings(
-        actor.folder,
-        tower.token_id,
+def actors_processor(config: Config, folder: Path, model: ModelSpec) -> ProcessorSettings | None:
+    """Return the processor that the job would have, for a command that plans no job."""
+    if not (actor_loads_tower(config, model) and model.vision):
+        return None
+    return _processor(config, folder, model.vision.token_id)
+
+
+def _processor(config: Config, folder: Path, token_id: int) -> ProcessorSettings:
+    return ProcessorSettings(
+        folder,
+        token_id,
         json.dumps(config.data.mm_processor_kwargs, sort_keys=True),
         config.data.max_image_pixels,
         config.model.trust_remote_code,
         config.data.allow_image_urls,
     )
+
+
+def with_towers(roles: Mapping[str, Role], config: Config) -> dict[str, Role]:
+    """Give a tower to each model that reads the actor's tokens, if the actor has one."""
+    actor = roles["actor"]
+    if not (tower := actor.model.tower):
+        return dict(roles)
+    processor = _processor(config, actor.folder, tower.token_id)
     changed = {}
     for name, role in roles.items():
         if name == "reward_model":
