@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from hashlib import sha256
 from threading import Lock
 from typing import Any, TypeVar
@@ -10,12 +11,13 @@ from typing import Any, TypeVar
 import PIL.Image
 from PIL import ImageOps
 
-from hybrid3d.agents.pictures import Part, Unreadable, data_uri, portable, with_parts_as
-from hybrid3d.chat.messages import Message, image_part, images_in
+from hybrid3d.agents.pictures import Part, Unreadable, data_uri, portable
+from hybrid3d.chat.messages import image_part
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.vision import resizing
 from hybrid3d.vision.decoding import picture_of
 from hybrid3d.vision.image import Image
+from hybrid3d.vision.nested import with_images_as
 from hybrid3d.vision.processor import ImageProcessor
 from hybrid3d.vision.sources import NO_TOWER, SOURCE_FIELDS, has_source, is_image_part, read_image
 
@@ -64,27 +66,27 @@ class ImageReader:
                 read[index] = message | {field: await self.parts(name, content, allow_paths)}
         return read
 
-    async def as_pictures(self, messages: list[Message]) -> list[Message]:
-        """Return messages with PIL images, as verl's loops get them."""
+    async def as_pictures(self, value: T) -> T:
+        """Return a row or messages with a PIL image for each handle, as verl's loops get them."""
+        return await self._handed_out(value, picture_of)
 
-        def part(image: Image) -> Part:
-            return {"type": "image", "image": self._handed_out(picture_of(image), image)}
+    async def as_data_uris(self, value: T) -> T:
+        """Return a row or messages with a data URI for each handle, which a client can send."""
+        return await self._handed_out(value, data_uri)
 
-        return await _converted(messages, part)
+    async def _handed_out(self, value: T, convert: Callable[[Image], Any]) -> T:
+        """Remember each image, so that it comes back with the sizes that its row asked for."""
 
-    async def as_data_uris(self, messages: list[Message]) -> list[Message]:
-        """Return messages as a client can send them."""
+        @cache
+        def source_of(image: Image) -> Any:
+            source = convert(image)
+            self._known[_key(source, {})] = image
+            return source
 
-        def part(image: Image) -> Part:
-            uri = self._handed_out(data_uri(image), image)
-            return {"type": "image_url", "image_url": {"url": uri}}
-
-        return await _converted(messages, part)
-
-    def _handed_out(self, source: T, image: Image) -> T:
-        """Remember a row's image, so that it comes back with the sizes that the row asked for."""
-        self._known[_key(source, {})] = image
-        return source
+        has_images = self._processor and with_images_as(lambda _: None, value) is not value
+        if not has_images:
+            return value
+        return await _in_a_thread(lambda: with_images_as(source_of, value))
 
     def _read(self, where: str, source: Any, allow_paths: bool) -> Image:
         key = _key(*_innermost(source))
@@ -101,19 +103,8 @@ class ImageReader:
         return image
 
 
-def handle_in(where: str, part: Part) -> Image:
-    """Give `read_messages` the image of a part that a reader has already read."""
-    return part["image"]
-
-
 async def _in_a_thread(function: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_THREADS, function)
-
-
-async def _converted(messages: list[Message], part: Callable[[Image], Part]) -> list[Message]:
-    if not images_in(messages):
-        return messages
-    return await _in_a_thread(lambda: with_parts_as(messages, part))
 
 
 def _handle_or_part(part: Part) -> Any:

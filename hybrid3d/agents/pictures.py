@@ -2,15 +2,15 @@
 
 import base64
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import PIL.Image
 
-from hybrid3d.chat.messages import Message, has_parts, is_image, text_part
-from hybrid3d.vision.decoding import FORMATS, MAX_FILE_BYTES, encode, encoded_bytes, picture_of
+from hybrid3d.chat.messages import Message, has_parts, text_part
+from hybrid3d.vision.decoding import FORMATS, MAX_FILE_BYTES, encode, encoded_bytes
 from hybrid3d.vision.image import Image
 from hybrid3d.vision.sources import IMAGE_TYPES, SOURCE_FIELDS, has_source, is_image_part
 
@@ -146,22 +146,3 @@ def data_uri(image: Image) -> str:
     encoded = encoded_bytes(image)
     kind = PIL.Image.open(BytesIO(encoded), formats=FORMATS).get_format_mimetype()
     return f"data:{kind};base64,{base64.b64encode(encoded).decode()}"
-
-
-def with_parts_as(messages: list[Message], convert: Callable[[Image], Part]) -> list[Message]:
-    """Return an episode's messages with another part in the place of each image."""
-
-    def converted(message: Message) -> Message:
-        parts = [convert(part["image"]) if is_image(part) else part for part in message["content"]]
-        return message | {"content": parts}
-
-    return [converted(each) if has_parts(each) else each for each in messages]
-
-
-def with_pictures(data: Any) -> Any:
-    """Return nested dicts and lists with a PIL image in the place of each handle."""
-    if isinstance(data, Image):
-        return picture_of(data)
-    if isinstance(data, dict):
-        return {name: with_pictures(value) for name, value in data.items()}
-    return list(map(with_pictures, data)) if isinstance(data, list) else data

@@ -20,17 +20,16 @@ from hybrid3d.agents.tool_agent import ToolAgentLoop
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.batch.trajectory import EpisodeFacts, Status, Trajectory
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.messages import images_in, parts_of
+from hybrid3d.chat.messages import has_parts, images_in, is_image
 from hybrid3d.chat.tokenizer import decoder
 from hybrid3d.config import Config
-from hybrid3d.config.schema import Data
 from hybrid3d.data.prompts import AGENT_FUNCTION
 from hybrid3d.errors import Failure, RunError, describe_exception
 from hybrid3d.rewards.builtin import why_unscorable
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 from hybrid3d.rewards.results import to_details, valid_text
 
-# These loops need no pixels. Any other gets its prompt's images as PIL's, as in verl.
+# These loops need no pixels. Any other gets its row's images as PIL's, as in verl.
 RUNS_WITH_HANDLES = ToolAgentLoop.run, EnvironmentLoop.run, HarnessLoop.run
 
 
@@ -99,7 +98,7 @@ class Player:
         if result.prompt.agent == AGENT_FUNCTION and self._function:
             from hybrid3d.agents.openai_agent import run_function
 
-            row |= await _images_for_a_client(episode, self._config.data)
+            row = await _row_for_a_client(row, episode, self._config.data.prompt_key)
             outputs, score, text = await run_function(
                 self._function, row, episode, self._endpoint, rollout.multi_turn
             )
@@ -141,7 +140,7 @@ class Player:
             data_config=SimpleNamespace(config=self._keys.data),
         )
         if type(loop).run not in RUNS_WITH_HANDLES:
-            row["raw_prompt"] = await episode.reader.as_pictures(row["raw_prompt"])
+            row = await episode.reader.as_pictures(row)
         found = await loop.run(episode.sampling_params, **row)
         outputs = found if isinstance(found, list) else [found]
         if not outputs or not all(isinstance(output, AgentLoopOutput) for output in outputs):
@@ -191,14 +190,14 @@ class Player:
         return result
 
 
-async def _images_for_a_client(episode: Episode, data: Data) -> dict[str, Any]:
-    """Return the columns of the prompt and of its images with data URIs, if it has any."""
-    if not images_in(episode.prompt.messages):
-        return {}
-    messages = await episode.reader.as_data_uris(deepcopy(episode.prompt.messages))
-    parts = (part for message in messages for part in parts_of(message))
-    uris = [part["image_url"]["url"] for part in parts if "image_url" in part]
-    return {data.prompt_key: messages, data.image_key: uris}
+async def _row_for_a_client(row: dict[str, Any], episode: Episode, prompt_key: str) -> Any:
+    """Return a row with its images as data URIs, which in its prompt are OpenAI's parts."""
+    if images_in(episode.prompt.messages):
+        row = row | {prompt_key: deepcopy(episode.prompt.messages)}
+        for message in filter(has_parts, row[prompt_key]):
+            for part in filter(is_image, message["content"]):
+                part.update(type="image_url", image_url={"url": part.pop("image")})
+    return await episode.reader.as_data_uris(row)
 
 
 def _verl_config(config: Config) -> Keys:

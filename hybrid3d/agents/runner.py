@@ -16,9 +16,8 @@ from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from typing import Any, NamedTuple, TypeVar
 
-from hybrid3d.agents.environments.base import Environment, Row
+from hybrid3d.agents.environments.base import Environment
 from hybrid3d.agents.environments.catalog import warn_of_unused_rewards
-from hybrid3d.agents.environments.loop import row_for_reset
 from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.player import Player
 from hybrid3d.agents.registry import SECTION, check_agents
@@ -67,7 +66,6 @@ class Runner:
         self._player = Player(config, chat, vocab_size)
         self.toolbox = self._player.toolbox
         self.environments = self._player.environments
-        self._data = config.data
         self._timeout_s = config.rollout.agent.timeout
         self._close_timeout_s = CLOSE_TIMEOUT_S
         if self.environments:
@@ -128,10 +126,6 @@ class Runner:
         """Call a tool as a row's episode would, and wait for its reply."""
         data = AgentData("check", prompt.messages, prompt.extra_info.get("tools_kwargs") or {})
         return self.wait_for(self.toolbox.call(call, [call.name], data))
-
-    def row_for_reset(self, prompt: Prompt) -> Row:
-        """Return what a row's episode gives to its environment."""
-        return row_for_reset(prompt, self._data)
 
     def cancel(self, slot: Trajectory) -> None:
         if attempt := self._running.pop(slot, None):

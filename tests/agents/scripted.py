@@ -13,6 +13,7 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.batch.turn import SamplingParams, Tokens
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import load_config
+from hybrid3d.data.images import RowImages
 from hybrid3d.data.prompts import load_prompts
 from tests import tiny
 from tests.chat import real
@@ -56,7 +57,9 @@ class Stage:
     def start(self, rows):
         """Start each row's episode, and return their trajectories."""
         path, data = tiny.write_rows(self.folder / "rows.jsonl", rows), self.config.data
-        prompts = load_prompts([str(path)], -1, data, self.chat, 10**6, self.runner.agents)
+        images = RowImages(processor=self.chat.processor)
+        agents = self.runner.agents
+        prompts = load_prompts([str(path)], -1, data, self.chat, 10**6, agents, images=images)
         most = [min([data.max_response_length, *prompt.limits]) for prompt in prompts]
         slots = [Trajectory(p, 0, SamplingParams(n, 0)) for p, n in zip(prompts, most, strict=True)]
         for slot in slots:

@@ -36,6 +36,7 @@ from tests.vision.user.screens import as_base64, name, png, screen
 
 TOOL_AGENT = f"{ROLLOUT}.agent.default_agent_loop=tool_agent"
 VIEWER = f"{ROLLOUT}.agent.environment={USER / 'seeing_agents.py'}:Viewer"
+LONG = "data.max_response_length=2000"
 TOWER_KEY = "actor_rollout_ref.model.load_vision_tower"
 
 
@@ -48,8 +49,9 @@ def qwen(vlms, tmp_path_factory):
     """Qwen2.5-VL's template can number the images, and describes no tools."""
     chat = chat_of(vlms("qwen2_5_vl"), template_options={"add_vision_id": True})
     flip = f"{ROLLOUT}.multi_turn.tool_config_path={USER / 'tools.yaml'}"
-    settings = LOOK, flip, LOOPS, TOOL_AGENT, "data.max_response_length=2000"
-    settings += ("data.apply_chat_template_kwargs.add_vision_id=true",)
+    settings = [LOOK, flip, LOOPS, TOOL_AGENT, LONG, f"{ROLLOUT}.agent.on_failure=zero"]
+    settings.append(f"{ROLLOUT}.multi_turn.max_tool_response_length=70")
+    settings.append("data.apply_chat_template_kwargs.add_vision_id=true")
     with stage(tmp_path_factory.mktemp("qwen"), *settings, chat=chat) as found:
         yield found
 
@@ -151,16 +153,15 @@ def test_a_broken_image_fails_only_its_episode_and_other_media_are_refused_by_na
     assert video.episode.events["tool_errors"] == 1 and shown(good.images) == [1]
 
 
-def test_a_failed_episode_that_scores_zero_keeps_the_images_of_its_turns(vlms, tmp_path):
-    settings = (
-        f"{ROLLOUT}.agent.on_failure=zero",
-        f"{ROLLOUT}.multi_turn.max_tool_response_length=4",
-    )
-    with stage(tmp_path, LOOK, TOOL_AGENT, *settings, chat=chat_of(vlms("gemma3"))) as found:
-        script = [call("look", n=1, text="y" * 40), call("look", n=2, form="broken")]
-        (episode,) = found.play([row_with(0)], [script])
+def test_the_limit_on_a_replys_characters_leaves_its_image_whole(qwen):
+    (episode,) = qwen.play([row_with(0)], [[call("look", n=1, form="parts", text="y" * 80)]])
+    assert f"<|vision_end|>{'y' * 35}...(truncated)...{'y' * 35}<" in replies(qwen, episode)
+    assert shown(episode.images) == [1]
+
+
+def test_a_failed_episode_that_scores_zero_keeps_the_images_of_its_turns(qwen):
+    (episode,) = qwen.play([row_with(0)], [[call("look", n=1), call("look", n=2, form="broken")]])
     assert episode.failed and shown(split(episode)[0].images) == [0, 1]
-    assert "yy...(truncated)...yy" in replies(found, episode)
 
 
 def test_without_a_tower_a_tools_image_ends_the_run_and_names_the_key(tmp_path):
@@ -175,7 +176,7 @@ def test_the_image_of_an_mcp_tool_keeps_its_place_and_audio_is_named(vlms, tmp_p
     mcp = f"{ROLLOUT}.multi_turn.mcp_config_path={tmp_path / 'mcp.json'}"
     text = call("show", data=as_base64(1))
     folder = vlms("qwen2_5_vl")
-    with stage(tmp_path, mcp, TOOL_AGENT, chat=chat_of(folder)) as found:
+    with stage(tmp_path, mcp, TOOL_AGENT, LONG, chat=chat_of(folder)) as found:
         (broken,) = found.play([tiny.row("?")], [[call("show", data="AAAA")]])
         found.play([tiny.row("?")], [[text]])
     reply = user("Found:", 1, "[audio: left out, because it is not text]", role="tool")

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
-from hybrid3d.agents.image_reader import handle_in
 from hybrid3d.agents.recorder import Recorder
 from hybrid3d.agents.request import Answer
 from hybrid3d.chat.messages import Message, has_parts, join_parts, standard_messages
+from hybrid3d.data.images import handle_in
 from hybrid3d.data.messages import read_messages
 from hybrid3d.vision.image import Image
 from hybrid3d.vision.sources import is_image_part

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from hybrid3d.agents.environments.base import Environment, EnvironmentFailed, Instance, Opening, Row
+from hybrid3d.agents.environments.base import Environment, EnvironmentFailed, Instance, Opening
 from hybrid3d.agents.episode import Episode
-from hybrid3d.agents.image_reader import ImageReader, handle_in
+from hybrid3d.agents.image_reader import ImageReader
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.parsers import FunctionCall, Parsed
 from hybrid3d.agents.replies import Content, Reply, shortened
@@ -14,10 +14,10 @@ from hybrid3d.agents.tool_agent import Answer, ToolAgentLoop
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.agents.tools import AgentData
 from hybrid3d.batch.trajectory import PROMPT_MESSAGES
-from hybrid3d.chat.messages import Message, images_in, joined, parts_of, text_part
+from hybrid3d.chat.messages import Message, joined, parts_of, text_part
 from hybrid3d.config.schema import Agent
+from hybrid3d.data.images import handle_in
 from hybrid3d.data.messages import read_messages
-from hybrid3d.data.prompts import Prompt
 from hybrid3d.masking import mask, mask_data
 
 
@@ -37,7 +37,7 @@ class EnvironmentLoop(ToolAgentLoop):
         offered = episode.offered_tools() | self._environment.schemas
         # An instance has time limits of its own, and waiting for a place has none.
         async with episode.waiting(), self._environment.instance() as self._instance:
-            opening = await self._instance.reset(row_for_reset(prompt, self.data_config))
+            opening = await self._instance.reset(deepcopy(dict(prompt.columns)))
             messages = await with_opening(kwargs["raw_prompt"], opening, episode.reader)
             context = episode.context_of(messages, list(offered.values()) or None)
             data = AgentData(episode.id, list(messages), kwargs["tools_kwargs"])
@@ -79,14 +79,6 @@ def report_closing(instance: Instance, episode: Episode, config: Agent) -> None:
     if config.on_failure == "stop":
         raise EnvironmentFailed(instance.close_problem)
     episode.events["close_errors"] += 1
-
-
-def row_for_reset(prompt: Prompt, data: Any) -> Row:
-    """Return a row's columns with the handles of its images, which its object gets as pictures."""
-    row = deepcopy(dict(prompt.columns))
-    if images := images_in(prompt.messages):
-        row |= {data.prompt_key: prompt.messages, data.image_key: images}
-    return row
 
 
 async def with_opening(

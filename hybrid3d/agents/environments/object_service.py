@@ -12,12 +12,14 @@ from pathlib import Path
 from signal import signal
 from typing import Any, NamedTuple
 
-from hybrid3d.agents.pictures import portable_message, portable_parts, with_pictures
+from hybrid3d.agents.pictures import portable_message, portable_parts
 from hybrid3d.agents.replies import Reply, failure
 from hybrid3d.agents.tool_files import reply_of, schema_of_function
 from hybrid3d.errors import InputError
 from hybrid3d.imports import binding_problem, load_class
 from hybrid3d.rewards.results import to_details
+from hybrid3d.vision.decoding import picture_of
+from hybrid3d.vision.nested import with_images_as
 from hybrid3d.workers.messages import INTERRUPT, Service
 
 PROCESS_ID, CREATE = "<process id>", "__init__"  # These are requests, but no methods to look up.
@@ -81,7 +83,8 @@ class ObjectService(Service):
             return self._close()
         method = getattr(self._object, name)
         if name in (RESET, GET_REWARD):
-            return self._invoke(partial(method, **with_pictures(_accepted(method, arguments))))
+            accepted = with_images_as(picture_of, _accepted(method, arguments))
+            return self._invoke(partial(method, **accepted))
         return self._invoke(partial(method, **arguments), tool=name)
 
     def answer(self, payload: MethodCall, result: Any) -> Any:

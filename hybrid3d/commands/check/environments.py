@@ -1,9 +1,10 @@
 """Tries each environment as an episode would, but with no model: reset, calls, score and close."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
-from hybrid3d.agents.environments.base import Environment, EnvironmentFailed, Row
+from hybrid3d.agents.environments.base import Environment, EnvironmentFailed
 from hybrid3d.agents.environments.loop import with_opening
 from hybrid3d.agents.image_reader import ImageReader
 from hybrid3d.agents.parsers import FunctionCall
@@ -31,12 +32,9 @@ def try_environments(
         if prompt is None:
             warnings.append(f"no row uses the environment {name}.")
         elif not environment.needs_endpoint:
-            row = runner.row_for_reset(prompt)
             try:
-                length, opening = runner.wait_for(
-                    _play(runner, environment, chat, prompt, row, calls)
-                )
-                second_opening = runner.wait_for(_reset(environment, row))
+                length, opening = runner.wait_for(_play(runner, environment, chat, prompt, calls))
+                second_opening = runner.wait_for(_reset(environment, prompt))
             except EnvironmentFailed as error:
                 raise InputError(f"{prompt.where}: {error}") from None
             if second_opening != opening:
@@ -52,23 +50,18 @@ def try_environments(
     return warnings
 
 
-async def _reset(environment: Environment, row: Row) -> Any:
+async def _reset(environment: Environment, prompt: Prompt) -> Any:
     async with environment.instance() as instance:
-        return await instance.reset(row)
+        return await instance.reset(deepcopy(dict(prompt.columns)))
 
 
 async def _play(
-    runner: Runner,
-    environment: Environment,
-    chat: ChatFormat,
-    prompt: Prompt,
-    row: Row,
-    calls: Calls,
+    runner: Runner, environment: Environment, chat: ChatFormat, prompt: Prompt, calls: Calls
 ) -> tuple[int, Any]:
     """Show what the model would see and earn. Return its prompt's length, and what reset gave."""
     tools = selected_tools(prompt, runner.agents.tools) | environment.schemas
     async with environment.instance() as instance:
-        opening = await instance.reset(row)
+        opening = await instance.reset(deepcopy(dict(prompt.columns)))
         messages = await with_opening(prompt.messages, opening, ImageReader(chat.processor))
         ids = first_ids(chat, messages, list(tools.values()) or None, prompt.messages)
         title = f"{prompt.where}, as the model sees it after reset, in {len(ids)} tokens"
