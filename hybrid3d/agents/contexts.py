@@ -17,7 +17,7 @@ from hybrid3d.agents.request import (
     TokenRequest,
 )
 from hybrid3d.chat.format import CONTEXT_END, ChatFormat
-from hybrid3d.chat.messages import Message, calls_of, is_image, parts_of
+from hybrid3d.chat.messages import Message, calls_of, is_image
 from hybrid3d.chat.splicing import rewrites_prompt
 
 
@@ -84,10 +84,12 @@ def _of_text(text: str) -> Fingerprint:
 def _gist(message: Message) -> Any:
     """Return what a message says, without the fields that clients add or drop when they echo it."""
     calls = [call["function"] for call in calls_of(message)]
-    parts = parts_of(message)
-    content = [[part["image"].digest] if is_image(part) else part["text"].strip() for part in parts]
-    said = list(filter(None, content))
-    return message["role"], said, [(call["name"], _arguments(call)) for call in calls]
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        content = content.strip()
+    else:
+        content = [[part["image"].digest] if is_image(part) else part["text"] for part in content]
+    return message["role"], content, [(call["name"], _arguments(call)) for call in calls]
 
 
 def _arguments(function: dict[str, Any]) -> Any:
