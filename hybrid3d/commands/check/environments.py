@@ -6,6 +6,7 @@ from typing import Any
 
 from hybrid3d.agents.environments.base import Environment, EnvironmentFailed
 from hybrid3d.agents.environments.loop import with_opening
+from hybrid3d.agents.image_reader import ImageReader
 from hybrid3d.agents.parsers import FunctionCall
 from hybrid3d.agents.runner import Runner
 from hybrid3d.agents.tools import AgentData
@@ -61,7 +62,7 @@ async def _play(
     tools = selected_tools(prompt, runner.agents.tools) | environment.schemas
     async with environment.instance() as instance:
         opening = await instance.reset(deepcopy(dict(prompt.columns)))
-        messages = with_opening(prompt.messages, opening)
+        messages = await with_opening(prompt.messages, opening, ImageReader(chat.processor))
         ids = first_ids(chat, messages, list(tools.values()) or None, prompt.messages)
         title = f"{prompt.where}, as the model sees it after reset, in {len(ids)} tokens"
         show("prompt", f"{title}:\n{chat.decode(ids)}")
