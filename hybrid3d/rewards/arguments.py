@@ -36,15 +36,17 @@ def content_of(trajectory: Trajectory, fields: Collection[str]) -> Content:
 
 
 def _added_images(trajectory: Trajectory) -> list[Image]:
-    """List an episode's images in their order, without those that a rewritten history repeats."""
-    own = [each.image for each in trajectory.prompt.images]
-    seen = list(own)
-    for number, segment in enumerate(split(trajectory) if trajectory.images else []):
-        known = set(seen)
-        for each in segment.images[0 if number else len(own) :]:
+    """List the images beyond its row's, without those that a sequence's prompt only repeats."""
+    if not trajectory.prompt.agent:
+        return []
+    known = set(images_in(trajectory.prompt.messages))
+    added: list[Image] = []
+    for segment in split(trajectory):
+        known.update(added)
+        for each in segment.images:
             if each.start >= len(segment.prompt_ids) or each.image not in known:
-                seen.append(each.image)
-    return seen[len(own) :]
+                added.append(each.image)
+    return added
 
 
 def bring_together(

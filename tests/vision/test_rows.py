@@ -3,6 +3,7 @@
 import json
 import pickle
 from contextlib import closing
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,11 +15,13 @@ from hybrid3d.config import load_config
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.data.prompts import messages_checksum
 from hybrid3d.errors import InputError
+from hybrid3d.vision import decoding
 from hybrid3d.vision.decoding import picture_of
 from hybrid3d.vision.pack import ImagePack
 from tests import ranks, tiny
+from tests.commands import command
 from tests.vision import oracle
-from tests.vision.formats import data_uri, encoded, feed_of, rows_of
+from tests.vision.formats import chat_of, data_uri, encoded, feed_of, rows_of
 from tests.vision.tiny_vlm import IMAGE_TOKEN, picture
 
 FAMILIES = "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "idefics3"
@@ -222,8 +225,8 @@ def test_conversations_and_pairs_have_the_ids_of_transformers(family, vlms, writ
         {"prompt": PARTS, "chosen": PARTS + yes, "rejected": PARTS + no},
     ]
     chat = load_chat_format(folder)
-    for command, given, answers in ("sft", conversations, ["yes"]), ("dpo", pairs, ["yes", "no"]):
-        rows = rows_of(folder, write(*(row | {"images": URIS} for row in given)), command=command)
+    for name, given, answers in ("sft", conversations, ["yes"]), ("dpo", pairs, ["yes", "no"]):
+        rows = rows_of(folder, write(*(row | {"images": URIS} for row in given)), command=name)
         assert len(rows) == len(given)
         for row in rows:
             for answer, sequence in zip(answers, row.labelled[-len(answers) :], strict=True):
@@ -278,3 +281,34 @@ def test_a_tools_reply_in_a_row_keeps_its_image(vlms, write):
     path = write({"messages": messages, "images": URIS[:1]})
     (row,) = rows_of(vlms("qwen3_vl"), path, command="sft")
     assert seen(row.labelled[-1].images) == bytes_of(PICTURES)
+
+
+@pytest.mark.ranks
+def test_check_shows_a_conversations_images_and_counts_the_broken_ones(vlms, write):
+    good = {"messages": [*MARKED, assistant("e")], "images": URIS}
+    path = write(good, *(good | {"images": [URIS[0], f"{name}.png"]} for name in "ab"))
+    arguments = [f"model.path={vlms('qwen3_vl')}", f"data.train_files={path}"]
+    status, shown = command("check", "--sft", *arguments)
+    assert status == 2 and "would refuse 2 rows" in shown
+    assert "line 2: image 2 of column 'images' is missing" in shown
+    assert "a<|vision_start|>[10 x <|image_pad|>]<|vision_end|>b" in shown
+    assert "images   2, in 1 of 1 sequences" in shown
+
+
+def feed_on_two_nodes(world, folder, path):
+    """The second node has another folder under the pictures' path."""
+    world = replace(world, local_size=1)
+    if world.rank:
+        decoding.open = lambda name, mode: open(f"{name}.absent", mode)  # noqa: SIM115
+    config = load_config([f"data.train_files={path}", "data.train_batch_size=1"])
+    with pytest.raises(InputError) as caught:
+        PromptFeed(config, chat_of(folder), 1000, world)
+    return str(caught.value)
+
+
+@pytest.mark.ranks
+def test_a_node_that_cannot_see_the_pictures_stops_all_ranks_at_the_start(vlms, write, tmp_path):
+    PICTURES[0].save(tmp_path / "a.png")
+    path = write({"prompt": "<image>", "image": "a.png"})
+    for problem in ranks.run(2, feed_on_two_nodes, vlms("gemma3"), path):
+        assert problem.startswith(f"rank 1: {tmp_path / 'a.png'}: No such file")

@@ -74,17 +74,16 @@ class Rescorer:
     def __init__(self, config: Config, pool: RewardPool, chat: ChatFormat) -> None:
         self._config = config
         self._pool = pool
-        self._processor = chat.processor
         self._reader = ResponseReader(chat)
         with progress.phase("importing the reward function"):
             pool.wait_until_ready()
 
     def groups(self, responses: list[Dumped], rows: Rows) -> Iterator[list[Change]]:
         """Yield the responses to each prompt, with their new scores."""
-        self._refuse_lost_images(responses)
         dumped: dict[Trajectory, Dumped] = {}
         for group, (_, members) in enumerate(groupby(responses, lambda each: each.first["uid"])):
             dumped |= {as_trajectory(each, group, rows): each for each in members}
+        self._refuse_lost_images(dumped)
         config = self._config
         model = DumpedScores(dumped) if config.reward.reward_model.enable else None
         alone = World(0, 1, 1, torch.device("cpu"), 1, timedelta(0), None)
@@ -94,11 +93,11 @@ class Rescorer:
         for _, group_members in groupby(dumped, lambda each: each.group):
             yield [_change(dumped[each], each) for each in group_members]
 
-    def _refuse_lost_images(self, responses: list[Dumped]) -> None:
-        if not (self._processor and any("images" in each.fields for each in self._pool.needs)):
+    def _refuse_lost_images(self, dumped: dict[Trajectory, Dumped]) -> None:
+        if not any("images" in each.fields for each in self._pool.needs):
             return
-        for each in responses:
-            if not each.scored_itself and each.added_images(self._processor.settings.token_id):
+        for trajectory, each in dumped.items():
+            if not each.scored_itself and each.has_other_images(trajectory.prompt):
                 raise InputError(
                     f"{each.where}: the reward takes `images`, but dumps do not keep those that "
                     "an episode was given"

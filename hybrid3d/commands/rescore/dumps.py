@@ -12,7 +12,7 @@ import numpy as np
 
 from hybrid3d.batch.trajectory import EpisodeFacts, Status, Trajectory
 from hybrid3d.batch.turn import Tokens
-from hybrid3d.chat.messages import join_parts
+from hybrid3d.chat.messages import images_in, join_parts
 from hybrid3d.config.environments import FILE_PREFIX
 from hybrid3d.config.schema import Data
 from hybrid3d.data.images import RowImages
@@ -50,13 +50,10 @@ class Dumped(NamedTuple):
         """A failed episode has nothing that a reward could read."""
         return not self.is_episode or bool(self.first.get("reward_inputs"))
 
-    def added_images(self, token_id: int) -> bool:
-        """Tell whether its episode was given an image, of which a dump has only the tokens."""
-        return any(
-            token == token_id and not sampled
-            for record in self.records
-            for token, sampled in zip(record["response_ids"], record["response_mask"], strict=True)
-        ) or any(token_id in record["prompt_ids"] for record in self.records[1:])
+    def has_other_images(self, prompt: Prompt) -> bool:
+        """Tell whether it has seen an image that its row lacks, and that no dump keeps."""
+        seen = {image["digest"] for record in self.records for image in record.get("images", [])}
+        return bool(seen - {image.digest for image in images_in(prompt.messages)})
 
     @property
     def scored_itself(self) -> bool:
