@@ -9,13 +9,18 @@ import numpy as np
 
 from hybrid3d.agents.assembly import assemble, cache_hits, outputs_of
 from hybrid3d.agents.environments.catalog import loops_of, make_environments
+from hybrid3d.agents.environments.harness_loop import HarnessLoop
+from hybrid3d.agents.environments.loop import EnvironmentLoop
 from hybrid3d.agents.episode import Episode
 from hybrid3d.agents.loops import AgentLoopOutput, Keys
+from hybrid3d.agents.pictures import refuse_other_media
 from hybrid3d.agents.registry import SECTION, load_agent_function, load_loops
 from hybrid3d.agents.replies import warn_once
+from hybrid3d.agents.tool_agent import ToolAgentLoop
 from hybrid3d.agents.toolbox import Toolbox
 from hybrid3d.batch.trajectory import EpisodeFacts, Status, Trajectory
 from hybrid3d.chat.format import ChatFormat
+from hybrid3d.chat.messages import has_parts, images_in, is_image
 from hybrid3d.chat.tokenizer import decoder
 from hybrid3d.config import Config
 from hybrid3d.data.prompts import AGENT_FUNCTION
@@ -23,6 +28,9 @@ from hybrid3d.errors import Failure, RunError, describe_exception
 from hybrid3d.rewards.builtin import why_unscorable
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 from hybrid3d.rewards.results import to_details, valid_text
+
+# These loops need no pixels. Any other gets its row's images as PIL's, as in verl.
+RUNS_WITH_HANDLES = ToolAgentLoop.run, EnvironmentLoop.run, HarnessLoop.run
 
 
 class Player:
@@ -32,7 +40,7 @@ class Player:
         """Load the user's loops and function, or raise an InputError."""
         agent = config.rollout.agent
         self.loops = load_loops(agent.agent_loop_config_path)
-        self.toolbox = Toolbox(config.rollout.multi_turn)
+        self.toolbox = Toolbox(config.rollout.multi_turn, chat.processor)
         self.environments = make_environments(config.rollout)
         self._function = load_agent_function(agent.function) if agent.function else None
         self._config = config
@@ -90,6 +98,7 @@ class Player:
         if result.prompt.agent == AGENT_FUNCTION and self._function:
             from hybrid3d.agents.openai_agent import run_function
 
+            row = await _row_for_a_client(row, episode, self._config.data.prompt_key)
             outputs, score, text = await run_function(
                 self._function, row, episode, self._endpoint, rollout.multi_turn
             )
@@ -106,7 +115,7 @@ class Player:
         if result.text is None:
             result.text = self._decode(np.array(last.response_ids[: episode.max_tokens], np.int32))
         result.status = Status.TRUNCATED if episode.reached_limit else Status.COMPLETED
-        messages = episode.transcript.messages(outputs)
+        messages = episode.transcript.messages(outputs, turns)
         result.extra_fields = {RESPONSE_MESSAGES: messages} | last.extra_fields
         result.episode = EpisodeFacts(
             last.num_turns,
@@ -121,18 +130,28 @@ class Player:
         extra = deepcopy(prompt.extra_info)
         row |= {"raw_prompt": deepcopy(prompt.messages), "extra_info": extra}
         row |= {"tools_kwargs": extra.get("tools_kwargs") or {}, "index": extra.get("index", 0)}
+        processor = self.chat.processor
         loop = self.loops[str(prompt.agent)](
             trainer_config=SimpleNamespace(config=self._keys),
             server_manager=episode,
             tokenizer=self.chat.tokenizer,
-            processor=None,
+            processor=processor and processor.of_transformers,
             dataset_cls=None,
             data_config=SimpleNamespace(config=self._keys.data),
         )
+        if type(loop).run not in RUNS_WITH_HANDLES:
+            row = await episode.reader.as_pictures(row)
         found = await loop.run(episode.sampling_params, **row)
         outputs = found if isinstance(found, list) else [found]
         if not outputs or not all(isinstance(output, AgentLoopOutput) for output in outputs):
             raise TypeError("its run method must return an AgentLoopOutput, or a list of them")
+        for output in outputs:
+            if media := output.multi_modal_data:
+                where = "multi_modal_data"
+                refuse_other_media(media, where)
+                given = media.get("images", media.get("image"))  # Older loops have the second.
+                images = await episode.reader.images(f"an image in {where}", given, True)
+                output.multi_modal_data = {"images": images}
         return outputs
 
     def _check_ids(self, result: Trajectory) -> None:
@@ -169,6 +188,16 @@ class Player:
             segments = assemble(result, outputs_of(turns), turns, rollout.max_model_len)
         result.episode = EpisodeFacts(0, episode.events, {}, segments, failure=cause, fatal=fatal)
         return result
+
+
+async def _row_for_a_client(row: dict[str, Any], episode: Episode, prompt_key: str) -> Any:
+    """Return a row with its images as data URIs, which in its prompt are OpenAI's parts."""
+    if images_in(episode.prompt.messages):
+        row = row | {prompt_key: deepcopy(episode.prompt.messages)}
+        for message in filter(has_parts, row[prompt_key]):
+            for part in filter(is_image, message["content"]):
+                part.update(type="image_url", image_url={"url": part.pop("image")})
+    return await episode.reader.as_data_uris(row)
 
 
 def _verl_config(config: Config) -> Keys:

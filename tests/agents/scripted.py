@@ -13,6 +13,7 @@ from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.batch.turn import SamplingParams, Tokens
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.config import load_config
+from hybrid3d.data.images import RowImages
 from hybrid3d.data.prompts import load_prompts
 from tests import tiny
 from tests.chat import real
@@ -56,7 +57,9 @@ class Stage:
     def start(self, rows):
         """Start each row's episode, and return their trajectories."""
         path, data = tiny.write_rows(self.folder / "rows.jsonl", rows), self.config.data
-        prompts = load_prompts([str(path)], -1, data, self.chat, 10**6, self.runner.agents)
+        images = RowImages(processor=self.chat.processor)
+        agents = self.runner.agents
+        prompts = load_prompts([str(path)], -1, data, self.chat, 10**6, agents, images=images)
         most = [min([data.max_response_length, *prompt.limits]) for prompt in prompts]
         slots = [Trajectory(p, 0, SamplingParams(n, 0)) for p, n in zip(prompts, most, strict=True)]
         for slot in slots:
@@ -68,12 +71,14 @@ class Stage:
         slots = self.start(rows)
         lines, results = dict(zip(slots, map(iter, scripts), strict=True)), {}
         self.contexts = {slot: [] for slot in slots}
+        self.turns = []
         while len(results) < len(slots):
             for event in self.runner.take_events(1):
                 if isinstance(event, Ended):
                     results[event.slot] = event.result
                     continue
                 turn, said = event.turn, self.spelt_out(next(lines[event.slot], "done"))
+                self.turns.append(turn)
                 self.contexts[event.slot].append(turn.prompt_ids.tolist())
                 ids = np.array(said[: turn.sampling.max_tokens], np.int32)
                 turn.extend(Tokens(ids, ids >= 0, -1 - ids.astype(np.float32), 0 * ids))
@@ -84,12 +89,12 @@ class Stage:
 
 
 @contextmanager
-def stage(folder, *overrides, family="SmolLM2"):
+def stage(folder, *overrides, family="SmolLM2", chat=None):
     lengths = "data.max_prompt_length=2048", "data.max_response_length=900"
-    config, tokenizer = load_config([*lengths, *overrides]), tokenizer_like(family)
+    config = load_config([*lengths, *overrides])
     options, call_format = config.data.apply_chat_template_kwargs, config.rollout.multi_turn.format
-    chat = ChatFormat(tokenizer, [], options, call_format)
-    with closing(Runner(config, chat, len(tokenizer))) as runner:
+    chat = chat or ChatFormat(tokenizer_like(family), [], options, call_format)
+    with closing(Runner(config, chat, len(chat.tokenizer))) as runner:
         yield Stage(runner, config, chat, folder)
 
 
