@@ -65,8 +65,9 @@ def read(model_path: str, path: Path) -> None:
         images = RowImages.of(config, chat.processor, pack)
         common = [str(path)], -1, config.data, chat, model.vocab_size
         rows = load_prompts(*common, keeps_columns=True, images=images)
+    seconds = time.monotonic() - started
     print(
-        f"{len(rows)} rows, {path.stat().st_size // 2**20} MiB: {time.monotonic() - started:.1f} s, "
+        f"{len(rows)} rows, {path.stat().st_size // 2**20} MiB: {seconds:.1f} s, "
         f"peak RSS {peak_mib()} MiB ({before} before the rows)"
     )
 

@@ -12,7 +12,7 @@ from hybrid3d import progress
 from hybrid3d.batch.agreement import check_log_probs
 from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.batch.generated import GeneratedBatch
-from hybrid3d.batch.given import Given, batch_of
+from hybrid3d.batch.given import Given, batch_of, refuse_lost_images
 from hybrid3d.batch.mini_batches import split_into_mini_batches
 from hybrid3d.batch.sample import Sample
 from hybrid3d.batch.trajectory import Trajectory
@@ -156,6 +156,8 @@ class Session:
     def batch(self, samples: Given) -> Batch:
         """Return a batch of these samples. A list of samples among them is a group."""
         with self.timer("data"):
+            if self.config.has_own_loop and (processor := self.job.actor.processor):
+                refuse_lost_images(samples, processor.token_id)
             return batch_of(samples, self.job.actor.model.vocab_size, self.world)
 
     # Generation

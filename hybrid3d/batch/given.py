@@ -11,6 +11,7 @@ from hybrid3d.batch.sample import Sample, with_common_prefix
 from hybrid3d.parallel_state.world import World
 
 Given = Sequence[Sample | Sequence[Sample]]  # Each item is a group: one sample, or several.
+SHORTEST_IMAGE = 4  # So many image tokens in a row are no text that merely names one.
 
 
 def batch_of(given: Given, vocab_size: int, world: World) -> Batch:
@@ -37,6 +38,21 @@ def batch_of(given: Given, vocab_size: int, world: World) -> Batch:
     if not world.agrees_on(hash((checksum, *sizes, *group_ids))):
         raise ValueError("the ranks have given different samples; each must give the whole batch")
     return Batch(responses, group_ids, world)
+
+
+def refuse_lost_images(given: Given, token_id: int) -> None:
+    """Raise if a sample has a picture's tokens without that picture, and so would train blind."""
+    for number, item in enumerate(given):
+        for sample in _group(item, number):
+            is_lost = np.concatenate([sample.prefix, sample.ids]) == token_id
+            is_lost[len(sample.prefix) :] &= ~sample.mask
+            for image in sample.images:
+                is_lost[image.places] = False
+            if bytes([True] * SHORTEST_IMAGE) in is_lost.tobytes():
+                raise ValueError(
+                    f"item {number} of the batch has an image's tokens but not the image; give "
+                    "Sample.of the row's images, or make the sample with session.samples_of"
+                )
 
 
 def _group(item: Sample | Sequence[Sample], number: int) -> Sequence[Sample]:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from hybrid3d import Sample
 from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
 from hybrid3d.config.dump import dump_config
@@ -152,6 +153,11 @@ def own_loop(world, overrides):
         for question, pictures in QUESTIONS:
             messages = said("user", question) + said("assistant", "It.")
             samples += session.samples_of({"messages": messages, "images": pictures})
+        row = session.next_rows()[0]
+        ids, mask = [*row.ids, 30], [0] * len(row.ids) + [1]
+        session.batch([Sample.of(ids, mask, row.images)])
+        with pytest.raises(ValueError, match="an image's tokens but not the image"):
+            session.batch([Sample.of(ids, mask)])
         batch = session.batch(samples)
         return scores, batch.sum_per_response(session.log_probs(batch))
 
@@ -166,6 +172,7 @@ def test_a_program_gives_pictures_and_rewards_see_them_in_every_command(vlms, tm
         tmp_path,
         custom_reward_function__path="null",
         reward__functions=f"{{verls:{{path:{reward}}},trls:{{path:{reward}}}}}",
+        data__shuffle=False,
         data__val_files=rows,
         data__max_prompt_length=160,
         data__max_response_length=8,
