@@ -37,11 +37,11 @@ def content_of(trajectory: Trajectory, fields: Collection[str]) -> Content:
 
 def _added_images(trajectory: Trajectory) -> list[Image]:
     """List an episode's images in their order, without those that a rewritten history repeats."""
-    own = [each.image for each in trajectory.prompt.images]
+    own = images_in(trajectory.prompt.messages)  # An agent's first prompt may have others.
     seen = list(own)
-    for number, segment in enumerate(split(trajectory) if trajectory.images else []):
+    for segment in split(trajectory) if trajectory.images or trajectory.prompt.images else []:
         known = set(seen)
-        for each in segment.images[0 if number else len(own) :]:
+        for each in segment.images:
             if each.start >= len(segment.prompt_ids) or each.image not in known:
                 seen.append(each.image)
     return seen[len(own) :]

@@ -11,7 +11,7 @@ from hybrid3d.batch.batch import Batch
 from hybrid3d.batch.sample import Sample
 from hybrid3d.batch.trajectory import Trajectory
 from hybrid3d.chat.format import ChatFormat
-from hybrid3d.chat.messages import Message, images_in
+from hybrid3d.chat.messages import Message
 from hybrid3d.chat.reading import THINK
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.errors import InputError
@@ -92,7 +92,7 @@ class RewardModel:
 
     def _refuse_images(self, trajectories: Sequence[Trajectory]) -> None:
         """Raise on all ranks if a response has seen an image, of which only its owner may know."""
-        seeing = (each for each in trajectories if each.images or images_in(each.prompt_messages))
+        seeing = (each for each in trajectories if each.images or each.prompt.images)
         own = next((each.prompt.where for each in seeing), "")
         if where := max(self._engine.world.gather(own)):
             raise InputError(

@@ -15,6 +15,7 @@ from hybrid3d.batch.segments import split
 from hybrid3d.batch.trajectory import EpisodeFacts, Status, Trajectory
 from hybrid3d.batch.turn import SamplingParams, Tokens, Turn
 from hybrid3d.data.prompts import Prompt
+from hybrid3d.rewards.arguments import content_of
 from hybrid3d.vision.decoding import digest_of, picture_of
 from hybrid3d.vision.image import Image, ImageTokens, PlacedImage
 from tests import tiny
@@ -25,6 +26,7 @@ from tests.vision.episodes import (
     LOOPS,
     USER,
     assert_as_transformers,
+    number_of,
     row_with,
     sequences,
     shown,
@@ -206,6 +208,8 @@ def test_an_environment_shows_and_is_given_pictures(vlms, tmp_path):
             last = found.turns[-1]
             assert_as_transformers(folder, last.prompt_ids, last.images, messages)
             assert (shown(episode.prompt.images), shown(episode.images)) == ([0, 1], [2])
+            for_the_reward = content_of(episode, {"images"}).images
+            assert list(map(number_of, for_the_reward)) == [1, 2]
             assert episode.episode.score["sizes"] == "[(12, 8)]"
             assert episode.episode.score["seen"] == "[(12, 8), (8, 20), (16, 12)]"
         (broken,) = found.play([row_with(0, form="broken")], [[]])
