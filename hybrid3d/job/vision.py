@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from hybrid3d.config import Config
-from hybrid3d.config.keys import ROLE_KEYS, path_key
+from hybrid3d.config.keys import ROLE_KEYS, ROLLOUT, path_key
+from hybrid3d.config.schema import Rollout
 from hybrid3d.errors import InputError
 from hybrid3d.job.role import Role
 from hybrid3d.models.spec import ModelSpec
+from hybrid3d.models.vision import VisionSpec
 from hybrid3d.vision.processor import ProcessorSettings
 
 TOWER_KEY = "actor_rollout_ref.model.load_vision_tower"
@@ -30,13 +32,14 @@ def actors_processor(config: Config, folder: Path, model: ModelSpec) -> Processo
     """Return the processor that the job would have, for a command that plans no job."""
     if not (actor_loads_tower(config, model) and model.vision):
         return None
-    return _processor(config, folder, model.vision.token_id)
+    return _processor(config, folder, model.vision)
 
 
-def _processor(config: Config, folder: Path, token_id: int) -> ProcessorSettings:
+def _processor(config: Config, folder: Path, tower: VisionSpec) -> ProcessorSettings:
     return ProcessorSettings(
         folder,
-        token_id,
+        tower.token_id,
+        tower.values_per_token,
         json.dumps(config.data.mm_processor_kwargs, sort_keys=True),
         config.data.max_image_pixels,
         config.model.trust_remote_code,
@@ -49,7 +52,9 @@ def with_towers(roles: Mapping[str, Role], config: Config) -> dict[str, Role]:
     actor = roles["actor"]
     if not (tower := actor.model.tower):
         return dict(roles)
-    processor = _processor(config, actor.folder, tower.token_id)
+    processor = _processor(config, actor.folder, tower)
+    if tower.bidirectional and config.generates:
+        _check_whole_runs(actor.model, tower, config.rollout)
     changed = {}
     for name, role in roles.items():
         if name == "reward_model":
@@ -67,3 +72,12 @@ def with_towers(roles: Mapping[str, Role], config: Config) -> dict[str, Role]:
             )
         changed[name] = replace(role, model=role.model.with_tower(), processor=processor)
     return {**roles, **changed}
+
+
+def _check_whole_runs(model: ModelSpec, tower: VisionSpec, rollout: Rollout) -> None:
+    """Refuse settings under which vLLM could not let all of an image's tokens see each other."""
+    run = tower.encoder.window // tower.encoder.patches_per_token
+    if rollout.prefill_tokens < run:
+        raise InputError(f"{ROLLOUT}.max_num_batched_tokens must hold an image's {run} tokens")
+    if any((layer.mixer.sliding_window or run) < run for layer in model.layer_counts):
+        raise InputError(f"{path_key('actor')}: sliding_window must hold an image's {run} tokens")

@@ -54,13 +54,9 @@ def saved_by_the_tower(tower: VisionSpec, recompute: bool) -> int:
     layers = encoder.layers * (hidden_state if recompute else saved_by_a_layer(tower))
     # A projection has one norm where a layer has two, and no attention.
     projections = encoder.saved_hidden_states // 2 * hidden_state * (1 + tower.deepstack)
-    return pixel_values(tower) + layers + projections
+    return tower.values_per_token + layers + projections
 
 
 def working_activations(tower: VisionSpec) -> int:
     """Estimate from above the activations that a pass without gradients holds at once."""
-    return 2 * pixel_values(tower) + saved_by_a_layer(tower)  # The images' pixels are joined.
-
-
-def pixel_values(tower: VisionSpec) -> int:
-    return tower.encoder.patches_per_token * tower.encoder.patch_values
+    return 2 * tower.values_per_token + saved_by_a_layer(tower)  # The images' pixels are joined.

@@ -70,6 +70,11 @@ class VisionSpec:
         return {name.split(".")[1] for name in self.tensors.shapes}
 
     @property
+    def values_per_token(self) -> int:
+        """The number of values that the processor gives for each image token."""
+        return self.encoder.patch_values * self.encoder.patches_per_token
+
+    @property
     def input_format(self) -> tuple[int, ...]:
         """What two towers must agree in to read the same pixels as the same tokens."""
         encoder = self.encoder

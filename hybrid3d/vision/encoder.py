@@ -9,7 +9,6 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from hybrid3d.models.vision import VisionSpec
 from hybrid3d.vision.image import Image
 from hybrid3d.vision.pixels import pixel_loader
 from hybrid3d.vision.processor import ProcessorSettings
@@ -34,14 +33,12 @@ class ImageEncoder:
     def __init__(
         self,
         tower: Tower,
-        spec: VisionSpec,
         processor: ProcessorSettings,
         dtype: torch.dtype,
         frozen_as: Path | None,
     ) -> None:
         self._tower = tower
-        values_per_token = spec.encoder.patch_values * spec.encoder.patches_per_token
-        self._pixels = pixel_loader(processor, dtype, values_per_token)
+        self._pixels = pixel_loader(processor, dtype)
         self._kept = _frozen_outputs(frozen_as, dtype) if frozen_as else LRUCache(0)
 
     def prefetch(self, images: Iterable[Image]) -> None:

@@ -27,10 +27,10 @@ class _Entry(NamedTuple):
 class PixelLoader:
     """Gives the tensors that a tower reads. All of a process's models share one."""
 
-    def __init__(self, settings: ProcessorSettings, dtype: torch.dtype, values_per_token: int):
+    def __init__(self, settings: ProcessorSettings, dtype: torch.dtype) -> None:
         self._processor = image_processor(settings)
         self._dtype = dtype
-        self._bytes_per_token = values_per_token * dtype.itemsize
+        self._bytes_per_token = settings.values_per_token * dtype.itemsize
         threads = min(MAX_THREADS, len(os.sched_getaffinity(0)))
         self._threads = ThreadPoolExecutor(threads, "hybrid3d-pixels")
         self._entries: LRUCache[Image, _Entry] = LRUCache(CACHE_BYTES, attrgetter("size"))

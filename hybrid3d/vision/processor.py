@@ -22,6 +22,7 @@ class ProcessorSettings(NamedTuple):
 
     folder: Path
     token_id: int  # of the image token
+    values_per_token: int  # that the tower reads
     options: str  # the processor's keywords, as JSON
     max_pixels: int
     trust_remote_code: bool = False
@@ -111,7 +112,13 @@ class ImageProcessor:
             merge = self._image_processor.merge_size
             _, rows, columns = processed["image_grid_thw"][0].tolist()
             grid = rows // merge, columns // merge
-        return ImageTokens(text, len(runs), grid)
+        tokens = ImageTokens(text, len(runs), grid)
+        needed = tokens.total * self.settings.values_per_token
+        if (found := processed["pixel_values"].numel()) != needed:
+            raise ValueError(
+                f"it gives {found} values for {tokens.total} tokens, and the tower needs {needed}"
+            )
+        return tokens
 
     def expand(self, text: str, images: Sequence[Image]) -> str:
         """Replace each marker in a rendered conversation with its image's tokens."""

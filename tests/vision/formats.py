@@ -8,6 +8,7 @@ from hybrid3d.chat.files import load_chat_format
 from hybrid3d.config import load_config
 from hybrid3d.config.programs import PROGRAMS
 from hybrid3d.data.feed import PromptFeed
+from hybrid3d.models.families import read_model_spec
 from hybrid3d.vision.processor import ProcessorSettings, image_processor
 from tests import ranks
 from tests.vision.tiny_vlm import IMAGE_TOKEN, VOCABULARY
@@ -15,7 +16,10 @@ from tests.vision.tiny_vlm import IMAGE_TOKEN, VOCABULARY
 
 def processor_of(folder, options=None, max_pixels=2**26, **settings):
     options = json.dumps(options or {})
-    return image_processor(ProcessorSettings(folder, IMAGE_TOKEN, options, max_pixels, **settings))
+    values = read_model_spec(folder).vision.values_per_token
+    return image_processor(
+        ProcessorSettings(folder, IMAGE_TOKEN, values, options, max_pixels, **settings)
+    )
 
 
 def chat_of(folder, template=None, template_options=None, **settings):

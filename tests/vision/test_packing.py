@@ -16,7 +16,7 @@ from hybrid3d.training.micro_batches import padded_lengths, plan_micro_batches
 from hybrid3d.training.packing import pack
 from hybrid3d.vision.image import Image, ImageTokens, PlacedImage
 
-TOWER = VisionSpec(TowerTensors(), Encoder(1, 1, 1, 1, 1, 1), 0, (0, 1, 2), bidirectional=True)
+TOWER = VisionSpec(TowerTensors(), Encoder(*[1] * 7), 0, (0, 1, 2), bidirectional=True)
 GRIDS = {"a": (2, 3), "b": (2, 3), "c": (3, 1)}
 IMAGES = {name: Image(name, b"", ImageTokens("", 1, grid)) for name, grid in GRIDS.items()}
 ONE_RANK = Layout(1, 1, (1,))

@@ -10,6 +10,7 @@ from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
+from hybrid3d.vision.processor import image_processor
 from tests import oracle, ranks, tiny
 from tests.layouts import FSDP, RECOMPUTE
 from tests.vision import oracle as vision_oracle
@@ -122,3 +123,25 @@ def test_a_first_stage_without_deepstacks_layers_is_refused(vlms, tmp_path):
     overrides = tiny_vlm.overrides(vlms("qwen3_vl"), tmp_path, pp=4)
     with pytest.raises(InputError, match="first pipeline stage needs 2 layers"):
         resolve(load_config(overrides), 4)
+
+
+@pytest.mark.parametrize(
+    "settings, key",
+    [
+        ({"rollout__max_num_batched_tokens": 3, "rollout__max_num_seqs": 3}, "batched_tokens"),
+        ({"model__override_config__sliding_window": 3}, "sliding_window"),
+    ],
+)
+def test_gemmas_image_tokens_must_be_able_to_see_each_other(settings, key, vlms, tmp_path):
+    overrides = tiny_vlm.overrides(
+        vlms("gemma3"), tmp_path, model__load_vision_tower=True, **settings
+    )
+    with pytest.raises(InputError, match=f"{key} must hold an image's 4 tokens"):
+        resolve(load_config(overrides), 1)
+
+
+def test_tiles_that_the_tower_would_make_other_tokens_of_are_refused(vlms, tmp_path):
+    smaller = {"data__mm_processor_kwargs": "{max_image_size:{longest_edge:4}}"}
+    role = resolve(load_config(tiny_vlm.overrides(vlms("idefics3"), tmp_path, **smaller)), 1).actor
+    with pytest.raises(InputError, match=r"mm_processor_kwargs.*and the tower needs"):
+        image_processor(role.processor)

@@ -44,7 +44,7 @@ class ImageInputs:
         self._device = runner.device
         tower = Tower(actor.model, lambda name, _: nn.Parameter(weights[name], False), self._device)
         frozen_as = None if actor.trains_tower else actor.folder
-        self._encoder = ImageEncoder(tower, self._spec, actor.processor, runner.dtype, frozen_as)
+        self._encoder = ImageEncoder(tower, actor.processor, runner.dtype, frozen_as)
         capacity = CACHED_PASSES * runner.max_num_tokens + runner.max_model_len
         self._outputs: LRUCache[Image, Tensor] = LRUCache(capacity, len)
         self._images: dict[str, Images] = {}  # by vLLM's name for a request

@@ -36,9 +36,7 @@ class ImageEmbedding:
         self._deepstack = role.model.tower.deepstack
         self._tp_group = tp_group if config.sequence_parallel else None
         frozen_as = None if role.trains_tower else role.folder
-        self._encoder = ImageEncoder(
-            tower, role.model.tower, role.processor, config.params_dtype, frozen_as
-        )
+        self._encoder = ImageEncoder(tower, role.processor, config.params_dtype, frozen_as)
 
     def prefetch(self, batches: list[MicroBatch]) -> None:
         """Start decoding this rank's images of the next micro-batches."""
