@@ -42,7 +42,7 @@ class Encoder(NamedTuple):
     patch_size: int  # in pixels
     patch_values: int  # that the processor gives for a patch
     patches_per_token: int
-    saved_hidden_states: int  # what a layer's norms and attention keep, in multiples of its input
+    saved_hidden_states: int = 8  # what a layer keeps outside its MLP, in multiples of its input
     windowed_layers: int = 0  # In these, a patch attends only to its window or its tile.
     window: int = 0  # in patches
 

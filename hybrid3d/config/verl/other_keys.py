@@ -154,8 +154,7 @@ ROWS = [
     Row("@rollout.limit_images", "only the limits on tokens limit the images"),
     Row("data.return_multi_modal_inputs", "each rank makes its own images' pixels", met=(True,)),
     Row(
-        "@ref*.freeze_vision_tower reward.*.freeze_vision_tower "
-        "distillation.*.freeze_vision_tower",
+        "@ref*.freeze_vision_tower reward.*.freeze_vision_tower distillation.*.freeze_vision_tower",
         "that model is not trained",
         met=(True,),
     ),

@@ -138,7 +138,6 @@ def siglip_encoder(
         patch_size=patch,
         patch_values=channels * patch**2,
         patches_per_token=patches // tokens_per_tile,
-        saved_hidden_states=8,
         windowed_layers=layers,
         window=patches,
     )
