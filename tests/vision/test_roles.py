@@ -1,6 +1,8 @@
 """Images under LoRA and with a critic, against PEFT and transformers."""
 
 import copy
+import json
+import shutil
 
 import peft
 import pytest
@@ -10,11 +12,11 @@ from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
-from hybrid3d.vision.processor import image_processor
 from tests import oracle, ranks, tiny
 from tests.layouts import FSDP, RECOMPUTE
 from tests.vision import oracle as vision_oracle
 from tests.vision import tiny_vlm
+from tests.vision.formats import encoded, processor_of
 
 TEXT_ALONE = r".*language_model.*_proj"
 ADAPTED = {
@@ -141,7 +143,8 @@ def test_gemmas_image_tokens_must_be_able_to_see_each_other(settings, key, vlms,
 
 
 def test_tiles_that_the_tower_would_make_other_tokens_of_are_refused(vlms, tmp_path):
-    smaller = {"data__mm_processor_kwargs": "{max_image_size:{longest_edge:4}}"}
-    role = resolve(load_config(tiny_vlm.overrides(vlms("idefics3"), tmp_path, **smaller)), 1).actor
-    with pytest.raises(InputError, match=r"mm_processor_kwargs.*and the tower needs"):
-        image_processor(role.processor)
+    folder = shutil.copytree(vlms("idefics3"), tmp_path / "model")
+    settings = json.loads((folder / "processor_config.json").read_text())
+    (folder / "processor_config.json").write_text(json.dumps(settings | {"image_seq_len": 5}))
+    with pytest.raises(InputError, match=r"row 1: the model's processor.*and the tower needs"):
+        processor_of(folder).image("row 1", encoded(tiny_vlm.picture(0)))
