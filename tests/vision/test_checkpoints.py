@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import PIL.Image
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,8 +12,8 @@ from hybrid3d.checkpoint.export import export
 from hybrid3d.checkpoint.weights import open_weights, read
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.pieces import Region
-from tests import oracle, ranks, tiny
-from tests.checkpoints import assert_same_end
+from tests import ROOT, oracle, ranks, tiny
+from tests.checkpoints import assert_same_end, stored
 from tests.vision import tiny_vlm
 
 FROZEN = {"actor__freeze_vision_tower": True}
@@ -66,6 +67,61 @@ def test_a_tower_passes_whole_through_runs_that_start_from_each_others_checkpoin
     text = train(trained, tmp_path / "c", steps=1, data__train_files=prompts) / "global_step_1"
     assert "tower" not in json.loads((text / "checkpoint.json").read_text())
     torch.testing.assert_close(exported_tower(text), changed, rtol=0, atol=0)
+
+
+@pytest.mark.ranks
+def test_a_stored_checkpoint_of_format_4_exports_and_resumes(tmp_path):
+    source = ROOT / "tests/format-4"
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/global_step_1").symlink_to(source)
+    export(source, tmp_path / "model")
+    before = stored(source)
+    for name, tensor in tower_of(tmp_path / "model").items():
+        assert tensor.equal(before["actor", "weight", name])
+    after = stored(train(tmp_path / "model", tmp_path, actor__optim__lr=0) / "global_step_2")
+    assert all(before[key].equal(after[key]) for key in before if key[1] == "weight")
+    summary = json.loads((tmp_path / "run/global_step_2/checkpoint.json").read_text())
+    assert summary["models"]["actor"]["updates"] == 2
+
+
+@pytest.mark.ranks
+def test_responses_in_flight_go_on_after_a_resume_unless_a_picture_has_changed(vlms, tmp_path):
+    rows = tiny.read_lines(tiny_vlm.write_rows(tmp_path, 3))
+    rows = [
+        row | {"max_response_length": [2, 3, 4, 40 if n % 4 in (1, 2) else 5]}
+        for n, row in enumerate(rows)
+    ]
+    overrides = tiny_vlm.overrides(
+        vlms("qwen2_5_vl"),
+        tmp_path,
+        steps=3,
+        data__train_files=tiny.write_rows(tmp_path / "tailed.jsonl", rows),
+        data__max_response_length=40,
+        rollout__ignore_eos=True,
+        rollout__decode_steps=2,
+        rollout__max_num_seqs=24,
+        trainer__v1__trainer_mode="colocate_async",
+        trainer__save_freq=1,
+    )
+
+    def train_from_step_1():
+        for step in 2, 3:
+            shutil.rmtree(tmp_path / f"run/global_step_{step}", ignore_errors=True)
+        return ranks.run(1, ranks.just_fit, overrides)[0]
+
+    train_from_step_1()
+    samples = [s for step in (2, 3) for s in tiny.read_lines(tmp_path / f"samples/{step}.jsonl")]
+    assert any(s["versions"][0] == 0 < s["versions"][-1] and s.get("images") for s in samples)
+    shutil.copytree(tmp_path / "run", tmp_path / "unbroken")
+    assert "go on where they stopped" in train_from_step_1()
+    assert_same_end(tmp_path / "run", tmp_path / "unbroken", step=3)
+    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert max(row.get("rollout/logprob_diff_max", 0) for row in metrics) < 1e-4
+
+    for path in tmp_path.glob("*.png"):
+        PIL.Image.open(path).rotate(180).save(path)
+    overrides = [each for each in overrides if "total_training_steps" not in each]
+    assert "go on where they stopped" not in train_from_step_1()
 
 
 def tensors_of(folder):
