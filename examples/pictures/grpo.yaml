@@ -14,7 +14,7 @@ actor_rollout_ref:
   actor:
     freeze_vision_tower: true # so each picture goes through it once, which a CPU needs
     optim:
-      lr: 2e-6 # at 1e-5, one step makes it give the same answer to everything
+      lr: 3e-6 # at 1e-5, one step makes it give the same answer to everything
   rollout:
     n: 16 # responses per prompt
 
@@ -26,7 +26,7 @@ algorithm:
 
 trainer:
   n_gpus_per_node: 1 # a CPU process, where there is no GPU
-  total_epochs: 3
+  total_epochs: 6
   test_freq: 4
   log_val_generations: 1
   experiment_name: pictures

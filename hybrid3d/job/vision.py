@@ -39,7 +39,7 @@ def _processor(config: Config, folder: Path, tower: VisionSpec) -> ProcessorSett
     return ProcessorSettings(
         folder,
         tower.token_id,
-        tower.values_per_token,
+        tower.encoder,
         json.dumps(config.data.mm_processor_kwargs, sort_keys=True),
         config.data.max_image_pixels,
         config.model.trust_remote_code,

@@ -54,9 +54,11 @@ def saved_by_the_tower(tower: VisionSpec, recompute: bool) -> int:
     layers = encoder.layers * (hidden_state if recompute else saved_by_a_layer(tower))
     # A projection has one norm where a layer has two, and no attention.
     projections = encoder.saved_hidden_states // 2 * hidden_state * (1 + tower.deepstack)
-    return tower.values_per_token + layers + projections
+    return tower.encoder.values_per_token + layers + projections
 
 
 def working_activations(tower: VisionSpec) -> int:
     """Estimate from above the activations that a pass without gradients holds at once."""
-    return 2 * tower.values_per_token + saved_by_a_layer(tower)  # The images' pixels are joined.
+    return 2 * tower.encoder.values_per_token + saved_by_a_layer(
+        tower
+    )  # The images' pixels are joined.

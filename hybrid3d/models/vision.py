@@ -46,6 +46,11 @@ class Encoder(NamedTuple):
     windowed_layers: int = 0  # In these, a patch attends only to its window or its tile.
     window: int = 0  # in patches
 
+    @property
+    def values_per_token(self) -> int:
+        """The number of the processor's values that make one image token."""
+        return self.patch_values * self.patches_per_token
+
 
 @dataclass(frozen=True)
 class VisionSpec:
@@ -68,11 +73,6 @@ class VisionSpec:
     def modules(self) -> set[str]:
         """The children of transformers' model that make up the tower."""
         return {name.split(".")[1] for name in self.tensors.shapes}
-
-    @property
-    def values_per_token(self) -> int:
-        """The number of values that the processor gives for each image token."""
-        return self.encoder.patch_values * self.encoder.patches_per_token
 
     @property
     def input_format(self) -> tuple[int, ...]:

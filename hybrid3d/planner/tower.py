@@ -4,11 +4,9 @@ from hybrid3d.job.job import Job
 from hybrid3d.job.role import Role
 from hybrid3d.models import tower_costs
 from hybrid3d.models.spec import ModelSpec
-from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.planner.load import Load
+from hybrid3d.vision import cache_sizes
 
-HOST_CACHE_BYTES = GIB  # of the pixels, and of each frozen tower's outputs
-CACHED_PASSES = 2  # Generation keeps the tower's outputs for this many full passes.
 LARGEST_IMAGE_PATCHES = 2**16  # what Qwen's processors allow by default
 
 
@@ -42,7 +40,7 @@ def generation_bytes(model: ModelSpec, itemsize: int, tokens: int, max_model_len
         return 0
     largest = min(max_model_len, LARGEST_IMAGE_PATCHES // tower.encoder.patches_per_token)
     encoded = tokens + largest
-    cached = CACHED_PASSES * tokens + max_model_len
+    cached = cache_sizes.generation_cache_tokens(tokens, max_model_len)
     outputs = (cached + 2 * encoded) * _output_width(model)  # A pass's are joined, and then copied.
     return (encoded * tower_costs.working_activations(tower) + outputs) * itemsize
 
@@ -55,7 +53,7 @@ def host_bytes(job: Job, rank: int) -> int:
     if not roles:
         return 0
     frozen = {role.folder for role in roles if not role.trains_tower}
-    return HOST_CACHE_BYTES * (1 + len(frozen))
+    return cache_sizes.PIXEL_BYTES + cache_sizes.FROZEN_OUTPUT_BYTES * len(frozen)
 
 
 def _output_width(model: ModelSpec) -> int:

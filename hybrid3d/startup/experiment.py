@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from hybrid3d.checkpoint.format import Origin, Summary
+from hybrid3d.checkpoint.format import Origin, Summary, checkpoint_files
 from hybrid3d.checkpoint.weights import open_weights, sampled_checksum
 from hybrid3d.config import Config
 from hybrid3d.config.dump import dump_config
@@ -24,6 +24,7 @@ from hybrid3d.job.roles import model_path
 from hybrid3d.masking import secret_variables, without_credentials
 from hybrid3d.models.hub import model_folder
 from hybrid3d.models.peft_folder import adapter_files
+from hybrid3d.models.pieces import Region
 from hybrid3d.parallel_state.world import World
 from hybrid3d.runs import changes
 from hybrid3d.runs.folder import CONFIG, read_metrics
@@ -152,13 +153,19 @@ def _command_in_metrics(folder: Path) -> str | None:
     return "sft" if "train/loss" in names else None
 
 
-def check_tower(start: Path, saved: Summary, actor: Role) -> None:
-    """Refuse to resume unless both runs train the vision tower, or neither does."""
-    if saved.tower != actor.trains_tower:
-        before, now = ("trained", "does not") if saved.tower else ("did not train", "does")
+def check_tower(start: Path, saved: Summary, name: str, role: Role) -> None:
+    """Refuse to resume unless both runs train this model's vision tower, or neither does."""
+    was_trained = saved.tower
+    if name != "actor" and role.model.vision:  # The summary tells only of the actor.
+        tensor = next(iter(role.model.vision.tensors.shapes.items()))
+        was_trained = checkpoint_files(start, name).has(Region.whole(*tensor))
+    elif name != "actor":
+        return
+    if was_trained != role.trains_tower:
+        before, now = ("trained", "does not") if was_trained else ("did not train", "does")
         raise InputError(
-            f"the run that saved {start} {before} the vision tower, and this one {now}. To start "
-            f"from those weights, give this run its own output folder, and "
+            f"the run that saved {start} {before} the {name}'s vision tower, and this one {now}. "
+            "To start from its actor's weights, give this run its own output folder, and "
             f"{PATH_KEYS['actor']}={start}"
         )
 

@@ -101,7 +101,7 @@ def _check_checkpoint(start: Path, job: Job, world: World) -> None:
                 f"{start / name} is not of the model in {PATH_KEYS[name]}, or had another "
                 f"override_config, which its config.json shows{START_AFRESH}"
             )
-    check_tower(start, run, job.actor)
+        check_tower(start, run, name, role)
     if (run.lora and run.lora.config) != job.actor.model.lora:
         raise InputError(f"{start} was trained with other LoRA settings than these{START_AFRESH}")
     if run.rollouts:

@@ -26,7 +26,9 @@ def attend_in_windows(
     if query.is_cuda and query.dtype != torch.float32:
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
         sizes = cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q
-        output: Any = varlen_attn(q, k, v, *sizes, scale=scaling)
+        # With a reach, torch takes FlashAttention, and not cuDNN, which plans anew for each size.
+        reach = max_length_q, max_length_q
+        output: Any = varlen_attn(q, k, v, *sizes, scale=scaling, window_size=reach)
         return output[None], None
     lengths = cu_seq_lens_q.diff().tolist()
     windows = zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True)

@@ -9,18 +9,17 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from hybrid3d.vision.cache_sizes import FROZEN_OUTPUT_BYTES
 from hybrid3d.vision.image import Image
 from hybrid3d.vision.pixels import pixel_loader
 from hybrid3d.vision.processor import ProcessorSettings
 from hybrid3d.vision.tower import Tower
 
-CACHE_BYTES = 2**30
-
 
 @cache
 def _frozen_outputs(folder: Path, dtype: torch.dtype) -> LRUCache[Image, Tensor]:
     """Return the latest outputs of the tower in a model's files, which stay on the host."""
-    return LRUCache(CACHE_BYTES, attrgetter("nbytes"))
+    return LRUCache(FROZEN_OUTPUT_BYTES, attrgetter("nbytes"))
 
 
 class ImageEncoder:

@@ -11,12 +11,11 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from hybrid3d.vision.cache_sizes import PIXEL_BYTES
 from hybrid3d.vision.image import Image
 from hybrid3d.vision.processor import ProcessorSettings, image_processor
 
-CACHE_BYTES = 2**30
 MAX_THREADS = 8
-TOWER_INPUTS = "pixel_values", "image_grid_thw", "pixel_attention_mask"
 
 
 class _Entry(NamedTuple):
@@ -30,14 +29,14 @@ class PixelLoader:
     def __init__(self, settings: ProcessorSettings, dtype: torch.dtype) -> None:
         self._processor = image_processor(settings)
         self._dtype = dtype
-        self._bytes_per_token = settings.values_per_token * dtype.itemsize
+        self._bytes_per_token = settings.encoder.values_per_token * dtype.itemsize
         threads = min(MAX_THREADS, len(os.sched_getaffinity(0)))
         self._threads = ThreadPoolExecutor(threads, "hybrid3d-pixels")
-        self._entries: LRUCache[Image, _Entry] = LRUCache(CACHE_BYTES, attrgetter("size"))
+        self._entries: LRUCache[Image, _Entry] = LRUCache(PIXEL_BYTES, attrgetter("size"))
 
     def prefetch(self, images: Iterable[Image]) -> None:
         """Start on images that will soon be needed, as far as half of the cache holds them."""
-        room = CACHE_BYTES // 2
+        room = PIXEL_BYTES // 2
         for image in images:
             room -= self._size(image)
             if room < 0:
@@ -49,7 +48,7 @@ class PixelLoader:
         return [future.result() for future in futures]
 
     def _size(self, image: Image) -> int:
-        return min(CACHE_BYTES, image.tokens.total * self._bytes_per_token)
+        return min(PIXEL_BYTES, image.tokens.total * self._bytes_per_token)
 
     def _start(self, image: Image) -> Future[dict[str, Tensor]]:
         if image not in self._entries:
@@ -59,8 +58,12 @@ class PixelLoader:
 
     def _tensors(self, image: Image) -> dict[str, Tensor]:
         processed = self._processor.pixels(image)
-        tensors = {name: processed[name] for name in TOWER_INPUTS if name in processed}
-        return tensors | {"pixel_values": tensors["pixel_values"].to(self._dtype)}
+        kinds = {
+            "pixel_values": self._dtype,
+            "image_grid_thw": torch.int64,
+            "pixel_attention_mask": torch.bool,
+        }
+        return {name: processed[name].to(kinds[name]) for name in kinds if name in processed}
 
 
 pixel_loader = cache(PixelLoader)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 import PIL.Image
 
 from hybrid3d.errors import InputError
+from hybrid3d.models.vision import Encoder
 from hybrid3d.vision.decoding import decode, digest_of, picture_of
 from hybrid3d.vision.image import FileRange, Image, Images, ImageTokens, Options, PlacedImage
 from hybrid3d.vision.options import KEY, checked_options
@@ -22,7 +24,7 @@ class ProcessorSettings(NamedTuple):
 
     folder: Path
     token_id: int  # of the image token
-    values_per_token: int  # that the tower reads
+    encoder: Encoder
     options: str  # the processor's keywords, as JSON
     max_pixels: int
     trust_remote_code: bool = False
@@ -113,10 +115,11 @@ class ImageProcessor:
             _, rows, columns = processed["image_grid_thw"][0].tolist()
             grid = rows // merge, columns // merge
         tokens = ImageTokens(text, len(runs), grid)
-        needed = tokens.total * self.settings.values_per_token
-        if (found := processed["pixel_values"].numel()) != needed:
+        encoder = self.settings.encoder
+        needed = tokens.total * encoder.patches_per_token
+        if (found := _count_patches(processed["pixel_values"].shape, encoder.patch_size)) != needed:
             raise ValueError(
-                f"it gives {found} values for {tokens.total} tokens, and the tower needs {needed}"
+                f"it gives {found} patches for {tokens.total} tokens, and the tower needs {needed}"
             )
         return tokens
 
@@ -153,6 +156,14 @@ class ImageProcessor:
             if places[0] == 0 or not np.array_equal(placed[-1].places, places):
                 raise InputError(f"{where}: an image's tokens are not as the processor writes them")
         return tuple(placed)
+
+
+def _count_patches(shape: Sequence[int], patch_size: int) -> int:
+    """Count the patches in Qwen's rows of pixels, or in tiles, whose edges may be left over."""
+    if len(shape) == 2:
+        return shape[0]
+    *tiles, _, height, width = shape
+    return prod(tiles) * (height // patch_size) * (width // patch_size)
 
 
 image_processor = cache(ImageProcessor)  # A process loads each one once.

@@ -16,9 +16,9 @@ from tests.vision.tiny_vlm import IMAGE_TOKEN, VOCABULARY
 
 def processor_of(folder, options=None, max_pixels=2**26, **settings):
     options = json.dumps(options or {})
-    values = read_model_spec(folder).vision.values_per_token
+    encoder = read_model_spec(folder).vision.encoder
     return image_processor(
-        ProcessorSettings(folder, IMAGE_TOKEN, values, options, max_pixels, **settings)
+        ProcessorSettings(folder, IMAGE_TOKEN, encoder, options, max_pixels, **settings)
     )
 
 

@@ -64,7 +64,7 @@ def inputs_of(model, prompt, response, pixels, mask=None):
     is_image = (ids == IMAGE_TOKEN) & ~torch.tensor(sampled) & bool(pixels)
     inputs = {"input_ids": ids.masked_fill(is_image, PLACE), "use_cache": False, **pixels}
     kind = model.config.model_type
-    if kind != "idefics3":
+    if kind not in ("idefics3", "smolvlm"):
         inputs["token_type_ids" if kind == "gemma3" else "mm_token_type_ids"] = is_image.long()
     return inputs
 

@@ -45,7 +45,9 @@ def test_a_trained_tower_resumes_exactly_and_only_in_a_run_that_trains_it(vlms, 
     assert json.loads((run / "global_step_1/checkpoint.json").read_text())["format"] == 4
     shutil.copytree(run, tmp_path / "unbroken")
     shutil.rmtree(run / "global_step_2")
-    with pytest.raises(AssertionError, match="trained the vision tower, and this one does not"):
+    with pytest.raises(
+        AssertionError, match="trained the actor's vision tower, and this one does not"
+    ):
         train(vlms("qwen3_vl"), tmp_path, **FROZEN)
     train(vlms("qwen3_vl"), tmp_path, 2, pp=2)
     assert_same_end(run, tmp_path / "unbroken", step=2)

@@ -34,7 +34,7 @@ OVERLAPPED = OVERLAP | {"actor__megatron__overlap_grad_reduce": True}
 LAYOUTS |= {
     "DP2, overlapped": (2, "qwen3_vl", TIED, OVERLAPPED | OFFLOAD | BY_GROUP),
     "EP2-2x1": (2, "qwen3_vl_moe", {}, {"ep": 2, "gen_ep": 2} | REPLAY),
-    "TP2 without SP": (2, "idefics3", {}, WITHOUT_SP),
+    "TP2 without SP": (2, "smolvlm", {}, WITHOUT_SP),
     "FSDP, TP2 without SP": (2, "qwen2_5_vl", TIED, FSDP | WITHOUT_SP),
     "frozen, PP2": (2, "qwen3_vl", {}, FROZEN | {"pp": 2, "rollout__fused_decode": False}),
     "frozen, FSDP": (2, "gemma3", TIED, FROZEN | FSDP),

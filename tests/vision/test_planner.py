@@ -20,13 +20,12 @@ from hybrid3d.models.families import describe
 from hybrid3d.models.known import KNOWN_WITH_TOWERS
 from hybrid3d.models.shards import training_shards
 from hybrid3d.parallel_state.cluster import CARDS, GIB, Cluster
-from hybrid3d.planner import sizes, tower
+from hybrid3d.planner import sizes
 from hybrid3d.planner.load import load_of
 from hybrid3d.planner.report import read_offline
 from hybrid3d.planner.search import Search
 from hybrid3d.reshard.plan import plan_switch, received
 from hybrid3d.training.flops import count_flops
-from hybrid3d.vision import encoder, pixels
 from hybrid3d.vision.image import Image, ImageTokens, PlacedImage
 from hybrid3d.vision.tower import Tower
 from tests.reshard.random_jobs import jobs
@@ -169,13 +168,6 @@ def test_the_search_gives_the_first_stage_the_layers_that_deepstack_needs():
 
     assert min(first_stages(f"{MODEL}.load_vision_tower=false")) == 2
     assert min(first_stages()) == 4
-
-
-def test_the_planner_knows_the_sizes_of_the_caches():
-    from hybrid3d.rollout.vllm import images
-
-    assert tower.HOST_CACHE_BYTES == pixels.CACHE_BYTES == encoder.CACHE_BYTES
-    assert tower.CACHED_PASSES == images.CACHED_PASSES
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ def test_a_critic_trains_its_own_tower(vlms, tmp_path):
         actor__freeze_vision_tower=True,
         critic__optim__lr=1e-2,
         critic__optim__eps=1e-2,
+        trainer__save_freq=2,
     )
     results = ranks.run(2, ranks.fit, overrides)
     plain = vision_oracle.Run(load_config(overrides))
@@ -92,6 +93,8 @@ def test_a_critic_trains_its_own_tower(vlms, tmp_path):
     assert plain.gradients["critic"][-1]["model.visual.merger.mlp.0.weight"].any()
     for name, expected in plain.gradients.items():
         oracle.assert_same_gradients([r["gradients"][name] for r in results], expected)
+    with pytest.raises(AssertionError, match="trained the critic's vision tower"):
+        ranks.run(1, ranks.just_fit, [*overrides, "critic.freeze_vision_tower=true"])
 
 
 def adapted_modules(overrides):

@@ -21,6 +21,7 @@ TEMPLATE_OF = {
     "qwen3_5": "qwen3_5_nothink",
     "gemma3": "gemma3",
     "idefics3": "smolvlm",
+    "smolvlm": "smolvlm_v2",
 }
 # The first ends a turn, and the second is the image token.
 QWEN_TOKENS = ["<|im_end|>", "<|image_pad|>", "<|im_start|>", "<|vision_start|>", "<|vision_end|>"]
@@ -38,7 +39,9 @@ ROPE = {"rope_type": "default", "rope_theta": 100.0}
 
 
 def special_tokens(family):
-    return {"gemma3": GEMMA_TOKENS, "idefics3": SMOL_TOKENS}.get(family, QWEN_TOKENS)
+    return {"gemma3": GEMMA_TOKENS, "idefics3": SMOL_TOKENS, "smolvlm": SMOL_TOKENS}.get(
+        family, QWEN_TOKENS
+    )
 
 
 def make_tokenizer(family):
@@ -68,6 +71,13 @@ def make_processor(family):
         sizes = {"size": {"longest_edge": 16}, "max_image_size": {"longest_edge": 8}}
         images = transformers.Idefics3ImageProcessor(**sizes)
         return transformers.Idefics3Processor(images, image_seq_len=4, **common)
+    if family == "smolvlm":  # As in the larger models, the patches leave a tile's edge over.
+        sizes = {"size": {"longest_edge": 18}, "max_image_size": {"longest_edge": 9}}
+        images = transformers.SmolVLMImageProcessor(**sizes)
+        videos = transformers.SmolVLMVideoProcessor()
+        return transformers.SmolVLMProcessor(
+            images, video_processor=videos, image_seq_len=4, **common
+        )
     size = {"shortest_edge": 32, "longest_edge": 200}
     images = transformers.Qwen2VLImageProcessor(size=size, patch_size=2)
     if family == "qwen2_5_vl":
@@ -83,6 +93,7 @@ def make_config(family, **changes):
         "qwen3_vl": "qwen3",
         "qwen3_vl_moe": "qwen3_moe",
         "idefics3": "llama",
+        "smolvlm": "llama",
     }.get(family, f"{family}_text")
     shape = {"vocab_size": VOCABULARY, "max_position_embeddings": 1024}
     if family.startswith("qwen3_vl"):  # Its first two layers take DeepStack's features.
@@ -108,8 +119,8 @@ def make_config(family, **changes):
     if family == "gemma3":
         vision = SIGLIP | {"vision_use_head": False}
         own |= {"mm_tokens_per_image": 4, "image_token_index": own.pop("image_token_id")}
-    if family == "idefics3":
-        vision = SIGLIP
+    if family in ("idefics3", "smolvlm"):
+        vision = SIGLIP | {"image_size": 8 if family == "idefics3" else 9}
         text["model_type"] = "llama"
         own |= {"scale_factor": 2, "pad_token_id": None}
     return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **own)

@@ -97,6 +97,8 @@ class Engine:
 
     def submit(self, turn: Turn) -> None:
         """Submit a turn to vLLM. One that was aborted continues from its last token."""
+        if turn.images and turn.images[-1].end >= len(turn.prompt_ids):
+            raise ValueError("a prompt must have a token after its last image")
         name = next(self._names)
         prompt = tokens_input(turn.all_ids.tolist())
         params = self._params(turn)

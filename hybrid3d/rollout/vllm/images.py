@@ -14,11 +14,10 @@ from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from hybrid3d.job.role import Role
+from hybrid3d.vision.cache_sizes import generation_cache_tokens
 from hybrid3d.vision.encoder import ImageEncoder
 from hybrid3d.vision.image import Image, Images, rope_positions, rope_shift
 from hybrid3d.vision.tower import Tower
-
-CACHED_PASSES = 2  # The outputs of this many full passes stay on the device, for a group's others.
 
 
 class _Chunk(NamedTuple):
@@ -45,7 +44,7 @@ class ImageInputs:
         tower = Tower(actor.model, lambda name, _: nn.Parameter(weights[name], False), self._device)
         frozen_as = None if actor.trains_tower else actor.folder
         self._encoder = ImageEncoder(tower, actor.processor, runner.dtype, frozen_as)
-        capacity = CACHED_PASSES * runner.max_num_tokens + runner.max_model_len
+        capacity = generation_cache_tokens(runner.max_num_tokens, runner.max_model_len)
         self._outputs: LRUCache[Image, Tensor] = LRUCache(capacity, len)
         self._images: dict[str, Images] = {}  # by vLLM's name for a request
         self._deepstack: tuple[Tensor, Tensor] | None = None  # the rows and features of this pass
