@@ -59,6 +59,5 @@ def saved_by_the_tower(tower: VisionSpec, recompute: bool) -> int:
 
 def working_activations(tower: VisionSpec) -> int:
     """Estimate from above the activations that a pass without gradients holds at once."""
-    return 2 * tower.encoder.values_per_token + saved_by_a_layer(
-        tower
-    )  # The images' pixels are joined.
+    pixels = 2 * tower.encoder.values_per_token  # The images' own are copied into one tensor.
+    return pixels + saved_by_a_layer(tower)

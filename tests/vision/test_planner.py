@@ -142,7 +142,7 @@ def test_a_frozen_tower_has_weights_but_neither_gradients_nor_optimizer_state(pl
     generating = [each["phases"]["generation"]["activations"] for each in (without, frozen)]
     assert generating[1] > generating[0] + GIB
     on_host = [each["host_parts"].get("images", 0) for each in (without, frozen, trained)]
-    assert on_host == [0, 8 * 2 * GIB, 8 * GIB]
+    assert on_host == [0, 8 * (1 + 4) * GIB, 8 * GIB]
 
 
 def test_images_cost_time_and_memory_by_their_tokens_and_short_responses_make_room_for_more(plan):
