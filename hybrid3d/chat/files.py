@@ -17,7 +17,7 @@ from hybrid3d.chat.tokenizer import (
 from hybrid3d.config import Config
 from hybrid3d.models.hf_config import read_json
 from hybrid3d.models.hub import NAMED_TEMPLATES
-from hybrid3d.vision.options import changed_configs
+from hybrid3d.vision.options import IMAGES_CONFIG, PROCESSOR_CONFIG, changed_configs
 from hybrid3d.vision.processor import ImageProcessor, ProcessorSettings, image_processor
 
 GENERATION_CONFIG = "generation_config.json"
@@ -35,13 +35,11 @@ def actors_chat_format(
 ) -> ChatFormat:
     """Return the chat format of the actor in `folder`, and of any adapters that it starts from."""
     model = config.model
-    megatron = config.lora_spelling == "megatron"
-    adapters = model.lora.adapter_path if megatron else model.lora_adapter_path
     return load_chat_format(
         folder,
         model.trust_remote_code,
         model.custom_chat_template,
-        Path(adapters).expanduser() if adapters else None,
+        config.adapter_folder,
         config.data.apply_chat_template_kwargs,
         config.rollout.multi_turn.format,
         image_processor(processor) if processor else None,
@@ -116,14 +114,21 @@ def _template_files(folder: Path, source: Path, template: Any) -> dict[str, byte
     return files
 
 
-def _processor_files(folder: Path, chat: ChatFormat, processor: ImageProcessor) -> dict[str, bytes]:
+def _processor_files(
+    folder: Path, chat: ChatFormat, processor: ImageProcessor
+) -> dict[str, bytes | None]:
     """Return the files with which AutoProcessor sees pictures as the job does."""
-    configs = changed_configs(folder, processor.options, chat.tokenizer.chat_template)
+    source = processor.settings.folder
+    files: dict[str, bytes | None] = {}
+    if source != folder:  # It is that of the adapters.
+        paths = source / PROCESSOR_CONFIG, source / IMAGES_CONFIG
+        files = {path.name: path.read_bytes() if path.exists() else None for path in paths}
+    configs = changed_configs(source, processor.options, chat.tokenizer.chat_template)
     if processor.changed_defaults:
         changed = chat.files.get(TOKENIZER_CONFIG)
         settings = json.loads(changed) if changed else read_json(folder / TOKENIZER_CONFIG)
         configs[TOKENIZER_CONFIG] = settings | processor.changed_defaults
-    return {name: _as_json(settings) for name, settings in configs.items()}
+    return files | {name: _as_json(settings) for name, settings in configs.items()}
 
 
 def _generation_files(folder: Path, chat: ChatFormat) -> dict[str, bytes | None]:

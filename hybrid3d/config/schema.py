@@ -7,6 +7,7 @@ A config is frozen, and `copies` makes one with other values.
 import math
 import re
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -1158,6 +1159,14 @@ class Config(Section):
         if self.command != "train":
             return False
         return not self.distillation.enabled or self.distillation.distillation_loss.use_task_rewards
+
+    @property
+    def adapter_folder(self) -> Path | None:
+        """The PEFT folder that the actor's adapters start from, if there is one."""
+        model = self.model
+        megatron = self.lora_spelling == "megatron"
+        path = model.lora.adapter_path if megatron else model.lora_adapter_path
+        return Path(path).expanduser() if path else None
 
     @property
     def lora_spelling(self) -> Literal["megatron", "fsdp"] | None:

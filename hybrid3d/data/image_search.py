@@ -14,7 +14,7 @@ from typing import Any
 
 from hybrid3d.config.hub_names import is_on_the_hub
 from hybrid3d.data.hub import hub_files
-from hybrid3d.data.images import SINGLE_COLUMN, USUAL_COLUMN, RowImages
+from hybrid3d.data.images import MARKER, SINGLE_COLUMN, USUAL_COLUMN, RowImages
 from hybrid3d.data.rows import read_rows
 from hybrid3d.errors import InputError
 from hybrid3d.vision.sources import IMAGE_TYPES
@@ -56,7 +56,9 @@ def _may_have_images(path: Path, image_columns: set[str], message_columns: set[s
         return _json_has_name(path, {*image_columns, *IMAGE_TYPES})
     try:
         return any(
-            _is_under(leaf, image_columns) or (_is_under(leaf, message_columns) and _of_image(leaf))
+            _is_under(leaf, image_columns)
+            or (_is_under(leaf, message_columns) and _of_image(leaf))
+            or leaf.path_in_schema.endswith(".bytes")  # under a name that the reader will refuse
             for leaf in _leaves_with_values(path)
         )
     except ValueError:  # In a folder, the reader passes over hidden and temporary files.
@@ -90,10 +92,10 @@ def _of_image(leaf: Any) -> bool:
 
 
 def _json_has_name(path: Path, names: set[str]) -> bool:
-    """Tell whether a JSON file has one of these strings, but for keys of empty values."""
+    """Tell whether a JSON file has a marker, or one of these strings except as an empty key."""
     spellings = {json.dumps(name, ensure_ascii=each) for name in names for each in (True, False)}
     alternatives = "|".join(map(re.escape, spellings))
-    pattern = re.compile(rf"(?:{alternatives})(?!\s*:\s*(?:null|\[\s*\]))".encode())
+    pattern = re.compile(rf"(?:{alternatives})(?!\s*:\s*(?:null|\[\s*\]))|{MARKER}".encode())
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         text = file.read(CHUNK_BYTES)
         if not json.detect_encoding(text).startswith("utf-8"):

@@ -60,7 +60,7 @@ class RowImages(NamedTuple):
         ahead: deque[tuple[str, Future[Row] | Row]] = deque()
         with ThreadPoolExecutor(count, "hybrid3d-images") as threads:
             for where, row in rows:
-                if self._may_have_images(row):
+                if self._may_have_images(row) or (self.processor and self._stray_column(row)):
                     ahead.append((where, threads.submit(self.of_row, where, row, folder)))
                 else:
                     ahead.append((where, row))
@@ -74,6 +74,11 @@ class RowImages(NamedTuple):
     def of_row(self, where: str, row: Row, folder: Path | None = None) -> Row:
         """Return a row with a handle in place of each picture. Paths may start at `folder`."""
         row = dict(row)
+        if self.processor and (stray := self._stray_column(row)):
+            raise InputError(
+                f"{where}: its messages have a place for an image, and its column {self.key!r} has "
+                f"none; for the pictures in {stray!r}, set data.image_key={stray}"
+            )
         if column := self._image_column(where, row):
             handles = [
                 self._read(f"{where}: image {number} of column {column!r}", source, folder)
@@ -92,7 +97,18 @@ class RowImages(NamedTuple):
     def finds_images(self, row: Row) -> bool:
         """Tell whether a job with a tower would find an image in this row."""
         single = _listed(row.get(SINGLE_COLUMN))[:1]
-        return self._may_have_images(row) or any(map(_is_surely_a_picture, single))
+        has_picture = self._may_have_images(row) or any(map(_is_surely_a_picture, single))
+        return has_picture or bool(self._stray_column(row))
+
+    def _stray_column(self, row: Row) -> str | None:
+        """Return the column with a picture, if the row has a place for one that nothing fills."""
+        if not any(map(_has_a_place, self._contents(row))):
+            return None
+        if any(_listed(row.get(name)) for name in (self.key, USUAL_COLUMN, SINGLE_COLUMN)):
+            return None
+        others = (name for name in row if name not in self.message_columns)
+        pictured = (x for x in others if any(map(_is_surely_a_picture, _listed(row[x])[:1])))
+        return next(pictured, None)
 
     def _of_message(self, where: str, message: Any, folder: Path | None) -> Any:
         if not (isinstance(message, dict) and has_parts(message)):

@@ -290,13 +290,14 @@ def tokenize_prompts(
                 ids = np.array(ids)[places].tolist()
             elif len(ids) > limit:
                 size = f"{len(ids)} tokens or more"
+                cure = "data.filter_overlong_prompts=true or data.truncation"
                 if images:
+                    cure = "a smaller size for images in data.mm_processor_kwargs"
                     of_images = sum(each.image.tokens.total for each in images)
                     size = f"{len(ids)} tokens, {of_images} of them for images"
                 raise InputError(
                     f"{prompt.where}: the prompt has {size}, over "
-                    f"data.max_prompt_length={limit}; raise that, or set "
-                    "data.filter_overlong_prompts=true or data.truncation"
+                    f"data.max_prompt_length={limit}; raise that, or set {cure}"
                 )
             if not ids or max(ids) >= vocab_size:
                 raise InputError(
@@ -308,6 +309,9 @@ def tokenize_prompts(
 
     dropped = len(prompts) - len(kept)
     note = f"{dropped} of {len(prompts)} prompts are over data.max_prompt_length={limit}"
+    if with_images := sum(bool(images_in(each.messages)) for each in prompts if chat.processor):
+        left_out = with_images - sum(bool(each.images) for each in kept)
+        note += f", among them {left_out} of the {with_images} with images"
     if dropped and not kept:
         raise InputError(f"{source}: {note}")
     if dropped:

@@ -12,6 +12,7 @@ from hybrid3d.errors import InputError
 from hybrid3d.job.role import Role
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.models.vision import VisionSpec
+from hybrid3d.vision.options import processor_folder
 from hybrid3d.vision.processor import ProcessorSettings
 
 TOWER_KEY = "actor_rollout_ref.model.load_vision_tower"
@@ -37,7 +38,7 @@ def actors_processor(config: Config, folder: Path, model: ModelSpec) -> Processo
 
 def _processor(config: Config, folder: Path, tower: VisionSpec) -> ProcessorSettings:
     return ProcessorSettings(
-        folder,
+        processor_folder(folder, config.adapter_folder),
         tower.token_id,
         tower.encoder,
         json.dumps(config.data.mm_processor_kwargs, sort_keys=True),

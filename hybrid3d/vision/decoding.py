@@ -45,13 +45,26 @@ def decode(where: str, encoded: bytes, max_pixels: float = float("inf")) -> PIL.
         if picture.width * picture.height > max_pixels:
             size = f"{picture.width} x {picture.height}"
             raise InputError(f"{where} has {size} pixels, over {LIMIT_KEY}={max_pixels}")
-        return ImageOps.exif_transpose(picture).convert("RGB")
+        return _upright_rgb(picture)
     except PIL.UnidentifiedImageError:
-        raise InputError(f"{where} is none of {', '.join(FORMATS)}") from None
+        formats = ", ".join(FORMATS)
+        raise InputError(f"{where} is none of {formats}; convert any other, such as HEIC") from None
     except PIL.Image.DecompressionBombError as error:
         raise InputError(f"{where} is over {LIMIT_KEY}: {error}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise InputError(f"{where} is a broken image: {error}") from error
+
+
+def _upright_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Drop any alpha as transformers does, unless that would leave nothing to see."""
+    rgb = ImageOps.exif_transpose(picture).convert("RGB")
+    if (
+        picture.has_transparency_data
+        and rgb.getcolors(1)
+        and not picture.convert("RGBA").getcolors(1)
+    ):
+        raise ValueError("it is drawn in its alpha alone, which is dropped; give it a background")
+    return rgb
 
 
 def picture_of(image: Image) -> PIL.Image.Image:
@@ -62,5 +75,5 @@ def picture_of(image: Image) -> PIL.Image.Image:
 def encode(picture: PIL.Image.Image) -> bytes:
     """Return a picture that is in memory as a file's bytes, which decode to what a model sees."""
     file = BytesIO()
-    ImageOps.exif_transpose(picture).convert("RGB").save(file, "PNG", compress_level=1)
+    _upright_rgb(picture).save(file, "PNG", compress_level=1)
     return file.getvalue()

@@ -34,11 +34,22 @@ def checked_options(given: dict[str, Any], image_processor: Any) -> dict[str, An
             raise InputError(
                 f"{KEY}.{name}: the model's image processor has no such option; {hint}"
             )
+    for name in EDGES.keys() & options.keys():
+        if not isinstance(options[name], int | None):
+            raise InputError(f"{KEY}.{name} must be an integer (got {options[name]!r:.200})")
     limits = {edge: options.pop(name, None) for name, edge in EDGES.items()}
     if limits := {edge: pixels for edge, pixels in limits.items() if pixels is not None}:
         own = options.get("size")
         options["size"] = size | (own if isinstance(own, dict) else {}) | limits
     return options
+
+
+def processor_folder(folder: Path, adapters: Path | None) -> Path:
+    """Return the adapters' folder if a processor was saved with them, and else the model's."""
+    if not (adapters and (adapters / "tokenizer.json").exists()):
+        return folder
+    has_processor = any((adapters / name).exists() for name in (PROCESSOR_CONFIG, IMAGES_CONFIG))
+    return adapters if has_processor else folder
 
 
 def changed_configs(folder: Path, options: dict[str, Any], template: Any) -> dict[str, Any]:

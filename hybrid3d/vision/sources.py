@@ -19,7 +19,10 @@ from hybrid3d.vision.resizing import read_options
 
 TOWER_KEY = "actor_rollout_ref.model.load_vision_tower"
 URL_KEY = "data.allow_image_urls"
-NO_TOWER = f"the job has no vision tower; a model that has one loads it with {TOWER_KEY}=true"
+NO_TOWER = (
+    "the job has no vision tower; that takes a model such as Qwen3-VL or SmolVLM, or Qwen3.5 or "
+    f"Gemma 3 with {TOWER_KEY}=true"
+)
 
 IMAGE_TYPES = "image", "image_url", "input_image"  # of a message's part
 CONTENT_FIELDS = "bytes", "data", "base64", "blob"  # Text in these is base64.

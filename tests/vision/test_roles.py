@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 
+from hybrid3d.chat.files import actors_chat_format
 from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
@@ -151,3 +152,20 @@ def test_tiles_that_the_tower_would_make_other_tokens_of_are_refused(vlms, tmp_p
     (folder / "processor_config.json").write_text(json.dumps(settings | {"image_seq_len": 5}))
     with pytest.raises(InputError, match=r"row 1: the model's processor.*and the tower needs"):
         processor_of(folder).image("row 1", encoded(tiny_vlm.picture(0)))
+
+
+def test_adapters_bring_the_processor_that_they_were_saved_with(vlms, tmp_path):
+    base = vlms("qwen3_vl")
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    peft.get_peft_model(oracle.load(base), lora).save_pretrained(tmp_path / "adapters")
+    larger = tiny_vlm.make_processor("qwen3_vl")
+    larger.image_processor.size = {"shortest_edge": 32, "longest_edge": 800}
+    larger.save_pretrained(tmp_path / "adapters")
+    config = load_config(
+        tiny_vlm.overrides(base, tmp_path, model__lora_adapter_path=tmp_path / "adapters")
+    )
+    chat = actors_chat_format(base, config, resolve(config, 1).actor.processor)
+    chat.write_files(saved := shutil.copytree(base, tmp_path / "saved"))
+    picture = encoded(tiny_vlm.picture(0, 40, 20))
+    processors = processor_of(base), chat.processor, processor_of(saved)
+    assert [each.image("it", picture).tokens.total for each in processors] == [10, 50, 50]

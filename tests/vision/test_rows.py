@@ -5,6 +5,7 @@ import pickle
 from contextlib import closing
 from dataclasses import replace
 
+import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -115,6 +116,7 @@ def test_a_column_that_names_a_containers_image_is_only_data(vlms, write):
 
 
 TRUNCATED = encoded(picture(0, 64, 64), "JPEG")[:-500]
+ONLY_ALPHA = PIL.Image.merge("LA", [PIL.Image.new("L", (12, 8)), picture(0).convert("L")])
 BAD_ROWS = [
     ({"images": ["absent.png"]}, r"image 1 of column 'images' is missing: .*absent\.png"),
     ({"images": ["rows.jsonl"]}, "is none of PNG"),
@@ -122,6 +124,8 @@ BAD_ROWS = [
     ({"images": [data_uri(picture(0, 80, 80))]}, "80 x 80 pixels, over data.max_image_pixels"),
     ({"images": [data_uri(picture(0, 1, 300))]}, "processor refuses it: .*aspect ratio"),
     ({"images": [None]}, "must be bytes"),
+    ({"pictures": ["a.png"]}, "for the pictures in 'pictures', set data.image_key=pictures"),
+    ({"images": [data_uri(ONLY_ALPHA)]}, "drawn in its alpha alone"),
     ({"images": URIS}, "has 2 images, .* places for 1"),
     ({"prompt": "<image><image>", "images": URIS[:1]}, "has 1 images, .* places for 2"),
     ({"prompt": "Which?", "image": URIS[0]}, "has 1 images, .* places for 0"),

@@ -193,7 +193,8 @@ def test_a_url_is_fetched_only_if_allowed_and_within_limits(server, processor, v
     [
         ("qwen3_vl", {"max_pixel": 64}, r"max_pixel: .* did you mean max_pixels"),
         ("qwen3_vl", {"patch_size": 4}, "patch_size cannot be changed"),
-        ("qwen3_vl", {"max_pixels": "many"}, "processor refuses it"),
+        ("qwen3_vl", {"max_pixels": 4e5}, "must be an integer"),
+        ("qwen3_vl", {"image_mean": "many"}, "processor refuses it"),
         ("gemma3", {"max_pixels": 64}, "max_pixels: .* no such option"),
         ("gemma3", {"size": {"height": 4, "width": 4}}, "size cannot be changed"),
     ],

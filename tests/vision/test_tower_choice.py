@@ -187,3 +187,11 @@ def test_check_and_eval_load_the_tower_for_images(vlms, tmp_path):
     for name in "check", "eval":
         status, printed = command(name, *overrides)
         assert status == 0, printed
+
+
+@pytest.mark.parametrize("name, picture", [("a.jsonl", "a.png"), ("a.parquet", {"bytes": b"a"})])
+def test_pictures_under_another_name_load_the_tower_whose_reader_refuses_them(
+    name, picture, tmp_path
+):
+    path = write(tmp_path / name, [{"prompt": "<image>Colour?", "pictures": [picture]}])
+    assert has_images(path)

@@ -149,7 +149,8 @@ def picture(seed, width=12, height=8):
 def write_rows(folder, steps):
     """Each step's four rows, in verl's form: one text with two pictures, two pictures, and none.
 
-    A row's ground truth is its index.
+    A row's ground truth is its index. Every step's first row has the same picture, so that any
+    output of an earlier tower would show.
     """
     rng = random.Random(0)
     rows = []
@@ -163,7 +164,8 @@ def write_rows(folder, steps):
         ]:
             paths = [folder / f"{len(rows)}-{number}.png" for number in range(len(sizes))]
             for path, size in zip(paths, sizes, strict=True):
-                picture(rng.getrandbits(32), *size).save(path)
+                seed = rng.getrandbits(32)
+                picture(seed if len(rows) % 4 else 0, *size).save(path)
             rows.append(tiny.row(text, str(len(rows)), images=list(map(str, paths))))
     return tiny.write_rows(folder / "pictures.jsonl", rows)
 
