@@ -203,10 +203,12 @@ class TrainingLoop:
         generated_tokens = sum(each.length for each in trajectories)
         tokens = generated_tokens + sum(len(each.prompt.ids) for each in trajectories)
         if not trajectories:
-            tokens, _ = done["actor"]
-        flops = {name: counts for name, (_, counts) in done.items()}
+            tokens = done["actor"].tokens
+        flops = {name: work.flops for name, work in done.items()}
         metrics = session.job.fallbacks.metrics()
         metrics |= self._performance.end_step(Work(tokens, generated_tokens, flops))
+        if done["actor"].tokens:
+            metrics["perf/shared_token_ratio"] = done["actor"].shared_tokens / done["actor"].tokens
         if "perf/mfu/actor" in metrics and not session.config.generates:
             metrics["train/mfu"] = metrics["perf/mfu/actor"]
         metrics["training/global_step"] = session.step

@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from hybrid3d.agents.loops import AgentLoopOutput
-from hybrid3d.batch.sample import common_length
 from hybrid3d.batch.segments import SegmentTokens
 from hybrid3d.batch.trajectory import Segment, Trajectory
+from hybrid3d.batch.tree import Inputs, Tree, common_length
 from hybrid3d.batch.turn import Tokens, Turn
 from hybrid3d.errors import StepError
 from hybrid3d.vision.image import Images, between, first_difference, moved
@@ -83,12 +83,14 @@ def images_of(output: AgentLoopOutput, turns: Sequence[Turn]) -> Images:
 
 def assemble(
     into: Trajectory, outputs: Sequence[AgentLoopOutput], turns: Sequence[Turn], limit: int
-) -> list[Segment]:
-    """Give `into` the outputs' prompt, tokens, images and experts, and return its later segments.
+) -> tuple[list[Segment], Tree | None]:
+    """Give `into` the outputs' prompt, tokens, images and experts.
 
-    Each output is cut to the response limit, and to `limit` with its prompt.
+    It returns the later segments, and their tree with the first sequence. Each output is cut to
+    the response limit, and to `limit` with its prompt.
     """
-    sequences = [_sequence(into, output, turns, limit) for output in outputs]
+    trained = {turn: np.zeros(turn.length, bool) for turn in turns}
+    sequences = [_sequence(into, output, trained, limit) for output in outputs]
     first, *later = [each for each in sequences if each.tokens.mask.any()] or sequences[-1:]
     parts = [first.tokens]
     routings = [] if first.routing is None else [first.routing]
@@ -111,13 +113,22 @@ def assemble(
     into.images = added_images
     into.set_tokens(Tokens.joined(parts))
     into.routing = np.concatenate(routings) if routings else None
-    return segments
+    return segments, Tree.of(list(map(_inputs, [first, *later]))) if later else None
+
+
+def _inputs(sequence: SegmentTokens) -> Inputs:
+    ids = np.concatenate([sequence.prompt_ids, sequence.tokens.ids])
+    return Inputs(ids[:-1], sequence.routing, sequence.images)
 
 
 def _sequence(
-    slot: Trajectory, output: AgentLoopOutput, turns: Sequence[Turn], limit: int
+    slot: Trajectory, output: AgentLoopOutput, trained: dict[Turn, np.ndarray], limit: int
 ) -> SegmentTokens:
-    """Return an output as a sequence, with what was recorded when its tokens were sampled."""
+    """Return an output as a sequence, with what was recorded when its tokens were sampled.
+
+    `trained` marks each turn's tokens that earlier outputs train, and gets this one's too.
+    """
+    turns = list(trained)
     start = len(output.prompt_ids)
     if not start:
         raise StepError("its output needs prompt_ids")
@@ -132,10 +143,12 @@ def _sequence(
     images = images_of(output, turns)
     if any(each.start < start < each.end for each in images):
         raise StepError("its prompt_ids end within an image")
+    matches: list[tuple[Turn, int]] = []
     for turn in turns:
         context = len(turn.prompt_ids)
         same = common_length(turn.all_ids, ids)
         if same > context and turn.images == between(images, 0, context):
+            matches.append((turn, same))
             log_probs[context:same] = turn.tokens.log_probs[: same - context]
             versions[context:same] = turn.tokens.versions[: same - context]
             if turn.routing is not None:
@@ -146,14 +159,37 @@ def _sequence(
             "ids and images before it; keep the ids that generate returns, and mask those that you "
             "add"
         )
-    # A token that was not sampled takes the version of the sampled one before it.
-    trained = np.flatnonzero(mask)
-    versions = versions[trained[np.maximum(mask.cumsum() - 1, 0)]] if len(trained) else 0 * versions
+    mask = _not_yet_trained(mask, matches, trained)
+    # A token that is not trained takes the version of the trained one before it.
+    kept = np.flatnonzero(mask)
+    versions = versions[kept[np.maximum(mask.cumsum() - 1, 0)]] if len(kept) else 0 * versions
     tokens = Tokens(ids, mask, np.where(mask, log_probs, 0), versions)
-    whole = tuple(
-        each for each in images if each.end <= len(ids)
-    )  # Nothing after a cut is trained.
+    # Nothing after a cut is trained.
+    whole = tuple(each for each in images if each.end <= len(ids))
     return SegmentTokens(ids[:start], tokens.between(start, len(ids)), routing, whole)
+
+
+def _not_yet_trained(
+    mask: np.ndarray, matches: list[tuple[Turn, int]], trained: dict[Turn, np.ndarray]
+) -> np.ndarray:
+    """Return a mask without the sampled tokens that another branch already trains.
+
+    `matches` has the turns that a sequence repeats, and where it leaves each. Two turns may have
+    sampled the same from one context, and then each counts. One that only began alike does not.
+    """
+    furthest: dict[int, int] = {}
+    for turn, end in matches:
+        start = len(turn.prompt_ids)
+        furthest[start] = max(end, furthest.get(start, 0))
+    kept = np.zeros_like(mask)
+    for turn, end in matches:
+        start = len(turn.prompt_ids)
+        if end == furthest[start]:
+            marks = trained[turn][: end - start]
+            new = mask[start:end] & ~kept[start:end] & ~marks
+            marks |= new
+            kept[start:end] |= new
+    return kept
 
 
 def _with_routing(known: np.ndarray | None, recorded: np.ndarray, positions: int) -> np.ndarray:

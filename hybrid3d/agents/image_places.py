@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid3d.batch.sample import common_length
+from hybrid3d.batch.tree import common_length
 from hybrid3d.batch.turn import Turn
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.vision.image import Image, Images

@@ -18,7 +18,7 @@ from hybrid3d.agents.registry import SECTION, load_agent_function, load_loops
 from hybrid3d.agents.replies import warn_once
 from hybrid3d.agents.tool_agent import ToolAgentLoop
 from hybrid3d.agents.toolbox import Toolbox
-from hybrid3d.batch.trajectory import EpisodeFacts, Status, Trajectory
+from hybrid3d.batch.trajectory import EpisodeFacts, Segment, Status, Trajectory
 from hybrid3d.chat.format import ChatFormat
 from hybrid3d.chat.messages import has_parts, images_in, is_image
 from hybrid3d.chat.tokenizer import decoder
@@ -109,7 +109,7 @@ class Player:
             outputs = await self._run_loop_class(episode, row)
             score = outputs[-1].reward_score
         turns = [turn for turn in episode.turns if turn.finish_reason]
-        segments = assemble(result, outputs, turns, rollout.max_model_len)
+        segments, tree = assemble(result, outputs, turns, rollout.max_model_len)
         self._check_ids(result)
         last = outputs[-1]
         if result.text is None:
@@ -123,6 +123,7 @@ class Player:
             {"generate_sequences": episode.generating_s, "tool_calls": last.metrics.tool_calls},
             segments,
             None if score is None else to_details(score),
+            tree=tree,
         )
 
     async def _run_loop_class(self, episode: Episode, row: dict[str, Any]) -> list[AgentLoopOutput]:
@@ -182,11 +183,14 @@ class Player:
             episode.prompt, begun.group, begun.sampling, status=Status.COMPLETED, text=""
         )
         rollout = self._config.rollout
-        segments = []
+        segments: list[Segment] = []
+        tree = None
         turns = [turn for turn in episode.turns if turn.finish_reason]
         if turns and rollout.agent.on_failure == "zero" and not fatal:
-            segments = assemble(result, outputs_of(turns), turns, rollout.max_model_len)
-        result.episode = EpisodeFacts(0, episode.events, {}, segments, failure=cause, fatal=fatal)
+            segments, tree = assemble(result, outputs_of(turns), turns, rollout.max_model_len)
+        result.episode = EpisodeFacts(
+            0, episode.events, {}, segments, failure=cause, fatal=fatal, tree=tree
+        )
         return result
 
 

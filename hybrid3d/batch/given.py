@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hybrid3d.batch.batch import Batch
-from hybrid3d.batch.sample import Sample, with_common_prefix
+from hybrid3d.batch.sample import Sample, as_tree
 from hybrid3d.parallel_state.world import World
 
 Given = Sequence[Sample | Sequence[Sample]]  # Each item is a group: one sample, or several.
@@ -23,7 +23,7 @@ def batch_of(given: Given, vocab_size: int, world: World) -> Batch:
     group_ids = []
     checksum = 0
     for number, item in enumerate(given):
-        for sample in _group(item, number):
+        for sample in as_tree(_group(item, number)):
             ids = np.concatenate([sample.prefix, sample.ids], dtype=np.int64, casting="unsafe")
             if ids.min() < 0 or ids.max() >= vocab_size:
                 raise ValueError(
@@ -60,4 +60,4 @@ def _group(item: Sample | Sequence[Sample], number: int) -> Sequence[Sample]:
         return [item]
     if not (isinstance(item, Sequence) and item and all(isinstance(x, Sample) for x in item)):
         raise ValueError(f"item {number} of the batch is neither a Sample nor a list of them")
-    return with_common_prefix(item)
+    return item

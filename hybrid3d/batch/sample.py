@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hybrid3d.vision.image import Images, between, first_difference
+from hybrid3d.batch.tree import Inputs, Leaf, Tree
+from hybrid3d.vision.image import Images
 
 
 @dataclass(eq=False, slots=True)
@@ -14,8 +15,9 @@ class Sample:
     """One sequence of token ids, and the tokens in it whose outputs are wanted.
 
     A token's output comes from the tokens before it: its log-prob, or the value of that state. The
-    sequence is `prefix` and then `ids`. Neighbours with the same prefix compute it once. Every rank
-    has the fields down to `images`, and only the `owner` rank needs the rest.
+    sequence is `prefix` and then `ids`. Neighbours compute their common start once: all of it if
+    they are leaves of one tree, and else a prefix that both begin with. Every rank has the fields
+    down to `images`, and only the `owner` rank needs the rest.
     """
 
     prefix: np.ndarray  # at least one token, and none whose output is wanted
@@ -23,6 +25,7 @@ class Sample:
     num_outputs: int  # the tokens that `mask` keeps
     owner: int = 0
     prefix_key: Hashable = None  # Equal prefixes are shared only if this is equal too.
+    leaf: Leaf | None = None
     images: Images = ()  # Only the owner needs those after the prefix.
 
     ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
@@ -61,15 +64,14 @@ class Sample:
         return cls(_token_ids(ids), 1, 1, ids=never_read, mask=np.ones(1, bool))
 
     @property
-    def prefix_images(self) -> Images:
-        return between(self.images, 0, len(self.prefix))
+    def input_length(self) -> int:
+        """The number of tokens that go into the model, which the last does not."""
+        return len(self.prefix) + max(0, self.length - 1)
 
-    def shares_prefix_with(self, other: "Sample") -> bool:
-        if self.prefix_key != other.prefix_key:
-            return False
-        if (self.images or other.images) and self.prefix_images != other.prefix_images:
-            return False
-        return self.prefix is other.prefix or np.array_equal(self.prefix, other.prefix)
+    def input_ids(self, start: int = 0) -> np.ndarray:
+        """Return the ids that go into the model, from this place on."""
+        own_start = max(0, start - len(self.prefix))
+        return np.concatenate([self.prefix[start:], self.ids[own_start:-1]])
 
     def with_prefix_of(self, length: int) -> "Sample":
         """Return the same sequence, with only its first `length` tokens as the prefix."""
@@ -90,18 +92,9 @@ def _token_ids(ids: ArrayLike) -> np.ndarray:
     return ids
 
 
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    """Count the leading ids that two sequences have in common."""
-    size = min(len(first), len(second))
-    differences = np.flatnonzero(first[:size] != second[:size])
-    return int(differences[0]) if len(differences) else size
-
-
-def with_common_prefix(samples: Sequence[Sample]) -> Sequence[Sample]:
-    """Return the samples with the start that all of them share as their prefix, if there is one."""
-    length = min(common_length(samples[0].prefix, each.prefix) for each in samples)
-    for each in samples:
-        length = int(min(length, first_difference(samples[0].images, each.images)))
-    if not length:
-        return samples
-    return [each.with_prefix_of(length) for each in samples]
+def as_tree(samples: Sequence[Sample]) -> list[Sample]:
+    """Return the samples as the leaves of one tree. This needs their tokens."""
+    if len(samples) == 1:
+        return [replace(samples[0], leaf=None)]
+    tree = Tree.of([Inputs(each.input_ids(), each.routing, each.images) for each in samples])
+    return [replace(each, leaf=Leaf(tree, number)) for number, each in enumerate(samples)]

@@ -7,6 +7,7 @@ import numpy as np
 
 from hybrid3d.batch.sample import Sample
 from hybrid3d.batch.trajectory import Trajectory
+from hybrid3d.batch.tree import Leaf
 from hybrid3d.batch.turn import Tokens
 from hybrid3d.vision.image import Images, between, moved
 
@@ -66,16 +67,22 @@ def split(whole: Trajectory) -> list[SegmentTokens]:
 def samples_of(whole: Trajectory) -> list[Sample]:
     """Return a sample for each sequence. Their outputs are the whole's trained tokens, in order.
 
-    Only the owner has a later sequence's prompt, so its first token alone is the prefix. Responses
-    that began under different weights share no prompt, as its expert routing may differ.
+    Only the owner has a later sequence's prompt. So its prefix is what it has in common with the
+    first prompt, or else its first token. Responses that began under different weights share no
+    prompt, as its expert routing may differ.
     """
+    tree = whole.episode.tree if whole.episode else None
     samples: list[Sample] = []
-    for span in _spans(whole):
+    for number, span in enumerate(_spans(whole)):
         prefix = whole.prompt.ids
         start = span.start
-        if samples:
-            prefix = np.array([span.first_id], np.int32)
-            start += 1
+        images = _images(whole, span)
+        if number > 0:
+            common = tree.common_length(0, number) if tree else 0
+            common = min(common, len(prefix), span.response_start - span.start)
+            prefix = prefix[:common] if common else np.array([span.first_id], np.int32)
+            start += len(prefix)
+            images = between(whole.prompt.images, 0, common) + between(images, common, span.end)
         routing = whole.routing
         if routing is not None:
             offset = len(whole.prompt.ids)
@@ -86,7 +93,8 @@ def samples_of(whole: Trajectory) -> list[Sample]:
             num_outputs=span.trained_length,
             owner=whole.owner,
             prefix_key=(whole.group, whole.version),
-            images=_images(whole, span),
+            leaf=Leaf(tree, number) if tree else None,
+            images=images,
             ids=whole.tokens.ids[start : span.end],
             mask=whole.tokens.mask[start : span.end],
             routing=routing,

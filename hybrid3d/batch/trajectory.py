@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid3d.batch.tree import Tree
 from hybrid3d.batch.turn import NO_TOKENS, FinishReason, SamplingParams, Tokens, Turn
 from hybrid3d.data.prompts import Prompt
 from hybrid3d.vision.image import Images
@@ -62,6 +63,7 @@ class EpisodeFacts(NamedTuple):
     score: dict[str, Any] | None = None  # as from a reward function, if the agent gave one
     failure: str | None = None  # why the agent gave no result
     fatal: bool = False  # whether that must end the run, whatever `agent.on_failure` says
+    tree: Tree | None = None  # of the first sequence and the segments, if there are any
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, float]:

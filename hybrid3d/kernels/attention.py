@@ -1,6 +1,6 @@
-"""Causal attention over packed sequences, several of which may share one prompt's keys.
+"""Causal attention over packed sequences, which may share the keys of a common start.
 
-The Triton kernels here read a shared prompt's keys in place. Where they do not suit, `attend` uses
+The Triton kernels here read shared keys in place. Where they do not suit, `attend` uses
 torch's FlashAttention 2, or plain SDPA in fp32 and on a CPU. FlashAttention 2 takes twice as long
 on Hopper: it uses none of Hopper's instructions, needs a copy of the prompt's keys for each
 response, and computes each key's gradient once for every query head.
@@ -40,6 +40,7 @@ class Tiles(NamedTuple):
     queries: Tensor
     keys: Tensor
     long_sequences: list[LongSequence]
+    shared: Tensor | None = None
 
 
 class Block(NamedTuple):
@@ -54,7 +55,7 @@ class Attention:
     """Describes which keys the queries of a packed micro-batch attend to.
 
     Each sequence of queries attends causally to its own sequence of keys, and the two are aligned
-    at their ends. If sequences share a prompt's keys, `key_rows` gives the token index of each key.
+    at their ends. If sequences share keys, `key_rows` gives the token index of each key.
     """
 
     query_ends: list[int]  # These two are the host's copies of cu_seqlens, and start with 0.
@@ -126,7 +127,8 @@ def _attend_causally(
     window: int | None,
     sinks: Tensor | None,
 ) -> Any:
-    if q.is_cuda and suits(q, sinks is not None):
+    is_tree = any(each.shared is not None for each in seqs.tiles.values())
+    if q.is_cuda and suits(q, has_no_alternative=sinks is not None or is_tree):
         return TiledAttention.apply(q, k, v, seqs, scale, window, sinks)
     if seqs.key_rows is not None:
         k, v = k.index_select(0, seqs.key_rows), v.index_select(0, seqs.key_rows)
@@ -170,11 +172,12 @@ def attend_with_mask(
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
 
 
-def suits(q: Tensor, has_sinks: bool) -> bool:
+def suits(q: Tensor, has_no_alternative: bool) -> bool:
     """Say whether the Triton kernels support these queries, and are this card's best choice.
 
     FlashAttention 2 was written for the cards without asynchronous tensor cores, so they keep it.
-    But it has no sinks, and SDPA would take memory that is quadratic in the length.
+    But it has no sinks, for which SDPA would take memory that is quadratic in the length. And in a
+    deep tree, so would the copies of keys that it needs.
     """
     card = current_card()
     if not card.is_supported:
@@ -183,7 +186,7 @@ def suits(q: Tensor, has_sinks: bool) -> bool:
         return False
     if q.shape[2] == 256 and card.has_little_shared_memory:  # The backward pass needs 160 KiB.
         return False
-    return card.has_async_tensor_cores or has_sinks
+    return card.has_async_tensor_cores or has_no_alternative
 
 
 # The kernels use FlashAttention's names. LSE is the log-sum-exp of each query's scores, in base 2,
@@ -208,12 +211,14 @@ def _load_tile(X, first, end, column, HEADS: tl.constexpr, HEAD_DIM: tl.constexp
 
 
 @triton.jit
-def _query_tile(Q, tile_table, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
+def _query_tile(Q, tile_table, shared_table, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
     """Load this program's queries. Also return their offsets, and the bounds of their keys."""
     head, tile = tl.program_id(0), tile_table + 5 * tl.program_id(1)
     first, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     shared_start, shared_end = tl.load(tile + 3), tl.load(tile + 4)
     shared_steps = tl.cdiv(shared_end - shared_start, TILE)
+    if shared_table is not None:
+        shared_steps = shared_end - shared_start
     bounds = first, shared_steps, shared_start, shared_end, start - shared_steps * TILE, end
     tokens, steps = first + tl.arange(0, TILE), shared_steps + (first - start) // TILE + 1
     offsets, mask = _offsets(tokens, head, HEADS, HEAD_DIM), tokens[:, None] < end
@@ -221,14 +226,22 @@ def _query_tile(Q, tile_table, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _scores(q, K, V, column, bounds, step, KV_HEADS: tl.constexpr, WINDOW: tl.constexpr):
+def _scores(
+    q, K, V, shared_table, column, bounds, step, KV_HEADS: tl.constexpr, WINDOW: tl.constexpr
+):
     """Return the queries' masked attention scores for key tile `step`, and its k and v.
 
-    The shared prompt's tiles are numbered first.
+    The shared keys' tiles are numbered first.
     """
     first, shared_steps, shared_start, shared_end, own_origin, own_end = bounds
     start = tl.where(step < shared_steps, shared_start, own_origin) + step * TILE
     end = tl.where(step < shared_steps, shared_end, own_end)
+    gap = tl.where(step < shared_steps, own_origin + shared_steps * TILE - shared_end, 0)
+    if shared_table is not None:
+        is_shared, entry = step < shared_steps, shared_table + 3 * (shared_start + step)
+        start = tl.where(is_shared, tl.load(entry, is_shared, 0), start)
+        end = tl.where(is_shared, tl.load(entry + 1, is_shared, 0), end)
+        gap = tl.load(entry + 2, is_shared, 0)
     k = _load_tile(K, start, end, column, KV_HEADS, q.shape[1])
     v = _load_tile(V, start, end, column, KV_HEADS, q.shape[1])
     scores = tl.dot(q, tl.trans(k))
@@ -237,7 +250,6 @@ def _scores(q, K, V, column, bounds, step, KV_HEADS: tl.constexpr, WINDOW: tl.co
         visible = keys[None, :] <= tl.minimum(last_visible, end - 1)[:, None]
         scores = tl.where(visible, scores, -float("inf"))
     if WINDOW:  # Shared keys count as if they stood just before the sequence's own.
-        gap = tl.where(step < shared_steps, own_origin + shared_steps * TILE - shared_end, 0)
         distance = (first - start - gap + tl.arange(0, TILE))[:, None] - tl.arange(0, TILE)[None, :]
         scores = tl.where(distance < WINDOW, scores, -float("inf"))
     return scores, k, v
@@ -245,10 +257,11 @@ def _scores(q, K, V, column, bounds, step, KV_HEADS: tl.constexpr, WINDOW: tl.co
 
 @triton.jit
 def _fwd(
-    Q, K, V, SINKS, OUT, LSE, tile_table, scale,
+    Q, K, V, SINKS, OUT, LSE, tile_table, shared_table, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
-    q, head, tokens, end, offsets, mask, steps, bounds = _query_tile(Q, tile_table, HEADS, HEAD_DIM)
+    tile = _query_tile(Q, tile_table, shared_table, HEADS, HEAD_DIM)
+    q, head, tokens, end, offsets, mask, steps, bounds = tile
     row_max, row_sum = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
     if WINDOW:  # A query may see nothing in its first tile, and -inf minus -inf is NaN.
         row_max = tl.full([TILE], -1e30, tl.float32)
@@ -257,7 +270,7 @@ def _fwd(
         row_sum += 1
     out, column = tl.zeros([TILE, HEAD_DIM], tl.float32), head // (HEADS // KV_HEADS) * HEAD_DIM
     for step in range(steps):
-        scores, _, v = _scores(q, K, V, column, bounds, step, KV_HEADS, WINDOW)
+        scores, _, v = _scores(q, K, V, shared_table, column, bounds, step, KV_HEADS, WINDOW)
         new_max = tl.maximum(row_max, tl.max(scores, 1) * (scale * LOG2_E))
         alpha, p = tl.exp2(row_max - new_max), tl.exp2(scores * (scale * LOG2_E) - new_max[:, None])
         row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
@@ -268,17 +281,18 @@ def _fwd(
 
 @triton.jit
 def _bwd_dq(
-    Q, K, V, OUT, LSE, DOUT, DELTA, DQ, tile_table, scale,
+    Q, K, V, OUT, LSE, DOUT, DELTA, DQ, tile_table, shared_table, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
-    q, head, tokens, end, offsets, mask, steps, bounds = _query_tile(Q, tile_table, HEADS, HEAD_DIM)
+    tile = _query_tile(Q, tile_table, shared_table, HEADS, HEAD_DIM)
+    q, head, tokens, end, offsets, mask, steps, bounds = tile
     dout = tl.load(DOUT + offsets, mask=mask, other=0)
     delta = tl.sum(dout.to(tl.float32) * tl.load(OUT + offsets, mask=mask, other=0), 1)
     tl.store(DELTA + tokens * HEADS + head, delta, mask=tokens < end)
     lse = tl.load(LSE + tokens * HEADS + head, mask=tokens < end, other=0)
     dq, column = tl.zeros([TILE, HEAD_DIM], tl.float32), head // (HEADS // KV_HEADS) * HEAD_DIM
     for step in range(steps):
-        scores, k, v = _scores(q, K, V, column, bounds, step, KV_HEADS, WINDOW)
+        scores, k, v = _scores(q, K, V, shared_table, column, bounds, step, KV_HEADS, WINDOW)
         p = tl.exp2(scores * (scale * LOG2_E) - lse[:, None])
         ds = p * (tl.dot(dout, tl.trans(v)) - delta[:, None])
         dq = tl.dot(ds.to(k.dtype), k, dq)
@@ -357,7 +371,7 @@ class TiledAttention(torch.autograd.Function):
         ctx.sizes = scale, q.shape[1], *k.shape[1:], window or 0
         _fwd[q.shape[1], len(tiles.queries)](
             q, _tile_source(k), _tile_source(v), sinks, out, lse,
-            tiles.queries, *ctx.sizes, **_launch_options(q.shape[2], backward=False),
+            tiles.queries, tiles.shared, *ctx.sizes, **_launch_options(q.shape[2], backward=False),
         )  # fmt: skip
         ctx.long = [long_attention.forward(s, q, k, v, out, scale) for s in tiles.long_sequences]
         ctx.save_for_backward(q, k, v, sinks, out, lse)
@@ -371,7 +385,7 @@ class TiledAttention(torch.autograd.Function):
         launch = _launch_options(q.shape[2], backward=True)
         _bwd_dq[q.shape[1], len(tiles.queries)](
             q, _tile_source(k), _tile_source(v), out, lse, dout, delta, dq,
-            tiles.queries, *ctx.sizes, **launch,
+            tiles.queries, tiles.shared, *ctx.sizes, **launch,
         )  # fmt: skip
         _bwd_dkdv[(k.shape[1] * len(tiles.keys),)](
             _tile_source(q), k, v, lse, _tile_source(dout), delta, *dkv,

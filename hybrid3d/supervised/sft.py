@@ -11,8 +11,9 @@ def cross_entropy(x: PerToken) -> Tensor:
     return -x.log_probs
 
 
-def samples_of(rows: Sequence[Prompt]) -> list[Sample]:
-    return [Sample.of(*sequence) for row in rows for sequence in row.labelled]
+def samples_of(rows: Sequence[Prompt]) -> list[list[Sample]]:
+    """Return a group for each row, so that its sequences compute their common start once."""
+    return [[Sample.of(*sequence) for sequence in row.labelled] for row in rows]
 
 
 class SftTrainer:

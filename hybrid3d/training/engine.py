@@ -25,6 +25,7 @@ from hybrid3d.training.connecting import connect_groups
 from hybrid3d.training.outputs import OTHER_IDS
 from hybrid3d.training.packing import MicroBatch
 from hybrid3d.training.passes import Pass
+from hybrid3d.training.sharing import Branch
 from hybrid3d.training.warm_up import batch_with_images, warm_up_batch
 from hybrid3d.training.weights import ModelWeights, TrainedWeights
 
@@ -47,6 +48,7 @@ class MegatronEngine(ModelWeights):
     def __init__(self, role: Role, dtype: torch.dtype, world: World, fallbacks: Fallbacks) -> None:
         super().__init__(role, dtype, world)
         self.fallbacks = fallbacks
+        self.branches: list[Branch] = []  # how the last pass packed its samples
         with progress.phase(f"compiling and warming up the {role.name}"):
             if world.device.type == "cuda":
                 with compiling_in_parallel():
@@ -120,6 +122,7 @@ class MegatronEngine(ModelWeights):
                 raise Restart(fallbacks.record("out_of_memory", fault), on_all_ranks=False)
             if outputs is not None and not fault:
                 self._strategy.finish_pass(backward=loss is not None)
+                self.branches = planned.all_branches
                 return planned.dispatch.return_outputs(outputs.cpu())
             log.warning(fallbacks.record("out_of_memory", fault))
             gc.collect()

@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,15 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_SKIPPED_UPDATES = 3
+
+
+@dataclass
+class UpdateWork:
+    """Counts what a model's updates have been given, and what they have computed."""
+
+    tokens: int = 0  # of the samples, each taken alone
+    shared_tokens: int = 0  # those of them that another sample's pass has served
+    flops: Counter[str] = field(default_factory=Counter)
 
 
 class Learner:
@@ -45,8 +55,7 @@ class Learner:
         self._skipped = 0  # updates in a row
         self._pending: tuple[Objective, PerToken] | None = None  # what the gradient is of
         self._logged: dict[str, list[float]] = defaultdict(list)
-        self._flops: Counter[str] = Counter()
-        self._tokens = 0
+        self._work = UpdateWork()
 
     @property
     def has_only_skipped(self) -> bool:
@@ -114,8 +123,10 @@ class Learner:
         for name, value in metrics.items():
             self._logged[name].append(value)
         samples = objective.batch.samples
-        self._flops.update(count_flops(self.engine.role, samples))
-        self._tokens += sum(len(each.prefix) + each.length for each in samples)
+        branches = self.engine.branches
+        self._work.flops.update(count_flops(self.engine.role, samples, branches))
+        self._work.tokens += sum(len(each.prefix) + each.length for each in samples)
+        self._work.shared_tokens += sum(each.shared for each in branches)
         self.has_stepped = True
         self._shown.done += 1
         return metrics
@@ -134,11 +145,10 @@ class Learner:
             self.steps_done += 1
         self.has_stepped = False
 
-    def take_work(self) -> tuple[int, Counter[str]]:
-        """Return the tokens and the FLOPs of the updates since the last call."""
-        work = self._tokens, self._flops
-        self._tokens = 0
-        self._flops = Counter()
+    def take_work(self) -> UpdateWork:
+        """Return the work of the updates since the last call."""
+        work = self._work
+        self._work = UpdateWork()
         return work
 
     def _named(self, metrics: Metrics) -> Metrics:

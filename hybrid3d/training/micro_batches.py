@@ -10,12 +10,18 @@ import numpy as np
 from hybrid3d.batch.sample import Sample
 from hybrid3d.job.role import Budget
 from hybrid3d.parallel_state.layout import Layout
+from hybrid3d.training.sharing import (
+    Branch,
+    Sharing,
+    as_branches,
+    count_tokens,
+    depth_first,
+    split_trees,
+)
 
 TOLERATED_PADDING = 0.03
-NO_SHARING = -1  # This is a limit under which no two samples share a prefix.
 
-PrefixGroup = list[int]  # the indices of samples that share one pass over their prefix
-MicroBatchPlan = list[PrefixGroup]
+MicroBatchPlan = list[Branch]
 
 
 class _Piece(NamedTuple):
@@ -24,45 +30,14 @@ class _Piece(NamedTuple):
     plan: MicroBatchPlan
     tokens: int
 
-
-def _input_length(sample: Sample) -> int:
-    """Count the tokens after the prefix that go into the model, which the last does not."""
-    return max(0, sample.length - 1)
-
-
-def count_tokens(samples: Sequence[Sample], prefix_group: PrefixGroup) -> int:
-    """Return the packed length of samples that share a prefix, counting the prefix once."""
-    prefix = samples[prefix_group[0]].prefix
-    return len(prefix) + sum(_input_length(samples[index]) for index in prefix_group)
-
-
-def _prefix_groups(samples: Sequence[Sample], indices: Sequence[int], limit: float) -> list[_Piece]:
-    """Split the samples into runs that share one copy of their prefix when packed.
-
-    Each run packs into at most `limit` tokens, or else has a single sample.
-    """
-    runs: list[PrefixGroup] = []
-    sizes: list[int] = []
-    previous = None
-    for index in indices:
-        sample = samples[index]
-        more = _input_length(sample)
-        if not (previous and sizes[-1] + more <= limit and sample.shares_prefix_with(previous)):
-            runs.append([])
-            sizes.append(len(sample.prefix))
-        runs[-1].append(index)
-        sizes[-1] += more
-        previous = sample
-    return [_Piece([run], size) for run, size in zip(runs, sizes, strict=True)]
+    @classmethod
+    def of(cls, samples: Sequence[Sample], plan: MicroBatchPlan) -> "_Piece":
+        return cls(plan, count_tokens(samples, plan))
 
 
 def _joined(pieces: Sequence[_Piece]) -> _Piece:
-    plan = [prefix_group for piece in pieces for prefix_group in piece.plan]
+    plan = [branch for piece in pieces for branch in piece.plan]
     return _Piece(plan, sum(piece.tokens for piece in pieces))
-
-
-def _as_one_piece(samples: Sequence[Sample], indices: Sequence[int], share: bool) -> _Piece:
-    return _joined(_prefix_groups(samples, indices, np.inf if share else NO_SHARING))
 
 
 def _spread(pieces: Sequence[_Piece], bins: int, most: float = np.inf) -> list[list[int]]:
@@ -84,12 +59,12 @@ def plan_micro_batches(
     samples: Sequence[Sample],
     budget: Budget,
     layout: Layout,
-    share_prefixes: bool,
+    sharing: Sharing,
     groups: Sequence[int] | None = None,
 ) -> list[list[MicroBatchPlan]]:
     """Return each DP rank's micro-batches: equally many, with about equal numbers of tokens.
 
-    A micro-batch is a list of lists of sample indices that share a prefix, and may be empty. If
+    A micro-batch may be empty. If
     `groups` gives each sample's group, a group stays whole and in order. A micro-batch exceeds the
     budget only if a single sample, or a single such group, does.
     """
@@ -103,16 +78,18 @@ def plan_micro_batches(
     else:
         inseparable = [[index] for index in live]
 
+    def as_piece(indices: list[int]) -> _Piece:
+        order = indices if groups else depth_first(samples, indices)
+        return _Piece.of(samples, as_branches(samples, order, sharing))
+
     if budget.sequences:
-        runs = _fill_by_sequences(inseparable, budget.sequences, multiple)
-        filled = [_as_one_piece(samples, run, share_prefixes) for run in runs]
+        filled = list(map(as_piece, _fill_by_sequences(inseparable, budget.sequences, multiple)))
     elif groups:
-        pieces = [_as_one_piece(samples, members, share_prefixes) for members in inseparable]
-        filled = _fill_by_tokens(pieces, budget.tokens, layout, multiple)
+        filled = _fill_by_tokens(list(map(as_piece, inseparable)), budget.tokens, layout, multiple)
     else:
-        fair_share = _as_one_piece(samples, live, share=True).tokens / multiple
-        limit = min(budget.tokens, fair_share) if share_prefixes else NO_SHARING
-        pieces = _prefix_groups(samples, live, limit)
+        whole = as_piece(live)
+        trees = split_trees(samples, whole.plan, min(budget.tokens, whole.tokens / multiple))
+        pieces = [_Piece.of(samples, tree) for tree in trees]
         filled = _fill_by_tokens(pieces, budget.tokens, layout, multiple)
     by_rank = _spread(filled, dp, most=len(filled) // dp)
     return [[filled[index].plan for index in own] for own in by_rank]
@@ -158,7 +135,7 @@ def padded_lengths(
     which requires it.
     """
     multiple = row_multiple(layout)
-    tokens = [sum(count_tokens(samples, prefix_group) for prefix_group in plan) for plan in plans]
+    tokens = [count_tokens(samples, plan) for plan in plans]
     rows = [max(1, -(-count // multiple)) * multiple for count in tokens]
     cheap = max(rows) * len(rows) <= (1 + TOLERATED_PADDING) * sum(rows)
     if layout.chunks > 1 or (layout.pp > 1 and cheap):

@@ -91,17 +91,15 @@ def pack(
 ) -> MicroBatch:
     """Pack the planned samples into one sequence of `length` tokens, padding included.
 
-    Each shared prefix appears once, followed by the rest of each of its samples. `first_tokens[i]`
+    Each sample adds only the tokens that it does not share with the one before. `first_tokens[i]`
     is the index of sample i's first trained token in this rank's per-token tensors. The samples'
     expert routing covers the MoE layers in `routed_layers`.
     """
     ids: list[np.ndarray] = []
     positions: list[np.ndarray] = []
-    keys: list[np.ndarray] = []
     label_rows: list[np.ndarray] = []
     labels: list[np.ndarray] = []
     tokens: list[np.ndarray] = []
-    query_ends = [0]
     rows = 0
 
     def append(new_ids: np.ndarray, position: int) -> np.ndarray:
@@ -113,26 +111,20 @@ def pack(
 
     routed = []  # rows, and their experts
     sequences: list[_Sequence] = []  # those with images
-    for prefix_group in plan:
-        prefix_rows = append(samples[prefix_group[0]].prefix, 0)
-        if len(prefix_group) > 1:  # a run of its own, or a sample's NaN would reach it
-            query_ends.append(rows)
-            keys.append(prefix_rows)
-        for index in prefix_group:
-            sample = samples[index]
-            own_rows = append(sample.ids[:-1], len(prefix_rows))
-            if sample.routing is not None:
-                routed.append((np.concatenate([prefix_rows, own_rows]), sample.routing))
-            if sample.images:
-                shared = 0 if index == prefix_group[0] else len(prefix_rows)
-                sequence_rows = np.concatenate([prefix_rows, own_rows])
-                sequences.append(_Sequence(sequence_rows, sample.images, shared))
-            if rows > query_ends[-1]:  # a lone sample's run has the prefix's queries too
-                query_ends.append(rows)
-                keys.append(np.concatenate([prefix_rows, own_rows]))
-            label_rows.append(np.concatenate([prefix_rows[-1:], own_rows])[sample.mask])
-            labels.append(sample.ids[sample.mask])
-            tokens.append(first_tokens[index] + np.arange(len(labels[-1])))
+    paths = [np.empty(0, int)]  # the rows of each sample's tokens
+    for index, shared in plan:
+        sample = samples[index]
+        path = np.concatenate([paths[-1][:shared], append(sample.input_ids(shared), shared)])
+        paths.append(path)
+        if sample.routing is not None:
+            routed.append((path, sample.routing))
+        if sample.images:
+            sequences.append(_Sequence(path, sample.images, shared))
+        label_rows.append(path[len(sample.prefix) - 1 :][sample.mask])
+        labels.append(sample.ids[sample.mask])
+        tokens.append(first_tokens[index] + np.arange(len(labels[-1])))
+    keys = _attention_runs(plan, paths[1:])
+    query_ends = [0, *(int(each[-1]) + 1 for each in keys)]
     while padding := min(length - rows, PADDING_RUN):
         keys.append(append(np.zeros(padding, np.int64), 0))
         query_ends.append(rows)
@@ -144,9 +136,13 @@ def pack(
         return torch.from_numpy(whole).to(device, non_blocking=True)
 
     def on_device(tiling: Tiling) -> Tiles:
-        of_queries, of_keys, long_sequences = tiles(query_ends, keys, tiling)
-        tables = [joined([each.ravel()], np.int32).view(-1, 5) for each in (of_queries, of_keys)]
-        return Tiles(tables[0], tables[1], long_sequences)
+        found = tiles(query_ends, keys, tiling)
+
+        def table(rows: np.ndarray) -> Tensor:
+            return joined([rows.ravel()], np.int32).view(rows.shape)
+
+        shared = None if found.shared is None else table(found.shared)
+        return Tiles(table(found.queries), table(found.keys), found.long_sequences, shared)
 
     all_positions = np.concatenate(positions)
     if sequences and tower and tower.rope_axes:
@@ -192,6 +188,25 @@ def pack(
             for x in each.new_images
         ],
     )
+
+
+def _attention_runs(plan: MicroBatchPlan, paths: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the keys of each run of queries, which are the last of those keys.
+
+    A run ends wherever the tree branches, or else one sample's NaN would reach the others.
+    """
+    forks = [
+        path[branch.shared - 1] for branch, path in zip(plan, paths, strict=True) if branch.shared
+    ]
+    last_rows = np.unique([*forks, *(path[-1] for path in paths)]).astype(int)
+    keys = []
+    for branch, path in zip(plan, paths, strict=True):
+        if branch.shared == len(path):
+            continue
+        first = path[branch.shared]
+        low, high = np.searchsorted(last_rows, [first, path[-1] + 1])
+        keys += [path[: branch.shared + last - first + 1] for last in last_rows[low:high]]
+    return keys
 
 
 def _routing(routed: list[tuple[np.ndarray, np.ndarray]], length: int) -> Tensor:

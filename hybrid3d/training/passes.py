@@ -1,7 +1,7 @@
 """Preparing one pass of a model over a batch: from the samples to packed micro-batches."""
 
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from hybrid3d.training.dispatch import Dispatch
 from hybrid3d.training.micro_batches import MicroBatchPlan, padded_lengths, plan_micro_batches
 from hybrid3d.training.outputs import count_rows
 from hybrid3d.training.packing import MicroBatch, pack
+from hybrid3d.training.sharing import Branch, Sharing
 
 
 class Pass(NamedTuple):
@@ -26,6 +27,7 @@ class Pass(NamedTuple):
     lengths: list[int]
     output_rows: int
     groups: list[int] | None  # Each sample has its group here, if groups must stay whole.
+    all_branches: list[Branch]  # of all ranks
 
     @classmethod
     def over(
@@ -34,12 +36,14 @@ class Pass(NamedTuple):
         """Plan all ranks' micro-batches, and send each rank the tokens it needs. A collective."""
         layout = role.layout
         groups = batch.groups.run.tolist() if whole_groups else None
-        by_dp_rank = plan_micro_batches(batch.samples, budget, layout, role.share_prompts, groups)
-        indices = [[i for plan in own for i in _in_order(plan)] for own in by_dp_rank]
+        by_dp_rank = plan_micro_batches(batch.samples, budget, layout, Sharing.of(role), groups)
+        branches = [[branch for plan in own for branch in plan] for own in by_dp_rank]
+        indices = [[branch.sample for branch in own] for own in branches]
         plans = by_dp_rank[layout.cp_group(batch.world.rank)]
         lengths = padded_lengths(batch.samples, plans, layout)
         rows = count_rows(role, columns, backward=torch.is_grad_enabled())
-        return cls(role, Dispatch(batch, indices, role, columns), plans, lengths, rows, groups)
+        dispatch = Dispatch(batch, indices, role, columns)
+        return cls(role, dispatch, plans, lengths, rows, groups, list(chain(*branches)))
 
     def micro_batches(self, rank: int, device: torch.device) -> list[MicroBatch]:
         """Pack this rank's micro-batches, and copy them to the device."""
@@ -53,15 +57,11 @@ class Pass(NamedTuple):
             tower = self.role.model.tower
             batch = pack(samples, first_tokens, plan, length, device, layers, tilings, own, tower)
             if self.groups:
-                runs = groupby(_in_order(plan), self.groups.__getitem__)
+                runs = groupby((branch.sample for branch in plan), self.groups.__getitem__)
                 sizes = torch.tensor([len(list(members)) for _, members in runs], dtype=torch.int64)
                 batch = replace(batch, group_sizes=sizes.to(device, non_blocking=True))
             batches.append(batch)
         return batches
-
-
-def _in_order(plan: MicroBatchPlan) -> list[int]:
-    return [index for prefix_group in plan for index in prefix_group]
 
 
 def _tilings(model: ModelSpec) -> set[Tiling]:

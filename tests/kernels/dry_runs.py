@@ -36,6 +36,7 @@ class Heads(NamedTuple):
     size: int
     window: int | None = None
     sinks: bool = False
+    tree: bool = False
 
 
 class Dense(NamedTuple):
@@ -56,6 +57,8 @@ ATTENTION = {
     "gpt-oss, a layer without": Heads(64, 8, 64, sinks=True),
     "DeepSeek-V3, whose values of 128 are padded": Heads(128, 128, 192),
     "Gemma 3": Heads(8, 4, 256, window=1024),
+    "Qwen3-8B, in a tree": Heads(32, 8, 128, tree=True),
+    "Gemma 3, in a tree": Heads(8, 4, 256, window=1024, tree=True),
     "Qwen3.5-2B": Heads(8, 2, 256),
     "no family yet: sinks and heads of 128": Heads(16, 2, 128, sinks=True),
     "no family yet: sinks and heads of 256": Heads(8, 2, 256, sinks=True),
@@ -69,8 +72,9 @@ def backward(*outputs):
 def train_attention(heads):
     tiling = Tiling.of(heads.window, heads.sinks, heads.size)
     ends = [0, TOKENS]
-    of_queries, of_keys, long_sequences = tiles(ends, [np.arange(TOKENS)], tiling)
-    tables = attention.Tiles(int32(of_queries.shape), int32(of_keys.shape), long_sequences)
+    of_queries, of_keys, long_sequences, _ = tiles(ends, [np.arange(TOKENS)], tiling)
+    shared = int32(4, 3) if heads.tree else None
+    tables = attention.Tiles(int32(of_queries.shape), int32(of_keys.shape), long_sequences, shared)
     row = attention.Attention(
         ends, ends, int32(2), int32(2), TOKENS, TOKENS, None, {tiling: tables}
     )

@@ -7,6 +7,7 @@ import torch
 from hybrid3d.kernels import attention, attention_tiles, long_attention
 from hybrid3d.kernels.card import current_card
 from hybrid3d.training import packing
+from hybrid3d.training.sharing import Branch
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on NaN
@@ -14,6 +15,8 @@ GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
 # Each group's prompt and responses. A response of one token has no row.
 GROUPS = [(130, [1, 129, 2, 1100 if GPU else 70]), (1, [65]), (64, [3, 66]), (7, [1])]
+# Each sequence's tokens in common with the one before, and its others.
+TREE = [(0, 90), (70, 30), (80, 75), (150, 3), (81, 66), (0, 9)]
 # cuDNN's: with a shared prompt; a prompt alone; and one that needs no padding.
 LONG_GROUPS = [(130, [700, 30, 513]), (600, [9, 600]), (12, [501])]
 
@@ -25,11 +28,25 @@ def way_of_loading(request, monkeypatch):
     monkeypatch.setattr(attention, "current_card", lambda: card)
 
 
+def tree_of_turns():
+    samples, plan, sequences, rows = [], [], [torch.arange(0)], 0
+    for shared, own in TREE:
+        plan.append(Branch(len(samples), shared))
+        samples.append(tiny.sample(0, np.zeros(1), np.zeros(shared + own)))
+        sequences.append(
+            torch.cat([sequences[-1][:shared], torch.arange(rows, rows := rows + own)])
+        )
+    return samples, plan, sequences[1:], rows
+
+
 def packed(groups, tiling):
     """The attention of these groups in one row, and the rows of each sequence."""
-    samples, plan, sequences, rows = [], [], [], 0
-    for group, (prompt, lengths) in enumerate(groups):
-        plan.append([len(samples) + i for i in range(len(lengths))])
+    if groups is TREE:
+        samples, plan, sequences, rows = tree_of_turns()
+    else:
+        samples, plan, sequences, rows = [], [], [], 0
+    for group, (prompt, lengths) in enumerate(() if groups is TREE else groups):
+        plan += [Branch(len(samples) + i, prompt if i else 0) for i in range(len(lengths))]
         prompt_rows, rows = torch.arange(rows, rows + prompt), rows + prompt
         for n in lengths:
             samples.append(tiny.sample(group, np.zeros(prompt), np.zeros(n)))
@@ -76,6 +93,8 @@ HEADS = [(28, 4, 128), (9, 3, 64), (2, 2, 128), (4, 1, 256)] if GPU else [(4, 2,
         (GROUPS, None, False),
         (GROUPS, 70, False),
         (GROUPS, 5, True),
+        (TREE, None, False),
+        (TREE, 75, True),
         pytest.param(GROUPS, None, True, marks=pytest.mark.gpu),
         pytest.param(LONG_GROUPS, None, False, marks=pytest.mark.gpu),
     ],
@@ -92,6 +111,8 @@ def test_each_response_sees_its_prompt_and_its_own_past(
     tiling = attention_tiles.Tiling.of(window, with_sinks, size)
     runs, sequences, rows = packed(groups, tiling)
     assert len(runs.tiles[tiling].long_sequences) == 4 * (groups is LONG_GROUPS and size < 256)
+
+    assert (runs.tiles[tiling].shared is not None) == (groups is TREE)
 
     torch.manual_seed(0)
     q, k, v, outer = (torch.randn(rows, n, size).to(DTYPE) for n in (heads, *[kv_heads] * 2, heads))

@@ -29,6 +29,7 @@ from hybrid3d.rewards.scoring import overlong_penalty
 from hybrid3d.rollout.filtering import is_informative
 from hybrid3d.training.flops import count_flops
 from hybrid3d.training.schedule import learning_rate
+from hybrid3d.training.sharing import Branch
 from tests import oracle, ranks, tiny
 
 MODES = get_args(Aggregation)
@@ -255,7 +256,7 @@ def test_flops_as_verl_counts_them_and_without_credit(models, job):
     role = resolve(load_config(job(models("llama"))), 1).actor
     sample = tiny.sample(0, np.ones(10), np.ones(4))
     layers, table = 3 * 32 * (3 * 48 + 2 * 128 + 2 * 32), 101 * 32
-    assert count_flops(role, [sample] * 2) == {
+    assert count_flops(role, [sample] * 2, [Branch(0, 0), Branch(1, 10)]) == {
         "mfu": 6 * (layers + 2 * table) * 28 + 6 * 3 * 128 * 2 * 14**2,
         "mfu_computed": 6 * (layers * (10 + 3 + 3) + table * 8 + 3 * 128 * (2 * 14**2 - 10**2)),
     }

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from hybrid3d.job.role import Budget
 from hybrid3d.kernels import attention_tiles
 from hybrid3d.parallel_state.layout import Layout
-from hybrid3d.training.micro_batches import count_tokens, plan_micro_batches
+from hybrid3d.training.micro_batches import plan_micro_batches
 from hybrid3d.training.packing import pack
+from hybrid3d.training.sharing import Sharing, count_tokens
 from tests import tiny
+from tests.trees import trees
 
 
 @st.composite
@@ -28,10 +30,13 @@ def batches(draw):
     return samples
 
 
+forests = st.lists(trees(), min_size=1, max_size=3)
+any_batch = batches() | forests.map(lambda forest: [row for tree in forest for row in tree])
+sharings = st.sampled_from(Sharing)
 budgets = st.builds(Budget, st.integers(1, 80), st.none() | st.integers(1, 4))
 
 
-@given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), st.booleans())
+@given(any_batch, budgets, st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), sharings)
 def test_ranks_get_equally_many_micro_batches_within_the_budget(
     samples, budget, dp, pp, chunks, share
 ):
@@ -41,24 +46,24 @@ def test_ranks_get_equally_many_micro_batches_within_the_budget(
     assert len({len(plans) for plans in ranks}) == 1
     assert ranks[0]
     plans = [plan for own in ranks for plan in own]
-    placed = [index for plan in plans for prefix_group in plan for index in prefix_group]
+    placed = [branch.sample for plan in plans for branch in plan]
     assert sorted(placed) == [i for i, sample in enumerate(samples) if sample.mask.any()]
     for plan in plans:
-        count = sum(map(len, plan))
+        count = len(plan)
         if budget.sequences:
             assert count <= budget.sequences
         else:
-            assert count == 1 or sum(count_tokens(samples, b) for b in plan) <= budget.tokens
-        assert share or count == len(plan)
+            assert count == 1 or count_tokens(samples, plan) <= budget.tokens
+        assert share is not Sharing.NONE or not any(branch.shared for branch in plan)
 
 
-@given(batches(), budgets, st.booleans(), st.sampled_from([0, 7, 300]))
+@given(any_batch, budgets, sharings, st.sampled_from([0, 7, 300]))
 def test_each_trained_token_is_predicted_from_exactly_its_past(samples, budget, share, padding):
     pasts = [([*e.prefix, *e.ids[:t]], e.ids[t]) for e in samples for t in np.flatnonzero(e.mask)]
     first_tokens = np.cumsum([0, *(sample.mask.sum() for sample in samples)])
     seen = []
     for plan in plan_micro_batches(samples, budget, Layout(1, 1, (1,)), share)[0]:
-        length = max(1, padding + sum(count_tokens(samples, prefix_group) for prefix_group in plan))
+        length = max(1, padding + count_tokens(samples, plan))
         batch = pack(samples, first_tokens, plan, length, torch.device("cpu"))
         runs, visible = batch.attention, {}
         assert len(batch.ids) == length
@@ -79,7 +84,7 @@ def test_each_trained_token_is_predicted_from_exactly_its_past(samples, budget, 
     assert sorted(seen) == list(range(len(pasts)))
 
 
-@given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), st.booleans())
+@given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), sharings)
 def test_a_whole_group_lies_in_one_micro_batch_and_in_order(samples, budget, dp, pp, share):
     samples = [sample for sample in samples if sample.num_outputs]
     groups = [sample.prefix_key[0] for sample in samples]
@@ -87,11 +92,12 @@ def test_a_whole_group_lies_in_one_micro_batch_and_in_order(samples, budget, dp,
     assert len({len(plans) for plans in ranks}) == 1
     placed = []
     for plan in (plan for own in ranks for plan in own):
-        indices = [index for prefix_group in plan for index in prefix_group]
+        indices = [branch.sample for branch in plan]
         own_groups = {groups[index] for index in indices}
         assert indices == [index for index, group in enumerate(groups) if group in own_groups]
-        assert len(plan) == (len(own_groups) if share else len(indices))
-        size = len(indices) if budget.sequences else sum(count_tokens(samples, b) for b in plan)
+        roots = sum(not branch.shared for branch in plan)
+        assert roots == len(indices if share is Sharing.NONE else own_groups)
+        size = len(indices) if budget.sequences else count_tokens(samples, plan)
         assert len(own_groups) == 1 or size <= (budget.sequences or budget.tokens)
         placed += indices
     assert sorted(placed) == list(range(len(samples)))
@@ -100,14 +106,14 @@ def test_a_whole_group_lies_in_one_micro_batch_and_in_order(samples, budget, dp,
 def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
     lengths = np.random.default_rng(0).lognormal(6, 1, 640).clip(1, 8000).astype(int)
     samples = [tiny.sample(i // 5, np.ones(128), np.ones(n)) for i, n in enumerate(lengths)]
-    ranks = plan_micro_batches(samples, Budget(16384), Layout(1, 4, (1,)), True)
-    loads = [sum(count_tokens(samples, b) for plan in own for b in plan) for own in ranks]
+    ranks = plan_micro_batches(samples, Budget(16384), Layout(1, 4, (1,)), Sharing.TREE)
+    loads = [sum(count_tokens(samples, plan) for plan in own) for own in ranks]
     assert max(loads) < 1.02 * min(loads)
     assert sum(loads) > 0.8 * 16384 * sum(map(len, ranks))
 
 
 @given(
-    batches(),
+    any_batch,
     st.sampled_from([0, 7]),
     st.integers(1, 5),
     st.integers(1, 3),
@@ -116,8 +122,8 @@ def test_dp_ranks_get_equal_tokens_from_long_tailed_lengths():
 def test_the_kernels_tiles_meet_each_query_and_visible_key_once(
     samples, padding, tile, span, window
 ):
-    ((plan,),) = plan_micro_batches(samples, Budget(10**6), Layout(1, 1, (1,)), True)
-    length = max(1, padding + sum(count_tokens(samples, prefix_group) for prefix_group in plan))
+    ((plan,),) = plan_micro_batches(samples, Budget(10**6), Layout(1, 1, (1,)), Sharing.TREE)
+    length = max(1, padding + count_tokens(samples, plan))
     tiling, first_tokens = attention_tiles.Tiling(window), np.zeros(len(samples), int)
     with patch.multiple(attention_tiles, TILE_TOKENS=tile, QUERY_SPAN=span * tile):
         runs = pack(samples, first_tokens, plan, length, "cpu", tilings=[tiling]).attention
@@ -132,12 +138,21 @@ def test_the_kernels_tiles_meet_each_query_and_visible_key_once(
         for query in range(*queries)
         for key in [key for key in keys[low:high] if key <= query][-window:]
     )
-    by_queries = [
-        (query, key)
-        for first, start, end, *shared in runs.tiles[tiling].queries.tolist()
-        for query in range(first, min(first + tile, end))
-        for key in [*range(*shared), *range(start, query + 1)][-window:]
-    ]
+    tables = runs.tiles[tiling]
+
+    def shared_keys(low, high):
+        """Each one, and the place that it would have if its sequence had no gaps."""
+        if tables.shared is None:
+            return [(key, None) for key in range(low, high)]
+        rows = tables.shared[low:high].tolist()
+        return [(key, key + gap) for first, end, gap in rows for key in range(first, end)]
+
+    by_queries = []
+    for first, start, end, *shared in tables.queries.tolist():
+        for query in range(first, min(first + tile, end)):
+            seen = [*shared_keys(*shared), *((key, key) for key in range(start, query + 1))]
+            assert all(place in (None, query - n) for n, (_, place) in enumerate(seen[::-1]))
+            by_queries += [(query, key) for key, _ in seen[-window:]]
     by_keys = [
         (query, key)
         for low, high, start, end, gap in runs.tiles[tiling].keys.tolist()

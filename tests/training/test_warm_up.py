@@ -10,6 +10,7 @@ from hybrid3d.job.job import resolve
 from hybrid3d.job.role import Budget
 from hybrid3d.training.micro_batches import padded_lengths, plan_micro_batches
 from hybrid3d.training.packing import pack
+from hybrid3d.training.sharing import Sharing
 from hybrid3d.training.warm_up import warm_up_batch
 from tests import ranks
 
@@ -21,7 +22,7 @@ def first_micro_batches(role, budget, world):
     batch, budget = warm_up_batch(role, budget, world)
     samples, layout = batch.samples, role.layout
     first_tokens = [index * each.length for index, each in enumerate(samples)]
-    by_group = plan_micro_batches(samples, budget, layout, role.share_prompts)
+    by_group = plan_micro_batches(samples, budget, layout, Sharing.of(role))
     for rank in range(layout.size):
         plans, own = by_group[layout.cp_group(rank)], layout.own_tokens(rank)
         length = padded_lengths(samples, plans, layout)[0]

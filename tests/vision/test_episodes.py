@@ -274,8 +274,8 @@ def test_any_tree_of_turns_trains_each_token_after_its_own_images(steps):
         tokens = Tokens(ids, ids >= 0, log_prob, 0 * ids)
         turns.append(Turn(np.int32([*start, 6]), SamplingParams(99, 0), tokens, images=images))
     whole = Trajectory(Prompt("", [], "", "", {}, np.int32([5])), 0, SamplingParams(99, 0))
-    segments = assemble(whole, outputs_of(turns), turns, 999)
-    whole.episode = EpisodeFacts(0, {}, {}, segments)
+    segments, tree = assemble(whole, outputs_of(turns), turns, 999)
+    whole.episode = EpisodeFacts(0, {}, {}, segments, tree=tree)
     found = []
     for prompt, tokens, _, images in split(whole):
         for place in np.flatnonzero(tokens.mask):

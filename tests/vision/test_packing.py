@@ -8,12 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrid3d.batch.sample import Sample, with_common_prefix
+from hybrid3d.batch.sample import Sample, as_tree
 from hybrid3d.job.role import Budget
 from hybrid3d.models.vision import Encoder, TowerTensors, VisionSpec
 from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.training.micro_batches import padded_lengths, plan_micro_batches
 from hybrid3d.training.packing import pack
+from hybrid3d.training.sharing import Sharing, as_branches
 from hybrid3d.vision.image import Image, ImageTokens, PlacedImage
 
 TOWER = VisionSpec(TowerTensors(), Encoder(*[1] * 7), 0, (0, 1, 2), bidirectional=True)
@@ -44,9 +45,8 @@ def sample_of(parts):
 @given(st.lists(st.lists(st.sampled_from("abctT"), max_size=5), min_size=1, max_size=4))
 def test_each_sample_sees_its_own_images_at_their_positions(conversations):
     samples, meanings = zip(*map(sample_of, conversations), strict=True)
-    samples = with_common_prefix(samples)
-    ((plan,),) = plan_micro_batches(samples, Budget(1000), ONE_RANK, share_prefixes=True)
-    assert len(plan) == 1
+    samples = as_tree(samples)
+    ((plan,),) = plan_micro_batches(samples, Budget(1000), ONE_RANK, Sharing.TREE)
     (length,) = padded_lengths(samples, [plan], ONE_RANK)
     first_tokens = dict.fromkeys(range(len(samples)), 0)
     batch = pack(samples, first_tokens, plan, length, torch.device("cpu"), tower=TOWER)
@@ -56,18 +56,18 @@ def test_each_sample_sees_its_own_images_at_their_positions(conversations):
     blocks = [each.key_rows[-each.length :].tolist() for each in batch.attention.blocks]
     assert blocks == [each.rows.tolist() for each in batch.images]
     positions = batch.positions.expand(3, -1).T.tolist()
-    prefix = list(range(len(samples[0].prefix)))
-    start = len(prefix)
-    for sample, expected in zip(samples, meanings, strict=True):
-        rows = prefix + list(range(start, start := start + sample.length - 1))
-        assert [(image_at.get(row), tuple(positions[row])) for row in rows] == expected[:-1]
+    rows, start = [], 0
+    for index, shared in plan:
+        end = start + samples[index].input_length - shared
+        rows, start = [*rows[:shared], *range(start, end)], end
+        assert [(image_at.get(row), tuple(positions[row])) for row in rows] == meanings[index][:-1]
 
 
 def test_equal_ids_with_other_images_share_no_prefix():
     first, second, other = (sample_of(parts)[0] for parts in ("at", "at", "bt"))
     assert np.array_equal(first.prefix, other.prefix)
-    assert first.shares_prefix_with(second)
-    assert not first.shares_prefix_with(other)
+    branches = as_branches([first, second, other], range(3), Sharing.TREE)
+    assert [branch.shared for branch in branches] == [0, len(first.prefix), 0]
 
 
 def test_an_images_tokens_cannot_be_trained():

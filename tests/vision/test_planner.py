@@ -26,6 +26,7 @@ from hybrid3d.planner.report import read_offline
 from hybrid3d.planner.search import Search
 from hybrid3d.reshard.plan import plan_switch, received
 from hybrid3d.training.flops import count_flops
+from hybrid3d.training.sharing import Sharing, as_branches
 from hybrid3d.vision.image import Image, ImageTokens, PlacedImage
 from hybrid3d.vision.tower import Tower
 from tests.reshard.random_jobs import jobs
@@ -181,8 +182,9 @@ def test_the_mfu_counts_a_groups_image_once_and_a_frozen_tower_not_at_all(more, 
         return Sample.of(range(10), [0] * 8 + [1] * 2, (placed,))
 
     samples = [sample("a"), sample("a"), sample("b")]
-    with_tower = count_flops(role, samples)
-    without = count_flops(replace(role, model=role.model.with_tower(False)), samples)
+    branches = as_branches(samples, range(3), Sharing.TREE)
+    with_tower = count_flops(role, samples, branches)
+    without = count_flops(replace(role, model=role.model.with_tower(False)), samples, branches)
     spec = role.model.tower
     forward = 6 * (tower_costs.matrix_flops(spec) + tower_costs.attention_flops(spec, 6))
     assert with_tower["mfu"] - without["mfu"] == nominal * forward
