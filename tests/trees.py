@@ -55,6 +55,7 @@ LAYOUTS = {
 def settings_for(folder, out, layout, budget):
     size, own = LAYOUTS[layout]
     common = [f"model.path={folder}", f"trainer.default_local_dir={out}", "trainer.logger=console"]
+    common += ["data.max_length=256", "trainer.total_training_steps=1"]
     return size, [*common, f"data.max_token_len_per_gpu={budget}", *own]
 
 

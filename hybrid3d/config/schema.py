@@ -355,7 +355,7 @@ class Model(Section):
         False,
         "Run the actor's and the reference's matrix products in FP8, with Transformer Engine.",
     )
-    share_prompts: bool = key(True, "Compute a group's prompt once, not once per response.")
+    share_prompts: bool = key(True, "Compute a prompt or a turn that samples share only once.")
     load_vision_tower: bool | None = key(
         None,
         "Load the vision tower, so that the job can have images; null does, but in Qwen3.5 and "
