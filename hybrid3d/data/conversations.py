@@ -40,8 +40,8 @@ UNREAD_COLUMNS = {"system", "system_prompt", "documents", *REASONING_FIELDS, *CO
 MANY_SEQUENCES = 5  # of one row
 REWRITTEN = (
     f"the chat template rewrites earlier turns, so a row becomes {MANY_SEQUENCES} or more "
-    "sequences that each repeat its start; a template that keeps those turns, given as "
-    "model.custom_chat_template, trains faster"
+    "sequences; a template that keeps those turns, given as model.custom_chat_template, "
+    "trains faster"
 )
 CUT_IMAGES = "data.truncation=right drops whole images, with all that follows them"
 
