@@ -32,17 +32,36 @@ def load(folder, **overrides):
 TOWER = re.compile(r"\.(visual|vision_tower|multi_modal_projector|vision_model|connector)\.")
 
 
+def _adapters_by_expert(model, wrapper, layer, kind, values):
+    """Cut PEFT's A or B of stacked experts as its `get_delta_factors` does."""
+    count, names = wrapper.num_experts, [wrapper.parameter_name]
+    if names == ["gate_up_proj"] and model.config.model_type != "gpt_oss":
+        names = ["gate_proj", "up_proj"]
+    if "lora_A" in kind:
+        each = enumerate(values.chunk(count))
+        return {f"{layer}.experts.{index}.{names[0]}.lora_A.weight": a for index, a in each}
+    return {
+        f"{layer}.experts.{index}.{name}.lora_B.weight": part.contiguous()
+        for index, b in enumerate(values.unflatten(1, (-1, count)).unbind(2))
+        for name, part in zip(names, b.chunk(len(names)), strict=True)
+    }
+
+
 def as_stored(model, value=lambda parameter: parameter.data):
     """Something of each parameter that is used, with a matrix for each expert."""
     tensors = {}
-    for name, parameter in model.named_parameters():
-        if TOWER.search(name) and not getattr(model, "sees_images", False):
+    for full_name, parameter in model.named_parameters():
+        if TOWER.search(full_name) and not getattr(model, "sees_images", False):
             continue
         if not parameter.requires_grad:  # under LoRA
             continue
-        name = re.sub(r"\.(language|text)_model\.", ".", name).replace(".default.", ".")
+        name = re.sub(r"\.(language|text)_model\.", ".", full_name).replace(".default.", ".")
         name = name.removeprefix("base_model.model.")
         layer, _, kind = name.rpartition(".experts.")
+        if layer and "lora_" in kind:
+            wrapper = model.get_submodule(full_name.rpartition(".lora_")[0])
+            tensors |= _adapters_by_expert(model, wrapper, layer, kind, value(parameter))
+            continue
         for index, expert in enumerate(value(parameter) if layer else []):
             if model.config.model_type == "gpt_oss":
                 own = kind.replace("_bias", ".bias") if "_bias" in kind else f"{kind}.weight"

@@ -158,12 +158,13 @@ class Launched:
 def trainer_for(world, overrides):
     """The ordinary trainer, as `hybrid3d train` builds it."""
     from hybrid3d.job.job import resolve
+    from hybrid3d.job.lora import with_resumed_targets
     from hybrid3d.job.roles import read_model
     from hybrid3d.job.tower_choice import with_tower_for_data
     from hybrid3d.main_ppo import open_trainer
 
     config = with_tower_for_data(load_config(overrides), read_model)
-    with open_trainer(resolve(config, world.size), world) as trainer:
+    with open_trainer(resolve(with_resumed_targets(config), world.size), world) as trainer:
         yield trainer
 
 

@@ -4,7 +4,7 @@ import json
 import logging
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -33,13 +33,14 @@ from hybrid3d.checkpoint.weights import (
     saved_model,
 )
 from hybrid3d.errors import InputError
-from hybrid3d.models import peft_folder
+from hybrid3d.models import peft_experts, peft_folder
 from hybrid3d.models.hub import ACTORS_FILES, SUMMARY
-from hybrid3d.models.lora import A, B, can_adapt
+from hybrid3d.models.lora import A, B, LoraConfig, can_adapt, modules_by_expert, stacked_name
 from hybrid3d.models.pieces import Region
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.models.storage import Stored, nested, stored_tensors
 from hybrid3d.models.tensor_files import TensorFiles, open_file
+from hybrid3d.models.weights import Weight
 from hybrid3d.runs.reading import reading
 
 log = logging.getLogger(__name__)
@@ -107,12 +108,15 @@ def _write_adapters(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapt
     """Write the adapters as PEFT does. Modules that share an A each get a copy of it."""
     model = replace(saved_model(checkpoint), lora=lora.config)
     files, shapes, tensors = checkpoint_files(checkpoint), model.shapes(), {}
+
+    def whole(name: str) -> torch.Tensor:
+        return read(files, Region.whole(name, shapes[name])).to(getattr(torch, dtype_name))
+
     for weight in filter(can_adapt, model.base.weights()):
-        for module, name_of_a in lora.config.names_of_a(weight).items():
-            for letter, name in (A, name_of_a), (B, f"{module}{B}.weight"):
-                key = f"{peft_folder.PREFIX}{peft_folder.module_name(model, module)}{letter}.weight"
-                values = read(files, Region.whole(name, shapes[name]))
-                tensors[key] = values.to(getattr(torch, dtype_name))
+        for module, a, b in _peft_adapters(weight, lora.config, whole):
+            key = peft_folder.PREFIX + peft_folder.module_name(model, module)
+            tensors[f"{key}{A}.weight"] = a
+            tensors[f"{key}{B}.weight"] = b
     write_tensors(tensors, folder / peft_folder.TENSORS)
     config = peft_folder.adapter_config(model, lora.base)
     (folder / peft_folder.CONFIG).write_text(json.dumps(config, indent=2))
@@ -121,6 +125,22 @@ def _write_adapters(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapt
             f"PEFT cannot load the base {lora.base}; export that too, and name it in --base"
         )
     (folder / "config.json").unlink()  # With it, transformers would look here for the base.
+
+
+def _peft_adapters(
+    weight: Weight, lora: LoraConfig, whole: Callable[[str], torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    """Yield each module that holds a weight's adapters in PEFT, with its A and B."""
+    names_of_a = lora.names_of_a(weight)
+    if not weight.num_experts:
+        for module, name_of_a in names_of_a.items():
+            yield module, whole(name_of_a), whole(f"{module}{B}.weight")
+    elif names_of_a:
+        experts = modules_by_expert(weight)
+        each_a = [whole(names_of_a[own[0]]) for own in experts]
+        each_b = [torch.cat([whole(f"{module}{B}.weight") for module in own]) for own in experts]
+        module = peft_experts.wrapper(stacked_name(weight), lora)
+        yield module, torch.cat(each_a), torch.stack(each_b, dim=2).flatten(1)
 
 
 def _write_model(checkpoint: Path, folder: Path, dtype_name: str, lora: Adapters | None) -> None:

@@ -24,7 +24,8 @@ from hybrid3d.models.tensor_files import TensorFiles
 
 FORMAT, WITH_ROLLOUTS = 1, 2  # the second has a folder of pending groups, and is otherwise alike
 WITH_LORA = 3  # Its actor has only adapters. It may have pending groups too.
-WITH_TOWER = 4  # Its actor's vision tower was trained. It may have adapters and pending groups too.
+# Its actor's vision tower was trained, or its routed experts have adapters. It is otherwise alike.
+WITH_TOWER_OR_EXPERTS = 4
 KINDS = "weight", "exp_avg", "exp_avg_sq"
 UNTRAINED = "untrained-"  # begins the names of the files of tensors that pass through to an export
 
@@ -41,12 +42,13 @@ class Adapters(BaseModel):
     alpha: float
     targets: list[str]
     fused: bool
+    doubled: bool = False
     base: str  # an absolute path, or an id on the Hub
     base_crc32: int
 
     @property
     def config(self) -> LoraConfig:
-        return LoraConfig(self.rank, self.alpha, frozenset(self.targets), self.fused)
+        return LoraConfig(self.rank, self.alpha, frozenset(self.targets), self.fused, self.doubled)
 
 
 class Origin(BaseModel):
@@ -134,11 +136,22 @@ def read_summary(folder: Path) -> Summary:
     if not (folder / "checkpoint.json").is_file():
         raise InputError(f"{folder} is not a checkpoint: expected a global_step_N folder")
     summary = read_json(folder / "checkpoint.json")
-    if (found := summary.get("format")) not in (FORMAT, WITH_ROLLOUTS, WITH_LORA, WITH_TOWER):
+    found = summary.get("format")
+    if found not in (FORMAT, WITH_ROLLOUTS, WITH_LORA, WITH_TOWER_OR_EXPERTS):
         raise InputError(f"{folder} has checkpoint format {found}; this release reads 1 to 4")
-    key = {WITH_ROLLOUTS: "rollouts", WITH_LORA: "lora", WITH_TOWER: "tower"}.get(found)
+    key = {WITH_ROLLOUTS: "rollouts", WITH_LORA: "lora"}.get(found)
     if key and not summary.get(key):
         raise InputError(f"{folder}/checkpoint.json is damaged: format {found} needs `{key}`")
+    run = _validated(summary, folder)
+    adapts_experts = run.lora and run.lora.config.adapts_experts
+    if found == WITH_TOWER_OR_EXPERTS and not (run.tower or adapts_experts):
+        raise InputError(
+            f"{folder}/checkpoint.json is damaged: format 4 needs `tower`, or adapters on experts"
+        )
+    return run
+
+
+def _validated(summary: dict[str, Any], folder: Path) -> Summary:
     try:
         return Summary.model_validate(summary)
     except ValidationError as error:

@@ -183,8 +183,10 @@ class Saver:
             self._summary |= {"format": checkpoint.WITH_ROLLOUTS, "rollouts": files}
         if self._summary.get("lora"):
             self._summary["format"] = checkpoint.WITH_LORA
+        if any(role.model.lora and role.model.lora.adapts_experts for role in self._roles):
+            self._summary["format"] = checkpoint.WITH_TOWER_OR_EXPERTS
         if any(role.name == "actor" and role.trains_tower for role in self._roles):
-            self._summary |= {"format": checkpoint.WITH_TOWER, "tower": True}
+            self._summary |= {"format": checkpoint.WITH_TOWER_OR_EXPERTS, "tower": True}
         if self._config:
             (self._partial / CONFIG).write_text(self._config, "utf-8")
         (self._partial / "checkpoint.json").write_text(json.dumps(self._summary, indent=2))

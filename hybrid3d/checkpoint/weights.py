@@ -37,8 +37,12 @@ class MergedFiles(TensorFiles):
         super().__init__(base.folder, [])
         self.base, self.adapters, self.lora = base, adapters, model.lora
         self._warned = False
-        each = (model.lora.names_of_a(w) for w in model.base.weights() if can_adapt(w))
-        self._names_of_a = {module: name for names in each for module, name in names.items()}
+        self._names_of_a: dict[str, str] = {}
+        self._ranks: dict[str, int] = {}
+        for weight in filter(can_adapt, model.base.weights()):
+            names = model.lora.names_of_a(weight)
+            self._names_of_a |= names
+            self._ranks |= dict.fromkeys(names, model.lora.rank_of(weight))
 
     def has(self, region: Region) -> bool:
         return (self.adapters if region.name == SCORE else self.base).has(region)
@@ -48,7 +52,7 @@ class MergedFiles(TensorFiles):
             return self.adapters.read_into(region, out)
         if (module := region.name.removesuffix(".weight")) not in self._names_of_a:
             return self.base.read_into(region, out)
-        rank = self.lora.rank
+        rank = self._ranks[module]
         a = read(self.adapters, region._replace(name=self._names_of_a[module], top=0, bottom=rank))
         b = read(self.adapters, region._replace(name=f"{module}{B}.weight", left=0, right=rank))
         change = b @ a * self.lora.scale
@@ -208,6 +212,7 @@ def describe_adapters(folder: Path, model: ModelSpec, path: str) -> Adapters | N
         alpha=lora.alpha,
         targets=sorted(lora.targets),
         fused=lora.fused,
+        doubled=lora.doubled,
         base=absolute_if_local(path),
         base_crc32=fingerprint(open_weights(folder, model, optional=[SCORE]), model),
     )

@@ -28,18 +28,19 @@ INACTIVE: list[tuple[str, Rule, str]] = [
     ("@ref.*", lambda c: not c.needs_reference, "no KL term needs a reference model"),
     ("@ref.*", lambda c: bool(c.lora_spelling), "the reference is the actor as its adapters began"),
     (
-        "@model.lora_* @model.*_modules",
+        "@model.lora_* @model.*_modules @model.target_parameters",
         lambda c: not c.lora_spelling,
         "LoRA is off",
     ),
     ("@model.lora.*", lambda c: c.lora_spelling != "megatron", "model.lora.rank is not in use"),
     (
-        "@model.lora_* @model.target_modules @model.exclude_modules",
+        "@model.lora_* @model.target_* @model.exclude_modules",
         lambda c: c.lora_spelling == "megatron",
         "model.lora_rank is not in use",
     ),
     (
-        "@model.lora_alpha @model.lora.alpha @model.*_modules @model.lora.type *_init_method",
+        "@model.lora_alpha @model.lora.alpha @model.*_modules @model.target_parameters "
+        "@model.lora.type *_init_method",
         lambda c: bool(c.model.lora_adapter_path or c.model.lora.adapter_path),
         "the adapters' folder decides",
     ),

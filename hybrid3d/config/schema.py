@@ -370,6 +370,7 @@ class Model(Section):
     lora_alpha: float = key(16.0, "The adapters' product is scaled by this over `lora_rank`.", gt=0)
     target_modules: Names = key(["all-linear"], "The layers that get adapters.")
     exclude_modules: Names = key([], "Layers that get no adapter, though they are targets.")
+    target_parameters: Names = key([], "Routed experts' matrices that get adapters besides those.")
     lora_adapter_path: str | None = key(None, "A PEFT folder whose adapters training goes on from.")
     lora: MegatronLora = section(MegatronLora)
 
@@ -1096,6 +1097,11 @@ class Config(Section):
     @cached_property
     def has_own_loop(self) -> bool:
         """Whether a user's program runs the job, which may then bring its own data."""
+        return False
+
+    @cached_property
+    def resumes_frozen_experts(self) -> bool:
+        """Whether the run goes on from a LoRA checkpoint with no adapters on routed experts."""
         return False
 
     @property

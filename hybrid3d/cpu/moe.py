@@ -15,6 +15,7 @@ from vllm.model_executor.layers.activation import SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
 from hybrid3d.kernels.swiglu import swiglu_fwd_torch
@@ -42,8 +43,11 @@ def _sizes_to_host(dispatcher: Any, point: str, counts: Tensor) -> Tensor:
     return counts
 
 
-class PlainExperts(CPUUnquantizedExperts):
-    """Applies this rank's experts in a loop, on the weights as the trainer has them."""
+class PlainExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
+    """Applies this rank's experts in a loop, on the weights as the trainer has them.
+
+    It calls the hooks for LoRA where vLLM's experts for GPUs do.
+    """
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Leave the weights as they are. vLLM would pack them for its compiled kernels."""
@@ -66,12 +70,37 @@ class PlainExperts(CPUUnquantizedExperts):
         }
         activate = activations[activation]
         local_ids = topk_ids if expert_map is None else expert_map[topk_ids]
+        routes = [(local_ids == expert).nonzero(as_tuple=True) for expert in range(len(w1))]
+        both = hidden_states.new_zeros(*topk_ids.shape, w1.shape[1])
+        for expert, (token, choice) in enumerate(routes):
+            both[token, choice] = _linear(hidden_states[token], w1, self.w1_bias, expert)
+        if lora := self._lora_context:
+            sorted_ids, *_rest = self.apply_w13_lora(
+                lora,
+                y=both,
+                x=hidden_states,
+                topk_ids=topk_ids,
+                expert_map=expert_map,
+                w1=w1,
+                w2=w2,
+            )
+        inner = hidden_states.new_zeros(*topk_ids.shape, w2.shape[2])
+        results = hidden_states.new_zeros(*topk_ids.shape, w2.shape[1])
+        for expert, own in enumerate(routes):
+            inner[own] = activate(both[own])
+            result = _linear(inner[own], w2, self.w2_bias, expert) * topk_weights[own][:, None]
+            results[own] = result.to(results.dtype)
+        if lora:
+            self.apply_w2_lora(
+                lora,
+                y=results,
+                x=inner.flatten(0, 1),
+                topk_weights=topk_weights,
+                sorted_token_ids_lora=sorted_ids,
+            )
         total = torch.zeros_like(hidden_states)
-        for expert in range(len(w1)):
-            token, choice = (local_ids == expert).nonzero(as_tuple=True)
-            inner = activate(_linear(hidden_states[token], w1, self.w1_bias, expert))
-            result = _linear(inner, w2, self.w2_bias, expert) * topk_weights[token, choice, None]
-            total.index_add_(0, token, result.to(total.dtype))
+        for token, choice in routes:
+            total.index_add_(0, token, results[token, choice])
         output.copy_(total)
 
 

@@ -148,6 +148,7 @@ def _actor_and_reference(config: Config, ranks: int, read: Reader) -> tuple[Role
     if config.lora_spelling:  # The reference is then the actor, with its adapters as they began.
         adapted = with_adapters(config, model)
         _check_each_stage_learns(adapted.model, actor.layout)
+        _check_expert_adapters_split(adapted.model, actor.layout)
         return replace(actor, model=adapted.model, adapter_init=adapted.init), None
     return actor, role("ref", REF, ref, ref, REF) if config.needs_reference else None
 
@@ -158,6 +159,15 @@ def _check_each_stage_learns(model: ModelSpec, layout: Layout) -> None:
     for stage in range(len(layout.stages)):
         if adapted.isdisjoint(map(str, layout.layers(stage))):
             raise InputError(f"no layer of pipeline stage {stage} is among LoRA's target_modules")
+
+
+def _check_expert_adapters_split(model: ModelSpec, layout: Layout) -> None:
+    assert model.lora
+    if model.hidden_size % layout.expert_tp and model.lora.adapts_experts:
+        raise InputError(
+            f"{ACTOR}.{EXPERT_TP}={layout.expert_tp} does not divide the hidden size "
+            f"({model.hidden_size}), as LoRA on routed experts needs"
+        )
 
 
 def _teacher(config: Config, name: str, actor: Role, ranks: int, read: Reader) -> Role:

@@ -3,6 +3,7 @@
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import Role
 from hybrid3d.job.schedule import schedule_of
+from hybrid3d.models.lora import is_stacked
 
 
 def summarize(job: Job, device: str, dtype: str) -> list[str]:
@@ -33,6 +34,9 @@ def summarize(job: Job, device: str, dtype: str) -> list[str]:
         rows["step"] = f"{data.train_batch_size} pairs of up to {longest} tokens on each side"
     if lora := job.actor.model.lora:
         rows["LoRA"] = f"rank {lora.rank}, alpha {lora.alpha:g}, on {len(lora.targets)} matrices"
+        if lora.adapts_experts:
+            stacks = sum(map(is_stacked, lora.targets))
+            rows["LoRA"] += f", of which {stacks} stack the routed experts"
     if job.actor.model.vision:
         rows["vision tower"] = _describe_tower(job)
     if job.config.partial_rollouts:

@@ -77,7 +77,11 @@ def generation_shards(
 ) -> list[ParamShard]:
     """Return the shards that vLLM gives to a rank, of the given weights or else of all."""
     name = model.family.vllm_name
-    return [_split(model, w, name(w.vllm), sharding, _vllm_qkv) for w in weights or model.weights()]
+    weights = [
+        weight._replace(split="none") if weight.whole_in_vllm else weight
+        for weight in weights or model.weights()
+    ]
+    return [_split(model, w, name(w.vllm), sharding, _vllm_qkv) for w in weights]
 
 
 def _row_chunk(region: Region, index: int, count: int) -> Region:

@@ -23,6 +23,7 @@ class Weight(NamedTuple):
     # The row counts into which the first tensor divides, if TP splits each such section apart.
     sections: tuple[int, ...] = ()
     whole_linear: bool = False  # of a plain linear layer of the vision tower
+    whole_in_vllm: bool = False  # Only training splits it by TP.
 
     @property
     def size(self) -> int:

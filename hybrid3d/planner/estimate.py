@@ -124,6 +124,11 @@ def gpu_advice(job: Job, cluster: Cluster, found: Estimate) -> list[str]:
             parts["optimizer"] + parts["gradients"] * (role.name == "actor") + parts["reference"]
         )
         options.append((saved, "train only adapters: actor_rollout_ref.model.lora_rank=32"))
+    elif job.actor.model.lora.adapts_experts and not job.actor.adapter_init.folder:
+        saved = parts["optimizer"] + parts["gradients"] * (role.name == "actor")
+        section = "model.lora" if job.config.lora_spelling == "megatron" else "model"
+        key = f"actor_rollout_ref.{section}.exclude_modules"
+        options.append((saved, f"lower LoRA's rank, or add '*.experts.*' to {key}"))
     useful = [text for size, text in sorted(options, reverse=True) if size > max(over / 2, GIB)]
     sizes_open = all(is_left_out(job.config, f"{ACTOR}.{size}") for size in (TP, PP))
     last = (

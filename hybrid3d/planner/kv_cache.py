@@ -63,6 +63,8 @@ def working_bytes(
     layers, hidden_size = model.layer_counts, model.hidden_size
     per_token = 8 * hidden_size + 3 * max(layer.mlp.dense_size for layer in layers) // tp
     per_token += dp * max(layer.mlp.routed_per_token(hidden_size) for layer in layers)
+    if model.moe and model.lora and model.lora.adapts_experts:  # an adapter's output, at its widest
+        per_token += dp * model.moe.top_k * max(hidden_size, 2 * model.moe.intermediate_size) // 2
     workspace = max(layer.mixer.prefill_workspace(tp) for layer in layers)
     activations = (2 * tokens * per_token + workspace) * item_bytes
     logits = 24 * rows * model.vocab_size

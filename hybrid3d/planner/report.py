@@ -14,6 +14,7 @@ from hybrid3d.data import builtin
 from hybrid3d.data.images import RowImages
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import Job
+from hybrid3d.job.lora import with_resumed_targets
 from hybrid3d.job.roles import Overrides, read_model
 from hybrid3d.job.summary import summarize
 from hybrid3d.job.tower_choice import any_has_images, with_tower_for_data
@@ -79,6 +80,7 @@ def plan(options: Namespace, settings: list[str]) -> int:
     )
     check_training_precision(config, cluster.card)
     config = with_tower_for_data(config, read_offline, partial(_search_local_files, notices))
+    config = with_resumed_targets(config)
     load = load_of(config, options.prompt_tokens, options.response_tokens, options.image_tokens)
     search = Search(config, cluster, load, read_offline)
     ranked = search.ranked() if options.search else []

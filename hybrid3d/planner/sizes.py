@@ -94,7 +94,8 @@ def updated_parameters(role: Role, rank: int) -> ParameterCounts:
         adapters = every.total - base.total
         in_tower = every.tower - base.tower
         per_layer = (adapters - in_tower) * layout.pp // model.num_layers
-        return ParameterCounts(adapters, 0, per_layer, per_layer, in_tower)
+        on_experts = every.experts - base.experts
+        return ParameterCounts(adapters - on_experts, on_experts, per_layer, per_layer, in_tower)
     if role.training and role.training.freeze_vision_tower:
         return every._replace(dense=every.dense - every.tower, tower=0)
     return every

@@ -21,6 +21,7 @@ from hybrid3d.config.schema import Trainer
 from hybrid3d.errors import InputError, Restart, RunError, exit_on_error
 from hybrid3d.garbage import collecting_rarely
 from hybrid3d.job.job import Job, resolve
+from hybrid3d.job.lora import with_resumed_targets
 from hybrid3d.job.roles import Reader, read_model
 from hybrid3d.job.tower_choice import search_on_rank0, with_tower_for_data
 from hybrid3d.models.hub import shared_model_folder
@@ -61,6 +62,7 @@ Planner = Callable[[Config, Place, list[str], Reader], Job]
 def plan_job(config: Config, place: Place, notices: list[str], read: Reader = read_model) -> Job:
     """Build the training `Job`. On GPUs, unset layout and memory keys are chosen to fit memory."""
     hide_gpus_if_asked(config.trainer.device)
+    config = with_resumed_targets(config)
     if not (card := local_card(place.local_size)):
         return resolve(config, place.size, read)
     cluster = Cluster(card, place.size, place.local_size, local_host_memory())

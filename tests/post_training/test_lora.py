@@ -332,8 +332,8 @@ def test_both_of_verls_spellings_choose_the_same_matrices(models, job):
     assert "'dwon_proj' in exclude_modules" in notice
     with pytest.raises(InputError, match=r"so name x in .*lora\.adapter_path"):
         targets(job, model, **megatron, model__lora_adapter_path="x")
-    (notice,) = targets(job, models("qwen3_moe"), **megatron)[1].notices()
-    assert "stay frozen: mlp.experts.gate_proj" in notice
+    (notice,) = targets(job, models("qwen3_moe"), **fsdp)[1].notices()
+    assert notice.endswith("stay frozen: mlp.gate")
 
 
 def test_a_peft_folder_with_more_than_plain_adapters_is_refused(models, job, tmp_path):

@@ -172,7 +172,7 @@ ROWS = [
     Row("*.model.mtp.enable_train", OFF, unsupported="training multi-token prediction"),
     Row("*.mtp *.mtp.* *.mtp_num_layers", "prediction layers are not loaded, and draft no tokens"),
     Row("@rollout.quantization*", "vLLM generates from the trainer's own weights"),
-    Row("*.model.target_parameters", OFF, unsupported="LoRA on routed experts"),
+    Row("*.model.target_parameters", OFF, unsupported="LoRA but in the actor"),
     Row("*.model.hf_config_path", OFF, unsupported="another config.json; use override_config"),
     Row(
         "reward.reward_manager.module.path *.reward_loop_module_path",

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from hybrid3d.models.lora import A, B, LoraConfig
 from hybrid3d.models.pieces import ParamShard
+from hybrid3d.rollout.vllm.expert_lora import ExpertAdapters, Matrices
+
+STACKED = ".w13_weight", ".w2_weight"  # end the names of the routed experts' two parameters
 
 
 class Adapter:
@@ -39,18 +42,27 @@ class Adapter:
         linear.quant_method.apply = with_adapter  # Each layer has a method object of its own.
 
 
+Adapters = dict[str, Adapter | ExpertAdapters]  # by the names of their layers in vLLM
+
+
 def make_adapters(
     lora: LoraConfig, shards: list[ParamShard], weights: Mapping[str, Tensor]
-) -> dict[str, Adapter]:
-    """Return the adapters among a rank's weights, by the names of their layers in vLLM."""
+) -> Adapters:
+    """Return the adapters among a rank's weights."""
     named = {shard.name: shard for shard in shards}
-    layers = (name.removesuffix(A) for name in named if name.endswith(A))
-    return {
-        n: Adapter(lora, weights[n + A], weights[n + B], lora.row_mask(named[n + A], named[n + B]))
-        for n in layers
-    }
+    adapted = [name.removesuffix(A) for name in named if name.endswith(A)]
+    matrices = {name: Matrices(weights[name + A], weights[name + B]) for name in adapted}
+    adapters: Adapters = {}
+    for name, (a, b) in matrices.items():
+        if name.endswith(STACKED):
+            layer = name.rpartition(".")[0]
+            gate_and_up, down = (matrices.get(layer + ending) for ending in STACKED)
+            adapters[layer] = ExpertAdapters(lora.scale, gate_and_up, down)
+        else:
+            adapters[name] = Adapter(lora, a, b, lora.row_mask(named[name + A], named[name + B]))
+    return adapters
 
 
-def attach_adapters(model: nn.Module, adapters: Mapping[str, Adapter]) -> None:
+def attach_adapters(model: nn.Module, adapters: Adapters) -> None:
     for name, adapter in adapters.items():
         adapter.attach(model.get_submodule(name))

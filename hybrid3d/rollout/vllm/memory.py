@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader import BaseModelLoader, register_model_loa
 
 from hybrid3d.models.lora import is_adapter
 from hybrid3d.models.vision import is_tower
-from hybrid3d.rollout.vllm.lora import Adapter, attach_adapters
+from hybrid3d.rollout.vllm.lora import Adapters, attach_adapters
 
 LOAD_FORMAT = "hybrid3d"
 # vLLM has these small parameters in another form than the trainer, so they are copied to it.
@@ -26,7 +26,7 @@ class Memory(NamedTuple):
     weights: dict[str, Tensor]
     cache: Tensor
     copies: dict[str, Tensor]  # The loader adds vLLM's own copy of each weight that needs one.
-    adapters: dict[str, Adapter]
+    adapters: Adapters
 
 
 # vLLM builds its loader and worker from their names, so this is how they learn of the memory.

@@ -1,4 +1,4 @@
-"""Adds LoRA adapters to Megatron's column-parallel and row-parallel linear layers."""
+"""Adds LoRA adapters to Megatron's column-parallel and row-parallel linear layers, and to experts."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from hybrid3d.models.lora import A, B, LoraConfig
+from hybrid3d.models.lora import EXPERT_ADAPTER, A, B, LoraConfig
 from hybrid3d.models.pieces import ParamShard
+from hybrid3d.training.layers.moe import ExpertAdapter
 from hybrid3d.training.layers.transformer import new_weight
 
 
@@ -65,11 +66,18 @@ class Adapter:
 
 def add_adapters(
     layer: nn.Module, prefix: str, lora: LoraConfig, shards: list[ParamShard]
-) -> list[Adapter]:
+) -> list[Adapter | ExpertAdapter]:
     """Give a decoder layer those of the adapters in `shards` whose names begin with `prefix`."""
     own = {s.name.removeprefix(prefix): s for s in shards if s.name.startswith(prefix)}
-    common = layer.config, layer.pg_collection.tp  # type: ignore[union-attr]
-    return [
-        Adapter(layer.get_submodule(name), lora, own[name + A], own[name + B], *common)
-        for name in (name.removesuffix(A) for name in own if name.endswith(A))
-    ]
+    groups: Any = layer.pg_collection
+    adapters: list[Adapter | ExpertAdapter] = []
+    for name in (name.removesuffix(A) for name in own if name.endswith(A)):
+        a, b = own[name + A], own[name + B]
+        if name.endswith(EXPERT_ADAPTER):
+            adapter = ExpertAdapter(lora.scale, a, b, layer.config, groups.expt_tp)
+            experts, _, attribute = name.rpartition(".")
+            setattr(layer.get_submodule(experts), attribute, adapter)
+            adapters.append(adapter)
+        else:
+            adapters.append(Adapter(layer.get_submodule(name), lora, a, b, layer.config, groups.tp))
+    return adapters

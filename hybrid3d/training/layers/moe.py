@@ -4,13 +4,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from hybrid3d.kernels.swiglu import SwiGlu
 from hybrid3d.models.mlp import ClampedMoEConfig, GroupedRouting, MoEConfig
+from hybrid3d.models.pieces import ParamShard
 from hybrid3d.training.layers.transformer import new_replicated_weight, new_weight
 
 CLAMP, SIGMOID_SCALE = 7.0, 1.702  # of gpt-oss's SwiGLU
+RANK_MULTIPLE = 16  # `grouped_mm` takes only rows that are a multiple of 16 bytes apart.
 
 
 class Router(nn.Module):
@@ -61,6 +64,43 @@ def _in_best_groups(scores: Tensor, groups: GroupedRouting) -> Tensor:
     return (by_group + penalty[..., None]).flatten(1)
 
 
+class ExpertAdapter(nn.Module):
+    """Adds each expert's LoRA adapter to the output of one of its two matrices.
+
+    Expert TP ranks have the same tokens. Each has some columns of A and some rows of B, and they
+    sum the narrow product between the two.
+    """
+
+    def __init__(self, scale: float, a: ParamShard, b: ParamShard, config: Any, tp: Any) -> None:
+        super().__init__()
+        self.lora_A = new_weight(config, *a.shape)
+        self.lora_B = new_weight(config, *b.shape)
+        self.lora_A.allreduce = self.lora_B.allreduce = False  # They have the experts' DP group.
+        self.enabled = True
+        self._scale = scale
+        self._tp = tp
+
+    def forward(self, output: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:
+        if not self.enabled:
+            return output
+        a, b = self.lora_A, self.lora_B
+        tp = self._tp
+        if padding := -a.shape[1] % RANK_MULTIPLE:
+            a = F.pad(a, (0, 0, 0, padding))
+            b = F.pad(b, (0, padding))
+        if tokens.shape[1] > a.shape[2]:  # The input of gate and up is whole on each rank.
+            tokens = tokens.chunk(tp.size(), dim=1)[tp.rank()].contiguous()
+        narrow = _grouped_linear(tokens, a, counts)
+        if tp.size() > 1:  # The first sums the product, and the second its gradient.
+            narrow = tensor_parallel.reduce_from_tensor_model_parallel_region(narrow, group=tp)
+            narrow = tensor_parallel.copy_to_tensor_model_parallel_region(narrow, group=tp)
+        change = _grouped_linear(narrow * self._scale, b, counts)
+        if others := output.shape[1] - b.shape[1]:  # The output of down is a partial sum.
+            before = b.shape[1] * tp.rank()
+            change = F.pad(change, (before, others - before))
+        return output + change
+
+
 class Experts(nn.Module):
     """Runs a rank's experts, whose weights are stacked as in vLLM so that both can share them."""
 
@@ -70,14 +110,26 @@ class Experts(nn.Module):
         self.gate_and_up = new_weight(config, num_local_experts, 2 * width, config.hidden_size)
         self.down = new_weight(config, num_local_experts, config.hidden_size, width)
         self.gate_and_up.allreduce = self.down.allreduce = False  # they have their own DP group
+        self.gate_and_up_adapter: ExpertAdapter | None = None
+        self.down_adapter: ExpertAdapter | None = None
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """Run each token through its expert, and scale the result by the router's weight.
 
         `tokens` are sorted by expert, and `counts`, on the CPU, says how many each expert has.
         """
-        inner = SwiGlu.apply(_grouped_linear(tokens, self.gate_and_up, counts))
-        return _grouped_linear((inner * weights[:, None]).to(tokens.dtype), self.down, counts), None
+        inner = SwiGlu.apply(self._gate_and_up(tokens, counts))
+        return self._down((inner * weights[:, None]).to(tokens.dtype), counts), None
+
+    def _gate_and_up(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        output = _grouped_linear(tokens, self.gate_and_up, counts)
+        adapter = self.gate_and_up_adapter
+        return adapter(output, tokens, counts) if adapter else output
+
+    def _down(self, inner: Tensor, counts: Tensor) -> Tensor:
+        output = _grouped_linear(inner, self.down, counts)
+        adapter = self.down_adapter
+        return adapter(output, inner, counts) if adapter else output
 
 
 class ClampedExperts(Experts):
@@ -97,14 +149,12 @@ class ClampedExperts(Experts):
         identity = torch.eye(len(counts), dtype=tokens.dtype, device=tokens.device)
         repeats = counts.to(tokens.device, non_blocking=True)
         one_hot = identity.repeat_interleave(repeats, dim=0, output_size=len(tokens))
-        both = _grouped_linear(tokens, self.gate_and_up, counts).addmm(
-            one_hot, self.gate_and_up_bias
-        )
+        both = self._gate_and_up(tokens, counts).addmm(one_hot, self.gate_and_up_bias)
         gate, up = both.unflatten(1, (both.shape[1] // 2, 2)).unbind(2)
         gate = gate.clamp(max=CLAMP)
         inner = (up.clamp(-CLAMP, CLAMP) + 1) * gate * torch.sigmoid(SIGMOID_SCALE * gate)
         inner, one_hot = ((x * weights[:, None]).to(tokens.dtype) for x in (inner, one_hot))
-        output = _grouped_linear(inner, self.down, counts)
+        output = self._down(inner, counts)
         return output.addmm(one_hot, F.pad(self.down_bias, self._others)), None
 
 
