@@ -145,9 +145,8 @@ def with_resumed_targets(config: Config) -> Config:
     """
     if not config.lora_spelling:
         return config
-    with suppress(
-        InputError, OSError, LookupError, TypeError, AttributeError
-    ):  # Resuming says why.
+    # A checkpoint that is damaged, or has no adapters, is refused when the run opens it.
+    with suppress(InputError, OSError, LookupError, TypeError, AttributeError):
         if start := starting_checkpoint(config.trainer):
             targets = read_json(start / SUMMARY)["lora"]["targets"]
             frozen = not any(map(is_stacked, targets))

@@ -89,17 +89,13 @@ class KernelRoutes(Routes):
         )
 
 
-def has_kernel(x: Tensor) -> bool:
-    return x.is_cuda
-
-
 class ExpertAdapters:
     """Adds the adapters' output to that of a layer's experts on this rank.
 
     Under TP a rank has all of A for gate and up, and all of B for down, which gives a partial sum.
     """
 
-    # vLLM reads these two of its LoRA context.
+    # vLLM expects these two in its LoRA context.
     aux_stream = None
     original_hidden_states = None
 
@@ -133,7 +129,7 @@ class ExpertAdapters:
     ) -> tuple[Routes, None, None, None]:
         """Add to `y`. vLLM hands the first result on to the other hook."""
         routes: Routes
-        if has_kernel(x):
+        if x.is_cuda:
             routes = KernelRoutes(topk_ids, expert_map, w1, w2, self._num_experts)
         else:
             routes = Routes(topk_ids, expert_map)

@@ -1,4 +1,4 @@
-"""Adds LoRA adapters to Megatron's column-parallel and row-parallel linear layers, and to experts."""
+"""Adds LoRA adapters to Megatron's parallel linear layers, and to routed experts."""
 
 from typing import Any
 

@@ -82,6 +82,8 @@ class DDPStrategy(DataParallelStrategy):
         # Otherwise the optimizer state could land in the freed gradients' segment and pin it.
         torch.cuda.empty_cache()
         chain = get_megatron_optimizer(settings, self.wrapped, use_gloo_process_groups=False)
+        # If only experts have adapters, Megatron's optimizer of the dense weights is an empty stub.
+        chain.chained_optimizers = [o for o in chain.chained_optimizers if not o.is_stub_optimizer]
         # A first all-reduce makes NCCL allocate its buffers now, not at training's memory peak.
         for each in chain.chained_optimizers:
             group = each.get_grad_stats_parallel_group()
