@@ -82,9 +82,16 @@ def test_an_export_keeps_a_tokenizer_class_that_is_right(tmp_path):
     assert (tmp_path / "tokenizer_config.json").read_text() == before
 
 
+TEXT_MODELS = {family: f"{family}_text" for family in tiny.VISION}
+TEXT_MODELS |= {"qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_vl_moe": "qwen3_moe"}
+TEXT_MODELS |= {"idefics3": "llama", "smolvlm": "llama"}
+
+
 def config(family="llama", **changes):
-    if family in tiny.VISION:
-        return {"model_type": family, "text_config": config(f"{family}_text", **changes)}
+    if family == "qwen2_5_vl":
+        changes["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 3, 3]}
+    if family in TEXT_MODELS:
+        return {"model_type": family, "text_config": config(TEXT_MODELS[family], **changes)}
     own = tiny.config_of("deepseek_v3" if family == "kimi_k2" else family)
     return own | {"model_type": family} | changes
 
