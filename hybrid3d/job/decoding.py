@@ -58,8 +58,6 @@ def why_config_keeps_vllms_step(config: Rollout) -> str | None:
 def why_model_keeps_vllms_step(model: ModelSpec, dtype: str, on_gpu: bool) -> str | None:
     """Return what our decode step lacks for this model, or None if it computes the model."""
     lacking = next(filter(None, (_lacking(layer, on_gpu) for layer in model.layer_counts)), None)
-    if model.lora:
-        lacking = "LoRA"
     if on_gpu and dtype != "bfloat16":
         lacking = dtype
     return lacking and f"hybrid3d's has no kernels for {lacking}"

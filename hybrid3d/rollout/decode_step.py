@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hybrid3d.kernels.decode import step as kernels
 from hybrid3d.kernels.decode.attention import Work
 from hybrid3d.kernels.decode.fp8 import FP8, Fp8Format
 from hybrid3d.kernels.decode.kv_cache import QKNorm, Rows
+from hybrid3d.kernels.decode.low_rank import LowRank, adapted_linear
 from hybrid3d.kernels.swiglu import swiglu_fwd
 from hybrid3d.models.attention import AttentionConfig
 from hybrid3d.models.layer import NormConfig, layer_path
@@ -41,6 +41,7 @@ class Norm(NamedTuple):
 class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    adapter: LowRank | None
 
 
 class Layer(NamedTuple):
@@ -55,7 +56,7 @@ class Layer(NamedTuple):
     softmax_scale: float
     output: Linear
     pre_mlp_norm: Norm
-    gate_up: Tensor
+    gate_up: Linear
     down: Linear
 
 
@@ -66,6 +67,7 @@ class DecodeStep:
         self,
         model: ModelSpec,
         weights: Mapping[str, Tensor],
+        adapters: Mapping[str, LowRank],
         caches: Sequence[Tensor],
         fp8_formats: Sequence[Fp8Format],
         tp: TPGroup,
@@ -73,11 +75,13 @@ class DecodeStep:
     ) -> None:
         """`weights` has this rank's generation shards, and `caches` a KV cache for each layer.
 
-        If those are in FP8, each has its format in `fp8_formats`.
+        If those are in FP8, each has its format in `fp8_formats`. `adapters` has the LoRA
+        adapters, by the names of their layers.
         """
         self._fp8_formats = fp8_formats
         self._model = model
         self._weights = weights
+        self._adapters = dict(adapters)
         self._tp = tp
         ropes = {layer.mixer.rope for layer in model.layers}
         self.rope_tables = {
@@ -86,6 +90,8 @@ class DecodeStep:
         self.head_shape = self._own_heads()
         self._layers = [self._layer(index, caches[index]) for index in range(model.num_layers)]
         self._final_norm = self._norm("model.norm", model.final_norm)
+        if self._adapters:
+            raise RuntimeError(f"the decode step would ignore the adapters of {[*self._adapters]}")
 
     def __call__(self, embeddings: Tensor, rows: Rows, work: Work, width: int) -> Tensor:
         """Each sequence has `width` neighbouring rows: its last token, and then its drafts."""
@@ -110,16 +116,16 @@ class DecodeStep:
 
     def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
         if len(x) > MAX_SPLIT_ROWS:
-            inner = swiglu_fwd(F.linear(x, layer.gate_up))
+            inner = swiglu_fwd(adapted_linear(x, *layer.gate_up))
         else:
-            inner = kernels.gated_linear(x, layer.gate_up)
+            inner = kernels.gated_linear(x, layer.gate_up.weight, layer.gate_up.adapter)
         return self._row_parallel(inner, layer.down)
 
     def _row_parallel(self, x: Tensor, linear: Linear) -> Tensor:
         if self._tp.world_size == 1:
             return _partial_sums(x, linear)
         bias = linear.bias if self._tp.rank_in_group == 0 else None
-        return self._tp.all_reduce(F.linear(x, linear.weight, bias))[None]
+        return self._tp.all_reduce(adapted_linear(x, linear.weight, bias, linear.adapter))[None]
 
     def _own_heads(self) -> tuple[int, int, int]:
         """Return this rank's numbers of query heads and KV heads, and their size."""
@@ -154,7 +160,7 @@ class DecodeStep:
             softmax_scale=spec.mixer.softmax_scale,
             output=self._linear(f"{path}.self_attn.o_proj"),
             pre_mlp_norm=self._norm(f"{path}.post_attention_layernorm", spec.pre_mlp_norm),
-            gate_up=self._weights[f"{path}.mlp.gate_up_proj.weight"],
+            gate_up=self._linear(f"{path}.mlp.gate_up_proj"),
             down=self._linear(f"{path}.mlp.down_proj"),
         )
 
@@ -162,10 +168,12 @@ class DecodeStep:
         return Norm(self._weights[f"{path}.weight"], spec.eps, spec.zero_centered)
 
     def _linear(self, path: str) -> Linear:
-        return Linear(self._weights[f"{path}.weight"], self._weights.get(f"{path}.bias"))
+        weight = self._weights[f"{path}.weight"]
+        bias = self._weights.get(f"{path}.bias")
+        return Linear(weight, bias, self._adapters.pop(path, None))
 
 
 def _partial_sums(x: Tensor, linear: Linear) -> Tensor:
     if len(x) > MAX_SPLIT_ROWS:
-        return F.linear(x, *linear)[None]
+        return adapted_linear(x, *linear)[None]
     return kernels.split_linear(x, *linear)

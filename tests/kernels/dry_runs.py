@@ -20,6 +20,7 @@ from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.kernels.decode import attention as decode_attention
 from hybrid3d.kernels.decode import chunks, kv_cache, linear, ngrams, norm
 from hybrid3d.kernels.decode.fp8 import FP8, Fp8Format
+from hybrid3d.kernels.decode.low_rank import LowRank
 from tests.kernels import absent_gpu
 
 TOKENS, BLOCK_SIZE = 256, 16
@@ -109,7 +110,7 @@ def update_weights():
     adamw.adamw(fp32(4096), fp32(4096), bf16(4096), bf16(4096), step)
 
 
-def decode(model, count, rows_each=1, in_fp8=False):
+def decode(model, count, rows_each=1, in_fp8=False, rank=0):
     """Run one layer of a decode step of `count` rows, and sample."""
     heads = model.heads
     residual = bf16(count, model.hidden)
@@ -117,7 +118,10 @@ def decode(model, count, rows_each=1, in_fp8=False):
     def project(x, width, bias=None):
         if count > MAX_SPLIT_ROWS:
             return bf16(1, count, width)
-        return linear.split_linear(x, bf16(width, x.shape[1]), bias)
+        return linear.split_linear(x, bf16(width, x.shape[1]), bias, adapter(width, x))
+
+    def adapter(width, x):
+        return LowRank(bf16(rank, x.shape[1]), bf16(width, rank), 0.5) if rank else None
 
     def normed(sums):
         return norm.add_and_norm(sums, residual, bf16(model.hidden), 1e-6)
@@ -146,7 +150,7 @@ def decode(model, count, rows_each=1, in_fp8=False):
     if count > MAX_SPLIT_ROWS:
         x = swiglu.swiglu_fwd(bf16(count, 2 * model.mlp))
     else:
-        x = linear.gated_linear(x, bf16(2 * model.mlp, model.hidden))
+        x = linear.gated_linear(x, bf16(2 * model.mlp, model.hidden), adapter(2 * model.mlp, x))
     normed(project(x, model.hidden))
     logits = bf16(count, model.vocabulary)
     positions = int64(2, count)[1]  # as in a burst's second step
@@ -172,6 +176,8 @@ def run_all(gpu):
         decode(QWEN2_0_5B, count)
     decode(QWEN2_1_5B, 32, rows_each=4)
     decode(QWEN3_32B, 64, rows_each=8)
+    decode(QWEN2_1_5B, 1, rank=1)
+    decode(QWEN2_1_5B, 64, rank=96)
     look_up_drafts()
     if gpu.architecture >= 89:
         decode(QWEN2_1_5B, 32, in_fp8=True)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybrid3d.kernels.decode import attention, chunks, fp8, kv_cache, linear, norm
+from hybrid3d.kernels.decode.low_rank import LowRank
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -38,6 +39,17 @@ def test_partial_sums_add_up_to_the_linear_layer(rows, width, depth):
     assert_near(sums.sum(0), F.linear(x.float(), weight.float(), bias.float()), 1e-4)
     gate, up = F.linear(x.float(), weight.float()).chunk(2, 1)
     assert_near(linear.gated_linear(x, weight), F.silu(gate) * up)
+
+
+@pytest.mark.parametrize("rows, depth, rank", [(1, 48, 1), (5, 1100, 9), (33, 200, 96)])
+def test_a_linear_layer_with_an_adapter_is_the_merged_one(rows, depth, rank):
+    x, weight, bias = random(rows, depth), random(140, depth) / depth**0.5, random(140)
+    adapter = LowRank(random(rank, depth) / depth**0.5, random(140, rank) / rank**0.5, 1.5)
+    merged = weight.float() + 1.5 * adapter.b.float() @ adapter.a.float()
+    sums = linear.split_linear(x, weight, bias, adapter)
+    assert_near(sums.sum(0), F.linear(x.float(), merged, bias.float()))
+    gate, up = F.linear(x.float(), merged).chunk(2, 1)
+    assert_near(linear.gated_linear(x, weight, adapter), F.silu(gate) * up)
 
 
 @pytest.mark.parametrize("zero_centered", [False, True])

@@ -59,5 +59,6 @@ def test_a_benchmark_fails_if_it_fell_back_without_being_asked_to():
         check_decode_step("1.5b", load_config([]), fell_back)
     check_decode_step("1.5b", load_config([]), [{"rollout/fused_decode_share": 0.99}])
     check_decode_step("1.5b", load_config([f"{ROLLOUT}.fused_decode=false"]), fell_back)
-    check_decode_step("7b", load_config(["actor_rollout_ref.model.lora_rank=8"]), fell_back)
+    with pytest.raises(RunError, match="vLLM's decode step ran"):
+        check_decode_step("7b", load_config(["actor_rollout_ref.model.lora_rank=8"]), fell_back)
     check_decode_step("30b-a3b-cut", load_config([]), fell_back)

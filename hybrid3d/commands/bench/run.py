@@ -183,7 +183,7 @@ def _workload(
 
 def check_decode_step(shape: str, config: Config, steps: list[dict[str, float]]) -> None:
     """Fail a benchmark that should have run our decode step, and has timed vLLM's instead."""
-    if shape not in DECODED_BY_US or not config.generates or config.lora_spelling:
+    if shape not in DECODED_BY_US or not config.generates:
         return
     if config.model.dtype not in (None, "bfloat16") or why_config_keeps_vllms_step(config.rollout):
         return

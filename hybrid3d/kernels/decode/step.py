@@ -15,6 +15,7 @@ from hybrid3d.kernels.decode import attention, kv_cache, linear, ngrams, norm
 from hybrid3d.kernels.decode.attention import Work
 from hybrid3d.kernels.decode.fp8 import Fp8Format, to_fp8
 from hybrid3d.kernels.decode.kv_cache import QKNorm, Rows
+from hybrid3d.kernels.decode.low_rank import LowRank, adapted_linear
 from hybrid3d.kernels.decode.ngrams import CHECK_BITS, CONTEXT, SLOT_BITS, TOKEN_BITS, Spans
 from hybrid3d.kernels.dispatch import by_device
 from hybrid3d.kernels.swiglu import swiglu_fwd_torch
@@ -27,12 +28,14 @@ def add_and_norm_torch(
     return F.rms_norm(residual, weight.shape, weight + zero_centered, eps)
 
 
-def split_linear_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)[None]
+def split_linear_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None = None
+) -> Tensor:
+    return adapted_linear(x, weight, bias, adapter)[None]
 
 
-def gated_linear_torch(x: Tensor, weight: Tensor) -> Tensor:
-    return swiglu_fwd_torch(F.linear(x, weight))
+def gated_linear_torch(x: Tensor, weight: Tensor, adapter: LowRank | None = None) -> Tensor:
+    return swiglu_fwd_torch(adapted_linear(x, weight, None, adapter))
 
 
 def rotate_and_store_torch(

@@ -277,7 +277,7 @@ class Engine:
         formats = [layer.format for layer in self._fp8_layers]
         with progress.phase("compiling and warming up vLLM"):
             prepare_to_decode(
-                self.vllm, self.internals, self.settings, weights, formats, self._images
+                self.vllm, self.internals, self.settings, self._memory, formats, self._images
             )
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))

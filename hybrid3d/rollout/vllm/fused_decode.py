@@ -34,6 +34,8 @@ from hybrid3d.rollout.burst_tokens import (
 )
 from hybrid3d.rollout.decode_step import DecodeStep
 from hybrid3d.rollout.vllm.bursts import Burst
+from hybrid3d.rollout.vllm.lora import of_linear_layers
+from hybrid3d.rollout.vllm.memory import Memory
 from hybrid3d.rollout.vllm.sampler import sampler_output
 
 
@@ -55,7 +57,7 @@ class FusedDecode:
         self,
         runner: Any,
         model: ModelSpec,
-        weights: dict[str, Tensor],
+        memory: Memory,
         shapes: list[Shape],
         fp8_formats: list[Fp8Format],
         rope_shifts: np.ndarray | None,
@@ -67,8 +69,10 @@ class FusedDecode:
         self._shapes = sorted(shapes, key=lambda shape: shape.rows)
         by_name = runner.kv_caches_by_layer
         caches = [by_name[name] for name in sorted(by_name, key=extract_layer_index)]
+        adapters = of_linear_layers(memory.adapters)
+        tp = get_tp_group()
         self._step = DecodeStep(
-            model, weights, caches, fp8_formats, get_tp_group(), runner.max_model_len
+            model, memory.weights, adapters, caches, fp8_formats, tp, runner.max_model_len
         )
         self._give_vllm_our_rope_table()
         self._limits = {

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hybrid3d.kernels.decode.low_rank import LowRank, add_adapter
 from hybrid3d.models.lora import A, B, LoraConfig
 from hybrid3d.models.pieces import ParamShard
 from hybrid3d.rollout.vllm.expert_lora import ExpertAdapters, Matrices
@@ -21,9 +21,10 @@ class Adapter:
     """
 
     def __init__(self, lora: LoraConfig, a: Tensor, b: Tensor, mask: list[list[bool]]) -> None:
-        self._a, self._b, self._scale = a, b, lora.scale
+        self._b = b
         self._mask = torch.tensor(mask, device=b.device)[:, :, None]
         self._spread = b[:, None] * self._mask  # B, with a block of columns for each matrix in A
+        self.low_rank = LowRank(a, self._spread.view(len(b), -1), lora.scale)
 
     def refresh(self) -> None:
         """Take over B's new values, at the address that the CUDA graphs have."""
@@ -33,11 +34,7 @@ class Adapter:
         apply = linear.quant_method.apply
 
         def with_adapter(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-            output, narrow = apply(layer, x, bias), F.linear(x, self._a).flatten(0, -2)
-            output.view(len(narrow), -1).addmm_(
-                narrow, self._spread.flatten(1).T, alpha=self._scale
-            )
-            return output
+            return add_adapter(apply(layer, x, bias), x, self.low_rank)
 
         linear.quant_method.apply = with_adapter  # Each layer has a method object of its own.
 
@@ -61,6 +58,10 @@ def make_adapters(
         else:
             adapters[name] = Adapter(lora, a, b, lora.row_mask(named[name + A], named[name + B]))
     return adapters
+
+
+def of_linear_layers(adapters: Adapters) -> dict[str, LowRank]:
+    return {name: each.low_rank for name, each in adapters.items() if isinstance(each, Adapter)}
 
 
 def attach_adapters(model: nn.Module, adapters: Adapters) -> None:

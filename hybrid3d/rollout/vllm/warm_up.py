@@ -15,6 +15,7 @@ from hybrid3d.rollout.drafts import Drafter, DraftPolicy
 from hybrid3d.rollout.vllm.fused_decode import FusedDecode, Shape
 from hybrid3d.rollout.vllm.images import ImageInputs
 from hybrid3d.rollout.vllm.internals import Internals
+from hybrid3d.rollout.vllm.memory import Memory
 from hybrid3d.rollout.vllm.models import fuse_zero_centered_norms
 from hybrid3d.rollout.vllm.settings import Settings, graph_sizes
 
@@ -27,7 +28,7 @@ def prepare_to_decode(
     engine: Any,
     internals: Internals,
     settings: Settings,
-    weights: dict[str, Tensor],
+    memory: Memory,
     fp8_formats: list[Fp8Format],
     images: ImageInputs | None,
 ) -> None:
@@ -41,16 +42,14 @@ def prepare_to_decode(
         log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
         model = settings.actor.model
         shifts = images.rope_shifts if images else None
-        fused = FusedDecode(
-            internals.runner, model, weights, _shapes(settings), fp8_formats, shifts
-        )
+        fused = FusedDecode(internals.runner, model, memory, _shapes(settings), fp8_formats, shifts)
         internals.worker.fused_burst = fused.run
     if images:
         images.extend_rope_table()
     if settings.world.device.type == "cuda":
         _warm_up(engine, internals, settings, fused)
     if fused and settings.config.speculative_tokens:
-        internals.scheduler.drafter = _drafter(settings, weights)
+        internals.scheduler.drafter = _drafter(settings, memory.weights)
 
 
 def _shapes(settings: Settings) -> list[Shape]:
