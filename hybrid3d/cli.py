@@ -313,7 +313,7 @@ def _parser() -> argparse.ArgumentParser:
         "time a workload, and print JSON",
         "[grpo-1.5b | ppo-1.5b | long-tail-1.5b | agent-1.5b | grpo-7b | ppo-7b | grpo-moe | "
         "grpo-qwen3.5-2b | lora-7b | host-adam-7b | 128k-1.5b | sft-1.5b | dpo-1.5b | tiny | "
-        "switch | plan] [key=value ...]",
+        "decode | switch | plan] [key=value ...]",
     )
     bench.add_argument(
         "--model", help="another shape: 1.5b, 7b, 14b, 30b-a3b-cut, 671b, small, tiny"

@@ -220,6 +220,18 @@ def test_bench_revises_real_text_over_three_turns_with_drafts(models, tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.parametrize("rank", [0, 2], ids=["plain", "LoRA"])
+def test_bench_times_a_token_at_each_number_of_sequences(rank):
+    small = "data.max_prompt_length=4", "data.max_response_length=6"
+    lora = f"actor_rollout_ref.model.lora_rank={rank}"
+    done = hybrid3d("bench", "decode", "--model=tiny", lora, *small)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert list(result["ms_per_token"]) == ["1", "8", "128"]
+    assert result["fused_decode_share"] > 0
+
+
+@pytest.mark.ranks
 def test_bench_fine_tunes_on_ragged_rows():
     done = hybrid3d("bench", "sft-1.5b", "--model=tiny", "--steps=1", "data.train_batch_size=1")
     assert done.returncode == 0, done.stderr

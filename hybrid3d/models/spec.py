@@ -206,6 +206,11 @@ class ModelSpec:
         frozen = self._flops_per_token * tokens + 2 * self.vocab_size * self.hidden_size * outputs
         return self.training_flops(tokens, outputs, squared_lengths) - frozen * bool(self.lora)
 
+    @property
+    def weights_per_token(self) -> int:
+        """The number of weights that one token is multiplied by."""
+        return self._flops_per_token // 2 + self.vocab_size * self.hidden_size
+
     @cached_property
     def _flops_per_token(self) -> int:
         counts = self.layer_counts.items()

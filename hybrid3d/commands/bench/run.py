@@ -1,4 +1,4 @@
-"""`hybrid3d bench` times training steps, or the switch to generation and back, and prints JSON."""
+"""`hybrid3d bench` times training steps, decoding or the switch to generation, and prints JSON."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from hybrid3d.commands.bench.decode import SEQUENCES
 from hybrid3d.commands.bench.pictures import TOKENS_PER_PICTURE
 from hybrid3d.commands.bench.workloads import (
     APIS,
@@ -37,7 +38,7 @@ def bench(
 ) -> int:
     named = bool(arguments) and "=" not in arguments[0]
     name, overrides = arguments[0] if named else "grpo-1.5b", arguments[named:]
-    if name not in (choices := [*WORKLOADS, "switch", "plan"]):
+    if name not in (choices := [*WORKLOADS, "decode", "switch", "plan"]):
         raise InputError(f"there is no workload {name!r}; choose from {', '.join(choices)}")
     if shape not in (None, *SHAPES):
         raise InputError(f"--model: there is no shape {shape!r}; choose from {', '.join(SHAPES)}")
@@ -45,12 +46,16 @@ def bench(
         raise InputError(f"{name} needs real weights: name them in actor_rollout_ref.model.path")
     if steps is not None and steps < 1:
         raise InputError("--steps must be at least 1")
+    if steps and name == "decode":
+        raise InputError("decode has no --steps; data.max_response_length says how long it runs")
     if api not in (None, *APIS):
         raise InputError(f"--api: there is no API {api!r}; choose from {', '.join(APIS)}")
     if api and name != "agent-1.5b":
         raise InputError("--api is only for the workload agent-1.5b")
     with tempfile.TemporaryDirectory(prefix="hybrid3d-bench-") as scratch:
         folder = (folder or Path(scratch)).expanduser().resolve()
+        if name == "decode":
+            return _decode(folder, shape or "qwen3-4b", overrides)
         if name == "switch":
             return _switch(folder, shape, steps or 5, overrides)
         if name == "plan":
@@ -189,6 +194,23 @@ def check_decode_step(shape: str, config: Config, steps: list[dict[str, float]])
         return
     if not any(step["rollout/fused_decode_share"] for step in steps):
         raise RunError("vLLM's decode step ran instead of hybrid3d's; the log above says why")
+
+
+def _decode(folder: Path, shape: str, overrides: list[str]) -> int:
+    workload = Workload(shape, prompts=max(SEQUENCES), samples=2, response_tokens=512)
+    held_out = [
+        f"data.val_files={folder / 'prompts.jsonl'}",
+        "actor_rollout_ref.rollout.val_kwargs={do_sample:true,temperature:1}",
+    ]
+    settings = prepare(workload, folder, 1, [*held_out, *overrides])
+    config = load_config(settings)
+    path = folder / "decode.json"
+    if status := _start("hybrid3d.commands.bench.decode", [str(path), *settings], config):
+        return status
+    result = json.loads(path.read_text())
+    check_decode_step(shape, config, [{"rollout/fused_decode_share": result["fused_decode_share"]}])
+    print(json.dumps({"model": shape, "overrides": overrides} | result | _hardware()))
+    return 0
 
 
 def _switch(folder: Path, shape: str | None, trips: int, overrides: list[str]) -> int:

@@ -22,6 +22,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-1.7b": KNOWN["Qwen/Qwen3-1.7B"],
     "smollm2-1.7b": config("llama", 24, 2048, 8192, 32, 32, 49152, 8192, **TIED),
     "qwen3.5-2b": KNOWN["Qwen/Qwen3.5-2B"],
+    "qwen3-4b": KNOWN["Qwen/Qwen3-4B"],
+    # These two have fewer experts than the real ones, but a token reads as many weights.
+    "qwen3-30b-a3b": KNOWN["Qwen/Qwen3-30B-A3B"] | {"num_experts": 16},
+    "gpt-oss-20b": KNOWN["openai/gpt-oss-20b"] | {"num_local_experts": 4},
     "671b": KNOWN["deepseek-ai/DeepSeek-V3"],
     "small": config("qwen2", 16, 512, 1792, 8, 4, 4096, 32768),  # It has 61M parameters.
     "tiny": config("qwen2", 4, 128, 256, 4, 2, 512, 32768, **TIED),
@@ -33,7 +37,7 @@ SHAPES["vl-tiny"] = with_tower(
     {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2},
 )
 # Our decode step must serve these shapes.
-DECODED_BY_US = "1.5b", "qwen3-1.7b", "smollm2-1.7b", "7b", "14b", "small", "vl-3b"
+DECODED_BY_US = "1.5b", "qwen3-1.7b", "qwen3-4b", "smollm2-1.7b", "7b", "14b", "small", "vl-3b"
 NORMS = "norm.weight", "norm1.weight", "norm2.weight", "ln_q.weight"
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.
