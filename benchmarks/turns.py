@@ -70,12 +70,13 @@ def write_rl(folder: Path, episodes: int) -> list[str]:
         "algorithm.adv_estimator=grpo",
         "custom_reward_function.path=pkg://hybrid3d.commands.bench.workloads",
         f"data.train_batch_size={episodes // 2}",
-        f"data.max_prompt_length={LONGEST - 1024}",
-        "data.max_response_length=1024",
+        "data.max_prompt_length=256",
+        f"data.max_response_length={LONGEST - 256}",
         f"actor_rollout_ref.actor.ppo_mini_batch_size={episodes // 2}",
         f"{rollout}.n=2",
         f"{rollout}.ignore_eos=true",
         f"{rollout}.agent.agent_loop_config_path={folder / 'loops.yaml'}",
+        f"{rollout}.agent.on_failure=stop",
         f"{rollout}.agent.default_agent_loop=chatter",
     ]
 
