@@ -182,9 +182,9 @@ def _not_yet_trained(
         start = len(turn.prompt_ids)
         furthest[start] = max(end, furthest.get(start, 0))
     kept = np.zeros_like(mask)
-    for turn, end in matches:
+    for turn, end in sorted(matches, key=lambda match: -match[1]):
         start = len(turn.prompt_ids)
-        if end == furthest[start]:
+        if end in (furthest[start], start + turn.length):
             marks = trained[turn][: end - start]
             new = mask[start:end] & ~kept[start:end] & ~marks
             marks |= new

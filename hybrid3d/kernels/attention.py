@@ -33,6 +33,8 @@ from hybrid3d.kernels.long_attention import LongSequence
 
 TILE, LOG2_E = tl.constexpr(TILE_TOKENS), tl.constexpr(1.4426950408889634)
 
+MOST_COPIES = 4  # of a shared token on average, on the paths that copy it for each sequence
+
 
 class Tiles(NamedTuple):
     """Holds what `attention_tiles.tiles` returns, with its tables on the device."""
@@ -127,8 +129,8 @@ def _attend_causally(
     window: int | None,
     sinks: Tensor | None,
 ) -> Any:
-    is_tree = any(each.shared is not None for each in seqs.tiles.values())
-    if q.is_cuda and suits(q, has_no_alternative=sinks is not None or is_tree):
+    many_copies = seqs.key_ends[-1] > MOST_COPIES * seqs.query_ends[-1]
+    if q.is_cuda and suits(q, has_no_alternative=sinks is not None or many_copies):
         return TiledAttention.apply(q, k, v, seqs, scale, window, sinks)
     if seqs.key_rows is not None:
         k, v = k.index_select(0, seqs.key_rows), v.index_select(0, seqs.key_rows)
@@ -179,14 +181,17 @@ def suits(q: Tensor, has_no_alternative: bool) -> bool:
     But it has no sinks, for which SDPA would take memory that is quadratic in the length. And in a
     deep tree, so would the copies of keys that it needs.
     """
+    if not has_kernels(q.dtype, q.shape[2]) or q.numel() >= 2**31:
+        return False
+    return current_card().has_async_tensor_cores or has_no_alternative
+
+
+def has_kernels(dtype: torch.dtype, head_dim: int) -> bool:
+    """Say whether the Triton kernels, which copy no shared keys, can run on this card."""
     card = current_card()
-    if not card.is_supported:
+    if not card.is_supported or dtype != torch.bfloat16 or head_dim not in (64, 128, 256):
         return False
-    if q.dtype != torch.bfloat16 or q.shape[2] not in (64, 128, 256) or q.numel() >= 2**31:
-        return False
-    if q.shape[2] == 256 and card.has_little_shared_memory:  # The backward pass needs 160 KiB.
-        return False
-    return card.has_async_tensor_cores or has_no_alternative
+    return head_dim < 256 or not card.has_little_shared_memory  # Its backward pass needs 160 KiB.
 
 
 # The kernels use FlashAttention's names. LSE is the log-sum-exp of each query's scores, in base 2,

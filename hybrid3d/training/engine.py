@@ -25,7 +25,7 @@ from hybrid3d.training.connecting import connect_groups
 from hybrid3d.training.outputs import OTHER_IDS
 from hybrid3d.training.packing import MicroBatch
 from hybrid3d.training.passes import Pass
-from hybrid3d.training.sharing import Branch
+from hybrid3d.training.sharing import Branch, Sharing
 from hybrid3d.training.warm_up import batch_with_images, warm_up_batch
 from hybrid3d.training.weights import ModelWeights, TrainedWeights
 
@@ -47,6 +47,7 @@ class MegatronEngine(ModelWeights):
 
     def __init__(self, role: Role, dtype: torch.dtype, world: World, fallbacks: Fallbacks) -> None:
         super().__init__(role, dtype, world)
+        self._sharing = Sharing.of(role, world.device, dtype)
         self.fallbacks = fallbacks
         self.branches: list[Branch] = []  # how the last pass packed its samples
         with progress.phase(f"compiling and warming up the {role.name}"):
@@ -85,7 +86,8 @@ class MegatronEngine(ModelWeights):
         if self.role.model.tower and self.world.device.type == "cuda":
             batches.append(batch_with_images(self.role, self.world))
         for batch, own_budget in batches:
-            self._run_schedule(Pass.over(batch, self.role, own_budget, PerToken()), loss)
+            planned = Pass.over(batch, self.role, own_budget, self._sharing, PerToken())
+            self._run_schedule(planned, loss)
             self._strategy.finish_pass(backward=loss is not None)
 
     def _run(
@@ -108,7 +110,7 @@ class MegatronEngine(ModelWeights):
             outputs = None
             fault = ""
             scaled = budget.scaled(fallbacks.budget_scale)
-            planned = Pass.over(batch, self.role, scaled, columns, whole_groups)
+            planned = Pass.over(batch, self.role, scaled, self._sharing, columns, whole_groups)
             try:
                 outputs = self._run_schedule(planned, loss)
             except torch.OutOfMemoryError:

@@ -31,12 +31,18 @@ class Pass(NamedTuple):
 
     @classmethod
     def over(
-        cls, batch: Batch, role: Role, budget: Budget, columns: PerToken, whole_groups: bool = False
+        cls,
+        batch: Batch,
+        role: Role,
+        budget: Budget,
+        sharing: Sharing,
+        columns: PerToken,
+        whole_groups: bool = False,
     ) -> "Pass":
         """Plan all ranks' micro-batches, and send each rank the tokens it needs. A collective."""
         layout = role.layout
         groups = batch.groups.run.tolist() if whole_groups else None
-        by_dp_rank = plan_micro_batches(batch.samples, budget, layout, Sharing.of(role), groups)
+        by_dp_rank = plan_micro_batches(batch.samples, budget, layout, sharing, groups)
         branches = [[branch for plan in own for branch in plan] for own in by_dp_rank]
         indices = [[branch.sample for branch in own] for own in branches]
         plans = by_dp_rank[layout.cp_group(batch.world.rank)]

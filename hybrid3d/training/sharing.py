@@ -6,9 +6,11 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from hybrid3d.batch.sample import Sample
 from hybrid3d.job.role import Role
+from hybrid3d.kernels.attention import MOST_COPIES, has_kernels
 from hybrid3d.models.attention import AttentionConfig
 from hybrid3d.vision.image import between
 
@@ -19,12 +21,16 @@ class Sharing(Enum):
     TREE = "tree"
 
     @classmethod
-    def of(cls, role: Role) -> "Sharing":
+    def of(cls, role: Role, device: torch.device, dtype: torch.dtype) -> "Sharing":
         """Return the most that pays. Some layers copy all that comes before each branch."""
         if not role.share_prompts:
             return cls.NONE
-        mixers = (layer.mixer for layer in role.model.layer_counts)
-        return cls.TREE if all(isinstance(x, AttentionConfig) for x in mixers) else cls.TRUNK
+        for layer in role.model.layer_counts:
+            if not isinstance(layer.mixer, AttentionConfig):
+                return cls.TRUNK
+            if device.type == "cuda" and not has_kernels(dtype, layer.mixer.head_dim):
+                return cls.TRUNK
+        return cls.TREE
 
 
 class Branch(NamedTuple):
@@ -57,11 +63,22 @@ def depth_first(samples: Sequence[Sample], indices: Sequence[int]) -> list[int]:
 def as_branches(
     samples: Sequence[Sample], indices: Sequence[int], sharing: Sharing
 ) -> list[Branch]:
-    """Return these samples in this order, each sharing what it can with the one before it."""
-    branches = [Branch(index, 0) for index in indices[:1]]
-    for index in indices[1:]:
-        before = samples[branches[-1].sample]
-        branches.append(Branch(index, _shared_length(before, samples[index], sharing)))
+    """Return these samples in this order, each sharing what it can with the one before it.
+
+    Copies of a trunk take memory that no budget counts, so a tree begins anew when it has too many.
+    """
+    branches: list[Branch] = []
+    packed = with_copies = 0  # the tokens of the latest tree
+    for index in indices:
+        sample = samples[index]
+        length = sample.input_length
+        shared = _shared_length(samples[branches[-1].sample], sample, sharing) if branches else 0
+        too_many = with_copies + length > MOST_COPIES * (packed + length - shared)
+        if not shared or (too_many and sample.leaf and sharing is Sharing.TRUNK):
+            shared = packed = with_copies = 0
+        packed += length - shared
+        with_copies += length
+        branches.append(Branch(index, shared))
     return branches
 
 

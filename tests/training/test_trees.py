@@ -94,6 +94,18 @@ def test_a_sampled_token_that_branches_share_is_trained_once():
     assert count_tokens(samples_of(made), branches_of(samples_of(made))) == 6
 
 
+def test_a_turn_that_was_cut_where_another_went_on_still_counts():
+    turns = [sampled([1, 2], [5, 6, 7]), sampled([1, 2], [5, 6]), sampled([1, 2, 5, 6, 7, 9], [8])]
+    made = episode(turns, [[5, 6, 7], [5, 6, 7, 9, 8]], [[1, 1, 1], [1, 1, 0, 0, 1]])
+    assert trained_ids(made) == [[5, 6, 7], [5, 6, 8]]
+
+
+def test_layers_that_copy_a_trunk_get_only_a_few_copies_of_it():
+    samples = as_tree([Sample.of([*range(800), turn, 1], [0] * 801 + [1]) for turn in range(50)])
+    packed = count_tokens(samples, branches_of(samples, Sharing.TRUNK))
+    assert 50 * 801 / 4 <= packed < 50 * 801 / 3
+
+
 def test_two_turns_that_sampled_the_same_both_count():
     made = episode([sampled([1, 2], [5, 6]) for _ in "ab"], [[5, 6]] * 3, [[1, 1]] * 3)
     assert trained_ids(made) == [[5, 6], [5, 6]]

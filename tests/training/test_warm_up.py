@@ -22,7 +22,7 @@ def first_micro_batches(role, budget, world):
     batch, budget = warm_up_batch(role, budget, world)
     samples, layout = batch.samples, role.layout
     first_tokens = [index * each.length for index, each in enumerate(samples)]
-    by_group = plan_micro_batches(samples, budget, layout, Sharing.of(role))
+    by_group = plan_micro_batches(samples, budget, layout, Sharing.TREE)
     for rank in range(layout.size):
         plans, own = by_group[layout.cp_group(rank)], layout.own_tokens(rank)
         length = padded_lengths(samples, plans, layout)[0]
