@@ -51,7 +51,7 @@ class Reviser(AgentLoopBase):
             answer = self.tokenizer.decode(turn.token_ids, skip_special_tokens=True)
             messages.append({"role": "assistant", "content": answer})
             question = {"role": "user", "content": follow_up}
-            between = episode.transcript.after_turn(prompt + ids, messages, [question], None)
+            between, _ = episode.transcript.after_turn(prompt + ids, messages, [question], None)
             messages.append(question)
             ids += between
             mask += [0] * len(between)
