@@ -77,7 +77,10 @@ def test_a_run_on_images_equals_transformers(layout, vlms, tmp_path):
     for step in 1, 2:
         plain.step(plain.with_pixels(tiny.read_lines(tmp_path / f"samples/{step}.jsonl")))
     expected = plain.gradients["actor"]
-    oracle.assert_same_gradients([r["gradients"]["actor"] for r in results], expected)
+    recorded = [r["gradients"]["actor"] for r in results]
+    oracle.assert_same_gradients([each[:2] for each in recorded], expected[:2])
+    # In Qwen3.5, the two sets of weights drift apart by about three times with each update.
+    oracle.assert_same_gradients(recorded, expected, 1e-3 if family == "qwen3_5" else 1e-4)
     frozen = "actor__freeze_vision_tower" in settings
     assert frozen != any(oracle.TOWER.search(name) and x.any() for name, x in expected[0].items())
 
