@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hybrid3d.commands import evaluate
+from hybrid3d.commands.bench.switch import resolve_without_fitting
 from hybrid3d.config import load_config
+from hybrid3d.config.programs import evaluation
 from hybrid3d.job.job import Job
 from hybrid3d.parallel_state.cluster import local_card
 from hybrid3d.startup.rank import run_rank
@@ -52,4 +53,6 @@ if __name__ == "__main__":
     settings = sys.argv[2:]
     if load_config(settings).lora_spelling:
         run_rank(work, partial(load_config, settings))
-    run_rank(work, partial(evaluate.load, settings, None), evaluate.plan)
+    run_rank(
+        work, partial(load_config, settings, program=evaluation(None)), resolve_without_fitting
+    )

@@ -169,11 +169,11 @@ def measure(job: Job, world: "World") -> None:
     world.barrier()
 
 
-def _resolve(config: Config, place: Place, _: list[str], read: Reader) -> Job:
+def resolve_without_fitting(config: Config, place: Place, _: list[str], read: Reader) -> Job:
     """Build the `Job` without fitting it to GPU memory, which is needless without an optimizer."""
     hide_gpus_if_asked(config.trainer.device)
     return resolve(config, place.size, read)
 
 
 if __name__ == "__main__":
-    run_rank(measure, partial(load_config, sys.argv[1:]), _resolve)
+    run_rank(measure, partial(load_config, sys.argv[1:]), resolve_without_fitting)
