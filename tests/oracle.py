@@ -482,6 +482,10 @@ class Run:
         return loss
 
 
+def logits(model):
+    return model(torch.arange(20)[None]).logits
+
+
 def assert_same_gradients(recorded_by_rank, expected, tolerance=1e-4):
     """Each tensor of each update, relative to its own size (or a thousandth of the whole's)."""
     assert expected and all(len(recorded) == len(expected) for recorded in recorded_by_rank)

@@ -64,10 +64,6 @@ def peft_model(model, folder, targets, rank=3):
     return adapted
 
 
-def logits(model):
-    return model(torch.arange(20)[None]).logits
-
-
 @pytest.mark.ranks
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
@@ -104,7 +100,7 @@ def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
     export(end, tmp_path / "merged", merge=True)
     loaded = peft.PeftModel.from_pretrained(oracle.load(base), tmp_path / "peft")
     for model in loaded, oracle.load(tmp_path / "merged"):
-        torch.testing.assert_close(logits(model), logits(adapted), rtol=0, atol=1e-3)
+        torch.testing.assert_close(oracle.logits(model), oracle.logits(adapted), rtol=0, atol=1e-3)
     assert_loads_as_in_peft(job, base, tmp_path / "peft")
 
 

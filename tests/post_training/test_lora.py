@@ -63,10 +63,6 @@ def only(recorded, like):
     return [(region, values) for region, values in recorded if region.name in like]
 
 
-def logits(model):
-    return model(torch.arange(20)[None]).logits
-
-
 @pytest.mark.ranks
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
@@ -106,7 +102,7 @@ def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
         peft.PeftModel.from_pretrained(oracle.load(base), tmp_path / "peft"),
         oracle.load(tmp_path / "merged"),
     ):
-        torch.testing.assert_close(logits(model), logits(adapted), rtol=0, atol=1e-3)
+        torch.testing.assert_close(oracle.logits(model), oracle.logits(adapted), rtol=0, atol=1e-3)
 
 
 @pytest.mark.ranks
@@ -246,8 +242,12 @@ def test_a_stored_checkpoint_of_format_3_exports_as_peft_would_merge_it(tmp_path
     export(source, tmp_path / "peft")
     export(source, tmp_path / "merged", merge=True, base=str(base))
     adapted = peft.PeftModel.from_pretrained(oracle.load(tmp_path / "base"), tmp_path / "peft")
-    torch.testing.assert_close(logits(oracle.load(tmp_path / "merged")), logits(adapted))
-    assert not torch.allclose(logits(oracle.load(tmp_path / "base")), logits(adapted), atol=1e-3)
+    torch.testing.assert_close(
+        oracle.logits(oracle.load(tmp_path / "merged")), oracle.logits(adapted)
+    )
+    assert not torch.allclose(
+        oracle.logits(oracle.load(tmp_path / "base")), oracle.logits(adapted), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("merge", [False, True])
