@@ -52,10 +52,9 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         ),
         "replicas share experts only if expert_parallel_size is this times their TP",
     ),
-    ("@rollout.fused_decode", lambda c: bool(c.lora_spelling), "LoRA keeps vLLM's decode step"),
     (
         "@rollout.speculative_tokens",
-        lambda c: bool(c.lora_spelling or not c.rollout.fused_decode or c.rollout.enforce_eager),
+        lambda c: not c.rollout.fused_decode or c.rollout.enforce_eager,
         "vLLM's decode step runs, and makes no drafts",
     ),
     ("distillation.*", lambda c: not c.distillation.enabled, "distillation is not enabled"),

@@ -634,13 +634,13 @@ class Rollout(Sampling, LogProbPass):
     )
     fused_decode: bool = key(
         True,
-        "Decode with hybrid3d's kernels where they apply: Llama, Mistral, Qwen2 and Qwen3 in "
-        "bfloat16, and the norms of Gemma, Qwen3.5 and Qwen3-Next. False keeps vLLM's.",
+        "Decode with hybrid3d's kernels [where they apply](performance.md#decoding). "
+        "False keeps vLLM's.",
     )
     speculative_tokens: int = key(
         0,
         "The most tokens to draft for a response in one pass, from text that has been seen. "
-        "The samples stay the same. It needs hybrid3d's decode step.",
+        "The samples stay the same. It needs hybrid3d's decode step, and no recurrent layers.",
         ge=0,
         le=7,
     )

@@ -5,11 +5,13 @@ import os
 from hybrid3d.config.keys import ROLLOUT
 from hybrid3d.config.schema import Rollout
 from hybrid3d.models.attention import AttentionConfig
+from hybrid3d.models.delta_net import GatedDeltaNetConfig
 from hybrid3d.models.layer import LayerSpec
 from hybrid3d.models.mlp import DenseMLPConfig
 from hybrid3d.models.spec import ModelSpec
 
-GPU_HEAD_SIZES = 64, 128
+GPU_HEAD_SIZES = 64, 128, 256
+GPU_STATE_SIZES = 64, 128  # of a recurrent layer's keys and values
 DRAFTING_ROWS = 512  # With drafts, a pass may have this many rows even if max_num_seqs is lower.
 
 # These arguments of vLLM's say how it runs a decode step, so giving one keeps vLLM's own step.
@@ -71,21 +73,26 @@ def fp8_cache_refusal(why_vllm_decodes: str) -> str:
 
 
 def _lacking(layer: LayerSpec, on_gpu: bool) -> str | None:
-    attention, mlp = layer.mixer, layer.mlp
-    if not isinstance(attention, AttentionConfig):
-        return "latent attention" if attention.rope else "recurrent layers"
-    if not isinstance(mlp, DenseMLPConfig):
-        return "experts"
-    features = {
-        "sliding windows": attention.sliding_window,
-        "attention sinks": attention.sinks,
-        "gated attention": attention.output_gate,
-        "partial RoPE": attention.rope.rotary_dim != attention.head_dim,
-        "norms after each block": layer.post_norm,
-        "norms over all heads": attention.qk_norm == "whole",
-        "zero-centered norms": layer.input_norm and layer.input_norm.zero_centered,
-        mlp.activation: mlp.activation != "swiglu",
-        "biases in the MLP": mlp.bias,
-        f"heads of {attention.head_dim}": on_gpu and attention.head_dim not in GPU_HEAD_SIZES,
-    }
-    return next((name for name, present in features.items() if present), None)
+    mixer, mlp = layer.mixer, layer.mlp
+    if not isinstance(mixer, AttentionConfig | GatedDeltaNetConfig):
+        return "latent attention"
+    if not (layer.input_norm and layer.pre_mlp_norm):
+        return "blocks without a norm before them"
+    if isinstance(mixer, AttentionConfig) and mixer.qk_norm == "whole":
+        return "norms over all heads"
+    if isinstance(mlp, DenseMLPConfig) and mlp.bias:
+        return "biases in the MLP"
+    return _lacking_sizes(mixer) if on_gpu else None
+
+
+def _lacking_sizes(mixer: AttentionConfig | GatedDeltaNetConfig) -> str | None:
+    """Name a size that the Triton kernels do not take."""
+    if isinstance(mixer, GatedDeltaNetConfig):
+        if mixer.key_head_dim in GPU_STATE_SIZES and mixer.value_head_dim in GPU_STATE_SIZES:
+            return None
+        return f"recurrent states of {mixer.key_head_dim} × {mixer.value_head_dim}"
+    if mixer.head_dim not in GPU_HEAD_SIZES:
+        return f"heads of {mixer.head_dim}"
+    if mixer.head_dim % mixer.rope.rotary_dim:
+        return f"RoPE on {mixer.rope.rotary_dim} of a head's {mixer.head_dim} dimensions"
+    return None

@@ -39,7 +39,7 @@ def delta_rule_one(
     Within a chunk of tokens, those corrections solve one triangular system.
     """
     repeats, dtype = v.shape[1] // q.shape[1], v.dtype
-    q, k = (_unit(x.float()).repeat_interleave(repeats, dim=1) for x in (q, k))
+    q, k = (unit_length(x.float()).repeat_interleave(repeats, dim=1) for x in (q, k))
     inputs = q * q.shape[2] ** -0.5, k, v, log_decay[..., None], beta[..., None]
     chunks = (x.float().transpose(0, 1).split(CHUNK_TOKENS, dim=1) for x in inputs)
     outputs = []
@@ -57,7 +57,7 @@ def delta_rule_one(
     return torch.cat(outputs, dim=1).transpose(0, 1).to(dtype), state
 
 
-def _unit(x: Tensor) -> Tensor:
+def unit_length(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(dim=-1, keepdim=True) + L2_EPS)
 
 

@@ -13,6 +13,15 @@ from torch import Tensor
 
 from hybrid3d.kernels.dispatch import by_device
 
+CLAMP, SIGMOID_SCALE = 7.0, 1.702  # of gpt-oss's SwiGLU
+
+
+def clamped_swiglu(x: Tensor) -> Tensor:
+    """Apply gpt-oss's SwiGLU, whose input has gate and up in alternate columns."""
+    gate, up = x.unflatten(-1, (x.shape[-1] // 2, 2)).unbind(-1)
+    gate = gate.clamp(max=CLAMP)
+    return (up.clamp(-CLAMP, CLAMP) + 1) * gate * torch.sigmoid(SIGMOID_SCALE * gate)
+
 
 def swiglu_fwd_torch(x: Tensor) -> Tensor:
     gate, up = x.float().chunk(2, dim=-1)

@@ -28,7 +28,7 @@ def blocks_of(model: ModelSpec, tp: int, item_bytes: int) -> Blocks:
     kinds: Counter[tuple[bool, int | None]] = Counter()
     per_token = state = 0
     for layer, count in model.layer_counts.items():
-        own_state = layer.mixer.state_bytes(tp, item_bytes)
+        own_state = layer.mixer.state_bytes(tp, max(2, item_bytes))  # No state is in FP8.
         kinds[bool(own_state), layer.mixer.sliding_window] += count
         per_token = max(per_token, layer.mixer.cached_per_token(tp) * item_bytes)
         state = max(state, own_state)

@@ -26,21 +26,44 @@ def tokens_per_pass(chance: float | np.ndarray, width: int) -> np.ndarray:
     return np.polyval(np.ones(width), chance)
 
 
+class RoutedWeights(NamedTuple):
+    """Counts the weights of a model's routed experts, of which a row uses only a share."""
+
+    size: int = 0
+    share: float = 0.0
+
+    def read_by(self, rows: int) -> float:
+        """Estimate how many are read for this many rows, if each chooses its experts at random."""
+        return self.size * (1 - (1 - self.share) ** rows)
+
+
+NO_EXPERTS = RoutedWeights()
+
+
 class DraftPolicy:
     """Chooses the width that gives the most tokens for the time, from how drafts have fared.
 
     A pass's time is estimated as that of reading the weights and the KV cache, and of the products.
-    Drafts add only to the products.
+    Drafts add to the products, and to the experts that are read.
     """
 
     def __init__(
-        self, widths: Sequence[int], weights: int, cached_per_token: float, device: str
+        self,
+        widths: Sequence[int],
+        weights: int,
+        cached_per_token: float,
+        device: str,
+        routed: RoutedWeights = NO_EXPERTS,
     ) -> None:
-        """`cached_per_token` is the size of a token's keys and values, in units of one weight."""
+        """`weights` counts those that every row uses.
+
+        `cached_per_token` is the size of a token's keys and values, in units of one weight.
+        """
         self._widths = widths
         self._weights = weights
         self._cached_per_token = cached_per_token
-        self._time_per_row = weights / RIDGE_ROWS[device]
+        self._routed = routed
+        self._time_per_row = (weights + routed.read_by(1)) / RIDGE_ROWS[device]
         self.chance = FIRST_GUESS
         self._trial_time = 0.0  # what trials may still spend
 
@@ -55,7 +78,7 @@ class DraftPolicy:
         """Return the width for a batch whose attention reads `cached_tokens` tokens."""
         widths = [width for width in self._widths if requests * width <= max_rows]
         reading = self._weights + cached_tokens * self._cached_per_token
-        times = {w: reading + requests * w * self._time_per_row for w in widths}
+        times = {w: reading + self._time_of_rows(requests * w) for w in widths}
         rates = {w: tokens_per_pass(self.chance, w) / times[w] for w in widths}
         best = max(widths, key=rates.__getitem__)
         if rates[best] >= MIN_GAIN * rates[1]:
@@ -69,6 +92,9 @@ class DraftPolicy:
             return 1
         self._trial_time = 0.0
         return widths[1]
+
+    def _time_of_rows(self, rows: int) -> float:
+        return rows * self._time_per_row + self._routed.read_by(rows)
 
 
 def scope_of(prompt_ids: np.ndarray) -> int:

@@ -18,7 +18,7 @@ import triton
 from hybrid3d.kernels import adamw, attention, log_probs, rms_norm, rope, sampling, swiglu
 from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.kernels.decode import attention as decode_attention
-from hybrid3d.kernels.decode import chunks, kv_cache, linear, ngrams, norm
+from hybrid3d.kernels.decode import chunks, delta_net, experts, kv_cache, linear, ngrams, norm
 from hybrid3d.kernels.decode.fp8 import FP8, Fp8Format
 from hybrid3d.kernels.decode.low_rank import LowRank
 from tests.kernels import absent_gpu
@@ -38,6 +38,7 @@ class Heads(NamedTuple):
     window: int | None = None
     sinks: bool = False
     tree: bool = False
+    gated: bool = False  # Qwen3.5's, which also rotates only a quarter of each head
 
 
 class Dense(NamedTuple):
@@ -46,11 +47,15 @@ class Dense(NamedTuple):
     mlp: int
     vocabulary: int
     qk_norm: bool = False  # A model has either this or a bias on Q, K and V.
+    gemma: bool = False  # It has GeGLU, and norms after its blocks.
 
 
 QWEN2_1_5B = Dense(Heads(12, 2, 128), 1536, 8960, 151936)
 QWEN3_32B = Dense(Heads(64, 8, 128), 5120, 25600, 151936, qk_norm=True)
 QWEN2_0_5B = Dense(Heads(14, 2, 64), 896, 4864, 151936)
+QWEN3_5_2B = Dense(Heads(8, 2, 256, gated=True), 2048, 6144, 248320, qk_norm=True)
+GEMMA3_4B = Dense(Heads(8, 4, 256, window=1024), 2560, 10240, 262208, qk_norm=True, gemma=True)
+GPT_OSS = Dense(Heads(64, 8, 64, window=128, sinks=True), 2880, 2880, 201088)
 ATTENTION = {
     "Qwen2.5-1.5B": QWEN2_1_5B.heads,
     "SmolLM2-1.7B": Heads(32, 32, 64),
@@ -124,14 +129,16 @@ def decode(model, count, rows_each=1, in_fp8=False, rank=0):
         return LowRank(bf16(rank, x.shape[1]), bf16(width, rank), 0.5) if rank else None
 
     def normed(sums):
-        return norm.add_and_norm(sums, residual, bf16(model.hidden), 1e-6)
+        post_weight = bf16(model.hidden) if model.gemma else None
+        return norm.add_and_norm(sums, residual, bf16(model.hidden), 1e-6, model.gemma, post_weight)
 
-    width = (heads.queries + 2 * heads.keys) * heads.size
+    gates = heads.queries if heads.gated else 0
+    width = (heads.queries + gates + 2 * heads.keys) * heads.size
     bias = bf16(width)
     qk_norm = kv_cache.QKNorm()
     if model.qk_norm:
         bias = None
-        qk_norm = kv_cache.QKNorm(bf16(heads.size), bf16(heads.size), 1e-6)
+        qk_norm = kv_cache.QKNorm(bf16(heads.size), bf16(heads.size), 1e-6, heads.gated)
     rope_shifts = int32(count) if in_fp8 else None
     rows = kv_cache.Rows(int32(count), int32(count), int32(count, 64), rope_shifts)
     work = decode_attention.Work(int32(1), int32(count, chunks.FIELDS), int32(count + 1))
@@ -144,17 +151,40 @@ def decode(model, count, rows_each=1, in_fp8=False, rank=0):
         fp8 = Fp8Format(mean, hadamard, fp32(()), value_scale)
 
     qkv = project(normed(residual[None]), width, bias)
-    queries = kv_cache.rotate_and_store(qkv, bf16(1024, heads.size), qk_norm, rows, cache, fp8)
-    attended = decode_attention.attend(queries, cache, rows, work, 0.1, rows_each, value_scale)
+    cos_sin = fp32(1024, heads.size // 4 if heads.gated else heads.size)
+    queries = kv_cache.rotate_and_store(qkv, cos_sin, qk_norm, rows, cache, fp8, gates)
+    scoring = decode_attention.Scoring(0.1, heads.window, bf16(64) if heads.sinks else None)
+    gate_sums = qkv.unflatten(2, (-1, heads.size))[:, :, 1 : 2 * gates : 2] if gates else None
+    options = scoring, rows_each, value_scale, gate_sums
+    attended = decode_attention.attend(queries, cache, rows, work, *options)
     x = normed(project(attended, model.hidden))
     if count > MAX_SPLIT_ROWS:
         x = swiglu.swiglu_fwd(bf16(count, 2 * model.mlp))
     else:
-        x = linear.gated_linear(x, bf16(2 * model.mlp, model.hidden), adapter(2 * model.mlp, x))
+        weight = bf16(2 * model.mlp, model.hidden)
+        x = linear.gated_linear(x, weight, adapter(2 * model.mlp, x), model.gemma)
     normed(project(x, model.hidden))
     logits = bf16(count, model.vocabulary)
     positions = int64(2, count)[1]  # as in a burst's second step
     sampling.draw(logits, positions, int32(count), fp32(count), int64(count))
+
+
+def decode_experts(count, top_k, hidden, width, biased):
+    biases = (bf16(count, 2 * width), bf16(count, hidden)) if biased else ()
+    stacked = bf16(count, 2 * width, hidden), bf16(count, hidden, width)
+    x = bf16(2, hidden)
+    routes = experts.route_triton(linear.split_linear(x, bf16(count, hidden), None), top_k, True)
+    experts.apply_experts_triton(x, experts.ExpertWeights(*stacked, *biases), routes)
+
+
+def decode_delta_net(key_heads, value_heads, groups):
+    channels = (2 * key_heads + value_heads) * 128
+    tensors = bf16(channels, 1, 4), fp32(value_heads), bf16(value_heads), bf16(128)
+    weights = delta_net.DeltaNetWeights(*tensors, 1e-6, groups)
+    states = delta_net.States(bf16(100, 3, channels), fp32(100, value_heads, 128, 128))
+    rows = kv_cache.Rows(int32(8), int32(8), int32(8, 1))
+    sums = fp32(1, 8, channels + value_heads * 128), fp32(32, 8, 2 * value_heads)
+    delta_net.delta_net_triton(*sums, weights, rows, states)
 
 
 def look_up_drafts():
@@ -178,10 +208,17 @@ def run_all(gpu):
     decode(QWEN3_32B, 64, rows_each=8)
     decode(QWEN2_1_5B, 1, rank=1)
     decode(QWEN2_1_5B, 64, rank=96)
+    decode(QWEN3_5_2B, 1)
+    decode(GEMMA3_4B, 64, rows_each=2)
+    decode(GPT_OSS, 640)
+    decode_experts(128, 8, 2048, 768, biased=False)
+    decode_experts(32, 4, 2880, 2880, biased=True)
+    decode_delta_net(16, 32, groups=16)
     look_up_drafts()
     if gpu.architecture >= 89:
         decode(QWEN2_1_5B, 32, in_fp8=True)
         decode(QWEN2_0_5B, 640, rows_each=2, in_fp8=True)
+        decode(QWEN3_5_2B, 640, in_fp8=True)
 
 
 def describe(src, metadata, metadata_group, **_):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybrid3d.kernels.decode import attention, chunks, fp8, kv_cache, linear, norm
+from hybrid3d.kernels.decode.attention import Scoring
 from hybrid3d.kernels.decode.low_rank import LowRank
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -39,6 +40,7 @@ def test_partial_sums_add_up_to_the_linear_layer(rows, width, depth):
     assert_near(sums.sum(0), F.linear(x.float(), weight.float(), bias.float()), 1e-4)
     gate, up = F.linear(x.float(), weight.float()).chunk(2, 1)
     assert_near(linear.gated_linear(x, weight), F.silu(gate) * up)
+    assert_near(linear.gated_linear(x, weight, None, True), F.gelu(gate, approximate="tanh") * up)
 
 
 @pytest.mark.parametrize("rows, depth, rank", [(1, 48, 1), (5, 1100, 9), (33, 200, 96)])
@@ -62,6 +64,15 @@ def test_the_sum_is_added_to_the_residual_and_normed(splits, dtype, zero_centere
     assert_near(found, F.rms_norm(total, [96], weight.float() + zero_centered, 0.5))
 
 
+def test_a_blocks_output_can_have_a_norm_of_its_own_before_the_residual():
+    sums, residual = 5 * random(3, 5, 96, dtype=torch.float32), random(5, 96)
+    weight, post_weight = random(2, 96)
+    total = F.rms_norm(sums.sum(0), [96], post_weight.float() + 1, 0.5) + residual
+    found = norm.add_and_norm(sums, residual, weight, 0.5, True, post_weight)
+    assert_near(residual, total)
+    assert_near(found, F.rms_norm(total, [96], weight.float() + 1, 0.5))
+
+
 def paged(lengths, shared, kv_heads, head_dim):
     """A cache that is NaN outside the sequences, their `Rows`, and each one's slots in it."""
     needs = [-(-length // BLOCK) for length in lengths]
@@ -79,36 +90,52 @@ def paged(lengths, shared, kv_heads, head_dim):
     return cache.transpose(1, 2), rows, slots
 
 
+def rotated(x, angles):
+    """Turn the leading pairs of each head as complex numbers."""
+    first, second, rest = x.tensor_split([angles.shape[-1], 2 * angles.shape[-1]], -1)
+    turned = torch.complex(first, second) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([turned.real, turned.imag, rest], -1)
+
+
 @pytest.mark.parametrize(
-    "qk_norm, shifts", [(False, None), (True, None), (True, [0, -9, -50, -20])]
+    "qk_norm, shifts, rotary_dim, gates",
+    [
+        (None, None, 64, 0),
+        ("plain", None, 64, 0),
+        ("plain", [0, -9, -50, -20], 64, 0),
+        ("plain", None, 32, 0),
+        ("zero-centered", [0, -9, -50, -20], 16, 7),
+    ],
 )
-def test_heads_are_rotated_and_each_key_and_value_lands_in_its_own_slot(qk_norm, shifts):
+def test_heads_are_rotated_and_each_key_and_value_lands_in_its_own_slot(
+    qk_norm, shifts, rotary_dim, gates
+):
     cache, rows, slots = paged([1, 17, 40, 32], [0] * 4, 2, 64)
     rows = rows._replace(rope_shifts=shifts and ints(shifts))
     rows.lengths[2] = 0
     by_slot = cache.transpose(1, 2).flatten(0, 1)
     before = by_slot.clone()
-    sums, angles = random(2, 4, 11 * 64, dtype=torch.float32), random(40, 32).float()
-    weights = kv_cache.QKNorm(random(64), random(64), 0.5) if qk_norm else kv_cache.QKNorm()
+    sums = random(2, 4, (11 + gates) * 64, dtype=torch.float32)
+    angles = random(40, rotary_dim // 2).float()
+    offset = qk_norm == "zero-centered"
+    weights = kv_cache.QKNorm(random(64), random(64), 0.5, offset) if qk_norm else kv_cache.QKNorm()
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1).to(DTYPE)
-    queries = kv_cache.rotate_and_store(sums, cos_sin, weights, rows, cache)
+    queries = kv_cache.rotate_and_store(sums, cos_sin, weights, rows, cache, None, gates)
     for row in 0, 1, 3:
-        q, k, v = sums.sum(0)[row].view(11, 64).split([7, 2, 2])
+        q, k, v = sums.sum(0)[row].view(-1, 64).split([7 + gates, 2, 2])
+        q = q.view(7, -1)[:, :64]
         if qk_norm:
-            q = F.rms_norm(q, [64], weights.q_weight.float(), 0.5)
-            k = F.rms_norm(k, [64], weights.k_weight.float(), 0.5)
-        turn = torch.polar(torch.ones_like(angles), angles)[
-            len(slots[row]) - 1 + (shifts[row] if shifts else 0)
-        ]
-        q, k = (torch.complex(*each.chunk(2, 1)) * turn for each in (q, k))
-        assert_near(queries[row], torch.cat([q.real, q.imag], 1))
-        assert_near(by_slot[slots[row][-1]], torch.cat([k.real, k.imag, v], 1))
+            q = F.rms_norm(q, [64], weights.q_weight.float() + offset, 0.5)
+            k = F.rms_norm(k, [64], weights.k_weight.float() + offset, 0.5)
+        own_angles = angles[len(slots[row]) - 1 + (shifts[row] if shifts else 0)]
+        assert_near(queries[row], rotated(q, own_angles))
+        assert_near(by_slot[slots[row][-1]], torch.cat([rotated(k, own_angles), v], 1))
         by_slot[slots[row][-1]] = before[slots[row][-1]]
     torch.testing.assert_close(by_slot, before, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("padded_rows", [8, 80])
-@pytest.mark.parametrize("heads, kv_heads, head_dim", [(6, 1, 128), (2, 2, 64)])
+@pytest.mark.parametrize("heads, kv_heads, head_dim", [(6, 1, 128), (2, 2, 64), (4, 1, 256)])
 def test_attention_with_shared_prompts_split_sequences_and_stopped_rows(
     heads, kv_heads, head_dim, padded_rows
 ):
@@ -122,7 +149,7 @@ def test_attention_with_shared_prompts_split_sequences_and_stopped_rows(
     offsets = np.pad(offsets, (0, padded_rows - 6), "edge")
     work = attention.Work(ints([len(table)]), ints(table), ints(offsets))
     queries = random(padded_rows, heads, head_dim)
-    found = attention.attend(queries, cache, rows, work, 0.2).view_as(queries)
+    found = attention.attend(queries, cache, rows, work, Scoring(0.2)).view_as(queries)
     for row in 0, 2, 3, 4, 5:
         k, v = cache.transpose(1, 2).flatten(0, 1)[slots[row]].transpose(0, 1).float().chunk(2, 2)
         q = queries[row, :, None].float()
@@ -146,7 +173,8 @@ def test_a_draft_sees_the_drafts_before_it_and_none_after(heads, kv_heads, width
     offsets = np.pad(offsets, (0, width), "edge")
     work = attention.Work(ints([len(table)]), ints(table), ints(offsets))
     queries = random(5 * width, heads, 64)
-    found = attention.attend(queries, cache, rows, work, 0.2, width).view(5, width, heads, 64)
+    found = attention.attend(queries, cache, rows, work, Scoring(0.2), width)
+    found = found.view(5, width, heads, 64)
     for sequence in 0, 2, 3:
         cached = cache.transpose(1, 2).flatten(0, 1)[slots[sequence]]
         for index, length in enumerate(own_lengths[sequence]):
@@ -157,8 +185,47 @@ def test_a_draft_sees_the_drafts_before_it_and_none_after(heads, kv_heads, width
     assert not found[1].any() and not found[4].any()
 
 
-@pytest.mark.parametrize("head_dim", [64, 128])
-def test_an_fp8_cache_gives_the_attention_of_the_keys_and_values_that_were_stored(head_dim):
+@pytest.mark.parametrize(
+    "window, width, with_sinks, gated",
+    [(None, 1, True, False), (None, 2, False, True), (20, 1, True, False), (150, 3, True, True)],
+)
+def test_attention_with_a_window_sinks_and_a_gate(window, width, with_sinks, gated):
+    """Sequence 1 has stopped. vLLM has given away the slots that no window reaches."""
+    lengths = np.array([8, 170, 21, 151, 400])
+    cache, rows, slots = paged(lengths, [0] * 5, 2, 64)
+    by_slot = cache.transpose(1, 2).flatten(0, 1)
+    own_lengths = lengths[:, None] + np.arange(1 - width, 1)
+    own_lengths[1] = 0
+    rows = rows._replace(
+        lengths=ints(own_lengths.flatten()), requests=rows.requests.repeat_interleave(width)
+    )
+    if window:
+        for own_slots, length in zip(slots, own_lengths[:, 0], strict=True):
+            by_slot[own_slots[: max(0, length - window)]] = torch.nan
+    by_request = chunks.cut_windows(lengths + 40, (window or 1000) + width - 1, 100)
+    table, offsets = chunks.widen(by_request, width)
+    work = attention.Work(ints([len(table)]), ints(table), ints(offsets))
+    queries, sinks = random(5 * width, 4, 64), 3 + random(4)
+    gates = random(3, 5 * width, 9, 64, dtype=torch.float32)[:, :, 1::2]
+    scoring = Scoring(0.2, window, sinks if with_sinks else None)
+    inputs = queries, cache, rows, work, scoring, width, None, gates if gated else None
+    found = attention.attend(*inputs).view_as(queries)
+    for row, length in enumerate(own_lengths.flatten()):
+        if not length:
+            assert not found[row].any()
+            continue
+        seen = slots[row // width][max(0, length - (window or length)) : length]
+        k, v = by_slot[seen].float().repeat_interleave(2, 1).chunk(2, 2)
+        scores = (0.2 * torch.einsum("hd,thd->th", queries[row].float(), k)).exp()
+        weights = scores / (scores.sum(0) + with_sinks * sinks.float().exp())
+        want = torch.einsum("th,thd->hd", weights, v)
+        assert_near(found[row], want * gates[:, row].sum(0).sigmoid() if gated else want, 1e-2)
+
+
+@pytest.mark.parametrize("head_dim, rotary_dim", [(64, 64), (128, 128), (128, 64), (256, 64)])
+def test_an_fp8_cache_gives_the_attention_of_the_keys_and_values_that_were_stored(
+    head_dim, rotary_dim
+):
     """The keys have a large mean, and values are far outside the range that a scale of 1 has."""
     torch.manual_seed(0)
     length, sizes = 40, [4, 2, 2]
@@ -170,20 +237,21 @@ def test_an_fp8_cache_gives_the_attention_of_the_keys_and_values_that_were_store
     stored = fp8.Fp8Format(mean, hadamard, *scales)
     cache = torch.full([3, 2, BLOCK, 2 * head_dim], torch.nan, device=DEVICE).to(fp8.FP8)
     rows = kv_cache.Rows(ints(range(1, length + 1)), ints([0] * length), ints([[2, 0, 1]]))
-    no_rope = ints([1, 0]).float().repeat_interleave(head_dim // 2).repeat(length, 1)
+    no_rope = ints([1, 0]).float().repeat_interleave(rotary_dim // 2).repeat(length, 1)
     sums = torch.cat([q, k, v], 1).flatten(1)[None]
     queries = kv_cache.rotate_and_store(sums, no_rope, kv_cache.QKNorm(), rows, cache, stored)
     table, offsets = chunks.cut(np.arange(1, length + 1), np.zeros(length, int), 1, 1)
     work = attention.Work(ints([len(table)]), ints(table), ints(offsets))
-    found = attention.attend(queries, cache, rows, work, 0.1, 1, stored.value_scale)
+    found = attention.attend(queries, cache, rows, work, Scoring(0.1), 1, stored.value_scale)
 
     cached = cache.float()[[2, 0, 1]].transpose(0, 1).flatten(1, 2)[:, :length]
     keys, values = cached.chunk(2, 2)
-    keys = keys * stored.key_scale @ hadamard.float() / head_dim
+    keys = keys * stored.key_scale
     values = values * stored.value_scale
     # The median leaves out the few numbers that Triton's interpreter rounds wrongly.
-    for read, written in (keys, k - mean), (values, v):
-        assert (read - written.transpose(0, 1)).abs().median() < 0.07 * written.abs().median()
+    for read, written in (keys, (k - mean) @ hadamard.float()), (values, v):
+        assert (read - written.transpose(0, 1)).abs().median() < 0.04 * written.abs().median()
+    keys = keys @ hadamard.float() / head_dim
     inputs = q.transpose(0, 1), keys, values
     want = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=0.1, enable_gqa=True)
     assert_near(found, want.transpose(0, 1).flatten(1), 0.02)

@@ -16,7 +16,7 @@ ROLLOUT = "actor_rollout_ref.rollout"
 
 
 @pytest.mark.parametrize("shape", DECODED_BY_US)
-def test_the_dense_benchmarks_get_our_step_whatever_their_class_is_called(shape):
+def test_the_benchmarks_get_our_step_whatever_their_class_is_called(shape):
     model = replace(describe(SHAPES[shape]), family=Family("TransformersForCausalLM"))
     assert why_model_keeps_vllms_step(model, "bfloat16", on_gpu=True) is None
     assert why_model_keeps_vllms_step(model, "float16", on_gpu=True).endswith("for float16")
@@ -25,11 +25,8 @@ def test_the_dense_benchmarks_get_our_step_whatever_their_class_is_called(shape)
 @pytest.mark.parametrize(
     "family, shape, lacking",
     [
-        ("qwen3_moe", {}, "experts"),
         ("deepseek_v3", {}, "latent attention"),
-        ("qwen3_5", {}, "recurrent layers"),
-        ("mistral", {}, "sliding windows"),
-        ("gemma3", {"sliding_window": 2**20}, "norms after each block"),
+        ("olmo3", {}, "blocks without a norm before them"),
         ("llama", {"mlp_bias": True}, "biases in the MLP"),
     ],
 )
@@ -37,6 +34,24 @@ def test_other_models_name_what_our_step_lacks(family, shape, lacking, models):
     model = read_model_spec(models(family, **shape))
     reason = why_model_keeps_vllms_step(model, "float32", on_gpu=False)
     assert reason == f"hybrid3d's has no kernels for {lacking}"
+
+
+@pytest.mark.parametrize(
+    "family, shape, lacking",
+    [
+        ("llama", {"head_dim": 96}, "heads of 96"),
+        ("qwen3_next", {}, "recurrent states of 8 × 12"),
+        (
+            "glm4_moe",
+            {"head_dim": 64, "partial_rotary_factor": 0.75},
+            "RoPE on 48 of a head's 64 dimensions",
+        ),
+    ],
+)
+def test_sizes_that_only_the_torch_twins_take_are_named_on_a_gpu(family, shape, lacking, models):
+    model = read_model_spec(models(family, **shape))
+    assert why_model_keeps_vllms_step(model, "bfloat16", on_gpu=False) is None
+    assert why_model_keeps_vllms_step(model, "bfloat16", on_gpu=True).endswith(lacking)
 
 
 @pytest.mark.parametrize(
@@ -61,4 +76,4 @@ def test_a_benchmark_fails_if_it_fell_back_without_being_asked_to():
     check_decode_step("1.5b", load_config([f"{ROLLOUT}.fused_decode=false"]), fell_back)
     with pytest.raises(RunError, match="vLLM's decode step ran"):
         check_decode_step("7b", load_config(["actor_rollout_ref.model.lora_rank=8"]), fell_back)
-    check_decode_step("30b-a3b-cut", load_config([]), fell_back)
+    check_decode_step("671b", load_config([]), fell_back)

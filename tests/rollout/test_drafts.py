@@ -71,7 +71,9 @@ def drafting_job(job, folder, **changes):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("family, tp, preempting", [("qwen3", 1, True), ("qwen2", 2, False)])
+@pytest.mark.parametrize(
+    "family, tp, preempting", [("qwen3", 1, True), ("qwen2", 2, False), ("gpt_oss", 1, True)]
+)
 def test_the_same_seeds_give_the_same_samples_with_drafts(family, tp, preempting, models, job):
     folder = models(family, max_position_embeddings=256)
     changes = {"gen_tp": tp}

@@ -10,9 +10,19 @@ from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from tests import oracle, ranks, tiny
+from tests.rollout.test_fused_decode import GPU_SHAPES
 
 FP8 = "actor_rollout_ref.rollout.kv_cache_dtype=fp8"
 GROWTH = 4096  # A scale of 1, or the last step's, would cut off values that have grown this much.
+
+
+def gaps_to(model, turns):
+    gaps = []
+    for turn in turns:
+        ids = turn.prompt_ids.tolist(), turn.tokens.ids.tolist()
+        want = oracle.log_probs_and_entropy(model, *ids)[0].detach().numpy()
+        gaps += np.abs(want - turn.tokens.log_probs).tolist()
+    return gaps
 
 
 def grow_values(weights):
@@ -61,13 +71,31 @@ def test_log_probs_stay_near_transformers_as_the_scales_follow_the_weights(tp, g
     assert item_bytes == {1}
     model = oracle.load(folder)
     for turns in rounds:
-        gaps = []
-        for turn in turns:
-            ids = turn.prompt_ids.tolist(), turn.tokens.ids.tolist()
-            want = oracle.log_probs_and_entropy(model, *ids)[0].detach().numpy()
-            gaps += np.abs(want - turn.tokens.log_probs).tolist()
+        gaps = gaps_to(model, turns)
         print(json.dumps({"mean_gap": np.mean(gaps)}))
         assert np.mean(gaps) < 0.06
+
+
+def sample_from_long_prompts(world, overrides):
+    prompts = np.random.default_rng(0).integers(8, 100, (3, 50))
+    with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
+        engine = ranks.generation_engine(trainer.session)
+        turns = ranks.generate(engine, [tiny.request(prompt, 40) for prompt in prompts])
+        return turns, engine.take_metrics()
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text"])
+def test_it_serves_sinks_windows_and_the_attention_between_recurrent_layers(
+    family, gpu, models, job
+):
+    folder = models(family, **tiny.GPU_SHAPE | GPU_SHAPES.get(family, {}) if gpu else {})
+    lengths = {"data__max_prompt_length": 50, "data__max_response_length": 40}
+    overrides = [*job(folder, rollout__ignore_eos=True, **lengths), FP8]
+    ((turns, metrics),) = ranks.run(1, sample_from_long_prompts, overrides, gpu=gpu)
+    assert metrics["rollout/fused_decode_share"] > 0.9
+    assert 1e-4 < np.median(gaps_to(oracle.load(folder), turns)) < 0.04
 
 
 def test_importance_correction_is_on_unless_the_user_has_chosen():
@@ -80,7 +108,7 @@ def test_importance_correction_is_on_unless_the_user_has_chosen():
 
 @pytest.mark.parametrize(
     "family, changes, cause",
-    [("qwen3_moe", {}, "experts"), ("qwen2", {"rollout__fused_decode": False}, "fused_decode")],
+    [("deepseek_v3", {}, "latent"), ("qwen2", {"rollout__fused_decode": False}, "fused_decode")],
 )
 def test_it_is_refused_where_vllms_step_would_run(family, changes, cause, models, job):
     config = load_config([*job(models(family), **changes), FP8])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from hybrid3d.models.families import read_model_spec
 from tests import oracle, ranks, tiny
 
 pytestmark = pytest.mark.ranks
@@ -25,25 +26,61 @@ def sample_ragged_groups(world, overrides, groups):
         engine, bursts = ranks.generation_engine(trainer.session), []
         worker, fused = engine.internals.worker, engine.internals.worker.fused_burst
         worker.fused_burst = lambda step: bursts.append(step.burst) or fused(step)
-        return ranks.generate(engine, requests), bursts
+        samples = ranks.generate(engine, requests)
+        for seeds in range(1), range(1, 3):  # So few have kernels of their own for experts.
+            samples += ranks.generate(engine, [tiny.request(prompt, 100, seed) for seed in seeds])
+        return samples, bursts
+
+
+FAMILIES = [
+    ("llama", 1),
+    ("qwen3", 1),
+    ("qwen2", 2),
+    ("mistral", 1),
+    ("gemma3_text", 1),
+    ("qwen3_moe", 1),
+    ("gpt_oss", 2),
+    ("glm4_moe", 1),
+    ("qwen3_5_text", 2),
+    ("qwen3_next", 1),
+]
+WIDE = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+WIDE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "num_hidden_layers": 3}
+GPU_SHAPES = {
+    "qwen3": {"head_dim": 128},
+    "gemma3_text": {"head_dim": 256, "num_hidden_layers": 3},
+    "qwen3_moe": {"moe_intermediate_size": 128},
+    "glm4_moe": {"moe_intermediate_size": 128},
+    "qwen3_5_text": WIDE,
+    "qwen3_next": WIDE | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
+}
+# With these many experts, our kernels serve the batches of up to four or two rows.
+OWN_SHAPES = {
+    "qwen3_moe": {"num_experts": 32},
+    "gpt_oss": {
+        "num_local_experts": 24,
+        "rope_parameters": tiny.OWN_SHAPES["gpt_oss"]["rope_parameters"] | {"factor": 8.0},
+    },
+}
 
 
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family, tp", [("llama", 1), ("qwen3", 1), ("qwen2", 2)])
+@pytest.mark.parametrize("family, tp", FAMILIES)
 def test_log_probs_are_transformers_and_responses_end_at_their_stop_token(
     family, tp, gpu, models, job
 ):
     stops = [0, 1]
-    shape = tiny.GPU_SHAPE | {"head_dim": 128 if family == "qwen3" else 64}
-    shape = shape if gpu else {}
-    shape["max_position_embeddings"] = 512
+    shape = tiny.GPU_SHAPE | GPU_SHAPES.get(family, {}) if gpu else {}
+    shape |= {"max_position_embeddings": 512} | OWN_SHAPES.get(family, {})
     folder = models(family, generation={"eos_token_id": stops}, **shape)
     settings = {"data__max_prompt_length": 300, "data__max_response_length": 100, "gen_tp": tp}
+    settings["rollout__engine_kwargs__vllm__kv_cache_memory_bytes"] = 2**32 if gpu else 2**26
     groups, device = (48, "cuda") if gpu else (16, "cpu")
     overrides = job(folder, rollout__max_num_seqs=200 if gpu else 70, **settings)
     (samples, bursts), *_ = ranks.run(tp, sample_ragged_groups, overrides, groups, gpu=gpu)
     sizes = [len(burst.shared_tokens) for burst in bursts]
-    assert min(sizes) <= 64 < max(sizes) and bursts[0].shared_tokens.max() > 200
+    assert {1, 2} < set(sizes) and max(sizes) > 64
+    assert read_model_spec(folder).recurrent or bursts[0].shared_tokens.max() > 200
     model, gaps = oracle.load(folder).to(device), []
     for each in samples:
         ids = torch.tensor([*each.prompt_ids, *each.tokens.ids], device=device).long()

@@ -36,8 +36,8 @@ SHAPES["vl-tiny"] = with_tower(
     SHAPES["tiny"] | {"rope_scaling": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
     {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2},
 )
-# Our decode step must serve these shapes.
-DECODED_BY_US = "1.5b", "qwen3-1.7b", "qwen3-4b", "smollm2-1.7b", "7b", "14b", "small", "vl-3b"
+# Our decode step must serve these shapes. The others have latent attention, or heads of 32.
+DECODED_BY_US = sorted(SHAPES.keys() - {"671b", "tiny", "vl-tiny"})
 NORMS = "norm.weight", "norm1.weight", "norm2.weight", "ln_q.weight"
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.

@@ -1,6 +1,7 @@
 """Attention of one new token per row to the paged KV cache, in the chunks that `chunks` cuts.
 
 With drafts, a sequence has `width` neighbouring rows of rising lengths, which read its cache once.
+In a layer with a sliding window, a chunk's tokens count from the start of the first row's window.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
@@ -17,10 +18,12 @@ from torch import Tensor
 from hybrid3d.kernels.card import current_card
 from hybrid3d.kernels.decode import chunks, overlap
 from hybrid3d.kernels.decode.kv_cache import Rows
+from hybrid3d.kernels.decode.linear import load_sum
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
 TILE_TOKENS = 32
 QUERIES_PER_WARP = 16  # A warp has whole rows of scores, so its softmax needs no synchronization.
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tiling(NamedTuple):
@@ -40,6 +43,14 @@ class Work(NamedTuple):
     offsets: Tensor
 
 
+class Scoring(NamedTuple):
+    """Says how a layer weighs the cached tokens."""
+
+    scale: float
+    window: int | None = None  # the tokens that a query sees, its own included
+    sinks: Tensor | None = None  # for each head, a logit that joins the softmax
+
+
 def tiling_for(rows: int, head_dim: int) -> Tiling:
     card = current_card()
     # Five stages hold two tiles of keys and values in shared memory, and three stages hold one.
@@ -49,7 +60,7 @@ def tiling_for(rows: int, head_dim: int) -> Tiling:
         return Tiling(3 * card.sms, stages, 64, 4)
     if rows <= 64:
         return Tiling(3 * card.sms, stages, 8, 1)
-    return Tiling(6 * card.sms, 3 if head_dim == 128 else stages, 4, 1)
+    return Tiling(6 * card.sms, 3 if head_dim >= 128 else stages, 4, 1)
 
 
 def _tile_queries(queries: int) -> int:
@@ -71,7 +82,8 @@ def _chunk_kernel(
     queries, cache, block_stride, head_stride, token_stride, lengths, requests, block_table,
     table_stride, chunk_count, table, offsets, partials, lses, scale, value_scale,
     GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, FIELDS: tl.constexpr,
-    QUERIES: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
+    QUERIES: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, WINDOW: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     kv_head, heads, column = tl.program_id(0), tl.num_programs(0) * GROUP, tl.arange(0, DIM)
     sibling = tl.arange(0, QUERIES) // GROUP
@@ -82,6 +94,10 @@ def _chunk_kernel(
         line = table + chunk * FIELDS
         row, count = tl.load(line), tl.load(line + 1)
         start, end, index = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
+        if WINDOW:
+            skipped = tl.maximum(tl.load(lengths + row) - WINDOW, 0)
+            start += skipped
+            end += skipped
         # A sequence's own chunks were cut for the most tokens that it may have after the burst.
         end = tl.where(count == WIDTH, tl.minimum(end, tl.load(lengths + row + (WIDTH - 1))), end)
         blocks = block_table + tl.load(requests + row) * table_stride
@@ -103,7 +119,10 @@ def _chunk_kernel(
             v = tl.load(keys + DIM, inside[:, None], 0.0).to(q.dtype)
             scores = tl.where(inside[None, :], tl.dot(q, k.T) * scale, -float("inf"))
             if WIDTH > 1:
-                scores = tl.where(token[None, :] < own_lengths[:, None], scores, -float("inf"))
+                age = own_lengths[:, None] - token[None, :]  # It is 1 for a row's own token.
+                scores = tl.where(age > 0, scores, -float("inf"))
+                if WINDOW:
+                    scores = tl.where(age <= WINDOW, scores, -float("inf"))
             new_largest = tl.maximum(largest, tl.max(scores, 1))
             weights, rescale = (
                 tl.exp2(scores - new_largest[:, None]),
@@ -121,12 +140,16 @@ def _chunk_kernel(
 
 @triton.jit
 def _merge_kernel(
-    partials, lses, offsets, out, DIM: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr
-):
+    partials, lses, offsets, out, sinks, gates, split_stride, row_stride, head_stride,
+    SPLITS: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     head, heads, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     start, end, column = tl.load(offsets + row), tl.load(offsets + row + 1), tl.arange(0, DIM)
-    wait_for_previous_kernel(PDL)
     largest, total, merged = -1e30, 0.0, tl.zeros([DIM], tl.float32)
+    if sinks is not None:
+        largest = tl.load(sinks + head).to(tl.float32) * _LOG2_E
+        total = 1.0
+    wait_for_previous_kernel(PDL)
     for first in range(start, end, PARTS):
         part = first + tl.arange(0, PARTS)
         result, used = part * heads + head, part < end
@@ -136,7 +159,11 @@ def _merge_kernel(
         weights, rescale = tl.exp2(lse - new_largest), tl.exp2(largest - new_largest)
         total, largest = total * rescale + tl.sum(weights), new_largest
         merged = merged * rescale + tl.sum(weights[:, None] * values, 0)
-    tl.store(out + (row * heads + head) * DIM + column, merged / tl.where(total == 0, 1, total))
+    merged /= tl.where(total == 0, 1, total)
+    if gates is not None:
+        gate = gates + row * row_stride + head * head_stride + column
+        merged *= tl.sigmoid(load_sum(gate, column < DIM, split_stride, SPLITS))
+    tl.store(out + (row * heads + head) * DIM + column, merged)
 
 
 def attend(
@@ -144,13 +171,15 @@ def attend(
     cache: Tensor,
     rows: Rows,
     work: Work,
-    scale: float,
+    scoring: Scoring,
     width: int = 1,
     value_scale: Tensor | None = None,
+    gates: Tensor | None = None,
 ) -> Tensor:
     """Return attention's output as [rows, heads × head_dim]. Rows without chunks get zeros.
 
-    An FP8 cache needs its `value_scale`. The queries have the keys' scale in them.
+    An FP8 cache needs its `value_scale`. The queries have the keys' scale in them. The output is
+    multiplied by the sigmoid of `gates`, which are partial sums, [splits, rows, heads, head_dim].
     """
     count, heads, head_dim = queries.shape
     _, kv_heads, block_size, _ = cache.shape
@@ -162,15 +191,18 @@ def attend(
     results = width * chunks.upper_bounds(sequences, wanted, max_rows)[1]
     partials = queries.new_empty(results, heads, head_dim, dtype=torch.float32)
     lses, out = partials.new_empty(results, heads), torch.empty_like(queries)
+    # One warp's registers would not hold the queries and the output at a head size of 256.
+    warps = tile_queries // QUERIES_PER_WARP * triton.cdiv(head_dim, 128)
     _chunk_kernel[kv_heads, sequences + wanted](
         queries, cache, *cache.stride()[:3], rows.lengths, rows.requests, rows.block_table,
         rows.block_table.stride(0), *work, partials,
-        lses, scale * math.log2(math.e), value_scale, group, head_dim, block_size, chunks.FIELDS,
-        tile_queries, TILE_TOKENS, width, num_warps=tile_queries // QUERIES_PER_WARP,
-        num_stages=tiling.stages, **overlap.options(queries),
+        lses, scoring.scale * _LOG2_E.value, value_scale, group, head_dim, block_size,
+        chunks.FIELDS, tile_queries, TILE_TOKENS, width, scoring.window or 0,
+        num_warps=warps, num_stages=tiling.stages, **overlap.options(queries),
     )  # fmt: skip
+    gate_layout = (0, 0, 0, 0) if gates is None else (*gates.stride()[:3], len(gates))
     _merge_kernel[heads, count](
-        partials, lses, work.offsets, out, head_dim, tiling.merged_parts,
-        num_warps=tiling.merge_warps, **overlap.options(queries),
+        partials, lses, work.offsets, out, scoring.sinks, gates, *gate_layout, head_dim,
+        tiling.merged_parts, num_warps=tiling.merge_warps, **overlap.options(queries),
     )  # fmt: skip
     return out.flatten(1)

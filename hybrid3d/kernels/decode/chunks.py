@@ -56,6 +56,14 @@ def cut(lengths: np.ndarray, shared: np.ndarray, wanted: int, max_rows: int) -> 
     return Chunks(table[np.argsort(starts - ends, kind="stable")], np.r_[0, per_row.cumsum()])
 
 
+def cut_windows(lengths: np.ndarray, reach: int, wanted: int) -> Chunks:
+    """Cut the last `reach` tokens of each sequence, counted from the first of them.
+
+    Windows start at different tokens, so rows share no chunk.
+    """
+    return cut(np.minimum(lengths, reach), np.zeros_like(lengths), wanted, 1)
+
+
 def widen(chunks: Chunks, width: int) -> Chunks:
     """Return the same chunks for a batch in which each sequence has `width` rows."""
     table = chunks.table * np.array([width, width, 1, 1, 1])

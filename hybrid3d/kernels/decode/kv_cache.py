@@ -31,17 +31,29 @@ class QKNorm(NamedTuple):
     q_weight: Tensor | None = None
     k_weight: Tensor | None = None
     eps: float = 0.0
+    zero_centered: bool = False
+
+
+@triton.jit
+def _norm_weight(is_q, q_weight, k_weight, column, ZERO_CENTERED: tl.constexpr):
+    weight = tl.where(is_q, tl.load(q_weight + column), tl.load(k_weight + column)).to(tl.float32)
+    return weight + 1 if ZERO_CENTERED else weight
 
 
 @triton.jit
 def _rotate_and_store_kernel(
-    sums, cos_sin, q_weight, k_weight, eps, lengths, requests, block_table, rope_shifts,
+    sums, cos_sin, q_weight, k_weight, eps, ZERO_CENTERED: tl.constexpr,
+    lengths, requests, block_table, rope_shifts,
     table_stride, cache, block_stride, head_stride, token_stride, queries,
     key_mean, hadamard, key_scale, value_scale,
-    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    SPLITS: tl.constexpr, HEADS: tl.constexpr, PDL: tl.constexpr,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, GATES: tl.constexpr, HALF: tl.constexpr,
+    ANGLES: tl.constexpr, BLOCK_SIZE: tl.constexpr, SPLITS: tl.constexpr, HEADS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    row, column = tl.program_id(0), tl.arange(0, HALF)[None, :]
+    row, pair = tl.program_id(0), tl.arange(0, HALF)[None, :]
+    # A pair's columns are ANGLES apart, and the first ANGLES pairs are rotated. This order only
+    # permutes the bits of a column's index, which leaves Sylvester's Hadamard matrix as it is.
+    column = pair if ANGLES == HALF else pair // ANGLES * 2 * ANGLES + pair % ANGLES
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     all_heads: tl.constexpr = Q_HEADS + 2 * KV_HEADS
     is_q, is_v, exists = head < Q_HEADS, head >= Q_HEADS + KV_HEADS, head < all_heads
@@ -51,27 +63,27 @@ def _rotate_and_store_kernel(
     rope_position = position
     if rope_shifts is not None:
         rope_position = tl.maximum(position + tl.load(rope_shifts + row), 0)
-    angles = cos_sin + rope_position * 2 * HALF + column
-    cos, sin = tl.load(angles).to(tl.float32), tl.load(angles + HALF).to(tl.float32)
+    angles = cos_sin + rope_position * 2 * ANGLES + pair
+    cos = tl.load(angles, pair < ANGLES, 1).to(tl.float32)
+    sin = tl.load(angles + ANGLES, pair < ANGLES, 0).to(tl.float32)
     wait_for_previous_kernel(PDL)
-    source = sums + (row * all_heads + head) * 2 * HALF + column
-    split_stride = tl.num_programs(0) * all_heads * 2 * HALF
+    gates_before = tl.minimum(head, GATES)
+    source = sums + (row * (all_heads + GATES) + head + gates_before) * 2 * HALF + column
+    split_stride = tl.num_programs(0) * (all_heads + GATES) * 2 * HALF
     first = load_sum(source, exists, split_stride, SPLITS)
-    second = load_sum(source + HALF, exists, split_stride, SPLITS)
+    second = load_sum(source + ANGLES, exists, split_stride, SPLITS)
     x, y = first, second
     if q_weight is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + eps)
-        x *= scale * tl.where(is_q, tl.load(q_weight + column), tl.load(k_weight + column))
-        y *= scale * tl.where(
-            is_q, tl.load(q_weight + HALF + column), tl.load(k_weight + HALF + column)
-        )
+        x *= scale * _norm_weight(is_q, q_weight, k_weight, column, ZERO_CENTERED)
+        y *= scale * _norm_weight(is_q, q_weight, k_weight, column + ANGLES, ZERO_CENTERED)
     first = tl.where(is_v, first, x * cos - y * sin)
     second = tl.where(is_v, second, y * cos + x * sin)
     if hadamard is not None:
         is_k = (head >= Q_HEADS) & (head < Q_HEADS + KV_HEADS)
         mean = key_mean + (head - Q_HEADS) * 2 * HALF + column
-        x, y = first - tl.load(mean, is_k, 0), second - tl.load(mean + HALF, is_k, 0)
-        quarter = tl.load(hadamard + tl.arange(0, HALF)[:, None] * 2 * HALF + column)
+        x, y = first - tl.load(mean, is_k, 0), second - tl.load(mean + ANGLES, is_k, 0)
+        quarter = tl.load(hadamard + tl.arange(0, HALF)[:, None] * 2 * HALF + pair)
         x, y = tl.dot(x + y, quarter.to(tl.float32)), tl.dot(x - y, quarter.to(tl.float32))
         k_scale, v_scale = tl.load(key_scale), tl.load(value_scale)
         factor = tl.where(is_q, k_scale / (2 * HALF), 1 / k_scale)
@@ -79,7 +91,7 @@ def _rotate_and_store_kernel(
         second = tl.where(is_v, second / v_scale, y * factor)
     target = queries + (row * Q_HEADS + head) * 2 * HALF + column
     tl.store(target, first, is_q)
-    tl.store(target + HALF, second, is_q)
+    tl.store(target + ANGLES, second, is_q)
     slot = cache + block.to(tl.int64) * block_stride + position % BLOCK_SIZE * token_stride
     kv_head = head - tl.where(is_v, Q_HEADS + KV_HEADS, Q_HEADS)
     target = slot + kv_head * head_stride + tl.where(is_v, 2 * HALF, 0) + column
@@ -88,7 +100,7 @@ def _rotate_and_store_kernel(
         first = tl.clamp(first, -_FP8_MAX, _FP8_MAX, tl.PropagateNan.ALL)
         second = tl.clamp(second, -_FP8_MAX, _FP8_MAX, tl.PropagateNan.ALL)
     tl.store(target, first, cached)
-    tl.store(target + HALF, second, cached)
+    tl.store(target + ANGLES, second, cached)
 
 
 def rotate_and_store(
@@ -98,20 +110,23 @@ def rotate_and_store(
     rows: Rows,
     cache: Tensor,
     fp8: Fp8Format | None = None,
+    gates: int = 0,
 ) -> Tensor:
     """Cache each row's key and value, and return its queries as [rows, heads, head_dim].
 
-    `sums` has the QKV layer's partial sums, [splits, rows, width]. `cos_sin` is the table of
-    RoPE, and `cache` vLLM's [blocks, KV heads, block size, 2 × head_dim]. With `fp8`, the queries
+    `sums` has the QKV layer's partial sums, [splits, rows, width]. In gated attention, each of the
+    `gates` queries is followed by its gate. `cos_sin` is the table of RoPE, whose width is a power
+    of two, and `cache` vLLM's [blocks, KV heads, block size, 2 × head_dim]. With `fp8`, the queries
     are mixed as the keys are, and have the keys' scale in them.
     """
     (splits, count, width), (_, kv_heads, block_size, k_and_v) = sums.shape, cache.shape
     head_dim = k_and_v // 2
+    heads = width // head_dim - gates
     dtype = fp8.hadamard.dtype if fp8 else cache.dtype
-    queries = cache.new_empty(count, width // head_dim - 2 * kv_heads, head_dim, dtype=dtype)
-    _rotate_and_store_kernel[count, triton.cdiv(width // head_dim, HEADS_PER_PROGRAM)](
+    queries = cache.new_empty(count, heads - 2 * kv_heads, head_dim, dtype=dtype)
+    _rotate_and_store_kernel[count, triton.cdiv(heads, HEADS_PER_PROGRAM)](
         sums, cos_sin, *norm, *rows, rows.block_table.stride(0), cache, *cache.stride()[:3],
-        queries, *(fp8 or [None] * 4), queries.shape[1], kv_heads, head_dim // 2, block_size,
-        splits, HEADS_PER_PROGRAM, **overlap.options(queries),
+        queries, *(fp8 or [None] * 4), queries.shape[1], kv_heads, gates, head_dim // 2,
+        cos_sin.shape[1] // 2, block_size, splits, HEADS_PER_PROGRAM, **overlap.options(queries),
     )  # fmt: skip
     return queries

@@ -9,6 +9,8 @@ A LoRA adapter takes one more launch, for its A. The layer's kernel multiplies b
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
 # Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -22,13 +24,35 @@ from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 TILE_COLUMNS, TILE_DEPTH = 64, 64
 MOST_STAGES = {False: 12, True: 4}  # of the loop's pipeline, by whether the layer is gated
 NARROW_SPLITS = 8  # of the product with an A. Each of the layer's programs must add them up.
+_GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))
+
+
+@triton.jit
+def products(
+    inputs, used, weights, up_offset, start, end, DEPTH: tl.constexpr, GATED: tl.constexpr
+):
+    """Multiply rows of weights by the `used` rows of inputs, over the range from `start` to `end`.
+
+    Return the product, and that of the weights which lie `up_offset` further on, if `GATED`.
+    They are transposed, since Hopper's tensor cores need 64 rows but only 8 columns.
+    """
+    total = tl.zeros([weights.shape[0], inputs.shape[0]], tl.float32)
+    up = tl.zeros_like(total)
+    for offset in range(start, end, DEPTH):
+        inner = (offset + tl.arange(0, DEPTH))[None, :]
+        inside = inner < end
+        x = tl.load(inputs[:, None] + inner, inside & used[:, None], 0).T
+        total = tl.dot(tl.load(weights[:, None] + inner, inside, 0), x, total)
+        if GATED:
+            up = tl.dot(tl.load(weights[:, None] + up_offset + inner, inside, 0), x, up)
+    return total, up
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear_kernel(
     x, weight, bias, narrow, b, out, rows, width, depth, span, scale,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
-    RANK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    GELU: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, split = tl.arange(0, ROWS), tl.program_id(1)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -38,15 +62,7 @@ def _linear_kernel(
     weights = weight + weight_row * depth
     up_offset = tl.cast(width, tl.int64) * depth
     wait_for_previous_kernel(PDL)
-    # The product is transposed, since Hopper's tensor cores need 64 rows but only 8 columns.
-    total, up = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
-    for offset in range(start, end, DEPTH):
-        inner = (offset + tl.arange(0, DEPTH))[None, :]
-        inside = inner < end
-        inputs = tl.load(x + row[:, None] * depth + inner, inside & (row[:, None] < rows), 0).T
-        total = tl.dot(tl.load(weights[:, None] + inner, inside, 0), inputs, total)
-        if GATED:
-            up = tl.dot(tl.load(weights[:, None] + up_offset + inner, inside, 0), inputs, up)
+    total, up = products(x + row * depth, row < rows, weights, up_offset, start, end, DEPTH, GATED)
     if RANK:
         for first in tl.range(0, tl.where(split == 0, RANK, 0), DEPTH, num_stages=1):
             ranks = (first + tl.arange(0, DEPTH))[None, :]
@@ -57,7 +73,9 @@ def _linear_kernel(
             total = tl.dot(tl.load(of_b, ranks < RANK, 0), scaled, total)
             if GATED:
                 up = tl.dot(tl.load(of_b + width * RANK, ranks < RANK, 0), scaled, up)
-    if GATED:
+    if GELU:  # its approximation with tanh, written with a sigmoid
+        total = total * tl.sigmoid((total + 0.044715 * total * total * total) * _GELU_SCALE) * up
+    elif GATED:
         total = total * tl.sigmoid(total) * up
     if bias is not None:
         total += tl.load(bias + column, (column < width) & (split == 0), 0)[:, None]
@@ -73,7 +91,13 @@ def _stages(tile_rows: int, gated: bool, itemsize: int) -> int:
 
 
 def _launch(
-    x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None, out: Tensor, span: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    adapter: LowRank | None,
+    out: Tensor,
+    span: int,
+    gelu: bool = False,
 ) -> Tensor:
     splits, rows, width = out.shape
     gated = len(weight) > width
@@ -88,7 +112,7 @@ def _launch(
         narrow_splits, _, rank = narrow.shape
     _linear_kernel[triton.cdiv(width, TILE_COLUMNS), splits](
         x, weight, bias, narrow, b, out, rows, width, x.shape[1], span, scale, tile_rows,
-        TILE_COLUMNS, TILE_DEPTH, gated, rank, narrow_splits,
+        TILE_COLUMNS, TILE_DEPTH, gated, gelu, rank, narrow_splits,
         num_stages=stages, **overlap.options(x),
     )  # fmt: skip
     return out
@@ -112,10 +136,12 @@ def split_linear(
     return _split_product(x, weight, bias, adapter, splits)
 
 
-def gated_linear(x: Tensor, weight: Tensor, adapter: LowRank | None = None) -> Tensor:
-    """Return SwiGLU of the layer's output, where the weight has the gate's rows first."""
+def gated_linear(
+    x: Tensor, weight: Tensor, adapter: LowRank | None = None, gelu: bool = False
+) -> Tensor:
+    """Return SwiGLU or GeGLU of the layer's output, where the weight has the gate's rows first."""
     out = x.new_empty(1, len(x), len(weight) // 2)
-    return _launch(x, weight, None, adapter, out, x.shape[1])[0]
+    return _launch(x, weight, None, adapter, out, x.shape[1], gelu)[0]
 
 
 @triton.jit

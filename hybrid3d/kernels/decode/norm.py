@@ -15,7 +15,7 @@ from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
 @triton.jit
 def _add_and_norm_kernel(
-    sums, residual, weight, out, width, eps,
+    sums, residual, weight, post_weight, out, width, eps,
     SPLITS: tl.constexpr, WIDTH: tl.constexpr, OFFSET: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, WIDTH)
@@ -23,6 +23,9 @@ def _add_and_norm_kernel(
     scale = tl.load(weight + column, mask).to(tl.float32) + OFFSET
     wait_for_previous_kernel(PDL)
     x = load_sum(sums + offsets, mask, tl.num_programs(0) * width, SPLITS)
+    if post_weight is not None:
+        post_scale = tl.load(post_weight + column, mask, 0).to(tl.float32) + OFFSET
+        x *= tl.rsqrt(tl.sum(x * x) / width + eps) * post_scale
     x = (x + tl.load(residual + offsets, mask, 0)).to(residual.dtype.element_ty)
     tl.store(residual + offsets, x, mask)
     x = x.to(tl.float32)
@@ -30,12 +33,20 @@ def _add_and_norm_kernel(
 
 
 def add_and_norm(
-    sums: Tensor, residual: Tensor, weight: Tensor, eps: float, zero_centered: bool = False
+    sums: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    zero_centered: bool = False,
+    post_weight: Tensor | None = None,
 ) -> Tensor:
-    """Add partial sums, [splits, rows, width], to `residual` in place, and return its RMSNorm."""
+    """Add partial sums, [splits, rows, width], to `residual` in place, and return its RMSNorm.
+
+    With `post_weight`, their total goes through a norm of its own before it is added.
+    """
     (splits, rows, width), out = sums.shape, torch.empty_like(residual)
     _add_and_norm_kernel[(rows,)](
-        sums, residual, weight, out, width, eps, splits, triton.next_power_of_2(width),
-        int(zero_centered), num_warps=8, **overlap.options(out),
+        sums, residual, weight, post_weight, out, width, eps, splits,
+        triton.next_power_of_2(width), int(zero_centered), num_warps=8, **overlap.options(out),
     )  # fmt: skip
     return out

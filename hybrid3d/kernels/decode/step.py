@@ -11,20 +11,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hybrid3d.kernels import sampling
+from hybrid3d.kernels.attention import attend_with_mask
 from hybrid3d.kernels.decode import attention, kv_cache, linear, ngrams, norm
-from hybrid3d.kernels.decode.attention import Work
+from hybrid3d.kernels.decode.attention import Scoring, Work
 from hybrid3d.kernels.decode.fp8 import Fp8Format, to_fp8
 from hybrid3d.kernels.decode.kv_cache import QKNorm, Rows
 from hybrid3d.kernels.decode.low_rank import LowRank, adapted_linear
 from hybrid3d.kernels.decode.ngrams import CHECK_BITS, CONTEXT, SLOT_BITS, TOKEN_BITS, Spans
 from hybrid3d.kernels.dispatch import by_device
-from hybrid3d.kernels.swiglu import swiglu_fwd_torch
+from hybrid3d.kernels.swiglu import swiglu_fwd
 
 
 def add_and_norm_torch(
-    sums: Tensor, residual: Tensor, weight: Tensor, eps: float, zero_centered: bool = False
+    sums: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    zero_centered: bool = False,
+    post_weight: Tensor | None = None,
 ) -> Tensor:
-    residual += sums.sum(0)
+    total = sums.sum(0)
+    if post_weight is not None:
+        total = F.rms_norm(total, weight.shape, post_weight + zero_centered, eps)
+    residual += total
     return F.rms_norm(residual, weight.shape, weight + zero_centered, eps)
 
 
@@ -34,8 +43,15 @@ def split_linear_torch(
     return adapted_linear(x, weight, bias, adapter)[None]
 
 
-def gated_linear_torch(x: Tensor, weight: Tensor, adapter: LowRank | None = None) -> Tensor:
-    return swiglu_fwd_torch(adapted_linear(x, weight, None, adapter))
+def gated_linear_torch(
+    x: Tensor, weight: Tensor, adapter: LowRank | None = None, gelu: bool = False
+) -> Tensor:
+    """With many rows, this is also the faster one on a GPU."""
+    both = adapted_linear(x, weight, None, adapter)
+    if not gelu:
+        return swiglu_fwd(both)
+    gate, up = both.chunk(2, dim=1)
+    return F.gelu(gate, approximate="tanh") * up
 
 
 def rotate_and_store_torch(
@@ -45,13 +61,16 @@ def rotate_and_store_torch(
     rows: Rows,
     cache: Tensor,
     fp8: Fp8Format | None = None,
+    gates: int = 0,
 ) -> Tensor:
     _, kv_heads, block_size, k_and_v = cache.shape
     heads = sums.sum(0).unflatten(1, (-1, k_and_v // 2))
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    if norm.q_weight is not None:
-        q = F.rms_norm(q, q.shape[2:], norm.q_weight, norm.eps)
-        k = F.rms_norm(k, k.shape[2:], norm.k_weight, norm.eps)
+    if gates:
+        q = q[:, ::2]
+    if norm.q_weight is not None and norm.k_weight is not None:
+        q = F.rms_norm(q, q.shape[2:], norm.q_weight + norm.zero_centered, norm.eps)
+        k = F.rms_norm(k, k.shape[2:], norm.k_weight + norm.zero_centered, norm.eps)
     lengths = rows.lengths[: len(heads)]
     positions = (lengths - 1).clamp(min=0)
     rope_positions = positions
@@ -60,8 +79,9 @@ def rotate_and_store_torch(
     cos, sin = cos_sin[rope_positions, None].chunk(2, dim=2)
 
     def rotate(x: Tensor) -> Tensor:
-        first, second = x.chunk(2, dim=2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(x.dtype)
+        first, second, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
+        rotated = first * cos - second * sin, second * cos + first * sin
+        return torch.cat([*rotated, rest], 2).to(x.dtype)
 
     q = rotate(q)
     k = rotate(k)
@@ -81,31 +101,35 @@ def attend_torch(
     cache: Tensor,
     rows: Rows,
     work: Work,
-    scale: float,
+    scoring: Scoring,
     width: int = 1,
     value_scale: Tensor | None = None,
+    gates: Tensor | None = None,
 ) -> Tensor:
-    count, heads, _ = queries.shape
-    _, kv_heads, block_size, _ = cache.shape
-    tokens = torch.arange(max(1, int(rows.lengths.max())))
-    sources = torch.from_numpy(_source_rows(work, count, len(tokens)))
-    visible = (sources >= 0) & (tokens < rows.lengths[:count, None])
+    block_size = cache.shape[2]
+    lengths = rows.lengths[: len(queries)]
+    tokens = torch.arange(max(1, int(lengths.max())))
+    sources = torch.from_numpy(_source_rows(work, lengths.tolist(), len(tokens), scoring.window))
+    visible = (sources >= 0) & (tokens < lengths[:, None])
+    if scoring.window:
+        visible &= tokens >= lengths[:, None] - scoring.window
     blocks = rows.block_table[rows.requests[sources], tokens // block_size]
     cached = cache[blocks, :, tokens % block_size].to(queries.dtype)
     cached[~visible] = 0  # Slots that were never written may hold NaN.
     keys, values = cached.transpose(1, 2).chunk(2, dim=3)
     if value_scale is not None:
         values = values * value_scale
-    grouped = queries.unflatten(1, (kv_heads, heads // kv_heads))
-    mask = visible[:, None, None]
-    return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1)
+    inputs = queries[:, :, None], keys, values, visible[:, None, None]
+    output = attend_with_mask(*inputs, scoring.scale, scoring.sinks).flatten(1)
+    return output if gates is None else output * gates.sum(0).flatten(1).sigmoid()
 
 
-def _source_rows(work: Work, count: int, length: int) -> np.ndarray:
+def _source_rows(work: Work, lengths: list[int], longest: int, window: int | None) -> np.ndarray:
     """Return, for each row and token, the row whose blocks its chunk reads, or -1 without one."""
-    sources = np.full((count, length), -1)
+    sources = np.full((len(lengths), longest), -1)
     for row, siblings, start, end, _ in work.table[: int(work.chunk_count)].tolist():
-        sources[row : row + siblings, start:end] = row
+        skipped = max(0, lengths[row] - window) if window else 0
+        sources[row : row + siblings, skipped + start : skipped + end] = row
     return sources
 
 

@@ -22,6 +22,7 @@ from unittest.mock import patch
 import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from hybrid3d.rollout.drafts import Drafter, Drafts
@@ -56,6 +57,9 @@ class BurstScheduler(ImageScheduler, AsyncScheduler):
         self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)
         self.drafter: Drafter | None = None
         self.set_burst(1)
+        # Full attention's blocks show which prefixes are shared. A window's are freed as it moves.
+        groups = self.kv_cache_manager.coordinator.single_type_managers
+        self._whole_cache = max(groups, key=lambda group: isinstance(group, FullAttentionManager))
         self.preemptions = 0
         self._sampled_tokens = 0  # including those that a burst samples past a stop token
         self._admit_threshold = 0  # Waiting requests start once at most this many are running.
@@ -99,13 +103,18 @@ class BurstScheduler(ImageScheduler, AsyncScheduler):
             request.num_computed_tokens += steps - 1
             request.num_in_flight_tokens += steps - 1
             request.num_output_placeholders += steps - 1
-        blocks = (self.kv_cache_manager.coordinator.get_blocks(r.request_id)[0] for r in requests)
-        shared = np.array([0, *starmap(_count_shared, pairwise(blocks))]) * self.block_size
+        shared = self._shared_tokens(requests)
         first, *others = (request.sampling_params.stop_token_ids for request in requests)
         if self.drafter:  # This burst's cache is reserved already, so the choice is for the next.
             cached_tokens = sum(lengths) - int(shared.sum())
             self.set_burst(self._passes, self.drafter.choose_width(len(requests), cached_tokens))
         return Burst(steps, shared, sorted(set(first).intersection(*others)), drafts)
+
+    def _shared_tokens(self, requests: list[Any]) -> np.ndarray:
+        """Count the cached tokens that each request has in common with the one before it."""
+        blocks = (self._whole_cache.req_to_blocks[request.request_id] for request in requests)
+        counts = np.array([0, *starmap(_count_shared, pairwise(blocks))])
+        return counts * self._whole_cache.block_size
 
     def _plan_drafts(self, requests: list[Any], most_steps: int) -> Drafts | None:
         """Plan drafts at the width that was chosen after the last burst, if that still fits."""

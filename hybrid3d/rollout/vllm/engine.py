@@ -29,7 +29,7 @@ from hybrid3d.rollout.vllm.memory import Memory, starting_on
 from hybrid3d.rollout.vllm.models import register_model_class
 from hybrid3d.rollout.vllm.routing import RoutingLog
 from hybrid3d.rollout.vllm.settings import Settings
-from hybrid3d.rollout.vllm.warm_up import prepare_to_decode
+from hybrid3d.rollout.vllm.warm_up import Extras, prepare_to_decode
 
 VLLM_COUNTERS = [
     f"vllm:{name}"
@@ -272,13 +272,12 @@ class Engine:
         if model.tower:
             self._images = ImageInputs(self.internals.runner, self.settings.actor, weights)
             self.internals.scheduler.whole_runs = model.tower.bidirectional
-        in_fp8 = self.internals.attention_layers() if self._config.fp8_cache else []
-        self._fp8_layers = [Fp8Layer(layer, self.settings.dtype) for layer in in_fp8]
-        formats = [layer.format for layer in self._fp8_layers]
+        in_fp8 = self.internals.attention_layers() if self._config.fp8_cache else {}
+        self._fp8_layers = {i: Fp8Layer(layer, self.settings.dtype) for i, layer in in_fp8.items()}
+        formats = {index: layer.format for index, layer in self._fp8_layers.items()}
+        extras = Extras(adapters, formats, self._images, self._routing)
         with progress.phase("compiling and warming up vLLM"):
-            prepare_to_decode(
-                self.vllm, self.internals, self.settings, self._memory, formats, self._images
-            )
+            prepare_to_decode(self.vllm, self.internals, self.settings, extras)
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
@@ -291,7 +290,7 @@ class Engine:
         if not self.vllm.reset_prefix_cache():
             raise RuntimeError("vLLM could not reset its prefix cache")
         self.cache_to_zero.zero_()
-        for layer in self._fp8_layers:
+        for layer in self._fp8_layers.values():
             layer.forget_scales()
         for name, copy in self._memory.copies.items():
             copy.copy_(self._memory.weights[name])

@@ -41,7 +41,8 @@ class Fp8Layer:
         return queries.flatten(1), keys.flatten(1), values
 
     def _fit(self, queries: Tensor, keys: Tensor, values: Tensor) -> None:
-        self.format.key_mean.copy_(keys.mean(0, dtype=torch.float32))
+        if not self._attention.has_sink:  # A sink's logit would not shift with the keys' scores.
+            self.format.key_mean.copy_(keys.mean(0, dtype=torch.float32))
         mixed_queries, mixed_keys = self.format.mixed(queries, keys)
         # A pass of a few tokens says little of their spread, so the keys' own size counts too.
         key_scale = torch.maximum(scale_for(mixed_keys), scale_for(keys))

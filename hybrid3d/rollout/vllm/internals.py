@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from vllm import EngineArgs, LLMEngine
 from vllm.config import ParallelConfig, set_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
@@ -67,17 +68,18 @@ class Internals:
 
     def run_each_size(self) -> None:
         """Run vLLM's model on the most tokens that a pass may have, and on some smaller batches."""
-        self._run_largest_pass()
+        self.run_largest_pass()
         for size in self.runner.compilation_config.cudagraph_capture_sizes[::4]:
             self.runner._dummy_run(min(size, self.runner.max_num_reqs), uniform_decode=True)
 
     def capture_graphs(self) -> None:
         """Capture the CUDA graphs of vLLM's own decode step, unless it runs eagerly."""
         if not self.runner.model_config.enforce_eager:
-            self._run_largest_pass()  # Capturing fixes the sizes of vLLM's workspaces.
+            self.run_largest_pass()  # Capturing fixes the sizes of vLLM's workspaces.
             self.runner.capture_model()
 
-    def _run_largest_pass(self) -> None:
+    def run_largest_pass(self) -> None:
+        """Grow the experts' workspace to its full size, and tune the recurrent layers' kernels."""
         with set_current_vllm_config(self._core.vllm_config):
             self.runner._dummy_run(self.runner.max_num_tokens, skip_attn=True, is_profile=True)
 
@@ -91,11 +93,10 @@ class Internals:
     def cache_tensors(self) -> list[Tensor]:
         return self.runner.kv_caches
 
-    def attention_layers(self) -> list[Any]:
-        """Return the model's layers that have a KV cache, in their order."""
-        by_name = self._core.vllm_config.compilation_config.static_forward_context
-        names = [name for name in by_name if isinstance(by_name[name], AttentionLayerBase)]
-        return [by_name[name] for name in sorted(names, key=extract_layer_index)]
+    def attention_layers(self) -> dict[int, Any]:
+        """Return the model's layers that cache keys and values, by their indices."""
+        layers = self._core.vllm_config.compilation_config.static_forward_context.items()
+        return {extract_layer_index(name): x for name, x in layers if isinstance(x, Attention)}
 
     def ignores_stale_cache(self) -> bool:
         """Say whether attention is unaffected by NaN in KV cache slots that it did not write."""

@@ -4,7 +4,7 @@ The choices are written by KV cache slot, inside the CUDA graphs, and read once 
 So decoding does no extra work on the host, and a cached prefix brings its routing along.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.layer import MoERunner
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from hybrid3d.kernels.decode.kv_cache import Rows
 from hybrid3d.models.spec import ModelSpec
 
 
@@ -37,10 +38,24 @@ class RoutingLog:
         group = groups[self._group]
         shape = cache.num_blocks + 1, group.block_size, len(self._layers), self._per_token
         self._table = torch.full(shape, -1, dtype=torch.int16, device=self._device)
+        self._slots_of = group.layer_names[0]
         for module in model.modules():
             if isinstance(module, MoERunner):
-                column = self._table.flatten(0, 1)[:, self._layers.index(module.layer_id)]
-                module.router.set_capture_fn(partial(_record, group.layer_names[0], column))
+                module.router.set_capture_fn(self.recorder(module.layer_id))
+
+    def recorder(self, layer: int) -> Callable[[Tensor], None]:
+        """Return a function that saves a layer's choices, at the slots in the forward context."""
+        column = self._table.flatten(0, 1)[:, self._layers.index(layer)]
+        return partial(_record, self._slots_of, column)
+
+    def slot_mapping(self, rows_by_group: Sequence[Rows], count: int) -> dict[str, Tensor]:
+        """Return the forward context's slots for the first `count` rows of our decode step."""
+        rows = rows_by_group[self._group]
+        block_size = self._table.shape[1]
+        positions = rows.lengths[:count].long() - 1
+        blocks = rows.block_table[rows.requests[:count], positions // block_size]
+        slots = blocks * block_size + positions % block_size
+        return {self._slots_of: slots.masked_fill_(positions < 0, -1)}
 
     def keep(self, name: str, blocks_by_group: Sequence[list[int]], tokens: int) -> None:
         """Save the expert choices of a request's first `tokens` before its KV blocks are freed.

@@ -74,12 +74,28 @@ class Settings:
         dtype = str(self.dtype).removeprefix("torch.")
         on_gpu = self.world.device.type == "cuda"
         asked = why_config_keeps_vllms_step(self.config)
-        return asked or why_model_keeps_vllms_step(self.actor.model, dtype, on_gpu)
+        reason = asked or why_model_keeps_vllms_step(self.actor.model, dtype, on_gpu)
+        if not reason and self.layout.dp > 1:  # They make each pass together, prefills included.
+            return "the replicas share their experts"
+        return reason
+
+    @property
+    def why_no_drafts(self) -> str | None:
+        if self.why_vllm_decodes:
+            return "vLLM's step makes no drafts"
+        if self.actor.model.recurrent:
+            return "a recurrent state cannot take back a wrong draft"
+        return None
+
+    @property
+    def draft_tokens(self) -> int:
+        """The most tokens that are drafted for a response in one pass."""
+        return 0 if self.why_no_drafts else self.config.speculative_tokens
 
     @property
     def max_rows(self) -> int:
         """The most rows of a decode pass, drafts included."""
-        return max_pass_rows(self.max_sequences, self.config.speculative_tokens)
+        return max_pass_rows(self.max_sequences, self.draft_tokens)
 
     @property
     def cache_item_bytes(self) -> int:
@@ -142,7 +158,7 @@ class Settings:
         config, sequences = self.config, self.max_sequences
         on_gpu, recurrent = self.world.device.type == "cuda", self.actor.model.recurrent
         if recurrent:  # With CUDA graphs, vLLM refuses more sequences than it has blocks.
-            block = blocks_of(self.actor.model, self.layout.tp, self.dtype.itemsize)
+            block = blocks_of(self.actor.model, self.layout.tp, self.cache_item_bytes)
             sequences = min(sequences, cache_bytes // block.bytes // 2)  # Each needs two at least.
         arguments = {
             "model": folder,

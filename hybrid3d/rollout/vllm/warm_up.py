@@ -1,22 +1,23 @@
 """Makes a new engine ready to decode: chooses its step, compiles its kernels, captures graphs."""
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
 
 from hybrid3d.job.decoding import pass_widths, why_config_keeps_vllms_step
 from hybrid3d.kernels.compilation import compiling_in_parallel
 from hybrid3d.kernels.decode.fp8 import Fp8Format
-from hybrid3d.models.vision import is_tower
-from hybrid3d.rollout.drafts import Drafter, DraftPolicy
-from hybrid3d.rollout.vllm.fused_decode import FusedDecode, Shape
+from hybrid3d.rollout.drafts import Drafter, DraftPolicy, RoutedWeights
+from hybrid3d.rollout.vllm.decode_caches import DecodeCaches, Shape
+from hybrid3d.rollout.vllm.decode_graphs import DecodeGraphs
+from hybrid3d.rollout.vllm.fused_decode import FusedDecode
 from hybrid3d.rollout.vllm.images import ImageInputs
 from hybrid3d.rollout.vllm.internals import Internals
-from hybrid3d.rollout.vllm.memory import Memory
+from hybrid3d.rollout.vllm.lora import STACKED, Adapters
 from hybrid3d.rollout.vllm.models import fuse_zero_centered_norms
+from hybrid3d.rollout.vllm.routing import RoutingLog
 from hybrid3d.rollout.vllm.settings import Settings, graph_sizes
 
 log = logging.getLogger(__name__)
@@ -24,50 +25,64 @@ log = logging.getLogger(__name__)
 PROMPT_TOKENS = 100  # Gated DeltaNet's kernels need more than one chunk of 64 to be tuned.
 
 
+class Extras(NamedTuple):
+    """Holds what hybrid3d has added to vLLM's model, which our decode step must apply too."""
+
+    adapters: Adapters
+    fp8_formats: dict[int, Fp8Format]  # by the indices of the layers
+    images: ImageInputs | None
+    routing: RoutingLog | None
+
+
 def prepare_to_decode(
-    engine: Any,
-    internals: Internals,
-    settings: Settings,
-    memory: Memory,
-    fp8_formats: list[Fp8Format],
-    images: ImageInputs | None,
+    engine: Any, internals: Internals, settings: Settings, extras: Extras
 ) -> None:
     """Install our decode step if it applies, log which one runs, and warm it up. A collective."""
     fused = None
     if reason := settings.why_vllm_decodes:
         log.info(f"{'decode step':<14}vLLM's, because {reason}")
-        if settings.config.speculative_tokens:
-            log.warning("rollout.speculative_tokens has no effect: vLLM's step makes no drafts")
     else:
         log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
-        model = settings.actor.model
-        shifts = images.rope_shifts if images else None
-        fused = FusedDecode(internals.runner, model, memory, _shapes(settings), fp8_formats, shifts)
+        fused = _fused_decode(internals.runner, settings, extras)
         internals.worker.fused_burst = fused.run
-    if images:
-        images.extend_rope_table()
+    if settings.config.speculative_tokens and (reason := settings.why_no_drafts):
+        log.warning(f"rollout.speculative_tokens has no effect: {reason}")
+    if extras.images:
+        extras.images.extend_rope_table()
     if settings.world.device.type == "cuda":
         _warm_up(engine, internals, settings, fused)
-    if fused and settings.config.speculative_tokens:
-        internals.scheduler.drafter = _drafter(settings, memory.weights)
+    if settings.draft_tokens:
+        internals.scheduler.drafter = _drafter(settings, internals.model)
+
+
+def _fused_decode(runner: Any, settings: Settings, extras: Extras) -> FusedDecode:
+    model = settings.actor.model
+    caches = DecodeCaches(runner, model, _shapes(settings), extras.fp8_formats)
+    graphs = DecodeGraphs(runner, model, extras.adapters, caches, extras.routing)
+    return FusedDecode(runner, graphs, extras.images.rope_shifts if extras.images else None)
 
 
 def _shapes(settings: Settings) -> list[Shape]:
     """List the batches that our decode step gets a CUDA graph for."""
     shapes = []
-    for width in pass_widths(settings.config.speculative_tokens):
+    for width in pass_widths(settings.draft_tokens):
         most_requests = min(settings.max_sequences, settings.max_rows // width)
         shapes += [Shape(requests, width) for requests in graph_sizes(most_requests)]
     return shapes
 
 
-def _drafter(settings: Settings, weights: dict[str, Tensor]) -> Drafter:
-    cached_per_token = settings.actor.model.cached_per_token(settings.layout.tp)
+def _drafter(settings: Settings, vllm_model: Any) -> Drafter:
+    model = settings.actor.model
+    sizes = {name: weight.numel() for name, weight in vllm_model.named_parameters()}
+    in_experts = sum(size for name, size in sizes.items() if name.endswith(STACKED))
+    chosen_share = model.moe.top_k / model.moe.num_experts if model.moe else 0.0
+    cached_per_token = model.cached_per_token(settings.layout.tp)
     policy = DraftPolicy(
-        pass_widths(settings.config.speculative_tokens),
-        weights=sum(weight.numel() for name, weight in weights.items() if not is_tower(name)),
+        pass_widths(settings.draft_tokens),
+        weights=sum(sizes.values()) - in_experts,
         cached_per_token=cached_per_token * settings.cache_item_bytes / settings.dtype.itemsize,
         device=settings.world.device.type,
+        routed=RoutedWeights(in_experts, chosen_share),
     )
     return Drafter(policy, settings.max_rows)
 
@@ -77,11 +92,25 @@ def _warm_up(
 ) -> None:
     if not why_config_keeps_vllms_step(settings.config):
         fuse_zero_centered_norms(internals.model)
-    step = fused or internals
-    with compiling_in_parallel():
-        step.run_each_size()
-    step.capture_graphs()
+    if fused:
+        _warm_up_our_step(internals, settings, fused)
+    else:
+        with compiling_in_parallel():
+            internals.run_each_size()
+        internals.capture_graphs()
     _answer_one_prompt(engine, internals)
+
+
+def _warm_up_our_step(internals: Internals, settings: Settings, fused: FusedDecode) -> None:
+    model = settings.actor.model
+    needs_largest_pass = model.moe or model.recurrent
+    with compiling_in_parallel():
+        if needs_largest_pass:
+            internals.run_largest_pass()
+        fused.run_each_kernel()
+    if needs_largest_pass:
+        internals.run_largest_pass()
+    fused.graphs.capture()
 
 
 def _answer_one_prompt(engine: Any, internals: Internals) -> None:

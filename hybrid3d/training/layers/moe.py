@@ -7,12 +7,11 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from hybrid3d.kernels.swiglu import SwiGlu
+from hybrid3d.kernels.swiglu import SwiGlu, clamped_swiglu
 from hybrid3d.models.mlp import ClampedMoEConfig, GroupedRouting, MoEConfig
 from hybrid3d.models.pieces import ParamShard
 from hybrid3d.training.layers.transformer import new_replicated_weight, new_weight
 
-CLAMP, SIGMOID_SCALE = 7.0, 1.702  # of gpt-oss's SwiGLU
 RANK_MULTIPLE = 16  # `grouped_mm` takes only rows that are a multiple of 16 bytes apart.
 
 
@@ -150,9 +149,7 @@ class ClampedExperts(Experts):
         repeats = counts.to(tokens.device, non_blocking=True)
         one_hot = identity.repeat_interleave(repeats, dim=0, output_size=len(tokens))
         both = self._gate_and_up(tokens, counts).addmm(one_hot, self.gate_and_up_bias)
-        gate, up = both.unflatten(1, (both.shape[1] // 2, 2)).unbind(2)
-        gate = gate.clamp(max=CLAMP)
-        inner = (up.clamp(-CLAMP, CLAMP) + 1) * gate * torch.sigmoid(SIGMOID_SCALE * gate)
+        inner = clamped_swiglu(both)
         inner, one_hot = ((x * weights[:, None]).to(tokens.dtype) for x in (inner, one_hot))
         output = self._down(inner, counts)
         return output.addmm(one_hot, F.pad(self.down_bias, self._others)), None
