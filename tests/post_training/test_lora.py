@@ -92,7 +92,7 @@ def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
     oracle.assert_same_gradients(recorded, expected)
     metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
     assert max(row["rollout/logprob_diff_max"] for row in metrics) < 1e-4
-    assert all(bool(row["rollout/fused_decode_share"]) == (layout != "EP2") for row in metrics)
+    assert all(row["rollout/fused_decode_share"] for row in metrics)
     norms = torch.tensor(plain.norms["actor"]).view(2, 2).mean(1).tolist()
     assert [row["actor/grad_norm"] for row in metrics] == pytest.approx(norms, rel=1e-4)
 

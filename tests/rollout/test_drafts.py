@@ -13,7 +13,7 @@ from hybrid3d.job.decoding import max_pass_rows, pass_widths
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.planner.kv_cache import cache_bytes_for
 from hybrid3d.rollout import drafts
-from hybrid3d.rollout.drafts import DraftPolicy, History, tokens_per_pass
+from hybrid3d.rollout.drafts import DraftPolicy, History, RoutedWeights, tokens_per_pass
 from tests import oracle, ranks, tiny
 
 DRAFTS = "actor_rollout_ref.rollout.speculative_tokens=3"
@@ -188,6 +188,14 @@ def test_the_tail_and_long_contexts_get_drafts_and_many_short_sequences_get_none
     assert set(widths_chosen(qwen3_policy(), 100, 300)) == {2}
     assert widths_chosen(qwen3_policy(), 1024, 100).count(1) > 990
     assert widths_chosen(qwen3_policy("cpu"), 8, 300).count(1) > 990
+
+
+def test_a_few_sequences_get_no_drafts_if_those_would_read_more_experts():
+    """The sizes are those of Qwen3-30B-A3B. At 64 sequences, nearly every expert is read anyway."""
+    experts = RoutedWeights(29_000_000_000, 8 / 128)
+    policy = DraftPolicy(pass_widths(7), 1_500_000_000, 49_152, "cuda", experts)
+    assert widths_chosen(policy, 4, 300).count(1) > 950
+    assert min(widths_chosen(policy, 64, 300)) > 1
 
 
 def test_drafts_stop_when_they_are_wrong_and_come_back_when_they_are_right():

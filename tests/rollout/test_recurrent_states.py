@@ -1,8 +1,12 @@
 """A recurrent state in vLLM belongs to one request, whatever its block held before."""
 
+import logging
+
 import pytest
 import torch
 
+from hybrid3d.models.families import read_model_spec
+from hybrid3d.planner.kv_cache import cache_bytes_for
 from tests import oracle, ranks, tiny
 
 
@@ -25,3 +29,34 @@ def test_a_prompt_of_one_token_does_not_read_an_earlier_requests_state(models, j
     for prompt, (ids, log_probs) in zip(prompts, found, strict=True):
         want = oracle.log_probs_and_entropy(model, prompt, ids)[0]
         torch.testing.assert_close(torch.from_numpy(log_probs), want, rtol=0, atol=1e-4)
+
+
+def crowd_the_cache(world, overrides):
+    warnings = []
+    ranks.before(logging.getLogger("hybrid3d.rollout.vllm.warm_up"), "warning", warnings.append)
+    with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
+        engine = ranks.generation_engine(trainer.session)
+        requests = [tiny.request(range(8, 12 + seed), 90 - 7 * seed, seed) for seed in range(8)]
+        return ranks.generate(engine, requests), engine.take_metrics(), warnings
+
+
+@pytest.mark.ranks
+def test_states_survive_preemption_and_asking_for_drafts_is_reported(models, job):
+    folder = models("qwen3_5")
+    overrides = job(
+        folder,
+        data__max_response_length=90,
+        rollout__ignore_eos=True,
+        rollout__speculative_tokens=3,
+        rollout__engine_kwargs__vllm__kv_cache_memory_bytes=cache_bytes_for(
+            read_model_spec(folder), 1, 4, 3, 100
+        ),
+    )
+    ((turns, metrics, (warning,)),) = ranks.run(1, crowd_the_cache, overrides)
+    assert metrics["rollout/preemptions"] and metrics["rollout/fused_decode_share"] > 0.5
+    assert "speculative_tokens has no effect: a recurrent state" in warning
+    model = oracle.load(folder)
+    for turn in turns:
+        ids = turn.prompt_ids.tolist(), turn.tokens.ids.tolist()
+        want = oracle.log_probs_and_entropy(model, *ids)[0]
+        torch.testing.assert_close(torch.from_numpy(turn.tokens.log_probs), want, rtol=0, atol=1e-4)

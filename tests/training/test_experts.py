@@ -71,16 +71,20 @@ def generate_twice(world, overrides):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_next"])
 def test_the_recorded_routing_is_that_of_transformers(family, models, job):
-    """With shared prefixes, chunked prefill, bursts, and requests that end while preempted."""
+    """With shared prefixes, chunked prefill, bursts, and requests that end while preempted.
+
+    gpt-oss has so many experts that our kernels serve up to four rows.
+    """
+    folder = models(family, **{"num_local_experts": 48} if family == "gpt_oss" else {})
     settings = {"rollout__max_num_batched_tokens": 24, "rollout__max_num_seqs": 6}
     if family == "qwen3_moe":
-        block = 16 * 4 * read_model_spec(models(family)).cached_per_token(1)
+        block = 16 * 4 * read_model_spec(folder).cached_per_token(1)
         settings |= {"rollout__n": 12, "data__max_response_length": 40}
         settings["rollout__engine_kwargs__vllm__kv_cache_memory_bytes"] = 9 * block
-    overrides = job(models(family), actor__router_replay__mode="R3", **settings)
-    (samples,), model = ranks.run(1, generate_twice, overrides), oracle.load(models(family))
+    overrides = job(folder, actor__router_replay__mode="R3", **settings)
+    (samples,), model = ranks.run(1, generate_twice, overrides), oracle.load(folder)
     for sample in samples:
         with oracle.routing(model, chosen := {}):
             model(torch.tensor([[*sample.prompt.ids, *sample.tokens.ids[:-1]]]))
