@@ -24,8 +24,8 @@ def sample_ragged_groups(world, overrides, groups):
             requests.append(tiny.request(prompt, 100, len(requests), top_k=top_k))
     with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
         engine, bursts = ranks.generation_engine(trainer.session), []
-        worker, fused = engine.internals.worker, engine.internals.worker.fused_burst
-        worker.fused_burst = lambda step: bursts.append(step.burst) or fused(step)
+        fused = engine.internals.worker.fused_decode
+        ranks.before(fused, "run", lambda step: bursts.append(step.burst))
         samples = ranks.generate(engine, requests)
         for seeds in range(1), range(1, 3):  # So few have kernels of their own for experts.
             samples += ranks.generate(engine, [tiny.request(prompt, 100, seed) for seed in seeds])

@@ -214,12 +214,12 @@ class BurstScheduler(ImageScheduler, AsyncScheduler):
 class BurstWorker:
     """A mixin for vLLM's workers that repeats a decode step as often as BurstScheduler asks."""
 
-    fused_burst: Callable[[Any], Any] | None = None  # If set, it runs each burst as a whole.
+    fused_decode: Any = None  # If there is a `FusedDecode`, it runs each burst as a whole.
     _tokens = 0
     _fused_tokens = 0
 
     def take_fused_share(self) -> float:
-        """Return the share of tokens that `fused_burst` has sampled since the last call."""
+        """Return the share of tokens that `fused_decode` has sampled since the last call."""
         share = self._fused_tokens / max(1, self._tokens)
         self._tokens = 0
         self._fused_tokens = 0
@@ -228,7 +228,7 @@ class BurstWorker:
     def execute_model(self, scheduler_output: Any) -> Any:
         self._step = scheduler_output
         self._burst = getattr(scheduler_output, "burst", None)  # vLLM's scheduler makes none.
-        if self._burst and self.fused_burst:
+        if self._burst and self.fused_decode:
             return None
         return super().execute_model(scheduler_output)  # type: ignore[misc]
 
@@ -236,9 +236,9 @@ class BurstWorker:
         passes = self._burst.passes if self._burst else 1
         tokens = passes * len(self._step.num_scheduled_tokens)
         self._tokens += tokens
-        if self._burst and self.fused_burst:
+        if self._burst and self.fused_decode:
             self._fused_tokens += tokens
-            return self.fused_burst(self._step)
+            return self.fused_decode.run(self._step)
         first = super().sample_tokens(grammar_output)  # type: ignore[misc]
         return _MergedOutputs([first, *self._repeat(passes - 1)]) if passes > 1 else first
 

@@ -109,6 +109,13 @@ class DecodeCaches:
             table.fill(shape, lengths, shared_tokens)
         self.lengths.zero_()
 
+    def empty(self) -> None:
+        """Leave no row with a sequence, and no chunk to attend to."""
+        self.lengths.zero_()
+        for table in self._chunk_tables.values():
+            table.work.chunk_count.zero_()
+            table.work.offsets.zero_()
+
     def _blocks(self, name: str, block_size: int) -> Tensor:
         blocks = self._runner.kv_caches_by_layer[name]
         if blocks.shape[2] != block_size:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.distributed.parallel_state import get_tp_group, graph_capture
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import lock_workspace
@@ -15,6 +16,7 @@ from hybrid3d.models.spec import ModelSpec
 from hybrid3d.rollout.decode.mlps import VllmExperts
 from hybrid3d.rollout.decode.shards import Shards
 from hybrid3d.rollout.decode.step import DecodeStep
+from hybrid3d.rollout.vllm.data_parallel import Activity, equal_rows, rows_beside_vllm
 from hybrid3d.rollout.vllm.decode_caches import DecodeCaches, Shape
 from hybrid3d.rollout.vllm.lora import Adapters, of_linear_layers
 from hybrid3d.rollout.vllm.routing import RoutingLog
@@ -56,8 +58,12 @@ class DecodeGraphs:
     def smallest_shape(self, requests: int, width: int) -> Shape:
         return next(s for s in self.shapes if s.width == width and s.requests >= requests)
 
-    def run(self, shape: Shape) -> None:
-        self._steps[shape]()
+    def run(self, shape: Shape, activity: Activity) -> None:
+        """`activity` is the highest among the replicas that share experts."""
+        if activity is Activity.VLLMS_PASS:  # The replicas' batches differ, which no graph allows.
+            self._forward(shape, rows_beside_vllm(shape.rows))
+        else:
+            self._steps[shape]()
 
     @torch.inference_mode()
     def run_each_size(self) -> None:
@@ -68,7 +74,7 @@ class DecodeGraphs:
     @torch.inference_mode()
     def capture(self) -> None:
         """Capture the graphs. With experts, vLLM must have run its largest pass before."""
-        self.caches.lengths.zero_()
+        self.caches.empty()
         pool = torch.cuda.graph_pool_handle()
         with graph_capture(self._runner.device):
             for shape in reversed(self.shapes):  # The smaller ones reuse the first one's memory.
@@ -80,16 +86,23 @@ class DecodeGraphs:
         if self._has_experts:  # The graphs have the address of the experts' workspace.
             lock_workspace()
 
-    def _forward(self, shape: Shape) -> None:
+    def _forward(self, shape: Shape, rows_by_replica: Tensor | None = None) -> None:
         embeddings = self._model.embed_input_ids(self.tokens[: shape.rows])
-        with self._context_for_experts(shape.rows):
+        with self._context_for_experts(shape.rows, rows_by_replica):
             self.hidden[: shape.rows] = self._step(embeddings, shape.width)
 
-    def _context_for_experts(self, rows: int) -> AbstractContextManager[Any]:
+    def _context_for_experts(
+        self, rows: int, rows_by_replica: Tensor | None
+    ) -> AbstractContextManager[Any]:
         """Tell vLLM's experts which rows to skip, and where to record the others' routing."""
         if not self._has_experts:
             return nullcontext()
         slots = self._routing and self._routing.slot_mapping(self.caches.rows_by_group, rows)
-        is_padding = self.caches.lengths[:rows] == 0
-        config = self._runner.vllm_config
-        return set_forward_context(None, config, slot_mapping=slots, is_padding=is_padding)
+        return set_forward_context(
+            None,
+            self._runner.vllm_config,
+            num_tokens=rows,
+            num_tokens_across_dp=equal_rows(rows) if rows_by_replica is None else rows_by_replica,
+            slot_mapping=slots,
+            is_padding=self.caches.lengths[:rows] == 0,
+        )

@@ -19,7 +19,7 @@ from hybrid3d.models.shards import generation_shards
 from hybrid3d.models.vision import is_tower
 from hybrid3d.rollout.stop_strings import length_at_stop
 from hybrid3d.rollout.vllm import bursts
-from hybrid3d.rollout.vllm.data_parallel import Activity, busiest
+from hybrid3d.rollout.vllm.data_parallel import Activity, announce
 from hybrid3d.rollout.vllm.fp8_cache import Fp8Layer
 from hybrid3d.rollout.vllm.groups import make_groups
 from hybrid3d.rollout.vllm.images import ImageInputs
@@ -141,13 +141,19 @@ class Engine:
 
     def run_dummy_batch(self) -> bool:
         """Join the other DP ranks' expert collectives while idle, and say if any made a pass."""
-        return self._join_pass(Activity.WAITING) is Activity.RUNNING
+        return self._join_pass(Activity.WAITING) > Activity.WAITING
 
     def _join_pass(self, own: Activity) -> Activity:
-        if (activity := busiest(own)) is Activity.RUNNING:
+        joint = announce(own)
+        if joint.activity is Activity.OUR_STEP:
+            self.internals.worker.fused_decode.run_idle(joint.requests)
+        elif joint.activity is Activity.VLLMS_PASS:
+            unfitted = [layer for layer in self._fp8_layers.values() if not layer.is_fitted]
             self.internals.worker.execute_dummy_batch()
+            for layer in unfitted:  # A dummy token must not set the scales.
+                layer.forget_scales()
         self._world.watchdog.beat()
-        return activity
+        return joint.activity
 
     def _end_at_stop_strings(self) -> list[Turn]:
         """End the running requests that have met a stop string, and return their turns."""

@@ -24,18 +24,18 @@ class Fp8Layer:
             key_scale=attention._k_scale,
             value_scale=attention._v_scale,
         )
-        self._is_fitted = False
+        self.is_fitted = False
         attention.register_forward_pre_hook(self._before_attention)
 
     def forget_scales(self) -> None:
         """Let the next pass set the scales. The cache must be empty."""
-        self._is_fitted = False
+        self.is_fitted = False
 
     def _before_attention(self, _: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         queries, keys, values = inputs
         queries = queries.unflatten(1, (-1, self._attention.head_size))
         keys = keys.unflatten(1, (-1, self._attention.head_size))
-        if not self._is_fitted:
+        if not self.is_fitted:
             self._fit(queries, keys, values)
         queries, keys = self.format.mixed(queries, keys)
         return queries.flatten(1), keys.flatten(1), values
@@ -51,4 +51,4 @@ class Fp8Layer:
             getattr(self._attention, f"_{name}_scale").copy_(scale)
             # FlashAttention 4 ignores the tensor while this copy on the host is 1.
             setattr(self._attention, f"_{name}_scale_float", scale.item())
-        self._is_fitted = True
+        self.is_fitted = True

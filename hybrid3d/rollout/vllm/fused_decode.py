@@ -23,6 +23,7 @@ from hybrid3d.rollout.burst_tokens import (
     joined_texts,
 )
 from hybrid3d.rollout.vllm.bursts import Burst
+from hybrid3d.rollout.vllm.data_parallel import Activity, announce
 from hybrid3d.rollout.vllm.decode_graphs import DecodeGraphs
 from hybrid3d.rollout.vllm.sampler import sampler_output
 
@@ -69,6 +70,12 @@ class FusedDecode:
             pending_aux_output=None,
         )
 
+    @torch.inference_mode()
+    def run_idle(self, requests: int) -> None:
+        """Make a pass of empty rows, for the replicas that share these experts and are decoding."""
+        self.graphs.caches.empty()
+        self.graphs.run(self.graphs.smallest_shape(requests, 1), Activity.OUR_STEP)
+
     def _decode(self, requests: Tensor, indices: np.ndarray, burst: Burst) -> Sampled:
         """Run the burst's passes.
 
@@ -80,8 +87,6 @@ class FusedDecode:
         most_tokens = self._runner.req_states.num_computed_tokens_np[indices] + burst.steps
         graphs = self.graphs
         caches = graphs.caches
-        shape = graphs.smallest_shape(len(indices), burst.width)
-        caches.plan(shape, most_tokens, burst.shared_tokens)
         text = self._tokens_of(requests, most_tokens, burst)
         count = len(indices) * burst.width
         row_requests = requests[:, None].expand(-1, burst.width).flatten().contiguous()
@@ -90,9 +95,15 @@ class FusedDecode:
             shifts = self._rope_shifts[indices].repeat(burst.width)
             caches.rope_shifts[:count] = self._to_device(shifts)
         sample = self._runner.sampler.for_requests(row_requests, indices)
+        planned = None
         for _ in range(burst.passes):
+            joint = announce(Activity.OUR_STEP, len(indices))
+            shape = graphs.smallest_shape(joint.requests, burst.width)
+            if shape != planned:  # Within a burst, only another replica's batch can change it.
+                caches.plan(shape, most_tokens, burst.shared_tokens)
+                planned = shape
             positions = text.feed(graphs.tokens[:count], caches.lengths[:count])
-            graphs.run(shape)
+            graphs.run(shape, joint.activity)
             logits = self._model.compute_logits(graphs.hidden[:count])
             text.keep(*sample(logits, positions))
         return text.result()

@@ -116,7 +116,7 @@ class Internals:
     def shut_down(self) -> None:
         """Stop the engine, and keep the process groups. A collective."""
         renew_custom_all_reduce()
-        self.worker.fused_burst = None
+        self.worker.fused_decode = None
         # Training would allocate cuBLAS's workspaces again, inside the lent block, and keep them.
         with patch.object(torch._C, "_cuda_clearCublasWorkspaces", lambda: None):
             self.runner.shutdown()

@@ -74,10 +74,7 @@ class Settings:
         dtype = str(self.dtype).removeprefix("torch.")
         on_gpu = self.world.device.type == "cuda"
         asked = why_config_keeps_vllms_step(self.config)
-        reason = asked or why_model_keeps_vllms_step(self.actor.model, dtype, on_gpu)
-        if not reason and self.layout.dp > 1:  # They make each pass together, prefills included.
-            return "the replicas share their experts"
-        return reason
+        return asked or why_model_keeps_vllms_step(self.actor.model, dtype, on_gpu)
 
     @property
     def why_no_drafts(self) -> str | None:
@@ -85,6 +82,8 @@ class Settings:
             return "vLLM's step makes no drafts"
         if self.actor.model.recurrent:
             return "a recurrent state cannot take back a wrong draft"
+        if self.layout.dp > 1:
+            return "replicas that share experts must have the same number of rows"
         return None
 
     @property

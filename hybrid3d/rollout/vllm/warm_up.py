@@ -44,7 +44,7 @@ def prepare_to_decode(
     else:
         log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
         fused = _fused_decode(internals.runner, settings, extras)
-        internals.worker.fused_burst = fused.run
+        internals.worker.fused_decode = fused
     if settings.config.speculative_tokens and (reason := settings.why_no_drafts):
         log.warning(f"rollout.speculative_tokens has no effect: {reason}")
     if extras.images:
