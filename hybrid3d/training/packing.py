@@ -1,8 +1,7 @@
 """Packing a micro-batch into one sequence of tokens."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +13,17 @@ from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.models.vision import VisionSpec
 from hybrid3d.parallel_state.layout import Split
 from hybrid3d.training.micro_batches import MicroBatchPlan
-from hybrid3d.vision.image import Image, Images, between, rope_positions
+from hybrid3d.training.packed_images import (
+    ImageRows,
+    SampleWithImages,
+    image_rows,
+    image_runs,
+    mrope_positions,
+)
 
 PADDING_RUN = 128  # padding attends to itself, so it is cut into runs that cost little
 PLAIN_TILING = Tiling()
 WHOLE = Split(0, 1)
-
-
-class ImageRows(NamedTuple):
-    image: Image
-    rows: np.ndarray  # of its tokens; under CP, some may lie outside of this rank's
 
 
 @dataclass(frozen=True)
@@ -54,28 +54,20 @@ class MicroBatch:
         return per_token if self.label_places is None else per_token[self.label_places]
 
 
-class _Sequence(NamedTuple):
-    """Says where a sample with images lies in a micro-batch."""
+class _Rows:
+    """Collects a micro-batch's tokens, one run after another."""
 
-    rows: np.ndarray  # of all its tokens but the last
-    images: Images
-    shared: int  # An earlier sample has already put this many of its first tokens there.
+    def __init__(self) -> None:
+        self.count = 0
+        self.ids: list[np.ndarray] = []
+        self.positions: list[np.ndarray] = []
 
-    @property
-    def fed_images(self) -> Images:
-        """Its images, but for one that ends it, on which no output depends."""
-        return tuple(each for each in self.images if each.end <= len(self.rows))
-
-    @property
-    def new_images(self) -> Images:
-        return between(self.fed_images, self.shared, len(self.rows))
-
-    def runs(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield the length of each new run of image tokens, and the rows up to its end."""
-        for each in self.new_images:
-            length = each.image.tokens.run_length
-            for start in each.starts:
-                yield length, self.rows[: start + length]
+    def append(self, ids: np.ndarray, position: int) -> np.ndarray:
+        """Add tokens whose first has this position, and return their rows."""
+        self.ids.append(ids)
+        self.positions.append(np.arange(position, position + len(ids)))
+        self.count += len(ids)
+        return np.arange(self.count - len(ids), self.count)
 
 
 def pack(
@@ -95,98 +87,90 @@ def pack(
     is the index of sample i's first trained token in this rank's per-token tensors. The samples'
     expert routing covers the MoE layers in `routed_layers`.
     """
-    ids: list[np.ndarray] = []
-    positions: list[np.ndarray] = []
-    label_rows: list[np.ndarray] = []
-    labels: list[np.ndarray] = []
-    tokens: list[np.ndarray] = []
-    rows = 0
-
-    def append(new_ids: np.ndarray, position: int) -> np.ndarray:
-        nonlocal rows
-        ids.append(new_ids)
-        positions.append(np.arange(position, position + len(new_ids)))
-        rows += len(new_ids)
-        return np.arange(rows - len(new_ids), rows)
-
+    rows = _Rows()
+    label_rows = []
+    labels = []
+    tokens = []
     routed = []  # rows, and their experts
-    sequences: list[_Sequence] = []  # those with images
-    paths = [np.empty(0, int)]  # the rows of each sample's tokens
+    with_images = []
+    paths = []  # the rows of each sample's tokens
+    path = np.empty(0, int)
     for index, shared in plan:
         sample = samples[index]
-        path = np.concatenate([paths[-1][:shared], append(sample.input_ids(shared), shared)])
+        path = np.concatenate([path[:shared], rows.append(sample.input_ids(shared), shared)])
         paths.append(path)
         if sample.routing is not None:
             routed.append((path, sample.routing))
         if sample.images:
-            sequences.append(_Sequence(path, sample.images, shared))
+            with_images.append(SampleWithImages(path, sample.images, shared))
         label_rows.append(path[len(sample.prefix) - 1 :][sample.mask])
         labels.append(sample.ids[sample.mask])
         tokens.append(first_tokens[index] + np.arange(len(labels[-1])))
-    keys = _attention_runs(plan, paths[1:])
-    query_ends = [0, *(int(each[-1]) + 1 for each in keys)]
-    while padding := min(length - rows, PADDING_RUN):
-        keys.append(append(np.zeros(padding, np.int64), 0))
-        query_ends.append(rows)
+    keys = _attention_runs(plan, paths)
+    while padding := min(length - rows.count, PADDING_RUN):
+        keys.append(rows.append(np.zeros(padding, np.int64), 0))
 
-    def joined(parts: Sequence[Sequence[int] | np.ndarray], dtype: type = np.int64) -> Tensor:
-        whole: np.ndarray = np.concatenate(
-            [np.empty(0, dtype), *parts], dtype=dtype, casting="unsafe"
-        )
-        return torch.from_numpy(whole).to(device, non_blocking=True)
-
-    def on_device(tiling: Tiling) -> Tiles:
-        found = tiles(query_ends, keys, tiling)
-
-        def table(rows: np.ndarray) -> Tensor:
-            return joined([rows.ravel()], np.int32).view(rows.shape)
-
-        shared = None if found.shared is None else table(found.shared)
-        return Tiles(table(found.queries), table(found.keys), found.long_sequences, shared)
-
-    all_positions = np.concatenate(positions)
-    if sequences and tower and tower.rope_axes:
-        all_positions = np.tile(all_positions, (3, 1))
-        for each in sequences:
-            all_positions[:, each.rows] = rope_positions(len(each.rows), each.fed_images)
+    positions = _joined(rows.positions)
+    if with_images and tower and tower.rope_axes:
+        positions = mrope_positions(positions, with_images)
     blocks = []
     if tower and tower.bidirectional:
-        blocks = [Block(size, joined([seen])) for each in sequences for size, seen in each.runs()]
+        blocks = [Block(size, _sent(seen, device)) for size, seen in image_runs(with_images)]
 
-    key_ends = np.cumsum([0, *map(len, keys)]).tolist()
-    attention = Attention(
-        query_ends,
-        key_ends,
-        joined([query_ends], np.int32),
-        joined([key_ends], np.int32),
-        int(np.diff(query_ends).max()),
-        max(map(len, keys)),
-        joined(keys) if key_ends[-1] > rows else None,
-        {tiling: on_device(tiling) for tiling in tilings},
-        blocks,
-    )
     run_length = length // own_run.parts
     start = run_length * own_run.part
     stop = start + run_length
-    all_rows = np.concatenate([np.empty(0, int), *label_rows])
-    all_labels = np.concatenate([np.empty(0, int), *labels])
-    places = np.flatnonzero((start <= all_rows) & (all_rows < stop))
+    all_label_rows = _joined(label_rows)
+    places = np.flatnonzero((start <= all_label_rows) & (all_label_rows < stop))
     return MicroBatch(
-        joined([np.concatenate(ids)[start:stop]]),
-        joined([all_positions[..., start:stop].ravel()]).view(*all_positions.shape[:-1], -1),
-        attention,
-        joined([all_rows[places] - start]),
-        joined([all_labels[places]]),
-        joined(tokens),
-        joined([[len(own) for own in labels]]),
-        _routing(routed, length)[start:stop] if routed else None,
-        routed_layers,
-        label_places=joined([places]) if own_run.parts > 1 else None,
-        images=[
-            ImageRows(x.image, each.rows[x.places] - start)
-            for each in sequences
-            for x in each.new_images
-        ],
+        ids=_sent(_joined(rows.ids)[start:stop], device),
+        positions=_sent(positions[..., start:stop], device),
+        attention=_attention(keys, tilings, blocks, device),
+        label_rows=_sent(all_label_rows[places] - start, device),
+        labels=_sent(_joined(labels)[places], device),
+        tokens=_sent(_joined(tokens), device),
+        lengths=_sent([len(own) for own in labels], device),
+        routing=_routing(routed, length)[start:stop] if routed else None,
+        routed_layers=routed_layers,
+        label_places=_sent(places, device) if own_run.parts > 1 else None,
+        images=image_rows(with_images, start),
+    )
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *parts])
+
+
+def _sent(values: np.ndarray | list[int], device: torch.device, dtype: type = np.int64) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(values, dtype)).to(device, non_blocking=True)
+
+
+def _attention(
+    keys: list[np.ndarray], tilings: Iterable[Tiling], blocks: list[Block], device: torch.device
+) -> Attention:
+    """`keys` has the rows that each run of queries attends to. Each run ends at its last key."""
+    query_ends = [0, *(int(each[-1]) + 1 for each in keys)]
+    key_ends = np.cumsum([0, *map(len, keys)]).tolist()
+
+    def table(values: np.ndarray | list[int]) -> Tensor:
+        return _sent(values, device, np.int32)
+
+    def on_device(tiling: Tiling) -> Tiles:
+        found = tiles(query_ends, keys, tiling)
+        shared = None if found.shared is None else table(found.shared)
+        return Tiles(table(found.queries), table(found.keys), found.long_sequences, shared)
+
+    shares_keys = key_ends[-1] > query_ends[-1]
+    return Attention(
+        query_ends=query_ends,
+        key_ends=key_ends,
+        cu_seqlens_q=table(query_ends),
+        cu_seqlens_k=table(key_ends),
+        max_seqlen_q=int(np.diff(query_ends).max()),
+        max_seqlen_k=max(map(len, keys)),
+        key_rows=_sent(_joined(keys), device) if shares_keys else None,
+        tiles={tiling: on_device(tiling) for tiling in tilings},
+        blocks=blocks,
     )
 
 

@@ -1,6 +1,5 @@
 """LoRA on routed experts, against PEFT on transformers."""
 
-import copy
 import json
 import os
 import shutil
@@ -10,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
@@ -20,7 +18,7 @@ from hybrid3d.parallel_state.environment import Place
 from hybrid3d.planner import sizes
 from hybrid3d.planner.memory import optimizer_parameters
 from hybrid3d.startup.rank import plan_job
-from tests import oracle, ranks, tiny
+from tests import adapters, oracle, ranks, tiny
 from tests.checkpoints import learning, stored
 
 STACKED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -75,32 +73,20 @@ def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
         model__lora_adapter_path=tmp_path / "adapters",
         data__train_batch_size=2,
         actor__ppo_max_token_len_per_gpu=70,
-        actor__use_kl_loss=True,
-        actor__kl_loss_coef=0.1,
-        actor__optim__eps=1e-2,
-        trainer__save_freq=2,
-        **settings,
+        **adapters.TWO_STEPS | settings,
     )
     results = ranks.run(size, ranks.fit, overrides)
     plain = oracle.Run(load_config(overrides), adapted)
-    plain.reference = copy.deepcopy(adapted)
-    for step in 1, 2:
-        plain.step(tiny.read_lines(tmp_path / f"samples/{step}.jsonl"))
+    metrics = adapters.follow(plain, adapted, tmp_path)
     expected = plain.gradients["actor"]
     assert any(".experts.7." in name and values.any() for name, values in expected[0].items())
     oracle.assert_same_gradients([each["gradients"]["actor"] for each in results], expected)
-    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
-    assert max(row["rollout/logprob_diff_max"] for row in metrics) < 1e-4
     norms = [row["actor/grad_norm"] for row in metrics]
     assert norms == pytest.approx(plain.norms["actor"], rel=1e-4)
 
     end = tmp_path / "run/global_step_2"
     assert json.loads((end / "checkpoint.json").read_text())["format"] == 4
-    export(end, tmp_path / "peft")
-    export(end, tmp_path / "merged", merge=True)
-    loaded = peft.PeftModel.from_pretrained(oracle.load(base), tmp_path / "peft")
-    for model in loaded, oracle.load(tmp_path / "merged"):
-        torch.testing.assert_close(oracle.logits(model), oracle.logits(adapted), rtol=0, atol=1e-3)
+    adapters.assert_both_exports_equal(adapted, base, tmp_path)
     assert_loads_as_in_peft(job, base, tmp_path / "peft")
 
 

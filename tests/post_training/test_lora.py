@@ -1,6 +1,5 @@
 """LoRA, against PEFT on transformers."""
 
-import copy
 import json
 import shutil
 
@@ -17,7 +16,7 @@ from hybrid3d.job.job import resolve
 from hybrid3d.models.families import read_model_spec
 from hybrid3d.models.files import model_files
 from hybrid3d.models.pieces import Region
-from tests import ROOT, oracle, ranks, tiny
+from tests import ROOT, adapters, oracle, ranks, tiny
 from tests.checkpoints import learning, stored
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -74,35 +73,18 @@ def test_a_run_from_a_peft_folder_equals_pefts(layout, models, job, tmp_path):
         model__lora_adapter_path=tmp_path / "adapters",
         actor__ppo_mini_batch_size=2,
         actor__ppo_max_token_len_per_gpu=70,
-        actor__use_kl_loss=True,
-        actor__kl_loss_coef=0.1,
-        actor__optim__eps=1e-2,
-        trainer__save_freq=2,
-        **settings,
+        **adapters.TWO_STEPS | settings,
     )
-    results, plain = (
-        ranks.run(size, ranks.fit, overrides),
-        oracle.Run(load_config(overrides), adapted),
-    )
-    plain.reference = copy.deepcopy(adapted)
-    for step in 1, 2:
-        plain.step(tiny.read_lines(tmp_path / f"samples/{step}.jsonl"))
+    results = ranks.run(size, ranks.fit, overrides)
+    plain = oracle.Run(load_config(overrides), adapted)
+    metrics = adapters.follow(plain, adapted, tmp_path)
     expected = plain.gradients["actor"]
     recorded = [[only(each, expected[0]) for each in r["gradients"]["actor"]] for r in results]
     oracle.assert_same_gradients(recorded, expected)
-    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
-    assert max(row["rollout/logprob_diff_max"] for row in metrics) < 1e-4
     assert all(row["rollout/fused_decode_share"] for row in metrics)
     norms = torch.tensor(plain.norms["actor"]).view(2, 2).mean(1).tolist()
     assert [row["actor/grad_norm"] for row in metrics] == pytest.approx(norms, rel=1e-4)
-
-    export(tmp_path / "run/global_step_2", tmp_path / "peft")
-    export(tmp_path / "run/global_step_2", tmp_path / "merged", merge=True)
-    for model in (
-        peft.PeftModel.from_pretrained(oracle.load(base), tmp_path / "peft"),
-        oracle.load(tmp_path / "merged"),
-    ):
-        torch.testing.assert_close(oracle.logits(model), oracle.logits(adapted), rtol=0, atol=1e-3)
+    adapters.assert_both_exports_equal(adapted, base, tmp_path)
 
 
 @pytest.mark.ranks

@@ -9,11 +9,10 @@ import pytest
 import torch
 
 from hybrid3d.chat.files import actors_chat_format
-from hybrid3d.checkpoint.export import export
 from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
-from tests import oracle, ranks, tiny
+from tests import adapters, oracle, ranks, tiny
 from tests.layouts import FSDP, RECOMPUTE
 from tests.vision import oracle as vision_oracle
 from tests.vision import tiny_vlm
@@ -48,11 +47,7 @@ def test_a_run_with_adapters_equals_pefts(layout, vlms, tmp_path):
         tmp_path,
         model__lora_adapter_path=tmp_path / "adapters",
         actor__ppo_mini_batch_size=2,
-        actor__use_kl_loss=True,
-        actor__kl_loss_coef=0.1,
-        actor__optim__eps=1e-2,
-        trainer__save_freq=2,
-        **settings,
+        **adapters.TWO_STEPS | settings,
     )
     results = ranks.run(size, ranks.fit, overrides)
 
@@ -63,18 +58,12 @@ def test_a_run_with_adapters_equals_pefts(layout, vlms, tmp_path):
     assert any(map(oracle.TOWER.search, expected[0])) == (targets == "all-linear")
     oracle.assert_same_gradients([r["gradients"]["actor"] for r in results], expected)
 
-    export(tmp_path / "run/global_step_2", tmp_path / "peft")
-    export(tmp_path / "run/global_step_2", tmp_path / "merged", merge=True)
     row = tiny.read_lines(tmp_path / "pictures.jsonl")[2]
     ids, pixels = vision_oracle.processed(base, vision_oracle.messages_of(row))
     inputs = vision_oracle.inputs_of(adapted, ids, [30], pixels)
-    for model in (
-        peft.PeftModel.from_pretrained(vision_oracle.load(base), tmp_path / "peft"),
-        vision_oracle.load(tmp_path / "merged"),
-    ):
-        torch.testing.assert_close(
-            model(**inputs).logits, adapted(**inputs).logits, rtol=0, atol=1e-3
-        )
+    adapters.assert_both_exports_equal(
+        adapted, base, tmp_path, vision_oracle.load, lambda model: model(**inputs).logits
+    )
 
 
 @pytest.mark.ranks

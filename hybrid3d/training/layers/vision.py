@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from hybrid3d.job.role import Role
 from hybrid3d.training.layers.transformer import DeepStack, new_replicated_weight
-from hybrid3d.training.packing import ImageRows, MicroBatch
+from hybrid3d.training.packed_images import ImageRows
+from hybrid3d.training.packing import MicroBatch
 from hybrid3d.vision.encoder import ImageEncoder
 from hybrid3d.vision.tower import Tower
 
