@@ -161,6 +161,7 @@ def test_experts_stay_together_over_five_large_updates(family, ep, models, job, 
     replayed, anew = (sum(mean for mean, _ in steps) / 6 for steps in gaps.values())
     assert replayed < anew < 0.1 and replayed < 0.04 and last["actor/kl_loss"] > 0.05
     assert last["switch/recoveries"] == 0
+    assert bool(last["rollout/fused_decode_share"]) == (family == "qwen3_moe")
     plain, samples = (
         oracle.Run(load_config(overrides)),
         tiny.read_lines(tmp_path / "samples/1.jsonl"),
@@ -206,6 +207,7 @@ def test_each_family_trains_in_bf16_on_one_copy_of_the_weights(family, models, j
     gaps = [row["rollout/logprob_diff_mean"] for row in metrics]
     print(json.dumps(memory | {"logprob_diff_mean": gaps}))
     assert max(gaps) < 0.05 < metrics[-1]["actor/kl_loss"]
+    assert bool(metrics[-1]["rollout/fused_decode_share"]) == (family not in ("olmo3", "kimi_k2"))
     assert memory["peak_weight_ratio"] <= 1.2 and metrics[-1]["switch/recoveries"] == 0
 
 

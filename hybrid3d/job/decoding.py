@@ -9,6 +9,7 @@ from hybrid3d.models.delta_net import GatedDeltaNetConfig
 from hybrid3d.models.layer import LayerSpec
 from hybrid3d.models.mlp import DenseMLPConfig
 from hybrid3d.models.spec import ModelSpec
+from hybrid3d.parallel_state.layout import GenerationLayout
 
 GPU_HEAD_SIZES = 64, 128, 256
 GPU_STATE_SIZES = 64, 128  # of a recurrent layer's keys and values
@@ -63,6 +64,14 @@ def why_model_keeps_vllms_step(model: ModelSpec, dtype: str, on_gpu: bool) -> st
     if on_gpu and dtype != "bfloat16":
         lacking = dtype
     return lacking and f"hybrid3d's has no kernels for {lacking}"
+
+
+def why_model_gets_no_drafts(model: ModelSpec, layout: GenerationLayout) -> str | None:
+    if model.recurrent:
+        return "a recurrent state cannot take back a wrong draft"
+    if layout.dp > 1:
+        return "replicas that share experts must have the same number of rows"
+    return None
 
 
 def fp8_cache_refusal(why_vllm_decodes: str) -> str:

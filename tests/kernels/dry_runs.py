@@ -174,7 +174,9 @@ def decode_experts(count, top_k, hidden, width, biased):
     stacked = bf16(count, 2 * width, hidden), bf16(count, hidden, width)
     x = bf16(2, hidden)
     routes = experts.route_triton(linear.split_linear(x, bf16(count, hidden), None), top_k, True)
-    experts.apply_experts_triton(x, experts.ExpertWeights(*stacked, *biases), routes)
+    experts.apply_experts_triton(
+        x, experts.ExpertWeights(*stacked, *biases, clamped=biased), routes
+    )
 
 
 def decode_delta_net(key_heads, value_heads, groups):

@@ -38,7 +38,7 @@ def test_each_route_is_its_experts_weighted_output(apply, rows, clamped):
     stacked = random(count, 2 * width, hidden) / 2, random(count, hidden, width) / 8
     biases = (random(count, 2 * width), 9 * random(count, hidden)) if clamped else ()
     routes = experts.route_triton(random(1, rows, count, dtype=torch.float32), 2, True)
-    found = apply(x, experts.ExpertWeights(*stacked, *biases), routes)
+    found = apply(x, experts.ExpertWeights(*stacked, *biases, clamped=clamped), routes)
     for place in range(2):
         for row, expert in enumerate(routes.experts[place].tolist()):
             first, second = (each[expert].float() for each in stacked)

@@ -98,6 +98,31 @@ def test_it_serves_sinks_windows_and_the_attention_between_recurrent_layers(
     assert 1e-4 < np.median(gaps_to(oracle.load(folder), turns)) < 0.04
 
 
+def scales_after_a_warm_up(world, overrides):
+    """Only a GPU warms up, so here a prompt is answered in its place."""
+    from hybrid3d.rollout.vllm import engine, warm_up
+
+    def prepare(vllm, internals, *rest):
+        warm_up.prepare_to_decode(vllm, internals, *rest)
+        warm_up._answer_one_prompt(vllm, internals)
+
+    engine.prepare_to_decode = prepare
+    fitted = []
+    ranks.before(engine.Engine, "wake_up", lambda self: fitted.append(is_fitted(self)))
+    with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
+        return fitted[0]
+
+
+def is_fitted(engine):
+    return [layer.is_fitted for layer in engine._fp8_layers.values()]
+
+
+@pytest.mark.ranks
+def test_the_warm_up_leaves_no_scales_behind_since_eval_never_switches(models, job):
+    (fitted,) = ranks.run(1, scales_after_a_warm_up, [*job(models("qwen2")), FP8])
+    assert fitted == [False] * 3
+
+
 def test_importance_correction_is_on_unless_the_user_has_chosen():
     key = "algorithm.rollout_correction.rollout_is"
     assert load_config([]).algorithm.rollout_correction.rollout_is is None

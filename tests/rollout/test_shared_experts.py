@@ -7,7 +7,7 @@ import torch
 from tests import oracle, ranks, tiny
 from tests.agents.runs import LONG, calls_made, mixed_rows, train_and_compare
 from tests.agents.scripted import LOOPS, TOOLS
-from tests.rollout.test_fp8_cache import gaps_to
+from tests.rollout.test_fp8_cache import gaps_to, is_fitted
 
 pytestmark = pytest.mark.ranks
 
@@ -55,7 +55,7 @@ def generate_unevenly(world, overrides):
             with engine.generating(1.0, 0):
                 for _ in range(5 * world.rank):
                     engine.run_dummy_batch()
-                fitted = [layer.is_fitted for layer in engine._fp8_layers.values()]
+                fitted = is_fitted(engine)
                 for turn in (own := turns if world.rank else long):
                     engine.submit(turn)
                 while engine.unfinished:

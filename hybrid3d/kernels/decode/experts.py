@@ -34,12 +34,13 @@ class Routes(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    """Holds the experts' stacked tensors. With biases they are gpt-oss's, of a clamped SwiGLU."""
+    """Holds the experts' stacked tensors."""
 
     gate_and_up: Tensor  # [experts, 2 × width, hidden]
     down: Tensor  # [experts, hidden, width]
     gate_and_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    clamped: bool = False  # gpt-oss's SwiGLU, whose rows of gate and up alternate
 
 
 @triton.jit
@@ -86,7 +87,7 @@ def route_torch(sums: Tensor, top_k: int, normalize: bool) -> Routes:
 def _expert_kernel(
     x, weight, bias, chosen, route_weights, out, input_rows, width, depth,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
-    PDL: tl.constexpr,
+    CLAMPED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     route, row = tl.program_id(1), tl.arange(0, ROWS)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -95,37 +96,44 @@ def _expert_kernel(
     expert = tl.load(chosen + route).to(tl.int64)
     weight_row = expert * width + own_row
     up_rows = 0
-    if GATED:
-        if bias is None:
-            weight_row += expert * width
-            up_rows = width
-        else:  # gpt-oss's rows of gate and up alternate.
-            weight_row *= 2
-            up_rows = 1
+    if CLAMPED:
+        weight_row *= 2
+        up_rows = 1
+    elif GATED:
+        weight_row += expert * width
+        up_rows = width
     inputs = x + (route % input_rows + row) * depth
     weights = weight + weight_row * depth
     total, up = products(inputs, row == 0, weights, up_rows * depth, 0, depth, DEPTH, GATED)
     if bias is not None:
         total += tl.load(bias + weight_row)[:, None]
-    if not GATED:
-        total *= tl.load(route_weights + route)
-    elif bias is None:
+        if GATED:
+            up += tl.load(bias + weight_row + up_rows)[:, None]
+    if CLAMPED:
+        gate = tl.minimum(total, _CLAMP)
+        total = (tl.clamp(up, -_CLAMP, _CLAMP) + 1) * gate * tl.sigmoid(gate * _SIGMOID_SCALE)
+    elif GATED:
         total = total * tl.sigmoid(total) * up
     else:
-        up = tl.clamp(up + tl.load(bias + weight_row + 1)[:, None], -_CLAMP, _CLAMP)
-        gate = tl.minimum(total, _CLAMP)
-        total = (up + 1) * gate * tl.sigmoid(gate * _SIGMOID_SCALE)
+        total *= tl.load(route_weights + route)
     targets = out + (route + row[None, :]) * width + column[:, None]
     tl.store(targets, total, (row[None, :] == 0) & (column[:, None] < width))
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, out: Tensor) -> None:
-    """Fill `out`, [routes, width]. `x` has each row, or else each route."""
+def _multiply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routes: Routes,
+    out: Tensor,
+    gated: bool = False,
+    clamped: bool = False,
+) -> None:
+    """Fill `out`, [routes, width]. `x` has each row if the layer is gated, and else each route."""
     count, width = out.shape
-    gated = weight.shape[1] > width
     _expert_kernel[triton.cdiv(width, TILE_COLUMNS), count](
         x, weight, bias, *routes, out, len(x), width, x.shape[1], TILE_ROWS, TILE_COLUMNS,
-        TILE_DEPTH, gated, num_stages=STAGES[gated], **overlap.options(x),
+        TILE_DEPTH, gated, clamped, num_stages=STAGES[gated], **overlap.options(x),
     )  # fmt: skip
 
 
@@ -133,7 +141,9 @@ def apply_experts_triton(x: Tensor, weights: ExpertWeights, routes: Routes) -> T
     """Return each route's weighted output, as partial sums of [top k, rows, hidden]."""
     _, hidden, width = weights.down.shape
     inner = x.new_empty(routes.experts.numel(), width)
-    _multiply(x, weights.gate_and_up, weights.gate_and_up_bias, routes, inner)
+    _multiply(
+        x, weights.gate_and_up, weights.gate_and_up_bias, routes, inner, True, weights.clamped
+    )
     out = x.new_empty(len(inner), hidden, dtype=torch.float32)
     _multiply(inner, weights.down, weights.down_bias, routes, out)
     return out.unflatten(0, routes.experts.shape)
@@ -145,8 +155,7 @@ def apply_experts_torch(x: Tensor, weights: ExpertWeights, routes: Routes) -> Te
         return product if biases is None else product + biases[routes.experts]
 
     both = linear(x, weights.gate_and_up, weights.gate_and_up_bias)
-    clamped = weights.gate_and_up_bias is not None
-    inner = swiglu.clamped_swiglu(both) if clamped else swiglu.swiglu_fwd_torch(both)
+    inner = swiglu.clamped_swiglu(both) if weights.clamped else swiglu.swiglu_fwd_torch(both)
     return linear(inner, weights.down, weights.down_bias) * routes.weights[..., None]
 
 

@@ -50,13 +50,15 @@ class Experts:
         self._vllm = vllm
         shards.leave_to_vllm(path)
         stacked = f"{path}.experts.routed_experts"
+        is_gpt_oss = isinstance(spec, ClampedMoEConfig)
         self._weights = ExpertWeights(
             shards.tensor(f"{stacked}.w13_weight"),
             shards.tensor(f"{stacked}.w2_weight"),
             shards.optional(f"{stacked}.w13_bias"),
             shards.optional(f"{stacked}.w2_bias"),
+            clamped=is_gpt_oss,
         )
-        router = "router" if isinstance(spec, ClampedMoEConfig) else "gate"
+        router = "router" if is_gpt_oss else "gate"
         self._router = shards.linear(f"{path}.{router}")
         is_plain = not (spec.grouped_routing or spec.shared_intermediate_size or vllm.has_adapters)
         self._most_own_rows = 0

@@ -40,7 +40,7 @@ class Shape(NamedTuple):
 
 
 class _ChunkTable:
-    """Holds the chunks of all attention layers that have the same heads and the same window."""
+    """Holds the chunks of all attention layers of one `AttentionConfig`."""
 
     def __init__(
         self, spec: AttentionConfig, window: int | None, shapes: list[Shape], device: torch.device
@@ -98,7 +98,7 @@ class DecodeCaches:
                 if isinstance(mixer, AttentionConfig):
                     blocks = self._blocks(name, group.block_size)
                     fp8 = fp8_formats.get(index)
-                    by_index[index] = self._kv_cache(index, mixer, blocks, fp8, rows)
+                    by_index[index] = self._kv_cache(mixer, blocks, fp8, rows)
                 else:
                     by_index[index] = StateCache(self._states(name), rows)
         self.layers = [by_index[index] for index in range(model.num_layers)]
@@ -127,7 +127,7 @@ class DecodeCaches:
         return States(history.mT if is_conv_state_dim_first() else history, recurrent)
 
     def _kv_cache(
-        self, index: int, spec: AttentionConfig, blocks: Tensor, fp8: Fp8Format | None, rows: Rows
+        self, spec: AttentionConfig, blocks: Tensor, fp8: Fp8Format | None, rows: Rows
     ) -> KVCache:
         runner = self._runner
         window = spec.sliding_window
@@ -139,12 +139,12 @@ class DecodeCaches:
             table = rope_table(spec.rope, runner.max_model_len, runner.device)
             self._rope_tables[spec.rope] = table
         table = self._rope_tables[spec.rope]
-        _give_to_prefill(table, runner.get_model().get_submodule(layer_path(index).hf))
         return KVCache(blocks, fp8, table, rows, self._chunk_tables[spec].work, window)
 
 
-def _give_to_prefill(rope_table: Tensor, layer: torch.nn.Module) -> None:
-    """Make vLLM's layer use the trainer's angles. Its own table is rounded to bf16."""
-    for module in layer.modules():
-        if isinstance(module, RotaryEmbeddingBase):
-            module.cos_sin_cache = rope_table
+def give_rope_tables_to_prefill(caches: DecodeCaches, vllm_model: torch.nn.Module) -> None:
+    """Make vLLM's layers use the trainer's angles. Its own tables are rounded to bf16."""
+    for index, cache in enumerate(caches.layers):
+        for module in vllm_model.get_submodule(layer_path(index).hf).modules():
+            if isinstance(module, RotaryEmbeddingBase) and isinstance(cache, KVCache):
+                module.cos_sin_cache = cache.rope_table

@@ -284,6 +284,7 @@ class Engine:
         extras = Extras(adapters, formats, self._images, self._routing)
         with progress.phase("compiling and warming up vLLM"):
             prepare_to_decode(self.vllm, self.internals, self.settings, extras)
+        self._forget_fp8_scales()  # The warm-up has set them from made-up tokens.
         self.internals.scheduler.before_freeing = self._routing and self._routing.keep
         lent = range(cache.data_ptr(), cache.data_ptr() + len(cache))
         if any(tensor.data_ptr() not in lent for tensor in self.internals.cache_tensors()):
@@ -296,12 +297,15 @@ class Engine:
         if not self.vllm.reset_prefix_cache():
             raise RuntimeError("vLLM could not reset its prefix cache")
         self.cache_to_zero.zero_()
-        for layer in self._fp8_layers.values():
-            layer.forget_scales()
+        self._forget_fp8_scales()
         for name, copy in self._memory.copies.items():
             copy.copy_(self._memory.weights[name])
         for adapter in self._memory.adapters.values():
             adapter.refresh()
+
+    def _forget_fp8_scales(self) -> None:
+        for layer in self._fp8_layers.values():
+            layer.forget_scales()
 
     def weights(self) -> dict[str, Tensor]:
         """Return the tensors that vLLM computes with, in the shapes that it was given."""

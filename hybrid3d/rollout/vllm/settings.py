@@ -19,6 +19,7 @@ from hybrid3d.job.decoding import (
     fp8_cache_refusal,
     max_pass_rows,
     why_config_keeps_vllms_step,
+    why_model_gets_no_drafts,
     why_model_keeps_vllms_step,
 )
 from hybrid3d.job.role import Role
@@ -80,11 +81,7 @@ class Settings:
     def why_no_drafts(self) -> str | None:
         if self.why_vllm_decodes:
             return "vLLM's step makes no drafts"
-        if self.actor.model.recurrent:
-            return "a recurrent state cannot take back a wrong draft"
-        if self.layout.dp > 1:
-            return "replicas that share experts must have the same number of rows"
-        return None
+        return why_model_gets_no_drafts(self.actor.model, self.layout)
 
     @property
     def draft_tokens(self) -> int:

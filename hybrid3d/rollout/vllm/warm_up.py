@@ -10,7 +10,7 @@ from hybrid3d.job.decoding import pass_widths, why_config_keeps_vllms_step
 from hybrid3d.kernels.compilation import compiling_in_parallel
 from hybrid3d.kernels.decode.fp8 import Fp8Format
 from hybrid3d.rollout.drafts import Drafter, DraftPolicy, RoutedWeights
-from hybrid3d.rollout.vllm.decode_caches import DecodeCaches, Shape
+from hybrid3d.rollout.vllm.decode_caches import DecodeCaches, Shape, give_rope_tables_to_prefill
 from hybrid3d.rollout.vllm.decode_graphs import DecodeGraphs
 from hybrid3d.rollout.vllm.fused_decode import FusedDecode
 from hybrid3d.rollout.vllm.images import ImageInputs
@@ -58,6 +58,7 @@ def prepare_to_decode(
 def _fused_decode(runner: Any, settings: Settings, extras: Extras) -> FusedDecode:
     model = settings.actor.model
     caches = DecodeCaches(runner, model, _shapes(settings), extras.fp8_formats)
+    give_rope_tables_to_prefill(caches, runner.get_model())
     graphs = DecodeGraphs(runner, model, extras.adapters, caches, extras.routing)
     return FusedDecode(runner, graphs, extras.images.rope_shifts if extras.images else None)
 
@@ -108,7 +109,7 @@ def _warm_up_our_step(internals: Internals, settings: Settings, fused: FusedDeco
         if needs_largest_pass:
             internals.run_largest_pass()
         fused.run_each_kernel()
-    if needs_largest_pass:
+    if needs_largest_pass:  # The first time, its kernels were compiled and did not run.
         internals.run_largest_pass()
     fused.graphs.capture()
 
