@@ -313,10 +313,10 @@ def _parser() -> argparse.ArgumentParser:
         "time a workload, and print JSON",
         "[grpo-1.5b | ppo-1.5b | long-tail-1.5b | agent-1.5b | grpo-7b | ppo-7b | grpo-moe | "
         "grpo-qwen3.5-2b | lora-7b | host-adam-7b | 128k-1.5b | sft-1.5b | dpo-1.5b | tiny | "
-        "decode | switch | plan] [key=value ...]",
+        "reasoning-1.7b | turns-smollm2 | vision-3b | decode | switch | plan] [key=value ...]",
     )
     bench.add_argument(
-        "--model", help="another shape: 1.5b, 7b, 14b, 30b-a3b-cut, 671b, small, tiny"
+        "--model", help="another shape, such as 1.5b, 7b, qwen3-4b, qwen3.5-2b, gpt-oss-20b or tiny"
     )
     bench.add_argument("--steps", type=int, help="timed steps or round trips, after a warm-up")
     bench.add_argument(

@@ -52,11 +52,6 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         ),
         "replicas share experts only if expert_parallel_size is this times their TP",
     ),
-    (
-        "@rollout.speculative_tokens",
-        lambda c: not c.rollout.fused_decode or c.rollout.enforce_eager,
-        "vLLM's decode step runs, and makes no drafts",
-    ),
     ("distillation.*", lambda c: not c.distillation.enabled, "distillation is not enabled"),
     (
         "distillation.*.topk distillation.*.log_prob_min_clamp",

@@ -155,7 +155,7 @@ EVALUATION_KEYS = (
     "@rollout.decode_steps @rollout.enforce_eager @rollout.engine_kwargs.* trainer.nnodes "
     "trainer.n_gpus_per_node trainer.device trainer.validation_data_dir trainer.default_local_dir "
     "trainer.*_name @rollout.fused_decode @rollout.speculative_tokens "
-    "@rollout.kv_cache_dtype "
+    "@rollout.kv_cache_dtype trainer.val_only "
     "@rollout.stop* @rollout.multi_turn.* @rollout.agent.*"
 )
 

@@ -640,14 +640,14 @@ class Rollout(Sampling, LogProbPass):
     speculative_tokens: int = key(
         0,
         "The most tokens to draft for a response in one pass, from text that has been seen. "
-        "The samples stay the same. It needs hybrid3d's decode step, and no recurrent layers.",
+        "The samples stay the same. [Some jobs](performance.md#drafts) get none, with a notice.",
         ge=0,
         le=7,
     )
     kv_cache_dtype: Literal["auto", "fp8"] = key(
         "auto",
         "`fp8` halves the KV cache, and makes samples [slightly off-policy]"
-        "(performance.md#an-fp8-kv-cache). It needs hybrid3d's decode step.",
+        "(performance.md#an-fp8-kv-cache). It is refused without hybrid3d's decode step.",
     )
     disable_log_stats: bool = key(True, "False adds vLLM's own counters to the metrics.")
     enforce_eager: bool = key(False, "Use no CUDA graphs.")

@@ -6,11 +6,7 @@ from pathlib import Path
 from hybrid3d.config import Config
 from hybrid3d.config.keys import ROLLOUT, path_key
 from hybrid3d.config.schema import Trainer
-from hybrid3d.job.decoding import (
-    fp8_cache_refusal,
-    why_config_keeps_vllms_step,
-    why_model_keeps_vllms_step,
-)
+from hybrid3d.job.decoding import fp8_cache_refusal, why_vllm_decodes
 from hybrid3d.job.role import Role
 from hybrid3d.runs.folder import root, step_of
 
@@ -30,15 +26,14 @@ def lengths_past_the_context(config: Config, roles: dict[str, Role]) -> Iterator
             )
 
 
-def fp8_cache_without_our_step(config: Config, roles: dict[str, Role]) -> Iterator[str]:
+def fp8_cache_without_our_step(
+    config: Config, roles: dict[str, Role], on_gpu: bool = False
+) -> Iterator[str]:
     """Yield a message if the KV cache is to be in FP8, which only our decode step can read."""
     if not (config.generates and config.rollout.fp8_cache):
         return
-    model = roles["actor"].model
-    # Whether the ranks are GPUs is not known here, so the engine checks that at its start.
-    reason = why_config_keeps_vllms_step(config.rollout)
-    reason = reason or why_model_keeps_vllms_step(model, str(config.model.dtype), on_gpu=False)
-    if reason:
+    dtype = config.model.dtype or "bfloat16"
+    if reason := why_vllm_decodes(config.rollout, roles["actor"].model, dtype, on_gpu):
         yield fp8_cache_refusal(reason)
 
 

@@ -66,7 +66,15 @@ def why_model_keeps_vllms_step(model: ModelSpec, dtype: str, on_gpu: bool) -> st
     return lacking and f"hybrid3d's has no kernels for {lacking}"
 
 
-def why_model_gets_no_drafts(model: ModelSpec, layout: GenerationLayout) -> str | None:
+def why_vllm_decodes(config: Rollout, model: ModelSpec, dtype: str, on_gpu: bool) -> str | None:
+    """Return the reason why vLLM's decode step runs, or None if ours does."""
+    return why_config_keeps_vllms_step(config) or why_model_keeps_vllms_step(model, dtype, on_gpu)
+
+
+def why_no_drafts(config: Rollout, model: ModelSpec, layout: GenerationLayout) -> str | None:
+    """Return what rules out drafts on any device, or None."""
+    if reason := why_vllm_decodes(config, model, "float32", on_gpu=False):
+        return f"vLLM's decode step runs, because {reason}"
     if model.recurrent:
         return "a recurrent state cannot take back a wrong draft"
     if layout.dp > 1:

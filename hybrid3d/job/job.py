@@ -10,6 +10,7 @@ from hybrid3d.config.keys import ROLE_KEYS, ROLLOUT
 from hybrid3d.config.messages import Refusals
 from hybrid3d.config.schema import Rollout
 from hybrid3d.job import checks
+from hybrid3d.job.decoding import why_no_drafts
 from hybrid3d.job.layouts import CP, GENERATION_EP, why_not_generating
 from hybrid3d.job.notices import model_notices
 from hybrid3d.job.role import Role
@@ -60,6 +61,10 @@ class Job:
                 )
         if self.config.generates and self.config.rollout.expert_parallel_size < self.generation.ep:
             found.append(f"{GENERATION_EP} is raised to the generation TP, {self.generation.tp}")
+        wants_drafts = self.config.generates and self.config.rollout.speculative_tokens
+        reason = why_no_drafts(self.config.rollout, self.actor.model, self.generation)
+        if wants_drafts and reason:
+            found.append(f"no effect ({reason}): {ROLLOUT}.speculative_tokens")
         return found + self.fallbacks.notices()
 
 

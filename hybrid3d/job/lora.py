@@ -97,6 +97,8 @@ def _chosen(
     named = [m for m in named if not (frozen_tower and m.in_tower)]
     in_part = {m.stacked for m in set(modules) - set(named) if m.stacked}
     adapted = frozenset(module.target for module in named if module.adaptable) - in_part
+    if stacked and stacked.isdisjoint(module.stacked for module in named):
+        raise InputError(f"{MODEL}.exclude_modules excludes all that target_parameters names")
     if not adapted:
         raise InputError(f"{key} leaves no matrix that can have an adapter")
     idle = (p for p in excluded if not any(_matches(p, module) for module in modules))
@@ -122,6 +124,8 @@ def _parameters(pattern: str, modules: list[Module]) -> set[str]:
     """Return the stacked experts' matrices whose names end in `pattern`, as PEFT matches them."""
     if found := {m.stacked for m in modules if f".{m.stacked}".endswith(f".{pattern}")} - {""}:
         return found
+    if not any(module.stacked for module in modules):
+        raise InputError(f"{MODEL}.target_parameters is set, but the model has no routed experts")
     raise InputError(
         f"{MODEL}.target_parameters: no matrix of the model's routed experts is named "
         f"{pattern!r:.200}; they are mlp.experts.gate_up_proj and mlp.experts.down_proj"

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from hybrid3d.job.decoding import max_pass_rows, why_model_gets_no_drafts
+from hybrid3d.job.decoding import max_pass_rows, why_no_drafts
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import OFFLOAD_WINDOW, Role
 from hybrid3d.parallel_state.cluster import GIB, Card, Cluster
@@ -179,7 +179,7 @@ def _generation(job: Job, card: Card, rank: int, resident: Bytes) -> Bytes:
     in_place = job.actor.strategy == "megatron"
     weights = item * sizes.lacking(model, job.generation, rank) if in_place else shard
     shape = model, job.generation.tp, rollout.cache_item_bytes(item)
-    drafts = 0 if why_model_gets_no_drafts(model, job.generation) else rollout.speculative_tokens
+    drafts = 0 if why_no_drafts(rollout, model, job.generation) else rollout.speculative_tokens
     rows = max_pass_rows(job.max_sequences, drafts)
     batch = rollout.max_num_batched_tokens, rows, job.generation.dp
     working = working_bytes(model, job.generation.tp, item, *batch) - GRAPH_BYTES

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from hybrid3d.config import load_config
+from hybrid3d.config.messages import Refusals
 from hybrid3d.config.programs import PROGRAMS
 from hybrid3d.data import builtin
 from hybrid3d.data.images import RowImages
 from hybrid3d.errors import InputError
+from hybrid3d.job.checks import fp8_cache_without_our_step
 from hybrid3d.job.job import Job
 from hybrid3d.job.lora import with_resumed_targets
 from hybrid3d.job.roles import Overrides, read_model
@@ -85,6 +87,7 @@ def plan(options: Namespace, settings: list[str]) -> int:
     search = Search(config, cluster, load, read_offline)
     ranked = search.ranked() if options.search else []
     job, chosen = (search.job_with(ranked[0][0]), ranked[0][0]) if ranked else search.choose()
+    Refusals(fp8_cache_without_our_step(config, job.roles, on_gpu=True)).check(config.spelt)
     if options.image_tokens and not job.actor.model.tower:
         notices.append(f"no effect ({NO_TOWER}): --image-tokens")
     found = estimate(job, cluster, load)

@@ -181,10 +181,15 @@ class Drafter:
         self._accepted += tokens - passes
 
     def take_metrics(self) -> dict[str, float]:
-        """Return the share of drafts that were right, and the tokens that a drafting pass gave."""
+        """Return the share of drafts that were right, and the tokens that a drafting pass gave.
+
+        If nothing was drafted, there is neither.
+        """
+        if not self._drafted:
+            return {}
         metrics = {
-            "spec_accept_rate": self._accepted / max(1, self._drafted),
-            "spec_accept_length": 1 + self._accepted / max(1, self._passes),
+            "spec_accept_rate": self._accepted / self._drafted,
+            "spec_accept_length": 1 + self._accepted / self._passes,
         }
         self._passes = 0
         self._drafted = 0

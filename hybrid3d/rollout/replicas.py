@@ -255,4 +255,5 @@ class Replicas:
         self._waited = 0.0
         self._tokens.clear()
         everyone = self._world.gather(own)
-        return {name: max(metrics[name] for metrics in everyone) for name in own}
+        names = dict.fromkeys(name for metrics in everyone for name in metrics)
+        return {name: max(each[name] for each in everyone if name in each) for name in names}

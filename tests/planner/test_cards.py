@@ -215,3 +215,13 @@ def test_an_fp8_cache_holds_twice_the_tokens_and_is_refused_on_a_card_without_fp
     gpus.install(monkeypatch, [A100])
     with pytest.raises(InputError, match=r"rollout\.kv_cache_dtype=fp8 needs a GPU with FP8"):
         start(1, our_fp8, planner=evaluate.plan)
+
+
+def test_a_plan_refuses_an_fp8_cache_where_a_gpu_would_run_vllms_step(capsys):
+    settings = (
+        "actor_rollout_ref.rollout.kv_cache_dtype=fp8",
+        "actor_rollout_ref.model.dtype=float32",
+    )
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", SEVEN_B, *GRPO, *settings])
+    assert "has no kernels for float32" in capsys.readouterr().err

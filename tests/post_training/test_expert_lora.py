@@ -239,3 +239,15 @@ def test_a_gpu_samples_from_pefts_model_and_has_its_gradients(
         names = [name for name in want if ".experts." in name and f"lora_{letter}" in name]
         ours, theirs = (torch.cat([each[n].flatten() for n in names]) for each in (got, want))
         assert torch.cosine_similarity(ours, theirs, dim=0) > 0.9
+
+
+@pytest.mark.parametrize(
+    "family, excluded, message",
+    [("qwen3", "[]", "has no routed experts"), ("qwen3_moe", "['*.experts.*']", "excludes all")],
+)
+def test_target_parameters_that_would_adapt_nothing_are_refused(
+    family, excluded, message, models, job
+):
+    settings = {"model__target_parameters": f"[{STACKED[1]}]", "model__exclude_modules": excluded}
+    with pytest.raises(InputError, match=message):
+        resolve(load_config(job(models(family), model__lora_rank=2, **settings)), 1)

@@ -9,6 +9,7 @@ from hybrid3d.commands.bench.workloads import DECODED_BY_US, SHAPES
 from hybrid3d.config import load_config
 from hybrid3d.errors import RunError
 from hybrid3d.job.decoding import why_config_keeps_vllms_step, why_model_keeps_vllms_step
+from hybrid3d.job.job import resolve
 from hybrid3d.models.families import describe, read_model_spec
 from hybrid3d.models.spec import Family
 
@@ -66,6 +67,25 @@ def test_sizes_that_only_the_torch_twins_take_are_named_on_a_gpu(family, shape, 
 def test_a_setting_that_keeps_vllms_step_is_named(setting, named):
     reason = why_config_keeps_vllms_step(load_config([f"+{ROLLOUT}.{setting}"]).rollout)
     assert named in reason if named else reason is None
+
+
+@pytest.mark.parametrize(
+    "family, settings, reason",
+    [
+        ("llama", {"model__lora_rank": 2}, None),
+        ("llama", {"rollout__fused_decode": False}, "fused_decode is false"),
+        ("olmo3", {}, "vLLM's decode step runs"),
+        ("qwen3_next", {}, "a recurrent state"),
+        ("qwen3_moe", {"ep": 2, "gen_ep": 2}, "replicas that share experts"),
+    ],
+)
+def test_a_job_that_gets_no_drafts_is_told_why_before_it_starts(
+    family, settings, reason, models, job
+):
+    overrides = job(models(family), rollout__speculative_tokens=3, **settings)
+    config = load_config(overrides, notices := [])
+    found = [each for each in notices + resolve(config, 2).notices() if "speculative" in each]
+    assert [reason in each for each in found] == ([True] if reason else [])
 
 
 def test_a_benchmark_fails_if_it_fell_back_without_being_asked_to():

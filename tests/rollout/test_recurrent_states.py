@@ -1,7 +1,5 @@
 """A recurrent state in vLLM belongs to one request, whatever its block held before."""
 
-import logging
-
 import pytest
 import torch
 
@@ -32,16 +30,14 @@ def test_a_prompt_of_one_token_does_not_read_an_earlier_requests_state(models, j
 
 
 def crowd_the_cache(world, overrides):
-    warnings = []
-    ranks.before(logging.getLogger("hybrid3d.rollout.vllm.warm_up"), "warning", warnings.append)
     with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
         engine = ranks.generation_engine(trainer.session)
         requests = [tiny.request(range(8, 12 + seed), 90 - 7 * seed, seed) for seed in range(8)]
-        return ranks.generate(engine, requests), engine.take_metrics(), warnings
+        return ranks.generate(engine, requests), engine.take_metrics()
 
 
 @pytest.mark.ranks
-def test_states_survive_preemption_and_asking_for_drafts_is_reported(models, job):
+def test_states_survive_preemption_and_get_no_drafts(models, job):
     folder = models("qwen3_5")
     overrides = job(
         folder,
@@ -52,9 +48,8 @@ def test_states_survive_preemption_and_asking_for_drafts_is_reported(models, job
             read_model_spec(folder), 1, 4, 3, 100
         ),
     )
-    ((turns, metrics, (warning,)),) = ranks.run(1, crowd_the_cache, overrides)
+    ((turns, metrics),) = ranks.run(1, crowd_the_cache, overrides)
     assert metrics["rollout/preemptions"] and metrics["rollout/fused_decode_share"] > 0.5
-    assert "speculative_tokens has no effect: a recurrent state" in warning
     model = oracle.load(folder)
     for turn in turns:
         ids = turn.prompt_ids.tolist(), turn.tokens.ids.tolist()

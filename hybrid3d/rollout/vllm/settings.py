@@ -15,13 +15,7 @@ import torch
 from hybrid3d.config.schema import Rollout
 from hybrid3d.config.vllm_arguments import active_arguments
 from hybrid3d.errors import InputError
-from hybrid3d.job.decoding import (
-    fp8_cache_refusal,
-    max_pass_rows,
-    why_config_keeps_vllms_step,
-    why_model_gets_no_drafts,
-    why_model_keeps_vllms_step,
-)
+from hybrid3d.job.decoding import fp8_cache_refusal, max_pass_rows, why_no_drafts, why_vllm_decodes
 from hybrid3d.job.role import Role
 from hybrid3d.parallel_state.cluster import GIB
 from hybrid3d.parallel_state.layout import GenerationLayout
@@ -74,19 +68,19 @@ class Settings:
         """The reason why vLLM's decode step runs, or None if ours does."""
         dtype = str(self.dtype).removeprefix("torch.")
         on_gpu = self.world.device.type == "cuda"
-        asked = why_config_keeps_vllms_step(self.config)
-        return asked or why_model_keeps_vllms_step(self.actor.model, dtype, on_gpu)
+        return why_vllm_decodes(self.config, self.actor.model, dtype, on_gpu)
 
     @property
-    def why_no_drafts(self) -> str | None:
-        if self.why_vllm_decodes:
-            return "vLLM's step makes no drafts"
-        return why_model_gets_no_drafts(self.actor.model, self.layout)
+    def allows_drafts(self) -> bool:
+        """Whether the job may draft, provided that our decode step runs on this device."""
+        return not why_no_drafts(self.config, self.actor.model, self.layout)
 
     @property
     def draft_tokens(self) -> int:
         """The most tokens that are drafted for a response in one pass."""
-        return 0 if self.why_no_drafts else self.config.speculative_tokens
+        if self.why_vllm_decodes or not self.allows_drafts:
+            return 0
+        return self.config.speculative_tokens
 
     @property
     def max_rows(self) -> int:

@@ -41,12 +41,12 @@ def prepare_to_decode(
     fused = None
     if reason := settings.why_vllm_decodes:
         log.info(f"{'decode step':<14}vLLM's, because {reason}")
+        if settings.config.speculative_tokens and settings.allows_drafts:  # Else it has a notice.
+            log.warning("rollout.speculative_tokens has no effect: vLLM's step makes no drafts")
     else:
         log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
         fused = _fused_decode(internals.runner, settings, extras)
         internals.worker.fused_decode = fused
-    if settings.config.speculative_tokens and (reason := settings.why_no_drafts):
-        log.warning(f"rollout.speculative_tokens has no effect: {reason}")
     if extras.images:
         extras.images.extend_rope_table()
     if settings.world.device.type == "cuda":
