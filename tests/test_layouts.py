@@ -28,7 +28,8 @@ from tests.layouts import (
 pytestmark = pytest.mark.ranks
 
 UNTRAINED = re.compile("correction_bias|visual|vision_tower|multi_modal")
-LARGE_GRADIENTS = "deepseek_v3", "kimi_k2", "olmo3", "qwen3_5", "qwen3_5_moe", "qwen3_next"
+RECURRENT = "qwen3_5", "qwen3_5_moe", "qwen3_next"
+LARGE_GRADIENTS = "deepseek_v3", "kimi_k2", "olmo3", *RECURRENT
 # The windows are 7 tokens, and sequences have 10 to 48.
 TP_PP, WITH_EP = {"tp": 2, "pp": 2}, {"tp": 2, "pp": 2, "ep": 2, "expert_tp": 1}
 LAYOUTS |= {
@@ -93,9 +94,7 @@ def test_a_run_equals_transformers(layout, models, job, tmp_path):
     size, family, shape, settings = LAYOUTS[layout]
     if family in LARGE_GRADIENTS:  # Six updates amplify any rounding.
         settings = settings | {"actor__optim__eps": 1e-2}
-    if (
-        family == "qwen3_5_moe"
-    ):  # At the usual rate, the oracle turns one ulp into an error of 1e-3.
+    if family in RECURRENT:  # At the usual rate, one ulp grows to an error of 1e-4 or 1e-3.
         settings = settings | {"actor__optim__lr": 3e-3}
     overrides = job(
         models(family, **shape),

@@ -116,7 +116,7 @@ def update_weights():
 
 
 def decode(model, count, rows_each=1, in_fp8=False, rank=0):
-    """Run one layer of a decode step of `count` rows, and sample."""
+    """Run one layer of a decode step of `count` rows."""
     heads = model.heads
     residual = bf16(count, model.hidden)
 
@@ -164,7 +164,10 @@ def decode(model, count, rows_each=1, in_fp8=False, rank=0):
         weight = bf16(2 * model.mlp, model.hidden)
         x = linear.gated_linear(x, weight, adapter(2 * model.mlp, x), model.gemma)
     normed(project(x, model.hidden))
-    logits = bf16(count, model.vocabulary)
+
+
+def sample(count):
+    logits = bf16(count, QWEN2_1_5B.vocabulary)
     positions = int64(2, count)[1]  # as in a burst's second step
     sampling.draw(logits, positions, int32(count), fp32(count), int64(count))
 
@@ -203,6 +206,7 @@ def run_all(gpu):
     update_weights()
     for count in 1, 32, 64, 640:
         decode(QWEN2_1_5B, count)
+        sample(count)
     decode(QWEN3_32B, 64)
     for count in 8, 640:
         decode(QWEN2_0_5B, count)
