@@ -107,14 +107,18 @@ class LayerSpec:
     mlp: MLP
     post_norm: NormConfig | None = None  # one each on the outputs of the mixer and of the MLP
 
+    @property
+    def pre_mlp_norm_name(self) -> str:
+        """The name that Hugging Face gives to the norm before the MLP."""
+        return "pre_feedforward_layernorm" if self.post_norm else "post_attention_layernorm"
+
     def _sublayers(self, index: int = 0) -> Iterator[tuple[Sublayer, ModulePath]]:
         path = layer_path(index)
-        before_mlp = "pre_feedforward_layernorm" if self.post_norm else "post_attention_layernorm"
         sublayers = (
             (self.input_norm, path.child("input_layernorm")),
             (self.mixer, path.child("self_attention", self.mixer.hf_name)),
             (self.post_norm, path.child("post_attention_layernorm")),
-            (self.pre_mlp_norm, path.child("pre_mlp_layernorm", before_mlp)),
+            (self.pre_mlp_norm, path.child("pre_mlp_layernorm", self.pre_mlp_norm_name)),
             (self.mlp, mlp_path(index)),
             (self.post_norm, path.child("post_mlp_layernorm", "post_feedforward_layernorm")),
         )

@@ -10,25 +10,10 @@ from hypothesis import strategies as st
 from hybrid3d.kernels.decode import attention, chunks, fp8, kv_cache, linear, norm
 from hybrid3d.kernels.decode.attention import Scoring
 from hybrid3d.kernels.decode.low_rank import LowRank
+from tests.kernels.tensors import DEVICE, DTYPE, assert_near, ints, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # The interpreter has no bf16.
 BLOCK = 16
-
-
-def random(*shape, dtype=DTYPE):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def ints(values):
-    return torch.tensor(np.array(values), dtype=torch.int32, device=DEVICE)
-
-
-def assert_near(found, want, tolerance=6e-3):
-    assert found.shape == want.shape
-    errors = (found.float() - want).norm(dim=-1) / want.norm(dim=-1)
-    assert errors.max() < tolerance
 
 
 @pytest.mark.parametrize("rows", [1, 24, 64])

@@ -8,7 +8,7 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDel
 
 from hybrid3d.kernels.decode import delta_net
 from hybrid3d.kernels.decode.kv_cache import Rows
-from tests.kernels.test_decode import DEVICE, assert_near, ints
+from tests.kernels.tensors import DEVICE, assert_near, ints
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 SHAPE = {

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from hybrid3d.kernels.decode import experts
-from tests.kernels.test_decode import assert_near, random
+from tests.kernels.tensors import assert_near, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -10,19 +10,10 @@ from hybrid3d.config import load_config
 from hybrid3d.errors import InputError
 from hybrid3d.job.job import resolve
 from tests import oracle, ranks, tiny
-from tests.rollout.test_fused_decode import GPU_SHAPES
+from tests.rollout.decoding import GPU_SHAPES, gaps_to, is_fitted
 
 FP8 = "actor_rollout_ref.rollout.kv_cache_dtype=fp8"
 GROWTH = 4096  # A scale of 1, or the last step's, would cut off values that have grown this much.
-
-
-def gaps_to(model, turns):
-    gaps = []
-    for turn in turns:
-        ids = turn.prompt_ids.tolist(), turn.tokens.ids.tolist()
-        want = oracle.log_probs_and_entropy(model, *ids)[0].detach().numpy()
-        gaps += np.abs(want - turn.tokens.log_probs).tolist()
-    return gaps
 
 
 def grow_values(weights):
@@ -111,10 +102,6 @@ def scales_after_a_warm_up(world, overrides):
     ranks.before(engine.Engine, "wake_up", lambda self: fitted.append(is_fitted(self)))
     with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
         return fitted[0]
-
-
-def is_fitted(engine):
-    return [layer.is_fitted for layer in engine._fp8_layers.values()]
 
 
 @pytest.mark.ranks

@@ -8,6 +8,7 @@ import torch
 
 from hybrid3d.models.families import read_model_spec
 from tests import oracle, ranks, tiny
+from tests.rollout.decoding import GPU_SHAPES
 
 pytestmark = pytest.mark.ranks
 
@@ -44,16 +45,6 @@ FAMILIES = [
     ("qwen3_5_text", 2),
     ("qwen3_next", 1),
 ]
-WIDE = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-WIDE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "num_hidden_layers": 3}
-GPU_SHAPES = {
-    "qwen3": {"head_dim": 128},
-    "gemma3_text": {"head_dim": 256, "num_hidden_layers": 3},
-    "qwen3_moe": {"moe_intermediate_size": 128},
-    "glm4_moe": {"moe_intermediate_size": 128},
-    "qwen3_5_text": WIDE,
-    "qwen3_next": WIDE | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
-}
 # With these many experts, our kernels serve the batches of up to four or two rows.
 OWN_SHAPES = {
     "qwen3_moe": {"num_experts": 32},

@@ -7,7 +7,7 @@ import torch
 from tests import oracle, ranks, tiny
 from tests.agents.runs import LONG, calls_made, mixed_rows, train_and_compare
 from tests.agents.scripted import LOOPS, TOOLS
-from tests.rollout.test_fp8_cache import gaps_to, is_fitted
+from tests.rollout.decoding import gaps_to, is_fitted
 
 pytestmark = pytest.mark.ranks
 

@@ -7,7 +7,6 @@ In a layer with a sliding window, a chunk's tokens count from the start of the f
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
 # Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybrid3d.kernels.attention import LOG2_E
 from hybrid3d.kernels.card import current_card
 from hybrid3d.kernels.decode import chunks, overlap
 from hybrid3d.kernels.decode.kv_cache import Rows
@@ -23,7 +23,6 @@ from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
 TILE_TOKENS = 32
 QUERIES_PER_WARP = 16  # A warp has whole rows of scores, so its softmax needs no synchronization.
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tiling(NamedTuple):
@@ -147,7 +146,7 @@ def _merge_kernel(
     start, end, column = tl.load(offsets + row), tl.load(offsets + row + 1), tl.arange(0, DIM)
     largest, total, merged = -1e30, 0.0, tl.zeros([DIM], tl.float32)
     if sinks is not None:
-        largest = tl.load(sinks + head).to(tl.float32) * _LOG2_E
+        largest = tl.load(sinks + head).to(tl.float32) * LOG2_E
         total = 1.0
     wait_for_previous_kernel(PDL)
     for first in range(start, end, PARTS):
@@ -196,7 +195,7 @@ def attend(
     _chunk_kernel[kv_heads, sequences + wanted](
         queries, cache, *cache.stride()[:3], rows.lengths, rows.requests, rows.block_table,
         rows.block_table.stride(0), *work, partials,
-        lses, scoring.scale * _LOG2_E.value, value_scale, group, head_dim, block_size,
+        lses, scoring.scale * LOG2_E.value, value_scale, group, head_dim, block_size,
         chunks.FIELDS, tile_queries, TILE_TOKENS, width, scoring.window or 0,
         num_warps=warps, num_stages=tiling.stages, **overlap.options(queries),
     )  # fmt: skip

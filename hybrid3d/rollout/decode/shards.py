@@ -27,7 +27,7 @@ class Linear(NamedTuple):
     def partial_sums(self, x: Tensor) -> Tensor:
         """Return [splits, rows, outputs], which add up to the layer's output."""
         if len(x) > MAX_SPLIT_ROWS:
-            return adapted_linear(x, *self)[None]
+            return kernels.split_linear_torch(x, *self)
         return kernels.split_linear(x, *self)
 
     def row_parallel(self, x: Tensor, tp: TPGroup) -> Tensor:

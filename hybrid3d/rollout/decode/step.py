@@ -74,16 +74,14 @@ class DecodeStep:
         assert spec.input_norm and spec.pre_mlp_norm
         path = layer_path(index).hf
         post_mixer_weight = post_mlp_weight = None
-        before_mlp = "post_attention_layernorm"
         if spec.post_norm:
             post_mixer_weight = self._shards.tensor(f"{path}.post_attention_layernorm.weight")
             post_mlp_weight = self._shards.tensor(f"{path}.post_feedforward_layernorm.weight")
-            before_mlp = "pre_feedforward_layernorm"
         return Layer(
             input_norm=self._norm(f"{path}.input_layernorm", spec.input_norm),
             mixer=self._mixer(f"{path}.{spec.mixer.hf_name}", spec, cache),
             post_mixer_weight=post_mixer_weight,
-            pre_mlp_norm=self._norm(f"{path}.{before_mlp}", spec.pre_mlp_norm),
+            pre_mlp_norm=self._norm(f"{path}.{spec.pre_mlp_norm_name}", spec.pre_mlp_norm),
             mlp=self._mlp(index, spec),
             post_mlp_weight=post_mlp_weight,
         )
