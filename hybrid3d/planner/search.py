@@ -96,7 +96,20 @@ class Search:
         best = self.ranked()[:1]
         if not best or (defaults and defaults[0][1].fits_gpu and not best[0][1].fits):
             return self.job_with({}), {}  # no choice helps with the host's memory
-        return self.job_with(best[0][0]), best[0][0]
+        settings, found = best[0]
+        if not found.fits_gpu:
+            settings = self._without_useless_offloads(settings, found)
+        return self.job_with(settings), settings
+
+    def _without_useless_offloads(self, settings: Settings, leanest: Estimate) -> Settings:
+        """Leave out each offload that frees nothing in a phase that lacks memory."""
+        room = MARGIN * self.cluster.card.memory
+        for offload in reversed(OFFLOADS):
+            fewer = {key: value for key, value in settings.items() if key != offload}
+            phases = self._estimate(fewer).memory.items()
+            if all(own.total() <= max(room, leanest.memory[name].total()) for name, own in phases):
+                settings = fewer
+        return settings
 
     def ranked(self) -> list[tuple[Settings, Estimate]]:
         """Return every legal layout with its best token budgets and offloads, and its estimate.

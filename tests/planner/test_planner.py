@@ -284,6 +284,16 @@ def eight_h100s(tmp_path, monkeypatch):
     return start
 
 
+def test_a_job_that_may_not_fit_gets_no_offload_that_its_fullest_phase_gains_nothing_from(
+    eight_h100s,
+):
+    settings = "algorithm.adv_estimator=grpo", f"{ACTOR}.use_kl_loss=true"
+    _, (chosen, warning) = eight_h100s(8, *settings, f"{ACTOR}.ppo_micro_batch_size_per_gpu=1024")
+    assert "may not fit" in warning
+    assert "ref.megatron.param_offload=true" in chosen
+    assert "optimizer_offload" not in chosen
+
+
 def test_training_chooses_warns_or_refuses_before_it_loads_weights(eight_h100s, monkeypatch):
     job, (notice,) = eight_h100s(8)
     assert job.actor.layout.dp < 8 and notice.startswith("chosen to fit")
