@@ -15,7 +15,7 @@ Long sequences go to cuDNN, which is faster on them.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -112,12 +112,23 @@ def _with_blocks(
         each.key_rows[-(window + each.length) :] if window else each.key_rows for each in blocks
     ]
     query_rows = torch.cat([each.key_rows[-each.length :] for each in blocks])
-    queries = q[query_rows].split([each.length for each in blocks])
-    all_key_rows = torch.cat(key_rows)
-    keys, values = (x[all_key_rows].split(list(map(len, key_rows))) for x in (k, v))
-    sequences = zip(queries, keys, values, strict=True)
-    outputs = [_attend_torch(*each, scale, window, None, causal=False) for each in sequences]
-    return output.index_copy(0, query_rows, torch.cat(outputs))
+    query_lengths = [each.length for each in blocks]
+    key_lengths = [len(each) for each in key_rows]
+    query_ends = list(accumulate(query_lengths, initial=0))
+    key_ends = list(accumulate(key_lengths, initial=0))
+    ends = torch.tensor([query_ends, key_ends], dtype=torch.int32).to(q.device, non_blocking=True)
+    seqs = Attention(
+        query_ends,
+        key_ends,
+        cu_seqlens_q=ends[0],
+        cu_seqlens_k=ends[1],
+        max_seqlen_q=max(query_lengths),
+        max_seqlen_k=max(key_lengths),
+        key_rows=torch.cat(key_rows),
+        tiles={},
+    )
+    again = _attend_to_copies(q[query_rows], k, v, seqs, scale, window, None, causal=False)
+    return output.index_copy(0, query_rows, again)
 
 
 def _attend_causally(
@@ -132,15 +143,31 @@ def _attend_causally(
     many_copies = seqs.key_ends[-1] > MOST_COPIES * seqs.query_ends[-1]
     if q.is_cuda and suits(q, has_no_alternative=sinks is not None or many_copies):
         return TiledAttention.apply(q, k, v, seqs, scale, window, sinks)
+    return _attend_to_copies(q, k, v, seqs, scale, window, sinks, causal=True)
+
+
+def _attend_to_copies(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqs: Attention,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
+    causal: bool,
+) -> Any:
+    """Compute attention with torch's kernels, for which each sequence needs its own keys."""
     if seqs.key_rows is not None:
         k, v = k.index_select(0, seqs.key_rows), v.index_select(0, seqs.key_rows)
     if q.is_cuda and q.dtype != torch.float32 and sinks is None:
         sizes = seqs.cu_seqlens_q, seqs.cu_seqlens_k, seqs.max_seqlen_q, seqs.max_seqlen_k
         reach = (window or 0) - 1, 0
+        if not causal:
+            reach = min(window or seqs.max_seqlen_k, seqs.max_seqlen_k) - 1, seqs.max_seqlen_q - 1
         return varlen_attn(q, k, v, *sizes, scale=scale, window_size=reach, enable_gqa=True)
     queries, keys = ([b - a for a, b in pairwise(e)] for e in (seqs.query_ends, seqs.key_ends))
     each = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
-    return torch.cat([_attend_torch(*sequence, scale, window, sinks) for sequence in each])
+    return torch.cat([_attend_torch(*sequence, scale, window, sinks, causal) for sequence in each])
 
 
 def _attend_torch(
@@ -150,7 +177,7 @@ def _attend_torch(
     scale: float,
     window: int | None,
     sinks: Tensor | None,
-    causal: bool = True,
+    causal: bool,
 ) -> Tensor:
     """Compute one sequence's attention with torch's SDPA."""
     visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device)

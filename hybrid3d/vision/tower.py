@@ -81,6 +81,20 @@ class Tower(nn.Module):
         return torch.cat([_rows(level) for level in levels], dim=1)
 
 
+def embed_patches_without_cudnn(model: nn.Module) -> None:
+    """Compute Qwen's patch embedding as a matrix product, as vLLM does.
+
+    Its kernel covers a whole patch, and some releases of cuDNN take seconds for that in bf16.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.Conv3d):
+            vars(module)["forward"] = partial(_embed_patches, module)
+
+
+def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
+    return F.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
+
+
 def _rows(features: Tensor | Sequence[Tensor]) -> Tensor:
     joined = features if isinstance(features, Tensor) else torch.cat(list(features))
     return joined.flatten(0, -2)
@@ -107,4 +121,5 @@ def _without_parameters(model: ModelSpec, device: torch.device) -> Any:
         raise RuntimeError(f"transformers and the model's spec disagree on {min(different)}")
     if model.tower.rope_axes:  # Qwen's towers
         whole.visual.config._attn_implementation_internal = attention.NAME
+        embed_patches_without_cudnn(whole)
     return whole
