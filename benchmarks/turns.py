@@ -81,6 +81,9 @@ def write_rl(folder: Path, episodes: int) -> list[str]:
     ]
 
 
+WRITERS = {"SFT": write_sft, "RL": write_rl}
+
+
 def last_step(command: list[str], folder: Path, share: bool) -> dict[str, float]:
     """Run a command, and return the metrics of its last step."""
     run = folder / f"{command[0]}-{share}"
@@ -102,13 +105,14 @@ def main() -> None:
     parser.add_argument("template", type=Path)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-1.7b")
     parser.add_argument("--episodes", type=int, default=8, help="in a step; an even number")
+    parser.add_argument("--kinds", nargs="+", choices=WRITERS, default=list(WRITERS))
     options, overrides = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_model(folder / "model", options.shape)
         (folder / "model/chat_template.jinja").write_bytes(options.template.read_bytes())
-        for kind, write in {"SFT": write_sft, "RL": write_rl}.items():
-            command = write(folder, options.episodes) + overrides
+        for kind in options.kinds:
+            command = WRITERS[kind](folder, options.episodes) + overrides
             shared, alone = (last_step(command, folder, share) for share in (True, False))
             seconds = shared["timing_s/update_actor"], alone["timing_s/update_actor"]
             print(

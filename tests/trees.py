@@ -59,11 +59,11 @@ def settings_for(folder, out, layout, budget):
     return size, [*common, f"data.max_token_len_per_gpu={budget}", *own]
 
 
-def assert_gradients_of_one_by_one(results, model, outputs, masks):
+def assert_gradients_of_one_by_one(results, model, outputs, masks, tolerance=1e-4):
     losses = [
         (-log_probs * (1 + entropy))[torch.tensor(mask[1:]) > 0]
         for (log_probs, entropy), mask in zip(outputs, masks, strict=True)
     ]
     torch.cat(losses).mean().backward()
     expected = oracle.as_stored(model, lambda parameter: parameter.grad)
-    oracle.assert_same_gradients([gradients for gradients, _ in results], [expected])
+    oracle.assert_same_gradients([gradients for gradients, _ in results], [expected], tolerance)

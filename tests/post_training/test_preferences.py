@@ -240,6 +240,28 @@ def test_a_reward_models_gradients_and_export_equal_a_plain_loops(
     torch.testing.assert_close(exported(**padded).logits[:, 0], expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.ranks
+@pytest.mark.parametrize("command", ["dpo", "rm"])
+def test_the_first_gradient_in_bf16_is_close_to_a_plain_loops(command, models, settings):
+    folder = models("qwen3", **tiny.GPU_SHAPE)
+    overrides = settings(folder)
+    (recorded,) = ranks.run(1, train, command, overrides, gpu=True)
+    tokenizer = tokenizer_of(folder)
+    rows = TRAINING[:PAIRS_PER_STEP]
+    if command == "dpo":
+        model = oracle.load(folder)
+        config = load_config(overrides, program=PROGRAMS["dpo"]).dpo
+        losses = [plain_dpo(model, model, tokenizer, config, row)[0] for row in rows]
+    else:
+        model = classifier(folder, num_labels=1).eval()
+        model.score.weight.data.zero_()
+        losses = [plain_bradley_terry(model, tokenizer, row)[0] for row in rows]
+    torch.stack(losses).mean().backward()
+    expected = oracle.as_stored(model, lambda parameter: parameter.grad)
+    print(oracle.assert_same_gradients([recorded[:1]], [expected], 0.15))
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize("lora", [[], ["model.lora_rank=2"]], ids=["whole", "LoRA"])
 def test_a_reward_model_resumes_exactly_and_scores_in_rl(lora, models, settings, job, tmp_path):

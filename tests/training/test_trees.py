@@ -138,3 +138,27 @@ def test_the_gradient_is_that_of_the_samples_one_by_one(family, layout, models, 
     sequences = [sequence for group in groups for sequence in group]
     outputs = [oracle.log_probs_and_entropy(model, ids[:1], ids[1:]) for ids, _ in sequences]
     assert_gradients_of_one_by_one(results, model, outputs, [mask for _, mask in sequences])
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    "family, layout", [("qwen3", "1 rank"), ("gemma3_text", "1 rank"), ("qwen3", "CP2")]
+)
+def test_a_gpus_kernels_give_the_gradient_of_the_samples_one_by_one(
+    family, layout, models, tmp_path
+):
+    """Branches begin inside the attention kernels' tiles, and some are several tiles long."""
+    shape = tiny.GPU_SHAPE | {"num_hidden_layers": 3, "max_position_embeddings": 1024}
+    folder = models(family, **shape)
+    rng = random.Random(layout)
+    groups = [random_tree(rng, size, 150, range(8, 80)) for size in (12, 1, 7)]
+    size, overrides = settings_for(folder, tmp_path, layout, 1024)
+    results = ranks.run(size, train_on, [*overrides, "data.max_length=1024"], groups, gpu=True)
+    work = results[0][1]
+    assert work.shared_tokens > 0.25 * work.tokens
+
+    model = oracle.load(folder)
+    sequences = [sequence for group in groups for sequence in group]
+    outputs = [oracle.log_probs_and_entropy(model, ids[:1], ids[1:]) for ids, _ in sequences]
+    assert_gradients_of_one_by_one(results, model, outputs, [mask for _, mask in sequences], 0.1)

@@ -94,3 +94,32 @@ def test_a_run_on_images_equals_transformers(layout, vlms, tmp_path):
     trained = plain.models["actor"].state_dict()
     torch.testing.assert_close(exported.state_dict(), trained, rtol=0, atol=1e-4)
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "export").image_processor
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layout",
+    ["qwen2_5_vl, 1 rank", "qwen3_vl, FSDP", "gemma3, 1 rank", "idefics3, 1 rank", "frozen, PP2"],
+)
+def test_a_run_on_images_in_bf16_is_close_to_transformers(layout, vlms, tmp_path):
+    size, family, _, settings = LAYOUTS[layout]
+    overrides = tiny_vlm.overrides(
+        vlms(family, **tiny.GPU_SHAPE | {"num_hidden_layers": 3 if family == "gemma3" else 4}),
+        tmp_path,
+        steps=3,
+        rollout__n=3,
+        actor__optim__lr=2e-3,
+        actor__use_kl_loss=True,
+        actor__entropy_coeff=0.01,
+        **settings,
+    )
+    results = ranks.run(size, ranks.fit, overrides, gpu=True)
+    plain = vision_oracle.Run(load_config(overrides))
+    plain.step(plain.with_pixels(tiny.read_lines(tmp_path / "samples/1.jsonl")))
+    first = [result["gradients"]["actor"][:1] for result in results]
+    print(oracle.assert_same_gradients(first, plain.gradients["actor"], 0.2))
+    metrics = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    gaps = [row["rollout/logprob_diff_mean"] for row in metrics]
+    print(gaps, metrics[-1]["actor/kl_loss"])
+    assert max(gaps) < 0.05 < metrics[-1]["actor/kl_loss"]
+    assert metrics[-1]["switch/recoveries"] == 0
