@@ -27,24 +27,24 @@ from hybrid3d.job.roles import read_model, read_role
 from hybrid3d.job.vision import actors_processor
 from hybrid3d.vision.pack import ImagePack
 
-SIZE = 2048, 1536
 PROMPT = "<image>What is this?"
 
 
-def photos(count: int) -> Iterator[bytes]:
-    """Yield JPEG files of about a megabyte, which differ in the bytes after their ends."""
-    noise = np.random.default_rng(0).integers(0, 256, (SIZE[1] // 6, SIZE[0] // 6, 3), np.uint8)
-    PIL.Image.fromarray(noise).resize(SIZE).save(file := BytesIO(), "JPEG", quality=80)
+def photos(count: int, width: int) -> Iterator[bytes]:
+    """Yield JPEG files, which differ in the bytes after their ends."""
+    height = width * 3 // 4
+    noise = np.random.default_rng(0).integers(0, 256, (height // 6, width // 6, 3), np.uint8)
+    PIL.Image.fromarray(noise).resize((width, height)).save(file := BytesIO(), "JPEG", quality=80)
     return (file.getvalue() + str(number).encode() for number in range(count))
 
 
-def write(path: Path, count: int, row_group: int | None) -> None:
+def write(path: Path, count: int, width: int, row_group: int | None) -> None:
     if path.suffix == ".parquet":
-        rows = [{"prompt": PROMPT, "images": [{"bytes": each}]} for each in photos(count)]
+        rows = [{"prompt": PROMPT, "images": [{"bytes": each}]} for each in photos(count, width)]
         pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=row_group)
         return
     with path.open("w") as file:
-        for each in photos(count):
+        for each in photos(count, width):
             uri = f"data:image/jpeg;base64,{base64.b64encode(each).decode()}"
             print(json.dumps({"prompt": PROMPT, "images": [uri]}), file=file)
 
@@ -76,13 +76,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--rows", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--width", type=int, default=2048, help="of each photo, in pixels")
     parser.add_argument("--format", choices=["parquet", "jsonl"], default="parquet")
     parser.add_argument("--row-group", type=int, help="rows in each of parquet's row groups")
     options = parser.parse_args()
     for count in options.rows:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"rows.{options.format}")
-            write(path, count, options.row_group)
+            write(path, count, options.width, options.row_group)
             process = multiprocessing.get_context("spawn").Process(
                 target=read, args=(options.model, path)
             )
