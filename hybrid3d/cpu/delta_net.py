@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm import _cpu_ops
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
@@ -36,6 +37,8 @@ def _core(mixed_qkv: Tensor, b: Tensor, a: Tensor, output: Tensor, layer_name: A
 
 
 def install() -> None:
+    # On some CPUs, vLLM would pack the convolution's bf16 weights with a kernel that it lacks.
+    vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
     vars(gdn_attention)["register_cpu_gdn_attention_ops"] = lambda: None
     operators: Any = torch.ops.vllm
     operators.cpu_gdn_attention_core = _core

@@ -39,7 +39,7 @@ def install() -> None:
         if name.startswith("vllm."):
             vars(module).update({key: patches[key] for key in patches.keys() & vars(module)})
     is_pin_memory_available.cache_clear()
-    # Where the CPU has AMX, vLLM would pack a convolution's weights with a kernel that it lacks.
+    # Where the CPU has AMX, vLLM would pack small matrices with a kernel that it lacks.
     torch.cpu._is_amx_tile_supported = lambda: False
     kernels: Any = torch.ops._C
     kernels.silu_and_mul = kernels.gelu_tanh_and_mul = (

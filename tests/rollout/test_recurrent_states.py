@@ -55,3 +55,13 @@ def test_states_survive_preemption_and_get_no_drafts(models, job):
         ids = turn.prompt_ids.tolist(), turn.tokens.ids.tolist()
         want = oracle.log_probs_and_entropy(model, *ids)[0]
         torch.testing.assert_close(torch.from_numpy(turn.tokens.log_probs), want, rtol=0, atol=1e-4)
+
+
+@pytest.mark.ranks
+def test_a_cpu_generates_in_bf16(models, job):
+    folder = models("qwen3_5_text")
+    prompt = list(range(8, 20))
+    overrides = job(folder, model__dtype="bfloat16", rollout__ignore_eos=True)
+    (((ids, log_probs),),) = ranks.run(1, one_after_another, overrides, [prompt])
+    want = oracle.log_probs_and_entropy(oracle.load(folder), prompt, ids)[0]
+    assert (want - torch.tensor(log_probs)).abs().median() < 0.1
