@@ -71,6 +71,13 @@ def why_vllm_decodes(config: Rollout, model: ModelSpec, dtype: str, on_gpu: bool
     return why_config_keeps_vllms_step(config) or why_model_keeps_vllms_step(model, dtype, on_gpu)
 
 
+def asks_for_flashinfer(config: Rollout) -> bool:
+    """Tell whether the user has named FlashInfer, in vLLM's arguments or in its variables."""
+    in_arguments = "flashinfer" in str(list(config.engine_kwargs.vllm.values())).lower()
+    switched_on = (name for name, value in os.environ.items() if value == "1")
+    return in_arguments or any("USE_FLASHINFER" in name for name in switched_on)
+
+
 def why_no_drafts(config: Rollout, model: ModelSpec, layout: GenerationLayout) -> str | None:
     """Return what rules out drafts on any device, or None."""
     if reason := why_vllm_decodes(config, model, "float32", on_gpu=False):
@@ -79,6 +86,8 @@ def why_no_drafts(config: Rollout, model: ModelSpec, layout: GenerationLayout) -
         return "a recurrent state cannot take back a wrong draft"
     if layout.dp > 1:
         return "replicas that share experts must have the same number of rows"
+    if asks_for_flashinfer(config):
+        return "FlashInfer reads the sequences' lengths from the host, where drafts leave bounds"
     return None
 
 

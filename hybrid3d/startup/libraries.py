@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 
-from hybrid3d.config.schema import Rollout
 from hybrid3d.parallel_state.environment import compiles_into_job_folder
 
 
@@ -27,10 +26,3 @@ def prepare_libraries(on_gpu: bool, with_flashinfer: bool = False) -> None:
         from hybrid3d.kernels.shared_cache import share_compiled_kernels
 
         share_compiled_kernels()
-
-
-def asks_for_flashinfer(config: Rollout) -> bool:
-    """Tell whether the user has named FlashInfer, in vLLM's arguments or in its variables."""
-    in_arguments = "flashinfer" in str(list(config.engine_kwargs.vllm.values())).lower()
-    switched_on = (name for name, value in os.environ.items() if value == "1")
-    return in_arguments or any("USE_FLASHINFER" in name for name in switched_on)

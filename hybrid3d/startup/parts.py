@@ -15,6 +15,7 @@ from hybrid3d.config.copies import with_resolved
 from hybrid3d.data.feed import PromptFeed
 from hybrid3d.errors import InputError
 from hybrid3d.garbage import collecting_rarely
+from hybrid3d.job.decoding import asks_for_flashinfer
 from hybrid3d.job.job import Job, sequences_at_once
 from hybrid3d.job.summary import summarize
 from hybrid3d.models.hub import checkpoint_of
@@ -35,7 +36,7 @@ from hybrid3d.startup.experiment import (
     find_changes,
 )
 from hybrid3d.startup.inputs import Inputs, find_weights, read_inputs
-from hybrid3d.startup.libraries import asks_for_flashinfer, prepare_libraries
+from hybrid3d.startup.libraries import prepare_libraries
 from hybrid3d.startup.output import START_AFRESH, claim_output, clear_output
 from hybrid3d.startup.pending import restore_pending
 from hybrid3d.startup.read_ahead import reading_ahead

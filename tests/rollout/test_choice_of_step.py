@@ -77,6 +77,11 @@ def test_a_setting_that_keeps_vllms_step_is_named(setting, named):
         ("olmo3", {}, "vLLM's decode step runs"),
         ("qwen3_next", {}, "a recurrent state"),
         ("qwen3_moe", {"ep": 2, "gen_ep": 2}, "replicas that share experts"),
+        (
+            "qwen3",
+            {"rollout__engine_kwargs__vllm__gdn_prefill_backend": "flashinfer"},
+            "FlashInfer",
+        ),
     ],
 )
 def test_a_job_that_gets_no_drafts_is_told_why_before_it_starts(

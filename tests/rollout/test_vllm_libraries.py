@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from hybrid3d.config import load_config
+from hybrid3d.job.decoding import asks_for_flashinfer
 from hybrid3d.parallel_state.layout import GenerationLayout, Layout
-from hybrid3d.startup.libraries import asks_for_flashinfer
 from tests import ROOT, ranks
 
 # vLLM believes in FlashInfer's compiled kernels here, as it would beside a CUDA toolkit.
