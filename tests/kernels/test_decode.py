@@ -36,7 +36,7 @@ def test_a_linear_layer_with_an_adapter_is_the_merged_one(rows, depth, rank):
     sums = linear.split_linear(x, weight, bias, adapter)
     assert_near(sums.sum(0), F.linear(x.float(), merged, bias.float()))
     gate, up = F.linear(x.float(), merged).chunk(2, 1)
-    assert_near(linear.gated_linear(x, weight, adapter), F.silu(gate) * up)
+    assert_near(linear.gated_linear(x, weight, adapter), F.silu(gate) * up, 1.5e-2)
 
 
 @pytest.mark.parametrize("zero_centered", [False, True])

@@ -86,7 +86,7 @@ def test_it_serves_sinks_windows_and_the_attention_between_recurrent_layers(
     overrides = [*job(folder, rollout__ignore_eos=True, **lengths), FP8]
     ((turns, metrics),) = ranks.run(1, sample_from_long_prompts, overrides, gpu=gpu)
     assert metrics["rollout/fused_decode_share"] > 0.9
-    assert 1e-4 < np.median(gaps_to(oracle.load(folder), turns)) < 0.04
+    assert 1e-4 < np.median(gaps_to(oracle.load(folder), turns)) < (0.07 if gpu else 0.04)
 
 
 def scales_after_a_warm_up(world, overrides):

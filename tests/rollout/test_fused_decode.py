@@ -72,16 +72,24 @@ def test_log_probs_are_transformers_and_responses_end_at_their_stop_token(
     sizes = [len(burst.shared_tokens) for burst in bursts]
     assert {1, 2} < set(sizes) and max(sizes) > 64
     assert read_model_spec(folder).recurrent or bursts[0].shared_tokens.max() > 200
-    model, gaps = oracle.load(folder).to(device), []
+    model, gaps, outside_top_k = oracle.load(folder).to(device), [], []
     for each in samples:
         ids = torch.tensor([*each.prompt_ids, *each.tokens.ids], device=device).long()
         sampled = ids[-each.length :, None]
         table = model(ids[None]).logits[0, -each.length - 1 : -1].detach().log_softmax(1)
         want = table.gather(1, sampled)
-        gaps += (want[:, 0].cpu() - torch.tensor(each.tokens.log_probs)).abs().tolist()
+        gaps.append((want[:, 0].cpu() - torch.tensor(each.tokens.log_probs)).abs().numpy())
         assert not np.isin(each.tokens.ids[:-1], stops).any()
         assert each.tokens.ids[-1] in stops or each.length == 100
         if each.sampling.top_k == TOP_K:
-            assert (table > want + 0.2).sum(1).max() < TOP_K
-    print(json.dumps({"mean_gap": np.mean(gaps), "max_gap": max(gaps), "batches": sizes}))
-    assert np.mean(gaps) < 0.025 and max(gaps) < (0.2 if gpu else 1e-4)
+            outside_top_k += ((table > want + 0.2).sum(1) >= TOP_K).tolist()
+    of_few, gaps = np.concatenate(gaps[-3:]), np.concatenate(gaps)
+    found = {"mean": gaps.mean(), "max": gaps.max(), "median": np.median(gaps)}
+    found |= {"median of few": np.median(of_few), "90%": np.quantile(gaps, 0.9)}
+    print(json.dumps(found, default=float), np.mean(outside_top_k))
+    if gpu and read_model_spec(folder).moe:  # In bf16, some tokens go to other experts.
+        assert max(found["median"], found["median of few"]) < 0.04 and found["90%"] < 0.2
+        assert np.mean(outside_top_k) < 0.05
+    else:
+        assert found["mean"] < 0.025 and found["max"] < (0.2 if gpu else 1e-4)
+        assert not any(outside_top_k)

@@ -54,7 +54,7 @@ def sample_in_a_small_cache(world, overrides):
 def test_log_probs_hold_through_preemption_drafts_and_interruption(
     family, fused, gpu, vlms, tmp_path
 ):
-    folder = vlms(family, **tiny.GPU_SHAPE if gpu else {})
+    folder = vlms(family, **tiny_vlm.gpu_shape(family) if gpu else {})
     size = cache_bytes_for(read_model_spec(folder), 1, 2 if gpu else 4, 2, 160)
     overrides = tiny_vlm.overrides(
         folder,

@@ -104,7 +104,7 @@ def test_a_run_on_images_equals_transformers(layout, vlms, tmp_path):
 def test_a_run_on_images_in_bf16_is_close_to_transformers(layout, vlms, tmp_path):
     size, family, _, settings = LAYOUTS[layout]
     overrides = tiny_vlm.overrides(
-        vlms(family, **tiny.GPU_SHAPE | {"num_hidden_layers": 3 if family == "gemma3" else 4}),
+        vlms(family, **tiny_vlm.gpu_shape(family)),
         tmp_path,
         steps=3,
         rollout__n=3,

@@ -126,6 +126,10 @@ def make_config(family, **changes):
     return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **own)
 
 
+def gpu_shape(family):
+    return tiny.GPU_SHAPE | {"num_hidden_layers": 3 if family == "gemma3" else 4}
+
+
 def write_model(folder, family, seed=0, **changes):
     if family == "qwen3_5":  # A quarter of each head has RoPE, and all three axes must get some.
         changes = {"head_dim": 32} | changes
