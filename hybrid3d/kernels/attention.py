@@ -13,9 +13,8 @@ Long sequences go to cuDNN, which is faster on them.
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
 # Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +44,11 @@ class Tiles(NamedTuple):
     shared: Tensor | None = None
 
 
-class Block(NamedTuple):
-    """Describes neighbouring tokens that all attend to each other, as Gemma's images do."""
+class Blocks(NamedTuple):
+    """Describes runs of neighbouring tokens that all attend to each other, as Gemma's images do."""
 
-    length: int
-    key_rows: Tensor  # the tokens of its sequence, up to its own last
+    query_rows: Tensor
+    seqs: "Attention"  # one sequence for each run
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Attention:
     max_seqlen_k: int
     key_rows: Tensor | None
     tiles: dict[Tiling, Tiles]  # for each kind of layer that the model has
-    blocks: Sequence[Block] = ()
+    blocks: dict[int | None, Blocks] = field(default_factory=dict)  # by the layers' window
 
     def own_rows(self, x: Tensor) -> Tensor:
         """Reduce a tensor with a row for each of `key_rows` to those of the queries."""
@@ -95,40 +94,10 @@ def attend(
     output = _attend_causally(q, k, v, seqs, scale, window, sinks)
     if not seqs.blocks:
         return output
-    return _with_blocks(output, q, k, v, seqs.blocks, scale, window)
-
-
-def _with_blocks(
-    output: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    blocks: Sequence[Block],
-    scale: float,
-    window: int | None,
-) -> Tensor:
-    """Compute the blocks' queries again, so that no kernel needs another mask."""
-    key_rows = [
-        each.key_rows[-(window + each.length) :] if window else each.key_rows for each in blocks
-    ]
-    query_rows = torch.cat([each.key_rows[-each.length :] for each in blocks])
-    query_lengths = [each.length for each in blocks]
-    key_lengths = [len(each) for each in key_rows]
-    query_ends = list(accumulate(query_lengths, initial=0))
-    key_ends = list(accumulate(key_lengths, initial=0))
-    ends = torch.tensor([query_ends, key_ends], dtype=torch.int32).to(q.device, non_blocking=True)
-    seqs = Attention(
-        query_ends,
-        key_ends,
-        cu_seqlens_q=ends[0],
-        cu_seqlens_k=ends[1],
-        max_seqlen_q=max(query_lengths),
-        max_seqlen_k=max(key_lengths),
-        key_rows=torch.cat(key_rows),
-        tiles={},
-    )
-    again = _attend_to_copies(q[query_rows], k, v, seqs, scale, window, None, causal=False)
-    return output.index_copy(0, query_rows, again)
+    # The blocks' queries are computed again, so that no kernel needs another mask.
+    rows, blocks = seqs.blocks[window]
+    again = _attend_to_copies(q[rows], k, v, blocks, scale, window, None, causal=False)
+    return output.index_copy(0, rows, again)
 
 
 def _attend_causally(

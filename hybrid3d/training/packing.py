@@ -1,14 +1,15 @@
 """Packing a micro-batch into one sequence of tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hybrid3d.batch.sample import Sample
-from hybrid3d.kernels.attention import Attention, Block, Tiles
+from hybrid3d.kernels.attention import Attention, Blocks, Tiles
 from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.models.vision import VisionSpec
 from hybrid3d.parallel_state.layout import Split
@@ -77,7 +78,7 @@ def pack(
     length: int,
     device: torch.device,
     routed_layers: Sequence[int] = (),
-    tilings: Iterable[Tiling] = (PLAIN_TILING,),
+    tilings: Collection[Tiling] = (PLAIN_TILING,),
     own_run: Split = WHOLE,
     tower: VisionSpec | None = None,
 ) -> MicroBatch:
@@ -113,9 +114,7 @@ def pack(
     positions = _joined(rows.positions)
     if with_images and tower and tower.rope_axes:
         positions = mrope_positions(positions, with_images)
-    blocks = []
-    if tower and tower.bidirectional:
-        blocks = [Block(size, _sent(seen, device)) for size, seen in image_runs(with_images)]
+    blocks = list(image_runs(with_images)) if tower and tower.bidirectional else []
 
     run_length = length // own_run.parts
     start = run_length * own_run.part
@@ -146,11 +145,13 @@ def _sent(values: np.ndarray | list[int], device: torch.device, dtype: type = np
 
 
 def _attention(
-    keys: list[np.ndarray], tilings: Iterable[Tiling], blocks: list[Block], device: torch.device
+    keys: list[np.ndarray],
+    tilings: Collection[Tiling],
+    blocks: list[tuple[int, np.ndarray]],
+    device: torch.device,
 ) -> Attention:
     """`keys` has the rows that each run of queries attends to. Each run ends at its last key."""
     query_ends = [0, *(int(each[-1]) + 1 for each in keys)]
-    key_ends = np.cumsum([0, *map(len, keys)]).tolist()
 
     def table(values: np.ndarray | list[int]) -> Tensor:
         return _sent(values, device, np.int32)
@@ -160,18 +161,41 @@ def _attention(
         shared = None if found.shared is None else table(found.shared)
         return Tiles(table(found.queries), table(found.keys), found.long_sequences, shared)
 
-    shares_keys = key_ends[-1] > query_ends[-1]
+    shares_keys = sum(map(len, keys)) > query_ends[-1]
+    windows = {tiling.window for tiling in tilings}
+    return replace(
+        _sequences(query_ends, keys, device, gathers_keys=shares_keys),
+        tiles={tiling: on_device(tiling) for tiling in tilings},
+        blocks={window: _blocks(blocks, window, device) for window in windows} if blocks else {},
+    )
+
+
+def _blocks(runs: list[tuple[int, np.ndarray]], window: int | None, device: torch.device) -> Blocks:
+    """Describe the runs of `image_runs` for the layers that have this window."""
+    queries = [seen[-length:] for length, seen in runs]
+    keys = [seen[-(window + length) :] if window else seen for length, seen in runs]
+    seqs = _sequences(_ends(queries), keys, device, gathers_keys=True)
+    return Blocks(_sent(_joined(queries), device), seqs)
+
+
+def _sequences(
+    query_ends: list[int], keys: list[np.ndarray], device: torch.device, gathers_keys: bool
+) -> Attention:
+    key_ends = _ends(keys)
     return Attention(
         query_ends=query_ends,
         key_ends=key_ends,
-        cu_seqlens_q=table(query_ends),
-        cu_seqlens_k=table(key_ends),
+        cu_seqlens_q=_sent(query_ends, device, np.int32),
+        cu_seqlens_k=_sent(key_ends, device, np.int32),
         max_seqlen_q=int(np.diff(query_ends).max()),
         max_seqlen_k=max(map(len, keys)),
-        key_rows=_sent(_joined(keys), device) if shares_keys else None,
-        tiles={tiling: on_device(tiling) for tiling in tilings},
-        blocks=blocks,
+        key_rows=_sent(_joined(keys), device) if gathers_keys else None,
+        tiles={},
     )
+
+
+def _ends(parts: list[np.ndarray]) -> list[int]:
+    return list(accumulate(map(len, parts), initial=0))
 
 
 def _attention_runs(plan: MicroBatchPlan, paths: list[np.ndarray]) -> list[np.ndarray]:

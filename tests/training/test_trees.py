@@ -120,6 +120,14 @@ def test_a_groups_episodes_share_their_prompt_whichever_rank_owns_them():
     assert [each.shared for each in branches_of(samples)] == [0, 2, 2, 2]
 
 
+def assert_gradients_of_text(results, folder, groups, tolerance):
+    model = oracle.load(folder)
+    sequences = [sequence for group in groups for sequence in group]
+    outputs = [oracle.log_probs_and_entropy(model, ids[:1], ids[1:]) for ids, _ in sequences]
+    masks = [mask for _, mask in sequences]
+    assert_gradients_of_one_by_one(results, model, outputs, masks, tolerance)
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     "family, layout",
@@ -134,10 +142,7 @@ def test_the_gradient_is_that_of_the_samples_one_by_one(family, layout, models, 
     work = results[0][1]
     assert work.shared_tokens > (0.25 if family == "gemma3_text" else 0) * work.tokens
 
-    model = oracle.load(models(family))
-    sequences = [sequence for group in groups for sequence in group]
-    outputs = [oracle.log_probs_and_entropy(model, ids[:1], ids[1:]) for ids, _ in sequences]
-    assert_gradients_of_one_by_one(results, model, outputs, [mask for _, mask in sequences])
+    assert_gradients_of_text(results, models(family), groups, 1e-4)
 
 
 @pytest.mark.gpu
@@ -158,7 +163,4 @@ def test_a_gpus_kernels_give_the_gradient_of_the_samples_one_by_one(
     work = results[0][1]
     assert work.shared_tokens > 0.25 * work.tokens
 
-    model = oracle.load(folder)
-    sequences = [sequence for group in groups for sequence in group]
-    outputs = [oracle.log_probs_and_entropy(model, ids[:1], ids[1:]) for ids, _ in sequences]
-    assert_gradients_of_one_by_one(results, model, outputs, [mask for _, mask in sequences], 0.1)
+    assert_gradients_of_text(results, folder, groups, 0.1)

@@ -1,6 +1,6 @@
 """Samples with images, packed into a micro-batch."""
 
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -53,7 +53,11 @@ def test_each_sample_sees_its_own_images_at_their_positions(conversations):
 
     image_at = {int(row): each.image.digest for each in batch.images for row in each.rows}
     assert len(image_at) == sum(len(each.rows) for each in batch.images)
-    blocks = [each.key_rows[-each.length :].tolist() for each in batch.attention.blocks]
+    blocks = [
+        query_rows[start:end].tolist()
+        for query_rows, seqs in batch.attention.blocks.values()
+        for start, end in pairwise(seqs.query_ends)
+    ]
     assert blocks == [each.rows.tolist() for each in batch.images]
     positions = batch.positions.expand(3, -1).T.tolist()
     rows, start = [], 0
