@@ -4,7 +4,6 @@ import hashlib
 from io import BytesIO
 
 import PIL.Image
-from PIL import ImageOps
 
 from hybrid3d.errors import InputError, RunError
 from hybrid3d.vision.image import FileRange, Image, Options
@@ -57,6 +56,9 @@ def decode(where: str, encoded: bytes, max_pixels: float = float("inf")) -> PIL.
 
 def _upright_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     """Drop any alpha as transformers does, unless that would leave nothing to see."""
+    # Workers load this file before they keep a user's files from hiding what ImageOps imports.
+    from PIL import ImageOps
+
     rgb = ImageOps.exif_transpose(picture).convert("RGB")
     if (
         picture.has_transparency_data
