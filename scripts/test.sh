@@ -16,12 +16,14 @@ if [ "$(cat "$venv/test-packages/installed.txt" 2>/dev/null)" != "${packages[*]}
 fi
 
 # OpenEnv and verifiers each pin another mcp than ours, so each has a Python of its own.
-for requirement in openenv==0.10.0 "verifiers[openenv]==0.4.0"; do
-  folder=$venv/adapters/${requirement%%[=[]*}
-  if [ "$(cat "$folder/installed.txt" 2>/dev/null)" != "$requirement" ]; then
+# verifiers 0.4.0 allows releases of renderers that it cannot import.
+for listed in openenv==0.10.0 "verifiers[openenv]==0.4.0 renderers==0.1.12"; do
+  folder=$venv/adapters/${listed%%[=[]*}
+  if [ "$(cat "$folder/installed.txt" 2>/dev/null)" != "$listed" ]; then
+    read -ra requirements <<< "$listed"
     uv venv --quiet --clear --python "$venv/bin/python" "$folder"
-    uv pip install --quiet --python "$folder/bin/python" "$requirement"
-    echo "$requirement" > "$folder/installed.txt"
+    uv pip install --quiet --python "$folder/bin/python" "${requirements[@]}"
+    echo "$listed" > "$folder/installed.txt"
   fi
 done
 exec python -m pytest "$@"
