@@ -8,6 +8,7 @@ from hybrid3d.parallel_state.environment import Place, prepare_environment
 from hybrid3d.startup.libraries import prepare_libraries
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ["TRITON_INTERPRET"] = "1"  # On a machine with a GPU, conftest.py does not set it.
 prepare_environment(Place(0, 1, 0, 1))
 prepare_libraries(on_gpu=False)
 for name in (
