@@ -66,11 +66,16 @@ class Rope(torch.autograd.Function):
         return rotate(dout, *ctx.saved_tensors, -1.0), None, None
 
 
-def split_qkv_torch(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+def split_qkv_torch(
+    qkv: Tensor, cos: Tensor, sin: Tensor, bias: Tensor | None = None
+) -> tuple[Tensor, ...]:
     """Return the rotated queries and keys, and the values, each as [tokens, heads, head_dim].
 
-    `qkv` is Megatron's [tokens, KV heads, each one's query heads + 2, head_dim].
+    `qkv` is Megatron's [tokens, KV heads, each one's query heads + 2, head_dim]. The layer's
+    `bias` is added to it first.
     """
+    if bias is not None:
+        qkv = qkv + bias.view(qkv.shape[1:])
     q, k, v = qkv[:, :, :-2].flatten(1, 2), qkv[:, :, -2], qkv[:, :, -1]
     return rotate_torch(q, cos, sin, 1.0), rotate_torch(k, cos, sin, 1.0), v.clone()
 
@@ -83,7 +88,7 @@ def join_qkv_torch(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) ->
 
 @triton.jit
 def _qkv_kernel(
-    qkv, q, k, v, cos, sin, kv_heads, group, half,
+    qkv, q, k, v, cos, sin, bias, kv_heads, group, half,
     HEADS: tl.constexpr, HALF: tl.constexpr, JOIN: tl.constexpr,
 ):  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, HALF)[None, :]
@@ -102,30 +107,37 @@ def _qkv_kernel(
         source, target = joined, apart
     first = tl.load(source, mask=mask).to(tl.float32)
     second = tl.load(source + half, mask=mask).to(tl.float32)
+    if bias is not None:
+        first += tl.load(bias + head * 2 * half + column, mask=mask)
+        second += tl.load(bias + head * 2 * half + half + column, mask=mask)
     tl.store(target, tl.where(is_v, first, first * c - second * s), mask=mask)
     tl.store(target + half, tl.where(is_v, second, second * c + first * s), mask=mask)
 
 
-def _launch_qkv(qkv: Tensor, parts: list[Tensor], cos: Tensor, sin: Tensor, join: bool) -> None:
+def _launch_qkv(
+    qkv: Tensor, parts: list[Tensor], cos: Tensor, sin: Tensor, bias: Tensor | None, join: bool
+) -> None:
     (tokens, kv_heads, heads_each, _), half = qkv.shape, cos.shape[1]
     _qkv_kernel[tokens, triton.cdiv(kv_heads * heads_each, 16)](
-        qkv, *parts, cos, sin, kv_heads, heads_each - 2, half,
+        qkv, *parts, cos, sin, bias, kv_heads, heads_each - 2, half,
         16, triton.next_power_of_2(half), join,
     )  # fmt: skip
 
 
-def split_qkv_triton(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+def split_qkv_triton(
+    qkv: Tensor, cos: Tensor, sin: Tensor, bias: Tensor | None = None
+) -> tuple[Tensor, ...]:
     tokens, kv_heads, heads_each, head_dim = qkv.shape
     counts = kv_heads * (heads_each - 2), kv_heads, kv_heads
     parts = [qkv.new_empty(tokens, heads, head_dim) for heads in counts]
-    _launch_qkv(qkv.contiguous(), parts, cos, sin, join=False)
+    _launch_qkv(qkv.contiguous(), parts, cos, sin, bias, join=False)
     return tuple(parts)
 
 
 def join_qkv_triton(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     tokens, kv_heads, head_dim = k.shape
     qkv = q.new_empty(tokens, kv_heads, q.shape[1] // kv_heads + 2, head_dim)
-    _launch_qkv(qkv, [each.contiguous() for each in (q, k, v)], cos, sin, join=True)
+    _launch_qkv(qkv, [each.contiguous() for each in (q, k, v)], cos, sin, None, join=True)
     return qkv
 
 
@@ -134,13 +146,17 @@ join_qkv = by_device(cpu=join_qkv_torch, gpu=join_qkv_triton)
 
 
 class SplitWithRope(torch.autograd.Function):
-    """Splits the QKV layer's output and applies RoPE, in one pass over it."""
+    """Adds the QKV layer's bias to its output, splits that and applies RoPE, in one pass."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
-        return split_qkv(qkv, cos, sin)
+        return split_qkv(qkv, cos, sin, bias)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return join_qkv(*gradients, *ctx.saved_tensors), None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, Tensor | None]:
+        dqkv = join_qkv(*gradients, *ctx.saved_tensors)
+        dbias = dqkv.sum(0).flatten() if ctx.needs_input_grad[3] else None
+        return dqkv, None, None, dbias

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from hybrid3d.parallel_state.layout import Layout
 from hybrid3d.parallel_state.world import World
+from hybrid3d.training.layers.weight_gradients import add_product
 
 
 def _snapshot() -> dict[str, Any]:
@@ -49,6 +52,14 @@ def process_groups(layout: Layout, world: World) -> Iterator[None]:
         yield
     finally:  # Megatron's scratch buffer would otherwise stay allocated in the lent block.
         parallel_state.get_global_memory_buffer().buffer.clear()
+
+
+def accumulate_without_apex() -> None:
+    """Give Megatron's linear layers torch's product, where they would call Apex's extension."""
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+        wgrad_gemm_accum_fp32=lambda x, dout, total: add_product(total, dout.T, x)
+    )
+    layers.HAVE_TE = False  # Else they would keep dummy gradients, which always lie on a GPU.
 
 
 def optimizer_shards(chain: Any) -> Iterator[tuple[Tensor, range, Tensor, Any]]:

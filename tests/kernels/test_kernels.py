@@ -41,6 +41,15 @@ def test_qkv_is_split_by_kv_head_with_rope_on_queries_and_keys(implementation):
     torch.testing.assert_close(version(rope, "join_qkv")(*want, angles.cos(), angles.sin()), qkv)
 
 
+def test_qkvs_bias_is_added_before_rope(implementation):
+    version, device = implementation
+    split = version(rope, "split_qkv")
+    qkv, angles = torch.randn(5, 3, 6, 12, device=device), torch.randn(5, 6, device=device)
+    bias = torch.randn(3, 6, 12, device=device)
+    want = split(qkv + bias, angles.cos(), angles.sin())
+    torch.testing.assert_close(split(qkv, angles.cos(), angles.sin(), bias.flatten()), want)
+
+
 def test_swiglu_and_its_gradient(implementation):
     version, device = implementation
     x, outer = (

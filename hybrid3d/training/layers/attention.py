@@ -32,13 +32,16 @@ class PackedSelfAttention(SelfAttention):
         self._fused = (
             whole_groups and whole_heads and not (attention.qk_norm or attention.output_gate)
         )
+        if self._fused and isinstance(self.linear_qkv, tensor_parallel.ColumnParallelLinear):
+            self.linear_qkv.skip_bias_add = True  # It would take a pass, where RoPE's can add it.
 
     def forward(self, hidden: Tensor, packed_seq_params: PackedRow) -> Any:
-        own, row, (qkv, _) = self.attention, packed_seq_params, self.linear_qkv(hidden)
+        own, row = self.attention, packed_seq_params
+        qkv, bias = self.linear_qkv(hidden)
         cos_sin, gate = row.cos_sin[own.rope], None
         if self._fused:
             by_head = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, own.head_dim)
-            q, k, v = SplitWithRope.apply(by_head, *cos_sin)
+            q, k, v = SplitWithRope.apply(by_head, *cos_sin, bias)
         else:
             q, gate, k, v = self._split(qkv)
             if own.qk_norm:

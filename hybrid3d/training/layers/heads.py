@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hybrid3d.job.role import Role
 from hybrid3d.kernels.log_probs import logit_gradient, softmax_sums
+from hybrid3d.training.layers.weight_gradients import add_product
 from hybrid3d.training.packing import MicroBatch
 
 
@@ -144,18 +145,11 @@ class _LogProbs(torch.autograd.Function):
                 dlogits.scatter_add_(1, ids, own.to(dlogits.dtype))
             torch.mm(dlogits, weight[: head.local_vocab_size], out=dhidden[chunk])
             if dweight is not None:
-                _addmm_into(dweight[: head.local_vocab_size], dlogits.T, hidden[chunk])
+                add_product(dweight[: head.local_vocab_size], dlogits.T, hidden[chunk])
         if main_grad is not None:  # Megatron still expects a gradient, so it gets an empty one.
             with torch.sparse.check_sparse_tensor_invariants(False):  # This avoids a warning.
                 dweight = torch.sparse_coo_tensor(single[None, :0], hidden[:0], weight.shape)
         return dhidden, dweight, None, None
-
-
-def _addmm_into(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.is_cuda and total.dtype != left.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))
 
 
 class ScalarHead(nn.Module):
