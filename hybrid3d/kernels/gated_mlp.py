@@ -156,7 +156,14 @@ def gate_and_up_gradient_triton(dout: Tensor, weight: Tensor, both: Tensor) -> T
     dboth = torch.empty_like(both)
     tensors = _in_tiles(weight, DEPTH, BACKWARD.columns), both, dboth
     kernel = _gate_and_up_gradient_kernel
-    _launch(kernel, BACKWARD, dout, weight.shape[1], *tensors, PREFETCH=dout.is_cuda and BACKWARD.prefetch)
+    _launch(
+        kernel,
+        BACKWARD,
+        dout,
+        weight.shape[1],
+        *tensors,
+        PREFETCH=dout.is_cuda and BACKWARD.prefetch,
+    )
     return dboth
 
 
