@@ -15,16 +15,7 @@ import numpy as np
 import torch
 import triton
 
-from hybrid3d.kernels import (
-    adamw,
-    attention,
-    gated_mlp,
-    log_probs,
-    rms_norm,
-    rope,
-    sampling,
-    swiglu,
-)
+from hybrid3d.kernels import adamw, attention, log_probs, rms_norm, rope, sampling, swiglu
 from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.kernels.decode import attention as decode_attention
 from hybrid3d.kernels.decode import chunks, delta_net, experts, kv_cache, linear, ngrams, norm
@@ -117,14 +108,6 @@ def train_around_attention(model):
     logits = bf16(TOKENS, model.vocabulary)
     log_probs.softmax_sums(logits, 1.0)
     log_probs.logit_gradient(logits, int64(TOKENS), fp32(4, TOKENS), 1.0)
-
-
-def train_mlp(model):
-    x = bf16(TOKENS, model.hidden)
-    weight = bf16(2 * model.mlp, model.hidden)
-    gated_mlp.gate_and_up(x, weight, keep=False)
-    both, _ = gated_mlp.gate_and_up(x, weight, keep=True)
-    gated_mlp.gate_and_up_gradient(x, bf16(model.hidden, model.mlp), both)
 
 
 def update_weights():
@@ -220,7 +203,6 @@ def run_all(gpu):
         train_attention(heads)
     train_around_attention(QWEN3_32B)
     train_around_attention(QWEN2_1_5B)
-    train_mlp(QWEN2_1_5B)
     update_weights()
     for count in 1, 32, 64, 640:
         decode(QWEN2_1_5B, count)

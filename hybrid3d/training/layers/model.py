@@ -76,7 +76,7 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
     )
 
 
-def _accumulate_in_products(decoder: nn.Module, role: Role) -> None:
+def _accumulate_in_products(decoder: Any, role: Role) -> None:
     """Have the linear layers add to the fp32 gradients directly. The config's key needs Apex."""
     accumulate_without_apex()
     for module in decoder.modules():
