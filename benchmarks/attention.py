@@ -15,6 +15,7 @@ from triton.testing import do_bench
 
 from hybrid3d.kernels.attention import attend
 from hybrid3d.training.packing import pack
+from hybrid3d.training.sharing import Branch
 from tests import tiny
 
 HEADS, HEAD_DIM = (28, 4, 4), 128  # of the queries, keys and values
@@ -22,7 +23,7 @@ HEADS, HEAD_DIM = (28, 4, 4), 128  # of the queries, keys and values
 
 def measure(length: int) -> dict[str, float]:
     sample = tiny.sample(0, np.ones(128), np.ones(length - 127))
-    sequences = pack([sample], {0: 0}, [[0]], length, torch.device("cuda")).attention
+    sequences = pack([sample], {0: 0}, [Branch(0, 0)], length, torch.device("cuda")).attention
     options = {"device": "cuda", "dtype": torch.bfloat16, "requires_grad": True}
     inputs = [torch.randn(length, heads, HEAD_DIM, **options) for heads in HEADS]
     outer = torch.randn_like(inputs[0])

@@ -59,6 +59,7 @@ def _main(rank, size, folder, gpu, function, arguments):
         prepare_environment(place)
         if gpu:
             prepare_libraries(on_gpu=True)
+            torch.set_num_threads(1)  # Else each rank has one for every core, and they spin.
         send_logs_to_console(rank)
         world = join(place, choose_device(None, rank), connect(place, 300), 300)
         result = pickle.dumps(function(world, *arguments))
