@@ -76,15 +76,14 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
     )
 
 
-def _accumulate_in_products(decoder: Any, role: Role) -> None:
+def _accumulate_in_products(decoder: Any) -> None:
     """Have the linear layers add to the fp32 gradients directly. The config's key needs Apex."""
     accumulate_without_apex()
     for module in decoder.modules():
         if hasattr(module, "fuse_wgrad_accumulation"):  # Transformer Engine's
             module.fuse_wgrad_accumulation = True
         elif hasattr(module, "gradient_accumulation_fusion"):
-            # Under offload, Megatron's get their weights back without its hook's attributes.
-            module.gradient_accumulation_fusion = not role.offload_activations
+            module.gradient_accumulation_fusion = True
 
 
 class _SparseEmbeddingGradient(TorchFunctionMode):
@@ -135,7 +134,7 @@ class PackedModel(GPTModel):
             position_embedding_type="none",  # Megatron's rope ignores positions
         )
         if role.training and role.strategy == "megatron" and not model.lora:
-            _accumulate_in_products(self.decoder, role)
+            _accumulate_in_products(self.decoder)
         ropes = {r: frequencies_of(r) for layer in model.layer_counts if (r := layer.mixer.rope)}
         self._ropes = {r: (found.to(world.device), factor) for r, (found, factor) in ropes.items()}
         self._cp_group = world.cp_group(layout)  # Megatron takes these ranks for DP ranks.
