@@ -27,7 +27,7 @@ class Tuning(NamedTuple):
 
 
 TUNINGS = {
-    "grpo-1.5b": Tuning(40),
+    "grpo-1.5b": Tuning(32),
     "grpo-qwen3.5-2b": Tuning(20, 20 * 2**30, 0.35),
     "lora-7b": Tuning(8, 14 * 2**30, 0.4, lora_rank=32),
 }
