@@ -131,9 +131,9 @@ def main() -> None:
     floor = floor_seconds(workload, lengths, card)
     result: dict[str, Any] = {"case": options.case, "response_tokens": int(lengths.sum())}
     result |= {"floor_s": round(floor, 3), "floor_on": card.name}
-    result["train"] = seconds_of("train", folder, training)
     result["eval"] = seconds_of("eval", folder, [*training, *held_out])
     result["session"] = seconds_of("session", folder, training)
+    result["train"] = seconds_of("train", folder, training)
     print(json.dumps(result))
 
 
