@@ -54,12 +54,20 @@ def process_groups(layout: Layout, world: World) -> Iterator[None]:
         parallel_state.get_global_memory_buffer().buffer.clear()
 
 
-def accumulate_without_apex() -> None:
-    """Give Megatron's linear layers torch's product, where they would call Apex's extension."""
+def accumulate_in_products(decoder: Any) -> None:
+    """Have the linear layers add to the fp32 gradients directly.
+
+    The config's key for that needs Apex. Here torch's product takes the place of its extension.
+    """
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
         wgrad_gemm_accum_fp32=lambda x, dout, total: add_product(total, dout.T, x)
     )
     layers.HAVE_TE = False  # Else they would keep dummy gradients, which always lie on a GPU.
+    for module in decoder.modules():
+        if hasattr(module, "fuse_wgrad_accumulation"):  # Transformer Engine's
+            module.fuse_wgrad_accumulation = True
+        elif hasattr(module, "gradient_accumulation_fusion"):
+            module.gradient_accumulation_fusion = True
 
 
 def optimizer_shards(chain: Any) -> Iterator[tuple[Tensor, range, Tensor, Any]]:

@@ -27,7 +27,6 @@ from hybrid3d.training.layers.lora import add_adapters
 from hybrid3d.training.layers.spec import layer_options, layer_spec
 from hybrid3d.training.layers.transformer import PackedRow, RMSNorm
 from hybrid3d.training.layers.vision import ImageEmbedding, build_tower
-from hybrid3d.training.megatron_private import accumulate_without_apex
 from hybrid3d.training.packing import MicroBatch
 
 
@@ -74,16 +73,6 @@ def transformer_config(role: Role, dtype: torch.dtype) -> TransformerConfig:
         disable_parameter_transpose_cache=True,
         **(recompute if role.recompute and role.strategy == "megatron" else {}),
     )
-
-
-def _accumulate_in_products(decoder: Any) -> None:
-    """Have the linear layers add to the fp32 gradients directly. The config's key needs Apex."""
-    accumulate_without_apex()
-    for module in decoder.modules():
-        if hasattr(module, "fuse_wgrad_accumulation"):  # Transformer Engine's
-            module.fuse_wgrad_accumulation = True
-        elif hasattr(module, "gradient_accumulation_fusion"):
-            module.gradient_accumulation_fusion = True
 
 
 class _SparseEmbeddingGradient(TorchFunctionMode):
@@ -133,8 +122,6 @@ class PackedModel(GPTModel):
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="none",  # Megatron's rope ignores positions
         )
-        if role.training and role.strategy == "megatron" and not model.lora:
-            _accumulate_in_products(self.decoder)
         ropes = {r: frequencies_of(r) for layer in model.layer_counts if (r := layer.mixer.rope)}
         self._ropes = {r: (found.to(world.device), factor) for r, (found, factor) in ropes.items()}
         self._cp_group = world.cp_group(layout)  # Megatron takes these ranks for DP ranks.

@@ -20,7 +20,7 @@ from hybrid3d.models.pieces import ParamShard
 from hybrid3d.parallel_state.world import World
 from hybrid3d.reshard.placement import align
 from hybrid3d.training.layers.model import PackedModel
-from hybrid3d.training.megatron_private import optimizer_shards
+from hybrid3d.training.megatron_private import accumulate_in_products, optimizer_shards
 from hybrid3d.training.strategies.base import DataParallelStrategy
 from hybrid3d.training.strategies.optimizer import Optimizer, Shard
 
@@ -45,6 +45,9 @@ class DDPStrategy(DataParallelStrategy):
         if not role.training:
             self.owners = list(self.param_shards)
             return
+        if not role.model.lora:
+            for stage in self.stages:
+                accumulate_in_products(stage.decoder)
         # The gather waits for each module to run, which the tower does only where there are images.
         self._overlap_gather = role.training.megatron.overlap_param_gather and not role.trains_tower
         settings = DistributedDataParallelConfig(
