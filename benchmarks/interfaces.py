@@ -8,12 +8,15 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
+from hybrid3d import Session
+from hybrid3d.commands import evaluate
 from hybrid3d.commands.bench.decode import COPY_EFFICIENCY
 from hybrid3d.commands.bench.run import prepare
 from hybrid3d.commands.bench.workloads import SHAPES, Workload
@@ -36,17 +39,11 @@ CASES = {
 }
 
 
-def lengths_in(prompts: Path, workload: Workload) -> np.ndarray:
-    """Return the responses' lengths, as [prompts, samples]."""
-    rows = map(json.loads, prompts.read_text().splitlines())
-    return np.minimum([row["max_response_length"] for row in rows], workload.response_tokens)
-
-
 def floor_seconds(workload: Workload, lengths: np.ndarray, card: Card) -> float:
     """Return a dense model's least time, if all responses start together and none has drafts.
 
-    Each pass reads the cache, with a group's prompt once. It also reads the weights or multiplies
-    by them, whichever takes longer.
+    `lengths` is [prompts, samples]. Each pass reads the cache, with a group's prompt once. It also
+    reads the weights or multiplies by them, whichever takes longer.
     """
     model = describe(SHAPES[workload.shape])
     bandwidth = COPY_EFFICIENCY * card.bandwidth
@@ -64,35 +61,26 @@ def floor_seconds(workload: Workload, lengths: np.ndarray, card: Card) -> float:
     return prefill + float((cache + np.maximum(weights, products)).sum())
 
 
-def time_session(result: Path, settings: list[str]) -> None:
-    import hybrid3d
+def timed(method: Callable[[Session], Any], result: Path) -> Callable[[Session], Any]:
+    """Return a method that also writes its seconds into `result`."""
 
-    with hybrid3d.Session(*settings) as session:
+    def call(session: Session) -> Any:
         start = time.perf_counter()
-        session.generate()
+        responses = method(session)
         result.write_text(str(time.perf_counter() - start))
+        return responses
+
+    return call
+
+
+def time_session(result: Path, settings: list[str]) -> None:
+    with Session(*settings) as session:
+        timed(Session.generate, result)(session)
 
 
 def time_eval(result: Path, settings: list[str]) -> None:
     """Run the command's one rank. Its time includes the rewards, as it cannot end without them."""
-    from hybrid3d.commands import evaluate
-
-    def timed(*arguments: Any) -> None:
-        from hybrid3d.session import Session  # Only a rank that has started may import this.
-
-        respond = Session.held_out_responses
-
-        def timed_responses(session: Session) -> Any:
-            start = time.perf_counter()
-            responses = respond(session)
-            result.write_text(str(time.perf_counter() - start))
-            return responses
-
-        with patch.object(Session, "held_out_responses", timed_responses):
-            untimed(*arguments)
-
-    untimed = evaluate.evaluate
-    with patch.object(evaluate, "evaluate", timed):
+    with patch.object(Session, "held_out_responses", timed(Session.held_out_responses, result)):
         evaluate.main(settings, None, as_json=True)
 
 
@@ -126,7 +114,8 @@ def main() -> None:
         f"data.val_files={prompts}",
         f"actor_rollout_ref.rollout.val_kwargs={{do_sample:true,temperature:1,n:{workload.samples}}}",
     ]
-    lengths = lengths_in(prompts, workload)
+    rows = map(json.loads, prompts.read_text().splitlines())
+    lengths = np.array([workload.response_lengths(row) for row in rows])
     card = local_card(1) or CARDS["h100"]
     floor = floor_seconds(workload, lengths, card)
     result: dict[str, Any] = {"case": options.case, "response_tokens": int(lengths.sum())}

@@ -18,8 +18,7 @@ MAX_MODEL_LEN = WORKLOAD.prompt_tokens + WORKLOAD.response_tokens
 
 def response_lengths(rows: list[dict[str, Any]]) -> list[int]:
     """Return the length of each response, in the order in which TRL asks for them."""
-    lengths = (length for row in rows for length in row["max_response_length"])
-    return [min(length, WORKLOAD.response_tokens) for length in lengths]
+    return [length for row in rows for length in WORKLOAD.response_lengths(row)]
 
 
 def limit_each_response(llm: Any, lengths: Iterator[int]) -> None:

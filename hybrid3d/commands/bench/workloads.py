@@ -100,6 +100,10 @@ class Workload(NamedTuple):
             "trainer.keep_samples=false",
         ]
 
+    def response_lengths(self, row: Mapping[str, Any]) -> list[int]:
+        """Return the lengths of a row's responses, in a workload that has a median."""
+        return [min(length, self.response_tokens) for length in row["max_response_length"]]
+
     def write_prompts(self, path: Path, count: int, tokens: int) -> None:
         rng = random.Random(0)
         if self.has_pictures:
@@ -121,7 +125,7 @@ class Workload(NamedTuple):
                         )
                         row[side] = [{"role": "assistant", "content": answer}]  # and the EOS
                 if self.command == "sft":
-                    length = min(row["max_response_length"][0], self.response_tokens)
+                    length = self.response_lengths(row)[0]
                     answer = "".join(rng.choices(string.ascii_letters, k=length - 1))  # and the EOS
                     row = {"messages": [*row["prompt"], {"role": "assistant", "content": answer}]}
                 print(json.dumps(row), file=file)
