@@ -103,7 +103,8 @@ def train_around_attention(model):
     else:
         group = heads.queries // heads.keys
         qkv = bf16(TOKENS, heads.keys, group + 2, heads.size, requires_grad=True)
-        backward(*rope.SplitWithRope.apply(qkv, angles, angles, bf16(qkv[0].numel())))
+        for bias in None, bf16(qkv[0].numel()):
+            backward(*rope.SplitWithRope.apply(qkv, angles, angles, bias))
     backward(swiglu.SwiGlu.apply(bf16(TOKENS, 2 * model.mlp, requires_grad=True)))
     logits = bf16(TOKENS, model.vocabulary)
     log_probs.softmax_sums(logits, 1.0)
