@@ -15,7 +15,16 @@ import numpy as np
 import torch
 import triton
 
-from hybrid3d.kernels import adamw, attention, log_probs, rms_norm, rope, sampling, swiglu
+from hybrid3d.kernels import (
+    adamw,
+    attention,
+    gated_mlp,
+    log_probs,
+    rms_norm,
+    rope,
+    sampling,
+    swiglu,
+)
 from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.kernels.decode import attention as decode_attention
 from hybrid3d.kernels.decode import chunks, delta_net, experts, kv_cache, linear, ngrams, norm
@@ -111,6 +120,14 @@ def train_around_attention(model):
     log_probs.logit_gradient(logits, int64(TOKENS), fp32(4, TOKENS), 1.0)
 
 
+def train_mlp(model):
+    x = bf16(TOKENS, model.hidden)
+    weight = bf16(2 * model.mlp, model.hidden)
+    gated_mlp.gate_and_up(x, weight, keep=False)
+    both, _ = gated_mlp.gate_and_up(x, weight, keep=True)
+    gated_mlp.gate_and_up_gradient(x, bf16(model.hidden, model.mlp), both)
+
+
 def update_weights():
     step = adamw.AdamStep.of(1, 1e-6, (0.9, 0.999), 1e-8, 0.01)
     adamw.adamw(fp32(4096), fp32(4096), bf16(4096), bf16(4096), step)
@@ -204,6 +221,7 @@ def run_all(gpu):
         train_attention(heads)
     train_around_attention(QWEN3_32B)
     train_around_attention(QWEN2_1_5B)
+    train_mlp(QWEN2_1_5B)
     update_weights()
     for count in 1, 32, 64, 640:
         decode(QWEN2_1_5B, count)

@@ -44,7 +44,8 @@ def named(variants, name):
 @pytest.mark.parametrize("card", GPUS)
 def test_every_kernel_compiles(card, variants_for):
     reached = {name for variant in variants_for(card) for name in variant["functions"]}
-    assert reached == triton_functions()
+    only_on_hopper = {name for name in triton_functions() if ".gated_mlp." in name}
+    assert reached == triton_functions() - (set() if card == "H100" else only_on_hopper)
 
 
 @pytest.mark.parametrize("card", GPUS)
