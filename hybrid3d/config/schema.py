@@ -638,9 +638,9 @@ class Rollout(Sampling, LogProbPass):
         "False keeps vLLM's.",
     )
     speculative_tokens: int = key(
-        0,
+        7,
         "The most tokens to draft for a response in one pass, from text that has been seen. "
-        "The samples stay the same. [Some jobs](performance.md#drafts) get none, with a notice.",
+        "The samples stay the same. [Some jobs](performance.md#drafts) get none.",
         ge=0,
         le=7,
     )

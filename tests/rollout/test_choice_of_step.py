@@ -91,6 +91,8 @@ def test_a_job_that_gets_no_drafts_is_told_why_before_it_starts(
     config = load_config(overrides, notices := [])
     found = [each for each in notices + resolve(config, 2).notices() if "speculative" in each]
     assert [reason in each for each in found] == ([True] if reason else [])
+    by_default = resolve(load_config(job(models(family), **settings)), 2)
+    assert not any("speculative" in each for each in by_default.notices())
 
 
 def test_a_benchmark_fails_if_it_fell_back_without_being_asked_to():

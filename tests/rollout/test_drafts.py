@@ -16,7 +16,7 @@ from hybrid3d.rollout import drafts
 from hybrid3d.rollout.drafts import DraftPolicy, History, RoutedWeights, tokens_per_pass
 from tests import oracle, ranks, tiny
 
-DRAFTS = "actor_rollout_ref.rollout.speculative_tokens=3"
+DRAFTS = "actor_rollout_ref.rollout.speculative_tokens"
 STOP_IDS = 0, 1
 SAMPLINGS = (0.0, 1.0), (0.7, 1.0), (1.0, 0.8)  # temperature and top-p
 PROMPT_TOKENS, RESPONSE_TOKENS = 60, 90
@@ -124,8 +124,8 @@ def test_episodes_with_stop_strings_are_the_same_with_drafts(models, job):
         rollout__agent__default_agent_loop="reviser",
         rollout__agent__on_failure="stop",
     )
-    ((plain, _),) = ranks.run(1, play_episodes, overrides)
-    ((drafted, metrics),) = ranks.run(1, play_episodes, [*overrides, DRAFTS])
+    ((plain, _),) = ranks.run(1, play_episodes, [*overrides, f"{DRAFTS}=0"])
+    ((drafted, metrics),) = ranks.run(1, play_episodes, [*overrides, f"{DRAFTS}=3"])
     assert metrics["rollout/spec_accept_length"] > 1.05
     assert min(each.mask.sum() for each in plain) < 3 * 180
     for want, found in zip(plain, drafted, strict=True):
@@ -148,7 +148,7 @@ def test_partial_rollouts_with_drafts_have_the_trainers_log_probs(models, job, t
         rollout__decode_steps=2,
         trainer__v1__trainer_mode="colocate_async",
     )
-    ranks.run(1, train_with_drafts, [*overrides, DRAFTS])
+    ranks.run(1, train_with_drafts, [*overrides, f"{DRAFTS}=3"])
     steps = tiny.read_lines(tmp_path / "run/metrics.jsonl")
     assert max(step["training/off_policy/trajectory_spans/max"] for step in steps) > 1
     assert max(step["rollout/spec_accept_rate"] for step in steps) > 0

@@ -33,6 +33,25 @@ def sample_ragged_groups(world, overrides, groups):
         return samples, bursts
 
 
+def shared_tokens_of_interleaved_groups(world, overrides):
+    prompts = np.random.default_rng(0).integers(8, 100, [3, 280])
+    requests = [tiny.request([*prompt, 8 + n], 40, n) for n in range(4) for prompt in prompts]
+    with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
+        engine, shared = ranks.generation_engine(trainer.session), []
+        fused = engine.internals.worker.fused_decode
+        ranks.before(fused, "run", lambda step: shared.append(step.burst.shared_tokens))
+        ranks.generate(engine, requests)
+        return shared[0]
+
+
+def test_requests_share_their_prompt_in_whatever_order_they_start(models, job):
+    lengths = {"data__max_prompt_length": 300, "data__max_response_length": 40}
+    folder = models("llama", max_position_embeddings=512)
+    overrides = job(folder, rollout__ignore_eos=True, rollout__max_num_seqs=12, **lengths)
+    (shared,) = ranks.run(1, shared_tokens_of_interleaved_groups, overrides)
+    assert (shared > 200).tolist() == 3 * [False, True, True, True]
+
+
 FAMILIES = [
     ("llama", 1),
     ("qwen3", 1),

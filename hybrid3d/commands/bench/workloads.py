@@ -41,6 +41,7 @@ DECODED_BY_US = sorted(SHAPES.keys() - {"671b", "tiny", "vl-tiny"})
 NORMS = "norm.weight", "norm1.weight", "norm2.weight", "ln_q.weight"
 AGENT_LOOPS = Path(__file__).with_name("agent.yaml")
 AGENT_FLOORS = {1: "instant_tools", 2: "slowest_episode"}  # The keys count the steps before each.
+NO_DRAFTS = "actor_rollout_ref.rollout.speculative_tokens=0"  # Random weights take none, or loop.
 APIS = "chat", "responses", "messages", "completions", "generate"  # the agents in api_agents.py
 
 
@@ -98,6 +99,7 @@ class Workload(NamedTuple):
             f"algorithm.adv_estimator={self.estimator}",
             f"custom_reward_function.path=pkg://{__name__}",
             "trainer.keep_samples=false",
+            *([] if self.pretrained else [NO_DRAFTS]),
         ]
 
     def response_lengths(self, row: Mapping[str, Any]) -> list[int]:
@@ -168,7 +170,6 @@ WORKLOADS = {
             "actor_rollout_ref.rollout.agent.default_agent_loop=reviser",
             "actor_rollout_ref.rollout.ignore_eos=false",
             "actor_rollout_ref.rollout.gpu_memory_utilization=0.7",
-            "actor_rollout_ref.rollout.speculative_tokens=7",
         ),
     ),
     "agent-1.5b": Workload(  # bench/agent.py has its turns and its tool.

@@ -11,6 +11,7 @@ buffers. Two bursts are safe as well: within one, the buffers are rewritten with
 and the next changes only the slots of requests whose further tokens are dropped.
 """
 
+from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -55,6 +56,7 @@ class BurstScheduler(ImageScheduler, AsyncScheduler):
         super().__init__(*arguments, **options)
         # This maps each request to the log-probs of its sampled tokens, one array per pass.
         self.log_probs: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._prompts: dict[str, bytes] = {}  # of the unfinished requests, to sort them by
         self.drafter: Drafter | None = None
         self.set_burst(1)
         # Full attention's blocks show which prefixes are shared. A window's are freed as it moves.
@@ -78,12 +80,19 @@ class BurstScheduler(ImageScheduler, AsyncScheduler):
         self._sampled_tokens = 0
         return count
 
+    def add_request(self, request: Any) -> None:
+        self._prompts[request.request_id] = array("i", request.prompt_token_ids).tobytes()
+        super().add_request(request)
+
     def schedule(self, *arguments: Any) -> Any:
         prefilling = any(request.is_prefill_chunk for request in self.running)
         step = self._admit_in_batches(*arguments)
-        requests = [self.requests[name] for name in step.num_scheduled_tokens]
-        only_decoding = requests and not prefilling and not _starts_requests(step)
-        step.burst = self._reserve_burst(requests) if only_decoding else None
+        step.burst = None
+        if step.num_scheduled_tokens and not prefilling and not _starts_requests(step):
+            # Only neighbours share the reading of a prompt, and agents' turns start in any order.
+            names = sorted(step.num_scheduled_tokens, key=self._prompts.__getitem__)
+            step.num_scheduled_tokens = {name: step.num_scheduled_tokens[name] for name in names}
+            step.burst = self._reserve_burst([self.requests[name] for name in names])
         return step
 
     def _min_in_flight_output_tokens(self, request: Any) -> int:
@@ -171,6 +180,7 @@ class BurstScheduler(ImageScheduler, AsyncScheduler):
 
     def _free_request(self, request: Any, *rest: Any, **options: Any) -> Any:
         self._call_before_freeing(request, min(request.num_tokens - 1, request.num_computed_tokens))
+        del self._prompts[request.request_id]
         return super()._free_request(request, *rest, **options)
 
     def _call_before_freeing(self, request: Any, tokens_fed: int) -> None:
