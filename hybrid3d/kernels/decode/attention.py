@@ -88,8 +88,8 @@ def _chunk_kernel(
     sibling = tl.arange(0, QUERIES) // GROUP
     head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
     total_chunks = tl.load(chunk_count)
-    wait_for_previous_kernel(PDL)
-    for chunk in range(tl.program_id(1), total_chunks, tl.num_programs(1)):
+    # Most programs have one chunk, so values that are kept for a next one only waste registers.
+    for chunk in tl.range(tl.program_id(1), total_chunks, tl.num_programs(1), disable_licm=True):
         line = table + chunk * FIELDS
         row, count = tl.load(line), tl.load(line + 1)
         start, end, index = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
@@ -103,19 +103,23 @@ def _chunk_kernel(
         used = sibling < count
         if WIDTH > 1:
             own_lengths = tl.load(lengths + row + sibling, used, 0)
+        result = (tl.load(offsets + row + sibling, used, 0) + index) * heads + head
+        wait_for_previous_kernel(PDL)
         query_rows = (row + sibling) * heads + head
         q = tl.load(queries + query_rows[:, None] * DIM + column[None, :], used[:, None], 0)
-        result = (tl.load(offsets + row + sibling, used, 0) + index) * heads + head
+        if value_scale is not None and q.dtype == tl.bfloat16:
+            q = q.to(tl.float16)  # Turning FP8 into bf16 would take about as long as reading it.
         largest, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
         out = tl.zeros([QUERIES, DIM], tl.float32)
         for first in range(start, end, TOKENS):
             token = first + tl.arange(0, TOKENS)
             inside = token < end
-            block = tl.load(blocks + token // BLOCK_SIZE, inside, 0).to(tl.int64)
-            slots = block * block_stride + kv_head * head_stride + token % BLOCK_SIZE * token_stride
+            read = tl.minimum(token, end - 1)  # The later slots may hold NaN.
+            block = tl.load(blocks + read // BLOCK_SIZE).to(tl.int64)
+            slots = block * block_stride + kv_head * head_stride + read % BLOCK_SIZE * token_stride
             keys = cache + slots[:, None] + column[None, :]
-            k = tl.load(keys, inside[:, None], 0.0).to(q.dtype)
-            v = tl.load(keys + DIM, inside[:, None], 0.0).to(q.dtype)
+            k = tl.load(keys).to(q.dtype)
+            v = tl.load(keys + DIM).to(q.dtype)
             scores = tl.where(inside[None, :], tl.dot(q, k.T) * scale, -float("inf"))
             if WIDTH > 1:
                 age = own_lengths[:, None] - token[None, :]  # It is 1 for a row's own token.
@@ -135,6 +139,7 @@ def _chunk_kernel(
         targets = partials + result[:, None] * DIM + column[None, :]
         tl.store(targets, out / total[:, None], used[:, None])
         tl.store(lses + result, largest + tl.log2(total), used)
+    wait_for_previous_kernel(PDL)  # Even without chunks, this kernel must not end before that one.
 
 
 @triton.jit
