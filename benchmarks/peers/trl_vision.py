@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks.peers import common
 from benchmarks.peers.trl import Recorder, Tuning, build_trainer
 from hybrid3d.commands.bench.workloads import WORKLOADS
+from hybrid3d.vision import attention
 from hybrid3d.vision.tower import embed_patches_without_cudnn
 
 NAME = "vision-3b"
@@ -35,6 +36,8 @@ def main() -> None:
         trainer = build_trainer(folder, NAME, tuning, grpo_changes, VLLM_CHANGES)
         for model in filter(None, [trainer.model, trainer.ref_model]):
             embed_patches_without_cudnn(model)
+            # Without flash-attn, transformers would call SDPA once for each window of an image.
+            model.model.visual.config._attn_implementation_internal = attention.NAME
         trainer.add_callback(recorder := Recorder(trainer))
         trainer.train()
     result = common.summarize(recorder.steps, prompt_tokens=WORKLOAD.prompt_tokens)
