@@ -36,8 +36,8 @@ class Tiling(NamedTuple):
     prefetch: bool = True
 
 
-FORWARD = Tiling(128, 8, 4, True, 2560)
-BACKWARD = Tiling(256, 8, 4, True, 2560)
+FORWARD = Tiling(128, 8, 3, True, 5120)
+BACKWARD = Tiling(256, 8, 4, True, 0)
 
 
 @triton.jit
@@ -172,7 +172,7 @@ def _is_faster(tiling: Tiling, x: Tensor, width: int) -> bool:
     if not (x.is_cuda and x.dtype == torch.bfloat16 and current_card().capability == (9, 0)):
         return False
     hidden = x.shape[1]
-    return hidden <= tiling.most_hidden and hidden % 16 == width % 16 == 0
+    return len(x) > 512 and hidden <= tiling.most_hidden and hidden % 16 == width % 16 == 0
 
 
 def gate_and_up(x: Tensor, weight: Tensor, keep: bool) -> tuple[Tensor | None, Tensor]:

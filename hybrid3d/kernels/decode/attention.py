@@ -57,8 +57,10 @@ def tiling_for(rows: int, head_dim: int) -> Tiling:
     stages = 3 if card.has_little_shared_memory else 5
     if rows <= 8:
         return Tiling(3 * card.sms, stages, 64, 4)
-    if rows <= 64:
+    if rows <= 24:
         return Tiling(3 * card.sms, stages, 8, 1)
+    if rows <= 256:  # Short chunks let all SMs end at about the same time.
+        return Tiling(16 * card.sms, stages, 8, 1)
     return Tiling(6 * card.sms, 3 if head_dim >= 128 else stages, 4, 1)
 
 

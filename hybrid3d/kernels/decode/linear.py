@@ -19,11 +19,10 @@ from torch import Tensor
 from hybrid3d.kernels.card import current_card
 from hybrid3d.kernels.decode import overlap
 from hybrid3d.kernels.decode.low_rank import LowRank
-from hybrid3d.kernels.decode.overlap import prefetch, wait_for_previous_kernel
+from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
 TILE_COLUMNS, TILE_DEPTH = 64, 64
 MOST_STAGES = {False: 12, True: 4}  # of the loop's pipeline, by whether the layer is gated
-PREFETCHED_BYTES = 8 * 2**20
 NARROW_SPLITS = 8  # of the product with an A. Each of the layer's programs must add them up.
 _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))
 
@@ -49,9 +48,9 @@ def products(
     return total, up
 
 
-@triton.jit(do_not_specialize=["rows", "early"])
+@triton.jit(do_not_specialize=["rows"])
 def _linear_kernel(
-    x, weight, bias, narrow, b, out, rows, width, depth, span, early, scale,
+    x, weight, bias, narrow, b, out, rows, width, depth, span, scale,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
     GELU: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -62,11 +61,6 @@ def _linear_kernel(
     weight_row = tl.minimum(column, width - 1).to(tl.int64)
     weights = weight + weight_row * depth
     up_offset = tl.cast(width, tl.int64) * depth
-    if PDL and early > 0:  # The memory would be idle while a small kernel runs before this one.
-        size = tl.minimum(early, end - start) * (weight.dtype.element_ty.primitive_bitwidth // 8)
-        prefetch(weights + start, size)
-        if GATED:
-            prefetch(weights + up_offset + start, size)
     wait_for_previous_kernel(PDL)
     total, up = products(x + row * depth, row < rows, weights, up_offset, start, end, DEPTH, GATED)
     if RANK:
@@ -96,14 +90,6 @@ def _stages(tile_rows: int, gated: bool, itemsize: int) -> int:
     return min(MOST_STAGES[gated], current_card().shared_bytes // stage_bytes)
 
 
-def _early_columns(weight: Tensor, splits: int) -> int:
-    """Return how many of each split's columns are fetched before the layer's input is ready."""
-    if weight.data_ptr() % 16 or weight.shape[1] % 16:
-        return 0
-    tile_bytes = len(weight) * splits * TILE_DEPTH * weight.itemsize
-    return triton.cdiv(PREFETCHED_BYTES, tile_bytes) * TILE_DEPTH
-
-
 def _launch(
     x: Tensor,
     weight: Tensor,
@@ -125,8 +111,7 @@ def _launch(
         narrow = _split_product(x, a, None, None, NARROW_SPLITS)
         narrow_splits, _, rank = narrow.shape
     _linear_kernel[triton.cdiv(width, TILE_COLUMNS), splits](
-        x, weight, bias, narrow, b, out, rows, width, x.shape[1], span,
-        _early_columns(weight, splits), scale, tile_rows,
+        x, weight, bias, narrow, b, out, rows, width, x.shape[1], span, scale, tile_rows,
         TILE_COLUMNS, TILE_DEPTH, gated, gelu, rank, narrow_splits,
         num_stages=stages, **overlap.options(x),
     )  # fmt: skip

@@ -29,10 +29,3 @@ def wait_for_previous_kernel(PDL: tl.constexpr):
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(starts, size):
-    """Start to bring `size` bytes from each address into the L2 cache. All are multiples of 16."""
-    instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2;"
-    tl.inline_asm_elementwise(instruction, "=r,l,r", [starts, size], tl.int32, False, 1)
