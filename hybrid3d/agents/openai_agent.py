@@ -1,15 +1,12 @@
 """Runs a user's function, which talks to the model through the endpoint, as an episode."""
 
-import asyncio
-import inspect
 from collections.abc import Callable
-from concurrent.futures import Future
-from threading import Thread
 from typing import Any
 
 from hybrid3d.agents.endpoints.api import AT_A_LIMIT
 from hybrid3d.agents.endpoints.server import Endpoint
 from hybrid3d.agents.episode import Episode
+from hybrid3d.agents.function import call_function
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.recorder import Recorder
 from hybrid3d.config.schema import MultiTurn
@@ -38,12 +35,7 @@ async def run_function(
     with endpoint.admitting(recorder) as key:
         arguments = {"row": row, "base_url": endpoint.base_url, "api_key": key}
         try:
-            if inspect.iscoroutinefunction(function):
-                result = function(**arguments)
-            else:
-                result = await _in_a_thread(lambda: function(**arguments))
-            if inspect.isawaitable(result):
-                result = await result
+            result = await call_function(function, arguments)
         except Exception as error:
             if not _is_about_a_limit(error, episode, recorder):
                 raise
@@ -68,24 +60,7 @@ def _is_about_a_limit(error: Exception, episode: Episode, recorder: Recorder) ->
         return True
     if not recorder.answers:
         return False
-    if type(error).__name__ == TOO_MANY_TURNS:
+    if TOO_MANY_TURNS in said:
         return True
     cut_off = recorder.answers[-1].turn.finish_reason == "length"
     return cut_off and any(words in said for words in CUT_OFF)
-
-
-async def _in_a_thread(function: Callable[[], Any]) -> Any:
-    """Call a function in a thread of its own, which does not keep the process from ending."""
-    result: Future[Any] = Future()
-    result.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            result.set_result(function())
-        except BaseException as error:
-            result.set_exception(
-                error if isinstance(error, Exception) else RuntimeError(repr(error))
-            )
-
-    Thread(target=call, daemon=True).start()
-    return await asyncio.wrap_future(result)

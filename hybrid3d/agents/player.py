@@ -28,6 +28,7 @@ from hybrid3d.errors import Failure, RunError, describe_exception
 from hybrid3d.rewards.builtin import why_unscorable
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 from hybrid3d.rewards.results import to_details, valid_text
+from hybrid3d.workers.pool import WorkerPool
 
 # These loops need no pixels. Any other gets its row's images as PIL's, as in verl.
 RUNS_WITH_HANDLES = ToolAgentLoop.run, EnvironmentLoop.run, HarnessLoop.run
@@ -42,7 +43,16 @@ class Player:
         self.loops = load_loops(agent.agent_loop_config_path)
         self.toolbox = Toolbox(config.rollout.multi_turn, chat.processor)
         self.environments = make_environments(config.rollout)
-        self._function = load_agent_function(agent.function) if agent.function else None
+        self._function: Callable[..., Any] | None = None
+        self._function_pool: WorkerPool | None = None
+        if agent.function and agent.function_workers:
+            from hybrid3d.agents.function import FunctionInWorkers
+
+            in_workers = FunctionInWorkers(agent.function, agent.function_workers)
+            self._function = in_workers.call
+            self._function_pool = in_workers.pool
+        elif agent.function:
+            self._function = load_agent_function(agent.function)
         self._config = config
         self._vocab_size = vocab_size
         self.chat = deepcopy(chat)  # A fast tokenizer refuses changes from two threads.
@@ -58,6 +68,8 @@ class Player:
             from hybrid3d.agents.endpoints.server import Endpoint
 
             self._endpoint = Endpoint()
+        if self._function_pool:  # Its processes inherit the endpoint's exemption from proxies.
+            await self._function_pool.start()
         for environment in self.environments.values():
             await environment.open()
         self.loops |= loops_of(self.environments, self.loops, self.toolbox, self._endpoint)
@@ -65,6 +77,14 @@ class Player:
     async def close_endpoint(self) -> None:
         if self._endpoint:
             await self._endpoint.close()
+
+    def kill_workers(self) -> None:
+        """End the processes of the function, the tools and the environments. Any thread may."""
+        if self._function_pool:
+            self._function_pool.close()
+        self.toolbox.close()
+        for environment in self.environments.values():
+            environment.kill()
 
     async def play(
         self, result: Trajectory, uid: str, sample_index: int, sample_turn: Callable[..., Any]

@@ -7,6 +7,7 @@ each back when it has been sampled. The loop also runs during training, so tools
 import asyncio
 import math
 import resource
+import sys
 import time
 from collections.abc import Collection, Coroutine
 from concurrent.futures import Future
@@ -33,6 +34,8 @@ from hybrid3d.errors import RunError
 
 CLOSE_TIMEOUT_S = 10
 BLOCKED_WARNING_S = 30
+# The engine gives up the GIL at each of a pass's kernels, and then waits this long to get it back.
+GIL_SWITCH_S = 0.0002
 
 
 class TurnRequest(NamedTuple):
@@ -79,6 +82,7 @@ class Runner:
         self._ping_answered.set()
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each episode has sockets.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        sys.setswitchinterval(GIL_SWITCH_S)
         self._loop = asyncio.new_event_loop()
         Thread(target=self._run_loop, name="episodes", daemon=True).start()
         try:
@@ -151,9 +155,7 @@ class Runner:
         with suppress(TimeoutError):  # A user's loop may be blocking the thread.
             self._on_loop(self._cancel_all()).result(self._close_timeout_s)
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self.toolbox.close()
-        for environment in self.environments.values():
-            environment.kill()
+        self._player.kill_workers()
 
     async def _cancel_all(self) -> None:
         """Cancel the episodes first, so that their environments can still close."""

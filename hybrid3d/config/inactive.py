@@ -99,6 +99,11 @@ INACTIVE: list[tuple[str, Rule, str]] = [
         "hybrid3d runs no tools; an agent function runs its own",
     ),
     (
+        "@rollout.agent.function_workers",
+        lambda c: not c.rollout.agent.function,
+        "there is no agent.function",
+    ),
+    (
         "@rollout.agent.default_agent_loop",
         lambda c: bool(c.rollout.agent.function),
         "agent.function is the default loop",

@@ -552,6 +552,13 @@ class Agent(Section):
     function: str | None = key(
         None, "`FILE.py:NAME`: an agent that calls the endpoint. It is then the default loop."
     )
+    function_workers: int = key(
+        0,
+        "[Processes](endpoints.md#many-short-turns) for that function, in each generation replica. "
+        "With 0, it runs in the replica's first rank.",
+        ge=0,
+        le=256,
+    )
     environment: str | None = key(
         None,
         "`FILE.py:CLASS`, `reasoning_gym`, `openenv` or `verifiers`: the "

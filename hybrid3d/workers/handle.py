@@ -8,7 +8,6 @@ from hybrid3d.errors import RunError
 from hybrid3d.workers.calls import DIED, ENDED, Call, CallFailed, Disturbed, WorkerDied
 from hybrid3d.workers.messages import Report, Status, take_message
 
-ASYNC_CALLS = 64  # at once in each worker
 GRACE_S = 1.0  # for a worker to report an async call's timeout by itself
 
 Kill = Callable[[], "asyncio.Future[None]"]  # The future is done once the process has gone.
@@ -22,7 +21,7 @@ class Worker(asyncio.Protocol):
     subprocesses and threads that a cancelled call leaves behind.
     """
 
-    def __init__(self, kill: Kill, on_change: Callable[["Worker"], None]) -> None:
+    def __init__(self, kill: Kill, on_change: Callable[["Worker"], None], async_calls: int) -> None:
         """`on_change` is called whenever the worker may have got room, retired or gone."""
         self.running: dict[int, Call] = {}  # oldest first
         self.was_called = False
@@ -30,6 +29,7 @@ class Worker(asyncio.Protocol):
         self.is_retiring = False
         self.is_gone = False
         self._is_ending = False
+        self._async_calls = async_calls
         self._kill = kill
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
@@ -41,7 +41,7 @@ class Worker(asyncio.Protocol):
             return False
         if not self.running:
             return True
-        if alone or len(self.running) >= ASYNC_CALLS:
+        if alone or len(self.running) >= self._async_calls:
             return False
         newest = next(reversed(self.running.values()))
         return newest.is_awaiting and not newest.runs_alone

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from hybrid3d.errors import InputError, RunError
-from hybrid3d.workers.calls import DIED, ENDED, Call, Disturbed, back_off_s
+from hybrid3d.workers.calls import DIED, ENDED, Call, Disturbed, WorkerDied, back_off_s
 from hybrid3d.workers.handle import Worker
 from hybrid3d.workers.starters import Starter
 
@@ -58,16 +58,23 @@ class WorkerPool:
     """This runs calls in other processes, under a time limit, from one event loop.
 
     It keeps `min_workers` processes, and adds more while calls wait, up to `max_workers`. A process
-    that fails to start in place of a lost one is tried `start_retries` more times.
+    that fails to start in place of a lost one is tried `start_retries` more times. Each
+    awaits at most `async_calls` calls at once.
     """
 
     def __init__(
-        self, starter: Starter, min_workers: int, max_workers: int, start_retries: int = 0
+        self,
+        starter: Starter,
+        min_workers: int,
+        max_workers: int,
+        start_retries: int = 0,
+        async_calls: int = 64,
     ) -> None:
         self._starter = starter
         self._min_workers = min_workers
         self._max_workers = max_workers
         self._start_retries = start_retries
+        self._async_calls = async_calls
         self._loop: asyncio.AbstractEventLoop | None = None
         self._workers: list[Worker] = []
         self._starting: set[asyncio.Task[None]] = set()
@@ -88,18 +95,21 @@ class WorkerPool:
                 raise self._failure
         return self._starter.description
 
-    async def run(self, call: Call) -> Any:
+    async def run(self, call: Call, may_repeat: bool = True) -> Any:
         """Make one attempt at a call, and return its answer. Cancelling this kills the call.
 
         It raises a TimeoutError, a CallFailed (a WorkerDied if the process has ended), or a
-        RunError if no later call could succeed either.
+        RunError if no later call could succeed either. If its process was lost while it ran
+        several calls, one that `may_repeat` is made again.
         """
         while True:
             self._enqueue(call)
             try:
                 return await call.result
-            except Disturbed:  # Alone, it shows whether it was the one that did the harm.
-                call.runs_alone = True
+            except Disturbed:
+                if not may_repeat:
+                    raise WorkerDied(DIED) from None
+                call.runs_alone = True  # It then shows whether it was the one that did the harm.
             except asyncio.CancelledError:
                 self._abandon(call)
                 raise
@@ -209,7 +219,7 @@ class WorkerPool:
 
     async def _connect_to_new_process(self) -> None:
         started = await self._starter.start()
-        worker = Worker(started.kill, self._on_change)
+        worker = Worker(started.kill, self._on_change, self._async_calls)
         loop = asyncio.get_running_loop()
         await loop.create_unix_connection(lambda: worker, sock=started.connection)
         if self._is_closed:

@@ -1,18 +1,22 @@
 """Agents that use the real `openai` package, with scripted turns."""
 
+import os
 import socket
 import time
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from hybrid3d.agents import runner
 from hybrid3d.batch.segments import split
-from hybrid3d.errors import RunError
+from hybrid3d.errors import InputError, RunError
 from tests import tiny
 from tests.agents.scripted import ROLLOUT, TEMPLATES, USER, call, replies, stage
 
 ROW = tiny.row("Double 21.")
+WORKERS = f"{ROLLOUT}.agent.function_workers"
+here_and_in_workers = pytest.mark.parametrize("workers", [f"{WORKERS}=0", f"{WORKERS}=2"])
 
 
 def agent(name):
@@ -36,8 +40,9 @@ def test_a_request_that_extends_the_last_extends_its_ids(family, tmp_path):
     assert streamed.episode.score == {"score": 0.25, "said": "It is 42."}
 
 
-def test_a_rewritten_history_starts_another_sequence(tmp_path):
-    with stage(tmp_path, agent("summarizing")) as found:
+@here_and_in_workers
+def test_a_rewritten_history_starts_another_sequence(workers, tmp_path):
+    with stage(tmp_path, agent("summarizing"), workers) as found:
         (episode,) = found.play([ROW], [["ab", "cde", "f"]])
     first, second = split(episode)
     assert first.tokens.ids[first.tokens.mask].tolist() == found.spelt_out("ab") + found.spelt_out(
@@ -50,9 +55,10 @@ def test_a_rewritten_history_starts_another_sequence(tmp_path):
     )
 
 
-def test_an_agent_that_goes_on_past_a_limit_is_scored_on_what_it_has(tmp_path):
+@here_and_in_workers
+def test_an_agent_that_goes_on_past_a_limit_is_scored_on_what_it_has(workers, tmp_path):
     with stage(
-        tmp_path, agent("with_tools"), f"{ROLLOUT}.multi_turn.max_assistant_turns=3"
+        tmp_path, agent("with_tools"), workers, f"{ROLLOUT}.multi_turn.max_assistant_turns=3"
     ) as found:
         scorable = ROW | {"data_source": "openai/gsm8k"}
         rows = [scorable, scorable | {"max_response_length": 100}, ROW]
@@ -98,10 +104,13 @@ def test_an_answer_that_the_agent_never_got_is_not_trained_on(tmp_path):
     assert ends == 2, "those of the system's and the user's message, and no forged one"
 
 
+@here_and_in_workers
 @pytest.mark.parametrize(("policy", "trained"), [("zero", 3), ("skip", 0)])
-def test_a_failed_episode_keeps_its_turns_only_if_it_is_to_score_zero(policy, trained, tmp_path):
+def test_a_failed_episode_keeps_its_turns_only_if_it_is_to_score_zero(
+    policy, trained, workers, tmp_path
+):
     with stage(
-        tmp_path, agent("changing_its_mind"), f"{ROLLOUT}.agent.on_failure={policy}"
+        tmp_path, agent("changing_its_mind"), workers, f"{ROLLOUT}.agent.on_failure={policy}"
     ) as found:
         (episode,) = found.play([ROW | {"divisor": 0}], [["ab"]])
     assert "ZeroDivisionError" in episode.episode.failure and episode.trained_length == trained
@@ -114,3 +123,44 @@ def test_an_agent_that_blocks_the_event_loop_ends_the_run_by_name(tmp_path, monk
         pytest.raises(RunError, match="blocks the event loop"),
     ):
         found.play([ROW], [[]])
+
+
+def test_workers_run_all_episodes_at_once_and_end_with_the_run(tmp_path):
+    rows = [ROW | {"seconds": 3}] * 150
+    with stage(tmp_path, agent("dying"), f"{WORKERS}=2") as found:
+        slots = found.start(rows)
+        asked = []
+        while len(asked) < len(slots):  # None is answered, so none makes room for another.
+            events = found.runner.take_events(30)
+            assert events
+            asked += events
+        processes = {each.episode.score["score"] for each in found.play(rows, [[]] * 150)}
+    assert len(processes) == 2 and os.getpid() not in processes
+    assert not any(psutil.pid_exists(int(each)) for each in processes)
+
+
+def test_episodes_whose_worker_dies_fail_and_are_not_played_twice(tmp_path):
+    rows = [ROW | {"seconds": 1, "dies": True}, ROW | {"seconds": 60}]
+    with stage(tmp_path, agent("dying"), f"{WORKERS}=1") as found:
+        lost = found.play(rows, [[], []])
+        assert [len(each) for each in found.contexts] == [1, 1]
+        (later,) = found.play([ROW | {"seconds": 0}], [[]])
+    assert [each.episode.failure for each in lost] == ["its process died"] * 2
+    assert not later.failed
+
+
+def test_an_episode_that_hangs_in_a_worker_times_out_alone(tmp_path):
+    rows = [ROW | {"seconds": 600}, ROW | {"seconds": 0}]
+    with stage(tmp_path, agent("dying"), f"{WORKERS}=1", f"{ROLLOUT}.agent.timeout=5") as found:
+        hung, other = found.play(rows, [[], []])
+        (later,) = found.play(rows[1:], [[]])
+    assert "agent.timeout" in hung.episode.failure and not other.failed
+    assert later.episode.score != other.episode.score, "its process has been replaced"
+
+
+def test_workers_report_a_function_that_does_not_exist(tmp_path):
+    with (
+        pytest.raises(InputError, match="absent"),
+        stage(tmp_path, agent("absent"), f"{WORKERS}=1"),
+    ):
+        pass

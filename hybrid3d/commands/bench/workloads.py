@@ -83,6 +83,7 @@ class Workload(NamedTuple):
     def _api_overrides(self) -> list[str]:
         return [
             f"actor_rollout_ref.rollout.agent.function={__package__}.api_agents.{self.api}",
+            "actor_rollout_ref.rollout.agent.function_workers=8",
             "actor_rollout_ref.rollout.agent.on_failure=stop",
             "actor_rollout_ref.rollout.multi_turn.function_tool_path=null",
             "data.shuffle=false",  # Each row holds what its episodes do in their step.

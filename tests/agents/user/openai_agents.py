@@ -1,7 +1,9 @@
 """Agents that know nothing of hybrid3d."""
 
+import asyncio
 import contextlib
 import json
+import os
 
 import openai
 
@@ -93,3 +95,13 @@ async def changing_its_mind(row, base_url, api_key):
 async def blocking(row, base_url, api_key):
     with openai.OpenAI(base_url=base_url, api_key=api_key, timeout=4, max_retries=0) as client:
         client.chat.completions.create(model="", messages=row["prompt"])
+
+
+async def dying(row, base_url, api_key):
+    """It asks once, and then ends its process or waits. Its score is the id of its process."""
+    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        await client.chat.completions.create(model="", messages=row["prompt"])
+    await asyncio.sleep(row["seconds"])
+    if row.get("dies"):
+        os._exit(1)
+    return os.getpid()
