@@ -3,8 +3,9 @@
 import asyncio
 import os
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -110,6 +111,17 @@ class RewardPool:
             return refused
         scoring = self._score(where, Arguments(function, responses))
         return asyncio.run_coroutine_threadsafe(scoring, self._loop)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Start no call until the block ends, so that its thread does not compete for the GIL."""
+        released = threading.Event()
+        if not self._is_closed:
+            self._loop.call_soon_threadsafe(released.wait)
+        try:
+            yield
+        finally:
+            released.set()
 
     def close(self) -> None:
         """Kill the workers and their subprocesses, and fail the calls that have not finished."""

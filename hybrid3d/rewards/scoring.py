@@ -94,10 +94,11 @@ class Scorer:
         for function, needs in enumerate(self._pool.needs):
             if needs.unit is not Unit.RESPONSE:
                 continue
-            for each in filter(_needs_scoring, trajectories):
-                content = content_of(each, needs.fields)
-                call = self._submit(function, each.prompt.where, [each], [content])
-                self._calls.setdefault(each, {})[function] = call
+            with self._pool.held():
+                for each in filter(_needs_scoring, trajectories):
+                    content = content_of(each, needs.fields)
+                    call = self._submit(function, each.prompt.where, [each], [content])
+                    self._calls.setdefault(each, {})[function] = call
 
     def finish(self, trajectories: Sequence[Trajectory]) -> None:
         """Wait for the rewards that are missing, and set them on all ranks. A collective."""

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -134,7 +135,9 @@ class MegatronEngine(ModelWeights):
         device = self.world.device
         if loss:
             self._strategy.zero_gradients()
-        batches = planned.micro_batches(self.world.rank, device)
+        # Each micro-batch is packed while the device works on the one before it.
+        packed = cache(partial(planned.micro_batch, rank=self.world.rank, device=device))
+        indices = range(len(planned.plans))
         columns = planned.dispatch.columns.map(lambda column: column.to(device))
         outputs = torch.zeros(planned.output_rows, planned.dispatch.num_tokens, device=device)
         images = self._stages[0].images
@@ -143,7 +146,8 @@ class MegatronEngine(ModelWeights):
         def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
             batch = next(queue)
             if images and model is self._strategy.wrapped[0]:
-                images.prefetch(batches[next(started) :][:PREFETCHED_BATCHES])
+                coming = indices[next(started) :][:PREFETCHED_BATCHES]
+                images.prefetch(list(map(packed, coming)))
             if hasattr(columns, OTHER_IDS):
                 other_ids = getattr(columns, OTHER_IDS)[batch.own(batch.tokens)]
                 batch = replace(batch, other_labels=other_ids)
@@ -165,15 +169,15 @@ class MegatronEngine(ModelWeights):
         for stage in self._stages:
             stage.train(loss is not None)
         self._config.variable_seq_lengths = len(set(planned.lengths)) > 1
-        queues = [iter(batches) for _ in self._stages]
+        queues: list[Iterator[MicroBatch]] = [map(packed, indices) for _ in self._stages]
         try:
-            with progress.phase(unit="micro-batches", total=len(batches)) as shown:
-                queues[-1] = shown.counting(batches)
+            with progress.phase(unit="micro-batches", total=len(indices)) as shown:
+                queues[-1] = shown.counting(queues[-1])
                 get_forward_backward_func()(
                     forward_step_func=forward_step,
                     data_iterator=queues,
                     model=self._strategy.wrapped,
-                    num_microbatches=len(batches),
+                    num_microbatches=len(indices),
                     seq_length=planned.lengths[0] // self.role.layout.cp,
                     micro_batch_size=1,
                     forward_only=loss is None,

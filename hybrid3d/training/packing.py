@@ -122,16 +122,16 @@ def pack(
     all_label_rows = _joined(label_rows)
     places = np.flatnonzero((start <= all_label_rows) & (all_label_rows < stop))
     return MicroBatch(
-        ids=_sent(_joined(rows.ids)[start:stop], device),
-        positions=_sent(positions[..., start:stop], device),
+        ids=sent(_joined(rows.ids)[start:stop], device),
+        positions=sent(positions[..., start:stop], device),
         attention=_attention(keys, tilings, blocks, device),
-        label_rows=_sent(all_label_rows[places] - start, device),
-        labels=_sent(_joined(labels)[places], device),
-        tokens=_sent(_joined(tokens), device),
-        lengths=_sent([len(own) for own in labels], device),
+        label_rows=sent(all_label_rows[places] - start, device),
+        labels=sent(_joined(labels)[places], device),
+        tokens=sent(_joined(tokens), device),
+        lengths=sent([len(own) for own in labels], device),
         routing=_routing(routed, length)[start:stop] if routed else None,
         routed_layers=routed_layers,
-        label_places=_sent(places, device) if own_run.parts > 1 else None,
+        label_places=sent(places, device) if own_run.parts > 1 else None,
         images=image_rows(with_images, start),
     )
 
@@ -140,8 +140,12 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
-def _sent(values: np.ndarray | list[int], device: torch.device, dtype: type = np.int64) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(values, dtype)).to(device, non_blocking=True)
+def sent(values: np.ndarray | list[int], device: torch.device, dtype: type = np.int64) -> Tensor:
+    """Copy values to the device, without waiting for the work that is queued on it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values, dtype))
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def _attention(
@@ -154,7 +158,7 @@ def _attention(
     query_ends = [0, *(int(each[-1]) + 1 for each in keys)]
 
     def table(values: np.ndarray | list[int]) -> Tensor:
-        return _sent(values, device, np.int32)
+        return sent(values, device, np.int32)
 
     def on_device(tiling: Tiling) -> Tiles:
         found = tiles(query_ends, keys, tiling)
@@ -175,7 +179,7 @@ def _blocks(runs: list[tuple[int, np.ndarray]], window: int | None, device: torc
     queries = [seen[-length:] for length, seen in runs]
     keys = [seen[-(window + length) :] if window else seen for length, seen in runs]
     seqs = _sequences(_ends(queries), keys, device, gathers_keys=True)
-    return Blocks(_sent(_joined(queries), device), seqs)
+    return Blocks(sent(_joined(queries), device), seqs)
 
 
 def _sequences(
@@ -185,11 +189,11 @@ def _sequences(
     return Attention(
         query_ends=query_ends,
         key_ends=key_ends,
-        cu_seqlens_q=_sent(query_ends, device, np.int32),
-        cu_seqlens_k=_sent(key_ends, device, np.int32),
+        cu_seqlens_q=sent(query_ends, device, np.int32),
+        cu_seqlens_k=sent(key_ends, device, np.int32),
         max_seqlen_q=int(np.diff(query_ends).max()),
         max_seqlen_k=max(map(len, keys)),
-        key_rows=_sent(_joined(keys), device) if gathers_keys else None,
+        key_rows=sent(_joined(keys), device) if gathers_keys else None,
         tiles={},
     )
 

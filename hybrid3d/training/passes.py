@@ -14,7 +14,7 @@ from hybrid3d.models.spec import ModelSpec
 from hybrid3d.training.dispatch import Dispatch
 from hybrid3d.training.micro_batches import MicroBatchPlan, padded_lengths, plan_micro_batches
 from hybrid3d.training.outputs import count_rows
-from hybrid3d.training.packing import MicroBatch, pack
+from hybrid3d.training.packing import MicroBatch, pack, sent
 from hybrid3d.training.sharing import Branch, Sharing
 
 
@@ -51,23 +51,25 @@ class Pass(NamedTuple):
         dispatch = Dispatch(batch, indices, role, columns)
         return cls(role, dispatch, plans, lengths, rows, groups, list(chain(*branches)))
 
-    def micro_batches(self, rank: int, device: torch.device) -> list[MicroBatch]:
-        """Pack this rank's micro-batches, and copy them to the device."""
-        samples = self.dispatch.samples
-        first_tokens = self.dispatch.first_tokens
-        layers = self.dispatch.routed_layers(rank)
-        tilings = _tilings(self.role.model)
-        own = self.role.layout.own_tokens(rank)
-        batches = []
-        for plan, length in zip(self.plans, self.lengths, strict=True):
-            tower = self.role.model.tower
-            batch = pack(samples, first_tokens, plan, length, device, layers, tilings, own, tower)
-            if self.groups:
-                runs = groupby((branch.sample for branch in plan), self.groups.__getitem__)
-                sizes = torch.tensor([len(list(members)) for _, members in runs], dtype=torch.int64)
-                batch = replace(batch, group_sizes=sizes.to(device, non_blocking=True))
-            batches.append(batch)
-        return batches
+    def micro_batch(self, index: int, rank: int, device: torch.device) -> MicroBatch:
+        """Pack one of this rank's micro-batches, and start to copy it to the device."""
+        plan = self.plans[index]
+        batch = pack(
+            self.dispatch.samples,
+            self.dispatch.first_tokens,
+            plan,
+            self.lengths[index],
+            device,
+            self.dispatch.routed_layers(rank),
+            _tilings(self.role.model),
+            self.role.layout.own_tokens(rank),
+            self.role.model.tower,
+        )
+        if not self.groups:
+            return batch
+        runs = groupby((branch.sample for branch in plan), self.groups.__getitem__)
+        sizes = [len(list(members)) for _, members in runs]
+        return replace(batch, group_sizes=sent(sizes, device))
 
 
 def _tilings(model: ModelSpec) -> set[Tiling]:

@@ -7,6 +7,7 @@ In a layer with a sliding window, a chunk's tokens count from the start of the f
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
 # Triton reads a kernel's annotations as its own types, so pointers and sizes are not annotated.
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -26,12 +27,13 @@ QUERIES_PER_WARP = 16  # A warp has whole rows of scores, so its softmax needs n
 
 
 class Tiling(NamedTuple):
-    """Holds the kernels' launch parameters. Those in `tiling_for` were the fastest on an H200."""
+    """Holds the kernels' launch parameters. Those in `tiling_for` were the fastest on an H100."""
 
     programs: int  # Sequences are split until there are about this many.
     stages: int  # of the loop's pipeline
     merged_parts: int  # partial results that are loaded at once
-    merge_warps: int
+    merged_heads: int = 1  # by one program
+    merge_warps: int = 1
 
 
 class Work(NamedTuple):
@@ -56,12 +58,12 @@ def tiling_for(rows: int, head_dim: int) -> Tiling:
     # A small card takes three, so that its SMs still have room for several programs each.
     stages = 3 if card.has_little_shared_memory else 5
     if rows <= 8:
-        return Tiling(3 * card.sms, stages, 64, 4)
+        return Tiling(3 * card.sms, stages, 64, merge_warps=4)
     if rows <= 24:
-        return Tiling(3 * card.sms, stages, 8, 1)
+        return Tiling(3 * card.sms, stages, 8)
     if rows <= 256:  # Short chunks let all SMs end at about the same time.
-        return Tiling(16 * card.sms, stages, 8, 1)
-    return Tiling(6 * card.sms, 3 if head_dim >= 128 else stages, 4, 1)
+        return Tiling(16 * card.sms, stages, 4, 2)
+    return Tiling(6 * card.sms, 3 if head_dim >= 128 else stages, 2, 4)
 
 
 def _tile_queries(queries: int) -> int:
@@ -147,24 +149,28 @@ def _chunk_kernel(
 @triton.jit
 def _merge_kernel(
     partials, lses, offsets, out, sinks, gates, split_stride, row_stride, head_stride,
-    SPLITS: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
+    SPLITS: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    head, heads, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    start, end, column = tl.load(offsets + row), tl.load(offsets + row + 1), tl.arange(0, DIM)
-    largest, total, merged = -1e30, 0.0, tl.zeros([DIM], tl.float32)
+    head = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None]
+    heads, row = tl.num_programs(0) * HEADS, tl.program_id(1)
+    start, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    column = tl.arange(0, DIM)[None, :]
+    largest, total = tl.full([HEADS, 1], -1e30, tl.float32), tl.zeros([HEADS, 1], tl.float32)
+    merged = tl.zeros([HEADS, DIM], tl.float32)
     if sinks is not None:
         largest = tl.load(sinks + head).to(tl.float32) * LOG2_E
-        total = 1.0
+        total += 1
     wait_for_previous_kernel(PDL)
     for first in range(start, end, PARTS):
-        part = first + tl.arange(0, PARTS)
-        result, used = part * heads + head, part < end
+        part = first + tl.arange(0, PARTS)[:, None, None]
+        result, used = part * heads + head[None], part < end
         lse = tl.load(lses + result, used, -float("inf"))
-        values = tl.load(partials + result[:, None] * DIM + column[None, :], used[:, None], 0)
-        new_largest = tl.maximum(largest, tl.max(lse))
-        weights, rescale = tl.exp2(lse - new_largest), tl.exp2(largest - new_largest)
-        total, largest = total * rescale + tl.sum(weights), new_largest
-        merged = merged * rescale + tl.sum(weights[:, None] * values, 0)
+        values = tl.load(partials + result * DIM + column[None], used, 0)
+        new_largest = tl.maximum(largest, tl.max(lse, 0))
+        weights, rescale = tl.exp2(lse - new_largest[None]), tl.exp2(largest - new_largest)
+        total, largest = total * rescale + tl.sum(weights, 0), new_largest
+        merged = merged * rescale + tl.sum(weights * values, 0)
     merged /= tl.where(total == 0, 1, total)
     if gates is not None:
         gate = gates + row * row_stride + head * head_stride + column
@@ -207,8 +213,9 @@ def attend(
         num_warps=warps, num_stages=tiling.stages, **overlap.options(queries),
     )  # fmt: skip
     gate_layout = (0, 0, 0, 0) if gates is None else (*gates.stride()[:3], len(gates))
-    _merge_kernel[heads, count](
+    merged_heads = math.gcd(heads, tiling.merged_heads)
+    _merge_kernel[heads // merged_heads, count](
         partials, lses, work.offsets, out, scoring.sinks, gates, *gate_layout, head_dim,
-        tiling.merged_parts, num_warps=tiling.merge_warps, **overlap.options(queries),
+        tiling.merged_parts, merged_heads, num_warps=tiling.merge_warps, **overlap.options(queries),
     )  # fmt: skip
     return out.flatten(1)

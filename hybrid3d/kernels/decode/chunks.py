@@ -13,14 +13,15 @@ MIN_TOKENS = 128  # A sequence is not split into shorter chunks, on average.
 MIN_SHARED = 32  # A shorter prefix is read by each row.
 ALIGNMENT = 16
 FIELDS = 5
+SHARED_FIRST = 1
 
 
 class Chunks(NamedTuple):
     """A batch's chunks, and where their partial results go.
 
-    `table` has a line per chunk, longest first: its first row, its number of rows, its first token,
-    its end, and its index among the chunks of each of those rows. Row r's partial results are
-    those from `offsets[r]` up to `offsets[r + 1]`.
+    `table` has a line per chunk: its first row, its number of rows, its first token, its end, and
+    its index among the chunks of each of those rows. Row r's partial results are those from
+    `offsets[r]` up to `offsets[r + 1]`.
     """
 
     table: np.ndarray
@@ -53,7 +54,9 @@ def cut(lengths: np.ndarray, shared: np.ndarray, wanted: int, max_rows: int) -> 
     ends = np.minimum(starts + step, end[segment])
     table = np.stack([row[segment], count[segment], starts, ends, first_index[segment] + piece], 1)
     per_row = (first_index + pieces)[len(first_rows) :]
-    return Chunks(table[np.argsort(starts - ends, kind="stable")], np.r_[0, per_row.cumsum()])
+    # Shared chunks leave the memory idle if they run last. Otherwise the longest go first.
+    order = np.lexsort([starts - ends, (count[segment] == 1) * SHARED_FIRST])
+    return Chunks(table[order], np.r_[0, per_row.cumsum()])
 
 
 def cut_windows(lengths: np.ndarray, reach: int, wanted: int) -> Chunks:
