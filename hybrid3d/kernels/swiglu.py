@@ -53,24 +53,16 @@ def swiglu_bwd_torch(x: Tensor, dout: Tensor) -> Tensor:
 
 
 @triton.jit
-def swiglu_gradients(gate, up, dout):
-    """Return the gradients of the gate and of up, in fp32."""
-    gate = gate.to(tl.float32)
-    dout = dout.to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    return dout * up * sigmoid * (1 + gate * (1 - sigmoid)), dout * gate * sigmoid
-
-
-@triton.jit
 def _swiglu_bwd_kernel(x, dout, dx, width, BLOCK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask, offsets = column < width, token * 2 * width + column
-    gate = tl.load(x + offsets, mask=mask)
-    up = tl.load(x + offsets + width, mask=mask)
-    dgate, dup = swiglu_gradients(gate, up, tl.load(dout + token * width + column, mask=mask))
-    tl.store(dx + offsets, dgate, mask=mask)
-    tl.store(dx + offsets + width, dup, mask=mask)
+    gate = tl.load(x + offsets, mask=mask).to(tl.float32)
+    up = tl.load(x + offsets + width, mask=mask).to(tl.float32)
+    grad = tl.load(dout + token * width + column, mask=mask).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    tl.store(dx + offsets, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=mask)
+    tl.store(dx + offsets + width, grad * gate * sigmoid, mask=mask)
 
 
 def swiglu_bwd_triton(x: Tensor, dout: Tensor) -> Tensor:

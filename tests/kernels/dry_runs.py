@@ -124,8 +124,7 @@ def train_mlp(model):
     x = bf16(TOKENS, model.hidden)
     weight = bf16(2 * model.mlp, model.hidden)
     gated_mlp.gate_and_up(x, weight, keep=False)
-    both, _ = gated_mlp.gate_and_up(x, weight, keep=True)
-    gated_mlp.gate_and_up_gradient(x, bf16(model.hidden, model.mlp), both)
+    gated_mlp.gate_and_up(x, weight, keep=True)
 
 
 def update_weights():

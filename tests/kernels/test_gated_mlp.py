@@ -1,4 +1,4 @@
-"""The products that apply SwiGLU, against autograd. Without a GPU, Triton interprets."""
+"""The product that applies SwiGLU, against torch. Without a GPU, Triton interprets."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from tests.kernels.tensors import DEVICE, assert_near, random
 
 ON_GPU = DEVICE == "cuda"
 pytestmark = pytest.mark.skipif(
-    ON_GPU and current_card().capability != (9, 0), reason="only Hopper runs these kernels"
+    ON_GPU and current_card().capability != (9, 0), reason="only Hopper runs this kernel"
 )
 # Tokens, hidden size and width. Some end inside a tile, and the last has several for each program.
 SIZES = [(1, 64, 128), (130, 80, 336), (257, 128, 512), (2300, 1536, 8960)][: 4 if ON_GPU else 3]
@@ -29,7 +29,7 @@ def swiglu(both):
 
 
 @pytest.mark.parametrize(("tokens", "hidden", "width"), SIZES)
-def test_the_first_product_gives_the_same_swiglu_whether_it_keeps_its_output(tokens, hidden, width):
+def test_the_product_gives_the_same_swiglu_whether_it_keeps_its_output(tokens, hidden, width):
     x = random(tokens, hidden)
     weight = random(2 * width, hidden) * hidden**-0.5
     want = x.float() @ weight.float().T
@@ -41,11 +41,8 @@ def test_the_first_product_gives_the_same_swiglu_whether_it_keeps_its_output(tok
     assert same.equal(inner)
 
 
-@pytest.mark.parametrize(("tokens", "hidden", "width"), SIZES)
-def test_the_second_products_gradient_goes_back_through_the_swiglu(tokens, hidden, width):
-    both = random(tokens, 2 * width)
-    weight = random(hidden, width) * hidden**-0.5
-    dout = random(tokens, hidden)
-    exact = both.float().requires_grad_()
-    (swiglu(exact) @ weight.float().T).backward(dout.float())
-    assert_near(gated_mlp.gate_and_up_gradient_triton(dout, weight, both), exact.grad)
+def test_a_weight_at_an_odd_address_gives_the_same_result():
+    x = random(600, 64)
+    weight = (random(1 + 256 * 64) / 8)[1:].view(256, 64)
+    _, inner = gated_mlp.gate_and_up(x, weight, keep=False)
+    assert_near(inner, swiglu(x.float() @ weight.float().T))

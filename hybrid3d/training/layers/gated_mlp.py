@@ -1,62 +1,33 @@
-"""The linear layers of a dense MLP that TP does not split, which apply its SwiGLU themselves.
+"""The first linear layer of a dense MLP that TP does not split, which applies SwiGLU itself."""
 
-They stay two modules, since Megatron waits for a weight's all-gather when its module is called.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import Tensor
 
-from hybrid3d.kernels.gated_mlp import gate_and_up, gate_and_up_gradient
+from hybrid3d.kernels.gated_mlp import gate_and_up
+from hybrid3d.kernels.swiglu import swiglu_bwd
 from hybrid3d.training.layers.weight_gradients import weight_gradient
-
-
-class Activated(NamedTuple):
-    """Holds the first layer's output, which only a pass with gradients keeps, and its SwiGLU."""
-
-    both: Tensor | None
-    inner: Tensor
 
 
 class _GateAndUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, keep: bool) -> tuple[Tensor | None, Tensor]:
-        both, inner = gate_and_up(x, weight, keep)
-        ctx.save_for_backward(x)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, has_backward: bool) -> Tensor:
+        both, inner = gate_and_up(x, weight, keep=has_backward)
+        ctx.save_for_backward(x, both)
         ctx.weight = weight  # A saved tensor may come back without Megatron's attributes.
-        ctx.mark_non_differentiable(inner)  # `_Down` takes the gradient through the SwiGLU.
-        ctx.set_materialize_grads(False)
-        return both, inner
+        return inner
 
     @staticmethod
-    def backward(ctx: Any, dboth: Tensor, _: None) -> tuple[Tensor, Tensor, None]:
-        (x,) = ctx.saved_tensors
+    def backward(ctx: Any, dinner: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, both = ctx.saved_tensors
+        dboth = swiglu_bwd(both, dinner)
         return dboth @ ctx.weight, weight_gradient(ctx.weight, dboth, x), None
 
 
-class _Down(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, both: Tensor | None, inner: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(both, inner)
-        ctx.weight = weight
-        return inner @ weight.T
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, Tensor]:
-        both, inner = ctx.saved_tensors
-        dout = dout.contiguous()
-        dboth = gate_and_up_gradient(dout, ctx.weight, both)
-        return dboth, None, weight_gradient(ctx.weight, dout, inner)
-
-
 class GateAndUpLinear(ColumnParallelLinear):
-    def forward(self, hidden: Tensor) -> tuple[Activated, None]:
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         x = hidden.flatten(0, 1).contiguous()
-        return Activated(*_GateAndUp.apply(x, self.weight, torch.is_grad_enabled())), None
-
-
-class DownLinear(RowParallelLinear):
-    def forward(self, activated: Activated) -> tuple[Tensor, None]:
-        return _Down.apply(*activated, self.weight)[:, None], None
+        inner = _GateAndUp.apply(x, self.weight, torch.is_grad_enabled())
+        return inner.unflatten(0, hidden.shape[:2]), None

@@ -20,7 +20,7 @@ from hybrid3d.models.layer import Sublayer
 from hybrid3d.models.mlp import ClampedMoEConfig, DenseMLPConfig, MoEConfig
 from hybrid3d.training.layers.attention import PackedSelfAttention
 from hybrid3d.training.layers.delta_net import GatedDeltaNet
-from hybrid3d.training.layers.gated_mlp import DownLinear, GateAndUpLinear
+from hybrid3d.training.layers.gated_mlp import GateAndUpLinear
 from hybrid3d.training.layers.layer import Layer
 from hybrid3d.training.layers.mla import MultiLatentAttention
 from hybrid3d.training.layers.moe import ClampedExperts, Experts, Router
@@ -78,13 +78,12 @@ def _delta_net(mixer: GatedDeltaNetConfig, role: Role) -> MegatronSublayer:
 def _dense_mlp(mlp: DenseMLPConfig, role: Role) -> MegatronSublayer:
     module = _default_submodules().mlp
     parts = module.submodules
+    parts.linear_fc1, parts.linear_fc2 = _linear_classes(role)
+    parts.activation_func = ACTIVATIONS[mlp.activation]
     is_plain = not (mlp.bias or role.model.lora or role.transformer_engine)
     if is_plain and mlp.activation == "swiglu" and role.layout.tp == 1:
-        parts.linear_fc1, parts.linear_fc2 = GateAndUpLinear, DownLinear
+        parts.linear_fc1 = GateAndUpLinear
         parts.activation_func = IdentityOp
-    else:
-        parts.linear_fc1, parts.linear_fc2 = _linear_classes(role)
-        parts.activation_func = ACTIVATIONS[mlp.activation]
     options = {"ffn_hidden_size": mlp.intermediate_size, "add_bias_linear": mlp.bias}
     return MegatronSublayer(module, options)
 
