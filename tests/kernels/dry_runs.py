@@ -30,10 +30,10 @@ from hybrid3d.kernels.decode import attention as decode_attention
 from hybrid3d.kernels.decode import chunks, delta_net, experts, kv_cache, linear, ngrams, norm
 from hybrid3d.kernels.decode.fp8 import FP8, Fp8Format
 from hybrid3d.kernels.decode.low_rank import LowRank
+from hybrid3d.rollout.decode.shards import MAX_SPLIT_ROWS
 from tests.kernels import absent_gpu
 
 TOKENS, BLOCK_SIZE = 256, 16
-MAX_SPLIT_ROWS = 64  # The decode step gives larger batches to cuBLAS.
 bf16 = partial(torch.empty, dtype=torch.bfloat16, device="meta")
 fp32 = partial(torch.empty, dtype=torch.float32, device="meta")
 int32 = partial(torch.empty, dtype=torch.int32, device="meta")
