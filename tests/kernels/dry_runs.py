@@ -121,7 +121,7 @@ def train_around_attention(model):
 
 
 def train_mlp(model):
-    x = bf16(TOKENS, model.hidden)
+    x = bf16(4096, model.hidden)
     weight = bf16(2 * model.mlp, model.hidden)
     gated_mlp.gate_and_up(x, weight, keep=False)
     gated_mlp.gate_and_up(x, weight, keep=True)
@@ -222,7 +222,7 @@ def run_all(gpu):
     train_around_attention(QWEN2_1_5B)
     train_mlp(QWEN2_1_5B)
     update_weights()
-    for count in 1, 32, 64, 640:
+    for count in 1, 32, MAX_SPLIT_ROWS, 640:
         decode(QWEN2_1_5B, count)
         sample(count)
     decode(QWEN3_32B, 64)
@@ -231,7 +231,7 @@ def run_all(gpu):
     decode(QWEN2_1_5B, 32, rows_each=4)
     decode(QWEN3_32B, 64, rows_each=8)
     decode(QWEN2_1_5B, 1, rank=1)
-    decode(QWEN2_1_5B, 64, rank=96)
+    decode(QWEN2_1_5B, MAX_SPLIT_ROWS, rank=96)
     decode(QWEN3_5_2B, 1)
     decode(GEMMA3_4B, 64, rows_each=2)
     decode(GPT_OSS, 640)
