@@ -212,9 +212,9 @@ def test_bench_revises_real_text_over_three_turns_with_drafts(models, tmp_path):
     small = f"actor_rollout_ref.model.path={model}", "actor_rollout_ref.rollout.n=2"
     small += "data.train_batch_size=1", "actor_rollout_ref.actor.ppo_mini_batch_size=1"
     small += "data.max_prompt_length=1200", "data.max_response_length=800"
+    small += ("actor_rollout_ref.rollout.speculative_tokens=7",)  # A CPU must be asked for them.
     done = hybrid3d("bench", "turns-smollm2", "--steps=1", "--folder", tmp_path, *small)
     assert done.returncode == 0, done.stderr
-    assert "speculative_tokens: 7" in (tmp_path / "run/config.yaml").read_text()
     assert "speculative_tokens" not in done.stderr  # as it would be if it had no effect
     last = tiny.read_lines(tmp_path / "run/metrics.jsonl")[-1]
     assert last["num_turns/mean"] == 6 and last["prompt_length/mean"] > 1000

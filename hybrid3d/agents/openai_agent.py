@@ -7,6 +7,7 @@ from hybrid3d.agents.endpoints.api import AT_A_LIMIT
 from hybrid3d.agents.endpoints.server import Endpoint
 from hybrid3d.agents.episode import Episode
 from hybrid3d.agents.function import call_function
+from hybrid3d.agents.function_workers import RaisedInWorker
 from hybrid3d.agents.loops import AgentLoopOutput
 from hybrid3d.agents.recorder import Recorder
 from hybrid3d.config.schema import MultiTurn
@@ -55,12 +56,15 @@ def _is_about_a_limit(error: Exception, episode: Episode, recorder: Recorder) ->
 
     Such an episode must be scored. If it failed, answers that are too long would never be trained.
     """
-    said = f"{type(error).__name__} {error}"
+    name, message = type(error).__name__, str(error)
+    if isinstance(error, RaisedInWorker):
+        name, message, _ = error.raised
+    said = f"{name} {message}"
     if episode.reached_limit and AT_A_LIMIT in said:
         return True
     if not recorder.answers:
         return False
-    if TOO_MANY_TURNS in said:
+    if name == TOO_MANY_TURNS:
         return True
     cut_off = recorder.answers[-1].turn.finish_reason == "length"
     return cut_off and any(words in said for words in CUT_OFF)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ from hybrid3d.agents.environments.catalog import loops_of, make_environments
 from hybrid3d.agents.environments.harness_loop import HarnessLoop
 from hybrid3d.agents.environments.loop import EnvironmentLoop
 from hybrid3d.agents.episode import Episode
+from hybrid3d.agents.function_workers import FunctionWorkers
 from hybrid3d.agents.loops import AgentLoopOutput, Keys
 from hybrid3d.agents.pictures import refuse_other_media
 from hybrid3d.agents.registry import SECTION, load_agent_function, load_loops
@@ -28,7 +30,6 @@ from hybrid3d.errors import Failure, RunError, describe_exception
 from hybrid3d.rewards.builtin import why_unscorable
 from hybrid3d.rewards.responses import RESPONSE_MESSAGES
 from hybrid3d.rewards.results import to_details, valid_text
-from hybrid3d.workers.pool import WorkerPool
 
 # These loops need no pixels. Any other gets its row's images as PIL's, as in verl.
 RUNS_WITH_HANDLES = ToolAgentLoop.run, EnvironmentLoop.run, HarnessLoop.run
@@ -44,13 +45,9 @@ class Player:
         self.toolbox = Toolbox(config.rollout.multi_turn, chat.processor)
         self.environments = make_environments(config.rollout)
         self._function: Callable[..., Any] | None = None
-        self._function_pool: WorkerPool | None = None
+        self._workers: FunctionWorkers | None = None
         if agent.function and agent.function_workers:
-            from hybrid3d.agents.function import FunctionInWorkers
-
-            in_workers = FunctionInWorkers(agent.function, agent.function_workers)
-            self._function = in_workers.call
-            self._function_pool = in_workers.pool
+            self._workers = FunctionWorkers(agent)
         elif agent.function:
             self._function = load_agent_function(agent.function)
         self._config = config
@@ -64,12 +61,13 @@ class Player:
     async def open(self) -> None:
         """Load the tools and environments, and start the endpoint if any of them needs it."""
         await self.toolbox.load()
-        if self._function or any(each.needs_endpoint for each in self.environments.values()):
+        has_function = self._config.rollout.agent.function
+        if has_function or any(each.needs_endpoint for each in self.environments.values()):
             from hybrid3d.agents.endpoints.server import Endpoint
 
             self._endpoint = Endpoint()
-        if self._function_pool:  # Its processes inherit the endpoint's exemption from proxies.
-            await self._function_pool.start()
+        if self._workers:  # They inherit the endpoint's exemption from proxies.
+            await self._workers.start()
         for environment in self.environments.values():
             await environment.open()
         self.loops |= loops_of(self.environments, self.loops, self.toolbox, self._endpoint)
@@ -80,8 +78,8 @@ class Player:
 
     def kill_workers(self) -> None:
         """End the processes of the function, the tools and the environments. Any thread may."""
-        if self._function_pool:
-            self._function_pool.close()
+        if self._workers:
+            self._workers.close()
         self.toolbox.close()
         for environment in self.environments.values():
             environment.kill()
@@ -115,12 +113,13 @@ class Player:
         """Run the episode's function or loop, and put what it produced into `result`."""
         rollout = self._config.rollout
         row = deepcopy(dict(result.prompt.columns))  # The group's other episodes must not share it.
-        if result.prompt.agent == AGENT_FUNCTION and self._function:
+        function = partial(self._workers.call, result.group) if self._workers else self._function
+        if result.prompt.agent == AGENT_FUNCTION and function:
             from hybrid3d.agents.openai_agent import run_function
 
             row = await _row_for_a_client(row, episode, self._config.data.prompt_key)
             outputs, score, text = await run_function(
-                self._function, row, episode, self._endpoint, rollout.multi_turn
+                function, row, episode, self._endpoint, rollout.multi_turn
             )
             result.text = text
             self._check_who_scores(episode, score)

@@ -82,6 +82,7 @@ class Runner:
         self._ping_answered.set()
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each episode has sockets.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        self._usual_switch_s = sys.getswitchinterval()
         sys.setswitchinterval(GIL_SWITCH_S)
         self._loop = asyncio.new_event_loop()
         Thread(target=self._run_loop, name="episodes", daemon=True).start()
@@ -156,6 +157,7 @@ class Runner:
             self._on_loop(self._cancel_all()).result(self._close_timeout_s)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._player.kill_workers()
+        sys.setswitchinterval(self._usual_switch_s)
 
     async def _cancel_all(self) -> None:
         """Cancel the episodes first, so that their environments can still close."""

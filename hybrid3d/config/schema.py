@@ -647,7 +647,8 @@ class Rollout(Sampling, LogProbPass):
     speculative_tokens: int = key(
         7,
         "The most tokens to draft for a response in one pass, from text that has been seen. "
-        "The samples stay the same. [Some jobs](performance.md#drafts) get none.",
+        "The samples stay the same. [Some jobs](performance.md#drafts) get none, "
+        "and CPUs get them only if this is set.",
         ge=0,
         le=7,
     )

@@ -20,7 +20,7 @@ PLACE_KEYS = "trainer.resume_* trainer.default_local_dir trainer.val_only"
 RUNNING_KEYS = (
     "trainer.* *.path *_path data.*_files *.strategy *.megatron.* *.fsdp_config.* *_parallel_size "
     "*.checkpoint.* *_per_gpu reward.num_workers reward.max_concurrent "
-    "@rollout.gpu_memory_utilization"
+    "@rollout.gpu_memory_utilization @rollout.speculative_tokens @rollout.agent.function_workers"
 )
 # The score that given weights get in validation depends on these keys and on these inputs.
 SCORING_KEYS = (

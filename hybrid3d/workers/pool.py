@@ -58,7 +58,7 @@ class WorkerPool:
     """This runs calls in other processes, under a time limit, from one event loop.
 
     It keeps `min_workers` processes, and adds more while calls wait, up to `max_workers`. A process
-    that fails to start in place of a lost one is tried `start_retries` more times. Each
+    that fails to start in place of a lost one is tried `start_retries` more times. Each process
     awaits at most `async_calls` calls at once.
     """
 

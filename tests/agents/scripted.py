@@ -66,6 +66,13 @@ class Stage:
             self.runner.start(slot, "0-0")
         return slots
 
+    def answer(self, request, text):
+        turn, said = request.turn, self.spelt_out(text)
+        ids = np.array(said[: turn.sampling.max_tokens], np.int32)
+        turn.extend(Tokens(ids, ids >= 0, -1 - ids.astype(np.float32), 0 * ids))
+        turn.finish_reason = "stop" if len(ids) == len(said) else "length"
+        request.sampled.set_result(None)
+
     def play(self, rows, scripts):
         """Each row's episode, whose turns say its script's texts and then "done"."""
         slots = self.start(rows)
@@ -77,13 +84,9 @@ class Stage:
                 if isinstance(event, Ended):
                     results[event.slot] = event.result
                     continue
-                turn, said = event.turn, self.spelt_out(next(lines[event.slot], "done"))
-                self.turns.append(turn)
-                self.contexts[event.slot].append(turn.prompt_ids.tolist())
-                ids = np.array(said[: turn.sampling.max_tokens], np.int32)
-                turn.extend(Tokens(ids, ids >= 0, -1 - ids.astype(np.float32), 0 * ids))
-                turn.finish_reason = "stop" if len(ids) == len(said) else "length"
-                event.sampled.set_result(None)
+                self.turns.append(event.turn)
+                self.contexts[event.slot].append(event.turn.prompt_ids.tolist())
+                self.answer(event, next(lines[event.slot], "done"))
         self.contexts = list(self.contexts.values())
         return [results[slot] for slot in slots]
 

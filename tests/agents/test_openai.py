@@ -125,37 +125,50 @@ def test_an_agent_that_blocks_the_event_loop_ends_the_run_by_name(tmp_path, monk
         found.play([ROW], [[]])
 
 
-def test_workers_run_all_episodes_at_once_and_end_with_the_run(tmp_path):
-    rows = [ROW | {"seconds": 3}] * 150
-    with stage(tmp_path, agent("dying"), f"{WORKERS}=2") as found:
-        slots = found.start(rows)
+def test_a_worker_runs_all_its_episodes_at_once_and_ends_with_the_run(tmp_path):
+    with stage(tmp_path, agent("waiting"), f"{WORKERS}=1") as found:
+        (episode,) = found.play([ROW | {"seconds": 0}], [[]])
         asked = []
+        slots = found.start([ROW] * 150)
         while len(asked) < len(slots):  # None is answered, so none makes room for another.
             events = found.runner.take_events(30)
             assert events
             asked += events
-        processes = {each.episode.score["score"] for each in found.play(rows, [[]] * 150)}
-    assert len(processes) == 2 and os.getpid() not in processes
-    assert not any(psutil.pid_exists(int(each)) for each in processes)
+    process = int(episode.episode.score["score"])
+    assert process != os.getpid() and not psutil.pid_exists(process)
 
 
-def test_episodes_whose_worker_dies_fail_and_are_not_played_twice(tmp_path):
-    rows = [ROW | {"seconds": 1, "dies": True}, ROW | {"seconds": 60}]
-    with stage(tmp_path, agent("dying"), f"{WORKERS}=1") as found:
+def test_a_worker_that_dies_ends_the_run_and_plays_no_episode_twice(tmp_path):
+    rows = [ROW | {"seconds": 1, "ending": "crash"}, ROW | {"seconds": 60}]
+    zero = f"{ROLLOUT}.agent.on_failure=zero"
+    with stage(tmp_path, agent("waiting"), f"{WORKERS}=1", zero) as found:
         lost = found.play(rows, [[], []])
-        assert [len(each) for each in found.contexts] == [1, 1]
-        (later,) = found.play([ROW | {"seconds": 0}], [[]])
-    assert [each.episode.failure for each in lost] == ["its process died"] * 2
-    assert not later.failed
+    assert [len(each) for each in found.contexts] == [1, 1]
+    assert all(each.episode.fatal and not each.trained_length for each in lost)
 
 
-def test_an_episode_that_hangs_in_a_worker_times_out_alone(tmp_path):
-    rows = [ROW | {"seconds": 600}, ROW | {"seconds": 0}]
-    with stage(tmp_path, agent("dying"), f"{WORKERS}=1", f"{ROLLOUT}.agent.timeout=5") as found:
-        hung, other = found.play(rows, [[], []])
-        (later,) = found.play(rows[1:], [[]])
-    assert "agent.timeout" in hung.episode.failure and not other.failed
-    assert later.episode.score != other.episode.score, "its process has been replaced"
+@here_and_in_workers
+def test_an_episode_that_hangs_or_exits_cleans_up_and_fails_alone(workers, tmp_path):
+    hanging = {"seconds": 600, "leaves": str(tmp_path / "cleaned up")}
+    rows = [ROW | hanging, ROW | {"seconds": 0, "ending": "exit"}, ROW | {"seconds": 1}]
+    with stage(tmp_path, agent("waiting"), workers, f"{ROLLOUT}.agent.timeout=6") as found:
+        hung, exited, other = found.play(rows, [[]] * 3)
+        assert (tmp_path / "cleaned up").exists()
+        (later,) = found.play(rows[2:], [[]])
+    assert "agent.timeout" in hung.episode.failure and "SystemExit" in exited.episode.failure
+    assert not (hung.episode.fatal or exited.episode.fatal or other.failed)
+    assert later.episode.score == other.episode.score
+
+
+@here_and_in_workers
+def test_episodes_clean_up_when_the_run_ends(workers, tmp_path):
+    with stage(tmp_path, agent("waiting"), workers) as found:
+        rows = [ROW | {"seconds": 600, "leaves": str(tmp_path / "cleaned up")}]
+        found.start(rows)
+        (request,) = found.runner.take_events(30)
+        found.answer(request, "done")
+        time.sleep(2)
+    assert (tmp_path / "cleaned up").exists()
 
 
 def test_workers_report_a_function_that_does_not_exist(tmp_path):

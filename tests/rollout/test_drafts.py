@@ -124,8 +124,9 @@ def test_episodes_with_stop_strings_are_the_same_with_drafts(models, job):
         rollout__agent__default_agent_loop="reviser",
         rollout__agent__on_failure="stop",
     )
-    ((plain, _),) = ranks.run(1, play_episodes, [*overrides, f"{DRAFTS}=0"])
+    ((plain, by_default),) = ranks.run(1, play_episodes, overrides)
     ((drafted, metrics),) = ranks.run(1, play_episodes, [*overrides, f"{DRAFTS}=3"])
+    assert "rollout/spec_accept_length" not in by_default, "a CPU drafts only if it is asked to"
     assert metrics["rollout/spec_accept_length"] > 1.05
     assert min(each.mask.sum() for each in plain) < 3 * 180
     for want, found in zip(plain, drafted, strict=True):

@@ -5,7 +5,7 @@ the last is taken for one.
 """
 
 import asyncio
-import multiprocessing
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -22,16 +22,14 @@ PARAMETERS = {"type": "object", "properties": {"seconds": {"type": "number"}}}
 FUNCTION = {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}
 REPLY_IDS = list(range(65, 65 + len(REPLY)))
 
-# This counts each row's episodes, in memory that the forked workers share.
-_started: Any = multiprocessing.Array("i", 2**20)
+_started: Counter[int] = Counter()  # the episodes of each row
 
 
 async def _turns(row: Row) -> AsyncIterator[int]:
     """Yield the length of each turn of a row's next episode, and sleep between the turns."""
     plans = row["episodes"]
-    with _started.get_lock():
-        tokens, sleeps = plans[_started[row["number"]] % len(plans)]
-        _started[row["number"]] += 1
+    tokens, sleeps = plans[_started[row["number"]] % len(plans)]
+    _started[row["number"]] += 1
     yield tokens
     for seconds in sleeps:
         await asyncio.sleep(seconds)

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import enum
 import json
 import os
+import sys
+from pathlib import Path
 
 import openai
 
@@ -97,11 +100,21 @@ async def blocking(row, base_url, api_key):
         client.chat.completions.create(model="", messages=row["prompt"])
 
 
-async def dying(row, base_url, api_key):
-    """It asks once, and then ends its process or waits. Its score is the id of its process."""
+class Verdict(enum.Enum):
+    FINE = "fine"
+
+
+async def waiting(row, base_url, api_key):
+    """It asks once, waits, and then ends as its row says. Its score is the id of its process."""
     async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
         await client.chat.completions.create(model="", messages=row["prompt"])
-    await asyncio.sleep(row["seconds"])
-    if row.get("dies"):
+    try:
+        await asyncio.sleep(row["seconds"])
+    finally:
+        if row.get("leaves"):
+            Path(row["leaves"]).touch()
+    if row.get("ending") == "crash":
         os._exit(1)
-    return os.getpid()
+    if row.get("ending") == "exit":
+        sys.exit(1)
+    return {"score": os.getpid(), "verdict": Verdict.FINE}
