@@ -138,11 +138,7 @@ def batch_decoder(tokenizer: Any) -> Callable[[list[Any]], list[str]]:
     """Return a function that is `decoder`'s for many arrays, and uses all cores where it can."""
     from transformers import PreTrainedTokenizerFast
 
-    is_plain = all(
-        getattr(type(tokenizer), name) is getattr(PreTrainedTokenizerFast, name)
-        for name in ("decode", "_decode")
-    )
-    if not is_plain or tokenizer.clean_up_tokenization_spaces:
+    if type(tokenizer) is not PreTrainedTokenizerFast or tokenizer.clean_up_tokenization_spaces:
         decode = decoder(tokenizer)  # Its Python code may change the text.
         return lambda arrays: list(map(decode, arrays))
     backend = tokenizer.backend_tokenizer

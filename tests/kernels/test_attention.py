@@ -53,7 +53,7 @@ def packed(groups, tiling):
             sequences.append(torch.cat([prompt_rows, torch.arange(rows, rows := rows + n - 1)]))
     sequences.append(torch.arange(rows, rows := rows + 5))  # the padding
     first_tokens = np.zeros(len(samples), int)
-    batch = packing.pack(samples, first_tokens, plan, rows, DEVICE, tilings=[tiling])
+    batch = packing.pack(samples, first_tokens, plan, rows, torch.device(DEVICE), tilings=[tiling])
     return batch.attention, sequences, rows
 
 

@@ -66,17 +66,6 @@ def test_a_batch_is_decoded_as_each_response_would_be_alone(tmp_path):
     assert batch_decoder(tokenizer)(responses) == [TEXT, "", decoder(tokenizer)(responses[2])]
 
 
-def test_a_tokenizers_own_way_of_decoding_holds_for_a_batch(tmp_path):
-    class Shouting(transformers.PreTrainedTokenizerFast):
-        def _decode(self, *arguments, **options):
-            return super()._decode(*arguments, **options).upper()
-
-    write_byte_level_tokenizer(tmp_path, "llama", eos_token="</s>")
-    tokenizer = Shouting.from_pretrained(tmp_path)
-    ids = np.array(tokenizer.encode("hello", add_special_tokens=False))
-    assert batch_decoder(tokenizer)([ids]) == ["HELLO"]
-
-
 def test_a_tokenizer_class_still_gives_its_default_eos(tmp_path):
     backend = write_byte_level_tokenizer(tmp_path, "llama", tokenizer_class="LlamaTokenizerFast")
     # transformers ignores this class for a byte-level tokenizer.

@@ -126,7 +126,9 @@ def test_the_kernels_tiles_meet_each_query_and_visible_key_once(
     length = max(1, padding + count_tokens(samples, plan))
     tiling, first_tokens = attention_tiles.Tiling(window), np.zeros(len(samples), int)
     with patch.multiple(attention_tiles, TILE_TOKENS=tile, QUERY_SPAN=span * tile):
-        runs = pack(samples, first_tokens, plan, length, "cpu", tilings=[tiling]).attention
+        runs = pack(
+            samples, first_tokens, plan, length, torch.device("cpu"), tilings=[tiling]
+        ).attention
     keys = range(length) if runs.key_rows is None else runs.key_rows.tolist()
     ends, window = (
         zip(pairwise(runs.query_ends), pairwise(runs.key_ends), strict=True),
