@@ -13,7 +13,6 @@ MIN_TOKENS = 128  # A sequence is not split into shorter chunks, on average.
 MIN_SHARED = 32  # A shorter prefix is read by each row.
 ALIGNMENT = 16
 FIELDS = 5
-SHARED_FIRST = 1
 
 
 class Chunks(NamedTuple):
@@ -54,8 +53,9 @@ def cut(lengths: np.ndarray, shared: np.ndarray, wanted: int, max_rows: int) -> 
     ends = np.minimum(starts + step, end[segment])
     table = np.stack([row[segment], count[segment], starts, ends, first_index[segment] + piece], 1)
     per_row = (first_index + pieces)[len(first_rows) :]
-    # Shared chunks leave the memory idle if they run last. Otherwise the longest go first.
-    order = np.lexsort([starts - ends, (count[segment] == 1) * SHARED_FIRST])
+    # The longest go first. But after many rows' own chunks, shared ones would leave memory idle.
+    is_early = (count[segment] > 1) & (len(lengths) > wanted)
+    order = np.lexsort([starts - ends, ~is_early])
     return Chunks(table[order], np.r_[0, per_row.cumsum()])
 
 

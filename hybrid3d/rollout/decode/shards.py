@@ -9,7 +9,7 @@ from hybrid3d.kernels.decode import step as kernels
 from hybrid3d.kernels.decode.low_rank import LowRank, adapted_linear
 from hybrid3d.models.spec import Family
 
-MAX_SPLIT_ROWS = 128  # With more rows, cuBLAS's products are faster.
+MAX_SPLIT_ROWS = 64  # With more rows, cuBLAS's products are faster.
 
 
 class TPGroup(Protocol):
