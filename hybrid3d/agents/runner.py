@@ -83,7 +83,8 @@ class Runner:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each episode has sockets.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._usual_switch_s = sys.getswitchinterval()
-        sys.setswitchinterval(GIL_SWITCH_S)
+        if config.rollout.agent.function:  # `tool_agent` does less, and gains nothing by this.
+            sys.setswitchinterval(GIL_SWITCH_S)
         self._loop = asyncio.new_event_loop()
         Thread(target=self._run_loop, name="episodes", daemon=True).start()
         try:

@@ -116,6 +116,12 @@ MEASURED = [
     ("grpo-qwen3.5-2b", "ppo_max_token_len_per_gpu=12288", 75.6, 12.48),
     ("lora-7b", "ppo_max_token_len_per_gpu=12288", 70.8, 20.77),
     ("128k-1.5b", "", 63.0, 22.75),
+    (
+        "vision-3b",
+        "actor_rollout_ref.model.load_vision_tower=true --image-tokens 500 --response-tokens 256",
+        73.7,
+        29.45,
+    ),
 ]
 
 
