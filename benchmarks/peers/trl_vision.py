@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+import torch
+
 from benchmarks.peers import common
 from benchmarks.peers.trl import Recorder, Tuning, build_trainer
 from hybrid3d.commands.bench.workloads import WORKLOADS
@@ -33,7 +35,9 @@ def main() -> None:
     common.prepare_process()
     with common.stdout_to_stderr():
         folder = options.folder.expanduser().resolve()
+        threads = torch.get_num_threads()
         trainer = build_trainer(folder, NAME, tuning, grpo_changes, VLLM_CHANGES)
+        torch.set_num_threads(threads)  # vLLM leaves one, and TRL resizes pictures with torch.
         for model in filter(None, [trainer.model, trainer.ref_model]):
             embed_patches_without_cudnn(model)
             # Without flash-attn, transformers would call SDPA once for each window of an image.
