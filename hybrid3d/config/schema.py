@@ -674,6 +674,11 @@ class Rollout(Sampling, LogProbPass):
         return max(self.max_num_batched_tokens, whole)
 
     @property
+    def asks_for_drafts(self) -> bool:
+        """Whether the user has turned drafts on, and has not just left them at their default."""
+        return "speculative_tokens" in self.model_fields_set and self.speculative_tokens > 0
+
+    @property
     def fp8_cache(self) -> bool:
         return self.kv_cache_dtype == "fp8"
 

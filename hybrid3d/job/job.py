@@ -61,11 +61,10 @@ class Job:
                 )
         if self.config.generates and self.config.rollout.expert_parallel_size < self.generation.ep:
             found.append(f"{GENERATION_EP} is raised to the generation TP, {self.generation.tp}")
-        key = f"{ROLLOUT}.speculative_tokens"
-        wants_drafts = self.config.generates and self.config.rollout.speculative_tokens
+        wants_drafts = self.config.generates and self.config.rollout.asks_for_drafts
         reason = why_no_drafts(self.config.rollout, self.actor.model, self.generation)
-        if wants_drafts and reason and not is_left_out(self.config, key):
-            found.append(f"no effect ({reason}): {key}")
+        if wants_drafts and reason:
+            found.append(f"no effect ({reason}): {ROLLOUT}.speculative_tokens")
         return found + self.fallbacks.notices()
 
 

@@ -76,18 +76,12 @@ class Settings:
         return not why_no_drafts(self.config, self.actor.model, self.layout)
 
     @property
-    def asks_for_drafts(self) -> bool:
-        """Whether the user has turned drafts on, and has not just left them at their default."""
-        is_set = "speculative_tokens" in self.config.model_fields_set
-        return is_set and self.config.speculative_tokens > 0
-
-    @property
     def draft_tokens(self) -> int:
         """The most tokens that are drafted for a response in one pass."""
         if self.why_vllm_decodes or not self.allows_drafts:
             return 0
         # On a CPU they seldom pay, and a resumed run would round otherwise than an unbroken one.
-        if self.world.device.type == "cpu" and not self.asks_for_drafts:
+        if self.world.device.type == "cpu" and not self.config.asks_for_drafts:
             return 0
         return self.config.speculative_tokens
 

@@ -41,7 +41,7 @@ def prepare_to_decode(
     fused = None
     if reason := settings.why_vllm_decodes:
         log.info(f"{'decode step':<14}vLLM's, because {reason}")
-        if settings.asks_for_drafts and settings.allows_drafts:  # Else it has a notice.
+        if settings.config.asks_for_drafts and settings.allows_drafts:  # Else it has a notice.
             log.warning("rollout.speculative_tokens has no effect: vLLM's step makes no drafts")
     else:
         log.info(f"{'decode step':<14}hybrid3d's, because it has kernels for all of these layers")
