@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from hybrid3d.checkpoint import export
 from hybrid3d.cli import main
+from hybrid3d.commands.bench.workloads import WORKLOADS
 from hybrid3d.config import load_config
 from hybrid3d.config.programs import PROGRAMS, TRAINING
 from hybrid3d.config.reference import reference
@@ -204,6 +205,15 @@ def test_bench_runs_episodes_after_their_two_floors(api, tmp_path):
     assert result["seconds"]["gen"] == pytest.approx(timed["timing_s/gen"], abs=1e-3)
     floors = {"instant_tools": instant["timing_s/gen"], "slowest_episode": slowest["timing_s/gen"]}
     assert result["gen_floors_s"] == pytest.approx(floors, abs=1e-3)
+
+
+def test_only_the_benchmark_on_real_weights_has_drafts(tmp_path):
+    def drafts(name):
+        settings = WORKLOADS[name].overrides(tmp_path, tmp_path, steps=1)
+        return load_config(settings).rollout.speculative_tokens
+
+    assert drafts("turns-smollm2") == 7
+    assert drafts("reasoning-1.7b") == 0
 
 
 @pytest.mark.ranks
