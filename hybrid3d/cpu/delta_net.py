@@ -10,7 +10,8 @@ from vllm import _cpu_ops
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
-from hybrid3d.kernels.delta_rule import convolve_one, delta_rule_one
+from hybrid3d.kernels.convolution import unit_length
+from hybrid3d.kernels.delta_rule import delta_rule_one
 
 
 def _core(mixed_qkv: Tensor, b: Tensor, a: Tensor, output: Tensor, layer_name: Any) -> None:
@@ -30,8 +31,9 @@ def _core(mixed_qkv: Tensor, b: Tensor, a: Tensor, output: Tensor, layer_name: A
             state.zero_()
         inputs = torch.cat([history, mixed_qkv[own]])
         history.copy_(inputs[-len(history) :])
-        q, k, v = convolve_one(inputs, layer.conv1d.weight).split(sizes, dim=1)
-        q, k = (x.unflatten(1, (-1, layer.head_k_dim)) for x in (q, k))
+        convolved = F.conv1d(inputs.T, layer.conv1d.weight, groups=sum(sizes)).T
+        q, k, v = F.silu(convolved).split(sizes, dim=1)
+        q, k = (unit_length(x.float().unflatten(1, (-1, layer.head_k_dim))) for x in (q, k))
         v = v.unflatten(1, (-1, layer.head_v_dim))
         output[own], state[:] = delta_rule_one(q, k, v, log_decay[own], beta[own], state.float())
 

@@ -69,13 +69,6 @@ class Attention:
     tiles: dict[Tiling, Tiles]  # for each kind of layer that the model has
     blocks: dict[int | None, Blocks] = field(default_factory=dict)  # by the layers' window
 
-    def own_rows(self, x: Tensor) -> Tensor:
-        """Reduce a tensor with a row for each of `key_rows` to those of the queries."""
-        lengths_before = self.cu_seqlens_k[1:] - self.cu_seqlens_q[1:]
-        count, sizes = self.query_ends[-1], self.cu_seqlens_q.diff()
-        offsets = lengths_before.repeat_interleave(sizes, output_size=count)
-        return x.index_select(0, torch.arange(count, device=x.device) + offsets)
-
 
 def attend(
     q: Tensor,

@@ -1,4 +1,4 @@
-"""Gated DeltaNet's convolution, recurrence and norm, over sequences that are packed in a row.
+"""Gated DeltaNet's recurrence and norm, over a prefix tree that is packed in a row.
 
 A GPU runs fla-core's kernels. The plain torch ones take one sequence at a time.
 """
@@ -7,6 +7,7 @@ import os
 from functools import lru_cache
 from itertools import pairwise
 from math import inf
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from hybrid3d.kernels.dispatch import by_device
 
-CHUNK_TOKENS, L2_EPS = 64, 1e-6
+CHUNK_TOKENS = 64
 
 # fla-core would prefer two other back ends to its Triton kernels, and both compile with nvcc.
 # It reads these at each call, so it may have been imported already.
@@ -22,12 +23,27 @@ os.environ.setdefault("FLA_TILELANG", "0")
 os.environ.setdefault("FLA_FLASH_QLA", "0")
 
 
-def convolve_one(x: Tensor, weight: Tensor) -> Tensor:
-    """Convolve [tokens, channels] with [channels, 1, width], and apply SiLU.
+class Sequences(NamedTuple):
+    ends: list[int]  # This is the host's copy of cu_seqlens, and starts with 0.
+    cu_seqlens: Tensor
 
-    The first width - 1 tokens are only context, and have no output.
-    """
-    return F.silu(F.conv1d(x.T, weight, groups=len(weight))).T
+
+class Prefixes(NamedTuple):
+    """Describes what comes before the runs that continue others. Each prefix is here once."""
+
+    rows: Tensor  # of one prefix after another
+    sequences: Sequences  # among `rows`
+    of_runs: Tensor  # the number of each run's prefix, counted from 1, or 0 for none
+
+
+class Inputs(NamedTuple):
+    """Holds the recurrence's inputs, which are [tokens, heads, ...]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    log_decay: Tensor
+    beta: Tensor
 
 
 def delta_rule_one(
@@ -37,17 +53,17 @@ def delta_rule_one(
 
     At each token the state S decays, gains k (beta (v - k S)) as an outer product, and gives q S.
     Within a chunk of tokens, those corrections solve one triangular system.
+    Each head of Q and K has a length of 1.
     """
     repeats, dtype = v.shape[1] // q.shape[1], v.dtype
-    q, k = (unit_length(x.float()).repeat_interleave(repeats, dim=1) for x in (q, k))
+    q, k = (x.float().repeat_interleave(repeats, dim=1) for x in (q, k))
     inputs = q * q.shape[2] ** -0.5, k, v, log_decay[..., None], beta[..., None]
     chunks = (x.float().transpose(0, 1).split(CHUNK_TOKENS, dim=1) for x in inputs)
     outputs = []
     for queries, keys, values, logs, strength in zip(*chunks, strict=True):
         total = logs.cumsum(dim=1)
-        later = torch.ones(total.shape[1], total.shape[1], dtype=torch.bool, device=v.device).triu(
-            1
-        )
+        count = total.shape[1]
+        later = torch.ones(count, count, dtype=torch.bool, device=v.device).triu(1)
         decay = (total - total.mT).masked_fill(later, -inf).exp()
         errors = strength * (values - total.exp() * keys @ state)
         system = strength * (keys @ keys.mT) * decay
@@ -57,13 +73,16 @@ def delta_rule_one(
     return torch.cat(outputs, dim=1).transpose(0, 1).to(dtype), state
 
 
-def unit_length(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().sum(dim=-1, keepdim=True) + L2_EPS)
-
-
-def convolve_torch(x: Tensor, weight: Tensor, ends: list[int], _: Tensor) -> Tensor:
-    padded = (F.pad(x[own], (0, 0, weight.shape[2] - 1, 0)) for own in _slices(ends))
-    return torch.cat([convolve_one(each, weight) for each in padded])
+def _scan_torch(
+    inputs: Inputs, sequences: Sequences, states: Tensor | None, _: bool
+) -> tuple[Tensor, Tensor]:
+    if states is None:
+        shape = len(sequences.ends) - 1, inputs.v.shape[1], inputs.k.shape[2], inputs.v.shape[2]
+        states = inputs.v.new_zeros(shape, dtype=torch.float32)
+    lengths = [end - start for start, end in pairwise(sequences.ends)]
+    each = map(delta_rule_one, *(x.split(lengths) for x in inputs), states)
+    outputs, last_states = zip(*each, strict=True)
+    return torch.cat(outputs), torch.stack(last_states)
 
 
 @lru_cache(maxsize=64)
@@ -72,39 +91,35 @@ def _on_host(ends: tuple[int, ...]) -> Tensor:
     return torch.tensor(ends)
 
 
-def convolve_fla(x: Tensor, weight: Tensor, ends: list[int], cu_seqlens: Tensor) -> Tensor:
-    from fla.modules.causal_conv1d import causal_conv1d
-
-    lengths = {"cu_seqlens": cu_seqlens, "cu_seqlens_cpu": _on_host(tuple(ends))}
-    return causal_conv1d(x[None], weight[:, 0], activation="silu", **lengths)[0][0]
-
-
-def delta_rule_torch(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, ends: list[int], _: Tensor
-) -> Tensor:
-    state = v.new_zeros(v.shape[1], k.shape[2], v.shape[2], dtype=torch.float32)
-    each = (delta_rule_one(q[s], k[s], v[s], log_decay[s], beta[s], state) for s in _slices(ends))
-    return torch.cat([output for output, _ in each])
-
-
-def _slices(ends: list[int]) -> list[slice]:
-    return [slice(*pair) for pair in pairwise(ends)]
-
-
-def delta_rule_fla(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    log_decay: Tensor,
-    beta: Tensor,
-    ends: list[int],
-    cu_seqlens: Tensor,
-) -> Tensor:
+def _scan_fla(
+    inputs: Inputs, sequences: Sequences, states: Tensor | None, keeps_states: bool
+) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    lengths = {"cu_seqlens": cu_seqlens, "cu_seqlens_cpu": _on_host(tuple(ends))}
-    batched = (x[None] for x in (q, k, v, log_decay, beta))
-    return chunk_gated_delta_rule(*batched, use_qk_l2norm_in_kernel=True, **lengths)[0][0]
+    output, last_states = chunk_gated_delta_rule(
+        *(x[None] for x in inputs),
+        initial_state=states,
+        output_final_state=keeps_states,
+        cu_seqlens=sequences.cu_seqlens,
+        cu_seqlens_cpu=_on_host(tuple(sequences.ends)),
+    )
+    return output.squeeze(0), last_states
+
+
+def delta_rule(inputs: Inputs, runs: Sequences, prefixes: Prefixes | None) -> Tensor:
+    """Return each token's output. A run starts from the state after its prefix.
+
+    A first, small pass finds those states. All runs then go through the kernels together, and in
+    place. That repeats each prefix once, however many runs share it.
+    """
+    scan = _scan_fla if inputs.q.is_cuda else _scan_torch
+    states = None
+    if prefixes:
+        k, v, log_decay, beta = (x.index_select(0, prefixes.rows) for x in inputs[1:])
+        of_prefixes = Inputs(k.detach(), k, v, log_decay, beta)  # Queries change no state.
+        _, after = scan(of_prefixes, prefixes.sequences, None, True)
+        states = torch.cat([torch.zeros_like(after[:1]), after]).index_select(0, prefixes.of_runs)
+    return scan(inputs, runs, states, False)[0]
 
 
 def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -118,6 +133,3 @@ def gated_norm_fla(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tenso
 
 
 gated_norm = by_device(cpu=gated_norm_torch, gpu=gated_norm_fla)
-# These take the sequences' ends twice: on the host, and as cu_seqlens on the device.
-convolve = by_device(cpu=convolve_torch, gpu=convolve_fla)
-delta_rule = by_device(cpu=delta_rule_torch, gpu=delta_rule_fla)

@@ -76,4 +76,8 @@ class GatedDeltaNetConfig(Mixer):
         return 2 * key_size + 2 * self.qkv_sizes[2]
 
     def saved_per_token(self, hidden_size: int) -> int:
-        return 2 * sum(self.qkv_sizes) + 4 * self.qkv_sizes[2]
+        return 2 * sum(self.qkv_sizes) + 5 * self.qkv_sizes[2]
+
+    def saved_for_prefix(self, tokens: int, branches: int) -> int:
+        """Count a shared prefix's own pass, and the fp32 state at the start of each run."""
+        return tokens * sum(self.qkv_sizes) + (1 + branches) * 2 * self._state_size

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hybrid3d.job.decoding import max_pass_rows, why_no_drafts
 from hybrid3d.job.job import Job
 from hybrid3d.job.role import OFFLOAD_WINDOW, Role
+from hybrid3d.models.delta_net import GatedDeltaNetConfig
 from hybrid3d.parallel_state.cluster import GIB, Card, Cluster
 from hybrid3d.planner import sizes, tower
 from hybrid3d.planner.kv_cache import GRAPH_BYTES, cache_bytes_for, working_bytes
@@ -48,15 +49,15 @@ def _in_flight(role: Role, rank: int, load: Load) -> int:
 
 
 def _saved_per_token(role: Role, load: Load, index: int) -> float:
-    """Count a layer's activations per packed token. A recurrence has a copy of each prompt."""
+    """Count a layer's activations per packed token."""
     model, mixer, layout = role.model, role.model.layers[index].mixer, role.layout
     saved = model.saved_per_token[index]
     if layout.cp > 1:  # The output is kept on both sides of the exchange.
         saved += mixer.exchanged_per_token(layout.tp * layout.cp) // 2
-    if not (model.recurrent and mixer.state_bytes(1, 1)):
-        return saved
-    copied = load.samples * load.length / load.group_tokens(role) - 1
-    return saved + copied * mixer.saved_per_token(model.hidden_size)
+    if isinstance(mixer, GatedDeltaNetConfig) and role.share_prompts and load.samples > 1:
+        of_group = mixer.saved_for_prefix(load.prompt_tokens, load.samples)
+        return saved + of_group / load.group_tokens(role)
+    return saved
 
 
 def stored_activations(itemsize: int, role: Role, rank: int, load: Load) -> float:

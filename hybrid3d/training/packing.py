@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -21,6 +22,7 @@ from hybrid3d.training.packed_images import (
     image_runs,
     mrope_positions,
 )
+from hybrid3d.training.packed_recurrence import Recurrence, recurrence
 
 PADDING_RUN = 128  # padding attends to itself, so it is cut into runs that cost little
 PLAIN_TILING = Tiling()
@@ -31,8 +33,8 @@ WHOLE = Split(0, 1)
 class MicroBatch:
     """A micro-batch packed into one sequence on the device. "Rows" are its token positions.
 
-    Under CP, the rows and the labels are this rank's run of them. `attention`, `tokens` and
-    `lengths` still describe the whole micro-batch.
+    Under CP, the rows and the labels are this rank's run of them. `attention`, `recurrence`,
+    `tokens` and `lengths` still describe the whole micro-batch.
     """
 
     ids: Tensor  # [rows]
@@ -49,6 +51,7 @@ class MicroBatch:
     label_places: Tensor | None = None  # under CP, the places of this rank's labels among all
     group_sizes: Tensor | None = None  # [groups]: samples in each, if the loss needs whole groups
     images: Sequence[ImageRows] = ()
+    recurrence: Recurrence | None = None
 
     def own(self, per_token: Tensor) -> Tensor:
         """Reduce a tensor over all of the trained tokens to those of this rank's labels."""
@@ -81,12 +84,14 @@ def pack(
     tilings: Collection[Tiling] = (PLAIN_TILING,),
     own_run: Split = WHOLE,
     tower: VisionSpec | None = None,
+    taps: int = 0,
 ) -> MicroBatch:
     """Pack the planned samples into one sequence of `length` tokens, padding included.
 
     Each sample adds only the tokens that it does not share with the one before. `first_tokens[i]`
     is the index of sample i's first trained token in this rank's per-token tensors. The samples'
-    expert routing covers the MoE layers in `routed_layers`.
+    expert routing covers the MoE layers in `routed_layers`. `taps` is the width of the recurrent
+    layers' convolution, if there are any.
     """
     rows = _Rows()
     label_rows = []
@@ -121,6 +126,7 @@ def pack(
     stop = start + run_length
     all_label_rows = _joined(label_rows)
     places = np.flatnonzero((start <= all_label_rows) & (all_label_rows < stop))
+    send_table = partial(sent, device=device, dtype=np.int32)
     return MicroBatch(
         ids=sent(_joined(rows.ids)[start:stop], device),
         positions=sent(positions[..., start:stop], device),
@@ -133,6 +139,7 @@ def pack(
         routed_layers=routed_layers,
         label_places=sent(places, device) if own_run.parts > 1 else None,
         images=image_rows(with_images, start),
+        recurrence=recurrence(keys, taps, send_table) if taps else None,
     )
 
 

@@ -10,6 +10,7 @@ from hybrid3d.batch.batch import Batch, PerToken
 from hybrid3d.job.role import Budget, Role
 from hybrid3d.kernels.attention_tiles import Tiling
 from hybrid3d.models.attention import AttentionConfig, MLAConfig
+from hybrid3d.models.delta_net import GatedDeltaNetConfig
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.training.dispatch import Dispatch
 from hybrid3d.training.micro_batches import MicroBatchPlan, padded_lengths, plan_micro_batches
@@ -64,6 +65,7 @@ class Pass(NamedTuple):
             _tilings(self.role.model),
             self.role.layout.own_tokens(rank),
             self.role.model.tower,
+            _taps(self.role.model),
         )
         if not self.groups:
             return batch
@@ -81,3 +83,11 @@ def _tilings(model: ModelSpec) -> set[Tiling]:
         elif isinstance(mixer, MLAConfig):
             tilings.add(Tiling.of(None, False, mixer.qk_head_dim))
     return tilings
+
+
+def _taps(model: ModelSpec) -> int:
+    """Return the width of the convolution in the model's recurrent layers, or 0 without those."""
+    for mixer in (layer.mixer for layer in model.layer_counts):
+        if isinstance(mixer, GatedDeltaNetConfig):
+            return mixer.conv_kernel_dim
+    return 0

@@ -18,6 +18,7 @@ import triton
 from hybrid3d.kernels import (
     adamw,
     attention,
+    convolution,
     gated_mlp,
     log_probs,
     rms_norm,
@@ -125,6 +126,15 @@ def train_mlp(model):
     weight = bf16(2 * model.mlp, model.hidden)
     gated_mlp.gate_and_up(x, weight, keep=False)
     gated_mlp.gate_and_up(x, weight, keep=True)
+    adapter = gated_mlp.Factors(bf16(len(x), 64), bf16(len(weight), 64))
+    gated_mlp.gate_and_up(x, weight, keep=True, adapter=adapter)
+
+
+def train_convolution():
+    x = bf16(TOKENS, 64, 128, requires_grad=True)[:, :16]
+    windows = convolution.Windows(int32(TOKENS, 4), int32(4 * TOKENS), int32(TOKENS + 1))
+    for normalise in True, False:
+        backward(convolution.convolve(x, bf16(16 * 128, 1, 4), windows, normalise))
 
 
 def update_weights():
@@ -221,6 +231,7 @@ def run_all(gpu):
     train_around_attention(QWEN3_32B)
     train_around_attention(QWEN2_1_5B)
     train_mlp(QWEN2_1_5B)
+    train_convolution()
     update_weights()
     for count in 1, 32, MAX_SPLIT_ROWS, 640:
         decode(QWEN2_1_5B, count)

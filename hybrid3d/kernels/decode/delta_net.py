@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybrid3d.kernels.convolution import L2_EPS, unit_length
 from hybrid3d.kernels.decode import overlap
 from hybrid3d.kernels.decode.kv_cache import Rows
 from hybrid3d.kernels.decode.linear import load_sum
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
-from hybrid3d.kernels.delta_rule import L2_EPS, gated_norm_torch, unit_length
+from hybrid3d.kernels.delta_rule import gated_norm_torch
 from hybrid3d.kernels.dispatch import by_device
 
 CHANNELS_PER_PROGRAM = 256  # Each belongs to one thread, which can so shift its history in place.

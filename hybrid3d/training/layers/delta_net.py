@@ -8,7 +8,8 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import Tensor, nn
 
 from hybrid3d.errors import InputError
-from hybrid3d.kernels.delta_rule import convolve, delta_rule, gated_norm
+from hybrid3d.kernels.convolution import convolve
+from hybrid3d.kernels.delta_rule import Inputs, delta_rule, gated_norm
 from hybrid3d.models.delta_net import GatedDeltaNetConfig
 from hybrid3d.training.layers.context_parallel import HeadExchange
 from hybrid3d.training.layers.transformer import PackedRow, new_replicated_weight, new_weight
@@ -26,11 +27,7 @@ class GatedRMSNorm(nn.Module):
 
 
 class GatedDeltaNet(nn.Module):
-    """Computes Gated DeltaNet for this TP rank's heads, under sequence parallelism.
-
-    A shared prompt goes through the projections once. The convolution and the recurrence get a copy
-    of it before each response, so no state passes from one sequence to another.
-    """
+    """Computes Gated DeltaNet for this TP rank's heads, under sequence parallelism."""
 
     def __init__(
         self,
@@ -59,25 +56,21 @@ class GatedDeltaNet(nn.Module):
             raise InputError("on a GPU, Gated DeltaNet layers need the extra hybrid3d[fla]")
 
     def forward(self, hidden: Tensor, packed_seq_params: PackedRow) -> Any:
-        runs, (*qkv, z, b, a) = packed_seq_params.runs, self._project(hidden)
+        assert packed_seq_params.recurrence
+        windows, runs, prefixes = packed_seq_params.recurrence
+        *qkv, z, b, a = self._project(hidden)
         exchange = HeadExchange(packed_seq_params.ulysses_group, b.shape[1], self.key_heads)
-        ends = runs.key_ends, runs.cu_seqlens_k
 
-        def whole_sequences(x: Tensor, shared: bool = False) -> Tensor:
-            x = exchange.to_heads(x, shared)
-            return x if runs.key_rows is None else x.index_select(0, runs.key_rows)
-
-        def convolved(x: Tensor, filters: Tensor, shared: bool) -> Tensor:
-            filters = exchange.own_heads(filters.unflatten(0, x.shape[1:]), shared).flatten(0, 1)
-            x = whole_sequences(x, shared)
-            return convolve(x.flatten(1), filters, *ends).reshape(x.shape)
+        def convolved(x: Tensor, filters: Tensor, is_q_or_k: bool) -> Tensor:
+            filters = exchange.own_heads(filters.unflatten(0, x.shape[1:]), shared=is_q_or_k)
+            x = exchange.to_heads(x, shared=is_q_or_k)
+            return convolve(x, filters.flatten(0, 1), windows, is_q_or_k)
 
         # One at a time, Q, K and V come out contiguous, as the recurrence needs them.
         q, k, v = map(convolved, qkv, self.conv1d.split(self.sizes), [True, True, False])
         log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
-        output = delta_rule(q, k, v, *map(whole_sequences, [log_decay, b.sigmoid()]), *ends)
-        if runs.key_rows is not None:
-            output = runs.own_rows(output)
+        inputs = Inputs(q, k, v, exchange.to_heads(log_decay), exchange.to_heads(b.sigmoid()))
+        output = delta_rule(inputs, runs, prefixes)
         output = self.norm(exchange.to_tokens(output), z)
         return self.linear_proj(output.reshape(len(output), 1, -1))
 

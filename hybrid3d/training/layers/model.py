@@ -183,7 +183,11 @@ class PackedModel(GPTModel):
             own = batch.routing.chunk(self.tp_group.size())[self.tp_group.rank()].to(device)
             routing = dict(zip(batch.routed_layers, own.unbind(1), strict=True))
         packed = PackedRow(
-            runs=batch.attention, cos_sin=cos_sin, routing=routing, ulysses_group=self._cp_group
+            runs=batch.attention,
+            recurrence=batch.recurrence,
+            cos_sin=cos_sin,
+            routing=routing,
+            ulysses_group=self._cp_group,
         )
         with _SparseEmbeddingGradient():
             hidden = self.embedding(batch.ids[None], None) if self.pre_process else None

@@ -12,6 +12,7 @@ from hybrid3d.kernels.attention import Attention
 from hybrid3d.kernels.rms_norm import rms_norm
 from hybrid3d.kernels.swiglu import SwiGlu
 from hybrid3d.models.rope import RopeConfig
+from hybrid3d.training.packed_recurrence import Recurrence
 
 
 class DeepStack(NamedTuple):
@@ -27,6 +28,7 @@ class PackedRow(PackedSeqParams):
 
     qkv_format: str = "thd"
     runs: Attention
+    recurrence: Recurrence | None
     cos_sin: dict[RopeConfig, tuple[Tensor, Tensor]]
     routing: dict[int, Tensor]  # the experts to replay for this rank's tokens, by expert layer
     ulysses_group: Any = None  # the CP ranks; Megatron would act on its own field, `cp_group`

@@ -1,0 +1,48 @@
+"""Describes a packed micro-batch to layers that have a convolution and a recurrence."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from hybrid3d.kernels.convolution import Windows
+from hybrid3d.kernels.delta_rule import Prefixes, Sequences
+
+Send = Callable[[np.ndarray | list[int]], Tensor]
+
+
+class Recurrence(NamedTuple):
+    windows: Windows
+    runs: Sequences
+    prefixes: Prefixes | None  # It is None if no run continues another.
+
+
+def recurrence(keys: list[np.ndarray], taps: int, send: Send) -> Recurrence:
+    """`keys` has the rows of each run of tokens, after those of all that comes before the run."""
+    ends = [0, *(int(each[-1]) + 1 for each in keys)]
+    before = [each[each < start] for each, start in zip(keys, ends, strict=False)]
+    windows = _windows(before, ends, taps, send)
+    return Recurrence(windows, Sequences(ends, send(ends)), _prefixes(before, send))
+
+
+def _windows(before: list[np.ndarray], ends: list[int], taps: int, send: Send) -> Windows:
+    rows = np.empty((ends[-1], taps), np.int32)
+    for prefix, start, end in zip(before, ends, ends[1:], strict=False):
+        path = np.concatenate([np.full(taps, -1), prefix[-taps:], np.arange(start, end)])
+        rows[start:end] = np.lib.stride_tricks.sliding_window_view(path, taps)[start - end :]
+    readers = np.argsort(rows, axis=None, kind="stable")
+    reader_starts = np.bincount(rows.ravel() + 1).cumsum()
+    return Windows(send(rows), send(readers), send(reader_starts))
+
+
+def _prefixes(before: list[np.ndarray], send: Send) -> Prefixes | None:
+    by_last_row = {prefix[-1]: prefix for prefix in before if len(prefix)}
+    if not by_last_row:
+        return None
+    numbers = {row: number for number, row in enumerate(by_last_row, 1)}
+    of_runs = [numbers[prefix[-1]] if len(prefix) else 0 for prefix in before]
+    rows = np.concatenate(list(by_last_row.values()))
+    ends = list(accumulate(map(len, by_last_row.values()), initial=0))
+    return Prefixes(send(rows), Sequences(ends, send(ends)), send(of_runs))
