@@ -41,6 +41,26 @@ def test_the_product_gives_the_same_swiglu_whether_it_keeps_its_output(tokens, h
     assert same.equal(inner)
 
 
+@pytest.mark.parametrize("rank", [16, 64, 80])
+@pytest.mark.parametrize(("tokens", "hidden", "width"), SIZES[1:])
+def test_an_adapters_output_is_added_before_swiglu(tokens, hidden, width, rank):
+    x = random(tokens, hidden)
+    weight = random(2 * width, hidden) * hidden**-0.5
+    narrow = random(tokens, rank)
+    b = random(2 * width, rank) * rank**-0.5
+    want = x.float() @ weight.float().T + narrow.float() @ b.float().T
+    both, inner = gated_mlp.gate_and_up_triton(x, weight, True, gated_mlp.Factors(narrow, b))
+    assert_near(both, want)
+    assert_near(inner, swiglu(want))
+
+
+def test_an_adapter_of_an_odd_rank_gives_the_same_result():
+    x, weight = random(600, 64), random(256, 64) / 8
+    narrow, b = random(600, 6), random(256, 6) / 2
+    _, inner = gated_mlp.gate_and_up(x, weight, False, gated_mlp.Factors(narrow, b))
+    assert_near(inner, swiglu(x.float() @ weight.float().T + narrow.float() @ b.float().T))
+
+
 def test_a_weight_at_an_odd_address_gives_the_same_result():
     x = random(600, 64)
     weight = (random(1 + 256 * 64) / 8)[1:].view(256, 64)

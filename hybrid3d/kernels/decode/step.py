@@ -19,8 +19,7 @@ from hybrid3d.kernels.decode.kv_cache import QKNorm, Rows
 from hybrid3d.kernels.decode.low_rank import LowRank, adapted_linear
 from hybrid3d.kernels.decode.ngrams import CHECK_BITS, CONTEXT, SLOT_BITS, TOKEN_BITS, Spans
 from hybrid3d.kernels.dispatch import by_device
-from hybrid3d.kernels.gated_mlp import gate_and_up
-from hybrid3d.kernels.swiglu import swiglu_fwd
+from hybrid3d.kernels.gated_mlp import Factors, gate_and_up
 
 
 def add_and_norm_torch(
@@ -48,12 +47,10 @@ def gated_linear_torch(
     x: Tensor, weight: Tensor, adapter: LowRank | None = None, gelu: bool = False
 ) -> Tensor:
     """With many rows, this is also the faster one on a GPU."""
-    if not (adapter or gelu):
-        return gate_and_up(x, weight, keep=False)[1]
-    both = adapted_linear(x, weight, None, adapter)
     if not gelu:
-        return swiglu_fwd(both)
-    gate, up = both.chunk(2, dim=1)
+        factors = adapter and Factors(F.linear(x, adapter.a) * adapter.scale, adapter.b)
+        return gate_and_up(x, weight, keep=False, adapter=factors)[1]
+    gate, up = adapted_linear(x, weight, None, adapter).chunk(2, dim=1)
     return F.gelu(gate, approximate="tanh") * up
 
 

@@ -9,32 +9,51 @@ from torch import Tensor, nn
 
 from hybrid3d.models.lora import EXPERT_ADAPTER, A, B, LoraConfig
 from hybrid3d.models.pieces import ParamShard
+from hybrid3d.training.layers.gated_mlp import GateAndUpLinear
 from hybrid3d.training.layers.moe import ExpertAdapter
 from hybrid3d.training.layers.transformer import new_weight
 
 
+class _Narrow(torch.autograd.Function):
+    """Returns `x` for the layer to use, and its product with A.
+
+    The adapter's part of the input's gradient is then added to the layer's within a product.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, a)
+        return x, F.linear(x, a)
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor, dnarrow: Tensor) -> tuple[Tensor, Tensor]:
+        x, a = ctx.saved_tensors
+        rows = dnarrow.flatten(0, 1)
+        return dx.flatten(0, 1).addmm_(rows, a).view(x.shape), rows.T @ x.flatten(0, 1)
+
+
 class _AddProduct(torch.autograd.Function):
-    """Adds `scale * narrow @ b.T` to a linear layer's output, in that output's memory.
+    """Adds `narrow @ b.T` to a linear layer's output, in that output's memory.
 
     Autograd's own in-place product would copy the gradient, so `.data` hides the change from it.
     That is right only because no linear layer saves its output for its backward pass.
     """
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, narrow: Tensor, b: Tensor, scale: float) -> Tensor:
+    def forward(ctx: Any, output: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(narrow, b)
-        ctx.scale, total = scale, output.data
-        total.view(len(narrow), -1).addmm_(narrow, b.T, alpha=scale)
+        total = output.data
+        total.view(len(narrow), -1).addmm_(narrow, b.T)
         return total
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (narrow, b), rows = ctx.saved_tensors, dout.flatten(0, 1)
-        return dout, rows @ b * ctx.scale, rows.T @ narrow * ctx.scale, None
+        return dout, rows @ b, rows.T @ narrow
 
 
 class Adapter:
-    """Adds an adapter's output to a linear layer's, as a forward hook.
+    """Adds an adapter's output to a linear layer's, by wrapping its `forward`.
 
     TP ranks exchange only the narrow product with A. Of A and B, the one on the side that the layer
     does not split is whole on every rank.
@@ -54,14 +73,20 @@ class Adapter:
             (False, True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
             (False, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
         }[a.replicated, config.sequence_parallel]
-        linear.register_forward_hook(self)
+        self._linear = linear
+        self._base_forward = linear.forward
+        linear.forward = self._forward
 
-    def __call__(self, linear: Any, inputs: tuple[Tensor], outputs: tuple[Tensor, Any]) -> Any:
+    def _forward(self, x: Tensor) -> Any:
         if not self.enabled:
-            return outputs
-        (output, bias), b = outputs, (linear.lora_B[:, None] * self._mask).flatten(1)
-        narrow = self._exchange(F.linear(inputs[0], linear.lora_A), group=self._tp)
-        return _AddProduct.apply(output, narrow.flatten(0, 1), b, self._scale), bias
+            return self._base_forward(x)
+        x, narrow = _Narrow.apply(x, self._linear.lora_A)
+        narrow = self._exchange(narrow, group=self._tp).flatten(0, 1) * self._scale
+        b = (self._linear.lora_B[:, None] * self._mask).flatten(1)
+        if isinstance(self._linear, GateAndUpLinear):
+            return self._base_forward(x, narrow, b)
+        output, bias = self._base_forward(x)
+        return _AddProduct.apply(output, narrow, b), bias
 
 
 def add_adapters(

@@ -80,7 +80,7 @@ def _dense_mlp(mlp: DenseMLPConfig, role: Role) -> MegatronSublayer:
     parts = module.submodules
     parts.linear_fc1, parts.linear_fc2 = _linear_classes(role)
     parts.activation_func = ACTIVATIONS[mlp.activation]
-    is_plain = not (mlp.bias or role.model.lora or role.transformer_engine)
+    is_plain = not (mlp.bias or role.transformer_engine)
     if is_plain and mlp.activation == "swiglu" and role.layout.tp == 1:
         parts.linear_fc1 = GateAndUpLinear
         parts.activation_func = IdentityOp
