@@ -243,6 +243,7 @@ def run_all(gpu):
     decode(QWEN3_32B, 64, rows_each=8)
     decode(QWEN2_1_5B, 1, rank=1)
     decode(QWEN2_1_5B, MAX_SPLIT_ROWS, rank=96)
+    decode(QWEN2_1_5B, MAX_SPLIT_ROWS, rank=768)
     decode(QWEN3_5_2B, 1)
     decode(GEMMA3_4B, 64, rows_each=2)
     decode(GPT_OSS, 640)

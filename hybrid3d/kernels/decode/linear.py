@@ -3,7 +3,8 @@
 A narrow layer has too few output tiles to occupy the GPU, so its inner dimension is split as well
 (split-K). The result is then one partial sum per split, which the next kernel adds up.
 
-A LoRA adapter takes one more launch, for its A. The layer's kernel multiplies by B at its end.
+With a LoRA adapter, a few more programs multiply by its A. A second kernel then multiplies by B,
+which it has loaded while the first was running.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
@@ -23,7 +24,7 @@ from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
 TILE_COLUMNS, TILE_DEPTH = 64, 64
 MOST_STAGES = {False: 12, True: 4}  # of the loop's pipeline, by whether the layer is gated
-NARROW_SPLITS = 8  # of the product with an A. Each of the layer's programs must add them up.
+TILE_RANKS = 128
 _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))
 
 
@@ -48,39 +49,77 @@ def products(
     return total, up
 
 
+@triton.jit
+def _activate(gate, up, GELU: tl.constexpr):
+    argument = gate
+    if GELU:  # its approximation with tanh, written with a sigmoid
+        argument = (gate + 0.044715 * gate * gate * gate) * _GELU_SCALE
+    return gate * tl.sigmoid(argument) * up
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _linear_kernel(
-    x, weight, bias, narrow, b, out, rows, width, depth, span, scale,
+    x, weight, bias, a, out, narrow, rows, width, depth, span, rank,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
-    GELU: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    GELU: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    row, split = tl.arange(0, ROWS), tl.program_id(1)
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    """With an `a`, a gated layer is not activated yet, and its ups follow all of its gates."""
+    row, tile, split = tl.arange(0, ROWS), tl.program_id(0), tl.program_id(1)
+    up_offset = tl.cast(width, tl.int64) * depth
+    is_own = tile < tl.cdiv(width, COLUMNS)
+    if a is not None:
+        weight = tl.where(is_own, weight, a)
+        out = tl.where(is_own, out, narrow)
+        up_offset = tl.where(is_own, up_offset, 0)
+        tile -= tl.where(is_own, 0, tl.cdiv(width, COLUMNS))
+        width = tl.where(is_own, width, rank)
+    column = tile * COLUMNS + tl.arange(0, COLUMNS)
     start = split * span
     end = tl.minimum(start + span, depth)
-    weight_row = tl.minimum(column, width - 1).to(tl.int64)
-    weights = weight + weight_row * depth
-    up_offset = tl.cast(width, tl.int64) * depth
+    weights = weight + tl.minimum(column, width - 1).to(tl.int64) * depth
     wait_for_previous_kernel(PDL)
     total, up = products(x + row * depth, row < rows, weights, up_offset, start, end, DEPTH, GATED)
-    if RANK:
-        for first in tl.range(0, tl.where(split == 0, RANK, 0), DEPTH, num_stages=1):
-            ranks = (first + tl.arange(0, DEPTH))[None, :]
-            used = (ranks < RANK) & (row[:, None] < rows)
-            sums = load_sum(narrow + row[:, None] * RANK + ranks, used, rows * RANK, SPLITS)
-            scaled = (sums * scale).to(b.dtype.element_ty).T
-            of_b = b + weight_row[:, None] * RANK + ranks
-            total = tl.dot(tl.load(of_b, ranks < RANK, 0), scaled, total)
-            if GATED:
-                up = tl.dot(tl.load(of_b + width * RANK, ranks < RANK, 0), scaled, up)
-    if GELU:  # its approximation with tanh, written with a sigmoid
-        total = total * tl.sigmoid((total + 0.044715 * total * total * total) * _GELU_SCALE) * up
-    elif GATED:
-        total = total * tl.sigmoid(total) * up
     if bias is not None:
-        total += tl.load(bias + column, (column < width) & (split == 0), 0)[:, None]
+        total += tl.load(bias + column, (column < width) & (split == 0) & is_own, 0)[:, None]
     targets = out + (split * rows + row[None, :]) * width + column[:, None]
-    tl.store(targets, total, (row[None, :] < rows) & (column[:, None] < width))
+    inside = (row[None, :] < rows) & (column[:, None] < width)
+    if GATED and a is None:
+        total = _activate(total, up, GELU)
+    elif GATED:
+        tl.store(targets + rows * width, up, inside & is_own)
+    tl.store(targets, total, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _adapter_kernel(
+    sums, narrow, b, out, rows, width, scale, RANK: tl.constexpr, RANKS: tl.constexpr,
+    SPLITS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr,
+    GELU: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Write the first of `sums` plus the adapter's output, or else their activation."""
+    row, column = tl.arange(0, ROWS), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    offsets = row[None, :] * width + column[:, None]
+    inside = (row[None, :] < rows) & (column[:, None] < width)
+    for first in tl.static_range(0, RANK, RANKS):
+        ranks = (first + tl.arange(0, RANKS))[None, :]
+        of_b = b + tl.minimum(column, width - 1)[:, None] * RANK + ranks
+        weights = tl.load(of_b, ranks < RANK, 0)
+        if GATED:
+            up_weights = tl.load(of_b + width * RANK, ranks < RANK, 0)
+        if first == 0:
+            wait_for_previous_kernel(PDL)
+            total = tl.load(sums + offsets, inside, 0)
+            if GATED:
+                up = tl.load(sums + rows * width + offsets, inside, 0)
+        used = (ranks < RANK) & (row[:, None] < rows)
+        products_with_a = load_sum(narrow + row[:, None] * RANK + ranks, used, rows * RANK, SPLITS)
+        scaled = (products_with_a * scale).to(weights.dtype).T
+        total = tl.dot(weights, scaled, total)
+        if GATED:
+            up = tl.dot(up_weights, scaled, up)
+    if GATED:
+        total = _activate(total, up, GELU)
+    tl.store(out + offsets, total, inside)
 
 
 def _stages(tile_rows: int, gated: bool, itemsize: int) -> int:
@@ -88,6 +127,15 @@ def _stages(tile_rows: int, gated: bool, itemsize: int) -> int:
     weight_tiles = 2 if gated else 1
     stage_bytes = (weight_tiles * TILE_COLUMNS + tile_rows) * TILE_DEPTH * itemsize
     return min(MOST_STAGES[gated], current_card().shared_bytes // stage_bytes)
+
+
+def _tile_rows(x: Tensor) -> int:
+    return max(16, triton.next_power_of_2(len(x)))
+
+
+def _tiles(width: int, adapter: LowRank | None) -> int:
+    rank = len(adapter.a) if adapter else 0
+    return triton.cdiv(width, TILE_COLUMNS) + triton.cdiv(rank, TILE_COLUMNS)
 
 
 def _launch(
@@ -101,39 +149,39 @@ def _launch(
 ) -> Tensor:
     splits, rows, width = out.shape
     gated = len(weight) > width
-    tile_rows = max(16, triton.next_power_of_2(rows))
-    stages = _stages(tile_rows, gated, x.itemsize)
-    narrow = b = None
-    scale = 0.0
-    narrow_splits = rank = 0
+    tiling = _tile_rows(x), TILE_COLUMNS
+    a = narrow = None
+    rank = 0
+    sums = out
     if adapter:
-        a, b, scale = adapter
-        narrow = _split_product(x, a, None, None, NARROW_SPLITS)
-        narrow_splits, _, rank = narrow.shape
-    _linear_kernel[triton.cdiv(width, TILE_COLUMNS), splits](
-        x, weight, bias, narrow, b, out, rows, width, x.shape[1], span, scale, tile_rows,
-        TILE_COLUMNS, TILE_DEPTH, gated, gelu, rank, narrow_splits,
-        num_stages=stages, **overlap.options(x),
+        a = adapter.a
+        rank = len(a)
+        narrow = x.new_empty(splits, rows, rank, dtype=torch.float32)
+        if gated:
+            sums = narrow.new_empty(2, rows, width)
+    _linear_kernel[_tiles(width, adapter), splits](
+        x, weight, bias, a, sums, narrow, rows, width, x.shape[1], span, rank,
+        *tiling, TILE_DEPTH, gated, gelu,
+        num_stages=_stages(_tile_rows(x), gated, x.itemsize), **overlap.options(x),
     )  # fmt: skip
+    if adapter:
+        ranks = min(TILE_RANKS, max(16, triton.next_power_of_2(rank)))
+        _adapter_kernel[(triton.cdiv(width, TILE_COLUMNS),)](
+            sums, narrow, adapter.b, out, rows, width, adapter.scale, rank, ranks, splits,
+            *tiling, gated, gelu, **overlap.options(x),
+        )  # fmt: skip
     return out
-
-
-def _split_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None, most_splits: int
-) -> Tensor:
-    width, depth = weight.shape
-    span = triton.cdiv(depth, most_splits * TILE_DEPTH) * TILE_DEPTH
-    out = x.new_empty(triton.cdiv(depth, span), len(x), width, dtype=torch.float32)
-    return _launch(x, weight, bias, adapter, out, span)
 
 
 def split_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None = None
 ) -> Tensor:
     """Return fp32 partial sums, [splits, rows, width], that add up to the layer's output."""
-    tiles = triton.cdiv(len(weight), TILE_COLUMNS)
-    splits = max(1, current_card().sms // tiles)  # a program to an SM
-    return _split_product(x, weight, bias, adapter, splits)
+    width, depth = weight.shape
+    splits = max(1, current_card().sms // _tiles(width, adapter))  # a program to an SM
+    span = triton.cdiv(depth, splits * TILE_DEPTH) * TILE_DEPTH
+    out = x.new_empty(triton.cdiv(depth, span), len(x), width, dtype=torch.float32)
+    return _launch(x, weight, bias, adapter, out, span)
 
 
 def gated_linear(
