@@ -66,7 +66,7 @@ def test_hopper_keeps_the_pipelines_that_were_measured_on_it(variants_for):
     def stages(name):
         return {variant["num_stages"] for variant in named(variants_for("H100"), name)}
 
-    assert stages("_linear_kernel") == {12, 4}
+    assert stages("_linear_kernel") == {12, 6, 4, 3}
     assert stages("_chunk_kernel") == {5, 3}
     assert stages("_fwd") == {3, 2}
     assert stages("_bwd_dq") == stages("_bwd_dkdv") == {2, 1}

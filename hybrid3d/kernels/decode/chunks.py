@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 MIN_TOKENS = 128  # A sequence is not split into shorter chunks, on average.
+FEW_ROWS, MIN_TOKENS_OF_FEW = 4, 32  # These wait for one program, and not for the memory.
 MIN_SHARED = 32  # A shorter prefix is read by each row.
 ALIGNMENT = 16
 FIELDS = 5
@@ -43,7 +44,8 @@ def cut(lengths: np.ndarray, shared: np.ndarray, wanted: int, max_rows: int) -> 
     # The segments to cut are the shared prefixes, and then the rest of each row.
     row, count = np.r_[first_rows, rows], np.r_[counts, np.ones_like(rows)]
     start, end = np.r_[np.zeros_like(prefixes), own_starts], np.r_[prefixes, lengths]
-    size = max(MIN_TOKENS, math.ceil((end - start).sum() / wanted))
+    shortest = MIN_TOKENS if len(rows) > FEW_ROWS else MIN_TOKENS_OF_FEW
+    size = max(shortest, math.ceil((end - start).sum() / wanted))
     pieces = _ceil_div(end - start, size)
     first_index = _ceil_div(start, size)
     segment = np.repeat(np.arange(len(row)), pieces)

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from hybrid3d.kernels import swiglu
 from hybrid3d.kernels.decode import overlap
-from hybrid3d.kernels.decode.linear import TILE_COLUMNS, TILE_DEPTH, load_sum, products
+from hybrid3d.kernels.decode.linear import TILE_COLUMNS, load_sum, products
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 from hybrid3d.kernels.dispatch import by_device
 
 TILE_ROWS = 16  # the fewest that a product may have, of which a route uses one
-STAGES = {False: 6, True: 4}  # by whether the layer is gated. An SM then holds several programs.
+TILE_DEPTH = 128
+STAGES = {False: 4, True: 3}  # by whether the layer is gated. An SM then holds several programs.
 _CLAMP = tl.constexpr(swiglu.CLAMP)
 _SIGMOID_SCALE = tl.constexpr(swiglu.SIGMOID_SCALE)
 

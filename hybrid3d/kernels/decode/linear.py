@@ -22,8 +22,10 @@ from hybrid3d.kernels.decode import overlap
 from hybrid3d.kernels.decode.low_rank import LowRank
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
-TILE_COLUMNS, TILE_DEPTH = 64, 64
-MOST_STAGES = {False: 12, True: 4}  # of the loop's pipeline, by whether the layer is gated
+TILE_COLUMNS = 64
+FEWEST_ROWS = 16  # that a product may have
+# The fastest stages of the loop's pipeline on an H100, by its depth and by whether it is gated.
+MOST_STAGES = {(128, False): 6, (128, True): 3, (64, False): 12, (64, True): 4}
 TILE_RANKS = 128
 _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))
 
@@ -122,15 +124,19 @@ def _adapter_kernel(
     tl.store(out + offsets, total, inside)
 
 
-def _stages(tile_rows: int, gated: bool, itemsize: int) -> int:
+def _tile_rows(x: Tensor) -> int:
+    return max(FEWEST_ROWS, triton.next_power_of_2(len(x)))
+
+
+def _tile_depth(x: Tensor) -> int:
+    return 128 if len(x) <= FEWEST_ROWS else 64
+
+
+def _stages(x: Tensor, gated: bool) -> int:
     """Return the depth of the loop's pipeline. Each stage holds its tiles in shared memory."""
     weight_tiles = 2 if gated else 1
-    stage_bytes = (weight_tiles * TILE_COLUMNS + tile_rows) * TILE_DEPTH * itemsize
-    return min(MOST_STAGES[gated], current_card().shared_bytes // stage_bytes)
-
-
-def _tile_rows(x: Tensor) -> int:
-    return max(16, triton.next_power_of_2(len(x)))
+    stage_bytes = (weight_tiles * TILE_COLUMNS + _tile_rows(x)) * _tile_depth(x) * x.itemsize
+    return min(MOST_STAGES[_tile_depth(x), gated], current_card().shared_bytes // stage_bytes)
 
 
 def _tiles(width: int, adapter: LowRank | None) -> int:
@@ -161,8 +167,8 @@ def _launch(
             sums = narrow.new_empty(2, rows, width)
     _linear_kernel[_tiles(width, adapter), splits](
         x, weight, bias, a, sums, narrow, rows, width, x.shape[1], span, rank,
-        *tiling, TILE_DEPTH, gated, gelu,
-        num_stages=_stages(_tile_rows(x), gated, x.itemsize), **overlap.options(x),
+        *tiling, _tile_depth(x), gated, gelu,
+        num_stages=_stages(x, gated), **overlap.options(x),
     )  # fmt: skip
     if adapter:
         ranks = min(TILE_RANKS, max(16, triton.next_power_of_2(rank)))
@@ -179,7 +185,7 @@ def split_linear(
     """Return fp32 partial sums, [splits, rows, width], that add up to the layer's output."""
     width, depth = weight.shape
     splits = max(1, current_card().sms // _tiles(width, adapter))  # a program to an SM
-    span = triton.cdiv(depth, splits * TILE_DEPTH) * TILE_DEPTH
+    span = triton.cdiv(depth, splits * _tile_depth(x)) * _tile_depth(x)
     out = x.new_empty(triton.cdiv(depth, span), len(x), width, dtype=torch.float32)
     return _launch(x, weight, bias, adapter, out, span)
 
