@@ -175,7 +175,7 @@ def decode(model, count, rows_each=1, in_fp8=False, rank=0):
         cache = cache.to(FP8)
         value_scale = fp32(())
         mean, hadamard = fp32(heads.keys, heads.size), bf16(heads.size, heads.size)
-        fp8 = Fp8Format(mean, hadamard, fp32(()), value_scale)
+        fp8 = Fp8Format(mean, mean, hadamard, fp32(()), value_scale)
 
     qkv = project(normed(residual[None]), width, bias)
     cos_sin = fp32(1024, heads.size // 4 if heads.gated else heads.size)

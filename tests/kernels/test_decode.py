@@ -218,8 +218,10 @@ def test_an_fp8_cache_gives_the_attention_of_the_keys_and_values_that_were_store
     mean = 30 * random(2, head_dim, dtype=torch.float32)
     k, v = k + mean, v * 1000
     hadamard = fp8.hadamard_matrix(head_dim).to(DEVICE, DTYPE)
-    scales = fp8.scale_for((k - mean) @ hadamard.float()), fp8.scale_for(v)
-    stored = fp8.Fp8Format(mean, hadamard, *scales)
+    balance = 0.5 + torch.rand_like(mean)
+    mixed = (k - mean) * balance @ hadamard.float()
+    scales = fp8.scale_for(mixed), fp8.scale_for(v)
+    stored = fp8.Fp8Format(mean, balance, hadamard, *scales)
     cache = torch.full([3, 2, BLOCK, 2 * head_dim], torch.nan, device=DEVICE).to(fp8.FP8)
     rows = kv_cache.Rows(ints(range(1, length + 1)), ints([0] * length), ints([[2, 0, 1]]))
     no_rope = ints([1, 0]).float().repeat_interleave(rotary_dim // 2).repeat(length, 1)
@@ -234,9 +236,9 @@ def test_an_fp8_cache_gives_the_attention_of_the_keys_and_values_that_were_store
     keys = keys * stored.key_scale
     values = values * stored.value_scale
     # The median leaves out the few numbers that Triton's interpreter rounds wrongly.
-    for read, written in (keys, (k - mean) @ hadamard.float()), (values, v):
+    for read, written in (keys, mixed), (values, v):
         assert (read - written.transpose(0, 1)).abs().median() < 0.04 * written.abs().median()
-    keys = keys @ hadamard.float() / head_dim
+    keys = keys @ hadamard.float() / head_dim / balance[:, None]
     inputs = q.transpose(0, 1), keys, values
     want = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=0.1, enable_gqa=True)
     assert_near(found, want.transpose(0, 1).flatten(1), 0.02)

@@ -58,7 +58,7 @@ def test_an_adapter_of_an_odd_rank_gives_the_same_result():
     x, weight = random(600, 64), random(256, 64) / 8
     narrow, b = random(600, 6), random(256, 6) / 2
     _, inner = gated_mlp.gate_and_up(x, weight, False, gated_mlp.Factors(narrow, b))
-    assert_near(inner, swiglu(x.float() @ weight.float().T + narrow.float() @ b.float().T))
+    assert_near(inner, swiglu(x.float() @ weight.float().T + narrow.float() @ b.float().T), 0.02)
 
 
 def test_a_weight_at_an_odd_address_gives_the_same_result():

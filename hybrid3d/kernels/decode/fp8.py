@@ -1,9 +1,10 @@
 """Describes how one layer's keys and values are stored in an FP8 cache.
 
-FP8 keeps three bits of each number, so a key's error comes from its largest channels. Two steps
-shrink those and leave attention's result as it was. The keys' mean is subtracted, which shifts all
-of a query's scores alike. Then keys and queries are multiplied by a Hadamard matrix, which spreads
-a large channel over all of them and keeps their products.
+FP8 keeps three bits of each number, so a key's error comes from its largest channels. Three steps
+shrink its effect and leave attention's result as it was. The keys' mean is subtracted, which shifts
+all of a query's scores alike. Each channel is scaled up in the keys and down in the queries, until
+both have about the same size in it. Then both are multiplied by a Hadamard matrix, which spreads a
+large channel over all of them and keeps their products.
 """
 
 from typing import NamedTuple
@@ -15,20 +16,46 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 # Later tokens may be this many times as large as those that set a scale. FP8's exponent has room.
 HEADROOM = 16
+# A channel's size counts this much of its head's average, as a few tokens may understate it.
+AVERAGE_SHARE = 0.02
 
 
 class Fp8Format(NamedTuple):
     """Holds tensors that are changed in place, as CUDA graphs read them."""
 
     key_mean: Tensor  # [KV heads, head_dim], in fp32
+    balance: Tensor  # the same; keys are multiplied by it, and queries divided
     hadamard: Tensor  # [head_dim, head_dim], of 1 and -1, in the model's dtype
     key_scale: Tensor  # A stored number times its scale is the value.
     value_scale: Tensor
 
     def mixed(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Return queries and keys, each [tokens, heads, head_dim], as the cache needs them."""
-        centered = (keys - self.key_mean).to(keys.dtype)
+        by_group = queries.unflatten(1, (len(self.balance), -1)) / self.balance[:, None]
+        queries = by_group.flatten(1, 2).to(queries.dtype)
+        centered = ((keys - self.key_mean) * self.balance).to(keys.dtype)
         return queries @ (self.hadamard / len(self.hadamard)), centered @ self.hadamard
+
+    def make_exact(self, key: Tensor) -> None:
+        """Move the mean a little, so that FP8 holds this key, [KV heads, head_dim], exactly."""
+        hadamard = self.hadamard.float()
+        mixed = (key - self.key_mean) * self.balance @ hadamard
+        error = mixed - to_fp8(mixed, self.key_scale).float() * self.key_scale
+        self.key_mean.add_(error @ hadamard / len(hadamard) / self.balance)
+
+
+def balance_for(queries: Tensor, keys: Tensor, key_mean: Tensor, rotary_dim: int) -> Tensor:
+    """Return the factors that give these queries and centred keys the same size in each channel."""
+    of_queries = queries.float().square().mean(0).unflatten(0, (len(key_mean), -1)).mean(1)
+    of_keys = (keys - key_mean).square().mean(0)
+    # At later positions, RoPE turns the keys away from this mean, within each pair of channels.
+    turning = key_mean[:, :rotary_dim].square()
+    of_keys[:, :rotary_dim] += (turning + turning.roll(rotary_dim // 2, 1)) / 2
+
+    def relative(squares: Tensor) -> Tensor:
+        return squares / squares.mean(1, keepdim=True).clamp(min=1e-30) + AVERAGE_SHARE
+
+    return (relative(of_queries) / relative(of_keys)) ** 0.25
 
 
 def hadamard_matrix(size: int) -> Tensor:

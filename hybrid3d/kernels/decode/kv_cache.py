@@ -45,7 +45,7 @@ def _rotate_and_store_kernel(
     sums, cos_sin, q_weight, k_weight, eps, ZERO_CENTERED: tl.constexpr,
     lengths, requests, block_table, rope_shifts,
     table_stride, cache, block_stride, head_stride, token_stride, queries,
-    key_mean, hadamard, key_scale, value_scale,
+    key_mean, balance, hadamard, key_scale, value_scale,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, GATES: tl.constexpr, HALF: tl.constexpr,
     ANGLES: tl.constexpr, BLOCK_SIZE: tl.constexpr, SPLITS: tl.constexpr, HEADS: tl.constexpr,
     PDL: tl.constexpr,
@@ -83,6 +83,9 @@ def _rotate_and_store_kernel(
         is_k = (head >= Q_HEADS) & (head < Q_HEADS + KV_HEADS)
         mean = key_mean + (head - Q_HEADS) * 2 * HALF + column
         x, y = first - tl.load(mean, is_k, 0), second - tl.load(mean + ANGLES, is_k, 0)
+        own = tl.where(is_q, head // (Q_HEADS // KV_HEADS), head - Q_HEADS) * 2 * HALF + column
+        of_x, of_y = tl.load(balance + own, ~is_v, 1), tl.load(balance + own + ANGLES, ~is_v, 1)
+        x, y = x * tl.where(is_q, 1 / of_x, of_x), y * tl.where(is_q, 1 / of_y, of_y)
         quarter = tl.load(hadamard + tl.arange(0, HALF)[:, None] * 2 * HALF + pair)
         x, y = tl.dot(x + y, quarter.to(tl.float32)), tl.dot(x - y, quarter.to(tl.float32))
         k_scale, v_scale = tl.load(key_scale), tl.load(value_scale)
@@ -126,7 +129,7 @@ def rotate_and_store(
     queries = cache.new_empty(count, heads - 2 * kv_heads, head_dim, dtype=dtype)
     _rotate_and_store_kernel[count, triton.cdiv(heads, HEADS_PER_PROGRAM)](
         sums, cos_sin, *norm, *rows, rows.block_table.stride(0), cache, *cache.stride()[:3],
-        queries, *(fp8 or [None] * 4), queries.shape[1], kv_heads, gates, head_dim // 2,
+        queries, *(fp8 or [None] * 5), queries.shape[1], kv_heads, gates, head_dim // 2,
         cos_sin.shape[1] // 2, block_size, splits, HEADS_PER_PROGRAM, **overlap.options(queries),
     )  # fmt: skip
     return queries

@@ -279,7 +279,10 @@ class Engine:
             self._images = ImageInputs(self.internals.runner, self.settings.actor, weights)
             self.internals.scheduler.whole_runs = model.tower.bidirectional
         in_fp8 = self.internals.attention_layers() if self._config.fp8_cache else {}
-        self._fp8_layers = {i: Fp8Layer(layer, self.settings.dtype) for i, layer in in_fp8.items()}
+        self._fp8_layers = {
+            index: Fp8Layer(layer, model.layers[index].mixer, self.settings.dtype)
+            for index, layer in in_fp8.items()
+        }
         formats = {index: layer.format for index, layer in self._fp8_layers.items()}
         extras = Extras(adapters, formats, self._images, self._routing)
         with progress.phase("compiling and warming up vLLM"):

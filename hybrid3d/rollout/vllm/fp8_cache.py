@@ -9,17 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid3d.kernels.decode.fp8 import Fp8Format, hadamard_matrix, scale_for
+from hybrid3d.kernels.decode.fp8 import Fp8Format, balance_for, hadamard_matrix, scale_for
+from hybrid3d.models.attention import AttentionConfig
+from hybrid3d.models.layer import Mixer
 
 
 class Fp8Layer:
     """Changes the queries and keys that one of vLLM's `Attention` layers is called with."""
 
-    def __init__(self, attention: Any, dtype: torch.dtype) -> None:
+    def __init__(self, attention: Any, spec: Mixer, dtype: torch.dtype) -> None:
+        assert isinstance(spec, AttentionConfig)
+        self._rotary_dim = spec.rope.rotary_dim
         self._attention = attention
         device = attention._k_scale.device
         self.format = Fp8Format(
             key_mean=torch.zeros(attention.num_kv_heads, attention.head_size, device=device),
+            balance=torch.ones(attention.num_kv_heads, attention.head_size, device=device),
             hadamard=hadamard_matrix(attention.head_size).to(device, dtype),
             key_scale=attention._k_scale,
             value_scale=attention._v_scale,
@@ -43,6 +48,8 @@ class Fp8Layer:
     def _fit(self, queries: Tensor, keys: Tensor, values: Tensor) -> None:
         if not self._attention.has_sink:  # A sink's logit would not shift with the keys' scores.
             self.format.key_mean.copy_(keys.mean(0, dtype=torch.float32))
+        balance = balance_for(queries, keys, self.format.key_mean, self._rotary_dim)
+        self.format.balance.copy_(balance)
         mixed_queries, mixed_keys = self.format.mixed(queries, keys)
         # A pass of a few tokens says little of their spread, so the keys' own size counts too.
         key_scale = torch.maximum(scale_for(mixed_keys), scale_for(keys))
@@ -51,4 +58,7 @@ class Fp8Layer:
             getattr(self._attention, f"_{name}_scale").copy_(scale)
             # FlashAttention 4 ignores the tensor while this copy on the host is 1.
             setattr(self._attention, f"_{name}_scale_float", scale.item())
+        if not self._attention.has_sink:
+            # Most heads attend much to the first token, which a chat template gives all prompts.
+            self.format.make_exact(keys[0])
         self.is_fitted = True
