@@ -4,12 +4,14 @@ import argparse
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 from transformers import TrainerCallback
+from transformers.image_utils import load_image
 
 from benchmarks.peers import common
 from benchmarks.peers.common import RESPONSES, WORKLOAD, Step
@@ -78,14 +80,20 @@ def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
 
 def as_dataset(rows: list[dict[str, Any]]) -> Any:
     """Return the rows as TRL takes them. It puts a row's images before its text by itself."""
-    from datasets import Dataset, Image, List
+    from datasets import Dataset
 
     if "images" not in rows[0]:
         return Dataset.from_list(rows)
     for row in rows:
         (message,) = row["prompt"]
         message["content"] = message["content"].removeprefix("<image>")
-    return Dataset.from_list(rows).cast_column("images", List(Image()))
+    # TRL fetches the whole step's rows once for each micro-batch, and would decode them each time.
+    decoded = lru_cache(maxsize=RESPONSES)(load_image)
+
+    def with_pictures(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        return batch | {"images": [list(map(decoded, paths)) for paths in batch["images"]]}
+
+    return Dataset.from_list(rows).with_transform(with_pictures)
 
 
 def build_trainer(
