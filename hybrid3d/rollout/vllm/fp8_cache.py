@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 
 from hybrid3d.kernels.decode.fp8 import Fp8Format, balance_for, hadamard_matrix, scale_for
 from hybrid3d.models.attention import AttentionConfig
@@ -60,5 +61,15 @@ class Fp8Layer:
             setattr(self._attention, f"_{name}_scale_float", scale.item())
         if not self._attention.has_sink:
             # Most heads attend much to the first token, which a chat template gives all prompts.
-            self.format.make_exact(keys[0])
+            self.format.make_exact(keys[self._first_token()])
         self.is_fitted = True
+
+    def _first_token(self) -> int:
+        """Return the row of a prompt's first token. Most requests start after a shared prefix."""
+        by_layer: Any = get_forward_context().attn_metadata
+        if not by_layer:  # vLLM passes none in a warm-up run.
+            return 0
+        metadata = by_layer[self._attention.layer_name]
+        starts = metadata.query_start_loc
+        cached_tokens = metadata.seq_lens - starts.diff()
+        return int(starts[cached_tokens.argmin()])
