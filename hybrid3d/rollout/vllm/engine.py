@@ -20,7 +20,7 @@ from hybrid3d.models.vision import is_tower
 from hybrid3d.rollout.stop_strings import length_at_stop
 from hybrid3d.rollout.vllm import bursts
 from hybrid3d.rollout.vllm.data_parallel import Activity, announce
-from hybrid3d.rollout.vllm.fp8_cache import Fp8Layer
+from hybrid3d.rollout.vllm.fp8_cache import fp8_layers
 from hybrid3d.rollout.vllm.groups import make_groups
 from hybrid3d.rollout.vllm.images import ImageInputs
 from hybrid3d.rollout.vllm.internals import Internals, start_engine, stay_on_this_stream
@@ -278,11 +278,9 @@ class Engine:
         if model.tower:
             self._images = ImageInputs(self.internals.runner, self.settings.actor, weights)
             self.internals.scheduler.whole_runs = model.tower.bidirectional
-        in_fp8 = self.internals.attention_layers() if self._config.fp8_cache else {}
-        self._fp8_layers = {
-            index: Fp8Layer(layer, model.layers[index].mixer, self.settings.dtype)
-            for index, layer in in_fp8.items()
-        }
+        self._fp8_layers = (
+            fp8_layers(self.internals, model, self.settings.dtype) if self._config.fp8_cache else {}
+        )
         formats = {index: layer.format for index, layer in self._fp8_layers.items()}
         extras = Extras(adapters, formats, self._images, self._routing)
         with progress.phase("compiling and warming up vLLM"):

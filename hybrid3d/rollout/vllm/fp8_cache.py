@@ -8,20 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 
 from hybrid3d.kernels.decode.fp8 import Fp8Format, balance_for, hadamard_matrix, scale_for
 from hybrid3d.models.attention import AttentionConfig
-from hybrid3d.models.layer import Mixer
+from hybrid3d.models.spec import ModelSpec
+from hybrid3d.rollout.vllm.internals import Internals
 
 
 class Fp8Layer:
     """Changes the queries and keys that one of vLLM's `Attention` layers is called with."""
 
-    def __init__(self, attention: Any, spec: Mixer, dtype: torch.dtype) -> None:
-        assert isinstance(spec, AttentionConfig)
-        self._rotary_dim = spec.rope.rotary_dim
+    def __init__(
+        self, attention: Any, rotary_dim: int, dtype: torch.dtype, positions: Tensor
+    ) -> None:
+        """`positions` is the buffer in which vLLM keeps those of each pass's tokens."""
+        self._rotary_dim = rotary_dim
         self._attention = attention
+        self._positions = positions
         device = attention._k_scale.device
         self.format = Fp8Format(
             key_mean=torch.zeros(attention.num_kv_heads, attention.head_size, device=device),
@@ -61,15 +64,16 @@ class Fp8Layer:
             setattr(self._attention, f"_{name}_scale_float", scale.item())
         if not self._attention.has_sink:
             # Most heads attend much to the first token, which a chat template gives all prompts.
-            self.format.make_exact(keys[self._first_token()])
+            self.format.make_exact(keys[self._positions[: len(keys)].argmin()])
         self.is_fitted = True
 
-    def _first_token(self) -> int:
-        """Return the row of a prompt's first token. Most requests start after a shared prefix."""
-        by_layer: Any = get_forward_context().attn_metadata
-        if not by_layer:  # vLLM passes none in a warm-up run.
-            return 0
-        metadata = by_layer[self._attention.layer_name]
-        starts = metadata.query_start_loc
-        cached_tokens = metadata.seq_lens - starts.diff()
-        return int(starts[cached_tokens.argmin()])
+
+def fp8_layers(internals: Internals, model: ModelSpec, dtype: torch.dtype) -> dict[int, Fp8Layer]:
+    """Hook each of vLLM's attention layers, and return them by their indices."""
+    positions = internals.runner.input_buffers.positions
+    layers = {}
+    for index, attention in internals.attention_layers().items():
+        spec = model.layers[index].mixer
+        assert isinstance(spec, AttentionConfig)
+        layers[index] = Fp8Layer(attention, spec.rope.rotary_dim, dtype, positions)
+    return layers
