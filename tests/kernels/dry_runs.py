@@ -30,8 +30,8 @@ from hybrid3d.kernels.attention_tiles import Tiling, tiles
 from hybrid3d.kernels.decode import attention as decode_attention
 from hybrid3d.kernels.decode import chunks, delta_net, experts, kv_cache, linear, ngrams, norm
 from hybrid3d.kernels.decode.fp8 import FP8, Fp8Format
+from hybrid3d.kernels.decode.linear import MAX_SPLIT_ROWS
 from hybrid3d.kernels.decode.low_rank import LowRank
-from hybrid3d.rollout.decode.shards import MAX_SPLIT_ROWS
 from tests.kernels import absent_gpu
 
 TOKENS, BLOCK_SIZE = 256, 16
@@ -148,7 +148,7 @@ def decode(model, count, rows_each=1, in_fp8=False, rank=0):
     residual = bf16(count, model.hidden)
 
     def project(x, width, bias=None):
-        if count > MAX_SPLIT_ROWS:
+        if not linear.suits(x, adapter(width, x)):
             return bf16(1, count, width)
         return linear.split_linear(x, bf16(width, x.shape[1]), bias, adapter(width, x))
 
@@ -185,7 +185,7 @@ def decode(model, count, rows_each=1, in_fp8=False, rank=0):
     options = scoring, rows_each, value_scale, gate_sums
     attended = decode_attention.attend(queries, cache, rows, work, *options)
     x = normed(project(attended, model.hidden))
-    if count > MAX_SPLIT_ROWS:
+    if not linear.suits(x, adapter(2 * model.mlp, x)):
         x = swiglu.swiglu_fwd(bf16(count, 2 * model.mlp))
     else:
         weight = bf16(2 * model.mlp, model.hidden)
@@ -244,6 +244,7 @@ def run_all(gpu):
     decode(QWEN2_1_5B, 1, rank=1)
     decode(QWEN2_1_5B, MAX_SPLIT_ROWS, rank=96)
     decode(QWEN2_1_5B, MAX_SPLIT_ROWS, rank=768)
+    decode(QWEN2_1_5B, 200, rank=64)
     decode(QWEN3_5_2B, 1)
     decode(GEMMA3_4B, 64, rows_each=2)
     decode(GPT_OSS, 640)

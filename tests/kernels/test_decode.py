@@ -28,7 +28,9 @@ def test_partial_sums_add_up_to_the_linear_layer(rows, width, depth):
     assert_near(linear.gated_linear(x, weight, None, True), F.gelu(gate, approximate="tanh") * up)
 
 
-@pytest.mark.parametrize("rows, depth, rank", [(1, 48, 1), (5, 1100, 9), (33, 200, 96)])
+@pytest.mark.parametrize(
+    "rows, depth, rank", [(1, 48, 1), (5, 1100, 9), (33, 200, 96), (9, 72, 200), (150, 600, 70)]
+)
 def test_a_linear_layer_with_an_adapter_is_the_merged_one(rows, depth, rank):
     x, weight, bias = random(rows, depth), random(140, depth) / depth**0.5, random(140)
     adapter = LowRank(random(rank, depth) / depth**0.5, random(140, rank) / rank**0.5, 1.5)

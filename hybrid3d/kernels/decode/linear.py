@@ -4,7 +4,8 @@ A narrow layer has too few output tiles to occupy the GPU, so its inner dimensio
 (split-K). The result is then one partial sum per split, which the next kernel adds up.
 
 With a LoRA adapter, a few more programs multiply by its A. A second kernel then multiplies by B,
-which it has loaded while the first was running.
+which it has loaded while the first was running. With more rows than a tile has, cuBLAS does the
+layer's own product, and these two kernels still serve the adapter, for which it would launch three.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
@@ -13,6 +14,7 @@ which it has loaded while the first was running.
 import math
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,6 +25,8 @@ from hybrid3d.kernels.decode.low_rank import LowRank
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
 TILE_COLUMNS = 64
+MAX_SPLIT_ROWS = 64  # With more rows, cuBLAS's products are faster.
+NARROW_SPLITS = 8  # of a product with an A alone. Each of the next kernel's programs adds them up.
 FEWEST_ROWS = 16  # that a product may have
 # The fastest stages of the loop's pipeline on an H100, by its depth and by whether it is gated.
 MOST_STAGES = {(128, False): 6, (128, True): 3, (64, False): 12, (64, True): 4}
@@ -65,8 +69,9 @@ def _linear_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
     GELU: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """With an `a`, a gated layer is not activated yet, and its ups follow all of its gates."""
-    row, tile, split = tl.arange(0, ROWS), tl.program_id(0), tl.program_id(1)
+    """With an `a`, a gated layer is not activated yet, and each row's ups follow its gates."""
+    tile, split = tl.program_id(0), tl.program_id(1)
+    row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     up_offset = tl.cast(width, tl.int64) * depth
     is_own = tile < tl.cdiv(width, COLUMNS)
     if a is not None:
@@ -83,12 +88,13 @@ def _linear_kernel(
     total, up = products(x + row * depth, row < rows, weights, up_offset, start, end, DEPTH, GATED)
     if bias is not None:
         total += tl.load(bias + column, (column < width) & (split == 0) & is_own, 0)[:, None]
-    targets = out + (split * rows + row[None, :]) * width + column[:, None]
+    stride = tl.where(is_own, 2 * width, width) if GATED and a is not None else width
+    targets = out + (split * rows + row[None, :]) * stride + column[:, None]
     inside = (row[None, :] < rows) & (column[:, None] < width)
     if GATED and a is None:
         total = _activate(total, up, GELU)
     elif GATED:
-        tl.store(targets + rows * width, up, inside & is_own)
+        tl.store(targets + width, up, inside & is_own)
     tl.store(targets, total, inside)
 
 
@@ -99,8 +105,9 @@ def _adapter_kernel(
     GELU: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Write the first of `sums` plus the adapter's output, or else their activation."""
-    row, column = tl.arange(0, ROWS), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    offsets = row[None, :] * width + column[:, None]
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    own_sums = sums + row[None, :] * (2 * width if GATED else width) + column[:, None]
     inside = (row[None, :] < rows) & (column[:, None] < width)
     for first in tl.static_range(0, RANK, RANKS):
         ranks = (first + tl.arange(0, RANKS))[None, :]
@@ -110,9 +117,9 @@ def _adapter_kernel(
             up_weights = tl.load(of_b + width * RANK, ranks < RANK, 0)
         if first == 0:
             wait_for_previous_kernel(PDL)
-            total = tl.load(sums + offsets, inside, 0)
+            total = tl.load(own_sums, inside, 0).to(tl.float32)
             if GATED:
-                up = tl.load(sums + rows * width + offsets, inside, 0)
+                up = tl.load(own_sums + width, inside, 0).to(tl.float32)
         used = (ranks < RANK) & (row[:, None] < rows)
         products_with_a = load_sum(narrow + row[:, None] * RANK + ranks, used, rows * RANK, SPLITS)
         scaled = (products_with_a * scale).to(weights.dtype).T
@@ -121,11 +128,11 @@ def _adapter_kernel(
             up = tl.dot(up_weights, scaled, up)
     if GATED:
         total = _activate(total, up, GELU)
-    tl.store(out + offsets, total, inside)
+    tl.store(out + row[None, :] * width + column[:, None], total, inside)
 
 
 def _tile_rows(x: Tensor) -> int:
-    return max(FEWEST_ROWS, triton.next_power_of_2(len(x)))
+    return min(MAX_SPLIT_ROWS, max(FEWEST_ROWS, triton.next_power_of_2(len(x))))
 
 
 def _tile_depth(x: Tensor) -> int:
@@ -144,6 +151,17 @@ def _tiles(width: int, adapter: LowRank | None) -> int:
     return triton.cdiv(width, TILE_COLUMNS) + triton.cdiv(rank, TILE_COLUMNS)
 
 
+def _add_adapter(sums: Tensor, narrow: Tensor, adapter: LowRank, out: Tensor, gelu: bool) -> None:
+    """`out` is [rows, width], and `narrow` has the partial sums of the product with A."""
+    splits, rows, rank = narrow.shape
+    width = out.shape[1]
+    ranks = min(TILE_RANKS, max(16, triton.next_power_of_2(rank)))
+    _adapter_kernel[triton.cdiv(width, TILE_COLUMNS), triton.cdiv(rows, MAX_SPLIT_ROWS)](
+        sums, narrow, adapter.b, out, rows, width, adapter.scale, rank, ranks, splits,
+        _tile_rows(out), TILE_COLUMNS, len(adapter.b) > width, gelu, **overlap.options(out),
+    )  # fmt: skip
+
+
 def _launch(
     x: Tensor,
     weight: Tensor,
@@ -155,7 +173,6 @@ def _launch(
 ) -> Tensor:
     splits, rows, width = out.shape
     gated = len(weight) > width
-    tiling = _tile_rows(x), TILE_COLUMNS
     a = narrow = None
     rank = 0
     sums = out
@@ -164,38 +181,59 @@ def _launch(
         rank = len(a)
         narrow = x.new_empty(splits, rows, rank, dtype=torch.float32)
         if gated:
-            sums = narrow.new_empty(2, rows, width)
-    _linear_kernel[_tiles(width, adapter), splits](
+            sums = narrow.new_empty(rows, len(weight))
+    _linear_kernel[_tiles(width, adapter), splits, triton.cdiv(rows, MAX_SPLIT_ROWS)](
         x, weight, bias, a, sums, narrow, rows, width, x.shape[1], span, rank,
-        *tiling, _tile_depth(x), gated, gelu,
+        _tile_rows(x), TILE_COLUMNS, _tile_depth(x), gated, gelu,
         num_stages=_stages(x, gated), **overlap.options(x),
     )  # fmt: skip
-    if adapter:
-        ranks = min(TILE_RANKS, max(16, triton.next_power_of_2(rank)))
-        _adapter_kernel[(triton.cdiv(width, TILE_COLUMNS),)](
-            sums, narrow, adapter.b, out, rows, width, adapter.scale, rank, ranks, splits,
-            *tiling, gated, gelu, **overlap.options(x),
-        )  # fmt: skip
+    if adapter and narrow is not None:
+        _add_adapter(sums, narrow, adapter, out[0], gelu)
     return out
+
+
+def _split_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None, most_splits: int
+) -> Tensor:
+    width, depth = weight.shape
+    span = triton.cdiv(depth, most_splits * _tile_depth(x)) * _tile_depth(x)
+    out = x.new_empty(triton.cdiv(depth, span), len(x), width, dtype=torch.float32)
+    return _launch(x, weight, bias, adapter, out, span)
+
+
+def _beside_cublas(
+    x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank, width: int, gelu: bool = False
+) -> Tensor:
+    sums = F.linear(x, weight, bias)
+    narrow = _split_product(x, adapter.a, None, None, NARROW_SPLITS)
+    out = x.new_empty(len(x), width)
+    _add_adapter(sums, narrow, adapter, out, gelu)
+    return out
+
+
+def suits(x: Tensor, adapter: LowRank | None) -> bool:
+    """Tell whether these kernels are to serve a layer. If not, torch's are faster."""
+    return len(x) <= (overlap.MAX_PDL_ROWS if adapter else MAX_SPLIT_ROWS)
 
 
 def split_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None = None
 ) -> Tensor:
-    """Return fp32 partial sums, [splits, rows, width], that add up to the layer's output."""
-    width, depth = weight.shape
-    splits = max(1, current_card().sms // _tiles(width, adapter))  # a program to an SM
-    span = triton.cdiv(depth, splits * _tile_depth(x)) * _tile_depth(x)
-    out = x.new_empty(triton.cdiv(depth, span), len(x), width, dtype=torch.float32)
-    return _launch(x, weight, bias, adapter, out, span)
+    """Return partial sums, [splits, rows, width], that add up to the layer's output."""
+    if adapter and len(x) > MAX_SPLIT_ROWS:
+        return _beside_cublas(x, weight, bias, adapter, len(weight))[None]
+    splits = max(1, current_card().sms // _tiles(len(weight), adapter))  # a program to an SM
+    return _split_product(x, weight, bias, adapter, splits)
 
 
 def gated_linear(
     x: Tensor, weight: Tensor, adapter: LowRank | None = None, gelu: bool = False
 ) -> Tensor:
     """Return SwiGLU or GeGLU of the layer's output, where the weight has the gate's rows first."""
-    out = x.new_empty(1, len(x), len(weight) // 2)
-    return _launch(x, weight, None, adapter, out, x.shape[1], gelu)[0]
+    width = len(weight) // 2
+    if adapter and len(x) > MAX_SPLIT_ROWS:
+        return _beside_cublas(x, weight, None, adapter, width, gelu)
+    return _launch(x, weight, None, adapter, x.new_empty(1, len(x), width), x.shape[1], gelu)[0]
 
 
 @triton.jit

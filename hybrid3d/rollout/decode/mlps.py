@@ -7,8 +7,9 @@ from torch import Tensor
 
 from hybrid3d.kernels.decode import step as kernels
 from hybrid3d.kernels.decode.experts import ExpertWeights, apply_experts, route
+from hybrid3d.kernels.decode.linear import suits
 from hybrid3d.models.mlp import ClampedMoEConfig, DenseMLPConfig, MoEConfig
-from hybrid3d.rollout.decode.shards import MAX_SPLIT_ROWS, Shards
+from hybrid3d.rollout.decode.shards import Shards
 
 # With at most one route for this many experts, few routes share one. vLLM sorts none then either.
 EXPERTS_PER_ROUTE = 4
@@ -31,7 +32,7 @@ class DenseMLP:
 
     def __call__(self, x: Tensor) -> Tensor:
         gated_linear = kernels.gated_linear
-        if len(x) > MAX_SPLIT_ROWS:
+        if not suits(x, self._gate_up.adapter):
             gated_linear = kernels.gated_linear_torch
         inner = gated_linear(x, self._gate_up.weight, self._gate_up.adapter, self._gelu)
         return self._down.row_parallel(inner, self._tp)
