@@ -67,6 +67,31 @@ def test_log_probs_stay_near_transformers_as_the_scales_follow_the_weights(tp, g
         assert np.mean(gaps) < 0.06
 
 
+def key_that_is_made_exact(world, overrides, prompts):
+    from hybrid3d.kernels.decode.fp8 import Fp8Format
+
+    keys = []
+    with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
+        ranks.before(Fp8Format, "make_exact", lambda _, key: keys.append(key.flatten().tolist()))
+        engine = ranks.generation_engine(trainer.session)
+        ranks.generate(engine, [tiny.request(prompt, 2) for prompt in prompts])
+    return keys[0]
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_first_tokens_key_is_found_among_prompts_that_share_their_start(gpu, models, job):
+    """vLLM puts the requests that start after the shared blocks first, as they are shorter."""
+    folder = models("qwen2", **tiny.GPU_SHAPE if gpu else {})
+    prompts = [np.r_[10:50, last] for last in (60, 61, 62)]
+    overrides = [*job(folder, data__max_prompt_length=50), FP8]
+    (found,) = ranks.run(1, key_that_is_made_exact, overrides, prompts, gpu=gpu)
+    model = oracle.load(folder).model
+    layer = model.layers[0]
+    want = layer.self_attn.k_proj(layer.input_layernorm(model.embed_tokens.weight[10]))
+    assert (torch.tensor(found) - want).norm() < 0.02 * want.norm()
+
+
 def sample_from_long_prompts(world, overrides):
     prompts = np.random.default_rng(0).integers(8, 100, (3, 50))
     with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hybrid3d.kernels.rope import rotate_torch
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 # Later tokens may be this many times as large as those that set a scale. FP8's exponent has room.
@@ -36,6 +38,18 @@ class Fp8Format(NamedTuple):
         centered = ((keys - self.key_mean) * self.balance).to(keys.dtype)
         return queries @ (self.hadamard / len(self.hadamard)), centered @ self.hadamard
 
+    def fit_channels(self, queries: Tensor, keys: Tensor, centers: bool) -> None:
+        """Set the keys' mean, if it may be subtracted, and the balance."""
+
+        def relative(squares: Tensor) -> Tensor:
+            return squares / squares.mean(1, keepdim=True).clamp(min=1e-30) + AVERAGE_SHARE
+
+        if centers:
+            self.key_mean.copy_(keys.mean(0))
+        of_queries = queries.unflatten(1, (len(self.balance), -1)).square().mean((0, 2))
+        of_keys = (keys - self.key_mean).square().mean(0)
+        self.balance.copy_((relative(of_queries) / relative(of_keys)) ** 0.25)
+
     def make_exact(self, key: Tensor) -> None:
         """Move the mean a little, so that FP8 holds this key, [KV heads, head_dim], exactly."""
         hadamard = self.hadamard.float()
@@ -44,18 +58,11 @@ class Fp8Format(NamedTuple):
         self.key_mean.add_(error @ hadamard / len(hadamard) / self.balance)
 
 
-def balance_for(queries: Tensor, keys: Tensor, key_mean: Tensor, rotary_dim: int) -> Tensor:
-    """Return the factors that give these queries and centred keys the same size in each channel."""
-    of_queries = queries.float().square().mean(0).unflatten(0, (len(key_mean), -1)).mean(1)
-    of_keys = (keys - key_mean).square().mean(0)
-    # At later positions, RoPE turns the keys away from this mean, within each pair of channels.
-    turning = key_mean[:, :rotary_dim].square()
-    of_keys[:, :rotary_dim] += (turning + turning.roll(rotary_dim // 2, 1)) / 2
-
-    def relative(squares: Tensor) -> Tensor:
-        return squares / squares.mean(1, keepdim=True).clamp(min=1e-30) + AVERAGE_SHARE
-
-    return (relative(of_queries) / relative(of_keys)) ** 0.25
+def at_later_positions(x: Tensor, frequencies: Tensor, reach: int) -> Tensor:
+    """Move queries or keys by up to `reach` positions, so that prompts can stand for responses."""
+    angles = torch.linspace(0, reach, len(x), device=x.device)[:, None] * frequencies.to(x.device)
+    rotary, rest = x.float().tensor_split([2 * len(frequencies)], dim=2)
+    return torch.cat([rotate_torch(rotary, angles.cos(), angles.sin(), 1), rest], dim=2)
 
 
 def hadamard_matrix(size: int) -> Tensor:

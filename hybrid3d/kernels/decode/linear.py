@@ -5,7 +5,7 @@ A narrow layer has too few output tiles to occupy the GPU, so its inner dimensio
 
 With a LoRA adapter, a few more programs multiply by its A. A second kernel then multiplies by B,
 which it has loaded while the first was running. With more rows than a tile has, cuBLAS does the
-layer's own product, and these two kernels still serve the adapter, for which it would launch three.
+layer's own product, and these two kernels still serve the adapter.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
@@ -26,7 +26,7 @@ from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 
 TILE_COLUMNS = 64
 MAX_SPLIT_ROWS = 64  # With more rows, cuBLAS's products are faster.
-NARROW_SPLITS = 8  # of a product with an A alone. Each of the next kernel's programs adds them up.
+NARROW_SPLITS = 8  # of a product with an A alone
 FEWEST_ROWS = 16  # that a product may have
 # The fastest stages of the loop's pipeline on an H100, by its depth and by whether it is gated.
 MOST_STAGES = {(128, False): 6, (128, True): 3, (64, False): 12, (64, True): 4}
@@ -205,7 +205,7 @@ def _beside_cublas(
     x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank, width: int, gelu: bool = False
 ) -> Tensor:
     sums = F.linear(x, weight, bias)
-    narrow = _split_product(x, adapter.a, None, None, NARROW_SPLITS)
+    narrow = _split_product(x, adapter.a, None, None, NARROW_SPLITS).sum(0, keepdim=True)
     out = x.new_empty(len(x), width)
     _add_adapter(sums, narrow, adapter, out, gelu)
     return out

@@ -278,9 +278,10 @@ class Engine:
         if model.tower:
             self._images = ImageInputs(self.internals.runner, self.settings.actor, weights)
             self.internals.scheduler.whole_runs = model.tower.bidirectional
-        self._fp8_layers = (
-            fp8_layers(self.internals, model, self.settings.dtype) if self._config.fp8_cache else {}
-        )
+        self._fp8_layers = {}
+        if self._config.fp8_cache:
+            reach = self._config.max_model_len
+            self._fp8_layers = fp8_layers(self.internals, model, reach, self.settings.dtype)
         formats = {index: layer.format for index, layer in self._fp8_layers.items()}
         extras = Extras(adapters, formats, self._images, self._routing)
         with progress.phase("compiling and warming up vLLM"):

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid3d.kernels.decode.fp8 import Fp8Format, balance_for, hadamard_matrix, scale_for
+from hybrid3d.kernels.decode.fp8 import Fp8Format, at_later_positions, hadamard_matrix, scale_for
 from hybrid3d.models.attention import AttentionConfig
+from hybrid3d.models.rope import RopeConfig
+from hybrid3d.models.rope_table import frequencies_of
 from hybrid3d.models.spec import ModelSpec
 from hybrid3d.rollout.vllm.internals import Internals
 
@@ -19,11 +21,12 @@ class Fp8Layer:
     """Changes the queries and keys that one of vLLM's `Attention` layers is called with."""
 
     def __init__(
-        self, attention: Any, rotary_dim: int, dtype: torch.dtype, positions: Tensor
+        self, attention: Any, rope: RopeConfig, reach: int, dtype: torch.dtype, positions: Tensor
     ) -> None:
-        """`positions` is the buffer in which vLLM keeps those of each pass's tokens."""
-        self._rotary_dim = rotary_dim
+        """A sequence has at most `reach` tokens. `positions` is vLLM's buffer for each pass's."""
         self._attention = attention
+        self._frequencies, _ = frequencies_of(rope)
+        self._reach = reach
         self._positions = positions
         device = attention._k_scale.device
         self.format = Fp8Format(
@@ -50,10 +53,10 @@ class Fp8Layer:
         return queries.flatten(1), keys.flatten(1), values
 
     def _fit(self, queries: Tensor, keys: Tensor, values: Tensor) -> None:
-        if not self._attention.has_sink:  # A sink's logit would not shift with the keys' scores.
-            self.format.key_mean.copy_(keys.mean(0, dtype=torch.float32))
-        balance = balance_for(queries, keys, self.format.key_mean, self._rotary_dim)
-        self.format.balance.copy_(balance)
+        centers = not self._attention.has_sink  # A sink's logit would not shift with the scores.
+        later_queries = at_later_positions(queries, self._frequencies, self._reach)
+        later_keys = at_later_positions(keys, self._frequencies, self._reach)
+        self.format.fit_channels(later_queries, later_keys, centers)
         mixed_queries, mixed_keys = self.format.mixed(queries, keys)
         # A pass of a few tokens says little of their spread, so the keys' own size counts too.
         key_scale = torch.maximum(scale_for(mixed_keys), scale_for(keys))
@@ -62,18 +65,20 @@ class Fp8Layer:
             getattr(self._attention, f"_{name}_scale").copy_(scale)
             # FlashAttention 4 ignores the tensor while this copy on the host is 1.
             setattr(self._attention, f"_{name}_scale_float", scale.item())
-        if not self._attention.has_sink:
+        if centers:
             # Most heads attend much to the first token, which a chat template gives all prompts.
             self.format.make_exact(keys[self._positions[: len(keys)].argmin()])
         self.is_fitted = True
 
 
-def fp8_layers(internals: Internals, model: ModelSpec, dtype: torch.dtype) -> dict[int, Fp8Layer]:
+def fp8_layers(
+    internals: Internals, model: ModelSpec, reach: int, dtype: torch.dtype
+) -> dict[int, Fp8Layer]:
     """Hook each of vLLM's attention layers, and return them by their indices."""
     positions = internals.runner.input_buffers.positions
     layers = {}
     for index, attention in internals.attention_layers().items():
         spec = model.layers[index].mixer
         assert isinstance(spec, AttentionConfig)
-        layers[index] = Fp8Layer(attention, spec.rope.rotary_dim, dtype, positions)
+        layers[index] = Fp8Layer(attention, spec.rope, reach, dtype, positions)
     return layers
