@@ -84,6 +84,32 @@ def test_each_trained_token_is_predicted_from_exactly_its_past(samples, budget, 
     assert sorted(seen) == list(range(len(pasts)))
 
 
+@given(any_batch, budgets, sharings, st.sampled_from([0, 7]), st.integers(1, 4))
+def test_a_recurrent_layer_gets_exactly_each_tokens_past(samples, budget, share, padding, taps):
+    first_tokens = np.cumsum([0, *(sample.mask.sum() for sample in samples)])
+    for plan in plan_micro_batches(samples, budget, Layout(1, 1, (1,)), share)[0]:
+        length = max(1, padding + count_tokens(samples, plan))
+        batch = pack(samples, first_tokens, plan, length, torch.device("cpu"), taps=taps)
+        windows, runs, prefixes = batch.recurrence
+        before = [[]] * (len(runs.ends) - 1)
+        if prefixes:
+            each = [prefixes.rows[a:b].tolist() for a, b in pairwise(prefixes.sequences.ends)]
+            assert len(set(map(tuple, each))) == len(each)
+            before = [[[], *each][number] for number in prefixes.of_runs]
+        pasts = []
+        for prefix, (start, end) in zip(before, pairwise(runs.ends), strict=True):
+            pasts += [[*prefix, *range(start, row + 1)] for row in range(start, end)]
+        assert windows.rows.tolist() == [([-1] * taps + past)[-taps:] for past in pasts]
+        for row, (low, high) in enumerate(pairwise(windows.reader_starts)):
+            assert (
+                windows.readers[low:high].tolist() == np.flatnonzero(windows.rows == row).tolist()
+            )
+        assert len(windows.reader_starts) == length + 1
+        want = [[*e.prefix, *e.ids[:t]] for e in samples for t in np.flatnonzero(e.mask)]
+        for token, row in zip(batch.tokens, batch.label_rows, strict=True):
+            assert batch.ids[pasts[row]].tolist() == want[token]
+
+
 @given(batches(), budgets, st.integers(1, 4), st.integers(1, 3), sharings)
 def test_a_whole_group_lies_in_one_micro_batch_and_in_order(samples, budget, dp, pp, share):
     samples = [sample for sample in samples if sample.num_outputs]
