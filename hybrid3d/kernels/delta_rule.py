@@ -74,7 +74,7 @@ def delta_rule_one(
 
 
 def _scan_torch(
-    inputs: Inputs, sequences: Sequences, states: Tensor | None, _: bool
+    inputs: Inputs, sequences: Sequences, states: Tensor | None, keeps_states: bool
 ) -> tuple[Tensor, Tensor]:
     if states is None:
         shape = len(sequences.ends) - 1, inputs.v.shape[1], inputs.k.shape[2], inputs.v.shape[2]
@@ -109,8 +109,8 @@ def _scan_fla(
 def delta_rule(inputs: Inputs, runs: Sequences, prefixes: Prefixes | None) -> Tensor:
     """Return each token's output. A run starts from the state after its prefix.
 
-    A first, small pass finds those states. All runs then go through the kernels together, and in
-    place. That repeats each prefix once, however many runs share it.
+    A first, small pass finds those states. All runs then go through the kernels together, as they
+    are packed. That repeats each prefix once, however many runs share it.
     """
     scan = _scan_fla if inputs.q.is_cuda else _scan_torch
     states = None

@@ -111,7 +111,7 @@ def _kernel_is_faster(x: Tensor, weight: Tensor, adapter: Factors | None) -> boo
     tokens, hidden = x.shape
     numbers = [x.data_ptr(), weight.data_ptr(), hidden, len(weight) // 2]
     if adapter:
-        numbers += [adapter.b.data_ptr(), adapter.b.shape[1]]
+        numbers += [adapter.b.data_ptr(), adapter.b.shape[1] * adapter.b.itemsize]
     is_aligned = not any(number % ALIGNMENT for number in numbers)
     return is_aligned and tokens > FEW_ROWS and hidden <= MOST_HIDDEN
 

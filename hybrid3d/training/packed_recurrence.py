@@ -31,9 +31,10 @@ def _windows(before: list[np.ndarray], ends: list[int], taps: int, send: Send) -
     rows = np.empty((ends[-1], taps), np.int32)
     for prefix, start, end in zip(before, ends, ends[1:], strict=False):
         path = np.concatenate([np.full(taps, -1), prefix[-taps:], np.arange(start, end)])
-        rows[start:end] = np.lib.stride_tricks.sliding_window_view(path, taps)[start - end :]
+        windows = np.lib.stride_tricks.sliding_window_view(path, taps)
+        rows[start:end] = windows[-(end - start) :]
     readers = np.argsort(rows, axis=None, kind="stable")
-    reader_starts = np.bincount(rows.ravel() + 1).cumsum()
+    reader_starts = np.bincount(rows.ravel() + 1).cumsum()  # The first bin has those of -1.
     return Windows(send(rows), send(readers), send(reader_starts))
 
 

@@ -148,7 +148,7 @@ def decode(model, count, rows_each=1, in_fp8=False, rank=0):
     residual = bf16(count, model.hidden)
 
     def project(x, width, bias=None):
-        if not linear.suits(x, adapter(width, x)):
+        if not linear.uses_decode_kernels(x, adapter(width, x)):
             return bf16(1, count, width)
         return linear.split_linear(x, bf16(width, x.shape[1]), bias, adapter(width, x))
 
@@ -185,7 +185,7 @@ def decode(model, count, rows_each=1, in_fp8=False, rank=0):
     options = scoring, rows_each, value_scale, gate_sums
     attended = decode_attention.attend(queries, cache, rows, work, *options)
     x = normed(project(attended, model.hidden))
-    if not linear.suits(x, adapter(2 * model.mlp, x)):
+    if not linear.uses_decode_kernels(x, adapter(2 * model.mlp, x)):
         x = swiglu.swiglu_fwd(bf16(count, 2 * model.mlp))
     else:
         weight = bf16(2 * model.mlp, model.hidden)

@@ -41,7 +41,7 @@ def test_the_product_gives_the_same_swiglu_whether_it_keeps_its_output(tokens, h
     assert same.equal(inner)
 
 
-@pytest.mark.parametrize("rank", [16, 64, 80])
+@pytest.mark.parametrize("rank", [8, 64, 72])
 @pytest.mark.parametrize(("tokens", "hidden", "width"), SIZES[1:])
 def test_an_adapters_output_is_added_before_swiglu(tokens, hidden, width, rank):
     x = random(tokens, hidden)

@@ -67,6 +67,23 @@ def test_log_probs_stay_near_transformers_as_the_scales_follow_the_weights(tp, g
         assert np.mean(gaps) < 0.06
 
 
+def sample_after_a_prompt_of_one_token(world, overrides):
+    prompts = np.random.default_rng(0).integers(8, 100, (4, 20))
+    with ranks.trainer_for(world, overrides) as trainer, ranks.manager(trainer.session):
+        engine = ranks.generation_engine(trainer.session)
+        ranks.generate(engine, [tiny.request(prompts[0, :1], 2)])
+        return ranks.generate(engine, [tiny.request(prompt, 20) for prompt in prompts])
+
+
+@pytest.mark.ranks
+def test_scales_that_one_token_has_set_cut_off_no_later_keys(models, job):
+    folder = models("qwen2", **tiny.GPU_SHAPE)
+    lengths = {"data__max_prompt_length": 50, "data__max_response_length": 20}
+    overrides = [*job(folder, rollout__ignore_eos=True, **lengths), FP8]
+    (turns,) = ranks.run(1, sample_after_a_prompt_of_one_token, overrides)
+    assert np.mean(gaps_to(oracle.load(folder), turns)) < 0.06
+
+
 def key_that_is_made_exact(world, overrides, prompts):
     from hybrid3d.kernels.decode.fp8 import Fp8Format
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 MIN_TOKENS = 128  # A sequence is not split into shorter chunks, on average.
-FEW_ROWS, MIN_TOKENS_OF_FEW = 4, 32  # These wait for one program, and not for the memory.
+FEW_ROWS = 4
+MIN_TOKENS_OF_FEW = 32  # So few rows leave most SMs idle, and take as long as one chunk does.
 MIN_SHARED = 32  # A shorter prefix is read by each row.
 ALIGNMENT = 16
 FIELDS = 5

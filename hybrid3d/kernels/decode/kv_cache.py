@@ -83,9 +83,11 @@ def _rotate_and_store_kernel(
         is_k = (head >= Q_HEADS) & (head < Q_HEADS + KV_HEADS)
         mean = key_mean + (head - Q_HEADS) * 2 * HALF + column
         x, y = first - tl.load(mean, is_k, 0), second - tl.load(mean + ANGLES, is_k, 0)
-        own = tl.where(is_q, head // (Q_HEADS // KV_HEADS), head - Q_HEADS) * 2 * HALF + column
-        of_x, of_y = tl.load(balance + own, ~is_v, 1), tl.load(balance + own + ANGLES, ~is_v, 1)
-        x, y = x * tl.where(is_q, 1 / of_x, of_x), y * tl.where(is_q, 1 / of_y, of_y)
+        its_kv_head = tl.where(is_q, head // (Q_HEADS // KV_HEADS), head - Q_HEADS)
+        factors = balance + its_kv_head * 2 * HALF + column
+        x_factor, y_factor = tl.load(factors, ~is_v, 1), tl.load(factors + ANGLES, ~is_v, 1)
+        x *= tl.where(is_q, 1 / x_factor, x_factor)
+        y *= tl.where(is_q, 1 / y_factor, y_factor)
         quarter = tl.load(hadamard + tl.arange(0, HALF)[:, None] * 2 * HALF + pair)
         x, y = tl.dot(x + y, quarter.to(tl.float32)), tl.dot(x - y, quarter.to(tl.float32))
         k_scale, v_scale = tl.load(key_scale), tl.load(value_scale)

@@ -28,8 +28,9 @@ TILE_COLUMNS = 64
 MAX_SPLIT_ROWS = 64  # With more rows, cuBLAS's products are faster.
 NARROW_SPLITS = 8  # of a product with an A alone
 FEWEST_ROWS = 16  # that a product may have
+DEEP, SHALLOW = 128, 64  # A tile of the fewest rows has room to be deep.
 # The fastest stages of the loop's pipeline on an H100, by its depth and by whether it is gated.
-MOST_STAGES = {(128, False): 6, (128, True): 3, (64, False): 12, (64, True): 4}
+MOST_STAGES = {(DEEP, False): 6, (DEEP, True): 3, (SHALLOW, False): 12, (SHALLOW, True): 4}
 TILE_RANKS = 128
 _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))
 
@@ -73,13 +74,13 @@ def _linear_kernel(
     tile, split = tl.program_id(0), tl.program_id(1)
     row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     up_offset = tl.cast(width, tl.int64) * depth
-    is_own = tile < tl.cdiv(width, COLUMNS)
-    if a is not None:
-        weight = tl.where(is_own, weight, a)
-        out = tl.where(is_own, out, narrow)
-        up_offset = tl.where(is_own, up_offset, 0)
-        tile -= tl.where(is_own, 0, tl.cdiv(width, COLUMNS))
-        width = tl.where(is_own, width, rank)
+    is_layer_tile = tile < tl.cdiv(width, COLUMNS)
+    if a is not None:  # The last tiles multiply by A, and write `narrow`.
+        weight = tl.where(is_layer_tile, weight, a)
+        out = tl.where(is_layer_tile, out, narrow)
+        up_offset = tl.where(is_layer_tile, up_offset, 0)
+        tile -= tl.where(is_layer_tile, 0, tl.cdiv(width, COLUMNS))
+        width = tl.where(is_layer_tile, width, rank)
     column = tile * COLUMNS + tl.arange(0, COLUMNS)
     start = split * span
     end = tl.minimum(start + span, depth)
@@ -87,14 +88,16 @@ def _linear_kernel(
     wait_for_previous_kernel(PDL)
     total, up = products(x + row * depth, row < rows, weights, up_offset, start, end, DEPTH, GATED)
     if bias is not None:
-        total += tl.load(bias + column, (column < width) & (split == 0) & is_own, 0)[:, None]
-    stride = tl.where(is_own, 2 * width, width) if GATED and a is not None else width
+        total += tl.load(bias + column, (column < width) & (split == 0) & is_layer_tile, 0)[:, None]
+    stride = width
+    if GATED and a is not None:
+        stride = tl.where(is_layer_tile, 2 * width, width)
     targets = out + (split * rows + row[None, :]) * stride + column[:, None]
     inside = (row[None, :] < rows) & (column[:, None] < width)
     if GATED and a is None:
         total = _activate(total, up, GELU)
     elif GATED:
-        tl.store(targets + width, up, inside & is_own)
+        tl.store(targets + width, up, inside & is_layer_tile)
     tl.store(targets, total, inside)
 
 
@@ -136,7 +139,7 @@ def _tile_rows(x: Tensor) -> int:
 
 
 def _tile_depth(x: Tensor) -> int:
-    return 128 if len(x) <= FEWEST_ROWS else 64
+    return DEEP if _tile_rows(x) == FEWEST_ROWS else SHALLOW
 
 
 def _stages(x: Tensor, gated: bool) -> int:
@@ -187,7 +190,8 @@ def _launch(
         _tile_rows(x), TILE_COLUMNS, _tile_depth(x), gated, gelu,
         num_stages=_stages(x, gated), **overlap.options(x),
     )  # fmt: skip
-    if adapter and narrow is not None:
+    if adapter:
+        assert narrow is not None
         _add_adapter(sums, narrow, adapter, out[0], gelu)
     return out
 
@@ -211,7 +215,7 @@ def _beside_cublas(
     return out
 
 
-def suits(x: Tensor, adapter: LowRank | None) -> bool:
+def uses_decode_kernels(x: Tensor, adapter: LowRank | None) -> bool:
     """Tell whether these kernels are to serve a layer. If not, torch's are faster."""
     return len(x) <= (overlap.MAX_PDL_ROWS if adapter else MAX_SPLIT_ROWS)
 

@@ -48,7 +48,7 @@ def gated_linear_torch(
 ) -> Tensor:
     """With many rows, this is also the faster one on a GPU."""
     if not gelu:
-        factors = adapter and Factors(F.linear(x, adapter.a) * adapter.scale, adapter.b)
+        factors = Factors(F.linear(x, adapter.a) * adapter.scale, adapter.b) if adapter else None
         return gate_and_up(x, weight, keep=False, adapter=factors)[1]
     gate, up = adapted_linear(x, weight, None, adapter).chunk(2, dim=1)
     return F.gelu(gate, approximate="tanh") * up

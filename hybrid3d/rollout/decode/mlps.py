@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hybrid3d.kernels.decode import step as kernels
 from hybrid3d.kernels.decode.experts import ExpertWeights, apply_experts, route
-from hybrid3d.kernels.decode.linear import suits
+from hybrid3d.kernels.decode.linear import uses_decode_kernels
 from hybrid3d.models.mlp import ClampedMoEConfig, DenseMLPConfig, MoEConfig
 from hybrid3d.rollout.decode.shards import Shards
 
@@ -32,7 +32,7 @@ class DenseMLP:
 
     def __call__(self, x: Tensor) -> Tensor:
         gated_linear = kernels.gated_linear
-        if not suits(x, self._gate_up.adapter):
+        if not uses_decode_kernels(x, self._gate_up.adapter):
             gated_linear = kernels.gated_linear_torch
         inner = gated_linear(x, self._gate_up.weight, self._gate_up.adapter, self._gelu)
         return self._down.row_parallel(inner, self._tp)

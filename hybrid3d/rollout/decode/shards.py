@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from hybrid3d.kernels.decode import step as kernels
-from hybrid3d.kernels.decode.linear import suits
+from hybrid3d.kernels.decode.linear import uses_decode_kernels
 from hybrid3d.kernels.decode.low_rank import LowRank, adapted_linear
 from hybrid3d.models.spec import Family
 
@@ -25,7 +25,7 @@ class Linear(NamedTuple):
 
     def partial_sums(self, x: Tensor) -> Tensor:
         """Return [splits, rows, outputs], which add up to the layer's output."""
-        if not suits(x, self.adapter):
+        if not uses_decode_kernels(x, self.adapter):
             return kernels.split_linear_torch(x, *self)
         return kernels.split_linear(x, *self)
 

@@ -59,7 +59,8 @@ class Fp8Layer:
         self.format.fit_channels(later_queries, later_keys, centers)
         mixed_queries, mixed_keys = self.format.mixed(queries, keys)
         # A pass of a few tokens says little of their spread, so the keys' own size counts too.
-        key_scale = torch.maximum(scale_for(mixed_keys), scale_for(keys))
+        uncentered = (keys * self.format.balance) @ self.format.hadamard.float()
+        key_scale = torch.maximum(scale_for(mixed_keys), scale_for(uncentered))
         scales = {"q": scale_for(mixed_queries), "k": key_scale, "v": scale_for(values)}
         for name, scale in scales.items():
             getattr(self._attention, f"_{name}_scale").copy_(scale)

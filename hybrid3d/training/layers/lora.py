@@ -17,7 +17,8 @@ from hybrid3d.training.layers.transformer import new_weight
 class _Narrow(torch.autograd.Function):
     """Returns `x` for the layer to use, and its product with A.
 
-    The adapter's part of the input's gradient is then added to the layer's within a product.
+    The adapter's part of the input's gradient is then added to the layer's within a product. That
+    overwrites the layer's, which is right only because the layer alone uses the returned `x`.
     """
 
     @staticmethod
