@@ -19,12 +19,10 @@ class Recurrence(NamedTuple):
     prefixes: Prefixes | None  # It is None if no run continues another.
 
 
-def recurrence(keys: list[np.ndarray], taps: int, send: Send) -> Recurrence:
+def recurrence(keys: list[np.ndarray], runs: Sequences, taps: int, send: Send) -> Recurrence:
     """`keys` has the rows of each run of tokens, after those of all that comes before the run."""
-    ends = [0, *(int(each[-1]) + 1 for each in keys)]
-    before = [each[each < start] for each, start in zip(keys, ends, strict=False)]
-    windows = _windows(before, ends, taps, send)
-    return Recurrence(windows, Sequences(ends, send(ends)), _prefixes(before, send))
+    before = [each[each < start] for each, start in zip(keys, runs.ends, strict=False)]
+    return Recurrence(_windows(before, runs.ends, taps, send), runs, _prefixes(before, send))
 
 
 def _windows(before: list[np.ndarray], ends: list[int], taps: int, send: Send) -> Windows:

@@ -12,6 +12,7 @@ from torch import Tensor
 from hybrid3d.batch.sample import Sample
 from hybrid3d.kernels.attention import Attention, Blocks, Tiles
 from hybrid3d.kernels.attention_tiles import Tiling, tiles
+from hybrid3d.kernels.delta_rule import Sequences
 from hybrid3d.models.vision import VisionSpec
 from hybrid3d.parallel_state.layout import Split
 from hybrid3d.training.micro_batches import MicroBatchPlan
@@ -126,11 +127,12 @@ def pack(
     stop = start + run_length
     all_label_rows = _joined(label_rows)
     places = np.flatnonzero((start <= all_label_rows) & (all_label_rows < stop))
-    send_table = partial(sent, device=device, dtype=np.int32)
+    attention = _attention(keys, tilings, blocks, device)
+    runs = Sequences(attention.query_ends, attention.cu_seqlens_q)
     return MicroBatch(
         ids=sent(_joined(rows.ids)[start:stop], device),
         positions=sent(positions[..., start:stop], device),
-        attention=_attention(keys, tilings, blocks, device),
+        attention=attention,
         label_rows=sent(all_label_rows[places] - start, device),
         labels=sent(_joined(labels)[places], device),
         tokens=sent(_joined(tokens), device),
@@ -139,7 +141,7 @@ def pack(
         routed_layers=routed_layers,
         label_places=sent(places, device) if own_run.parts > 1 else None,
         images=image_rows(with_images, start),
-        recurrence=recurrence(keys, taps, send_table) if taps else None,
+        recurrence=recurrence(keys, runs, taps, partial(_table, device)) if taps else None,
     )
 
 
@@ -155,6 +157,10 @@ def sent(values: np.ndarray | list[int], device: torch.device, dtype: type = np.
     return tensor.to(device, non_blocking=True)
 
 
+def _table(device: torch.device, values: np.ndarray | list[int]) -> Tensor:
+    return sent(values, device, np.int32)
+
+
 def _attention(
     keys: list[np.ndarray],
     tilings: Collection[Tiling],
@@ -163,9 +169,7 @@ def _attention(
 ) -> Attention:
     """`keys` has the rows that each run of queries attends to. Each run ends at its last key."""
     query_ends = [0, *(int(each[-1]) + 1 for each in keys)]
-
-    def table(values: np.ndarray | list[int]) -> Tensor:
-        return sent(values, device, np.int32)
+    table = partial(_table, device)
 
     def on_device(tiling: Tiling) -> Tiles:
         found = tiles(query_ends, keys, tiling)
@@ -196,8 +200,8 @@ def _sequences(
     return Attention(
         query_ends=query_ends,
         key_ends=key_ends,
-        cu_seqlens_q=sent(query_ends, device, np.int32),
-        cu_seqlens_k=sent(key_ends, device, np.int32),
+        cu_seqlens_q=_table(device, query_ends),
+        cu_seqlens_k=_table(device, key_ends),
         max_seqlen_q=int(np.diff(query_ends).max()),
         max_seqlen_k=max(map(len, keys)),
         key_rows=sent(_joined(keys), device) if gathers_keys else None,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from hybrid3d.kernels.convolution import convolve_torch, convolve_triton
-from hybrid3d.kernels.delta_rule import Inputs, delta_rule, gated_norm
+from hybrid3d.kernels.delta_rule import Inputs, Sequences, delta_rule, gated_norm
 from hybrid3d.training.packed_recurrence import recurrence
 from tests.kernels.tensors import ints
 
@@ -28,6 +28,11 @@ def paths_of(runs):
         paths.append(np.array([*before, *range(start, start + length)]))
         start += length
     return paths
+
+
+def tables_of(runs, taps):
+    ends = np.cumsum([0, *(length for length, _ in runs)]).tolist()
+    return recurrence(paths_of(runs), Sequences(ends, ints(ends)), taps, ints)
 
 
 def random(runs, *shape):
@@ -78,7 +83,7 @@ def test_the_convolution_reads_each_tokens_own_past(runs, convolve, size, taps, 
         return convolve(beside_others[..., size:], weight, windows, normalise)
 
     torch.manual_seed(0)
-    windows = recurrence(paths_of(runs), taps, ints).windows
+    windows = tables_of(runs, taps).windows
     plain = partial(plain_convolution, normalise=normalise)
     weight = torch.randn(2 * size, 1, taps).to(DTYPE)
     assert_same_with_gradients(kernel, plain, runs, [random(runs, 2, size)], [weight])
@@ -92,7 +97,7 @@ def test_the_recurrence_starts_from_the_state_after_each_runs_own_past(runs):
     q, k = (F.normalize(random(runs, 2, SIZE), dim=-1) for _ in range(2))
     log_decay = -random(runs, 4).float().abs() / 50
     inputs = q, k, random(runs, 4, SIZE), log_decay, random(runs, 4).sigmoid()
-    _, *tree = recurrence(paths_of(runs), 4, ints)
+    _, *tree = tables_of(runs, 4)
     assert_same_with_gradients(
         lambda *x: delta_rule(Inputs(*x), *tree), plain_delta_rule, runs, inputs
     )

@@ -16,12 +16,10 @@ from torch import Tensor
 
 from hybrid3d.kernels import swiglu
 from hybrid3d.kernels.decode import overlap
-from hybrid3d.kernels.decode.linear import TILE_COLUMNS, load_sum, products
+from hybrid3d.kernels.decode.linear import DEEP, FEWEST_ROWS, TILE_COLUMNS, load_sum, products
 from hybrid3d.kernels.decode.overlap import wait_for_previous_kernel
 from hybrid3d.kernels.dispatch import by_device
 
-TILE_ROWS = 16  # the fewest that a product may have, of which a route uses one
-TILE_DEPTH = 128
 STAGES = {False: 4, True: 3}  # by whether the layer is gated. An SM then holds several programs.
 _CLAMP = tl.constexpr(swiglu.CLAMP)
 _SIGMOID_SCALE = tl.constexpr(swiglu.SIGMOID_SCALE)
@@ -90,7 +88,7 @@ def _expert_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
     CLAMPED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    route, row = tl.program_id(1), tl.arange(0, ROWS)
+    route, row = tl.program_id(1), tl.arange(0, ROWS)  # A route uses only the first row.
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     own_row = tl.minimum(column, width - 1)
     wait_for_previous_kernel(PDL)
@@ -133,8 +131,8 @@ def _multiply(
     """Fill `out`, [routes, width]. `x` has each row if the layer is gated, and else each route."""
     count, width = out.shape
     _expert_kernel[triton.cdiv(width, TILE_COLUMNS), count](
-        x, weight, bias, *routes, out, len(x), width, x.shape[1], TILE_ROWS, TILE_COLUMNS,
-        TILE_DEPTH, gated, clamped, num_stages=STAGES[gated], **overlap.options(x),
+        x, weight, bias, *routes, out, len(x), width, x.shape[1], FEWEST_ROWS, TILE_COLUMNS,
+        DEEP, gated, clamped, num_stages=STAGES[gated], **overlap.options(x),
     )  # fmt: skip
 
 

@@ -50,17 +50,21 @@ class Fp8Format(NamedTuple):
         of_keys = (keys - self.key_mean).square().mean(0)
         self.balance.copy_((relative(of_queries) / relative(of_keys)) ** 0.25)
 
+    def mixed_in_fp32(self, keys: Tensor) -> Tensor:
+        """Balance and mix keys as they are given, without subtracting the mean."""
+        return keys * self.balance @ self.hadamard.float()
+
     def make_exact(self, key: Tensor) -> None:
         """Move the mean a little, so that FP8 holds this key, [KV heads, head_dim], exactly."""
         hadamard = self.hadamard.float()
-        mixed = (key - self.key_mean) * self.balance @ hadamard
+        mixed = self.mixed_in_fp32(key - self.key_mean)
         error = mixed - to_fp8(mixed, self.key_scale).float() * self.key_scale
         self.key_mean.add_(error @ hadamard / len(hadamard) / self.balance)
 
 
 def at_later_positions(x: Tensor, frequencies: Tensor, reach: int) -> Tensor:
     """Move queries or keys by up to `reach` positions, so that prompts can stand for responses."""
-    angles = torch.linspace(0, reach, len(x), device=x.device)[:, None] * frequencies.to(x.device)
+    angles = torch.linspace(0, reach, len(x), device=x.device)[:, None] * frequencies
     rotary, rest = x.float().tensor_split([2 * len(frequencies)], dim=2)
     return torch.cat([rotate_torch(rotary, angles.cos(), angles.sin(), 1), rest], dim=2)
 

@@ -25,10 +25,10 @@ class Fp8Layer:
     ) -> None:
         """A sequence has at most `reach` tokens. `positions` is vLLM's buffer for each pass's."""
         self._attention = attention
-        self._frequencies, _ = frequencies_of(rope)
         self._reach = reach
         self._positions = positions
         device = attention._k_scale.device
+        self._frequencies = frequencies_of(rope)[0].to(device)
         self.format = Fp8Format(
             key_mean=torch.zeros(attention.num_kv_heads, attention.head_size, device=device),
             balance=torch.ones(attention.num_kv_heads, attention.head_size, device=device),
@@ -59,7 +59,7 @@ class Fp8Layer:
         self.format.fit_channels(later_queries, later_keys, centers)
         mixed_queries, mixed_keys = self.format.mixed(queries, keys)
         # A pass of a few tokens says little of their spread, so the keys' own size counts too.
-        uncentered = (keys * self.format.balance) @ self.format.hadamard.float()
+        uncentered = self.format.mixed_in_fp32(keys)
         key_scale = torch.maximum(scale_for(mixed_keys), scale_for(uncentered))
         scales = {"q": scale_for(mixed_queries), "k": key_scale, "v": scale_for(values)}
         for name, scale in scales.items():
