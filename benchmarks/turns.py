@@ -6,6 +6,7 @@ The template must drop the reasoning of earlier turns, as Qwen3's does. The weig
 """
 
 import argparse
+import asyncio
 import json
 import random
 import string
@@ -45,13 +46,15 @@ class Chatter(AgentLoopBase):
         episode = self.server_manager
         messages = conversation(random.getrandbits(32))
         sampling = sampling_params | {"max_tokens": REASONING + REPLY}
-        outputs = []
-        for end in range(1, len(messages), 2):
-            prompt = await self.ct_build_initial_tokens(messages[:end])
+
+        async def turn_after(history: list[dict[str, str]]) -> AgentLoopOutput:
+            prompt = await self.ct_build_initial_tokens(history)
             ids = (await episode.generate(episode.id, prompt, sampling)).token_ids
             mask = [1] * len(ids)
-            outputs.append(AgentLoopOutput(prompt_ids=prompt, response_ids=ids, response_mask=mask))
-        return outputs
+            return AgentLoopOutput(prompt_ids=prompt, response_ids=ids, response_mask=mask)
+
+        histories = (messages[:end] for end in range(1, len(messages), 2))
+        return await asyncio.gather(*map(turn_after, histories))
 
 
 def write_sft(folder: Path, episodes: int) -> list[str]:
@@ -104,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("template", type=Path)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-1.7b")
-    parser.add_argument("--episodes", type=int, default=8, help="in a step; an even number")
+    parser.add_argument("--episodes", type=int, default=4, help="in a step; an even number")
     parser.add_argument("--kinds", nargs="+", choices=WRITERS, default=list(WRITERS))
     options, overrides = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as name:

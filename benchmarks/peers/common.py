@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -58,6 +59,12 @@ def prepare_process() -> None:
         HF_HUB_DISABLE_TELEMETRY="1",
         VLLM_USE_FLASHINFER_SAMPLER="0",
     )
+
+
+def clock() -> float:
+    """Return the time, once the GPU has finished its queued work."""
+    torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Time TRL's GRPOTrainer on one GPU: python -m benchmarks.peers.trl FOLDER"""
 
 import argparse
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
@@ -14,7 +13,8 @@ from transformers import TrainerCallback
 from transformers.image_utils import load_image
 
 from benchmarks.peers import common
-from benchmarks.peers.common import RESPONSES, WORKLOAD, Step
+from benchmarks.peers.common import RESPONSES, WORKLOAD, Step, clock
+from benchmarks.peers.trl_tuning import give_qwen3_5_flas_kernels, sweep
 from hybrid3d.commands.bench.workloads import compute_score
 from hybrid3d.models.families import read_model_spec
 
@@ -109,7 +109,7 @@ def build_trainer(
     from trl import GRPOConfig, GRPOTrainer
     from trl.generation import vllm_generation
 
-    from hybrid3d.rollout.vllm.models import RECURRENT_ARGUMENTS
+    from hybrid3d.rollout.vllm.models import RECURRENT_ARGUMENTS, register_model_class
 
     model, rows = common.write_inputs(folder, name)
     grpo = grpo_arguments(tuning) | grpo_changes
@@ -120,6 +120,8 @@ def build_trainer(
     arguments = VLLM_ARGUMENTS | {"kv_cache_memory_bytes": tuning.cache_bytes} | vllm_changes
     if read_model_spec(model).recurrent:
         arguments |= RECURRENT_ARGUMENTS
+        register_model_class("Qwen3_5ForCausalLM")
+        give_qwen3_5_flas_kernels()
     with patch.object(vllm_generation, "LLM", lambda **own: llm(**own | arguments)):
         trainer = GRPOTrainer(
             str(model),
@@ -128,15 +130,12 @@ def build_trainer(
             train_dataset=as_dataset(rows),
             peft_config=lora,
         )
+    if lora:  # PEFT makes its adapters in fp32, which is slower.
+        for parameter in trainer.model.parameters():
+            parameter.data = parameter.data.bfloat16()
     if trainer.ref_model is not None:  # TRL applies Liger's kernels to the policy alone.
         _apply_liger_kernel_to_instance(model=trainer.ref_model, fused_linear_cross_entropy=False)
     return trainer
-
-
-def clock() -> float:
-    """Return the time, once the GPU has finished its queued work."""
-    torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 class Recorder(TrainerCallback):
@@ -188,6 +187,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="keep the model and prompts here")
     parser.add_argument("--workload", choices=TUNINGS, default=common.NAME)
     parser.add_argument("--micro-batch", type=int, help="in sequences")
+    parser.add_argument("--sweep", type=int, nargs="+", default=[], help="sizes to time afterwards")
     options = parser.parse_args()
     name, tuning = options.workload, TUNINGS[options.workload]
     if options.micro_batch is not None:
@@ -199,7 +199,8 @@ def main() -> None:
         trainer = build_trainer(options.folder.expanduser().resolve(), name, tuning, {}, {})
         trainer.add_callback(recorder := Recorder(trainer))
         trainer.train()
-    result = common.summarize(recorder.steps)
+        swept = sweep(trainer, options.sweep)
+    result = common.summarize(recorder.steps) | {"update_s_by_micro_batch": swept}
     common.print_report("trl", result, workload=name, micro_batch=tuning.micro_batch)
 
 

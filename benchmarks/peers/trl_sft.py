@@ -7,7 +7,8 @@ from typing import Any
 from transformers import AttentionInterface, AutoTokenizer, TrainerCallback
 
 from benchmarks.peers import common, kernels
-from benchmarks.peers.trl import OUTPUT, clock
+from benchmarks.peers.common import clock
+from benchmarks.peers.trl import OUTPUT
 from hybrid3d.commands.bench.workloads import WORKLOADS
 
 NAME = "sft-1.5b"

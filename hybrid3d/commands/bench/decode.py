@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hybrid3d.parallel_state.world import World
 
 SEQUENCES = 1, 8, 128
+WARM_UP_TOKENS = 20
 COPY_EFFICIENCY = 0.9  # An H100 copies 3.0 of its nominal 3.35 TB/s.
 
 
@@ -32,8 +33,10 @@ def measure(result: Path, job: Job, world: "World") -> None:
         collector = session.parts.collector
         assert collector
         prompts = next(session.validation_rows())
+        short = [prompt._replace(limits=(WARM_UP_TOKENS,)) for prompt in prompts]
         milliseconds = {}
-        for count in 2 * SEQUENCES:  # The first round warms up.
+        for count in SEQUENCES:
+            collector.validate([short[:count]], 0)
             start = time.perf_counter()
             collector.validate([prompts[:count]], 0)
             seconds = time.perf_counter() - start
