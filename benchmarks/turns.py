@@ -29,7 +29,7 @@ def letters(rng: random.Random, count: int) -> str:
     return "".join(rng.choices(string.ascii_letters, k=count))
 
 
-def conversation(seed: int) -> list[dict[str, str]]:
+def conversation(seed: int | str) -> list[dict[str, str]]:
     rng = random.Random(seed)
     messages = []
     for _ in range(TURNS):
@@ -44,7 +44,7 @@ class Chatter(AgentLoopBase):
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[AgentLoopOutput]:
         episode = self.server_manager
-        messages = conversation(random.getrandbits(32))
+        messages = conversation(str([row["raw_prompt"], row["session_id"]]))
         sampling = sampling_params | {"max_tokens": REASONING + REPLY}
 
         async def turn_after(history: list[dict[str, str]]) -> AgentLoopOutput:
