@@ -167,18 +167,24 @@ class Runner:
         await asyncio.gather(*(each.close() for each in self.environments.values()))
         await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
 
-    async def _sample(self, slot: Trajectory, empty: Trajectory, turn: Turn) -> None:
-        sampled: Future[None] = Future()
-        sampled.set_running_or_notify_cancel()
-        self._events.put((empty, TurnRequest(slot, turn, sampled)))
-        await asyncio.wrap_future(sampled)
-
     async def _run(self, slot: Trajectory, empty: Trajectory, uid: str, sample_index: int) -> None:
         if task := asyncio.current_task():
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        sample_turn = partial(self._sample, slot, empty)
-        result = await self._player.play(empty, uid, sample_index, sample_turn)
+        waits = []
+
+        async def sample_turn(turn: Turn) -> None:
+            sampled: Future[None] = Future()
+            sampled.set_running_or_notify_cancel()
+            self._events.put((empty, TurnRequest(slot, turn, sampled)))
+            waits.append(wait := asyncio.wrap_future(sampled))
+            await wait
+
+        try:
+            result = await self._player.play(empty, uid, sample_index, sample_turn)
+        finally:
+            for wait in waits:  # Other tasks of the episode may still wait for their turns.
+                wait.cancel()
         self._events.put((empty, Ended(slot, result)))
 
     def _check_the_loop_runs(self) -> None:

@@ -11,6 +11,7 @@ import pytest
 
 from hybrid3d.errors import InputError
 from tests import ROOT, tiny
+from tests.agents.ledger import wait_until
 from tests.agents.scripted import LOOPS, ROLLOUT, TEMPLATES, TOOLS, call, replies, stage
 
 MULTI_TURN = f"{ROLLOUT}.multi_turn"
@@ -182,6 +183,14 @@ def test_a_loop_that_fails_or_trains_on_unsampled_ids_is_reported(tmp_path):
     for cause, each in zip(ways.values(), episodes, strict=True):
         assert cause in each.episode.failure if cause else each.trained_length == 6
     assert [each.episode.fatal for each in episodes] == [False, False, False, True]
+
+
+def test_a_turn_that_an_episode_leaves_unfinished_is_cancelled(tmp_path):
+    note = tmp_path / "note"
+    with stage(tmp_path, LOOPS) as found:
+        found.start([ROW | {"agent_name": "hasty", "note": str(note)}])
+        found.answer(found.runner.take_events(10)[0], "hello")
+        wait_until(lambda: note.exists() and "cancelled" in note.read_text())
 
 
 @pytest.mark.parametrize(

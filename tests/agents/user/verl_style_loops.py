@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
 from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
@@ -55,4 +56,17 @@ class Faulty(AgentLoopBase):
             raise KeyError("no luck")
         if how == "hang":
             await asyncio.sleep(600)
+        return AgentLoopOutput(prompt_ids=prompt, response_ids=ids, response_mask=[1] * len(ids))
+
+
+@register("hasty")
+class Hasty(AgentLoopBase):
+    """Asks for two turns at once, and ends with the first. It notes the fate of the other."""
+
+    async def run(self, sampling_params, **kwargs):
+        prompt = await self.ct_build_initial_tokens(kwargs["raw_prompt"])
+        asked = (self.server_manager.generate(name, prompt, sampling_params) for name in "ab")
+        first, second = map(asyncio.ensure_future, asked)
+        second.add_done_callback(lambda task: Path(kwargs["note"]).write_text(repr(task)))
+        ids = (await first).token_ids
         return AgentLoopOutput(prompt_ids=prompt, response_ids=ids, response_mask=[1] * len(ids))
