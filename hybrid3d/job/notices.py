@@ -22,8 +22,6 @@ def model_notices(config: Config, roles: Mapping[str, Role]) -> Iterator[str]:
     caching = f"{ROLLOUT}.enable_prefix_caching"
     if recurrent and rollout.enable_prefix_caching and not is_left_out(config, caching):
         yield f"no effect (the model has recurrent layers): {caching}"
-    if recurrent and roles["actor"].share_prompts and rollout.n > 1:
-        yield "the recurrence of Gated DeltaNet layers runs over a prompt once for each response"
     for name in FOR_RECURRENT_LAYERS:
         if name in rollout.engine_kwargs.vllm and not recurrent:
             yield f"no effect (the model has no recurrent layers): {SECTION}.{name}"

@@ -27,7 +27,7 @@ from hybrid3d.training.outputs import OTHER_IDS
 from hybrid3d.training.packing import MicroBatch
 from hybrid3d.training.passes import Pass
 from hybrid3d.training.sharing import Branch, Sharing
-from hybrid3d.training.warm_up import batch_with_images, warm_up_batch
+from hybrid3d.training.warm_up import warm_up_batches
 from hybrid3d.training.weights import ModelWeights, TrainedWeights
 
 log = logging.getLogger(__name__)
@@ -83,10 +83,7 @@ class MegatronEngine(ModelWeights):
     def _warm_up_pass(self, budget: Budget, loss: LossFunction | None) -> None:
         """Run the model on made-up batches, with no retry if it runs out of memory."""
         budget = budget.scaled(self.fallbacks.budget_scale)
-        batches = [warm_up_batch(self.role, budget, self.world)]
-        if self.role.model.tower and self.world.device.type == "cuda":
-            batches.append(batch_with_images(self.role, self.world))
-        for batch, own_budget in batches:
+        for batch, own_budget in warm_up_batches(self.role, budget, self.world):
             planned = Pass.over(batch, self.role, own_budget, self._sharing, PerToken())
             self._run_schedule(planned, loss)
             self._strategy.finish_pass(backward=loss is not None)

@@ -20,7 +20,20 @@ USUAL_LENGTH = 1024  # A budget in sequences is taken to allow this many tokens 
 PICTURE_SIZE = 224, 224
 
 
-def warm_up_batch(role: Role, budget: Budget, world: World) -> tuple[Batch, Budget]:
+def warm_up_batches(role: Role, budget: Budget, world: World) -> list[tuple[Batch, Budget]]:
+    """Return the batches that reach all of a model's kernels, each with its budget."""
+    batch, own_budget = _plain_batch(role, budget, world)
+    batches = [(batch, own_budget)]
+    if world.device.type != "cuda":
+        return batches
+    if role.model.recurrent and role.share_prompts:  # fla-core has other kernels for states.
+        batches.append((_with_shared_prompts(batch), own_budget))
+    if role.model.tower:
+        batches.append(batch_with_images(role, world))
+    return batches
+
+
+def _plain_batch(role: Role, budget: Budget, world: World) -> tuple[Batch, Budget]:
     """Return a batch that makes every rank allocate what it will keep, and the budget for it.
 
     Each CP rank gets trained tokens, or else cuBLAS's workspace would come with the first step.
@@ -40,6 +53,15 @@ def warm_up_batch(role: Role, budget: Budget, world: World) -> tuple[Batch, Budg
         [Sample(ids[:1], length, length, prefix_key=n, ids=ids, mask=mask)] for n in groups
     ]
     return Batch(responses, groups, world), Budget(count * length)
+
+
+def _with_shared_prompts(batch: Batch) -> Batch:
+    """Make the first half of each sample a prompt, which it shares with one neighbour."""
+    responses = []
+    for number, sample in enumerate(batch.samples):
+        halved = Sample.of(sample.ids, np.arange(sample.length) >= sample.length // 2)
+        responses.append([replace(halved, prefix_key=number // 2)])
+    return Batch(responses, batch.group_ids, batch.world)
 
 
 def batch_with_images(role: Role, world: World) -> tuple[Batch, Budget]:
