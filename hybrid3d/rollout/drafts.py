@@ -15,6 +15,7 @@ import numpy as np
 RIDGE_ROWS = {"cuda": 200, "cpu": 2}
 MIN_GAIN = 1.03  # Drafts must promise this speed-up, since they also launch more kernels.
 FIRST_GUESS = 0.4  # the chance that a draft is right, before any has been verified
+FIRST_GUESS_PASSES = 4  # The guess counts as much as this many passes of one request.
 HALF_LIFE_PASSES = 2000  # A request's pass counts half as much after this many newer ones.
 TRIAL_BUDGET = 0.005  # the share of the time that trials may cost while drafts do not pay
 HISTORY_TOKENS = 2**26  # 256 MiB of host memory
@@ -65,14 +66,15 @@ class DraftPolicy:
         self._routed = routed
         self._time_per_row = (weights + routed.read_by(1)) / RIDGE_ROWS[device]
         self.chance = FIRST_GUESS
+        self._evidence: float = FIRST_GUESS_PASSES
         self._trial_time = 0.0  # what trials may still spend
 
     def observe(self, width: int, passes: int, tokens: int) -> None:
         """Learn that `passes` passes of one request each, at this width, gave `tokens` tokens."""
         chances = np.linspace(0, 1, 101)
         seen = float(np.interp(tokens / passes, tokens_per_pass(chances, width), chances))
-        kept = 0.5 ** (passes / HALF_LIFE_PASSES)
-        self.chance = kept * self.chance + (1 - kept) * seen
+        self._evidence = 0.5 ** (passes / HALF_LIFE_PASSES) * self._evidence + passes
+        self.chance += (seen - self.chance) * passes / self._evidence
 
     def choose(self, requests: int, cached_tokens: int, max_rows: int) -> int:
         """Return the width for a batch whose attention reads `cached_tokens` tokens."""
