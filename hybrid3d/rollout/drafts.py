@@ -27,6 +27,11 @@ def tokens_per_pass(chance: float | np.ndarray, width: int) -> np.ndarray:
     return np.polyval(np.ones(width), chance)
 
 
+def _weight_of(passes: int) -> float:
+    """Return the share that this many of the newest passes have in a long moving average."""
+    return 1 - 0.5 ** (passes / HALF_LIFE_PASSES)
+
+
 class RoutedWeights(NamedTuple):
     """Counts the weights of a model's routed experts, of which a row uses only a share."""
 
@@ -66,15 +71,16 @@ class DraftPolicy:
         self._routed = routed
         self._time_per_row = (weights + routed.read_by(1)) / RIDGE_ROWS[device]
         self.chance = FIRST_GUESS
-        self._evidence: float = FIRST_GUESS_PASSES
+        self._evidence = _weight_of(FIRST_GUESS_PASSES)  # It grows towards 1.
         self._trial_time = 0.0  # what trials may still spend
 
     def observe(self, width: int, passes: int, tokens: int) -> None:
         """Learn that `passes` passes of one request each, at this width, gave `tokens` tokens."""
         chances = np.linspace(0, 1, 101)
         seen = float(np.interp(tokens / passes, tokens_per_pass(chances, width), chances))
-        self._evidence = 0.5 ** (passes / HALF_LIFE_PASSES) * self._evidence + passes
-        self.chance += (seen - self.chance) * passes / self._evidence
+        weight = _weight_of(passes)
+        self._evidence += weight * (1 - self._evidence)
+        self.chance += (seen - self.chance) * weight / self._evidence
 
     def choose(self, requests: int, cached_tokens: int, max_rows: int) -> int:
         """Return the width for a batch whose attention reads `cached_tokens` tokens."""

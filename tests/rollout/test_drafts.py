@@ -173,7 +173,7 @@ def test_drafts_in_cuda_graphs_have_transformers_log_probs(family, head_dim, mod
 
 
 def qwen3_policy(device="cuda"):
-    """It has the sizes of Qwen3-1.7B, and has seen drafts be right four times in ten."""
+    """It has the sizes of Qwen3-1.7B, and expects drafts to be right four times in ten."""
     return DraftPolicy(
         pass_widths(7), weights=1_700_000_000, cached_per_token=57_344, device=device
     )
@@ -207,6 +207,14 @@ def test_drafts_stop_when_they_are_wrong_and_come_back_when_they_are_right():
         if (width := policy.choose(8, 16_000, 512)) > 1:
             policy.observe(width, passes=128, tokens=128 * width)
     assert policy.choose(8, 16_000, 512) == 8
+
+
+def test_a_lone_sequence_whose_drafts_all_fail_stops_drafting_within_five_bursts():
+    policy = qwen3_policy()
+    for _ in range(5):
+        if (width := policy.choose(1, 300, 2048)) > 1:
+            policy.observe(width, passes=16, tokens=16)
+    assert widths_chosen(policy, 1, 300).count(1) > 800
 
 
 @pytest.mark.parametrize("width", [2, 4, 8])
