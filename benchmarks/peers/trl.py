@@ -199,7 +199,7 @@ def main() -> None:
         trainer = build_trainer(options.folder.expanduser().resolve(), name, tuning, {}, {})
         trainer.add_callback(recorder := Recorder(trainer))
         trainer.train()
-        swept = sweep(trainer, options.sweep)
+        swept = sweep(trainer, options.sweep) if options.sweep else {}
     result = common.summarize(recorder.steps) | {"update_s_by_micro_batch": swept}
     common.print_report("trl", result, workload=name, micro_batch=tuning.micro_batch)
 
