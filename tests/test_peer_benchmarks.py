@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface, Qwen2Config, Qwen2ForCausalLM
 
-from benchmarks.peers import common, kernels, verl
+from benchmarks.peers import common, kernels, reasoning, verl, verl_reasoning
 
 
 def cpu_varlen_attn(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
@@ -98,3 +98,13 @@ def test_throughput_leaves_out_the_warm_up(tmp_path):
 def test_a_run_that_did_other_work_is_refused(tmp_path, step_seconds, changes, message):
     with pytest.raises(ValueError, match=message):
         summarize_verl_log(tmp_path, step_seconds, changes)
+
+
+def test_the_last_step_on_reasoning_lengths_must_have_the_timed_responses():
+    lengths = list(range(1000, 1256))
+    rows = verl_reasoning.with_limits([{}] * 96, verl_reasoning.WARM_UP_LENGTHS + lengths)
+    assert [length for row in rows[-32:] for length in row["max_response_length"]] == lengths
+    step = common.Step(10.0, {}, 256 * 128 + sum(lengths), (1000, 1255), 1.0)
+    assert reasoning.summarize(step, lengths)["tokens_per_s"] == 32_141
+    with pytest.raises(ValueError, match="the step had 321407 tokens"):
+        reasoning.summarize(step._replace(tokens=step.tokens - 1), lengths)

@@ -17,6 +17,7 @@ from benchmarks.peers.common import SEQUENCE_TOKENS, WORKLOAD, Step
 from hybrid3d.commands.bench import workloads
 
 PLUGIN = "benchmarks.peers.verl_plugin"
+AGENT_LOOPS = Path(__file__).with_name("verl_agent.yaml")
 MODEL, ACTOR, REF, ROLLOUT = (
     f"actor_rollout_ref.{name}" for name in ("model", "actor", "ref", "rollout")
 )
@@ -73,7 +74,7 @@ EPISODE_TOKENS = 4 * 128 + 3 * 32  # An episode has four turns, and three replie
 AGENTS = [
     f"data.max_response_length={EPISODE_TOKENS}",
     "data.shuffle=false",  # A row's index chooses how long its tools sleep.
-    f"{ROLLOUT}.agent.agent_loop_config_path='{Path(__file__).with_name('verl_agent.yaml')}'",
+    f"{ROLLOUT}.agent.agent_loop_config_path='{AGENT_LOOPS}'",
     f"{ROLLOUT}.agent.default_agent_loop=sleeper",
     f"{ROLLOUT}.multi_turn.max_assistant_turns=4",
     f"{ROLLOUT}.max_model_len=1024",
@@ -89,20 +90,20 @@ LOCAL_RAY = [
 ]
 
 
-def workload_overrides(model: Path, prompts: Path) -> list[str]:
+def workload_overrides(workload: workloads.Workload, model: Path, prompts: Path) -> list[str]:
     """Return the overrides that define the work, as opposed to how fast it is done."""
     return [
         f"{MODEL}.path='{model}'",
         f"data.train_files='{prompts}'",
         f"data.val_files='{prompts}'",  # verl loads this even if it never validates.
-        f"data.train_batch_size={WORKLOAD.prompts}",
-        f"data.max_prompt_length={WORKLOAD.prompt_tokens}",
-        f"data.max_response_length={WORKLOAD.response_tokens}",
-        f"{ROLLOUT}.n={WORKLOAD.samples}",
+        f"data.train_batch_size={workload.prompts}",
+        f"data.max_prompt_length={workload.prompt_tokens}",
+        f"data.max_response_length={workload.response_tokens}",
+        f"{ROLLOUT}.n={workload.samples}",
         f"{ROLLOUT}.ignore_eos=true",
         f"reward.custom_reward_function.path=pkg://{workloads.__name__}",
         "algorithm.adv_estimator=grpo",
-        f"{ACTOR}.ppo_mini_batch_size={WORKLOAD.prompts}",
+        f"{ACTOR}.ppo_mini_batch_size={workload.prompts}",
         f"{ACTOR}.use_kl_loss=true",
         f"{ACTOR}.kl_loss_coef={common.KL_COEF}",
         f"{ACTOR}.optim.lr={common.LEARNING_RATE}",
@@ -115,23 +116,33 @@ def workload_overrides(model: Path, prompts: Path) -> list[str]:
     ]
 
 
-def configure(
-    folder: Path, fused_head: bool, bypass: bool, agents: bool, overrides: list[str]
-) -> Any:
-    """Write the model and prompts into `folder`, and compose verl's config for them."""
-    from hydra import compose, initialize_config_module
-
-    model, rows = common.write_inputs(folder)
+def write_prompts(folder: Path, rows: list[dict[str, Any]]) -> Path:
+    """Write the rows with the columns that verl requires, and return their file."""
     prompts = folder / "verl-prompts.parquet"
     required = {"data_source": common.NAME, "reward_model": {"ground_truth": ""}}
     rows = [row | required | {"extra_info": {"index": index}} for index, row in enumerate(rows)]
     pq.write_table(pa.Table.from_pylist(rows), prompts)
-    settings = workload_overrides(model, prompts) + TUNING + LOCAL_RAY
+    return prompts
+
+
+def compose_config(overrides: list[str]) -> Any:
+    """Return verl's config with these overrides, of which later ones take precedence."""
+    from hydra import compose, initialize_config_module
+
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        return compose("ppo_trainer", overrides)
+
+
+def configure(
+    folder: Path, fused_head: bool, bypass: bool, agents: bool, overrides: list[str]
+) -> Any:
+    """Write the model and prompts into `folder`, and compose verl's config for them."""
+    model, rows = common.write_inputs(folder)
+    settings = workload_overrides(WORKLOAD, model, write_prompts(folder, rows)) + TUNING + LOCAL_RAY
     settings += FUSED_HEAD if fused_head else UNFUSED_HEAD
     settings += BYPASS if bypass else OLD_LOG_PROBS
     settings += AGENTS if agents else []
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        return compose("ppo_trainer", settings + overrides)
+    return compose_config(settings + overrides)
 
 
 def train(config: Any, log: Path) -> None:

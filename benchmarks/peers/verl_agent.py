@@ -1,20 +1,31 @@
-"""verl runs the episodes of `hybrid3d bench agent-1.5b` with this loop.
-
-It does less than hybrid3d's: it sleeps on the event loop, and appends a reply's ids as they are.
-"""
+"""verl generates with these loops where its own would not do a workload's work."""
 
 import asyncio
 from typing import Any
 from uuid import uuid4
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
+from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
 from benchmarks.peers.common import RESPONSES, WORKLOAD
 from hybrid3d.commands.bench.agent import TURN_TOKENS, sleeps
 from hybrid3d.commands.bench.tools import sleep
 
 
+class Limited(SingleTurnAgentLoop):
+    """Gives each response the length that its row has for it."""
+
+    async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
+        length = int(kwargs["max_response_length"][kwargs["session_id"]])
+        return await super().run(sampling_params | {"max_tokens": length}, **kwargs)
+
+
 class Sleeper(AgentLoopBase):
+    """Plays the episodes of agent-1.5b.
+
+    It does less than hybrid3d: it sleeps on the event loop, and appends a reply's ids as they are.
+    """
+
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
         place = (int(kwargs["index"]) * WORKLOAD.samples + kwargs["session_id"]) % RESPONSES
         turns = self.rollout_config.multi_turn.max_assistant_turns
