@@ -17,7 +17,7 @@ MIN_GAIN = 1.03  # Drafts must promise this speed-up, since they also launch mor
 FIRST_GUESS = 0.4  # the chance that a draft is right, before any has been verified
 FIRST_GUESS_PASSES = 4  # The guess counts as much as this many passes of one request.
 HALF_LIFE_PASSES = 2000  # A request's pass counts half as much after this many newer ones.
-TRIAL_BUDGET = 0.005  # the share of the time that trials may cost while drafts do not pay
+TRIAL_BUDGET = 0.0025  # the share of the time that trials may cost while drafts do not pay
 HISTORY_TOKENS = 2**26  # 256 MiB of host memory
 HISTORY_RESPONSES = 16  # for each prompt
 

@@ -214,7 +214,7 @@ def test_a_lone_sequence_whose_drafts_all_fail_stops_drafting_within_five_bursts
     for _ in range(5):
         if (width := policy.choose(1, 300, 2048)) > 1:
             policy.observe(width, passes=16, tokens=16)
-    assert widths_chosen(policy, 1, 300).count(1) > 800
+    assert widths_chosen(policy, 1, 300).count(1) > 900
 
 
 @pytest.mark.parametrize("width", [2, 4, 8])
