@@ -28,6 +28,15 @@ def test_partial_sums_add_up_to_the_linear_layer(rows, width, depth):
     assert_near(linear.gated_linear(x, weight, None, True), F.gelu(gate, approximate="tanh") * up)
 
 
+@pytest.mark.parametrize("rows, narrow_width", [(1, 32), (40, 72)])
+def test_a_narrow_layer_shares_the_kernel_of_a_wide_one(rows, narrow_width):
+    x, weight, bias = random(rows, 600), random(80, 600) / 25, random(80)
+    narrow_weight = random(narrow_width, 600) / 25
+    sums, narrow = linear.split_linears(x, weight, bias, narrow_weight)
+    assert_near(sums.sum(0), F.linear(x.float(), weight.float(), bias.float()), 1e-4)
+    assert_near(narrow.sum(0), F.linear(x.float(), narrow_weight.float()), 1e-4)
+
+
 @pytest.mark.parametrize(
     "rows, depth, rank", [(1, 48, 1), (5, 1100, 9), (33, 200, 96), (9, 72, 200), (150, 600, 70)]
 )

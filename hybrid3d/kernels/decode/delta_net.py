@@ -64,15 +64,18 @@ def _convolve_kernel(
         per_group = tl.where(channel < 2 * KEYS, KEYS, VALUES) // GROUPS
         group, in_group = (channel - start) // per_group, (channel - start) % per_group
         source = group * (width // GROUPS) + start // GROUPS + in_group
+    inputs = ()  # oldest first
+    total = tl.zeros([CHANNELS], tl.float32)
+    for tap in tl.static_range(TAPS - 1):
+        inputs += (tl.load(stored + tap * tap_stride, used, 0),)
+        total += inputs[tap].to(tl.float32) * tl.load(filters + channel * TAPS + tap, exists, 0)
+    last_filter = tl.load(filters + channel * TAPS + TAPS - 1, exists, 0)
     wait_for_previous_kernel(PDL)
     new = load_sum(qkvz + row * width + source, used, rows * width, SPLITS)
-    newer = new.to(history.dtype.element_ty)
-    total = newer.to(tl.float32) * tl.load(filters + channel * TAPS + TAPS - 1, exists, 0)
-    for tap in tl.static_range(TAPS - 2, -1, -1):
-        older = tl.load(stored + tap * tap_stride, used, 0)
-        total += older.to(tl.float32) * tl.load(filters + channel * TAPS + tap, exists, 0)
-        tl.store(stored + tap * tap_stride, newer, used)
-        newer = older
+    inputs += (new.to(history.dtype.element_ty),)
+    total += inputs[TAPS - 1].to(tl.float32) * last_filter
+    for tap in tl.static_range(TAPS - 1):
+        tl.store(stored + tap * tap_stride, inputs[tap + 1], used)
     tl.store(out + row * (2 * KEYS + VALUES) + channel, total * tl.sigmoid(total), exists)
 
 
@@ -90,8 +93,8 @@ def _recurrence_kernel(
     block = tl.load(block_table + tl.load(requests + row) * table_stride).to(tl.int64)
     stored = states + block * state_stride + (head * V + value) * K + key
     state = tl.load(stored, used, 0).to(tl.float32)  # An earlier step has written it.
-    wait_for_previous_kernel(PDL)
 
+    # The convolution has waited for the projections, so they can be read at once.
     per_group: tl.constexpr = HEADS // GROUPS
     group, in_group = head // per_group, head % per_group
     split = tl.arange(0, BA_TILE)
@@ -101,8 +104,13 @@ def _recurrence_kernel(
     a += tl.load(dt_bias + head).to(tl.float32)
     softplus = tl.where(a > _LINEAR_SOFTPLUS, a, tl.log(1 + tl.exp(a)))
     state *= tl.exp(-tl.exp(tl.load(a_log + head).to(tl.float32)) * softplus)
-
     keys: tl.constexpr = KEY_HEADS * K
+    width: tl.constexpr = 2 * keys + 2 * HEADS * V
+    of_z = qkvz + row * width + (group + 1) * (width // GROUPS) - (per_group - in_group) * V
+    z = load_sum(of_z + value, used, rows * width, SPLITS)
+    gate = tl.load(norm + value) * z * tl.sigmoid(z)
+    wait_for_previous_kernel(PDL)
+
     qkv += row * (2 * keys + HEADS * V)
     of_q = qkv + head // (HEADS // KEY_HEADS) * K + key
     q, k = tl.load(of_q), tl.load(of_q + keys)
@@ -114,11 +122,7 @@ def _recurrence_kernel(
 
     output = tl.sum(state * q, 1, keep_dims=True)
     output *= tl.rsqrt(tl.sum(output * output, 0, keep_dims=True) / V + eps)
-    width: tl.constexpr = 2 * keys + 2 * HEADS * V
-    of_z = qkvz + row * width + (group + 1) * (width // GROUPS) - (per_group - in_group) * V
-    z = load_sum(of_z + value, used, rows * width, SPLITS)
-    output *= tl.load(norm + value) * z * tl.sigmoid(z)
-    tl.store(out + (row * HEADS + head) * V + value, output)
+    tl.store(out + (row * HEADS + head) * V + value, output * gate)
 
 
 def _key_heads(states: States) -> int:

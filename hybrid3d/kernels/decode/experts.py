@@ -91,7 +91,8 @@ def _expert_kernel(
     route, row = tl.program_id(1), tl.arange(0, ROWS)  # A route uses only the first row.
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     own_row = tl.minimum(column, width - 1)
-    wait_for_previous_kernel(PDL)
+    if GATED:  # This waits for the routes, so the second layer can read them at once.
+        wait_for_previous_kernel(PDL)
     expert = tl.load(chosen + route).to(tl.int64)
     weight_row = expert * width + own_row
     up_rows = 0
@@ -103,18 +104,23 @@ def _expert_kernel(
         up_rows = width
     inputs = x + (route % input_rows + row) * depth
     weights = weight + weight_row * depth
+    if bias is not None:
+        biases = tl.load(bias + weight_row)[:, None]
+        up_biases = tl.load(bias + weight_row + up_rows)[:, None]
+    if not GATED:
+        route_weight = tl.load(route_weights + route)
+        wait_for_previous_kernel(PDL)
     total, up = products(inputs, row == 0, weights, up_rows * depth, 0, depth, DEPTH, GATED)
     if bias is not None:
-        total += tl.load(bias + weight_row)[:, None]
-        if GATED:
-            up += tl.load(bias + weight_row + up_rows)[:, None]
+        total += biases
+        up += up_biases
     if CLAMPED:
         gate = tl.minimum(total, _CLAMP)
         total = (tl.clamp(up, -_CLAMP, _CLAMP) + 1) * gate * tl.sigmoid(gate * _SIGMOID_SCALE)
     elif GATED:
         total = total * tl.sigmoid(total) * up
     else:
-        total *= tl.load(route_weights + route)
+        total *= route_weight
     targets = out + (route + row[None, :]) * width + column[:, None]
     tl.store(targets, total, (row[None, :] == 0) & (column[:, None] < width))
 

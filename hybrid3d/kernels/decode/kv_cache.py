@@ -66,7 +66,20 @@ def _rotate_and_store_kernel(
     angles = cos_sin + rope_position * 2 * ANGLES + pair
     cos = tl.load(angles, pair < ANGLES, 1).to(tl.float32)
     sin = tl.load(angles + ANGLES, pair < ANGLES, 0).to(tl.float32)
+    if q_weight is not None:
+        x_weight = _norm_weight(is_q, q_weight, k_weight, column, ZERO_CENTERED)
+        y_weight = _norm_weight(is_q, q_weight, k_weight, column + ANGLES, ZERO_CENTERED)
+    if hadamard is not None:
+        is_k = (head >= Q_HEADS) & (head < Q_HEADS + KV_HEADS)
+        mean = key_mean + (head - Q_HEADS) * 2 * HALF + column
+        x_mean, y_mean = tl.load(mean, is_k, 0), tl.load(mean + ANGLES, is_k, 0)
+        its_kv_head = tl.where(is_q, head // (Q_HEADS // KV_HEADS), head - Q_HEADS)
+        factors = balance + its_kv_head * 2 * HALF + column
+        x_factor, y_factor = tl.load(factors, ~is_v, 1), tl.load(factors + ANGLES, ~is_v, 1)
+        quarter = tl.load(hadamard + tl.arange(0, HALF)[:, None] * 2 * HALF + pair)
+        k_scale, v_scale = tl.load(key_scale), tl.load(value_scale)
     wait_for_previous_kernel(PDL)
+
     gates_before = tl.minimum(head, GATES)
     source = sums + (row * (all_heads + GATES) + head + gates_before) * 2 * HALF + column
     split_stride = tl.num_programs(0) * (all_heads + GATES) * 2 * HALF
@@ -75,22 +88,14 @@ def _rotate_and_store_kernel(
     x, y = first, second
     if q_weight is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + eps)
-        x *= scale * _norm_weight(is_q, q_weight, k_weight, column, ZERO_CENTERED)
-        y *= scale * _norm_weight(is_q, q_weight, k_weight, column + ANGLES, ZERO_CENTERED)
+        x *= scale * x_weight
+        y *= scale * y_weight
     first = tl.where(is_v, first, x * cos - y * sin)
     second = tl.where(is_v, second, y * cos + x * sin)
     if hadamard is not None:
-        is_k = (head >= Q_HEADS) & (head < Q_HEADS + KV_HEADS)
-        mean = key_mean + (head - Q_HEADS) * 2 * HALF + column
-        x, y = first - tl.load(mean, is_k, 0), second - tl.load(mean + ANGLES, is_k, 0)
-        its_kv_head = tl.where(is_q, head // (Q_HEADS // KV_HEADS), head - Q_HEADS)
-        factors = balance + its_kv_head * 2 * HALF + column
-        x_factor, y_factor = tl.load(factors, ~is_v, 1), tl.load(factors + ANGLES, ~is_v, 1)
-        x *= tl.where(is_q, 1 / x_factor, x_factor)
-        y *= tl.where(is_q, 1 / y_factor, y_factor)
-        quarter = tl.load(hadamard + tl.arange(0, HALF)[:, None] * 2 * HALF + pair)
+        x = (first - x_mean) * tl.where(is_q, 1 / x_factor, x_factor)
+        y = (second - y_mean) * tl.where(is_q, 1 / y_factor, y_factor)
         x, y = tl.dot(x + y, quarter.to(tl.float32)), tl.dot(x - y, quarter.to(tl.float32))
-        k_scale, v_scale = tl.load(key_scale), tl.load(value_scale)
         factor = tl.where(is_q, k_scale / (2 * HALF), 1 / k_scale)
         first = tl.where(is_v, first / v_scale, x * factor)
         second = tl.where(is_v, second / v_scale, y * factor)

@@ -85,10 +85,12 @@ def _linear_kernel(
     start = split * span
     end = tl.minimum(start + span, depth)
     weights = weight + tl.minimum(column, width - 1).to(tl.int64) * depth
+    if bias is not None:
+        biases = tl.load(bias + column, (column < width) & (split == 0) & is_layer_tile, 0)
     wait_for_previous_kernel(PDL)
     total, up = products(x + row * depth, row < rows, weights, up_offset, start, end, DEPTH, GATED)
     if bias is not None:
-        total += tl.load(bias + column, (column < width) & (split == 0) & is_layer_tile, 0)[:, None]
+        total += biases[:, None]
     stride = width
     if GATED and a is not None:
         stride = tl.where(is_layer_tile, 2 * width, width)
@@ -149,8 +151,8 @@ def _stages(x: Tensor, gated: bool) -> int:
     return min(MOST_STAGES[_tile_depth(x), gated], current_card().shared_bytes // stage_bytes)
 
 
-def _tiles(width: int, adapter: LowRank | None) -> int:
-    rank = len(adapter.a) if adapter else 0
+def _tiles(width: int, a: Tensor | None) -> int:
+    rank = 0 if a is None else len(a)
     return triton.cdiv(width, TILE_COLUMNS) + triton.cdiv(rank, TILE_COLUMNS)
 
 
@@ -169,49 +171,43 @@ def _launch(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    adapter: LowRank | None,
-    out: Tensor,
+    a: Tensor | None,
+    sums: Tensor,
     span: int,
+    gated: bool = False,
     gelu: bool = False,
 ) -> Tensor:
-    splits, rows, width = out.shape
-    gated = len(weight) > width
-    a = narrow = None
-    rank = 0
-    sums = out
-    if adapter:
-        a = adapter.a
-        rank = len(a)
-        narrow = x.new_empty(splits, rows, rank, dtype=torch.float32)
-        if gated:
-            sums = narrow.new_empty(rows, len(weight))
-    _linear_kernel[_tiles(width, adapter), splits, triton.cdiv(rows, MAX_SPLIT_ROWS)](
-        x, weight, bias, a, sums, narrow, rows, width, x.shape[1], span, rank,
+    """Fill `sums`, and return the partial sums of the product with `a`, if there is one."""
+    rows, depth = x.shape
+    width = len(weight) // 2 if gated else len(weight)
+    rank = 0 if a is None else len(a)
+    narrow = x.new_empty(len(sums), rows, rank, dtype=torch.float32)
+    _linear_kernel[_tiles(width, a), len(sums), triton.cdiv(rows, MAX_SPLIT_ROWS)](
+        x, weight, bias, a, sums, narrow, rows, width, depth, span, rank,
         _tile_rows(x), TILE_COLUMNS, _tile_depth(x), gated, gelu,
         num_stages=_stages(x, gated), **overlap.options(x),
     )  # fmt: skip
-    if adapter:
-        assert narrow is not None
-        _add_adapter(sums, narrow, adapter, out[0], gelu)
-    return out
+    return narrow
 
 
-def _split_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None, most_splits: int
-) -> Tensor:
+def split_linears(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, most_splits: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the partial sums of a layer, and those of a narrow layer `a` with the same input."""
     width, depth = weight.shape
+    most_splits = most_splits or max(1, current_card().sms // _tiles(width, a))  # one program an SM
     span = triton.cdiv(depth, most_splits * _tile_depth(x)) * _tile_depth(x)
-    out = x.new_empty(triton.cdiv(depth, span), len(x), width, dtype=torch.float32)
-    return _launch(x, weight, bias, adapter, out, span)
+    sums = x.new_empty(triton.cdiv(depth, span), len(x), width, dtype=torch.float32)
+    return sums, _launch(x, weight, bias, a, sums, span)
 
 
 def _beside_cublas(
     x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank, width: int, gelu: bool = False
 ) -> Tensor:
     sums = F.linear(x, weight, bias)
-    narrow = _split_product(x, adapter.a, None, None, NARROW_SPLITS).sum(0, keepdim=True)
+    narrow, _ = split_linears(x, adapter.a, None, None, NARROW_SPLITS)
     out = x.new_empty(len(x), width)
-    _add_adapter(sums, narrow, adapter, out, gelu)
+    _add_adapter(sums, narrow.sum(0, keepdim=True), adapter, out, gelu)
     return out
 
 
@@ -224,20 +220,31 @@ def split_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None = None
 ) -> Tensor:
     """Return partial sums, [splits, rows, width], that add up to the layer's output."""
-    if adapter and len(x) > MAX_SPLIT_ROWS:
+    if not adapter:
+        return split_linears(x, weight, bias, None)[0]
+    if len(x) > MAX_SPLIT_ROWS:
         return _beside_cublas(x, weight, bias, adapter, len(weight))[None]
-    splits = max(1, current_card().sms // _tiles(len(weight), adapter))  # a program to an SM
-    return _split_product(x, weight, bias, adapter, splits)
+    sums, narrow = split_linears(x, weight, bias, adapter.a)
+    _add_adapter(sums, narrow, adapter, sums[0], gelu=False)
+    return sums
 
 
 def gated_linear(
     x: Tensor, weight: Tensor, adapter: LowRank | None = None, gelu: bool = False
 ) -> Tensor:
     """Return SwiGLU or GeGLU of the layer's output, where the weight has the gate's rows first."""
+    rows, depth = x.shape
     width = len(weight) // 2
-    if adapter and len(x) > MAX_SPLIT_ROWS:
+    if adapter and rows > MAX_SPLIT_ROWS:
         return _beside_cublas(x, weight, None, adapter, width, gelu)
-    return _launch(x, weight, None, adapter, x.new_empty(1, len(x), width), x.shape[1], gelu)[0]
+    out = x.new_empty(rows, width)
+    if adapter:
+        sums = x.new_empty(1, rows, len(weight), dtype=torch.float32)
+        narrow = _launch(x, weight, None, adapter.a, sums, depth, True, gelu)
+        _add_adapter(sums, narrow, adapter, out, gelu)
+    else:
+        _launch(x, weight, None, None, out[None], depth, True, gelu)
+    return out
 
 
 @triton.jit

@@ -2,7 +2,8 @@
 
 A kernel that is launched with `options` must call `wait_for_previous_kernel` before it reads that
 kernel's results, and before it writes anything. It may read older results earlier, because that
-call lets the next kernel start only after its own wait.
+call lets the next kernel start only after its own wait. So the kernels load their small weights
+first: the large ones have pushed those out of the L2 cache, and each would be a wait for memory.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"

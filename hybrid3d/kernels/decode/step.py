@@ -43,6 +43,12 @@ def split_linear_torch(
     return adapted_linear(x, weight, bias, adapter)[None]
 
 
+def split_linears_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor
+) -> tuple[Tensor, Tensor]:
+    return F.linear(x, weight, bias)[None], F.linear(x, a)[None]
+
+
 def gated_linear_torch(
     x: Tensor, weight: Tensor, adapter: LowRank | None = None, gelu: bool = False
 ) -> Tensor:
@@ -196,6 +202,7 @@ def _suffix_hashes(
 
 add_and_norm = by_device(cpu=add_and_norm_torch, gpu=norm.add_and_norm)
 split_linear = by_device(cpu=split_linear_torch, gpu=linear.split_linear)
+split_linears = by_device(cpu=split_linears_torch, gpu=linear.split_linears)
 gated_linear = by_device(cpu=gated_linear_torch, gpu=linear.gated_linear)
 rotate_and_store = by_device(cpu=rotate_and_store_torch, gpu=kv_cache.rotate_and_store)
 attend = by_device(cpu=attend_torch, gpu=attention.attend)

@@ -107,7 +107,6 @@ class GatedDeltaNet:
 
     def __call__(self, x: Tensor, width: int) -> Tensor:
         assert width == 1, "a state cannot take back a wrong draft"
-        qkvz = self._qkvz.partial_sums(x)
-        ba = self._ba.partial_sums(x)
+        qkvz, ba = self._qkvz.partial_sums_beside(self._ba, x)
         output = delta_net(qkvz, ba, self._weights, self._cache.rows, self._cache.states)
         return self._output.row_parallel(output, self._tp)

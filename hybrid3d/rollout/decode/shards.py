@@ -29,6 +29,13 @@ class Linear(NamedTuple):
             return kernels.split_linear_torch(x, *self)
         return kernels.split_linear(x, *self)
 
+    def partial_sums_beside(self, narrow: "Linear", x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return this layer's partial sums and a narrow layer's, from one kernel if possible."""
+        is_plain = not (self.adapter or narrow.adapter) and narrow.bias is None
+        if is_plain and uses_decode_kernels(x, None):
+            return kernels.split_linears(x, self.weight, self.bias, narrow.weight)
+        return self.partial_sums(x), narrow.partial_sums(x)
+
     def row_parallel(self, x: Tensor, tp: TPGroup) -> Tensor:
         """Return the partial sums of a layer whose inputs are split over the TP ranks."""
         if tp.world_size == 1:
