@@ -64,7 +64,8 @@ def _convolve_kernel(
         per_group = tl.where(channel < 2 * KEYS, KEYS, VALUES) // GROUPS
         group, in_group = (channel - start) // per_group, (channel - start) % per_group
         source = group * (width // GROUPS) + start // GROUPS + in_group
-    inputs = ()  # oldest first
+    # These are oldest first. Triton would evaluate an annotation.
+    inputs = ()  # type: tuple[tl.tensor, ...]
     total = tl.zeros([CHANNELS], tl.float32)
     for tap in tl.static_range(TAPS - 1):
         inputs += (tl.load(stored + tap * tap_stride, used, 0),)
